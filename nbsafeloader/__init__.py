@@ -1,0 +1,53 @@
+"""Notebook code in spawned DataLoader workers and ranks: `%load_ext nbsafeloader`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nbsafeloader.base.errors import NotShippableError, WorkerError
+    from nbsafeloader.contexts import get_context
+    from nbsafeloader.jupyter.extension import load_ipython_extension, unload_ipython_extension
+    from nbsafeloader.shim import install, uninstall
+    from nbsafeloader.shipping.per_worker import per_worker
+    from nbsafeloader.shipping.reducers import register
+    from nbsafeloader.shipping.report import check
+    from nbsafeloader.status.board import workers
+
+__all__ = [
+    "NotShippableError",
+    "WorkerError",
+    "check",
+    "get_context",
+    "install",
+    "load_ipython_extension",
+    "per_worker",
+    "register",
+    "uninstall",
+    "unload_ipython_extension",
+    "workers",
+]
+
+# Loaded on first use, so that a child never pays for IPython.
+_HOMES = {
+    "base.errors": ("NotShippableError", "WorkerError"),
+    "contexts": ("get_context",),
+    "jupyter.extension": ("load_ipython_extension", "unload_ipython_extension"),
+    "shim": ("install", "uninstall"),
+    "shipping.per_worker": ("per_worker",),
+    "shipping.reducers": ("register",),
+    "shipping.report": ("check",),
+    "status.board": ("workers",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

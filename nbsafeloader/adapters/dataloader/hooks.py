@@ -1,0 +1,134 @@
+"""Hooks on the loader and its iterator: warm up early, time the waits, and raise our errors."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import multiprocessing
+import sys
+import time
+import types
+import weakref
+from typing import Any
+
+from nbsafeloader.adapters.dataloader import planning
+from nbsafeloader.adapters.dataloader.inbox import Inbox
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.processes import queues, start, warm
+from nbsafeloader.processes.job import WORKER
+from nbsafeloader.shipping import origins, paths
+from nbsafeloader.shipping.code import extras
+from nbsafeloader.status.board import LoaderEntry
+
+_MODULE = "torch.utils.data.dataloader"
+_ALWAYS_NEEDED = ("torch", "numpy.random", "torch.utils.data.graph_settings")
+_SEARCHED_PARTS = 500
+_statuses: dict[int, LoaderEntry] = {}
+
+
+def _patch(patches: Patches) -> None:
+    patches.wrap(f"{_MODULE}:DataLoader.__init__", _create_loader)
+    patches.wrap(f"{_MODULE}:DataLoader.__iter__", _iterate)
+    patches.wrap(f"{_MODULE}:_BaseDataLoaderIter.__init__", _create_iterator)
+    patches.wrap(f"{_MODULE}:_BaseDataLoaderIter._reset", _begin_epoch)
+    patches.wrap(f"{_MODULE}:_BaseDataLoaderIter.__next__", _next_batch)
+    patches.wrap("torch.utils.data._utils.signal_handling:_set_worker_pids", _leave_deaths_to_us)
+
+
+PATCHES = {"torch.utils.data": _patch}
+
+
+def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    original(loader, *args, **kwargs)
+    current = multiprocessing.current_process()
+    if not loader.num_workers or current.daemon or hasattr(current, "_inheriting"):
+        return
+    context = loader.multiprocessing_context
+    method = context.get_start_method(allow_none=True) if context else None
+    if (method or queues.default_start_method()) in ("spawn", "forkserver"):
+        warm.prepare(loader.num_workers, _likely_libraries(loader), start.terms_for(WORKER))
+
+
+def _iterate(original: Any, loader: Any) -> Any:
+    inbox = _inbox_of(getattr(loader, "_iterator", None))
+    if inbox and inbox.was_stopped():
+        loader._iterator = None  # persistent workers that are gone
+    elif inbox:
+        inbox.warn_if_stale()
+    try:
+        return original(loader)
+    except RuntimeError:
+        if inbox:
+            inbox.raise_failure()
+        raise
+
+
+def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
+    original(iterator, loader)
+    if loader.num_workers:
+        if id(loader) not in _statuses:
+            _statuses[id(loader)] = LoaderEntry(_name_of(loader))
+            weakref.finalize(loader, _statuses.pop, id(loader), None)
+        planning.building.status = _statuses[id(loader)]
+        planning.building.status.began = time.monotonic()
+
+
+def _begin_epoch(original: Any, iterator: Any, loader: Any, first_iter: bool = False) -> None:
+    original(iterator, loader, first_iter)
+    if inbox := _inbox_of(iterator):
+        total = None
+        if not isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
+            with contextlib.suppress(TypeError, NotImplementedError):  # a sampler of no length
+                total = len(iterator)
+        inbox.status.begin_epoch(inbox.status.began if first_iter else time.monotonic(), total)
+
+
+def _next_batch(original: Any, iterator: Any) -> Any:
+    if (inbox := _inbox_of(iterator)) is None:
+        return original(iterator)
+    inbox.raise_failure()
+    status = inbox.status
+    asked = status.waiting_since = time.monotonic()
+    try:
+        batch = original(iterator)
+    except KeyboardInterrupt:
+        inbox.stop()
+        raise
+    except Exception:
+        inbox.raise_failure()  # torch would say only "exited unexpectedly"
+        raise
+    finally:
+        status.waiting_since = None
+    status.count_batch(asked)
+    return batch
+
+
+def _leave_deaths_to_us(original: Any, key: int, pids: tuple[int, ...]) -> None:
+    """torch's SIGCHLD handler raises wherever the notebook happens to be, and says less."""
+    watched = "status" not in vars(planning.building)  # the plan of a worker takes it
+    original(key, () if watched else pids)
+
+
+def _inbox_of(iterator: Any) -> Inbox | None:
+    return Inbox.of(getattr(iterator, "_worker_result_queue", None))
+
+
+def _name_of(loader: Any) -> str:
+    kind = type(loader.dataset).__name__
+    for name, value in list(origins.main_globals().items()):
+        if value is loader and not name.startswith("_"):
+            return f"{name} ({kind})"
+    return f"DataLoader({kind})"
+
+
+def _likely_libraries(loader: Any) -> list[str]:
+    """A quick guess. The first parcel tells for certain."""
+    origins.refresh()
+    roots = {"": (loader.dataset, loader.collate_fn, loader.worker_init_fn)}
+    found = [*_ALWAYS_NEEDED, *extras.plugins()]
+    for _, part in itertools.islice(paths.walk(roots), _SEARCHED_PARTS):
+        if issubclass(type(part), types.ModuleType):
+            found.append(origins.namespace_of(part).get("__name__", ""))
+        elif paths.is_code(part):
+            found.append(part.__module__)
+    return [name for name in found if name and not origins.is_user_module(name)]

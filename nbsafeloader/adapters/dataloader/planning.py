@@ -1,0 +1,71 @@
+"""Recognise a DataLoader worker as it starts, and give it its share of the loader's parcel."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from typing import Any
+
+from nbsafeloader.adapters.dataloader import worker
+from nbsafeloader.adapters.dataloader.inbox import Inbox
+from nbsafeloader.base.errors import say_once
+from nbsafeloader.processes import runner
+from nbsafeloader.processes.channel import Channel
+from nbsafeloader.processes.child import Child
+from nbsafeloader.processes.job import WORKER
+from nbsafeloader.processes.start import Plan
+from nbsafeloader.shipping.parcel import Parcel
+from nbsafeloader.shipping.pickler import Options
+from nbsafeloader.shipping.steps import Call
+from nbsafeloader.status.board import LoaderEntry
+
+_NEEDED = {
+    *("dataset", "collate_fn", "init_fn", "index_queue", "data_queue", "done_event"),
+    *("worker_id", "num_workers"),
+}
+building = threading.local()  # .status: the record of the loader whose iterator is being made
+
+
+def plan(process: Any, method: str) -> Plan | None:
+    loop = getattr(process, "_target", None)
+    is_torch = str(getattr(loop, "__module__", "")).startswith("torch")
+    if not is_torch or getattr(loop, "__name__", None) != "_worker_loop":
+        return None
+    own = dict(zip(_parameters(loop), process._args, strict=False)) | process._kwargs
+    if not own.keys() >= _NEEDED:
+        say_once("this release of torch starts its workers differently, so they are not kept warm.")
+        return None
+    results = own.pop("data_queue")
+    common: Any = {"dataset": own.pop("dataset"), "collate_fn": own.pop("collate_fn")}
+    common["worker_init_fn"] = own.pop("init_fn")
+    inbox = Inbox.of(results) or Inbox(
+        results, vars(building).pop("status", None) or LoaderEntry("DataLoader")
+    )
+    if method != "fork":
+        if inbox.parcel is None:
+            inbox.share(Parcel(common, common, Options(for_loader=True)))
+        common = Call(runner.shared_value)
+    shared, still_to_start = inbox.parcel, own["num_workers"] - own["worker_id"]
+    if still_to_start == 1:
+        inbox.parcel = None
+    ours, theirs = Channel.pair()
+    process._target, process._args, process._kwargs = worker.run, (loop, common, own, theirs), {}
+
+    def on_start(child: Child) -> None:
+        inbox.add(child, ours)
+
+    return Plan(
+        name=f"DataLoader worker {own['worker_id']}",
+        role=WORKER,
+        options=Options(with_state=False, for_loader=True),
+        shared=shared,
+        warm_count=still_to_start,
+        on_start=on_start,
+        close_after=theirs,
+    )
+
+
+@functools.cache
+def _parameters(loop: Any) -> list[str]:
+    return list(inspect.signature(loop).parameters)

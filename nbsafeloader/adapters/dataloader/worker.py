@@ -1,0 +1,161 @@
+"""Runs torch's own worker loop, with queues that note progress and send batches our way."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from nbsafeloader.base.errors import NotShippableError
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.system import session
+from nbsafeloader.processes import runner, uplink
+from nbsafeloader.processes.channel import Channel
+from nbsafeloader.shipping import batches, messages
+from nbsafeloader.shipping.handles import Handles
+from nbsafeloader.shipping.standins import tripwires
+from nbsafeloader.status.slate import Slate
+
+
+def run(
+    loop: Callable[..., None], common: dict[str, Any], own: dict[str, Any], channel: Channel
+) -> None:
+    slate = uplink.current[0].slate
+    assert slate is not None
+    outlet, tasks = _Outlet(channel.kept_from_forks(), slate), _Tasks(own["index_queue"], slate)
+    user_init = common["worker_init_fn"]
+
+    def init(worker_id: int) -> None:
+        runner.log_crashes()  # torch has just put its own handlers in place of ours
+        if user_init is not None:
+            user_init(worker_id)
+
+    with Patches() as patches:
+        if session.spawned:
+            patches.set(tripwires, "report", outlet.fail)
+            _collate_where_batches_are_sent_from(patches)
+        patches.on_undo(_forget_worker_info)
+        patches.on_undo(outlet.close)
+        loop(
+            **{**own, "index_queue": tasks, "done_event": _Done(own["done_event"])},
+            dataset=common["dataset"],
+            collate_fn=common["collate_fn"],
+            init_fn=init,
+            data_queue=outlet,
+        )
+        # The loop swallows KeyboardInterrupt.
+        slate.enter("finished" if tasks.dismissed else "interrupted")
+
+
+class _Tasks:
+    def __init__(self, indices: Any, slate: Slate) -> None:
+        self._indices, self._slate = indices, slate
+        self.dismissed = False
+
+    def get(self, timeout: float | None = None) -> Any:
+        self._slate.enter("waiting")
+        task = self._indices.get(timeout=timeout)
+        self._slate.enter("loading")
+        self.dismissed = task is None
+        return task
+
+
+class _Done:
+    """Event.is_set() takes a lock. A worker killed while holding it would hang the parent."""
+
+    def __init__(self, event: Any) -> None:
+        self._event = event
+
+    def is_set(self) -> bool:
+        return not self._event._flag._semlock._is_zero()
+
+
+class _Outlet:
+    """Never blocks the worker: a thread writes to the pipe."""
+
+    def __init__(self, channel: Channel, slate: Slate) -> None:
+        self._channel, self._slate = channel, slate
+        self._waiting: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._failed = False
+        self._thread = threading.Thread(target=self._send_all, daemon=True)
+        self._thread.start()
+
+    def put(self, item: tuple[Any, Any]) -> None:
+        index, batch = item
+        if isinstance(index, int) and type(batch).__name__ not in _NOT_BATCHES:
+            self._slate.count_batch()
+        if not session.spawned:
+            self._waiting.put(lambda: self._send_as_stock(item))
+            return
+        envelope = Handles()
+        pickler = batches.ResultPickler(envelope)
+        try:
+            data = pickler.pack(item, {"batch": batch})
+        except NotShippableError as error:
+            self.fail(str(error))
+        else:
+            # The pickler holds the shared memory open until its descriptors have gone.
+            self._waiting.put(lambda: (self._channel.send_raw(data, envelope.numbers), pickler))
+
+    def fail(self, message: str) -> None:
+        if not self._failed:
+            self._failed = True
+            self._waiting.put(lambda: self._channel.send_raw(pickle.dumps(message), []))
+
+    def cancel_join_thread(self) -> None:
+        """Part of the interface of a Queue. Closing never waits for long."""
+
+    def close(self) -> None:
+        self._waiting.put(None)
+        if session.spawned:
+            self._thread.join(1)
+
+    def _send_as_stock(self, item: tuple[Any, Any]) -> None:
+        try:
+            data = ForkingPickler.dumps(item)
+        except Exception as error:
+            self.fail(str(messages.explain_failure({"batch": item[1]}, error)))
+        else:
+            self._channel.send_raw(data, [])
+
+    def _send_all(self) -> None:
+        with contextlib.suppress(OSError):  # the loader has shut down
+            while send := self._waiting.get():
+                send()
+                del send
+
+
+_NOT_BATCHES = ("ExceptionWrapper", "_IterableDatasetStopIteration")
+
+
+def _collate_where_batches_are_sent_from(patches: Patches) -> None:
+    """torch would stack every tensor into shared memory, which only pays for large ones."""
+    import torch
+    from torch.utils.data._utils import collate
+
+    stock = collate.default_collate_fn_map.get(torch.Tensor)
+
+    def stack(batch: Any, **options: Any) -> Any:
+        first = batch[0]
+        if first.is_nested or first.layout is not torch.strided:
+            return collate.collate_tensor_fn(batch, **options)  # which refuses, in torch's words
+        size = first.nbytes * len(batch)
+        if size < batches.SHARED_FROM_BYTES or type(first) is not torch.Tensor or not first.is_cpu:
+            return torch.stack(batch)
+        if (storage := batches.new_shared_storage(size)) is None:
+            return torch.stack(batch)
+        out = first.new_empty(0).set_(storage, 0, (len(batch), *first.shape))
+        return torch.stack(batch, out=out)
+
+    if stock is collate.collate_tensor_fn:
+        patches.set_item(collate.default_collate_fn_map, torch.Tensor, stack)
+
+
+def _forget_worker_info() -> None:
+    """It holds the dataset, and a kept interpreter must not."""
+    sys.modules["torch.utils.data._utils.worker"]._worker_info = None  # type: ignore[attr-defined]

@@ -1,0 +1,47 @@
+"""torch.multiprocessing.spawn and start_processes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.processes import child
+from nbsafeloader.processes.job import RANK
+from nbsafeloader.processes.start import Plan
+from nbsafeloader.shipping import arguments
+from nbsafeloader.shipping.pickler import Options
+
+_MODULE = "torch.multiprocessing.spawn"
+
+
+def plan(process: Any, method: str) -> Plan | None:
+    if getattr(getattr(process, "_target", None), "__module__", None) != _MODULE:
+        return None
+    function, rank, args = process._args[:3]
+    passed = frozenset() if method == "fork" else arguments.share_tensors(args)
+    roots = {getattr(function, "__name__", "fn"): function, "args": args}
+    return Plan(f"Rank {rank}", RANK, roots, Options(passed_tensors=passed), rank)
+
+
+def _patch(patches: Patches) -> None:
+    patches.wrap(f"{_MODULE}:ProcessContext.join", _join)
+
+
+PATCHES = {"torch.multiprocessing": _patch}
+
+
+def _join(original: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
+    ranks = [each._popen for each in context.processes if isinstance(each._popen, child.Child)]
+    try:
+        return original(context, *args, **kwargs)
+    except KeyboardInterrupt:
+        child.stop(ranks, grace=1)
+        raise
+    except Exception as error:
+        for rank in ranks:
+            if rank.pid == getattr(error, "error_pid", None) and rank.error:
+                if hasattr(error, "exit_code"):  # it left no traceback, and we know more
+                    error.args = (f"{error}\n{rank.error}",)
+                else:
+                    rank.entry.error = str(error).strip()
+        raise

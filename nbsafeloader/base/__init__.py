@@ -1,0 +1,1 @@
+"""Settings, errors, the patch registry, import hooks and temp files."""

@@ -1,0 +1,1 @@
+"""The source of cells, the %%spawnable module, and export."""

@@ -1,0 +1,64 @@
+"""get_context(): the shim for one context's processes, with nothing installed."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import multiprocessing.context
+from typing import Any
+
+from nbsafeloader import shim
+from nbsafeloader.processes import child, queues
+from nbsafeloader.shipping.reducers import BACKENDS
+
+
+def get_context(
+    method: str = "spawn", backend: str = "multiprocessing"
+) -> multiprocessing.context.SpawnContext:
+    """A multiprocessing context whose processes see what forked ones would.
+
+    `backend="multiprocess"` builds it on the multiprocess library.
+    """
+    if backend not in BACKENDS:
+        raise ValueError(f"backend is {backend!r}, but must be one of {BACKENDS}.")
+    methods = importlib.import_module(backend).get_all_start_methods()
+    if method not in methods:
+        raise ValueError(f"method is {method!r}, but must be one of {tuple(methods)} here.")
+    return _context(method, backend)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _context(method: str, backend: str) -> Any:
+    stock = importlib.import_module(backend).get_context(method)
+
+    def start(process: Any) -> Any:
+        queues.require("context")  # the queues share one pickler, patched while children run
+        if _release not in child.when_none_are_left:
+            child.when_none_are_left.append(_release)
+        return shim.start_process(backend, method, process)
+
+    def get_own_context(context: Any, wanted: str | None = None) -> Any:
+        return context if wanted is None else get_context(wanted, backend)
+
+    name = f"_Process_{backend}_{method}"
+    process = type(name, (stock.Process,), {"_Popen": staticmethod(start), "__module__": __name__})
+    # DataLoader accepts only multiprocessing's BaseContext.
+    extra = () if backend == "multiprocessing" else (multiprocessing.context.BaseContext,)
+    members = {
+        "Process": process,
+        "get_context": get_own_context,
+        "__reduce__": lambda _: (get_context, (method, backend)),
+    }
+    return type("Context", (type(stock), *extra), members)()
+
+
+def _release() -> None:
+    queues.release("context")
+
+
+def __getattr__(name: str) -> Any:
+    """A child finds the class of its Process by name."""
+    if name.startswith("_Process_"):
+        *_, backend, method = name.split("_")
+        return get_context(method, backend).Process
+    raise AttributeError(name)

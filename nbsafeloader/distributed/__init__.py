@@ -1,0 +1,1 @@
+"""launch(): ranks on this machine, or on Ray."""

@@ -1,0 +1,1 @@
+"""Magics and the panel: the only room that imports IPython or ipywidgets."""

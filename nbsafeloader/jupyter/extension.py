@@ -1,0 +1,45 @@
+"""%load_ext and %unload_ext."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbsafeloader import shim
+from nbsafeloader.base import settings
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.system import session
+from nbsafeloader.processes import child, listener, output
+
+_patches = Patches()
+
+
+def load_ipython_extension(shell: Any) -> None:
+    _patches.undo()
+    settings.configured.update_config(shell.config)
+    shim.install()
+    _patches.on_undo(shim.uninstall)
+    shell.configurables.append(settings.configured)
+    _patches.on_undo(lambda: shell.configurables.remove(settings.configured))
+    _on(shell, "pre_run_cell", _before_cell)
+    _on(shell, "post_run_cell", _after_cell)
+    _before_cell(None)
+
+
+def unload_ipython_extension(_shell: Any) -> None:
+    _patches.undo()
+
+
+def _on(shell: Any, event: str, callback: Any) -> None:
+    shell.events.register(event, callback)
+    _patches.on_undo(lambda: shell.events.unregister(event, callback))
+
+
+def _before_cell(_info: Any) -> None:
+    session.cell_number += 1
+    output.begin_cell()
+
+
+def _after_cell(result: Any) -> None:
+    if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
+        child.stop_workers_and_ranks()
+    listener.catch_up()

@@ -1,0 +1,32 @@
+"""Say how a child ended, what probably caused it, and what to do."""
+
+from __future__ import annotations
+
+import signal
+
+_DEBUG = "Run the same code with num_workers=0, or in the notebook itself, to see where."
+_NATIVE = f"Native code crashed, often on a corrupt file or a handle made elsewhere. {_DEBUG}"
+_CAUSES = {
+    "SIGKILL": "The system usually does this when memory runs out. Use fewer workers, a smaller "
+    "batch or a smaller prefetch_factor.",
+    "SIGBUS": "Shared memory is full, or a mapped file has shrunk. Give the container more "
+    "(docker run --shm-size), or use a smaller batch.",
+    "SIGTERM": "Another program asked it to stop, such as a job scheduler.",
+    "SIGSEGV": _NATIVE,
+    "SIGABRT": _NATIVE,
+    "SIGFPE": _NATIVE,
+    "SIGILL": _NATIVE,
+}
+_WINDOWS_ERRORS = 0xC0000000
+_SHOWN_CRASH_LINES = 12
+
+
+def explain_exit(code: int, crash_log: str) -> str:
+    if code >= _WINDOWS_ERRORS:
+        text = f"crashed with the status {code:#x}. {_NATIVE}"
+    elif code >= 0:
+        text = f"ended early, with exit code {code}. {_DEBUG}"
+    else:
+        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        text = f"was killed by {name}. {_CAUSES.get(name, _DEBUG)}"
+    return "\n".join([text, *crash_log.strip().splitlines()[:_SHOWN_CRASH_LINES]])

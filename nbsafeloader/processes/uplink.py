@@ -1,0 +1,98 @@
+"""A child's end of its channel: orders in, reports out, and the end if the parent goes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import signal
+import sys
+import threading
+import traceback
+from typing import Any
+
+from nbsafeloader.base.system import after_fork
+from nbsafeloader.processes import streams
+from nbsafeloader.processes.channel import Channel, Raw, load
+from nbsafeloader.shipping import origins
+from nbsafeloader.status import board
+from nbsafeloader.status.slate import Slate
+
+_BEAT_SECONDS = 0.5
+_STUCK_SECONDS = 5
+
+
+class Uplink:
+    def __init__(self, channel: Channel, tied: bool, parent_sentinel: int | None) -> None:
+        """`tied`: this process must not outlive its parent."""
+        self.channel, self.parent_sentinel = channel.kept_from_forks(), parent_sentinel
+        self.slate: Slate | None = None
+        self.is_rank = False
+        self._tied = tied
+        self._orders: queue.SimpleQueue[Raw | None] = queue.SimpleQueue()
+        if tied:
+            die_with(parent_sentinel)
+        current[:] = [self]
+        threading.Thread(target=self._attend, name="nbsafeloader-uplink", daemon=True).start()
+
+    def send(self, *message: Any) -> None:
+        with contextlib.suppress(OSError):  # nobody is listening any more
+            self.channel.send(*message)
+
+    def next_order(self) -> Any:
+        if (raw := self._orders.get()) is None:
+            os._exit(1)
+        return load(raw)
+
+    def report_status(self) -> None:
+        if self.is_rank and (snapshot := board.snapshot()).loaders:
+            self.send("status", snapshot)
+
+    def _attend(self) -> None:
+        try:
+            while True:
+                if self.channel.pipe.poll(_BEAT_SECONDS):
+                    self._orders.put(self.channel.receive_raw())
+                else:
+                    self._beat()
+        except (EOFError, OSError):
+            if self._tied:
+                os._exit(1)
+            self._orders.put(None)
+
+    def _beat(self) -> None:
+        streams.release_unfinished_lines(all_of_them=False)
+        self.report_status()
+        slate = self.slate
+        if slate and slate.state == "loading" and slate.seconds_in_state > _STUCK_SECONDS:
+            slate.line = _current_line()
+
+
+current: list[Uplink] = []
+
+
+def die_with(parent_sentinel: int | None) -> None:
+    """Have Linux kill us when the parent's pipe closes, even in C code that holds the GIL.
+
+    The parent-death signal would not do: mp.spawn overwrites it, and it follows a thread.
+    """
+    if sys.platform == "linux" and parent_sentinel is not None:
+        import fcntl
+
+        with contextlib.suppress(OSError):  # the channel's end still tells us
+            own = os.open(f"/proc/self/fd/{parent_sentinel}", os.O_RDONLY | os.O_NONBLOCK)
+            fcntl.fcntl(own, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(own, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
+def _current_line() -> str:
+    """The innermost line of the user's own code, or else the innermost of all."""
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    frames = [outer for outer, _ in traceback.walk_stack(frame)]
+    own = next((each for each in frames if origins.is_user_namespace(each.f_globals)), frame)
+    place = traceback.extract_stack(own, limit=1)[0]
+    return f"{place.name}, line {place.lineno}: {place.line}"
+
+
+after_fork(current.clear)

@@ -1,0 +1,78 @@
+"""install() and uninstall(): hook the start of a process, and wire in the adapters."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import sys
+from types import ModuleType
+from typing import Any
+
+from nbsafeloader import adapters
+from nbsafeloader.base import settings
+from nbsafeloader.base.import_hooks import when_imported
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.processes import queues, start, warm
+from nbsafeloader.shipping import arguments
+from nbsafeloader.shipping.pickler import Options
+from nbsafeloader.shipping.reducers import BACKENDS
+
+_PROCESS_CLASSES = {
+    "spawn": "SpawnProcess",
+    "forkserver": "ForkServerProcess",
+    "fork": "ForkProcess",
+}
+_installed: list[Patches] = []
+
+
+def install() -> None:
+    """From now on, processes started by spawn or forkserver see what forked ones would."""
+    if _installed:
+        return
+    settings.validate()
+    patches = Patches()
+    _installed.append(patches)
+    for backend in BACKENDS:
+        when_imported(backend, functools.partial(_hook_start, backend, patches), patches)
+    for adapter in _adapters():
+        for module, patch in getattr(adapter, "PATCHES", {}).items():
+            when_imported(module, functools.partial(patch, patches), patches)
+    queues.require("install")
+    patches.on_undo(lambda: queues.release("install"))
+    patches.on_undo(warm.close)
+
+
+def uninstall() -> None:
+    """Restore every patched name, and let idle warm processes go."""
+    while _installed:
+        _installed.pop().undo()
+
+
+def start_process(backend: str, method: str, process: Any) -> Any:
+    plans = (adapter.plan(process, method) for adapter in _adapters() if hasattr(adapter, "plan"))
+    plan = next(filter(None, plans), None) or _plain_plan(process, method)
+    return start.start(process, backend, method, plan)
+
+
+def _plain_plan(process: Any, method: str) -> start.Plan:
+    roots = {name: getattr(process, f"_{name}", None) for name in ("target", "args", "kwargs")}
+    given = roots["args"], roots["kwargs"]
+    passed = frozenset() if method == "fork" else arguments.share_tensors(given)
+    options = Options(long_lived=True, passed_tensors=passed)
+    return start.Plan(process.name, roots={**roots, "process": process}, options=options)
+
+
+def _hook_start(backend: str, patches: Patches) -> None:
+    def around(method: str, _original: Any, process: Any) -> Any:
+        return start_process(backend, method, process)
+
+    for method in sys.modules[backend].get_all_start_methods():
+        target = f"{backend}.context:{_PROCESS_CLASSES[method]}._Popen"
+        patches.wrap(target, functools.partial(around, method))
+
+
+@functools.cache
+def _adapters() -> list[ModuleType]:
+    found = pkgutil.iter_modules(adapters.__path__, f"{adapters.__name__}.")
+    return [importlib.import_module(module.name) for module in found]

@@ -1,0 +1,1 @@
+"""Objects to a parcel and back: code, buffers, process state and diagnosis."""

@@ -1,0 +1,1 @@
+"""Functions, classes and modules that no import would find as they now stand."""

@@ -1,0 +1,166 @@
+"""Copy a class as it stands, as fork would: its metaclass and hooks do not run again."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import sys
+import types
+from typing import Any
+
+from nbsafeloader.base.patches import Patches, ignore
+from nbsafeloader.base.system import session
+from nbsafeloader.shipping import origins
+from nbsafeloader.shipping.code import functions, identity, modules
+from nbsafeloader.shipping.standins import StandIn
+
+_AT_CREATION = ("__module__", "__doc__", "__slots__", "__firstlineno__")
+_MADE_BY_PYTHON = {
+    "__weakref__",
+    "_abc_impl",
+    "__annotations__",
+    "__annotate_func__",
+    "__annotations_cache__",
+}
+_SLOT_TYPES = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_adopted: set[int] = set()
+
+
+def is_made_in_python(cls: type) -> bool:
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def creation_arguments(cls: type) -> tuple[Any, ...]:
+    namespace = {name: vars(cls)[name] for name in _AT_CREATION if name in vars(cls)}
+    namespace["__qualname__"] = cls.__qualname__
+    if isinstance(vars(cls).get("__dict__"), property):
+        namespace["__dict__"] = vars(cls)["__dict__"]
+    current = origins.found_by_name(cls)
+    return identity.token_of(cls), type(cls), cls.__name__, cls.__bases__, namespace, current
+
+
+def attributes_of(cls: type) -> dict[str, Any]:
+    attributes = {
+        name: value
+        for name, value in vars(cls).items()
+        if name not in (*_AT_CREATION, *_MADE_BY_PYTHON, "__dict__")
+        and not (type(value) in _SLOT_TYPES and value.__objclass__ is cls)
+    }
+    if annotations := functions.annotations_of(cls):
+        attributes["__annotations__"] = annotations
+    return attributes
+
+
+def virtual_subclasses(cls: type) -> list[type]:
+    if not isinstance(cls, abc.ABCMeta) or not hasattr(abc, "_get_dump"):
+        return []
+    return [found for reference in abc._get_dump(cls)[0] if (found := reference())]
+
+
+def make_class(
+    token: str,
+    metaclass: Any,
+    name: str,
+    bases: tuple[type, ...],
+    namespace: dict[str, Any],
+    current: bool,
+) -> Any:
+    if (cls := identity.known(token)) is not None:
+        return cls
+    if current and (cls := _imported_twin(namespace)) is not None:
+        if session.spawned:
+            _adopted.add(id(cls))
+    else:
+        cls = _create_bare(metaclass, name, bases, namespace)
+        identity.mark_blank(cls)
+    identity.enrol(token, cls)
+    return cls
+
+
+def set_attribute(cls: type, name: str, value: Any, whole: bool = True) -> None:
+    if identity.is_blank(cls):
+        if type(value) is StandIn and name in vars(cls):
+            return  # a metaclass written in C has made its own, as ctypes does
+    elif id(cls) not in _adopted or not whole or not _is_setting(name, value):
+        return
+    _native_metaclass(type(cls), "__setattr__").__setattr__(cls, name, value)
+
+
+def set_attributes(cls: type, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        set_attribute(cls, name, value)
+
+
+def finish_class(cls: Any, virtual: list[type]) -> None:
+    if identity.is_blank(cls):
+        for subclass in virtual:
+            abc.ABCMeta.register(cls, subclass)
+    identity.mark_filled(cls)
+    _adopted.discard(id(cls))
+
+
+def member_arguments(member: enum.Enum) -> tuple[Any, ...]:
+    """For a member of an enum that is still being sent, and so cannot look it up."""
+    base: Any = next(kind for kind in type(member).__mro__ if not is_made_in_python(kind))
+    if hasattr(base, "__getnewargs__"):
+        arguments = base.__getnewargs__(member)
+    else:
+        arguments = () if base is object else base.__reduce__(member)[1]
+    return type(member), member._value_, base, arguments
+
+
+def make_member(cls: Any, value: Any, base: Any, arguments: tuple[Any, ...]) -> Any:
+    return base.__new__(cls, *arguments) if identity.is_blank(cls) else cls(value)
+
+
+def fill_member(member: Any, attributes: dict[str, Any]) -> None:
+    if "_value_" not in vars(member):
+        vars(member).update(attributes)
+
+
+def _imported_twin(namespace: dict[str, Any]) -> type | None:
+    """The class that this process got by running the same file."""
+    module = namespace.get("__module__", "")
+    if module in origins.MAIN_NAMES:
+        module = "" if session.interactive else "__main__"
+    if module in sys.modules and modules.ran_its_file(module):
+        twin = origins.look_up(module, namespace["__qualname__"])
+        if issubclass(type(twin), type) and not identity.inherited_token(twin):
+            return twin  # type: ignore[no-any-return]
+    return None
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Methods and public data override an imported twin's. Its machinery is left alone."""
+    if type(value) is types.FunctionType:
+        return True
+    machinery = hasattr(type(value), "__get__") or type(value) is StandIn
+    return not name.startswith("_") and not machinery
+
+
+def _create_bare(
+    metaclass: Any, name: str, bases: tuple[type, ...], namespace: dict[str, Any]
+) -> type:
+    creator = _native_metaclass(metaclass, "__new__")
+    if creator is type and issubclass(metaclass, abc.ABCMeta):
+        creator = abc.ABCMeta
+    with Patches() as patches:
+        for ancestor in {kind for base in bases for kind in base.__mro__}:
+            if (hook := vars(ancestor).get("__init_subclass__")) and is_made_in_python(ancestor):
+                _swap_hook(ancestor, hook, patches)
+        cls: type = creator.__new__(metaclass, name, bases, namespace)
+    _native_metaclass(metaclass, "__init__").__init__(cls, name, bases, namespace)
+    return cls
+
+
+def _swap_hook(ancestor: type, hook: Any, patches: Patches) -> None:
+    assign = _native_metaclass(type(ancestor), "__setattr__").__setattr__
+    assign(ancestor, "__init_subclass__", classmethod(ignore))
+    patches.on_undo(lambda: assign(ancestor, "__init_subclass__", hook))
+
+
+def _native_metaclass(metaclass: type, method: str) -> Any:
+    """The nearest metaclass whose `method` is written in C, and so cannot be skipped."""
+    native = (types.BuiltinFunctionType, types.WrapperDescriptorType)
+    return next(kind for kind in metaclass.__mro__ if isinstance(vars(kind).get(method), native))

@@ -1,0 +1,275 @@
+"""Send functions, classes and modules by value, followed by the globals that they name.
+
+Globals are not nested inside the function that names them. They queue up, and go out once the
+outermost definition is complete, code before data. So no instance is rebuilt from half a class,
+and a long chain of helpers does not deepen the recursion.
+"""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import importlib.util
+import marshal
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from nbsafeloader.shipping import origins, paths
+from nbsafeloader.shipping.code import bindings, classes, functions, modules, names
+from nbsafeloader.shipping.standins import CannotTravel, Obstacle, StandIn
+from nbsafeloader.shipping.steps import Call, Later, Reduced, last, then
+
+SMALL_BYTES = 1_000_000
+_TOO_LARGE = CannotTravel(
+    "it is large, and no code that was sent names it",
+    "Use its name in the function that needs it, rather than looking it up by a string.",
+)
+
+
+@dataclass
+class Space:
+    """One dictionary of globals, and how the receiver finds its own."""
+
+    namespace: dict[str, Any]
+    module: str | None
+    reference: Any
+    sent: dict[str, Any] = field(default_factory=dict)
+
+
+class Definitions:
+    """The code in one pickle."""
+
+    def __init__(self, problem_count: Callable[[], int], stamped: bool) -> None:
+        self.spaces: dict[int, Space] = {}
+        self.libraries: dict[str, None] = {}
+        self.shipped: list[Any] = []
+        self.mentioned: set[str] = set()
+        self.looks_up_by_name = self.may_unpickle = False
+        self.small_values_only = False
+        self.broken: dict[str, list[range]] = {}  # by user module: its problems, by position
+        self._problem_count, self._stamped = problem_count, stamped
+        self._pending: dict[tuple[int, str], Space] = {}
+        self._pending_modules: dict[str, None] = {}
+        self._parts: dict[int, tuple[Any, Any]] = {}
+        self._sources: set[str] = set()
+        self._open_classes: set[int] = set()
+        self._depth = 0
+
+    def reduce_function(self, function: FunctionType, token: str | None) -> Reduced:
+        code, space = function.__code__, self.space(function.__globals__)
+        attributes, contents = functions.attributes_of(function), functions.cell_contents(function)
+        used = names.used_by(code)
+        if space.module is None or origins.is_user_module(space.module):
+            self.need(space, used.globals)
+            self.need(space, functions.names_in_annotations(attributes["__annotations__"]))
+            self._note_uses(used, space.namespace, contents.values())
+        self._announce(function)
+        fill = Call(functions.fill_function, function, attributes, contents)
+        arguments = token, self.code(code), space.reference, self.closure(function)
+        return then(functions.make_function, arguments, fill, self._open())
+
+    def reduce_class(self, cls: type) -> Reduced:
+        attributes = classes.attributes_of(cls)
+        self._announce(cls)
+        if space := self._home_of(cls):
+            self.need(space, functions.names_in_annotations(functions.annotations_of(cls)))
+        simple = {
+            name: value
+            for name, value in attributes.items()
+            if type(value) in (FunctionType, property, classmethod, staticmethod, *paths.ATOMS)
+        }
+        self._open_classes.add(id(cls))
+        return then(
+            classes.make_class,
+            classes.creation_arguments(cls),
+            space and space.reference,
+            Call(classes.set_attributes, cls, simple),
+            [
+                Call(classes.set_attribute, cls, name, *self._watched(value, cls.__module__))
+                for name, value in attributes.items()
+                if name not in simple
+            ],
+            Call(classes.finish_class, cls, classes.virtual_subclasses(cls)),
+            Later(lambda: self._open_classes.discard(id(cls))),
+            self._open(),
+        )
+
+    def reduce_member(self, member: enum.Enum) -> Reduced:
+        if id(type(member)) not in self._open_classes:
+            return NotImplemented
+        fill = Call(classes.fill_member, member, dict(vars(member)))
+        return then(classes.make_member, classes.member_arguments(member), fill)
+
+    def reduce_module(self, module: ModuleType) -> Reduced:
+        namespace = origins.namespace_of(module)
+        name = origins.module_with_globals(namespace)
+        if name == "__main__":
+            self.looks_up_by_name = True
+            return modules.main_module, ()
+        if name is not None and not origins.is_user_module(name):
+            self.libraries[name] = None
+            return importlib.import_module, (name,)
+        if name is None:
+            for alias, listed in list(sys.modules.items()):
+                if listed is module and not origins.is_user_module(alias):
+                    return importlib.import_module, (alias,)
+        elif (package := name.rpartition(".")[0]) in sys.modules:
+            self._pending_modules[package] = None
+        space = self.spaces.setdefault(id(namespace), Space(namespace, name, Call(vars, module)))
+        if isinstance(space.reference, dict):  # its functions went first, not knowing of it
+            space = self.spaces[id(module)] = Space(namespace, name, Call(vars, module))
+        self.need(space, (key for key in namespace if key not in modules.NOT_SHIPPED))
+        folders = list(namespace["__path__"]) if "__path__" in namespace else None
+        arguments = namespace["__name__"], namespace.get("__file__"), folders, name is not None
+        return then(modules.make_module, arguments, self._open())
+
+    def closure(self, function: FunctionType) -> Any:
+        """One new cell for each old one, so that two functions still share a nonlocal."""
+        return function.__closure__ and tuple(
+            self._once(cell, lambda: Call(functions.make_cell)) for cell in function.__closure__
+        )
+
+    def code(self, code: CodeType) -> Any:
+        def pack() -> Call:
+            filename, source = code.co_filename, None
+            if filename not in self._sources and (lines := modules.cell_source(filename)):
+                source = Call(modules.add_cell_source, filename, lines)
+            self._sources.add(filename)
+            return Call(last, source, Call(marshal.loads, marshal.dumps(code)))
+
+        return self._once(code, pack)
+
+    def space(self, namespace: dict[str, Any]) -> Space:
+        if id(namespace) not in self.spaces:
+            name = origins.module_with_globals(namespace)
+            if name is None:
+                labels = ("__name__", "__package__", "__file__")
+                reference: Any = {key: namespace[key] for key in labels if key in namespace}
+            elif name == "__main__":
+                reference = Call(vars, Call(modules.main_module))
+            else:
+                reference = Call(vars, sys.modules[name])
+            self.spaces[id(namespace)] = Space(namespace, name, reference)
+        return self.spaces[id(namespace)]
+
+    def need(self, space: Space, wanted: Iterable[str]) -> None:
+        for name in list(wanted):
+            if name in space.namespace and name not in space.sent and not _is_given(space, name):
+                self._pending[id(space), name] = space
+
+    def need_module(self, name: str) -> None:
+        self._pending_modules[name] = None
+
+    def flush(self) -> Later:
+        """A step that sends whatever is needed by the time the pickler reaches it."""
+        return Later(lambda: None if self._depth else self._drain())
+
+    def _open(self) -> Later:
+        """Hold back globals until the pickler reaches the step that this returns."""
+        self._depth += 1
+
+        def close() -> Later:
+            self._depth -= 1
+            return self.flush()
+
+        return Later(close)
+
+    def _drain(self) -> list[Any]:
+        waiting = [(space, name) for (_, name), space in self._pending.items()]
+        code = [entry for entry in waiting if _rank(entry) == 0]
+        chosen = code if code or self._pending_modules else sorted(waiting, key=_rank)
+        for space, name in chosen:
+            del self._pending[id(space), name]
+        steps: list[Any] = [self._binding(space, name) for space, name in chosen]
+        if chosen is code:
+            steps += [*map(sys.modules.get, self._pending_modules), self._open()]
+            self._pending_modules.clear()
+        return steps
+
+    def _binding(self, space: Space, name: str) -> Later:
+        def produce() -> Call | None:
+            if name in space.sent or name not in space.namespace:
+                return None
+            value = space.sent[name] = space.namespace[name]
+            stamp = bindings.stamp(space.namespace, name) if self._stamped else None
+            return Call(
+                bindings.bind, space.reference, name, stamp, *self._watched(value, space.module)
+            )
+
+        return Later(produce)
+
+    def _watched(self, value: Any, module: str | None) -> tuple[Any, Any]:
+        """The value, and a step after it that says whether all of it travelled."""
+        if self.small_values_only and paths.weigh(value, SMALL_BYTES) > SMALL_BYTES:
+            return Call(StandIn, Obstacle.of(type(value), _TOO_LARGE)), False
+        if type(value) in paths.ATOMS or paths.is_code(value):
+            return value, True
+        start = 0
+
+        def begin() -> Any:
+            nonlocal start
+            start = self._problem_count()
+            return value
+
+        def end() -> bool:
+            inside = range(start, self._problem_count())
+            if inside and module:
+                self.broken.setdefault(module, []).append(inside)
+            return not inside
+
+        return Later(begin), Later(end)
+
+    def _announce(self, definition: Any) -> None:
+        """Bind it by name as well, so that plain pickle finds it in the child."""
+        self.shipped.append(definition)
+        if (space := self._home_of(definition)) and origins.found_by_name(definition):
+            self.need(space, [definition.__qualname__.partition(".")[0]])
+
+    def _home_of(self, definition: Any) -> Space | None:
+        if not origins.is_user_module(definition.__module__):
+            return None
+        return self.space(origins.namespace_of(sys.modules.get(definition.__module__)))
+
+    def _note_uses(self, used: names.Names, namespace: dict[str, Any], held: Iterable[Any]) -> None:
+        self.looks_up_by_name |= used.looks_up_by_name and origins.is_user_namespace(namespace)
+        self.may_unpickle |= used.may_unpickle
+        self.mentioned |= used.mentioned
+        for level, name in used.imports:
+            if level and namespace.get("__package__"):
+                name = importlib.util.resolve_name("." * level + name, namespace["__package__"])
+            if name not in origins.MAIN_NAMES and origins.is_user_module(name):
+                self.need_module(name)
+        for value in [*held, *map(namespace.get, used.globals)]:
+            self._note_submodules(value, used.mentioned)
+
+    def _note_submodules(self, value: Any, mentioned: frozenset[str]) -> None:
+        """`package.part` works only after something has imported the part."""
+        if issubclass(type(value), ModuleType):
+            for attribute in mentioned:
+                name = f"{origins.namespace_of(value).get('__name__')}.{attribute}"
+                if name in sys.modules and not origins.is_user_module(name):
+                    self.libraries[name] = None
+                    self._note_submodules(sys.modules[name], mentioned - {attribute})
+
+    def _once(self, original: Any, make: Callable[[], Any]) -> Any:
+        if id(original) not in self._parts:
+            self._parts[id(original)] = original, make()
+        return self._parts[id(original)][1]
+
+
+def _rank(entry: tuple[Space, str]) -> int:
+    """Code first, then library data, then instances, whose hooks may read either."""
+    value = entry[0].namespace.get(entry[1])
+    if type(value) in paths.ATOMS or paths.is_code(value):
+        return 0
+    return 2 if origins.is_user_module(type(value).__module__) else 1
+
+
+def _is_given(space: Space, name: str) -> bool:
+    """The receiver has its own. IPython also puts a guard around open() in the namespace."""
+    if name == "open" and type(value := space.namespace[name]) is FunctionType:
+        return str(value.__globals__.get("__name__")).startswith("IPython.")
+    return name in modules.NOT_SHIPPED

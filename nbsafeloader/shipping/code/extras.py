@@ -1,0 +1,86 @@
+"""Globals that no code names, but that a child may still reach."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import sys
+from types import ModuleType
+from typing import Any
+
+from nbsafeloader.base.system import session
+from nbsafeloader.shipping import origins, paths, reducers
+from nbsafeloader.shipping.code.definitions import Definitions
+from nbsafeloader.shipping.steps import Later
+
+_SHELL_NAMES = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|__\w+__")
+_SEARCHED_PARTS = 300
+# Their locks are their own business.
+_OWNERS = (
+    *(f"{name}.{part}" for name in reducers.BACKENDS for part in ("pool", "context", "managers")),
+    "concurrent",
+    "torch.utils.data.dataloader",
+)
+
+
+def steps(definitions: Definitions, first_parcel: bool, takes_tasks: bool) -> list[Any]:
+    if not first_parcel:
+        return []
+    namespace = origins.main_globals()
+    space = definitions.space(namespace)
+    own = {
+        name: value
+        for name, value in list(namespace.items())
+        if isinstance(name, str) and not _SHELL_NAMES.fullmatch(name)
+    }
+    code = [name for name, value in own.items() if paths.is_code(value)]
+    if definitions.looks_up_by_name:
+        definitions.need(space, code)
+    if takes_tasks:
+        definitions.need(space, (name for name in own if _is_inherited_only(own[name])))
+    if "torch" in {name.partition(".")[0] for name in definitions.libraries}:
+        definitions.need(space, plugins())
+
+    def small_values() -> Later:
+        definitions.small_values_only = True
+        if definitions.looks_up_by_name:
+            definitions.need(space, own)
+        elif definitions.may_unpickle and session.interactive:
+            definitions.need(space, (name for name in code if _is_own(own[name])))
+        return definitions.flush()
+
+    return [definitions.flush(), Later(small_values)]
+
+
+def _is_own(definition: Any) -> bool:
+    return origins.is_user_module(getattr(definition, "__module__", None))
+
+
+def plugins() -> list[str]:
+    """`import hdf5plugin` does its work by being imported. An aliased import is made for use."""
+    return [
+        name
+        for name, value in list(origins.main_globals().items())
+        if session.interactive
+        and issubclass(type(value), ModuleType)
+        and sys.modules.get(name) is value
+        and not (origins.is_user_module(name) or origins.within(name, ("IPython", "ipywidgets")))
+    ]
+
+
+def _is_inherited_only(value: Any) -> bool:
+    """Whether it holds a lock, shared tensor or open log, which no later task could bring."""
+    if paths.is_code(value) or origins.within(type(value).__module__, _OWNERS):
+        return False
+    nearby = itertools.islice(paths.walk({"": value}, through_code=False), _SEARCHED_PARTS)
+    return any(_is_shared(part) for _, part in nearby)
+
+
+def _is_shared(part: Any) -> bool:
+    kind = type(part)
+    if origins.within(kind.__module__, reducers.BACKENDS):
+        return kind.__module__.endswith((".synchronize", ".heap"))
+    if kind.__module__ == "_io":
+        return hasattr(part, "name") and not part.closed and part.writable()
+    tensor = origins.look_up("torch", "Tensor")
+    return bool(tensor and issubclass(kind, tensor) and not part.is_sparse and part.is_shared())

@@ -1,0 +1,79 @@
+"""Take a function apart, and put it together again."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from nbsafeloader.shipping.code import identity
+
+_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+)
+
+
+def attributes_of(function: FunctionType) -> dict[str, Any]:
+    attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
+    return {**attributes, "__annotations__": annotations_of(function), **vars(function)}
+
+
+def cell_contents(function: FunctionType) -> dict[int, Any]:
+    contents = {}
+    for index, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            contents[index] = cell.cell_contents
+    return contents
+
+
+def annotations_of(definition: Any) -> dict[str, Any]:
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        try:
+            return annotationlib.get_annotations(definition)
+        except Exception:  # they are evaluated late, and may name what does not exist
+            return annotationlib.get_annotations(definition, format=annotationlib.Format.STRING)
+    if isinstance(definition, type):
+        return dict(vars(definition).get("__annotations__", {}))
+    return dict(definition.__annotations__)
+
+
+def names_in_annotations(annotations: dict[str, Any]) -> list[str]:
+    """Quoted annotations are resolved against the globals by dataclasses and TorchScript."""
+    quoted = " ".join(text for text in annotations.values() if type(text) is str)
+    return re.findall(r"(?<![\w.])\w+", quoted)
+
+
+def make_function(
+    token: str | None,
+    code: CodeType,
+    namespace: dict[str, Any],
+    closure: tuple[CellType, ...] | None,
+) -> Any:
+    if (function := identity.known(token)) is None:
+        function = FunctionType(code, namespace, closure=closure)
+        identity.mark_blank(function)
+        if token:
+            identity.enrol(token, function)
+    return function
+
+
+def fill_function(function: Any, attributes: dict[str, Any], contents: dict[int, Any]) -> None:
+    if identity.is_blank(function):
+        identity.mark_filled(function)
+        for name, value in attributes.items():
+            setattr(function, name, value)
+        for index, value in contents.items():
+            function.__closure__[index].cell_contents = value
+
+
+def make_cell() -> CellType:
+    return CellType()

@@ -1,0 +1,113 @@
+"""Rebuild the user's modules in a child, without running their files."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import importlib
+import importlib.util
+import linecache
+import os
+import sys
+import tokenize
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from nbsafeloader.shipping import origins
+from nbsafeloader.shipping.code import bindings
+
+# Import machinery, which make_module sets up itself.
+NOT_SHIPPED = frozenset(
+    f"__{name}__"
+    for name in "builtins cached loader name path spec warningregistry rebuilt".split()
+)
+_REBUILT = "__rebuilt__"
+
+
+def make_module(name: str, file: str | None, folders: list[str] | None, listed: bool) -> ModuleType:
+    if listed and name in sys.modules:
+        return sys.modules[name]
+    module = ModuleType(name)
+    vars(module).update({"__builtins__": builtins, _REBUILT: True})
+    if file:
+        module.__file__ = file
+        module.__spec__ = importlib.util.spec_from_file_location(
+            name, file, submodule_search_locations=folders
+        )
+        module.__loader__ = module.__spec__ and module.__spec__.loader
+    if folders is not None:
+        module.__path__ = folders
+    module.__package__ = name if folders is not None else name.rpartition(".")[0]
+    if listed:
+        sys.modules[name] = module
+    return module
+
+
+def main_module() -> ModuleType:
+    return sys.modules["__main__"]
+
+
+def ran_its_file(name: str) -> bool:
+    namespace = origins.namespace_of(sys.modules.get(name))
+    return _REBUILT not in namespace and "__file__" in namespace
+
+
+def import_libraries(names: list[str]) -> None:
+    for name in names:
+        if name not in sys.modules:
+            with contextlib.suppress(ImportError):  # if it matters, loading will say so
+                importlib.import_module(name)
+
+
+def import_from_files(names: list[str]) -> None:
+    """Import as stock spawn does, and let the parent's values override what that made."""
+    before = set(sys.modules)
+    for name in names:
+        importlib.import_module(name)
+    for name in set(sys.modules) - before:
+        if origins.is_user_module(name):
+            bindings.mark_from_file(vars(sys.modules[name]))
+
+
+def importable_unchanged(name: str) -> bool:
+    """Whether importing `name` elsewhere would give the code that is loaded here."""
+    namespace = origins.namespace_of(sys.modules.get(name))
+    file = namespace.get("__file__")
+    if name in origins.MAIN_NAMES or not isinstance(file, str):
+        return False
+    stem = os.path.splitext(file)[0].removesuffix(f"{os.sep}__init__")
+    tail = name.replace(".", os.sep)
+    if not stem.endswith(os.sep + tail):
+        return False  # loaded by path, under an invented name
+    try:
+        with tokenize.open(file) as source:
+            on_disk = set(_nested(compile(source.read(), file, "exec", dont_inherit=True)))
+    except (OSError, SyntaxError, ValueError):
+        return False
+    return all(code in on_disk for code in _live_code(namespace) if code.co_filename == file)
+
+
+def cell_source(filename: str) -> list[str] | None:
+    """The lines of code that has no file to read them from, such as a cell."""
+    entry: Any = linecache.cache.get(filename, ())
+    return entry[2] if len(entry) == 4 and entry[1] is None else None
+
+
+def add_cell_source(filename: str, lines: list[str]) -> None:
+    # No modification time, so that linecache never looks for the file.
+    linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _live_code(namespace: dict[str, Any]) -> Iterator[CodeType]:
+    for value in list(namespace.values()):
+        for member in list(vars(value).values()) if issubclass(type(value), type) else [value]:
+            if type(member) is FunctionType:
+                yield member.__code__

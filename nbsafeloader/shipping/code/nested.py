@@ -1,0 +1,49 @@
+"""An object's state may itself be a pickle, which names the user's definitions."""
+
+from __future__ import annotations
+
+import contextlib
+import pickletools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nbsafeloader.shipping import origins
+from nbsafeloader.shipping.code.definitions import Definitions
+from nbsafeloader.shipping.steps import Reduced
+
+
+def with_names_bound(reduced: tuple[Any, ...], definitions: Definitions) -> Reduced:
+    """`reduced`, preceded by the definitions that any pickle inside it will look up."""
+    words = {word for inner in _pickles(reduced[1:3], 3) for word in _words(inner)}
+    modules = [word for word in words if origins.is_user_module(word)]
+    if not modules:
+        return reduced
+    for name in modules:
+        if name in origins.MAIN_NAMES:
+            space = definitions.space(origins.main_globals())
+            definitions.need(space, sorted(word.partition(".")[0] for word in words))
+        else:
+            definitions.need_module(name)
+    return _create, (definitions.flush(), *reduced[:2]), *reduced[2:]
+
+
+def _create(_definitions: Any, create: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    return create(*arguments)
+
+
+def _pickles(state: Any, depth: int) -> Iterator[bytes]:
+    if type(state) is bytes:
+        if state[:1] == b"\x80" and state[-1:] == b".":
+            yield state
+    elif depth and type(state) in (tuple, list, dict) and len(state) < 100:
+        for part in state.values() if type(state) is dict else state:
+            if type(part) in (bytes, tuple, list, dict):
+                yield from _pickles(part, depth - 1)
+
+
+def _words(inner: bytes) -> Iterator[str]:
+    if any(name.encode() in inner for name in origins.user_modules()):  # the parse is slow
+        with contextlib.suppress(ValueError):  # it only looked like a pickle
+            for _, argument, _ in pickletools.genops(inner):
+                if isinstance(argument, str) and len(argument) < 200:
+                    yield from argument.split()

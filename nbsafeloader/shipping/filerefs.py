@@ -1,0 +1,89 @@
+"""Open the very same file again in a child, with an offset of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import psutil
+
+from nbsafeloader.base.system import LINUX
+from nbsafeloader.shipping.standins import CannotTravel
+from nbsafeloader.shipping.steps import Call
+
+if TYPE_CHECKING:
+    from nbsafeloader.shipping.pickler import Pickler
+
+GONE = CannotTravel(
+    "its file has been deleted or replaced since it was opened",
+    "Open it again from a file that exists, or read it into memory.",
+)
+
+
+@dataclass(frozen=True)
+class FileRef:
+    path: str
+    identity: tuple[int, int] | None  # unknown on another machine
+
+    @classmethod
+    def at(cls, path: str, pickler: Pickler) -> FileRef:
+        status = os.stat(path)
+        remote = pickler.options.remote
+        return cls(os.path.abspath(path), None if remote else (status.st_dev, status.st_ino))
+
+    def verified(self) -> str:
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            message = f"{self.path} does not exist on the node {socket.gethostname()}"
+            raise CannotTravel(message, "Put the file at that path on every node.") from None
+        if self.identity not in (None, (status.st_dev, status.st_ino)):
+            raise GONE
+        return self.path
+
+    def open(self, flags: int) -> int:
+        return os.open(self.verified(), flags | getattr(os, "O_BINARY", 0))
+
+
+def path_of(fd: int, name: object) -> str | None:
+    """Where the open file is now. Its name may be relative to a folder since left."""
+    with contextlib.suppress(OSError):
+        path = os.readlink(f"/proc/self/fd/{fd}") if LINUX else name
+        if isinstance(path, str | bytes | os.PathLike) and _names(path, fd):
+            return os.fsdecode(path)
+    return next((path for path in open_paths() if _names(path, fd)), None)
+
+
+def open_paths() -> list[str]:
+    if LINUX:  # psutil would report a deleted file under the name of its replacement
+        return [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+    try:
+        return [file.path for file in psutil.Process().open_files()]
+    except (psutil.Error, OSError):
+        return []
+
+
+def reopening(fd: int, name: object, flags: int, pickler: Pickler) -> Call:
+    """Arrives as a new descriptor for the file. `flags` never create or truncate."""
+    if LINUX and pickler.handles:  # works even if the file has no name left
+        return Call(_reopen_descriptor, pickler.handles.descriptor(fd), flags)
+    if (path := path_of(fd, name)) is None:
+        raise GONE
+    return Call(FileRef.at(path, pickler).open, flags)
+
+
+def _names(path: str | bytes | os.PathLike[str], fd: int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(fd))
+    except OSError:
+        return False
+
+
+def _reopen_descriptor(fd: int, flags: int) -> int:
+    try:
+        return os.open(f"/proc/self/fd/{fd}", flags)
+    finally:
+        os.close(fd)

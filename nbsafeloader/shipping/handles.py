@@ -1,0 +1,107 @@
+"""Descriptors and handles that go with a pickle, which refers to them by position."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nbsafeloader.shipping.reducers import BACKENDS
+from nbsafeloader.shipping.steps import Call, Reduced
+
+
+class Handles:
+    """Plays the Popen that multiprocessing's reducers ask to pass a handle on."""
+
+    def __init__(self) -> None:
+        self.numbers: list[int] = []
+        # Values whose pickled form only one receiver can use, to be reduced again for each.
+        self.single_use: list[tuple[Callable[[Any], Reduced], Any]] = []
+
+    def duplicate_for_child(self, handle: int) -> Call:
+        self.numbers.append(int(handle))
+        return Call(_take, len(self.numbers) - 1)
+
+    def DupFd(self, taken: Call) -> Call:
+        return Call(_Detachable, taken)
+
+    def descriptor(self, fd: int) -> Call:
+        """Arrives as a file descriptor, on Windows too."""
+        return Call(descriptor_from, self.duplicate_for_child(handle_of(fd)))
+
+    def for_each_child(self, reducer: Callable[[Any], Reduced], value: Any) -> Reduced:
+        self.single_use.append((reducer, value))
+        return _take_single_use, (len(self.single_use) - 1,)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        contexts = [sys.modules.get(f"{backend}.context") for backend in BACKENDS]
+        before = [(context, context.get_spawning_popen()) for context in contexts if context]
+        for context, _ in before:
+            context.set_spawning_popen(self)
+        try:
+            yield
+        finally:
+            for context, popen in before:
+                context.set_spawning_popen(popen)
+
+
+def spawning_popen() -> Any:
+    """Whatever is passing handles on at this moment, on either back end."""
+    contexts = filter(None, (sys.modules.get(f"{backend}.context") for backend in BACKENDS))
+    return next(filter(None, (context.get_spawning_popen() for context in contexts)))
+
+
+class _Detachable:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def detach(self) -> int:
+        return self.fd
+
+
+_arriving = threading.local()  # a pin-memory thread loads batches beside the main one
+
+
+@contextlib.contextmanager
+def delivering(numbers: list[int], single_use: list[Any] | None = None) -> Iterator[None]:
+    """Offer received handles to the pickle being loaded, and close those that it leaves."""
+    left: list[int | None] = list(numbers)
+    outer = vars(_arriving).copy()
+    _arriving.left, _arriving.single_use = left, single_use
+    try:
+        yield
+    finally:
+        vars(_arriving).clear()
+        vars(_arriving).update(outer)
+        for number in left:
+            if number is not None:
+                close_handle(number)
+
+
+def _take(position: int) -> int | None:
+    left: list[int | None] = _arriving.left
+    number, left[position] = left[position], None
+    return number
+
+
+def _take_single_use(position: int) -> Any:
+    return _arriving.single_use[position]
+
+
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
+    handle_of = msvcrt.get_osfhandle
+    close_handle = _winapi.CloseHandle
+
+    def descriptor_from(handle: int) -> int:
+        return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+else:
+    handle_of = descriptor_from = int
+    close_handle = os.close

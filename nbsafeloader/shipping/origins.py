@@ -1,0 +1,139 @@
+"""Which modules are the user's, and travel by value, and which are libraries, to be imported."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from nbsafeloader.base import settings
+
+MAIN_NAMES = ("__main__", "__mp_main__")
+_verdicts: dict[str, tuple[int, bool]] = {}
+_judged_under: tuple[object, ...] = ()
+_excluded: tuple[str, ...] = ()
+
+
+def refresh() -> None:
+    """Take in new settings and imports. Called at each start, not for each object."""
+    global _judged_under, _excluded
+    _excluded = settings.excluded_modules()
+    now = (len(sys.modules), _excluded, cloudpickle.list_registry_pickle_by_value())
+    if now != _judged_under:
+        _judged_under = now
+        _verdicts.clear()
+
+
+def namespace_of(module: object) -> dict[str, Any]:
+    """A module's dictionary, read without waking a lazy module."""
+    try:
+        namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    except AttributeError:
+        return {}
+    return namespace
+
+
+def within(name: str, packages: tuple[str, ...]) -> bool:
+    return any(name == package or name.startswith(f"{package}.") for package in packages)
+
+
+def exclusions() -> tuple[str, ...]:
+    return _excluded
+
+
+def is_excluded(name: str) -> bool:
+    return within(name, _excluded)
+
+
+def is_user_module(name: object) -> bool:
+    if name in MAIN_NAMES:
+        return True
+    if not isinstance(name, str) or (module := sys.modules.get(name)) is None:
+        return False
+    known = _verdicts.get(name)
+    if known is None or known[0] != id(module):
+        known = _verdicts[name] = id(module), _judge(name, module)
+    return known[1]
+
+
+def user_modules() -> list[str]:
+    return [name for name in list(sys.modules) if is_user_module(name)]
+
+
+def libraries_imported_since(count: int) -> list[str]:
+    return [name for name in list(sys.modules)[count:] if not is_user_module(name)]
+
+
+def main_globals() -> dict[str, Any]:
+    return namespace_of(sys.modules["__main__"])
+
+
+def module_with_globals(namespace: dict[str, Any]) -> str | None:
+    name = namespace.get("__name__")
+    if name in MAIN_NAMES:
+        name = "__main__"
+    found = isinstance(name, str) and namespace_of(sys.modules.get(name)) is namespace
+    return name if found else None
+
+
+def is_user_namespace(namespace: dict[str, Any]) -> bool:
+    return is_user_module(namespace.get("__name__"))
+
+
+def found_by_name(definition: Any) -> bool:
+    """Whether the definition's module and qualified name lead back to it."""
+    return look_up(definition.__module__, definition.__qualname__) is definition
+
+
+def look_up(module: Any, qualified_name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in qualified_name.split("."):
+        if found is None:
+            break
+        found = getattr(found, part, None)
+    return found
+
+
+def _judge(name: str, module: ModuleType) -> bool:
+    package = name.partition(".")[0]
+    if package == "nbsafeloader" or is_excluded(name):
+        return False
+    if within(name, tuple(cloudpickle.list_registry_pickle_by_value())):
+        return True
+    if package != name and package in sys.modules:
+        return is_user_module(package)
+    namespace = namespace_of(module)
+    location = namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None)
+    if not isinstance(location, str):  # built in, or made with types.ModuleType
+        made_by_hand = type(module) is ModuleType and namespace.get("__spec__") is None
+        internal = package.startswith(("_", "cython_")) or package in sys.stdlib_module_names
+        return made_by_hand and not internal
+    return not _is_installed(location) and not _has_extension_modules(package)
+
+
+def _is_installed(location: str) -> bool:
+    path = os.path.normcase(os.path.realpath(location))
+    in_site = {"site-packages", "dist-packages"}.intersection(path.split(os.sep))
+    return bool(in_site) or path.startswith(_library_folders())
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders.append(site.getusersitepackages())
+    return tuple(os.path.normcase(os.path.realpath(folder)) + os.sep for folder in folders)
+
+
+def _has_extension_modules(package: str) -> bool:
+    return any(
+        str(namespace_of(module).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
+        for name, module in list(sys.modules.items())
+        if name.startswith(package) and within(name, (package,))
+    )

@@ -1,0 +1,245 @@
+"""A parcel: one object graph, packed once, that any number of children can map.
+
+    [ pickle | large buffers, each aligned | manifest ]
+
+Children map it copy-on-write, so arrays are held once and each child's edits stay its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import pickle
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from nbsafeloader.base import settings
+from nbsafeloader.base.errors import NotShippableError, describe, format_size, say_once
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.shipping import guards, handles, origins, paths, segments
+from nbsafeloader.shipping.code import extras, modules
+from nbsafeloader.shipping.pickler import Options, Pickler, explain_problems
+from nbsafeloader.shipping.standins import Obstacle, explain
+from nbsafeloader.shipping.state import ambient
+from nbsafeloader.shipping.steps import Call, Later
+
+_INLINE_BYTES = 4096
+_ALIGNMENT = 64
+_HUGE_GLOBAL_BYTES = 500_000_000
+_LINK_SPACING = 20
+
+
+@dataclass
+class Manifest:
+    """What a child needs before it reads the pickle."""
+
+    libraries: list[str]
+    from_files: list[str]
+    state: ambient.Early | None
+    spans: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass
+class Packed:
+    manifest: Manifest
+    graph: memoryview
+    buffers: list[pickle.PickleBuffer]
+    problems: list[tuple[Any, Obstacle]]
+    pickler: Pickler  # its memo keeps alive the locks and files that the pickle refers to
+
+    @property
+    def size(self) -> int:
+        return self.graph.nbytes + sum(buffer.raw().nbytes for buffer in self.buffers)
+
+
+def pack(value: Any, roots: dict[str, Any], options: Options) -> Packed:
+    """`roots` names the parts of `value` for messages."""
+    origins.refresh()
+    try:
+        try:
+            return _pack(value, options, [])
+        except RecursionError:
+            return _pack(value, options, _links(roots))
+    except RecursionError:
+        raise NotShippableError(
+            f"{' or '.join(roots)} is nested too deeply to be sent to another process. "
+            "Keep the items of a long, two-way chain in a list."
+        ) from None
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise NotShippableError(
+            f"{' or '.join(roots)} cannot be sent to another process ({describe(error)})."
+        ) from error
+
+
+def _pack(value: Any, options: Options, links: list[Any]) -> Packed:
+    buffers: list[pickle.PickleBuffer] = []
+
+    def keep_inline(buffer: pickle.PickleBuffer) -> bool:
+        if inline := buffer.raw().nbytes < _INLINE_BYTES:
+            return inline
+        buffers.append(buffer)
+        return False
+
+    collected = None if options.remote else handles.Handles()
+    pickler = Pickler(options, collected, keep_inline)
+    marks: list[int] = []
+
+    def mark() -> None:
+        marks.append(len(pickler.problems))
+
+    early, late = ambient.capture(pickler) if options.with_state else (None, None)
+    extra = Later(
+        lambda: extras.steps(pickler.definitions, options.with_state, options.takes_tasks)
+    )
+    finalized = Later(lambda: list(pickler.finalized))
+    with collected.collecting() if collected else contextlib.nullcontext():
+        graph = pickler.dumps([late, Later(mark), links, value, Later(mark), extra, finalized])
+    broken = pickler.definitions.broken
+    from_files = [] if options.remote else list(filter(modules.importable_unchanged, broken))
+    mended = {position for name in from_files for span in broken[name] for position in span}
+    problems = [pickler.problems[at] for at in range(*marks) if at not in mended]
+    manifest = Manifest(list(pickler.definitions.libraries), from_files, early)
+    return Packed(manifest, graph, buffers, problems, pickler)
+
+
+def _links(roots: dict[str, Any]) -> list[Any]:
+    """Objects along long chains, far end first. Once they are in the memo, recursion is short."""
+    depths: dict[int, int] = {id(None): 0}
+    chosen = []
+    trails = []
+    for trail, part in paths.walk(roots):
+        trails.append(trail)  # keeps the ids valid
+        depth = depths[id(trail)] = depths[id(trail[0])] + 1
+        if depth % _LINK_SPACING == 0 and not paths.is_code(part):
+            chosen.append(part)
+    return chosen[::-1]
+
+
+class Parcel:
+    """The sender's side. Keep it until every child has loaded it."""
+
+    def __init__(self, value: Any, roots: dict[str, Any], options: Options) -> None:
+        packed = pack(value, roots, options)
+        refuse_if_strict(roots, packed)
+        self.size = packed.size
+        if self.size > _HUGE_GLOBAL_BYTES:
+            _warn_of_huge_globals(packed.pickler, roots)
+        self.libraries = packed.manifest.libraries
+        self.definitions = packed.pickler.definitions.shipped
+        self._pickler = packed.pickler
+        self._file, self._manifest_at = segments.create(self.size, lambda f: _write(f, packed))
+
+    def ticket(self, envelope: handles.Handles) -> Ticket:
+        """What one child needs to open the parcel. Its handles go into `envelope`."""
+        shared = self._pickler.handles
+        assert shared is not None
+        own = handles.Handles()
+        with own.collecting():
+            single_use = pickle.dumps([Call(*_flat(r(value))) for r, value in shared.single_use])
+        return Ticket(
+            envelope.descriptor(self._file.fileno()),
+            self._manifest_at,
+            [envelope.duplicate_for_child(number) for number in shared.numbers],
+            single_use,
+            [envelope.duplicate_for_child(number) for number in own.numbers],
+        )
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+
+def refuse_if_strict(roots: dict[str, Any], packed: Packed) -> None:
+    if packed.problems and settings.read("strict"):
+        raise NotShippableError("\n".join(explain_problems(roots, packed.problems)))
+
+
+def _flat(reduced: tuple[Callable[..., Any], tuple[Any, ...]]) -> tuple[Any, ...]:
+    return reduced[0], *reduced[1]
+
+
+def _write(file: IO[bytes], packed: Packed) -> int:
+    packed.manifest.spans = []
+    position = 0
+    for chunk in (packed.graph, *(buffer.raw() for buffer in packed.buffers)):
+        position += file.write(bytes(-position % _ALIGNMENT))
+        packed.manifest.spans.append((position, position + chunk.nbytes))
+        position += file.write(chunk)
+    pickle.dump(packed.manifest, file)
+    return position
+
+
+def _warn_of_huge_globals(pickler: Pickler, roots: dict[str, Any]) -> None:
+    passed: set[int] = set()
+    paths.weigh(roots, seen=passed)
+    for space in pickler.definitions.spaces.values():
+        for name, value in space.sent.items():
+            if (size := paths.weigh(value, seen=passed)) > _HUGE_GLOBAL_BYTES:
+                say_once(
+                    f"the global {name} ({format_size(size)}) is copied at every start, because "
+                    "code that is sent names it. An np.memmap would not be copied."
+                )
+
+
+@dataclass
+class Ticket:
+    fd: Any
+    manifest_at: int
+    shared_handles: list[Any]
+    single_use: bytes
+    own_handles: list[Any]
+
+    def open(self, patches: Patches) -> Any:
+        try:
+            memory = memoryview(mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY))
+        finally:
+            os.close(self.fd)
+        manifest: Manifest = pickle.loads(memory[self.manifest_at :])
+        graph, *buffers = (memory[start:end] for start, end in manifest.spans)
+        with handles.delivering(self.own_handles):
+            single_use = pickle.loads(self.single_use)
+        with handles.delivering(self.shared_handles, single_use):
+            return unpack(manifest, graph, buffers, patches)
+
+
+def unpack(manifest: Manifest, graph: Any, buffers: list[Any], patches: Patches) -> Any:
+    modules.import_libraries(manifest.libraries)
+    modules.import_from_files(manifest.from_files)
+    if manifest.state:
+        manifest.state.apply(patches)
+    with ambient.applying_with(patches):
+        unpickler = guards.Unpickler(_Reader(graph), buffers=buffers)
+        _, _, _, value, _, _, finalized = unpickler.load()
+    # A forked child never finalizes what it inherits. A __del__ might delete the parent's files.
+    guards.arrivals.kept.append(unpickler)
+    guards.arrivals.finalized += finalized
+    return value
+
+
+def raise_load_failures(roots: dict[str, Any]) -> None:
+    """A stand-in can wait until it is used. A half-built object cannot."""
+    messages = explain_problems(roots, guards.arrivals.half_built)
+    guards.arrivals.half_built.clear()
+    if settings.read("strict"):
+        messages += map(explain, guards.arrivals.failed)
+    guards.arrivals.failed.clear()
+    if messages:
+        raise NotShippableError("\n".join(messages))
+
+
+class _Reader:
+    """Feeds the unpickler from mapped memory, which BytesIO would copy whole."""
+
+    def __init__(self, memory: Any) -> None:
+        self._rest = memoryview(memory)
+
+    def read(self, count: int, /) -> bytes:
+        chunk, self._rest = self._rest[:count], self._rest[count:]
+        return bytes(chunk)
+
+    def readline(self) -> bytes:
+        newline = re.search(b"\n", self._rest)
+        return self.read(newline.end() if newline else len(self._rest))

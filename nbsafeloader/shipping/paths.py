@@ -1,0 +1,184 @@
+"""Walk an object graph without running its code, and name where things sit in it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import gc
+import itertools
+import reprlib
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbsafeloader.shipping import origins
+from nbsafeloader.shipping.code import names
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+SEQUENCES = (list, tuple, collections.deque)
+_CROWDED = 1000
+_SHOWN_STEPS = 12
+_short = reprlib.Repr()
+_short.maxstring = 60
+
+# A step is a format and its value, turned into text only for the paths that are shown.
+Step = tuple[str, Any]
+Trail = tuple[Any, Step]
+
+
+def parts(owner: Any) -> Iterator[tuple[Step, Any]]:
+    """What `owner` holds directly, other than numbers and text."""
+    return ((step, part) for step, part in all_parts(owner) if type(part) not in ATOMS)
+
+
+def all_parts(owner: Any) -> Iterator[tuple[Step, Any]]:
+    kind = type(owner)
+    if kind is types.FunctionType:
+        yield from _function_parts(owner)
+    elif issubclass(kind, types.ModuleType):
+        if origins.is_user_namespace(origins.namespace_of(owner)):
+            yield from _attributes(owner)
+    elif issubclass(kind, type):
+        if origins.is_user_module(owner.__module__):
+            yield from _attributes(owner)
+            yield from ((("", None), base) for base in owner.__bases__)
+    elif kind is types.MethodType:
+        yield (".{}", "__self__"), owner.__self__
+        yield ("", None), owner.__func__
+    elif kind is functools.partial:
+        yield from (((".{}", name), getattr(owner, name)) for name in ("func", "args", "keywords"))
+    else:
+        yield from _contents(owner, kind)
+        yield from _attributes(owner)
+        if kind.__module__ != "builtins":
+            yield ("", None), kind
+
+
+def few_parts(owner: Any, most: int) -> list[tuple[Step, Any]] | None:
+    """All that `owner` holds, or None if that is too many to list, or `owner` is an array."""
+    if own_size(owner) > 100 * most:
+        return None
+    found = list(itertools.islice(all_parts(owner), most + 1))
+    return found if len(found) <= most or is_code(owner) else None
+
+
+def walk(roots: dict[str, Any], through_code: bool = True) -> Iterator[tuple[Trail, Any]]:
+    """Every object once, nearest first, except that crowded containers are opened last."""
+    near = collections.deque(((None, ("{}", name)), root) for name, root in roots.items())
+    far: collections.deque[tuple[Any, Any]] = collections.deque()
+    seen = {id(root): root for root in roots.values()}
+    yield from list(near)
+    while near or far:
+        trail, owner = (near or far).popleft()
+        for step, part in parts(owner):
+            if id(part) not in seen and (through_code or not is_code(part)):
+                seen[id(part)] = part
+                entry = (trail, step), part
+                yield entry
+                crowded = type(part) in (list, tuple, dict, set) and len(part) > _CROWDED
+                (far if crowded else near).append(entry)
+
+
+def find(roots: dict[str, Any], targets: Iterable[Any]) -> dict[int, str]:
+    """A path to each target that can be reached, by the target's id."""
+    wanted = {id(target) for target in targets}
+    found = {}
+    for trail, part in walk(roots) if wanted else ():
+        if id(part) in wanted:
+            found[id(part)] = spell(trail)
+            if len(found) == len(wanted):
+                break
+    return found
+
+
+def spell(trail: Trail | None) -> str:
+    pieces = []
+    while trail is not None:
+        trail, (form, value) = trail
+        if form == "global":
+            pieces.append(value)
+            break
+        pieces.append(f"[{_short.repr(value)}]" if form == "key" else form.format(value))
+    pieces = [piece for piece in reversed(pieces) if piece]
+    if len(pieces) > _SHOWN_STEPS:
+        pieces[4:-4] = [f" ...{len(pieces) - 8} steps... "]
+    return "".join(pieces)
+
+
+def weigh(root: Any, limit: float = float("inf"), seen: set[int] | None = None) -> int:
+    """Roughly how many bytes of data `root` holds. Counting stops past `limit`."""
+    seen = set() if seen is None else seen
+    total, stack = 0, [root]
+    while stack and total <= limit:
+        owner = stack.pop()
+        if id(owner) in seen or is_code(owner):
+            continue
+        seen.add(id(owner))
+        total += own_size(owner)
+        if total <= limit:
+            for _, part in all_parts(owner):
+                if type(part) in ATOMS:
+                    total += sys.getsizeof(part)
+                else:
+                    stack.append(part)
+    return total
+
+
+def own_size(value: Any) -> int:
+    for kind in type(value).__mro__:
+        if (kind.__module__, kind.__name__) in (("numpy", "ndarray"), ("torch", "Tensor")):
+            mapped = type(value).__name__ == "memmap" and value.filename is not None
+            with contextlib.suppress(RuntimeError):  # sparse tensors have no such figure
+                return 0 if mapped else int(value.nbytes)
+    plain = type(value).__module__ in ("builtins", "collections")
+    return sys.getsizeof(value) if plain else object.__sizeof__(value)
+
+
+def is_code(value: Any) -> bool:
+    return issubclass(type(value), (type, types.FunctionType, types.ModuleType))
+
+
+def _contents(owner: Any, kind: type) -> Iterator[tuple[Step, Any]]:
+    if issubclass(kind, dict):
+        for key, value in list(dict.items(owner)):
+            yield ("key", key), value
+            yield (".keys()", None), key
+    elif issubclass(kind, SEQUENCES):
+        base: Any = next(base for base in SEQUENCES if issubclass(kind, base))
+        for index, item in enumerate(base.__iter__(owner)):
+            yield ("[{}]", index), item
+    elif issubclass(kind, (set, frozenset, property, staticmethod, classmethod)):
+        yield from ((("", None), item) for item in gc.get_referents(owner))
+    elif kind.__name__ == "ndarray" and owner.dtype == object:
+        yield from (((".flat[{}]", index), item) for index, item in enumerate(owner.flat))
+
+
+def _attributes(owner: Any) -> Iterator[tuple[Step, Any]]:
+    namespace = vars(owner) if issubclass(type(owner), type) else origins.namespace_of(owner)
+    for name, value in list(namespace.items()):
+        if name not in ("__builtins__", "__spec__", "__loader__"):
+            yield (".{}", name), value
+    for kind in type(owner).__mro__:
+        if "__slots__" in vars(kind):
+            for name, slot in vars(kind).items():
+                if type(slot) is types.MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):
+                        yield (".{}", name), slot.__get__(owner)
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[tuple[Step, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            yield (".<closure>.{}", name), cell.cell_contents
+    yield (".{}", "__defaults__"), function.__defaults__
+    yield (".{}", "__kwdefaults__"), function.__kwdefaults__
+    yield from _attributes(function)
+    namespace = function.__globals__
+    if origins.is_user_namespace(namespace):
+        module = namespace["__name__"]
+        prefix = "" if module in origins.MAIN_NAMES else f"{module}."
+        for name in names.used_by(function.__code__).globals:
+            if name in namespace:
+                yield ("global", prefix + name), namespace[name]

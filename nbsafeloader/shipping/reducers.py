@@ -1,0 +1,105 @@
+"""Which reducer serves a type: the user's, ours, multiprocessing's or cloudpickle's."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from nbsafeloader.shipping import origins
+from nbsafeloader.shipping.steps import Reduced
+
+if TYPE_CHECKING:
+    from nbsafeloader.shipping.pickler import Pickler
+
+Reducer = Callable[[Any, "Pickler"], Reduced]
+BACKENDS = ("multiprocessing", "multiprocess")
+_PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
+
+
+@dataclass(frozen=True)
+class Resource:
+    reducer: Reducer
+    subclasses: bool
+    messages: bool
+
+
+_resources: dict[type | str, Resource] = {}
+_resolved_at = -1
+registered: dict[type, Callable[[Any], Reduced]] = {}
+
+
+def register(cls: type, reducer: Callable[[Any], Any]) -> None:
+    """Say how to rebuild instances of `cls`, and of its subclasses, in another process.
+
+    `reducer(instance)` returns what `__reduce__` would, such as `(cls, (instance.path,))`.
+    Plain `pickle` and `torch.save` are not affected.
+    """
+    if not isinstance(cls, type):
+        raise TypeError(f"register() needs a class first, not an instance of {type(cls).__name__}.")
+    if not callable(reducer):
+        raise TypeError("register() needs a function second, such as lambda x: (cls, (x.path,)).")
+    registered[cls] = reducer
+
+
+def reduces(
+    *kinds: type | str, subclasses: bool = False, messages: bool = False
+) -> Callable[[Reducer], Reducer]:
+    """Declare the reducer for a kind of resource.
+
+    A kind written as "module:Name" waits until the user has imported that module. With
+    `messages`, it also serves queue messages and results, which otherwise carry no handles.
+    """
+
+    def declare(reducer: Reducer) -> Reducer:
+        _resources.update(dict.fromkeys(kinds, Resource(reducer, subclasses, messages)))
+        return reducer
+
+    return declare
+
+
+def registered_for(kind: type) -> Callable[[Any], Reduced] | None:
+    return next((registered[base] for base in kind.__mro__ if base in registered), None)
+
+
+def resource_for(kind: type) -> Resource | None:
+    _resolve_names()
+    for base in kind.__mro__:
+        if resource := _resources.get(base):
+            return resource if base is kind or resource.subclasses else None
+        if origins.is_user_module(base.__module__) and pickles_itself(base):
+            break
+    return None
+
+
+def pickles_itself(kind: type) -> bool:
+    return any(method in vars(kind) for method in _PICKLING_METHODS)
+
+
+def forking_reducer(kind: type) -> Callable[[Any], Reduced] | None:
+    for backend in BACKENDS:
+        table = origins.look_up(f"{backend}.reduction", "ForkingPickler._extra_reducers")
+        if table and kind in table:
+            return table[kind]  # type: ignore[no-any-return]
+    return None
+
+
+def _resolve_names() -> None:
+    global _resolved_at
+    _discover()
+    if _resolved_at != len(sys.modules):
+        _resolved_at = len(sys.modules)
+        for name in [name for name in list(_resources) if isinstance(name, str)]:
+            if kind := origins.look_up(*name.split(":")):
+                _resources[kind] = _resources[name]
+
+
+@functools.cache
+def _discover() -> None:
+    package = importlib.import_module("nbsafeloader.shipping.resources")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")

@@ -1,0 +1,40 @@
+"""Compressed files and archives. Zip and tar readers need nothing beyond their open file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.standins import CannotTravel
+from nbsafeloader.shipping.steps import Reduced
+
+_WRITER = CannotTravel(
+    "it is open for writing, and several writers would corrupt it",
+    "Let each worker write a file of its own, or return the data and write it in the notebook.",
+)
+
+
+@reduces("gzip:GzipFile", "bz2:BZ2File", "lzma:LZMAFile")
+def reduce_compressed(file: Any, _pickler: Pickler) -> Reduced:
+    if file.closed:
+        raise CannotTravel("it is closed", "Open it again.")
+    if file.writable():
+        raise _WRITER
+    source = file.fileobj if hasattr(file, "fileobj") else file._fp
+    return _reopen, (type(file), source, file.tell())
+
+
+@reduces("zipfile:ZipFile", "tarfile:TarFile", subclasses=True)
+def reduce_archive(archive: Any, _pickler: Pickler) -> Reduced:
+    is_open = not archive.closed if hasattr(archive, "closed") else archive.fp is not None
+    if is_open and archive.mode != "r":
+        raise _WRITER
+    return NotImplemented
+
+
+def _reopen(kind: Any, source: Any, position: int) -> Any:
+    source.seek(0)
+    file = kind(fileobj=source, mode="rb") if kind.__name__ == "GzipFile" else kind(source)
+    file.seek(position)
+    return file

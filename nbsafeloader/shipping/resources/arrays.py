@@ -1,0 +1,109 @@
+"""NumPy arrays: maps are mapped again, and views stay views."""
+
+from __future__ import annotations
+
+import mmap
+from typing import Any
+
+from nbsafeloader.shipping import filerefs, mappings, origins
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.steps import Call, Reduced
+
+_SMALL_BASE_BYTES = 2**20
+
+
+@reduces("numpy:ndarray", "numpy:memmap", subclasses=True)
+def reduce_array(array: Any, pickler: Pickler) -> Reduced:
+    import numpy as np
+
+    kind = type(array)
+    own_pickling = any("__reduce__" in vars(base) for base in kind.__mro__[:-2])
+    if array.size == 0 or array.dtype.hasobject or array.base is None or own_pickling:
+        return NotImplemented
+    root = _root_of(array)
+    memory = _mapped(root, pickler)
+    if memory is not None:
+        remapped, end = memory
+        place = _address(array) - end, array.shape, array.strides, array.dtype
+        return _view_of_map, (kind, remapped, place, array.flags.writeable, _labels(array))
+    # A small view of a large array is cheaper to copy than the array is to send.
+    worth_it = root.nbytes <= max(_SMALL_BASE_BYTES, 4 * array.nbytes)
+    if root is not array and kind is type(root) is np.ndarray and root.flags.forc and worth_it:
+        place = _address(array) - _address(root), array.shape, array.strides, array.dtype
+        return _view_of_array, (root, place, array.flags.writeable)
+    if kind is np.memmap:  # no longer a map, and only plain arrays go out of band
+        return np.ndarray.view, (np.array(array), kind)
+    return NotImplemented
+
+
+def _root_of(array: Any) -> Any:
+    """The array that all views lead back to. as_strided puts a helper object in between."""
+    import numpy as np
+
+    root, link = array, array.base
+    while isinstance(link, np.ndarray) or type(link).__name__ == "DummyArray":
+        root = link if isinstance(link, np.ndarray) else root
+        link = link.base
+    return root
+
+
+def _mapped(root: Any, pickler: Pickler) -> tuple[Call, int] | None:
+    """How the map under `root` travels, and the address at which `root` ends."""
+    source = root.base.obj if isinstance(root.base, memoryview) else root.base
+    if not isinstance(source, mmap.mmap) or not root.flags.forc:
+        return None
+    key = "map", id(root)
+    if key not in pickler.scratch:
+        address = _address(root)
+        region = mappings.region_at(address, root.nbytes, pickler) or _declared_region(root)
+        remapped = region and mappings.remapping(region, pickler)
+        if not remapped and getattr(root, "mode", None) in ("r+", "w+") and pickler.handles:
+            raise filerefs.GONE  # a copy would lose the workers' writes in silence
+        pickler.scratch[key] = root, (remapped, address + root.nbytes) if remapped else None
+    return pickler.scratch[key][1]  # type: ignore[no-any-return]
+
+
+def _declared_region(root: Any) -> mappings.Region | None:
+    if getattr(root, "filename", None) is None:
+        return None
+    access = {"r": mmap.ACCESS_READ, "c": mmap.ACCESS_COPY}.get(root.mode, mmap.ACCESS_WRITE)
+    return mappings.Region(_address(root), root.nbytes, str(root.filename), root.offset, access)
+
+
+def _address(array: Any) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _labels(array: Any) -> dict[str, Any]:
+    return {name: value for name, value in origins.namespace_of(array).items() if name != "_mmap"}
+
+
+def _view_of_map(
+    kind: Any, mapped: mmap.mmap, place: tuple[Any, ...], writeable: bool, labels: dict[str, Any]
+) -> Any:
+    import numpy as np
+
+    from_end, shape, strides, dtype = place
+    # One flat array under every view, so that they can travel on from here.
+    is_memmap = issubclass(kind, np.memmap)
+    flat: Any = np.ndarray.__new__(
+        np.memmap if is_memmap else np.ndarray, len(mapped), "u1", mapped
+    )
+    if is_memmap:
+        vars(flat).update(labels, _mmap=mapped, offset=mappings.offset_of(mapped))
+    view: Any = np.ndarray.__new__(kind, shape, dtype, flat, len(mapped) + from_end, strides)
+    origins.namespace_of(view).update(labels, **({"_mmap": mapped} if is_memmap else {}))
+    if not writeable:
+        view.flags.writeable = False
+    return view
+
+
+def _view_of_array(root: Any, place: tuple[Any, ...], writeable: bool) -> Any:
+    import numpy as np
+
+    offset, shape, strides, dtype = place
+    view: Any = np.ndarray(shape, dtype, root.ravel("K").view("u1"), offset, strides)
+    if not writeable:
+        view.flags.writeable = False
+    return view

@@ -1,0 +1,58 @@
+"""Methods and wrapped functions that pickle by a name that may mean something else."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+import typing
+from typing import Any
+
+from nbsafeloader.shipping import origins
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.steps import Reduced
+
+
+@reduces(types.MethodType, messages=True)
+def reduce_method(method: Any, _pickler: Pickler) -> Reduced:
+    owner, function = method.__self__, method.__func__
+    if origins.within(type(owner).__module__, ("IPython", "ipykernel")):
+        return getattr, (owner, function.__name__)  # spares the child importing IPython
+    if type(function) is types.FunctionType:
+        return types.MethodType, (function, owner)
+    return NotImplemented
+
+
+@reduces(types.BuiltinFunctionType)
+def reduce_builtin(function: Any, _pickler: Pickler) -> Reduced:
+    owner = function.__self__
+    in_module = isinstance(owner, types.ModuleType) and owner.__name__ in sys.modules
+    if in_module and getattr(owner, function.__name__, function) is not function:
+        # By name alone fails if a cell has patched it. The child looks before it patches.
+        return getattr, (owner, function.__name__)
+    return NotImplemented
+
+
+@reduces(type(functools.cache(len)), messages=True)
+def reduce_cached(cached: Any, pickler: Pickler) -> Reduced:
+    own = origins.is_user_module(cached.__module__) or id(cached) in pickler.by_value
+    if not own and origins.found_by_name(cached):
+        return NotImplemented
+    state = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+    return _cached, (cached.__wrapped__, cached.cache_parameters()), state
+
+
+@reduces(typing.NewType, typing.ParamSpec, "typing:TypeVarTuple", "typing:TypeAliasType")
+def reduce_type_marker(marker: Any, _pickler: Pickler) -> Reduced:
+    found = origins.look_up(marker.__module__, marker.__name__) is marker
+    if found and not origins.is_user_module(marker.__module__):
+        return NotImplemented
+    meaning = [
+        getattr(marker, name) for name in ("__supertype__", "__value__") if hasattr(marker, name)
+    ]
+    return type(marker), (marker.__name__, *meaning)
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)

@@ -1,0 +1,44 @@
+"""Pipe ends and sockets, which only a starting child can be handed."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from nbsafeloader.shipping import handles
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.reducers import BACKENDS, forking_reducer, reduces
+from nbsafeloader.shipping.standins import CannotTravel
+from nbsafeloader.shipping.steps import Reduced
+
+
+@reduces("socket:socket", *(f"{backend}.connection:Connection" for backend in BACKENDS))
+def reduce_connection(connection: Any, pickler: Pickler) -> Reduced:
+    collector = _collector(pickler)
+    if connection.fileno() < 0:
+        raise CannotTravel("it is closed")
+    if sys.platform == "win32" and (share := forking_reducer(type(connection))):
+        return collector.for_each_child(share, connection)
+    return NotImplemented
+
+
+@reduces(*(f"{backend}.connection:PipeConnection" for backend in BACKENDS))
+def reduce_windows_pipe(pipe: Any, pickler: Pickler) -> Reduced:
+    # The stock reducer parks a copy here, and the pipe never ends if the child dies first.
+    handle = _collector(pickler).duplicate_for_child(pipe.fileno())
+    return type(pipe), (handle, pipe.readable, pipe.writable)
+
+
+@reduces(*(f"{backend}.heap:Arena" for backend in BACKENDS))
+def reduce_arena(_arena: Any, pickler: Pickler) -> Reduced:
+    _collector(pickler)
+    return NotImplemented
+
+
+def _collector(pickler: Pickler) -> handles.Handles:
+    if pickler.handles is None:
+        raise CannotTravel(
+            "it cannot be handed to a running or remote process",
+            "Pass it as an argument, or create it in the process that uses it.",
+        )
+    return pickler.handles

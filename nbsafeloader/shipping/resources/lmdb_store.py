@@ -1,0 +1,90 @@
+"""LMDB environments, and read transactions on their main database."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from typing import Any
+
+from nbsafeloader.base.system import LINUX
+from nbsafeloader.shipping import filerefs, mappings
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.standins import CannotTravel
+from nbsafeloader.shipping.steps import Reduced
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_BEGIN_THERE = "Keep the environment, and call its begin() or open_db() in the worker."
+
+
+@reduces("lmdb:Environment")
+def reduce_environment(environment: Any, pickler: Pickler) -> Reduced:
+    options = environment.flags()
+    options.update(
+        map_size=environment.info()["map_size"],
+        max_readers=environment.max_readers(),
+        max_dbs=128,  # it cannot be read back, and spare slots cost little
+        create=False,
+    )
+    data = os.path.join(environment.path(), "data.mdb") if options["subdir"] else environment.path()
+    return _open, (filerefs.FileRef.at(_where_open(data), pickler), options)
+
+
+@reduces("lmdb:Transaction")
+def reduce_transaction(transaction: Any, _pickler: Pickler) -> Reduced:
+    import lmdb
+
+    held = _addresses_in(transaction)
+    environment = next(filter(None, (_object_at(at, lmdb.Environment) for at in held)), None)
+    if environment is None or id(environment.open_db()) not in held:
+        raise CannotTravel("it reads a named database, whose name LMDB does not keep", _BEGIN_THERE)
+    if transaction.id() != environment.info()["last_txnid"]:
+        raise CannotTravel("it writes, or reads an older state of the database", _BEGIN_THERE)
+    first_key = next(transaction.cursor().iternext(values=False), b"")
+    return _begin, (environment, isinstance(first_key, memoryview))
+
+
+def _where_open(data: str) -> str:
+    """LMDB remembers the path as it was typed, so look among the files that are open."""
+    tail = os.path.normpath(data).lstrip("." + os.sep)
+    opened = filerefs.open_paths()
+    found = {path for path in opened if path.endswith(os.sep + tail)}
+    here = os.path.realpath(data)
+    if here not in found and len(found) == 1 and not os.path.isabs(data):
+        return found.pop()
+    if LINUX and here not in opened:
+        raise filerefs.GONE
+    return here
+
+
+def _addresses_in(native: Any) -> list[int]:
+    """A transaction has no attribute for its environment, only a pointer in its C struct."""
+    count = type(native).__basicsize__ // _WORD
+    return list((ctypes.c_size_t * count).from_address(id(native)))[2:]
+
+
+def _object_at(address: int, kind: type) -> Any:
+    """The system reads the address for us, so that a bad one is an error and not a crash."""
+    reader, writer = os.pipe()
+    try:
+        with contextlib.suppress(OSError, ValueError):
+            if address > 2**16 and os.write(writer, mappings.memory_at(address, 2 * _WORD)):
+                header = memoryview(os.read(reader, 2 * _WORD)).cast("N")
+                if header[1] == id(kind):
+                    return ctypes.cast(address, ctypes.py_object).value
+        return None
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+def _open(data: filerefs.FileRef, options: dict[str, Any]) -> Any:
+    import lmdb
+
+    path = data.verified()
+    return lmdb.open(os.path.dirname(path) if options["subdir"] else path, **options)
+
+
+def _begin(environment: Any, buffers: bool) -> Any:
+    return environment.begin(buffers=buffers)

@@ -1,0 +1,47 @@
+"""Locks. A thread lock arrives new and free; a process lock stays shared, or is refused."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any
+
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.standins import CannotTravel
+from nbsafeloader.shipping.steps import Reduced
+
+
+@reduces(type(threading.Lock()))
+def reduce_lock(_lock: Any, _pickler: Pickler) -> Reduced:
+    return _new, ("Lock",)
+
+
+@reduces(type(threading.RLock()))
+def reduce_reentrant_lock(_lock: Any, _pickler: Pickler) -> Reduced:
+    return _new, ("RLock",)
+
+
+@reduces(threading.Condition)
+def reduce_condition(condition: Any, _pickler: Pickler) -> Reduced:
+    return threading.Condition, (condition._lock,)  # without the parent's waiting threads
+
+
+@reduces(threading.local)
+def reduce_thread_local(local: Any, _pickler: Pickler) -> Reduced:
+    return threading.local, (), dict(vars(local))  # fork keeps the starting thread's values
+
+
+@reduces("multiprocessing.synchronize:SemLock", "multiprocess.synchronize:SemLock", subclasses=True)
+def reduce_process_lock(lock: Any, _pickler: Pickler) -> Reduced:
+    if sys.platform != "win32" and lock._semlock.name is None:
+        raise CannotTravel(
+            "it was made in the fork context, so it has no name by which to open it",
+            "Create it from the context that starts the workers, as in "
+            "multiprocessing.get_context('spawn').Lock(), or after set_start_method('spawn').",
+        )
+    return NotImplemented
+
+
+def _new(name: str) -> Any:
+    return getattr(threading, name)()

@@ -1,0 +1,20 @@
+"""OpenCV's CLAHE."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.steps import Reduced
+
+
+@reduces("cv2:CLAHE")
+def reduce_clahe(clahe: Any, _pickler: Pickler) -> Reduced:
+    return _create, (clahe.getClipLimit(), clahe.getTilesGridSize())
+
+
+def _create(clip_limit: float, grid: tuple[int, int]) -> Any:
+    import cv2
+
+    return cv2.createCLAHE(clip_limit, grid)

@@ -1,0 +1,52 @@
+"""Views and weak references, which must still follow what they refer to."""
+
+from __future__ import annotations
+
+import gc
+import types
+import weakref
+from typing import Any
+
+from nbsafeloader.shipping import guards
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.steps import Call, Reduced, then
+
+_VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
+
+
+@reduces(*_VIEWS)
+def reduce_view(view: Any, _pickler: Pickler) -> Reduced:
+    return getattr(dict, _VIEWS[type(view)]), (gc.get_referents(view)[0],)
+
+
+@reduces(types.MappingProxyType)
+def reduce_read_only(proxy: Any, _pickler: Pickler) -> Reduced:
+    return _read_only, (gc.get_referents(proxy)[0],)
+
+
+@reduces(weakref.ref, weakref.WeakMethod)
+def reduce_reference(reference: Any, _pickler: Pickler) -> Reduced:
+    target = reference()
+    return (_dead, ()) if target is None else (type(reference), (Call(guards.keep, target),))
+
+
+@reduces(*weakref.ProxyTypes)
+def reduce_proxy(proxy: Any, _pickler: Pickler) -> Reduced:
+    return weakref.proxy, (Call(guards.keep, proxy.__repr__.__self__),)
+
+
+@reduces(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+def reduce_weak_container(container: Any, _pickler: Pickler) -> Reduced:
+    contents = list(container) if type(container) is weakref.WeakSet else list(container.items())
+    return then(
+        type(container), (), Call(type(container).update, container, Call(guards.keep, contents))
+    )
+
+
+def _read_only(mapping: Any) -> Any:
+    return types.MappingProxyType(mapping)
+
+
+def _dead() -> Any:
+    return weakref.ref(set())

@@ -1,0 +1,36 @@
+"""Things that are running in this process, and would be dead copies anywhere else."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.reducers import BACKENDS, reduces
+from nbsafeloader.shipping.standins import CannotTravel
+from nbsafeloader.shipping.steps import Reduced
+
+
+@reduces(
+    threading.Thread,
+    "asyncio:AbstractEventLoop",
+    "concurrent.futures:Executor",
+    "subprocess:Popen",
+    *(f"{backend}.pool:Pool" for backend in BACKENDS),
+    subclasses=True,
+)
+def refuse_running(_value: Any, _pickler: Pickler) -> Reduced:
+    raise CannotTravel("it runs in the process that made it")
+
+
+@reduces(*(f"{backend}.process:BaseProcess" for backend in BACKENDS), subclasses=True)
+def refuse_started(process: Any, pickler: Pickler) -> Reduced:
+    return NotImplemented if process._popen is None else refuse_running(process, pickler)
+
+
+@reduces("IPython.core.interactiveshell:InteractiveShell", "ipywidgets:Widget", subclasses=True)
+def refuse_front_end(_value: Any, _pickler: Pickler) -> Reduced:
+    raise CannotTravel(
+        "it belongs to the kernel",
+        "Copy what workers need into a plain attribute, such as a widget's value.",
+    )

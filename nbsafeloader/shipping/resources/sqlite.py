@@ -1,0 +1,113 @@
+"""sqlite connections: to the same file, or to a copy of what only this one can see."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbsafeloader.base.errors import NotShippableError
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.shipping import filerefs
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.standins import CannotTravel
+from nbsafeloader.shipping.steps import Reduced
+
+_SETTINGS = ("row_factory", "text_factory", "isolation_level")
+_PRAGMAS = ("foreign_keys", "query_only", "busy_timeout", "cache_size")
+
+
+@reduces("sqlite3:Connection")
+def reduce_connection(connection: Any, pickler: Pickler) -> Reduced:
+    settings = {name: getattr(connection, name) for name in _SETTINGS}
+    connection.row_factory, connection.text_factory = None, str
+    try:
+        databases = {name: path for _, name, path in connection.execute("pragma database_list")}
+        pragmas = {name: connection.execute(f"pragma {name}").fetchone()[0] for name in _PRAGMAS}
+        if connection.execute("select 1 from sqlite_temp_master").fetchone():
+            raise CannotTravel("it has temporary tables, which no other connection can see")
+        databases.pop("temp", None)
+        main = databases.pop("main")
+        if not all(databases.values()):
+            raise CannotTravel("it has attached a database in memory")
+        if main and connection.in_transaction:
+            raise CannotTravel("it has changes that are not committed", "Call its commit() first.")
+        if main and f"{main} (deleted)" in filerefs.open_paths():
+            raise filerefs.GONE
+        source = filerefs.FileRef.at(main, pickler) if main else _snapshot(connection)
+        attached = {name: filerefs.FileRef.at(path, pickler) for name, path in databases.items()}
+        return _connect, (source, attached, pragmas, settings, _detects_types(connection))
+    finally:
+        connection.row_factory = settings["row_factory"]
+        connection.text_factory = settings["text_factory"]
+
+
+def _snapshot(connection: Any) -> bytes | str:
+    if hasattr(connection, "serialize") and connection.execute("pragma page_count").fetchone()[0]:
+        return bytes(connection.serialize())
+    return "\n".join(connection.iterdump())
+
+
+def _detects_types(connection: Any) -> int:
+    """`detect_types` has no attribute, so two queries show it."""
+    import sqlite3
+
+    with Patches() as patches:
+        patches.set_item(sqlite3.converters, "NBSAFELOADER", lambda _: None)
+        patches.set_item(sqlite3.converters, "TEXT", lambda _: None)
+        by_name = connection.execute('select 1 as "x [nbsafeloader]"').fetchone()[0] is None
+        declared = connection.execute("select name from sqlite_master").fetchone() == (None,)
+    return by_name * sqlite3.PARSE_COLNAMES | declared * sqlite3.PARSE_DECLTYPES
+
+
+def _connect(
+    source: filerefs.FileRef | bytes | str,
+    attached: dict[str, filerefs.FileRef],
+    pragmas: dict[str, int],
+    settings: dict[str, Any],
+    detect_types: int,
+) -> Any:
+    import sqlite3
+
+    path = source.verified() if isinstance(source, filerefs.FileRef) else ":memory:"
+    connection: Any = sqlite3.connect(path, detect_types=detect_types, check_same_thread=False)
+    if isinstance(source, bytes):
+        connection.deserialize(source)
+    elif isinstance(source, str):
+        connection.executescript(source)
+    for name, file in attached.items():
+        connection.execute("attach ? as ?", (file.verified(), name))
+    for name, value in pragmas.items():
+        connection.execute(f"pragma {name} = {int(value)}")
+    for name, value in settings.items():
+        setattr(connection, name, value)
+    return connection
+
+
+@reduces("sqlite3:Cursor")
+def reduce_cursor(cursor: Any, _pickler: Pickler) -> Reduced:
+    return _cursor, (cursor.connection, cursor.row_factory, cursor.arraysize)
+
+
+def _cursor(connection: Any, row_factory: Any, arraysize: int) -> Any:
+    """It serves new queries. The rows left from its last one are refused, not skipped."""
+    import sqlite3
+
+    def refuse(cursor: Any, *args: Any) -> Any:
+        raise NotShippableError(
+            "The unread rows of a sqlite cursor cannot be sent to another process. "
+            "Run the query in the worker, or keep the result of fetchall()."
+        )
+
+    def executing(method: str) -> Any:
+        def execute(cursor: Any, *args: Any) -> Any:
+            cursor.__class__ = used
+            return getattr(cursor, method)(*args)
+
+        return execute
+
+    used = type("Cursor", (sqlite3.Cursor,), {})
+    methods = dict.fromkeys(("fetchone", "fetchmany", "fetchall", "__next__"), refuse)
+    methods.update({name: executing(name) for name in ("execute", "executemany", "executescript")})
+    cursor = connection.cursor(type("Cursor", (used,), methods))
+    cursor.row_factory, cursor.arraysize = row_factory, arraysize
+    return cursor

@@ -1,0 +1,174 @@
+"""Tensors: private ones go as buffers, shared ones stay shared, mapped ones are mapped."""
+
+from __future__ import annotations
+
+import pickle
+import platform
+import warnings
+from typing import Any
+
+from nbsafeloader.base.system import WINDOWS
+from nbsafeloader.shipping import mappings
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.standins import CannotTravel
+from nbsafeloader.shipping.steps import Call, Reduced
+
+_SMALL_STORAGE_BYTES = 2**20
+
+
+@reduces("torch:Tensor", "torch.nn:Parameter")
+def reduce_tensor(tensor: Any, pickler: Pickler) -> Reduced:
+    if tensor.requires_grad and not tensor.is_leaf:
+        raise CannotTravel(
+            "it is part of an autograd graph", "Keep tensor.detach() in place of the tensor."
+        )
+    if tensor.device.type not in ("cpu", "meta"):
+        return _reduce_on_device(tensor, pickler)
+    if not is_plain(tensor):
+        return tensor.__reduce_ex__(pickler.protocol)  # its parts come back here
+    storage = tensor.untyped_storage()
+    # A small view of a large tensor is cheaper to copy than the tensor is to send.
+    sparing = storage.nbytes() > max(_SMALL_STORAGE_BYTES, 4 * tensor.nbytes)
+    if sparing and not storage.is_shared() and not _mapped(storage, pickler):
+        return reduce_layout(tensor, tensor.detach().clone(), lambda copy: copy)
+    return reduce_layout(tensor, tensor, lambda kept: _canonical(kept, pickler))
+
+
+def is_plain(tensor: Any) -> bool:
+    import torch
+
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout is torch.strided and tensor.device.type == "cpu" and not special
+
+
+def reduce_layout(tensor: Any, data: Any, pack_storage: Any) -> Reduced:
+    """`tensor`'s type and attributes, over the storage of `data`."""
+    layout = data.storage_offset(), tuple(data.shape), data.stride()
+    storage = pack_storage(data.untyped_storage())
+    arguments = type(tensor), storage, tensor.dtype, layout, tensor.requires_grad
+    state = dict(vars(tensor))
+    if tensor.is_leaf and tensor.grad is not None:
+        state["grad"] = tensor.grad
+    return (_tensor, arguments, state, None, None, _set_all) if state else (_tensor, arguments)
+
+
+@reduces("torch:UntypedStorage")
+def reduce_storage(storage: Any, pickler: Pickler) -> Reduced:
+    from torch.multiprocessing.reductions import reduce_storage as share
+
+    if storage.device.type != "cpu":
+        raise CannotTravel(f"it is on the device {storage.device}", "Keep a tensor instead.")
+    if remapped := _mapped(storage, pickler):
+        return _storage_of_map, (remapped, storage.nbytes())
+    if storage.is_shared() and storage.nbytes() and not pickler.options.remote:
+        if pickler.handles is None:
+            raise CannotTravel(
+                "it is in shared memory, which this process was started without",
+                "Pass it as an argument, or create it before the pool.",
+            )
+        return pickler.handles.for_each_child(share, storage)
+    pickler.scratch.setdefault("storages", []).append(storage)  # the buffer does not hold it
+    return storage_from, (pickle.PickleBuffer(bytes_of(storage)), storage.nbytes())
+
+
+@reduces("torch:TypedStorage")
+def reduce_typed_storage(storage: Any, _pickler: Pickler) -> Reduced:
+    from torch.multiprocessing.reductions import reduce_typed_storage as split
+
+    return split(storage)
+
+
+@reduces("torch:Generator", messages=True)
+def reduce_generator(generator: Any, _pickler: Pickler) -> Reduced:
+    import torch
+
+    if generator is torch.default_generator:
+        return getattr, (torch, "default_generator")
+    # As bytes: a tensor made here could be freed before the child maps it.
+    return _generator, (str(generator.device), bytes(generator.get_state().tolist()))
+
+
+def bytes_of(storage: Any) -> memoryview:
+    return mappings.memory_at(storage.data_ptr(), storage.nbytes())
+
+
+def storage_from(buffer: Any, size: int) -> Any:
+    import torch
+
+    if isinstance(buffer, memoryview):  # part of a parcel's map, and used in place
+        return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+    storage = torch.UntypedStorage(size, device="cpu")
+    if size:
+        bytes_of(storage)[:] = buffer
+    return storage
+
+
+def _canonical(storage: Any, pickler: Pickler) -> Any:
+    """One object for each storage, so that views of it still share memory."""
+    return pickler.scratch.setdefault(("storage", storage._cdata), storage)
+
+
+def _mapped(storage: Any, pickler: Pickler) -> Call | None:
+    """Such as torch.from_numpy(memmap), or torch.load(mmap=True)."""
+    if storage.resizable() or storage.nbytes() < _SMALL_STORAGE_BYTES:
+        return None
+    key = "map", storage._cdata
+    if key not in pickler.scratch:
+        region = mappings.region_at(storage.data_ptr(), storage.nbytes(), pickler)
+        named = region and not region.path.startswith(("/memfd:", "/dev/shm/torch_"))
+        pickler.scratch[key] = storage, region and named and mappings.remapping(region, pickler)
+    return pickler.scratch[key][1] or None
+
+
+def _reduce_on_device(tensor: Any, pickler: Pickler) -> Reduced:
+    from torch.multiprocessing.reductions import reduce_tensor as share
+
+    can_share = tensor.is_cuda and not WINDOWS and "microsoft" not in platform.release().lower()
+    if pickler.options.for_loader and not can_share:
+        raise CannotTravel(
+            f"it is on {tensor.device}, which workers on this system cannot share",
+            "Keep the dataset's tensors on the CPU, and move each batch in the training loop.",
+        )
+    wanted = pickler.options.for_loader or id(tensor) in pickler.options.passed_tensors
+    if can_share and wanted and pickler.handles:
+        return pickler.handles.for_each_child(share, tensor)
+    return reduce_by_copy(tensor)
+
+
+def reduce_by_copy(tensor: Any) -> Reduced:
+    return _to_device, (type(tensor), tensor.detach().cpu(), tensor.device, tensor.requires_grad)
+
+
+def _storage_of_map(mapped: Any, size: int) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it is read-only, as the notebook was told
+        return storage_from(memoryview(mapped)[len(mapped) - size :], size)
+
+
+def _tensor(kind: Any, storage: Any, dtype: Any, layout: Any, requires_grad: bool) -> Any:
+    import torch
+
+    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+    return _dressed(kind, tensor, requires_grad)
+
+
+def _to_device(kind: Any, tensor: Any, device: Any, requires_grad: bool) -> Any:
+    return _dressed(kind, tensor.to(device), requires_grad)
+
+
+def _dressed(kind: Any, tensor: Any, requires_grad: bool) -> Any:
+    if kind is not type(tensor):
+        return kind(tensor, requires_grad)  # a Parameter
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _set_all(tensor: Any, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(tensor, name, value)
+
+
+def _generator(device: str, state: bytes) -> Any:
+    import torch
+
+    return torch.Generator(device).set_state(torch.ByteTensor(list(state)))

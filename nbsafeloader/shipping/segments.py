@@ -1,0 +1,56 @@
+"""Nameless files that carry bytes between processes. They vanish with their last user."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import IO, TypeVar
+
+from nbsafeloader.base.errors import NotShippableError, format_size, say_once
+from nbsafeloader.base.system import free_memory
+
+Result = TypeVar("Result")
+_LARGE = 64 * 2**20
+_NO_ROOM = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
+
+
+def in_memory() -> IO[bytes] | None:
+    """Linux has memory files, which a container's small /dev/shm does not limit."""
+    if sys.platform != "win32" and hasattr(os, "memfd_create"):
+        return open(os.memfd_create("nbsafeloader"), "w+b")
+    return None
+
+
+def on_disk() -> IO[bytes]:
+    return tempfile.TemporaryFile(prefix="nbsafeloader-")
+
+
+def create(size: int, fill: Callable[[IO[bytes]], Result]) -> tuple[IO[bytes], Result]:
+    """A segment filled by plain writes, so that lack of room is an error, never a bus error."""
+    if file := in_memory():
+        fits = size < _LARGE or size < free_memory() * 0.8
+        if fits and (filled := _try(file, fill)):
+            return filled
+        file.close()
+        say_once("shared memory is short, so data for workers goes through a temporary file.")
+    if filled := _try(on_disk(), fill):
+        return filled
+    raise NotShippableError(
+        f"There is no room for {format_size(size)} of data in shared memory or in "
+        f"{tempfile.gettempdir()}. Point TMPDIR at a larger disk, or keep the data in an np.memmap."
+    )
+
+
+def _try(file: IO[bytes], fill: Callable[[IO[bytes]], Result]) -> tuple[IO[bytes], Result] | None:
+    try:
+        result = fill(file)
+        file.flush()
+    except BaseException as error:
+        file.raw.close()  # type: ignore[attr-defined]  # close() would flush, and fail again
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            return None
+        raise
+    return file, result

@@ -1,0 +1,147 @@
+"""Settings that live in C or in a thread, where only a getter and a setter can reach them."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nbsafeloader.base.errors import describe, say_once
+from nbsafeloader.base.import_hooks import when_imported
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.shipping import origins
+
+
+@dataclass(frozen=True)
+class Setting:
+    module: str
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+    local: bool = False  # it means nothing on another machine
+
+
+def _pair(module: str, getter: str, setter: str, local: bool = False) -> Setting:
+    return Setting(
+        module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value), local
+    )
+
+
+def _keywords(module: str, getter: str, setter: str) -> Setting:
+    return Setting(
+        module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(**value)
+    )
+
+
+def _attribute(module: str, name: str) -> Setting:
+    return Setting(module, lambda m: getattr(m, name), lambda m, value: setattr(m, name, value))
+
+
+def _deterministic(torch: Any) -> tuple[bool, bool]:
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled(), warn_only
+
+
+def _rank(dist: Any) -> tuple[int, int] | None:
+    ready = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if ready else None
+
+
+def _set_rank(dist: Any, place: tuple[int, int] | None) -> None:
+    """A group with no back end: it knows its rank and size, and any collective raises."""
+    dist.GroupMember.WORLD = place and dist.ProcessGroup(dist.HashStore(), *place)
+
+
+SETTINGS = {
+    "default dtype": Setting(
+        "torch",
+        lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
+    ),
+    "default device": Setting(
+        "torch",
+        lambda torch: str(torch.get_default_device()),
+        lambda torch, name: torch.set_default_device(None if name == "cpu" else name),
+    ),
+    "deterministic algorithms": Setting(
+        "torch",
+        _deterministic,
+        # The public function imports the compiler, which takes seconds.
+        lambda torch, on: torch._C._set_deterministic_algorithms(on[0], warn_only=on[1]),
+    ),
+    "grad mode": _pair("torch", "is_grad_enabled", "set_grad_enabled"),
+    "anomaly mode": _pair("torch", "is_anomaly_enabled", "set_anomaly_enabled"),
+    "matmul precision": _pair(
+        "torch", "get_float32_matmul_precision", "set_float32_matmul_precision"
+    ),
+    "torch threads": _pair("torch", "get_num_threads", "set_num_threads", local=True),
+    "torch seed": Setting(
+        "torch",
+        lambda torch: bytes(torch.get_rng_state().tolist()),
+        lambda torch, state: torch.set_rng_state(torch.ByteTensor(list(state))),
+    ),
+    "torch printing": Setting(
+        "torch._tensor_str",
+        lambda module: dict(vars(module.PRINT_OPTS)),
+        lambda module, options: vars(module.PRINT_OPTS).update(options),
+    ),
+    "cudnn benchmark": _attribute("torch.backends.cudnn", "benchmark"),
+    "cudnn deterministic": _attribute("torch.backends.cudnn", "deterministic"),
+    "cudnn enabled": _attribute("torch.backends.cudnn", "enabled"),
+    "sharing strategy": _pair(
+        "torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy"
+    ),
+    "rank": Setting("torch.distributed", _rank, _set_rank, local=True),
+    "numpy seed": _pair("numpy.random", "get_state", "set_state"),
+    "numpy errors": _keywords("numpy", "geterr", "seterr"),
+    "numpy printing": Setting(
+        "numpy",
+        lambda np: {k: v for k, v in np.get_printoptions().items() if k != "formatter"},
+        lambda np, options: np.set_printoptions(**options),
+    ),
+    "opencv threads": _pair("cv2", "getNumThreads", "setNumThreads", local=True),
+    "opencv optimisations": _pair("cv2", "useOptimized", "setUseOptimized"),
+    "scikit-learn": _keywords("sklearn", "get_config", "set_config"),
+    "decimal context": _pair("decimal", "getcontext", "setcontext"),
+    "csv field limit": _pair("csv", "field_size_limit", "field_size_limit"),
+    "socket timeout": _pair("socket", "getdefaulttimeout", "setdefaulttimeout"),
+    "recursion limit": _pair("sys", "getrecursionlimit", "setrecursionlimit"),
+    "locale": Setting(
+        "locale",
+        lambda locale: locale.setlocale(locale.LC_ALL),
+        lambda locale, name: locale.setlocale(locale.LC_ALL, name),
+        local=True,
+    ),
+}
+_SEEDS = ("torch seed", "numpy seed")
+
+
+def capture(remote: bool, for_loader: bool) -> dict[str, bytes]:
+    """Pickled one by one, so that reading a value imports nothing before its library."""
+    skipped = (*_SEEDS, "torch threads") if for_loader else ("rank",)  # torch sets a worker's
+    values = {}
+    for name, setting in SETTINGS.items():
+        wanted = name not in skipped and not (remote and setting.local)
+        if wanted and setting.module in sys.modules and not origins.is_excluded(setting.module):
+            try:
+                values[name] = pickle.dumps(setting.get(sys.modules[setting.module]))
+            except (AttributeError, RuntimeError, pickle.PicklingError) as error:
+                say_once(f"children do not get the setting '{name}' ({describe(error)}).")
+    return values
+
+
+def apply(values: dict[str, bytes], patches: Patches) -> None:
+    for name, value in values.items():
+        when_imported(SETTINGS[name].module, functools.partial(_apply_one, name, value), patches)
+
+
+def _apply_one(name: str, value: bytes) -> None:
+    setting = SETTINGS[name]
+    module = sys.modules[setting.module]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if name in _SEEDS or pickle.dumps(setting.get(module)) != value:
+            setting.set(module, pickle.loads(value))

@@ -1,0 +1,38 @@
+"""Pieces of a pickle that do something when it is written or read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+Reduced = Any  # what __reduce__ returns, or NotImplemented
+
+
+class Call:
+    """Arrives as `function(*args)`."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.function, self.args = function, args
+
+    def __reduce__(self) -> Reduced:
+        return self.function, self.args
+
+
+class Later:
+    """Arrives as what `produce` returns at the moment when the pickler gets this far."""
+
+    def __init__(self, produce: Callable[[], Any]) -> None:
+        self.produce = produce
+
+    def __reduce__(self) -> Reduced:
+        return last, (self.produce(),)
+
+
+def last(*values: Any) -> Any:
+    """The last value; the others were loaded for their effects."""
+    return values[-1]
+
+
+def then(create: Callable[..., Any], args: tuple[Any, ...], *steps: Any) -> Reduced:
+    """Create an object, then load `steps`, which may refer to it."""
+    return create, args, steps, None, None, last

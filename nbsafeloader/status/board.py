@@ -1,0 +1,168 @@
+"""Who is running now, and who ran last. Figures are gathered only when someone looks."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import time
+from dataclasses import dataclass, field
+
+import psutil
+
+from nbsafeloader.base.system import after_fork
+from nbsafeloader.status.records import Loader, Snapshot, Worker
+from nbsafeloader.status.slate import Slate
+
+_FINISHED_LOADERS_KEPT = 4
+_CPU_SAMPLE_SECONDS = 0.4
+_MEMORY_SAMPLE_SECONDS = 5.0  # reading a page table stalls its process for milliseconds
+
+
+@dataclass(eq=False)
+class Entry:
+    """One child."""
+
+    pid: int
+    name: str
+    slate: Slate | None
+    rank: int | None = None
+    error: str | None = None
+    below: Snapshot = field(default_factory=Snapshot)
+    started: float = field(default_factory=time.monotonic)
+    ended: float | None = None
+    batches: int = 0
+    cpu: float = 0.0
+    memory: int = 0
+    _cpu_sample: tuple[float, float] | None = None
+    _memory_sampled: float = 0.0
+
+    def end(self, error: str | None) -> None:
+        self.batches = self.slate.batches if self.slate else self.batches
+        self.error, self.ended, self.slate = error, time.monotonic(), None
+
+    def record(self, loader: str | None) -> Worker:
+        state, stuck_at, batches = "finished", None, self.batches
+        if slate := self.slate:
+            self._sample()
+            state, batches = slate.state.replace("interrupted", "finished"), slate.batches
+            if state == "loading" and slate.line:
+                stuck_at = f"{slate.seconds_in_state:.0f} s at {slate.line}"
+        rate = batches / max((self.ended or time.monotonic()) - self.started, 1e-3)
+        state = "failed" if self.error else state
+        figures = batches, rate, self.cpu, self.memory
+        return Worker(self.pid, self.name, state, loader, self.rank, *figures, self.error, stuck_at)
+
+    def _sample(self) -> None:
+        now = time.monotonic()
+        with contextlib.suppress(psutil.Error, OSError):  # it has just ended
+            process = psutil.Process(self.pid)
+            if not self._cpu_sample or now - self._cpu_sample[0] > _CPU_SAMPLE_SECONDS:
+                used = sum(process.cpu_times()[:2])
+                if self._cpu_sample:
+                    self.cpu = 100 * (used - self._cpu_sample[1]) / (now - self._cpu_sample[0])
+                self._cpu_sample = now, used
+            if now - self._memory_sampled > _MEMORY_SAMPLE_SECONDS and self.slate:
+                self.memory = memory_of(process)
+                self._memory_sampled = 0.0 if self.slate.state == "starting" else now
+
+
+@dataclass(eq=False)
+class LoaderEntry:
+    """One DataLoader, over all its epochs. Only its latest workers are kept."""
+
+    name: str
+    workers: list[Entry] = field(default_factory=list)
+    epoch: int = 0
+    done: int = 0
+    total: int | None = None
+    sent_bytes: int | None = None
+    began: float = 0.0
+    first_batch: float = 0.0
+    last_batch: float = 0.0
+    waited: float = 0.0
+    waiting_since: float | None = None
+
+    def begin_epoch(self, began: float, total: int | None) -> None:
+        self.epoch += 1
+        self.began, self.total, self.done, self.waited = began, total, 0, 0.0
+        if self not in _loaders:
+            _loaders.append(self)
+        finished = [loader for loader in _loaders if all(w.ended for w in loader.workers)]
+        for loader in finished[:-_FINISHED_LOADERS_KEPT]:
+            if loader is not self:
+                _loaders.remove(loader)
+
+    def count_batch(self, asked: float) -> None:
+        self.last_batch = time.monotonic()
+        if self.done:
+            self.waited += self.last_batch - asked
+        else:
+            self.first_batch = self.last_batch
+        self.done += 1
+
+    def record(self) -> Loader:
+        waited, until = self.waited, self.last_batch
+        if (since := self.waiting_since) is not None:
+            until = time.monotonic()
+            waited += until - since
+        flowing = until - self.first_batch
+        return Loader(
+            name=self.name,
+            epoch=self.epoch,
+            done=self.done,
+            total=self.total,
+            start_seconds=self.first_batch - self.began if self.done else None,
+            sent_bytes=self.sent_bytes,
+            waiting_share=min(waited / flowing, 1.0) if self.done > 1 and flowing > 0 else None,
+            epoch_seconds=max(until - self.began, 0.0),
+            cores=os.cpu_count() or 1,
+            workers=tuple(worker.record(self.name) for worker in list(self.workers)),
+        )
+
+
+_loaders: list[LoaderEntry] = []
+_ranks: list[Entry] = []
+
+
+def add_rank(entry: Entry) -> None:
+    if all(rank.ended for rank in _ranks) and any(rank.rank == entry.rank for rank in _ranks):
+        _ranks.clear()  # a new run
+    _ranks[:] = [rank for rank in _ranks if not (rank.ended and rank.rank == entry.rank)]
+    _ranks.append(entry)
+
+
+def snapshot() -> Snapshot:
+    ranks = tuple((rank.record(None), _as_seen_from_above(rank)) for rank in list(_ranks))
+    return Snapshot(tuple(loader.record() for loader in list(_loaders)), ranks)
+
+
+def workers() -> list[Worker]:
+    """A record for each DataLoader worker and rank that is running, or ran last."""
+    return snapshot().workers()
+
+
+def memory_of(process: psutil.Process) -> int:
+    """Its share of shared pages where the system tells, else only the pages that are its own."""
+    try:
+        memory = process.memory_full_info()
+    except (psutil.AccessDenied, OSError):
+        return int(process.memory_info().rss)
+    return int(getattr(memory, "pss", memory.uss))
+
+
+def _as_seen_from_above(rank: Entry) -> Snapshot:
+    def adopt(worker: Worker) -> Worker:
+        over = rank.ended and worker.state != "failed"
+        state, stuck_at = ("finished", None) if over else (worker.state, worker.stuck_at)
+        return dataclasses.replace(worker, rank=rank.rank, state=state, stuck_at=stuck_at)
+
+    loaders = tuple(
+        dataclasses.replace(loader, workers=tuple(map(adopt, loader.workers)))
+        for loader in rank.below.loaders
+    )
+    return Snapshot(loaders, rank.below.ranks)
+
+
+after_fork(_loaders.clear)
+after_fork(_ranks.clear)
