@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nbsafeloader.base.errors import NotShippableError, WorkerError
     from nbsafeloader.contexts import get_context
+    from nbsafeloader.distributed.launch import launch
     from nbsafeloader.jupyter.extension import load_ipython_extension, unload_ipython_extension
+    from nbsafeloader.jupyter.panel import dashboard
     from nbsafeloader.shim import install, uninstall
     from nbsafeloader.shipping.per_worker import per_worker
     from nbsafeloader.shipping.reducers import register
@@ -19,8 +21,10 @@ __all__ = [
     "NotShippableError",
     "WorkerError",
     "check",
+    "dashboard",
     "get_context",
     "install",
+    "launch",
     "load_ipython_extension",
     "per_worker",
     "register",
@@ -34,6 +38,8 @@ _HOMES = {
     "base.errors": ("NotShippableError", "WorkerError"),
     "contexts": ("get_context",),
     "jupyter.extension": ("load_ipython_extension", "unload_ipython_extension"),
+    "distributed.launch": ("launch",),
+    "jupyter.panel": ("dashboard",),
     "shim": ("install", "uninstall"),
     "shipping.per_worker": ("per_worker",),
     "shipping.reducers": ("register",),

@@ -57,7 +57,7 @@ def start_process(backend: str, method: str, process: Any) -> Any:
 
 def _plain_plan(process: Any, method: str) -> start.Plan:
     roots = {name: getattr(process, f"_{name}", None) for name in ("target", "args", "kwargs")}
-    given = roots["args"], roots["kwargs"]
+    given = *(roots["args"] or ()), *(roots["kwargs"] or {}).values()
     passed = frozenset() if method == "fork" else arguments.share_tensors(given)
     options = Options(long_lived=True, passed_tensors=passed)
     return start.Plan(process.name, roots={**roots, "process": process}, options=options)

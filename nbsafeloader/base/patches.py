@@ -53,8 +53,8 @@ class Patches:
         except (AttributeError, ImportError):
             say_once(f"{target} is missing from this release, so the feature on it is off.")
             return
-        binder = type(found) if isinstance(found, staticmethod | classmethod) else None
-        original = found.__func__ if binder else found
+        binder: Any = type(found) if type(found) in (staticmethod, classmethod, property) else None
+        original = found.fget if binder is property else found.__func__ if binder else found
         active = [True]
 
         @functools.wraps(original)

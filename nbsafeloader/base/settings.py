@@ -43,7 +43,7 @@ def read(name: str) -> Any:
     variable = f"NBSAFELOADER_{name.upper()}"
     if not (text := os.environ.get(variable, "").strip()):
         return _DEFAULTS[name]
-    trait = configured.traits()[name]
+    trait: Any = configured.traits()[name]
     try:
         value = trait.validate(configured, trait.from_string(text))
     except (TraitError, ValueError):

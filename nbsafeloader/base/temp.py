@@ -30,6 +30,11 @@ def private_folder() -> Path:
     return _folders[pid]
 
 
+def is_private(path: str) -> bool:
+    """Whether it lies in the private folder of any process."""
+    return f"{os.sep}{_prefix()}" in path
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:

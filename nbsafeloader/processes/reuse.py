@@ -144,7 +144,7 @@ def _stop_sharing_first(exit_function: Any) -> None:
     exit_function()
 
 
-def _restore_signals(handlers: dict[int, Any]) -> None:
+def _restore_signals(handlers: dict[Any, Any]) -> None:
     for number, handler in handlers.items():
         if handler is not None and (
             signal.getsignal(number) != handler or number == signal.SIGTERM

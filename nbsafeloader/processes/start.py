@@ -83,7 +83,7 @@ def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
                 state=ProcessState.capture(),
                 settings=settings.overrides(),
                 slate_fd=None if slate_fd is None else envelope.descriptor(slate_fd),
-                shared=plan.shared and plan.shared.ticket(envelope),
+                shared=plan.shared.ticket(envelope) if plan.shared else None,
                 own=own.ticket(envelope),
             )
             chosen.channel.send("job", job, envelope=envelope)

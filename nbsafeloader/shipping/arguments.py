@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbsafeloader.shipping.resources import tensors
 
-_DEPTH = 3
+_DEPTH = 2  # the arguments, and a list or dict among them
 
 
-def share_tensors(arguments: Any) -> frozenset[int]:
+def share_tensors(arguments: Iterable[Any]) -> frozenset[int]:
     """Move them to shared memory, and return their ids. Those inside other objects stay private."""
-    found = list(_tensors_in(arguments, _DEPTH)) if "torch" in sys.modules else []
+    found = list(_tensors_in(tuple(arguments), _DEPTH)) if "torch" in sys.modules else []
     for tensor in found:
         if tensors.is_plain(tensor) and not tensor.is_shared():
             tensor.share_memory_()

@@ -74,15 +74,14 @@ class ResultPickler(MessagePickler):
 
 def new_shared_storage(size: int) -> Any:
     """None if there is no room. The memory is reserved now, so using it cannot be a bus error."""
-    import torch
-
+    storages = sys.modules["torch"].UntypedStorage
     try:
         if sys.platform == "linux" and _shares_descriptors() and (file := segments.in_memory()):
             with file:
                 os.posix_fallocate(file.fileno(), 0, size)
-                storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)
+                storage = storages._new_shared_fd_cpu(file.fileno(), size)
         else:
-            storage = torch.UntypedStorage._new_shared(size)
+            storage = storages._new_shared(size)
     except (OSError, RuntimeError) as error:
         if leftover := re.search(r"</(torch_\w+)>", str(error)):
             with contextlib.suppress(OSError):

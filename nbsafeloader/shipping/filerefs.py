@@ -12,7 +12,7 @@ import psutil
 
 from nbsafeloader.base.system import LINUX
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Call
+from nbsafeloader.shipping.steps import Call, RiskyCall
 
 if TYPE_CHECKING:
     from nbsafeloader.shipping.pickler import Pickler
@@ -69,10 +69,10 @@ def open_paths() -> list[str]:
 def reopening(fd: int, name: object, flags: int, pickler: Pickler) -> Call:
     """Arrives as a new descriptor for the file. `flags` never create or truncate."""
     if LINUX and pickler.handles:  # works even if the file has no name left
-        return Call(_reopen_descriptor, pickler.handles.descriptor(fd), flags)
+        return RiskyCall(_reopen_descriptor, pickler.handles.descriptor(fd), flags)
     if (path := path_of(fd, name)) is None:
         raise GONE
-    return Call(FileRef.at(path, pickler).open, flags)
+    return RiskyCall(FileRef.at(path, pickler).open, flags)
 
 
 def _names(path: str | bytes | os.PathLike[str], fd: int) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base.errors import describe
-from nbsafeloader.shipping.standins import GENERAL_FIX, Obstacle, StandIn, Tripped
+from nbsafeloader.shipping.standins import GENERAL_FIX, CannotTravel, Obstacle, StandIn, Tripped
 from nbsafeloader.shipping.steps import Reduced
 
 
@@ -108,5 +108,9 @@ def _shared(text: str) -> str:
 def _obstacle(module: str, name: str, error: Exception) -> Obstacle:
     if isinstance(error, Tripped):
         inner = error.obstacle
-        return Obstacle(module, name, f"it needs a {inner.type_name}: {inner.reason}", inner.fix)
+        ours = inner.type_module.startswith("nbsafeloader")
+        reason = inner.reason if ours else f"it needs a {inner.type_name}: {inner.reason}"
+        return Obstacle(module, name, reason, inner.fix)
+    if isinstance(error, CannotTravel):
+        return Obstacle(module, name, error.reason, error.fix)
     return Obstacle(module, name, f"rebuilding it there raised {describe(error)}", GENERAL_FIX)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from nbsafeloader.base.system import LINUX
 from nbsafeloader.shipping import filerefs
-from nbsafeloader.shipping.steps import Call
+from nbsafeloader.shipping.steps import Call, RiskyCall
 
 if TYPE_CHECKING:
     from nbsafeloader.shipping.pickler import Pickler
@@ -61,7 +61,7 @@ def remapping(region: Region, pickler: Pickler) -> Call | None:
     flags = os.O_RDWR if region.access == mmap.ACCESS_WRITE else os.O_RDONLY
     if os.path.isfile(region.path) and not region.path.endswith(_DELETED):
         source = region.path
-        descriptor = Call(filerefs.FileRef.at(source, pickler).open, flags)
+        descriptor: Call = RiskyCall(filerefs.FileRef.at(source, pickler).open, flags)
     elif pickler.handles and (fd := _descriptor_with(region.inode)) is not None:
         source = f"/proc/self/fd/{fd}"
         descriptor = filerefs.reopening(fd, None, flags, pickler)
@@ -70,7 +70,7 @@ def remapping(region: Region, pickler: Pickler) -> Call | None:
     if not LINUX and not _starts_alike(region):
         return None
     edits = _edits(region, source) if region.access == mmap.ACCESS_COPY else []
-    return Call(_map, descriptor, region.offset, region.length, region.access, edits)
+    return RiskyCall(_map, descriptor, region.offset, region.length, region.access, edits)
 
 
 def offset_of(mapped: mmap.mmap) -> int:

@@ -110,6 +110,7 @@ def _make_supply(key_object: Any, content: Any, homeward: bool) -> _Supply:
     definitions.small_values_only = homeward
     extra = Later(lambda: extras.steps(definitions, definitions.looks_up_by_name, False))
     data = bytes(pickler.dumps([content, extra]))
+    pickler.clear_memo()
     digest = hashlib.blake2b(data, digest_size=16).digest()
     source: bytes | str = data
     if len(data) > _SPILL_BYTES and not homeward:  # or every task would carry it

@@ -16,6 +16,8 @@ import cloudpickle
 from nbsafeloader.base import settings
 
 MAIN_NAMES = ("__main__", "__mp_main__")
+# Marks a module that, like `__main__`, travels only as far as shipped code names it.
+PARTIAL = "__spawnable__"
 _verdicts: dict[str, tuple[int, bool]] = {}
 _judged_under: tuple[object, ...] = ()
 _excluded: tuple[str, ...] = ()
@@ -85,6 +87,10 @@ def module_with_globals(namespace: dict[str, Any]) -> str | None:
 
 def is_user_namespace(namespace: dict[str, Any]) -> bool:
     return is_user_module(namespace.get("__name__"))
+
+
+def is_partial(namespace: dict[str, Any]) -> bool:
+    return PARTIAL in namespace
 
 
 def found_by_name(definition: Any) -> bool:

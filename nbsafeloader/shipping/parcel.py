@@ -50,6 +50,10 @@ class Packed:
     problems: list[tuple[Any, Obstacle]]
     pickler: Pickler  # its memo keeps alive the locks and files that the pickle refers to
 
+    def __del__(self) -> None:
+        # The memo is part of a cycle, and would hold the user's objects until a collection.
+        self.pickler.clear_memo()
+
     @property
     def size(self) -> int:
         return self.graph.nbytes + sum(buffer.raw().nbytes for buffer in self.buffers)
@@ -129,12 +133,14 @@ class Parcel:
             _warn_of_huge_globals(packed.pickler, roots)
         self.libraries = packed.manifest.libraries
         self.definitions = packed.pickler.definitions.shipped
-        self._pickler = packed.pickler
+        self._packed = packed
         self._file, self._manifest_at = segments.create(self.size, lambda f: _write(f, packed))
+        packed.graph.release()
+        packed.pickler.file.close()
 
     def ticket(self, envelope: handles.Handles) -> Ticket:
         """What one child needs to open the parcel. Its handles go into `envelope`."""
-        shared = self._pickler.handles
+        shared = self._packed.pickler.handles
         assert shared is not None
         own = handles.Handles()
         with own.collecting():

@@ -66,7 +66,9 @@ def few_parts(owner: Any, most: int) -> list[tuple[Step, Any]] | None:
 
 def walk(roots: dict[str, Any], through_code: bool = True) -> Iterator[tuple[Trail, Any]]:
     """Every object once, nearest first, except that crowded containers are opened last."""
-    near = collections.deque(((None, ("{}", name)), root) for name, root in roots.items())
+    near: collections.deque[tuple[Any, Any]] = collections.deque(
+        ((None, ("{}", name)), root) for name, root in roots.items()
+    )
     far: collections.deque[tuple[Any, Any]] = collections.deque()
     seen = {id(root): root for root in roots.values()}
     yield from list(near)

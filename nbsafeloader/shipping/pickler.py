@@ -36,6 +36,7 @@ class Options:
     takes_tasks: bool = False  # and that code may name any global, as in a pool
     for_loader: bool = False
     passed_tensors: frozenset[int] = frozenset()  # ids of those given as arguments
+    copy_tensors: bool = False  # even those in shared memory
     remote: bool = False  # the receiver may be on another machine
 
 
@@ -154,7 +155,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             or origins.is_user_module(function.__module__)
             or not origins.found_by_name(function)
         ):
-            return self.reduce_definition(function)
+            resource = reducers.resource_for(types.FunctionType)
+            reduced = resource.reducer(function, self) if resource else NotImplemented
+            return self.reduce_definition(function) if reduced is NotImplemented else reduced
         return self._by_name(function.__module__)
 
     def _by_name(self, module: str) -> Reduced:
@@ -171,7 +174,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def _reduce_instance(self, value: Any, chain: list[reducers.Reducer]) -> Reduced:
-        kind = type(value)
+        kind: Any = type(value)
         try:
             for reducer in chain:
                 if (reduced := reducer(value, self)) is not NotImplemented:
@@ -199,7 +202,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return guards.guard(kind, reduced) if self.lenient else _without_lookups(kind, reduced)
 
 
-def _is_generic(kind: type) -> bool:
+def _is_generic(kind: Any) -> bool:
     """Whether an instance is only its attributes, so that neither saving nor loading can fail."""
     return kind.__new__ is object.__new__ and not any(
         method in vars(base) for base in kind.__mro__[:-1] for method in _NOT_GENERIC
@@ -215,11 +218,10 @@ def _without_lookups(kind: type, reduced: tuple[Any, ...]) -> Reduced:
 
 def _reduce_named(value: Any) -> Reduced:
     """An object of the user's that pickles as its own name, which a child would not find."""
-    if type(value).__new__ is not object.__new__ and not origins.is_user_module(
-        type(value).__module__
-    ):
+    kind: Any = type(value)
+    if kind.__new__ is not object.__new__ and not origins.is_user_module(kind.__module__):
         raise CannotTravel("it is known only by its name")
-    return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+    return copyreg.__newobj__, (kind,), vars(value)  # type: ignore[attr-defined]
 
 
 def _names_of_singletons(kind: type) -> list[str]:

@@ -18,6 +18,10 @@ class Call:
         return self.function, self.args
 
 
+class RiskyCall(Call):
+    """A call that may fail where it arrives, and then gives a stand-in."""
+
+
 class Later:
     """Arrives as what `produce` returns at the moment when the pickler gets this far."""
 

@@ -99,8 +99,7 @@ class _Outlet:
         except NotShippableError as error:
             self.fail(str(error))
         else:
-            # The pickler holds the shared memory open until its descriptors have gone.
-            self._waiting.put(lambda: (self._channel.send_raw(data, envelope.numbers), pickler))
+            self._waiting.put(lambda: self._send(data, envelope, pickler))
 
     def fail(self, message: str) -> None:
         if not self._failed:
@@ -114,6 +113,10 @@ class _Outlet:
         self._waiting.put(None)
         if session.spawned:
             self._thread.join(1)
+
+    def _send(self, data: bytes, envelope: Handles, _owner: object) -> None:
+        """`_owner` holds the shared memory open until its descriptors have gone."""
+        self._channel.send_raw(data, envelope.numbers)
 
     def _send_as_stock(self, item: tuple[Any, Any]) -> None:
         try:
@@ -149,8 +152,7 @@ def _collate_where_batches_are_sent_from(patches: Patches) -> None:
             return torch.stack(batch)
         if (storage := batches.new_shared_storage(size)) is None:
             return torch.stack(batch)
-        out = first.new_empty(0).set_(storage, 0, (len(batch), *first.shape))
-        return torch.stack(batch, out=out)
+        return torch.stack(batch, out=first.new_empty(0).set_(storage).view(-1, *first.shape))
 
     if stock is collate.collate_tensor_fn:
         patches.set_item(collate.default_collate_fn_map, torch.Tensor, stack)

@@ -121,7 +121,7 @@ class Definitions:
         space = self.spaces.setdefault(id(namespace), Space(namespace, name, Call(vars, module)))
         if isinstance(space.reference, dict):  # its functions went first, not knowing of it
             space = self.spaces[id(module)] = Space(namespace, name, Call(vars, module))
-        self.need(space, (key for key in namespace if key not in modules.NOT_SHIPPED))
+        self.need(space, [origins.PARTIAL] if origins.is_partial(namespace) else namespace)
         folders = list(namespace["__path__"]) if "__path__" in namespace else None
         arguments = namespace["__name__"], namespace.get("__file__"), folders, name is not None
         return then(modules.make_module, arguments, self._open())
@@ -242,12 +242,15 @@ class Definitions:
                 name = importlib.util.resolve_name("." * level + name, namespace["__package__"])
             if name not in origins.MAIN_NAMES and origins.is_user_module(name):
                 self.need_module(name)
+                self._note_submodules(sys.modules[name], used.mentioned)
         for value in [*held, *map(namespace.get, used.globals)]:
             self._note_submodules(value, used.mentioned)
 
     def _note_submodules(self, value: Any, mentioned: frozenset[str]) -> None:
         """`package.part` works only after something has imported the part."""
         if issubclass(type(value), ModuleType):
+            if origins.is_partial(origins.namespace_of(value)):
+                self.need(self.space(vars(value)), sorted(mentioned))
             for attribute in mentioned:
                 name = f"{origins.namespace_of(value).get('__name__')}.{attribute}"
                 if name in sys.modules and not origins.is_user_module(name):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import re
 import sys
@@ -59,6 +60,7 @@ def make_function(
     closure: tuple[CellType, ...] | None,
 ) -> Any:
     if (function := identity.known(token)) is None:
+        namespace.setdefault("__builtins__", builtins)  # C code that imports looks for it
         function = FunctionType(code, namespace, closure=closure)
         identity.mark_blank(function)
         if token:

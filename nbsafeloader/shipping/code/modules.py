@@ -35,7 +35,7 @@ def make_module(name: str, file: str | None, folders: list[str] | None, listed: 
         module.__spec__ = importlib.util.spec_from_file_location(
             name, file, submodule_search_locations=folders
         )
-        module.__loader__ = module.__spec__ and module.__spec__.loader
+        module.__loader__ = getattr(module.__spec__, "loader", None)
     if folders is not None:
         module.__path__ = folders
     module.__package__ = name if folders is not None else name.rpartition(".")[0]
@@ -50,7 +50,9 @@ def main_module() -> ModuleType:
 
 def ran_its_file(name: str) -> bool:
     namespace = origins.namespace_of(sys.modules.get(name))
-    return _REBUILT not in namespace and "__file__" in namespace
+    return (
+        _REBUILT not in namespace and not origins.is_partial(namespace) and "__file__" in namespace
+    )
 
 
 def import_libraries(names: list[str]) -> None:
@@ -74,7 +76,7 @@ def importable_unchanged(name: str) -> bool:
     """Whether importing `name` elsewhere would give the code that is loaded here."""
     namespace = origins.namespace_of(sys.modules.get(name))
     file = namespace.get("__file__")
-    if name in origins.MAIN_NAMES or not isinstance(file, str):
+    if name in origins.MAIN_NAMES or origins.is_partial(namespace) or not isinstance(file, str):
         return False
     stem = os.path.splitext(file)[0].removesuffix(f"{os.sep}__init__")
     tail = name.replace(".", os.sep)

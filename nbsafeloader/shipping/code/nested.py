@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickletools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,11 +20,8 @@ def with_names_bound(reduced: tuple[Any, ...], definitions: Definitions) -> Redu
     if not modules:
         return reduced
     for name in modules:
-        if name in origins.MAIN_NAMES:
-            space = definitions.space(origins.main_globals())
-            definitions.need(space, sorted(word.partition(".")[0] for word in words))
-        else:
-            definitions.need_module(name)
+        space = definitions.space(origins.namespace_of(sys.modules[name]))
+        definitions.need(space, sorted(word.partition(".")[0] for word in words))
     return _create, (definitions.flush(), *reduced[:2]), *reduced[2:]
 
 

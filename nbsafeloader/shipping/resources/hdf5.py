@@ -9,7 +9,7 @@ from nbsafeloader.shipping import filerefs
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Call, Reduced, last
+from nbsafeloader.shipping.steps import Reduced, RiskyCall
 
 
 @reduces("h5py:File")
@@ -30,8 +30,8 @@ def reduce_file(file: Any, pickler: Pickler) -> Reduced:
         options["swmr"] = file.mode == "r" and file.swmr_mode
         if file.mode != "r":
             options["locking"] = False  # the notebook holds the writer's lock
-        pickler.scratch[key] = Call(_open, filerefs.FileRef.at(path, pickler), options)
-    return last, (pickler.scratch[key],)
+        pickler.scratch[key] = RiskyCall(_open, filerefs.FileRef.at(path, pickler), options)
+    return _same, (pickler.scratch[key],)
 
 
 @reduces("h5py:Group", "h5py:Dataset", "h5py:Datatype")
@@ -41,6 +41,11 @@ def reduce_member(member: Any, _pickler: Pickler) -> Reduced:
     if member.name is None:
         raise CannotTravel("it has no name in its file")
     return operator.getitem, (member.file, member.name)
+
+
+def _same(file: Any) -> Any:
+    bool(file)  # a stand-in trips here, and so gets this type's name
+    return file
 
 
 def _open(file: filerefs.FileRef, options: dict[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from nbsafeloader.shipping.standins import CannotTravel
 from nbsafeloader.shipping.steps import Reduced
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+_MAIN_DATABASE = 1
 _BEGIN_THERE = "Keep the environment, and call its begin() or open_db() in the worker."
 
 
@@ -37,12 +38,19 @@ def reduce_transaction(transaction: Any, _pickler: Pickler) -> Reduced:
 
     held = _addresses_in(transaction)
     environment = next(filter(None, (_object_at(at, lmdb.Environment) for at in held)), None)
-    if environment is None or id(environment.open_db()) not in held:
+    database = next(filter(None, (_object_at(at, lmdb._Database) for at in reversed(held))), None)
+    if environment is None or database is None or not _is_main(database, environment):
         raise CannotTravel("it reads a named database, whose name LMDB does not keep", _BEGIN_THERE)
     if transaction.id() != environment.info()["last_txnid"]:
         raise CannotTravel("it writes, or reads an older state of the database", _BEGIN_THERE)
     first_key = next(transaction.cursor().iternext(values=False), b"")
     return _begin, (environment, isinstance(first_key, memoryview))
+
+
+def _is_main(database: Any, environment: Any) -> bool:
+    """In its C struct, the database's number follows the pointer to its environment."""
+    words = _addresses_in(database)
+    return words[words.index(id(environment)) + 1] & 0xFFFFFFFF == _MAIN_DATABASE
 
 
 def _where_open(data: str) -> str:
@@ -70,7 +78,7 @@ def _object_at(address: int, kind: type) -> Any:
     try:
         with contextlib.suppress(OSError, ValueError):
             if address > 2**16 and os.write(writer, mappings.memory_at(address, 2 * _WORD)):
-                header = memoryview(os.read(reader, 2 * _WORD)).cast("N")
+                header = memoryview(os.read(reader, 2 * _WORD)).cast("P")
                 if header[1] == id(kind):
                     return ctypes.cast(address, ctypes.py_object).value
         return None

@@ -56,7 +56,7 @@ def _detects_types(connection: Any) -> int:
         patches.set_item(sqlite3.converters, "TEXT", lambda _: None)
         by_name = connection.execute('select 1 as "x [nbsafeloader]"').fetchone()[0] is None
         declared = connection.execute("select name from sqlite_master").fetchone() == (None,)
-    return by_name * sqlite3.PARSE_COLNAMES | declared * sqlite3.PARSE_DECLTYPES
+    return int(by_name * sqlite3.PARSE_COLNAMES | declared * sqlite3.PARSE_DECLTYPES)
 
 
 def _connect(

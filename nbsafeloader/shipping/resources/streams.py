@@ -1,15 +1,26 @@
-"""A kernel's streams, while something else is standing in for them as sys.stdout."""
+"""A kernel's streams, which become the child's own, and so lead back to the cell."""
 
 from __future__ import annotations
 
+import inspect
 import sys
+from types import FunctionType
 from typing import Any
 
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.steps import Reduced
+from nbsafeloader.shipping.steps import Reduced, last
 
 
 @reduces("ipykernel.iostream:OutStream", subclasses=True)
 def reduce_kernel_stream(stream: Any, _pickler: Pickler) -> Reduced:
     return getattr, (sys, stream.name)
+
+
+@reduces(FunctionType)
+def reduce_recording_write(function: FunctionType, _pickler: Pickler) -> Reduced:
+    """While a cell runs, IPython 9 wraps `sys.stdout.write` in a closure over the shell."""
+    if function.__qualname__ != "InteractiveShell._tee.<locals>.write":
+        return NotImplemented
+    original = inspect.getclosurevars(function).nonlocals.get("original_write")
+    return (last, (original,)) if original else NotImplemented

@@ -61,7 +61,7 @@ def reduce_storage(storage: Any, pickler: Pickler) -> Reduced:
         raise CannotTravel(f"it is on the device {storage.device}", "Keep a tensor instead.")
     if remapped := _mapped(storage, pickler):
         return _storage_of_map, (remapped, storage.nbytes())
-    if storage.is_shared() and storage.nbytes() and not pickler.options.remote:
+    if storage.is_shared() and storage.nbytes() and not pickler.options.copy_tensors:
         if pickler.handles is None:
             raise CannotTravel(
                 "it is in shared memory, which this process was started without",

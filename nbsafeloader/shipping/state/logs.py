@@ -21,7 +21,8 @@ def capture() -> tuple[Any, ...]:
     # By name, so that a filter for a library's warning does not import that library.
     filters = [
         (action, text, (kind.__module__, kind.__qualname__), module, line)
-        for action, text, kind, module, line in warnings.filters
+        for action, text, kinds, module, line in warnings.filters
+        for kind in (kinds if isinstance(kinds, tuple) else [kinds])
     ]
     used = {name: setup for name, setup in described.items() if setup}
     return used, logging.root.manager.disable, filters

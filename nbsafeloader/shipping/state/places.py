@@ -79,7 +79,8 @@ def _is_stored(owner: Any, name: str) -> bool:
     """As opposed to handled by a property or by __setattr__."""
     if isinstance(owner, type) or name in origins.namespace_of(owner):
         return True
-    plain = type(owner).__setattr__ in (object.__setattr__, type(sys).__setattr__)
+    setter: Any = type(owner).__setattr__
+    plain = setter in (object.__setattr__, type(sys).__setattr__)
     return plain and inspect.getattr_static(type(owner), name, None) is None
 
 

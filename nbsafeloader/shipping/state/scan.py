@@ -130,7 +130,7 @@ class _Scan:
             for index, element in enumerate(list(value) if len(value) < _LARGEST_REGISTRY else ()):
                 if self._user.in_(element):
                     self._add(steps, ELEMENT, index)
-        elif not issubclass(kind, types.ModuleType) and _holds_settings(kind):
+        elif not issubclass(kind, types.ModuleType) and _holds_settings(str(kind.__module__)):
             self.attributes(origins.namespace_of(value), steps, depth)
 
     def _entries(self, table: dict[Any, Any], steps: tuple[Step, ...], depth: int) -> None:
@@ -149,5 +149,5 @@ class _Scan:
 
 
 @functools.lru_cache(maxsize=4096)
-def _holds_settings(kind: type) -> bool:
-    return not origins.within(str(kind.__module__), NOT_INHERITED)
+def _holds_settings(module: str) -> bool:
+    return not origins.within(module, NOT_INHERITED)

@@ -1,0 +1,36 @@
+"""accelerate's notebook_launcher, which asks torch elastic for fork whatever the user has set."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import traceback
+from typing import Any
+
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.processes.queues import default_start_method
+
+
+def _patch(patches: Patches) -> None:
+    # Not notebook_launcher itself, which the user may have imported by name already.
+    patches.wrap("torch.distributed.launcher.api:launch_agent", _launch)
+
+
+PATCHES = {"torch.distributed.launcher.api": _patch}
+
+
+def _launch(original: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    if "accelerate.launchers" not in callers:
+        return original(config, *args, **kwargs)
+    if config.start_method == "fork":
+        config.start_method = default_start_method()
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    try:
+        return original(config, *args, **kwargs)
+    finally:
+        # Elastic leaves its own in place, and the stop button would never work again.
+        for number, handler in handlers.items():
+            changed = handler is not None and signal.getsignal(number) is not handler
+            if changed and threading.current_thread() is threading.main_thread():
+                signal.signal(number, handler)

@@ -1,0 +1,44 @@
+"""Lightning and Fabric, which refuse spawn in a notebook, and so choose fork."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from nbsafeloader.base.errors import NotShippableError, WorkerError, say
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.processes.queues import default_start_method
+
+_TRAINER_CONNECTOR = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
+_CONNECTORS = {
+    "lightning.pytorch": _TRAINER_CONNECTOR,
+    "pytorch_lightning": _TRAINER_CONNECTOR,
+    "lightning.fabric": "connector:_Connector",
+    "lightning_fabric": "connector:_Connector",
+}
+
+
+def _patch(package: str, patches: Patches) -> None:
+    launcher = f"{package}.strategies.launchers.multiprocessing:_MultiProcessingLauncher"
+    patches.wrap(f"{launcher}.is_interactive_compatible", lambda *_: True)
+    patches.wrap(f"{package}.{_CONNECTORS[package]}._choose_strategy", _follow_start_method)
+    if _CONNECTORS[package] == _TRAINER_CONNECTOR:
+        patches.wrap(f"{package}.utilities.combined_loader:CombinedLoader.__iter__", _show_errors)
+
+
+PATCHES = {package: functools.partial(_patch, package) for package in _CONNECTORS}
+
+
+def _follow_start_method(original: Any, connector: Any) -> Any:
+    """Only strategy="auto" comes here. An explicit ddp_notebook still forks."""
+    chosen = original(connector)
+    return "ddp_spawn" if chosen == "ddp_fork" and default_start_method() != "fork" else chosen
+
+
+def _show_errors(original: Any, loader: Any) -> Any:
+    """Lightning's clean-up may raise "Please call iter(combined_loader) first" over ours."""
+    try:
+        return original(loader)
+    except (NotShippableError, WorkerError) as error:
+        say(str(error))
+        raise

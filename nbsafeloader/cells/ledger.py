@@ -1,0 +1,205 @@
+"""Remembers which statement made each definition, and what its names meant at that moment."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import itertools
+import typing
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+from typing import Any
+
+from nbsafeloader.cells import statements
+from nbsafeloader.cells.statements import Cell, Statement
+from nbsafeloader.shipping import origins, paths
+
+UNKNOWN = object()
+_RUN_ON_DEFINITION = ("__init__", "__new__", "__call__", "__init_subclass__", "__set_name__")
+_MARKERS = (typing.TypeVar, typing.ParamSpec, typing.NewType)
+_order = itertools.count()
+
+
+@dataclass(eq=False)
+class Recipe:
+    statement: Statement
+    context: dict[str, Callable[[], Any]]  # what it read as it ran
+    cell_succeeded: bool
+    members: dict[str, int] = field(default_factory=dict)  # of a class: ids, as it was defined
+    followers: list[Recipe] = field(default_factory=list)  # such as @function.register
+    order: int = field(default_factory=lambda: next(_order))
+
+
+@dataclass
+class Before:
+    """The namespace as a cell began. It holds next to nothing, so that `del` still frees."""
+
+    ids: dict[str, int]
+    values: dict[str, Any]
+
+
+class Ledger:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        self.imports: dict[tuple[str, str, str], None] = {}  # module, name, bound as
+        self.dotted_imports: set[str] = set()
+        self._recipes: dict[int, tuple[Callable[[], Any], Recipe]] = {}
+
+    def recipe_of(self, value: Any) -> Recipe | None:
+        held, recipe = self._recipes.get(id(value), (None, None))
+        return recipe if held and held() is value else None
+
+    def before(self, source: str) -> Before:
+        defined = [each for each in statements.parse(source).statements if each.is_definition]
+        read = {name for each in defined for name in (each.name, *each.needs_now)}
+        present = read & self.namespace.keys()
+        ids = {name: id(value) for name, value in list(self.namespace.items())}
+        return Before(ids, {name: self.namespace[name] for name in present})
+
+    def record(self, source: str, before: Before | None, succeeded: bool) -> list[str]:
+        """Take in a cell that has run, and return the names that it defined.
+
+        Without `before`, it ran before we were loaded.
+        """
+        cell = statements.parse(source)
+        for node in cell.imports:
+            if node.module and not node.level:
+                found = ((node.module, each.name, each.asname or each.name) for each in node.names)
+                self.imports.update(dict.fromkeys(found))
+        self.dotted_imports.update(cell.dotted_imports)
+        defined = []
+        for statement in cell.statements:
+            value = self.namespace.get(statement.name, UNKNOWN)
+            is_new = not before or before.ids.get(statement.name) != id(value)
+            made_it = is_new and self._made(statement, value, cell)
+            root = self.recipe_of(self.namespace.get(_registers_with(statement) or ""))
+            if not made_it and not (root and succeeded):
+                continue
+            recipe = Recipe(statement, self._context(statement, cell, before), succeeded)
+            if root and all(statement.text != other.statement.text for other in root.followers):
+                root.followers.append(recipe)
+            if made_it:
+                self._keep(value, recipe, cell)
+                defined.append(statement.name)
+        return defined
+
+    def record_history(self, sources: list[str]) -> None:
+        """Cells from before we were loaded. The last statement that fits a value made it."""
+        for source in sources:
+            self.record(source, None, succeeded=True)
+
+    def _made(self, statement: Statement, value: Any, cell: Cell) -> bool:
+        if value is UNKNOWN or not _is_definition(statement, value):
+            return False
+        rivals = [other for other in cell.statements if other.name == statement.name]
+        return max(reversed(rivals), key=lambda rival: self._fit(rival, value)) is statement
+
+    def _fit(self, statement: Statement, value: Any) -> int:
+        """Evidence that this statement, and not its twin in an `else`, made the value."""
+        lines = sum(code.co_firstlineno in statement.span for code in _code_of(value))
+        bases = getattr(statement.node, "bases", ())
+        named = [self.namespace.get(getattr(base, "id", "")) for base in bases]
+        own = value.__bases__ if isinstance(value, type) else ()
+        return lines + sum(1 if base in own else -1 for base in named if isinstance(base, type))
+
+    def _keep(self, value: Any, recipe: Recipe, cell: Cell) -> None:
+        if isinstance(value, type):
+            assigned = {name for _, name in cell.stores}
+            recipe.members = {
+                member: id(content)
+                for member, content in vars(value).items()
+                if f"{recipe.statement.name}.{member}" not in assigned
+            }
+        self._recipes = {
+            key: kept for key, kept in self._recipes.items() if kept[0]() is not UNKNOWN
+        }
+        self._recipes[id(value)] = _weakly(value), recipe
+
+    def _context(
+        self, statement: Statement, cell: Cell, before: Before | None
+    ) -> dict[str, Callable[[], Any]]:
+        context: dict[str, Callable[[], Any]] = {}
+        wanted = list(statement.needs_now)
+        for name in wanted:
+            if name in context or name not in self.namespace:
+                continue
+            value = self._value_at(name, statement, cell, before)
+            if value is UNKNOWN and name not in statement.needs_now:
+                continue
+            context[name] = _weakly(value) if not paths.is_code(value) else _strongly(value)
+            if recipe := self.recipe_of(value):  # it may be called, as a decorator is
+                wanted += _may_call(recipe.statement)
+        return context
+
+    def _value_at(self, name: str, statement: Statement, cell: Cell, before: Before | None) -> Any:
+        """What `name` meant when the statement ran, if the cell went on to rebind it."""
+        lines = [line for line, stored in cell.stores if stored == name]
+        if all(line < statement.span[0] for line in lines):
+            return self.namespace[name]
+        earlier = [line for line in lines if line < statement.span[0]]
+        if not earlier:
+            return before.values.get(name, UNKNOWN) if before else UNKNOWN
+        for other in cell.statements:
+            if other.name == name and other.node.lineno == max(earlier):
+                with contextlib.suppress(ValueError, AttributeError):  # not a literal
+                    return ast.literal_eval(other.node.value)  # type: ignore[attr-defined]
+        return UNKNOWN
+
+
+def _is_definition(statement: Statement, value: Any) -> bool:
+    node = statement.node
+    if isinstance(node, ast.ClassDef):
+        return bool(node.decorator_list) or _is_own_class(value, statement.name)
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        plain = type(value) is FunctionType and value.__code__.co_name == statement.name
+        return bool(node.decorator_list) or plain
+    content = getattr(node, "value", None)
+    if isinstance(content, ast.Lambda):
+        return type(value) is FunctionType and value.__name__ == "<lambda>"
+    # Such as namedtuple("Pair", ...) and TypeVar("T"), which are told their own name.
+    first = next(iter(getattr(content, "args", ())), None)
+    is_type = isinstance(value, (type, *_MARKERS))
+    return is_type and getattr(first, "value", None) == statement.name
+
+
+def _is_own_class(value: Any, name: str) -> bool:
+    is_class = issubclass(type(value), type)
+    return is_class and value.__name__ == name and origins.is_user_module(value.__module__)
+
+
+def _code_of(value: Any) -> Iterator[CodeType]:
+    for member in vars(value).values() if isinstance(value, type) else [value]:
+        if callable(member) and type(inner := inspect.unwrap(member)) is FunctionType:
+            yield inner.__code__
+
+
+def _registers_with(statement: Statement) -> str | None:
+    for decorator in getattr(statement.node, "decorator_list", ()):
+        match getattr(decorator, "func", decorator):
+            case ast.Attribute(ast.Name(name), "register"):
+                return name
+    return None
+
+
+def _may_call(statement: Statement) -> tuple[str, ...]:
+    if not isinstance(statement.node, ast.ClassDef):
+        return statement.needs_later
+    hooks = (
+        part for part in statement.node.body if getattr(part, "name", "") in _RUN_ON_DEFINITION
+    )
+    return tuple(name for hook in hooks for name in Statement("", hook, ()).needs_later)
+
+
+def _strongly(value: Any) -> Callable[[], Any]:
+    return lambda: value
+
+
+def _weakly(value: Any) -> Callable[[], Any]:
+    try:
+        reference = weakref.ref(value)
+    except TypeError:
+        return _strongly(value)
+    return lambda: UNKNOWN if (alive := reference()) is None else alive

@@ -1,0 +1,153 @@
+"""Ranks as spawned processes on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from nbsafeloader.base import temp
+from nbsafeloader.distributed import rank as ranks
+from nbsafeloader.distributed.rank import Failure, Group
+from nbsafeloader.processes import child, runner, start
+from nbsafeloader.processes.channel import Channel, wait_for
+from nbsafeloader.processes.child import Child
+from nbsafeloader.processes.job import RANK
+from nbsafeloader.shipping.parcel import Parcel
+from nbsafeloader.shipping.pickler import Options
+
+_EXIT_SECONDS = 10
+
+
+class _RankProcess(multiprocessing.context.SpawnProcess):
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        return start.start(process, "multiprocessing", "spawn", vars(process).pop("plan"))
+
+
+def run(fn: Callable[..., Any], args: tuple[Any, ...], group: Group) -> list[Any]:
+    import torch
+
+    usable = torch.cuda.is_available() and torch.distributed.is_nccl_available()
+    group = group.given(torch.cuda.device_count() if usable else 0)
+    roots = {"fn": fn, "args": args}
+    parcel = Parcel(roots, roots, Options(copy_tensors=True))
+    # The ranks meet in a private file: torch's TCP store would listen on every interface.
+    meeting = temp.private_folder() / f"rendezvous-{uuid.uuid4().hex}"
+    variables = _torchrun_variables(group.size)
+    children: list[Child] = []
+    channels: list[Channel] = []
+    try:
+        for number in range(group.size):
+            ours, theirs = Channel.pair()
+            channels.append(ours)
+            details = number, group, variables, str(meeting), theirs
+            process: Any = _RankProcess(target=_serve, args=details)
+            process.plan = start.Plan(
+                f"Rank {number}",
+                RANK,
+                options=Options(with_state=False),
+                rank=number,
+                shared=parcel,
+                on_start=children.append,
+                close_after=theirs,
+            )
+            process.start()
+        results = _gather(children, channels)
+        for each in children:
+            each.await_end(_EXIT_SECONDS)
+        return [pickle.loads(result) for result in results]
+    finally:
+        child.stop([each for each in children if each.returncode is None], grace=1)
+        for channel in channels:
+            channel.close()
+        meeting.unlink(missing_ok=True)
+        multiprocessing.active_children()  # which forgets those that have ended
+
+
+def _gather(children: list[Child], channels: list[Channel]) -> list[bytes]:
+    outcomes = ranks.Outcomes(len(children))
+    while not outcomes.are_conclusive():
+        sources = {channels[number].pipe: number for number in outcomes.waiting}
+        sources |= {children[number].sentinel: number for number in outcomes.waiting}
+        for number in {sources[ready] for ready in wait_for(list(sources), 0.2)}:
+            outcomes.add(number, _receive(number, children[number], channels[number]))
+    for failure in outcomes.failures:
+        children[failure.rank].entry.error = failure.trace or failure.summary
+    return outcomes.results()
+
+
+def _receive(number: int, rank: Child, channel: Channel) -> bytes | Failure:
+    with contextlib.suppress(EOFError, OSError):
+        if channel.pipe.poll():
+            return channel.receive()[0]  # type: ignore[no-any-return]
+    rank.await_end(_EXIT_SECONDS)
+    reason = rank.error or f"{rank} ended, with exit code {rank.returncode}, before it returned."
+    return Failure(number, f"no result: {reason}", when=0)
+
+
+def _serve(
+    number: int, group: Group, variables: dict[str, str], meeting: str, channel: Channel
+) -> None:
+    import torch
+    import torch.distributed as dist
+
+    def work() -> Any:
+        os.environ.update(
+            variables, RANK=str(number), LOCAL_RANK=str(number), ROLE_RANK=str(number)
+        )
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
+        if "nccl" in str(group.backend).lower():
+            torch.cuda.set_device(number)
+        store = dist.FileStore(meeting, group.size)
+        store.set_timeout(group.timeout)
+        dist.init_process_group(
+            group.backend, store=store, rank=number, world_size=group.size, timeout=group.timeout
+        )
+        shared = runner.shared_value()
+        return shared["fn"](*shared["args"])
+
+    outcome = ranks.outcome_of(number, work)
+    channel.kept_from_forks().send(outcome)
+    if dist.is_initialized() and not isinstance(outcome, Failure):
+        dist.destroy_process_group()
+
+
+def _torchrun_variables(size: int) -> dict[str, str]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    threads = os.environ.get("OMP_NUM_THREADS") or max(cores // size, 1)
+    variables: dict[str, object] = {"OMP_NUM_THREADS": threads}
+    if loopback := _loopback_interface():
+        variables.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    variables.update(
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=port,
+        WORLD_SIZE=size,
+        LOCAL_WORLD_SIZE=size,
+        ROLE_WORLD_SIZE=size,
+        ROLE_NAME="default",
+        GROUP_RANK=0,
+        GROUP_WORLD_SIZE=1,
+        TORCHELASTIC_RESTART_COUNT=0,
+        TORCHELASTIC_MAX_RESTARTS=0,
+        TORCHELASTIC_RUN_ID=uuid.uuid4().hex,
+    )
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _loopback_interface() -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next(
+        (name for name, found in interfaces if any(a.address == "127.0.0.1" for a in found)), None
+    )

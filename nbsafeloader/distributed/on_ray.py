@@ -1,0 +1,189 @@
+"""Ranks as Ray Train workers, on any machine of a cluster.
+
+Ray Train places the ranks and sets up their group. Their output and outcomes come home through
+one small actor, so that they read as they do for local ranks.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import importlib
+import logging
+import multiprocessing
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+import types
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nbsafeloader.base import settings, temp
+from nbsafeloader.base.errors import WorkerError
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.system import session
+from nbsafeloader.distributed import rank as ranks
+from nbsafeloader.distributed.rank import Failure, Group
+from nbsafeloader.processes import output, queues, streams
+from nbsafeloader.shipping import origins, parcel
+from nbsafeloader.shipping.code import identity
+from nbsafeloader.shipping.pickler import Options
+from nbsafeloader.shipping.standins import tripwires
+
+_POLL_SECONDS = 0.1
+_WIND_DOWN_SECONDS = 60
+
+
+@dataclass
+class _Order:
+    manifest: parcel.Manifest
+    graph: bytes
+    buffers: list[bytearray]
+    start_method: str
+    settings: dict[str, Any]
+
+
+class _Mailbox:
+    def __init__(self) -> None:
+        self._letters: list[tuple[Any, ...]] = []
+        self._stopped = False
+
+    def post(self, *letter: Any) -> None:
+        self._letters.append(letter)
+
+    def collect(self) -> list[tuple[Any, ...]]:
+        letters, self._letters = self._letters, []
+        return letters
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def is_stopped(self) -> bool:
+        return self._stopped
+
+
+def run(fn: Callable[..., Any], args: tuple[Any, ...], group: Group) -> list[Any]:
+    try:
+        import ray
+        import ray.train.torch
+    except ImportError as error:
+        raise ImportError('backend="ray" needs Ray Train: pip install "ray[train]"') from error
+
+    roots = {"fn": fn, "args": args}
+    packed = parcel.pack(roots, roots, Options(remote=True, copy_tensors=True))
+    parcel.refuse_if_strict(roots, packed)
+    buffers = [bytearray(buffer.raw()) for buffer in packed.buffers]
+    shared = queues.default_start_method(), settings.overrides()
+    order = _Order(packed.manifest, bytes(packed.graph), buffers, *shared)
+    with _connected(ray), Patches() as patches:
+        resources = ray.cluster_resources()
+        group = group.given(int(resources.get("GPU", 0)))
+        use_gpu = "nccl" in str(group.backend)
+        if not use_gpu and group.size > (cpus := resources.get("CPU", 0)):
+            raise ValueError(f"nprocs is {group.size}, but the cluster has only {cpus:.0f} CPUs.")
+        mailbox = ray.remote(num_cpus=0)(_Mailbox).remote()
+        patches.on_undo(lambda: ray.kill(mailbox))
+        folder = temp.private_folder() / f"ray-{uuid.uuid4().hex}"
+        patches.on_undo(lambda: shutil.rmtree(folder, ignore_errors=True))
+        trainer = ray.train.torch.TorchTrainer(
+            _serve,
+            train_loop_config={"order": [ray.put(order)], "mailbox": mailbox},
+            scaling_config=ray.train.ScalingConfig(num_workers=group.size, use_gpu=use_gpu),
+            torch_config=ray.train.torch.TorchConfig(
+                backend=group.backend, timeout_s=int(max(group.timeout.total_seconds(), 1))
+            ),
+            run_config=ray.train.RunConfig(name="launch", storage_path=str(folder)),
+        )
+        # On the main thread, fit() would take over the kernel's interrupt for good.
+        executor = concurrent.futures.ThreadPoolExecutor(1)
+        fitting = executor.submit(trainer.fit)
+        executor.shutdown(wait=False)
+        try:
+            return [pickle.loads(result) for result in _gather(ray, mailbox, fitting, group.size)]
+        except BaseException:
+            mailbox.stop.remote()
+            raise
+        finally:
+            concurrent.futures.wait([fitting], _WIND_DOWN_SECONDS)
+
+
+@contextlib.contextmanager
+def _connected(ray: Any) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+        return
+    with Patches() as patches:
+        if "RAY_USAGE_STATS_ENABLED" not in os.environ:
+            patches.set_item(os.environ, "RAY_USAGE_STATS_ENABLED", "0")
+        patches.on_undo(ray.shutdown)
+        # It joins a running cluster if there is one, and otherwise starts its own.
+        ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+        yield
+
+
+def _gather(ray: Any, mailbox: Any, fitting: Any, size: int) -> list[bytes]:
+    outcomes = ranks.Outcomes(size)
+    while not outcomes.are_conclusive():
+        finished = fitting.done()
+        for number, kind, *details in ray.get(mailbox.collect.remote()):
+            if kind == "output":
+                output.show(-1 - number, *details)
+            else:
+                outcomes.add(number, details[0])
+        if finished and not outcomes.are_conclusive() and not outcomes.failures:
+            error = fitting.exception()
+            raise WorkerError(
+                f"Ray ended the ranks before they had all returned: {error}"
+            ) from error
+        time.sleep(_POLL_SECONDS)
+    return outcomes.results()
+
+
+def _serve(config: dict[str, Any]) -> None:
+    import ray
+
+    mailbox, number = config["mailbox"], ray.train.get_context().get_world_rank()
+
+    def post(*letter: Any) -> Any:
+        return mailbox.post.remote(number, *letter)
+
+    def watch() -> None:
+        with contextlib.suppress(ray.exceptions.RayError):  # the notebook has gone
+            while not ray.get(mailbox.is_stopped.remote()):
+                streams.release_unfinished_lines(all_of_them=False)
+                time.sleep(3 * _POLL_SECONDS)
+        os._exit(1)
+
+    def work() -> Any:
+        roots = _unpack(ray.get(config["order"][0]))
+        tripwires.report = lambda text: post("output", "stderr", f"nbsafeloader: {text}\n")
+        return roots["fn"](*roots["args"])
+
+    threading.Thread(target=watch, daemon=True).start()
+    streams.redirect(post)
+    outcome = ranks.outcome_of(number, work)
+    if isinstance(outcome, Failure):
+        outcome.node = ray.util.get_node_ip_address()
+    streams.release_unfinished_lines(all_of_them=True)
+    ray.get(post("outcome", outcome))
+
+
+def _unpack(order: _Order) -> Any:
+    """A Ray Train worker serves one run, so nothing here is undone."""
+    session.notebook_above, session.parent_pid = True, os.getppid()
+    sys.modules.update(dict.fromkeys(origins.MAIN_NAMES, types.ModuleType("__main__")))
+    multiprocessing.set_start_method(order.start_method, force=True)
+    for name, value in order.settings.items():
+        setattr(settings.configured, name, value)
+    importlib.import_module("nbsafeloader").install()
+    buffers = [memoryview(buffer) for buffer in order.buffers]
+    roots = parcel.unpack(order.manifest, order.graph, buffers, Patches())
+    identity.mark_all_inherited()
+    tripwires.roots = lambda: {**roots, **origins.main_globals()}
+    parcel.raise_load_failures(roots)
+    return roots

@@ -1,0 +1,75 @@
+"""%nbsafeloader and its commands."""
+
+from __future__ import annotations
+
+import inspect
+import shlex
+from pathlib import Path
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
+from IPython.core.magic_arguments import MagicArgumentParser
+
+from nbsafeloader.cells.spawnable import Refusal
+from nbsafeloader.jupyter.spawnable_magics import spawnables_of
+from nbsafeloader.shipping.report import check_named
+
+
+@magics_class
+class Commands(Magics):
+    @no_var_expand
+    @line_magic
+    def nbsafeloader(self, line: str) -> Any:
+        """Look at workers and at what they are sent.
+
+        %nbsafeloader status
+            Show a live panel of loaders, workers and ranks.
+        %nbsafeloader check EXPR
+            List what in EXPR cannot be sent to a worker, and its largest parts.
+        %nbsafeloader export FILE [--force] [--name MODULE]
+            Write the %%spawnable definitions, with all that they need, as a Python file.
+        """
+        command, *rest = line.split(maxsplit=1) or ["help"]
+        commands = {"status": _status, "check": _check, "export": _export}
+        if command in ("help", "-h", "--help"):
+            return print(inspect.getdoc(self.nbsafeloader))
+        if command not in commands:
+            raise UsageError(f"Unknown command {command!r}. Choose from: {', '.join(commands)}.")
+        return commands[command](self.shell, "".join(rest).strip())
+
+
+def _status(_shell: Any, rest: str) -> None:
+    from IPython.display import display
+
+    from nbsafeloader.jupyter.panel import dashboard  # ipywidgets is slow to import
+
+    if rest and not rest.startswith("#"):
+        raise UsageError("%nbsafeloader status takes no arguments.")
+    display(dashboard())
+
+
+def _check(shell: Any, expression: str) -> Any:
+    if not expression:
+        raise UsageError("Say what to check, as in %nbsafeloader check dataset.")
+    try:
+        value = shell.ev(expression)
+    except (NameError, SyntaxError) as error:
+        raise UsageError(f"Cannot evaluate {expression}: {error}") from None
+    return check_named(value, expression)
+
+
+def _export(shell: Any, rest: str) -> None:
+    parser = MagicArgumentParser(prog="%nbsafeloader export")
+    parser.add_argument("file")
+    parser.add_argument("--force", action="store_true")
+    parser.add_argument("--name")
+    words = shlex.shlex(shell.var_expand(rest), posix=True)
+    words.whitespace_split, words.escape = True, ""  # a backslash belongs to a Windows path
+    try:
+        arguments = parser.parse_args(list(words))
+        path = Path(arguments.file).expanduser()
+        written = spawnables_of(shell).export(path, arguments.name, arguments.force)
+    except (Refusal, OSError, ValueError) as error:
+        raise UsageError(str(error)) from None
+    print("Wrote", ", ".join(map(str, written)))
