@@ -138,7 +138,7 @@ def _gather(ray: Any, mailbox: Any, fitting: Any, size: int) -> list[bytes]:
         if finished and not outcomes.are_conclusive() and not outcomes.failures:
             error = fitting.exception()
             raise WorkerError(
-                f"Ray ended the ranks before they had all returned: {error}"
+                f"Ray ended the ranks early: {error}"
             ) from error
         time.sleep(_POLL_SECONDS)
     return outcomes.results()

@@ -1,0 +1,70 @@
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+sys.path.insert(0, str(Path(__file__).parent / "support"))
+from kernel import Kernel
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+PRELUDE = """
+import os, pathlib, sys, time
+import multiprocessing as mp
+import numpy as np, torch
+from torch.utils.data import DataLoader
+import nbsafeloader
+from casekit import *
+"""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--method", default="spawn", help="the start method of the tests' kernels")
+    parser.addoption("--warm", help="NBSAFELOADER_WARM for the tests' kernels")
+    parser.addoption("--ecosystem", action="store_true", help="run only the library tests")
+
+
+def pytest_configure(config):
+    if warm := config.getoption("--warm"):
+        os.environ["NBSAFELOADER_WARM"] = warm
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.getoption("--ecosystem")
+    items[:] = [item for item in items if ("ecosystem" in item.nodeid) == wanted]
+
+
+@pytest.fixture
+def new_kernel(tmp_path, pytestconfig):
+    """Starts kernels for this test alone, and checks that none leaves a process behind."""
+    with contextlib.ExitStack() as stack:
+
+        def start(prelude=True, **options):
+            options.setdefault("method", pytestconfig.getoption("--method"))
+            kernel = stack.enter_context(contextlib.closing(Kernel(tmp_path, **options)))
+            kernel.run(PRELUDE if prelude else "")
+            return kernel
+
+        yield start
+
+
+@pytest.fixture(scope="module")
+def module_kernel(tmp_path_factory, pytestconfig):
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"), pytestconfig.getoption("--method"))
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def notebook(module_kernel, tmp_path):
+    """The file's kernel, with an empty namespace and folder. Starting one takes seconds."""
+    module_kernel.folder = tmp_path
+    module_kernel.run(f"%reset -f\n__import__('os').chdir({str(tmp_path)!r})")
+    module_kernel.run(PRELUDE)
+    return module_kernel

@@ -1,0 +1,87 @@
+"""Helpers for the code that tests type into a kernel."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+
+def batches(dataset: Any, workers: int = 2, **options: Any) -> list[Any]:
+    options.setdefault("batch_size", 2)
+    return list(DataLoader(dataset, num_workers=workers, **options))
+
+
+def values(dataset: Any, workers: int = 2, **options: Any) -> list[Any]:
+    """The dataset's items as they arrive, with no collation."""
+    return batches(dataset, workers, batch_size=None, collate_fn=unchanged, **options)
+
+
+def unchanged(item: Any) -> Any:
+    return item
+
+
+def assert_same_as_inline(dataset: Any, **options: Any) -> None:
+    """Two workers must yield exactly what num_workers=0 yields."""
+    from_workers = batches(dataset, 2, **options)
+    assert from_workers, "the workers yielded nothing"
+    torch.testing.assert_close(from_workers, batches(dataset, 0, **options), rtol=0, atol=0)
+
+
+def use_free_port() -> None:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
+
+
+def private_megabytes() -> float:
+    """Memory that this process shares with no other."""
+    return psutil.Process().memory_full_info().uss / 2**20
+
+
+def eventually(condition: Callable[[], Any], seconds: float = 15) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
+def join_group(rank: int, size: int) -> None:
+    """As init_process_group("gloo") does, but its store would listen on every interface."""
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    listening = socket.create_server(address).detach() if rank == 0 else None
+    store = dist.TCPStore(*address, size, rank == 0, master_listen_fd=listening, use_libuv=False)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+
+
+class Calls(torch.utils.data.Dataset):
+    """Item `index` is `function(index)`."""
+
+    def __init__(self, function: Callable[[int], Any], length: int = 2) -> None:
+        self.function, self.length = function, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Any:
+        return self.function(index)
+
+
+def in_worker(function: Callable[[], Any]) -> Any:
+    return values(Calls(lambda _: function(), 1), 1)[0]
+
+
+def same_in_worker(function: Callable[[], Any]) -> Any:
+    """The worker goes first, so `function` may change what it reads."""
+    there, here = in_worker(function), function()
+    assert there == here, (there, here)
+    return there

@@ -1,0 +1,134 @@
+"""A real Jupyter kernel for a test to type into."""
+
+import contextlib
+import os
+import queue
+import re
+import sys
+import textwrap
+import time
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager
+
+OWNER = "NBSAFELOADER_TEST_OWNER"
+COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+SECONDS_PER_CELL = 240
+UNDER_WINE = "WINEPREFIX" in os.environ
+
+
+@dataclass
+class Outcome:
+    printed: str = ""
+    error: str = ""
+    traceback: str = ""
+    displays: list = field(default_factory=list)
+
+
+class Kernel:
+    def __init__(self, folder, method="spawn", extension=True, **variables):
+        self.folder, self.owner = Path(folder), uuid.uuid4().hex
+        search_path = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+        environment = {**os.environ, OWNER: self.owner, "PYTHONPATH": os.pathsep.join(search_path)}
+        environment.update(IPYTHONDIR=str(self.folder / ".ipython"), **variables)
+        if sys.platform == "linux":
+            environment["GLOO_SOCKET_IFNAME"] = "lo"
+        specs = KernelSpecManager(kernel_dirs=[])
+        self.manager = KernelManager(ip="127.0.0.1", kernel_spec_manager=specs)
+        with open(self.folder / "kernel.log", "wb") as log:
+            self.manager.start_kernel(cwd=str(folder), env=environment, stdout=log, stderr=log)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(timeout=SECONDS_PER_CELL)
+        self.run(f"__import__('multiprocessing').set_start_method({method!r})")
+        if extension:
+            self.run("%load_ext nbsafeloader")
+
+    def run(self, source):
+        """Run a cell that must succeed, and return what it showed."""
+        outcome = self.execute(textwrap.dedent(source).strip("\n"))
+        assert not outcome.error, f"{outcome.printed}\n{outcome.traceback}\n{outcome.error}"
+        return outcome.printed
+
+    def fail(self, source):
+        """Run a cell that must fail, and return the error's name and message."""
+        outcome = self.execute(textwrap.dedent(source).strip("\n"))
+        assert outcome.error, f"no error, and it printed {outcome.printed!r}"
+        return outcome.error
+
+    def write(self, name, source):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(textwrap.dedent(source), encoding="utf-8")
+        self.run("__import__('importlib').invalidate_caches()")
+
+    def execute(self, source, when_ready=None):
+        """`when_ready` is called once the cell has created a file named ready."""
+        request = self.client.execute(source, allow_stdin=False, stop_on_error=False)
+        outcome, deadline = Outcome(), time.monotonic() + SECONDS_PER_CELL
+        while time.monotonic() < deadline:
+            if when_ready and (self.folder / "ready").exists():
+                when_ready()
+                when_ready = None
+                with contextlib.suppress(PermissionError):  # Windows, if it is still open
+                    (self.folder / "ready").unlink()
+            try:
+                message = self.client.get_iopub_msg(timeout=0.1)
+            except queue.Empty:
+                if self.manager.is_alive():
+                    continue
+                return Outcome(outcome.printed, error="the kernel died")
+            kind, content = message["msg_type"], message["content"]
+            if message["parent_header"].get("msg_id") != request:
+                continue
+            if kind == "stream":
+                outcome.printed += content["text"]
+            elif kind in ("display_data", "update_display_data", "execute_result"):
+                outcome.printed += content["data"].get("text/plain", "")
+                outcome.displays.append(content["data"])
+            elif kind == "status" and content["execution_state"] == "idle":
+                return self._with_reply(request, outcome)
+        raise TimeoutError(f"the cell did not end: {source}\n{outcome.printed}")
+
+    def interrupt(self):
+        self.manager.interrupt_kernel()
+
+    def kill(self):
+        psutil.Process(self.manager.provisioner.pid).kill()
+
+    def survivors(self, patience=15):
+        """The kernel's processes, at any depth, that are still there after a while."""
+        deadline = time.monotonic() + patience
+        while (found := self._processes()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return found
+
+    def close(self):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=not self.manager.is_alive())
+        left = self.survivors()
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        assert not left, f"these outlived the kernel: {left}"
+
+    def _with_reply(self, request, outcome):
+        reply = self.client.get_shell_msg(timeout=30)
+        while reply["parent_header"].get("msg_id") != request:
+            reply = self.client.get_shell_msg(timeout=30)
+        content = reply["content"]
+        if content["status"] == "error":
+            outcome.error = f"{content['ename']}: {content['evalue']}"
+            outcome.traceback = COLOURS.sub("", "\n".join(content.get("traceback", ())))
+        return outcome
+
+    def _processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.environ().get(OWNER) == self.owner:
+                    found.append(process)
+        return found

@@ -1,0 +1,58 @@
+"""Run each small notebook in cases/ in a kernel of its own. docs/contributing.md has the format."""
+
+import importlib.util
+import multiprocessing
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from kernel import UNDER_WINE
+
+CASES = Path(__file__).parent / "cases"
+ALL = sorted(path.relative_to(CASES).with_suffix("").as_posix() for path in CASES.glob("*/*.ipy"))
+# The README's command crosses the other modes with these. `nox -s modes` crosses them with all.
+SAMPLE = [
+    "core/local_class_inside_rank",
+    "code/pool_and_executor",
+    "code/shared_counter",
+    "faults/kernel_killed",
+    "state/environment_and_folder",
+]
+
+
+def play(name, start_kernel, **options):
+    text = (CASES / f"{name}.ipy").read_text(encoding="utf-8")
+    header, *parts = re.split(r"^# %% ?(.*)\n", text, flags=re.MULTILINE)
+    for module in " ".join(re.findall(r"^# needs: (.*)", header, re.MULTILINE)).split():
+        if module == "resource" and sys.platform == "win32":
+            pytest.skip("about POSIX only")
+        assert importlib.util.find_spec(module), f"install {module}"
+    if UNDER_WINE and re.search(r"join_group|\.launch\(|private_megabytes", text):
+        pytest.skip("Wine has neither gloo nor memory_full_info")
+    kernel = start_kernel(prelude=False, **options)
+    for marker, source in zip(parts[::2], parts[1::2], strict=True):
+        directive, _, expected = marker.partition(":")
+        action = {"interrupt": kernel.interrupt, "kill": kernel.kill}.get(directive)
+        outcome = kernel.execute(source.strip("\n"), when_ready=action)
+        if directive == "kill":
+            assert not kernel.survivors()
+        elif directive == "interrupt":
+            assert outcome.error.startswith("KeyboardInterrupt"), outcome
+        else:
+            assert bool(outcome.error) == (directive == "raises"), outcome.traceback or outcome
+            assert directive != "quiet" or not outcome.printed.strip()
+        for words in filter(None, map(str.strip, expected.split("|"))):
+            assert words in (outcome.error if directive == "raises" else outcome.printed)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_case(name, new_kernel):
+    play(name, new_kernel)
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_forkserver_with_cold_workers(name, new_kernel):
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        pytest.skip("this system has no forkserver")
+    play(name, new_kernel, method="forkserver", NBSAFELOADER_WARM="off")

@@ -1,0 +1,123 @@
+"""launch() on this machine."""
+
+import sys
+
+import pytest
+import torch
+from kernel import UNDER_WINE
+
+import nbsafeloader
+
+gloo = pytest.mark.skipif(UNDER_WINE, reason="Wine has no gloo")
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@gloo
+def test_variables_copies_output_and_loopback(notebook):
+    printed = notebook.run("""
+        import psutil
+        shared = torch.zeros(1).share_memory_()
+        def probe(tensor):
+            tensor += 1
+            print("hello from", os.environ["RANK"])
+            listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+            names = "RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR".split()
+            return [os.environ[name] for name in names], torch.get_num_threads(), listening, tensor
+        results = nbsafeloader.launch(probe, shared, nprocs=2, group_backend="gloo")
+        for rank, (variables, threads, listening, tensor) in enumerate(results):
+            assert variables == [str(rank), str(rank), "2", "127.0.0.1"] and tensor.item() == 1
+            assert threads <= max(os.cpu_count() // 2, 1) and listening <= {"127.0.0.1"}
+        assert shared.item() == 0
+    """)
+    assert sorted(printed.splitlines()) == ["hello from 0", "hello from 1"]
+
+
+@gloo
+@pytest.mark.parametrize(
+    "fault, named",
+    [
+        ("raise Diverged('nan')  # the line", ["rank 1", "Diverged: nan", "# the line"]),
+        ("os._exit(4)", ["rank 1", "exit code 4"]),
+        ("time.sleep(600)", ["rank 0", "Timed out"]),
+    ],
+)
+def test_the_first_cause_is_shown(notebook, fault, named):
+    notebook.run(f"""
+        import torch.distributed as dist
+        class Diverged(Exception): pass
+        def train():
+            if dist.get_rank() == 1:
+                {fault}
+            dist.barrier()
+    """)
+    outcome = notebook.execute("nbsafeloader.launch(train, nprocs=2, group_backend='gloo', timeout=8)")
+    assert all(words in outcome.traceback for words in named), outcome.traceback
+    notebook.run("assert not mp.active_children()")
+
+
+@gloo
+def test_an_interrupt_stops_deaf_ranks(notebook):
+    notebook.run("""
+        import signal
+        def deaf():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+            pathlib.Path("ready").touch()
+            time.sleep(600)
+    """)
+    outcome = notebook.execute("nbsafeloader.launch(deaf, nprocs=1)", notebook.interrupt)
+    assert outcome.error.startswith("KeyboardInterrupt")
+    notebook.run("assert not mp.active_children()")
+
+
+@pytest.mark.parametrize(
+    "options, named",
+    [
+        ({"nprocs": 0}, "at least 1"),
+        ({"nprocs": 1.5}, "whole number"),
+        ({"nprocs": 1, "backend": "gloo"}, "group_backend"),
+        ({"nprocs": 1, "group_backend": "smoke"}, "does not have"),
+        ({"nprocs": 1, "timeout": 0}, "more than 0"),
+    ],
+)
+def test_bad_arguments(options, named):
+    with pytest.raises((TypeError, ValueError), match=named):
+        nbsafeloader.launch(print, **options)
+
+
+def test_more_ranks_than_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    with pytest.raises(ValueError, match="nprocs is 3, but there are 2 GPUs"):
+        nbsafeloader.launch(print, nprocs=3)
+
+
+def test_missing_ray_gives_the_pip_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ImportError, match="pip install"):
+        nbsafeloader.launch(print, nprocs=1, backend="ray")
+
+
+@cuda
+def test_launch_after_the_notebook_has_used_the_gpu(notebook):
+    notebook.run("""
+        weights = torch.ones(3, device="cuda")
+        def train(x):
+            x += 1
+            torch.distributed.all_reduce(x)
+            return x
+        (result,) = nbsafeloader.launch(train, weights, nprocs=1)
+        assert result.is_cuda and result.tolist() == [2] * 3 and weights.tolist() == [1] * 3
+    """)
+
+
+@cuda
+def test_a_gpu_tensor_in_a_dataset(notebook):
+    notebook.run("table = torch.arange(4.0, device='cuda')")
+    cell = "assert values(Calls(lambda index: table[index].item(), 4)) == [0, 1, 2, 3]"
+    if sys.platform == "win32":
+        assert "on the CPU" in notebook.fail(cell)
+    else:
+        notebook.run(cell)
+    notebook.run("assert table.tolist() == [0, 1, 2, 3]")

@@ -1,0 +1,44 @@
+"""The demo and the notebooks run."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from kernel import UNDER_WINE
+
+from nbsafeloader.jupyter import demo
+
+NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
+SHOWS = {
+    "awkward-datasets": ["dataset.gains (generator)", "As expected: NotShippableError"],
+    "ddp": ["rank 1: loss", "rank 1 failed with ValueError: loss is nan"],
+    "slow-loader": ["three_workers (RemoteImages)"],
+    "spawnable-to-file": ["TURNS = 7", "class Spiral:"],
+}
+
+
+@pytest.mark.skipif(UNDER_WINE, reason="Wine has no gloo")
+def test_the_demo_from_any_folder(tmp_path):
+    command = [sys.executable, "-m", "nbsafeloader", "demo"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=400)
+    accuracies = [float(found) for found in re.findall(r"Test accuracy .*: (.*)%", printed)]
+    assert "As expected: RuntimeError" in printed and len(accuracies) == 2 and min(accuracies) > 90
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in NOTEBOOKS.glob("*.ipynb")} - {"quickstart"}))
+def test_notebook(name, capsys):
+    if UNDER_WINE and name == "ddp":
+        pytest.skip("Wine has no gloo")
+    assert demo.run(NOTEBOOKS / f"{name}.ipynb")
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in SHOWS[name]), printed
+
+
+def test_an_unexpected_failure_fails_the_demo(tmp_path, capsys):
+    cells = [{"cell_type": "code", "source": ["1 / 0"], "metadata": {}}]
+    (tmp_path / "broken.ipynb").write_text(json.dumps({"cells": cells}))
+    assert not demo.run(tmp_path / "broken.ipynb")
+    assert "ZeroDivisionError" in capsys.readouterr().err

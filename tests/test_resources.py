@@ -1,0 +1,211 @@
+"""Handles arrive open, and no file comes to harm."""
+
+import sys
+
+import pytest
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
+
+@pytest.mark.parametrize("newline", [None, "", "\n", "\r\n"])
+def test_text_reader_keeps_its_place_and_its_newlines(notebook, newline):
+    notebook.run(f"""
+        pathlib.Path("rows").write_bytes("héad\\r\\nr1\\rr2\\r\\n".encode() * 3000)
+        file = open("rows", encoding="utf-8", newline={newline!r})
+        next(file)
+        assert len(same_in_worker(lambda: file.readlines())) > 1000
+    """)
+
+
+@pytest.mark.parametrize("mode", ["w", "a", "w+", "a+", "wb", "w+b"])
+def test_writers_add_each_line_once(notebook, mode):
+    notebook.run(f"""
+        log = open("log", {mode!r})
+        line = lambda text: f"{{text}}\\n".encode() if "b" in {mode!r} else f"{{text}}\\n"
+        log.write(line("before"))
+        values(Calls(lambda index: log.write(line(index)), 6))
+        log.write(line("after"))
+        log.close()
+        first, *middle, last = pathlib.Path("log").read_text().split()
+        assert (first, sorted(middle), last) == ("before", list("012345"), "after")
+    """)
+
+
+@pytest.mark.parametrize("library", ["gzip", "bz2", "lzma"])
+def test_compressed_readers_travel_and_writers_are_refused(notebook, library):
+    notebook.run(f"""
+        import {library} as library
+        with library.open("packed", "wt") as file:
+            file.writelines(f"{{n}}\\n" for n in range(5000))
+        file = library.open("packed", "rt")
+        file.readline()
+        assert same_in_worker(lambda: file.read()).startswith("1\\n2\\n")
+        writer = library.open("out", "wb")
+        writer.write(b"only this")
+    """)
+    assert "open for writing" in notebook.fail("in_worker(lambda: writer.write(b'more'))")
+    notebook.run("writer.close(); assert library.open('out').read() == b'only this'")
+
+
+def test_a_relative_path_after_a_change_of_folder(notebook):
+    notebook.run("""
+        pathlib.Path("data").write_bytes(b"right")
+        file, mapped = open("data", "rb"), np.memmap("data", mode="r")
+        os.mkdir("inner"); os.chdir("inner")
+        pathlib.Path("data").write_bytes(b"wrong")
+        assert in_worker(lambda: (file.read(), bytes(mapped))) == (b"right", b"right")
+    """)
+
+
+@linux
+def test_a_replaced_file_is_not_swapped_in(notebook):
+    notebook.run("""
+        import mmap
+        pathlib.Path("data").write_bytes(b"right")
+        file, array = open("data", "rb"), np.memmap("data", mode="r")
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        pathlib.Path("new").write_bytes(b"wrong")
+        os.replace("new", "data")
+        assert in_worker(lambda: {file.read(), bytes(array), mapped[:]}) == {b"right"}
+    """)
+
+
+@linux
+@pytest.mark.parametrize(
+    "opening, use",
+    [
+        ("h5py.File('data', 'w')", "list(handle)"),
+        ("sqlite3.connect('data'); handle.execute('create table t (x)')", "handle.cursor()"),
+        ("lmdb.open('data', subdir=False)", "handle.stat()"),
+    ],
+)
+def test_a_replaced_database_is_refused(notebook, opening, use):
+    notebook.run(f"""
+        import h5py, lmdb, shutil, sqlite3
+        handle = {opening}
+        shutil.copy("data", "new")
+        os.replace("new", "data")
+    """)
+    assert "handle is of type" in (error := notebook.fail(f"in_worker(lambda: {use})"))
+    assert "deleted or replaced" in error
+
+
+def test_temporary_files_and_finalizers_are_left_to_the_notebook(notebook):
+    notebook.run("""
+        import tempfile
+        class Cache:
+            def __init__(self): self.folder = tempfile.mkdtemp(dir=".")
+            def __del__(self): os.rmdir(self.folder)
+        cache, named = Cache(), tempfile.NamedTemporaryFile(dir=".")
+        named.write(b"kept")
+        def read():
+            named.seek(0)
+            return named.read(), os.path.isdir(cache.folder)
+        assert in_worker(read) == in_worker(read) == (b"kept", True)
+        process = mp.Process(target=read); process.start(); process.join()
+        assert process.exitcode == 0 and os.path.exists(named.name) and os.path.isdir(cache.folder)
+        del cache
+    """)
+
+
+def test_writes_to_a_shared_map_come_home(notebook):
+    notebook.run("""
+        counts = np.memmap("counts", "int64", "w+", shape=4)
+        values(Calls(lambda index: counts.__setitem__(index, index + 1), 4))
+        assert counts.tolist() == [1, 2, 3, 4]
+    """)
+
+
+@linux
+def test_a_tensor_over_a_map_is_not_copied(notebook):
+    notebook.run("""
+        tensor = torch.from_numpy(np.memmap("big", "float32", "w+", shape=2**26))
+        tensor[-1] = 5
+        assert nbsafeloader.check(tensor).size < 10_000
+        assert in_worker(lambda: tensor[-1].item()) == 5
+    """)
+
+
+def test_views_still_share_memory_and_windows_are_not_unrolled(notebook):
+    notebook.run("""
+        array, tensor = np.zeros(10**5), torch.zeros(8)
+        tail, half = array[1:], tensor[4:]
+        windows = np.lib.stride_tricks.sliding_window_view(array, 10**4)
+        assert nbsafeloader.check(windows).size < 2 * array.nbytes
+        def write():
+            array[1], tensor[4] = 3, 4
+            return float(tail[0]), float(windows[0, 1]), half[0].item()
+        assert same_in_worker(write) == (3, 3, 4) and not tensor.is_shared()
+    """)
+
+
+def test_unusual_tensors_go_there_and_back(notebook):
+    notebook.run("""
+        tensors = [
+            torch.eye(3).to_sparse(), torch.ones(2, dtype=torch.bfloat16), torch.empty(0, 3),
+            torch.nn.Parameter(torch.ones(2)), torch.tensor([1j]).conj(), torch.arange(6).view(2, 3).T,
+            torch.ones(1).expand(10**5), torch.rand(10**5), torch.rand(10**6)[5:9], torch.tensor(True),
+        ]
+        for there, here in zip(values(tensors), tensors, strict=True):
+            torch.testing.assert_close(there, here, rtol=0, atol=0)
+            assert type(there) is type(here) and there.requires_grad == here.requires_grad
+    """)
+
+
+def test_hdf5_that_the_notebook_has_open_for_writing(notebook):
+    notebook.run("""
+        import h5py
+        file = h5py.File("scans.h5", "w")
+        file["group/rows"] = [1, 2, 3]
+        group = file["group"]
+        assert same_in_worker(lambda: (list(file), group["rows"][:].tolist()))[1] == [1, 2, 3]
+    """)
+
+
+def test_lmdb_never_guesses_a_named_database(notebook):
+    notebook.run("""
+        import lmdb
+        store = lmdb.open("store", max_dbs=2)
+        labels = store.open_db(b"labels")
+        with store.begin(labels, write=True) as writer:
+            writer.put(b"a", b"cat")
+        del writer
+        reader = store.begin(labels)
+        assert in_worker(lambda: store.begin(store.open_db(b"labels")).get(b"a")) == b"cat"
+    """)
+    assert "named database" in notebook.fail("in_worker(lambda: reader.get(b'a'))")
+
+
+def test_sqlite_cursors_types_and_open_transactions(notebook):
+    notebook.run("""
+        import sqlite3
+        sqlite3.register_converter("doubled", lambda raw: 2 * int(raw))
+        database = sqlite3.connect("rows.db", detect_types=sqlite3.PARSE_DECLTYPES)
+        cursor = database.execute("create table rows (n doubled)")
+        cursor.execute("insert into rows values (4)")
+    """)
+    query = "in_worker(lambda: cursor.execute('select n from rows').fetchall())"
+    assert "commit()" in notebook.fail(query)
+    notebook.run(f"database.commit(); assert {query} == [(8,)]")
+    assert "unread rows" in notebook.fail("in_worker(lambda: cursor.fetchone())")
+
+
+def test_clahe_and_thread_primitives(notebook):
+    notebook.run("""
+        import cv2, queue, threading
+        clahe, image = cv2.createCLAHE(1.5, (2, 4)), np.arange(256, dtype="uint8").reshape(16, 16)
+        event, local, jobs = threading.Event(), threading.local(), queue.Queue()
+        event.set(); local.name = "main"; jobs.put(3)
+        same_in_worker(lambda: (clahe.apply(image).tolist(), event.wait(), local.name, jobs.get()))
+    """)
+
+
+def test_a_scripted_function_can_be_scripted_into_another(notebook):
+    notebook.run("""
+        @torch.jit.script
+        def clip(x: torch.Tensor, top: float = 3.0):
+            return x.clamp(max=top)
+        def twice(x):
+            return clip(x) * 2
+        assert in_worker(lambda: torch.jit.script(twice)(torch.tensor(9.0)).item()) == 6
+    """)
