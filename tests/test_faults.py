@@ -92,7 +92,10 @@ def test_a_native_crash_shows_its_python_stack(notebook):
 @posix
 @pytest.mark.parametrize(
     "collate, named",
-    [("lambda rows: os.kill(os.getpid(), 9)", "SIGKILL"), ("lambda rows: [(n for n in rows)]", "batch[0]")],
+    [
+        ("lambda rows: os.kill(os.getpid(), 9)", "SIGKILL"),
+        ("lambda rows: [(n for n in rows)]", "batch[0]"),
+    ],
 )
 def test_forked_workers_are_diagnosed_too(notebook, collate, named):
     call = f"batches(range(4), collate_fn={collate}, multiprocessing_context='fork')"
@@ -130,7 +133,9 @@ def test_output_comes_in_whole_lines_and_a_bar_stays_in_place(notebook):
 
 
 def test_a_flood_is_cut_short(notebook):
-    printed = notebook.run("assert in_worker(lambda: len([print(n) for n in range(10**6)])) == 10**6")
+    printed = notebook.run(
+        "assert in_worker(lambda: len([print(n) for n in range(10**6)])) == 10**6"
+    )
     assert printed.startswith("0\n1\n") and "left out" in printed and len(printed) < 100_000
 
 

@@ -50,7 +50,9 @@ def test_the_first_cause_is_shown(notebook, fault, named):
                 {fault}
             dist.barrier()
     """)
-    outcome = notebook.execute("nbsafeloader.launch(train, nprocs=2, group_backend='gloo', timeout=8)")
+    outcome = notebook.execute(
+        "nbsafeloader.launch(train, nprocs=2, group_backend='gloo', timeout=8)"
+    )
     assert all(words in outcome.traceback for words in named), outcome.traceback
     notebook.run("assert not mp.active_children()")
 

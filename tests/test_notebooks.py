@@ -28,7 +28,9 @@ def test_the_demo_from_any_folder(tmp_path):
     assert "As expected: RuntimeError" in printed and len(accuracies) == 2 and min(accuracies) > 90
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in NOTEBOOKS.glob("*.ipynb")} - {"quickstart"}))
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in NOTEBOOKS.glob("*.ipynb")} - {"quickstart"})
+)
 def test_notebook(name, capsys):
     if UNDER_WINE and name == "ddp":
         pytest.skip("Wine has no gloo")

@@ -78,7 +78,16 @@ GRAPH = """
                     order.append(target)
         return [(type(n).__name__, [numbers[id(t)] for t in links_of(n)]) for n in order]
 """
-KINDS = ["[]", "{}", "Plain()", "Slotted()", "Stateful()", "closure()", "np.ones(2000)", "torch.ones(3)"]
+KINDS = [
+    "[]",
+    "{}",
+    "Plain()",
+    "Slotted()",
+    "Stateful()",
+    "closure()",
+    "np.ones(2000)",
+    "torch.ones(3)",
+]
 
 
 def test_object_graphs_keep_their_aliases_and_cycles(notebook):

@@ -179,9 +179,9 @@ def test_lmdb_never_guesses_a_named_database(notebook):
 def test_sqlite_cursors_types_and_open_transactions(notebook):
     notebook.run("""
         import sqlite3
-        sqlite3.register_converter("doubled", lambda raw: 2 * int(raw))
+        sqlite3.register_converter("twice", lambda raw: 2 * int(raw))
         database = sqlite3.connect("rows.db", detect_types=sqlite3.PARSE_DECLTYPES)
-        cursor = database.execute("create table rows (n doubled)")
+        cursor = database.execute("create table rows (n twice)")
         cursor.execute("insert into rows values (4)")
     """)
     query = "in_worker(lambda: cursor.execute('select n from rows').fetchall())"

@@ -58,7 +58,9 @@ def test_cells_as_people_type_them(notebook, cell):
 def test_future_imports_and_empty_cells(new_kernel):
     kernel = new_kernel(prelude=False)
     assert not kernel.run("%%spawnable") + kernel.run("%%spawnable\n# nothing\n")
-    kernel.run("%%spawnable\nfrom __future__ import annotations\ndef answer(x: Later = 42): return x")
+    kernel.run(
+        "%%spawnable\nfrom __future__ import annotations\ndef answer(x: Later = 42): return x"
+    )
     kernel.run(FRESH)
     kernel.run("agree('answer()')")
 
@@ -108,7 +110,10 @@ def test_registries_dispatch_and_class_settings(notebook):
 @pytest.mark.parametrize(
     "cell, named",
     [
-        ("rows = (n for n in ())\ndef read(): return next(rows)", "rows (generator) cannot be written"),
+        (
+            "rows = (n for n in ())\ndef read(): return next(rows)",
+            "rows (generator) cannot be written",
+        ),
         ("def read():\n    !ls", "works only in IPython"),
     ],
 )
@@ -219,8 +224,12 @@ CELLS = st.one_of(
     st.builds("def helper(x={}): return x + {} + {}".format, names, names, numbers),
     st.builds("class Base:\n  n = {}\n  def get(self): return self.n + helper()".format, names),
     st.builds("Base.n = {}".format, numbers),
-    st.builds("%%spawnable\nclass Top(Base):\n  def get(s): return super().get() * {}".format, names),
-    st.builds("%%spawnable\ndef probe(k={}): return k, Top().get(), ROWS, {}".format, names, numbers),
+    st.builds(
+        "%%spawnable\nclass Top(Base):\n  def get(s): return super().get() * {}".format, names
+    ),
+    st.builds(
+        "%%spawnable\ndef probe(k={}): return k, Top().get(), ROWS, {}".format, names, numbers
+    ),
     st.builds("{} = {}\n1 / 0".format, names, numbers),
     st.just("%%spawnable\n@missing\ndef probe(): pass"),
     st.just("%%spawnable\nclass Top(:"),

@@ -236,6 +236,9 @@ def _changed_members(recipe: Recipe, cls: Any) -> list[tuple[str, Any]]:
     if not isinstance(cls, type) or issubclass(cls, enum.Enum):
         return []
     literals = {}
+    in_body = {
+        getattr(part, "id", None) for part in statements.outside_functions(recipe.statement.node)
+    }
     for part in getattr(recipe.statement.node, "body", ()):
         with contextlib.suppress(ValueError, AttributeError, TypeError):  # not a literal
             literals[statements.name_bound_by(part)] = ast.literal_eval(part.value)
@@ -243,7 +246,8 @@ def _changed_members(recipe: Recipe, cls: Any) -> list[tuple[str, Any]]:
     def has_changed(name: str, content: Any) -> bool:
         if recipe.members.get(name) != id(content):
             return not name.startswith("__") or callable(content)
-        return name in literals and type(content) in (list, dict, set) and content != literals[name]
+        mutable = name in in_body and type(content) in (list, dict, set)
+        return mutable and not name.startswith("__") and repr(content) != repr(literals.get(name))
 
     return [(name, content) for name, content in vars(cls).items() if has_changed(name, content)]
 

@@ -14,7 +14,6 @@ from nbsafeloader.shipping.code import names
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SCOPES = (*_DEFINITIONS, ast.Lambda)
-_WRAPPING_MAGICS = ("time", "capture")
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,8 +97,6 @@ def parse(source: str) -> Cell:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return Cell()
-    if body := _wrapped_body(tree):
-        return parse(body)
     lines = tuple(source.split("\n"))
     statements, imports, stores = [], [], []
     dotted: list[str] = []
@@ -132,15 +129,6 @@ def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
         yield part
         if not isinstance(part, _SCOPES):
             yield from outside_functions(part)
-
-
-def _wrapped_body(tree: ast.Module) -> str | None:
-    """The code under %%time or %%capture."""
-    match tree.body:
-        case [ast.Expr(ast.Call(ast.Attribute(attr="run_cell_magic"), [magic, _, body]))]:
-            if getattr(magic, "value", None) in _WRAPPING_MAGICS:
-                return str(getattr(body, "value", ""))
-    return None
 
 
 def _read_on_running(node: ast.AST, local: set[str]) -> Iterator[str]:

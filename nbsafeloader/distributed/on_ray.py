@@ -137,9 +137,7 @@ def _gather(ray: Any, mailbox: Any, fitting: Any, size: int) -> list[bytes]:
                 outcomes.add(number, details[0])
         if finished and not outcomes.are_conclusive() and not outcomes.failures:
             error = fitting.exception()
-            raise WorkerError(
-                f"Ray ended the ranks early: {error}"
-            ) from error
+            raise WorkerError(f"Ray ended the ranks early: {error}") from error
         time.sleep(_POLL_SECONDS)
     return outcomes.results()
 

@@ -13,8 +13,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import tblib
-
 from nbsafeloader.base.errors import NotShippableError, WorkerError, describe
 from nbsafeloader.shipping.batches import ResultPickler
 
@@ -45,7 +43,6 @@ class Failure:
     summary: str
     trace: str = ""
     pickled: bytes | None = None
-    frames: dict[str, Any] | None = None
     node: str | None = None
     when: float = dataclasses.field(default_factory=time.time)
 
@@ -56,7 +53,6 @@ class Failure:
         failure = cls(rank, describe(error), trace)
         with contextlib.suppress(NotShippableError):  # then the text has to do
             failure.pickled = pack_result(error)
-            failure.frames = tblib.Traceback(frames).as_dict() if frames else None
         return failure
 
     @property
@@ -64,15 +60,13 @@ class Failure:
         return bool(_KNOCK_ON.search(self.summary))
 
     def raise_here(self) -> None:
-        """The rank's own exception is the cause, so the cell shows the rank's traceback."""
+        """The traceback goes as text: IPython shows the wrong lines for rebuilt frames."""
         cause = None
-        if self.pickled and self.frames:
-            with contextlib.suppress(Exception):  # many exceptions cannot be unpickled
-                frames = tblib.Traceback.from_dict(self.frames).as_traceback()
-                cause = pickle.loads(self.pickled).with_traceback(frames)
-        details = f"\n\n{self.trace}" if self.trace and cause is None else ""
+        with contextlib.suppress(Exception):  # many exceptions cannot be unpickled
+            cause = pickle.loads(self.pickled) if self.pickled else None
         place = f" on the node {self.node}" if self.node else ""
-        raise WorkerError(f"rank {self.rank}{place} failed with {self.summary}{details}") from cause
+        message = f"rank {self.rank}{place} failed with {self.summary}\n\n{self.trace}"
+        raise WorkerError(message.rstrip()) from cause
 
 
 class Outcomes:

@@ -20,7 +20,9 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 def main() -> int:
     if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
         needs = ", ".join(missing)
-        print(f'The demo needs {needs}. In the checkout, run: pip install ".[demo]"', file=sys.stderr)
+        print(
+            f'The demo needs {needs}. In the checkout, run: pip install ".[demo]"', file=sys.stderr
+        )
         return 2
     package = Path(__file__).parent.parent
     places = package, package.parent / "notebooks"  # installed, or in a checkout
@@ -54,7 +56,9 @@ def _kernel() -> Iterator[tuple[Any, Any]]:
     from jupyter_client.manager import KernelManager
 
     # With no folders to search, the only kernel is this interpreter's.
-    manager: Any = KernelManager(ip="127.0.0.1", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+    manager: Any = KernelManager(
+        ip="127.0.0.1", kernel_spec_manager=KernelSpecManager(kernel_dirs=[])
+    )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         with Path(folder, "kernel.log").open("wb") as log:
             manager.start_kernel(cwd=folder, stdout=log, stderr=log)

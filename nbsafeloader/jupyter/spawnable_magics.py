@@ -16,6 +16,7 @@ from nbsafeloader.base.patches import Patches
 from nbsafeloader.cells.ledger import Before, Ledger
 from nbsafeloader.cells.spawnable import DEFAULT_MODULE, Refusal, Spawnables
 
+_WRAPPERS = re.compile(r"^[ \t]*%%(?:time|capture)\b.*\n", re.MULTILINE)
 _HEADER = re.compile(r"\s*%%spawnable(?:[ \t]+([^\r\n]*))?(?:\r?\n|\r|$)")
 
 
@@ -33,11 +34,11 @@ class SpawnableMagics(Magics):
         self._running: list[tuple[str, Before, str | None]] = []
 
     def attach(self, patches: Patches) -> None:
-        history = self._shell.history_manager.input_hist_parsed
-        self._spawnables.ledger.record_history(history)
         # First in line, so that the rest of the cell is cleaned up as a plain cell is.
         self._shell.input_transformers_cleanup.insert(0, self._drop_header)
         patches.on_undo(lambda: self._shell.input_transformers_cleanup.remove(self._drop_header))
+        history = self._shell.history_manager.input_hist_raw
+        self._spawnables.ledger.record_history([self._read(cell)[0] for cell in history])
         patches.wrap("subprocess:Popen.__init__", self._follow_first)
         patches.on_undo(self._spawnables.leave_search_path)
         self._spawnables.follow()
@@ -73,16 +74,20 @@ class SpawnableMagics(Magics):
         return None
 
     def before_cell(self, info: Any) -> None:
-        try:
-            source = self._shell.transform_cell(info.raw_cell)
-        except Exception:  # IPython is about to report it
-            source = ""
-        before = self._spawnables.ledger.before(source)
-        self._running.append((source, before, self._module_asked_for(info.raw_cell)))
+        source, module = self._read(info.raw_cell)
+        self._running.append((source, self._spawnables.ledger.before(source), module))
 
     def after_cell(self, result: Any) -> None:
         if self._running:
             self._finish(*self._running.pop(), succeeded=bool(result and result.success))
+
+    def _read(self, raw_cell: str) -> tuple[str, str | None]:
+        """The cell as plain Python, and the module that it asks for."""
+        bare = _WRAPPERS.sub("", raw_cell)
+        try:
+            return self._shell.transform_cell(bare), self._module_asked_for(bare)
+        except Exception:  # IPython reports it when it runs the cell
+            return "", None
 
     def _finish(self, source: str, before: Before, module: str | None, succeeded: bool) -> None:
         defined = self._spawnables.ledger.record(source, before, succeeded)
@@ -123,7 +128,7 @@ class SpawnableMagics(Magics):
         return _HEADER.sub("", text, count=1).splitlines(keepends=True) or ["\n"]
 
     def _run_nested(self, cell: str, module: str) -> Any:
-        """For a call from code or from under another magic, where there is no header to drop."""
+        """For a call from code, where there is no header to drop."""
         shell, source = self._shell, self._shell.transform_cell(cell)
         filename = shell.compile.cache(source, shell.execution_count, raw_code=cell)
         tree = shell.compile.ast_parse(source, filename)

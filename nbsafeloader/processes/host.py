@@ -144,9 +144,13 @@ def preparation(backend: str, name: str) -> dict[str, Any]:
     return {**data, "authkey": bytes(data["authkey"])}
 
 
+def search_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
 def _bare_preparation(_original: Any, name: str) -> dict[str, Any]:
     """The original would run a notebook's `__file__`, and fix the start method for good."""
-    return {"name": name, "sys_path": [os.path.abspath(entry) for entry in sys.path]}
+    return {"name": name, "sys_path": search_path()}
 
 
 @contextlib.contextmanager

@@ -38,3 +38,4 @@ class Preload:
     libraries: list[str]
     state: ProcessState
     search_path: list[str]
+    patterns: list[tuple[str, int]]  # of the warning filters, which every job brings

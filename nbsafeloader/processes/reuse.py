@@ -12,7 +12,7 @@ import sys
 import threading
 import typing
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -25,7 +25,7 @@ from nbsafeloader.processes.uplink import Uplink
 from nbsafeloader.shipping import guards, messages, origins, reducers
 from nbsafeloader.shipping.code import bindings, identity
 from nbsafeloader.shipping.standins import tripwires
-from nbsafeloader.shipping.state import libraries, process, scan
+from nbsafeloader.shipping.state import libraries, logs, process, scan
 
 _MOST_JOBS = 500
 _MOST_GROWTH_BYTES = 200_000_000
@@ -73,6 +73,8 @@ def serve(uplink: Uplink) -> int:
             continue
         jobs += 1
         loaded = len(sys.modules)
+        # Not counted after a preload, when this job's may have arrived already.
+        clean = replace(clean, handles=_Vitals.measure().handles - uplink.handles_received)
         code, spotless = _run(details, uplink)
         del details
         now = _Vitals.measure()
@@ -88,6 +90,7 @@ def _run(job: Job, uplink: Uplink) -> tuple[int, bool]:
     folder, sources = os.getcwd(), set(linecache.cache)
     with Patches() as patches:
         _survive_bootstrap(patches)
+        logs.restore_later(patches)
         code = runner.run(job, uplink, patches)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         canary = _Canary()

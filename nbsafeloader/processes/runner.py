@@ -6,8 +6,10 @@ import contextlib
 import faulthandler
 import functools
 import importlib
+import linecache
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import traceback
@@ -23,7 +25,7 @@ from nbsafeloader.base.system import session
 from nbsafeloader.processes import streams
 from nbsafeloader.processes.job import POOL_WORKER, RANK, Job, Preload
 from nbsafeloader.processes.uplink import Uplink
-from nbsafeloader.shipping import guards, origins, parcel, reducers
+from nbsafeloader.shipping import batches, guards, origins, parcel
 from nbsafeloader.shipping.code import bindings, identity
 from nbsafeloader.shipping.standins import tripwires
 from nbsafeloader.status.slate import Slate
@@ -105,8 +107,20 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
                 importlib.import_module(name)
             if spoiled():
                 return name
-    reducers.resource_for(object)
+    _rehearse(order.patterns)
     return None
+
+
+def _rehearse(patterns: list[tuple[str, int]]) -> None:
+    """Fill the caches that each worker would otherwise fill for itself."""
+    origins.refresh()
+    for pattern in patterns:
+        re.compile(*pattern)
+    if torch := sys.modules.get("torch"):
+        batches.ResultPickler(None).pack(torch.zeros(1), {})
+        torch.seed()  # seeding formats the stack, which reads these files
+        for name in ("multiprocessing.process", *(n for n in sys.modules if n.endswith(".worker"))):
+            linecache.getlines(getattr(sys.modules[name], "__file__", None) or "")
 
 
 def _prepare(job: Job, patches: Patches) -> None:
@@ -119,7 +133,8 @@ def _prepare(job: Job, patches: Patches) -> None:
         blank = types.ModuleType("__main__")
         for name in origins.MAIN_NAMES:
             patches.set_item(sys.modules, name, blank)
-    importlib.invalidate_caches()
+        for missing in [path for path, finder in sys.path_importer_cache.items() if not finder]:
+            del sys.path_importer_cache[missing]  # the folder may exist by now
     for backend, preparation in job.preparation.items():
         importlib.import_module(f"{backend}.spawn").prepare(preparation)
     origins.refresh()

@@ -19,7 +19,6 @@ from nbsafeloader.shipping import messages
 from nbsafeloader.shipping.handles import Handles
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.pickler import Options
-from nbsafeloader.shipping.state.process import ProcessState
 from nbsafeloader.status import board
 from nbsafeloader.status.slate import Slate
 
@@ -56,7 +55,8 @@ def start(process: Any, backend: str, method: str, plan: Plan) -> Any:
 
 def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
     preparation = {
-        each: host.preparation(each, process.name) for each in ("multiprocessing", backend)
+        each: host.preparation(each, process.name)
+        for each in dict.fromkeys(("multiprocessing", backend))
     }
     own = Parcel((process, plan.roots), plan.roots, plan.options)
     if plan.role != WORKER:
@@ -66,7 +66,7 @@ def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
     terms = terms_for(plan.role)
     chosen = None
     if plan.shared and plan.warm_count and backend == "multiprocessing":
-        chosen = warm.acquire(plan.warm_count, plan.shared.libraries, terms)
+        chosen = warm.acquire(plan.warm_count, plan.shared, terms)
     is_warm = chosen is not None
     chosen = chosen or host.launch(backend, method, process.name, terms)
     with _slate_file(plan) as slate_fd:
@@ -80,7 +80,7 @@ def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
                 parent_pid=os.getpid(),
                 hash_seed=host.hash_seed(),
                 preparation=preparation,
-                state=ProcessState.capture(),
+                state=(plan.shared or own).process_state,
                 settings=settings.overrides(),
                 slate_fd=None if slate_fd is None else envelope.descriptor(slate_fd),
                 shared=plan.shared.ticket(envelope) if plan.shared else None,

@@ -28,6 +28,7 @@ class Uplink:
         self.channel, self.parent_sentinel = channel.kept_from_forks(), parent_sentinel
         self.slate: Slate | None = None
         self.is_rank = False
+        self.handles_received = 0  # with the latest order
         self._tied = tied
         self._orders: queue.SimpleQueue[Raw | None] = queue.SimpleQueue()
         if tied:
@@ -42,6 +43,7 @@ class Uplink:
     def next_order(self) -> Any:
         if (raw := self._orders.get()) is None:
             os._exit(1)
+        self.handles_received = len(raw[1])
         return load(raw)
 
     def report_status(self) -> None:

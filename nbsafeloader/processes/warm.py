@@ -6,10 +6,12 @@ import collections
 import contextlib
 import itertools
 import os
+import re
 import sys
 import threading
 import time
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping
 
 from nbsafeloader.base import settings
 from nbsafeloader.base.system import after_fork, free_memory
@@ -19,6 +21,7 @@ from nbsafeloader.processes.host import Host
 from nbsafeloader.processes.job import WORKER, Preload, Terms
 from nbsafeloader.shipping import origins
 from nbsafeloader.shipping.handles import Handles
+from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.state.process import ProcessState
 
 # Read once, when a process starts or a library loads, so a change needs a new process.
@@ -164,16 +167,16 @@ def prepare(count: int, libraries: Iterable[str], terms: Terms) -> None:
     """Get ready for `count` workers, in the background."""
     with _lock:
         _want(libraries)
-        if pool := _current_pool(terms):
+        if pool := _current_pool(terms, os.environ):
             pool.fill(count, needed_now=False)
 
 
-def acquire(count: int, libraries: Iterable[str], terms: Terms) -> Host | None:
+def acquire(count: int, parcel: Parcel, terms: Terms) -> Host | None:
     """A host for the first of `count` workers that are about to start. None means: start cold."""
     with _lock:
-        _want(libraries)
+        _want(parcel.libraries)
         for _ in range(_ATTEMPTS):
-            if (pool := _current_pool(terms)) is None:
+            if (pool := _current_pool(terms, parcel.process_state.environment)) is None:
                 break
             pool.fill(count, needed_now=True)
             if chosen := pool.take():
@@ -188,10 +191,10 @@ def close() -> None:
         pool.close()
 
 
-def _current_pool(terms: Terms) -> _Pool | None:
+def _current_pool(terms: Terms, environment: Mapping[str, str]) -> _Pool | None:
     global _pool
     mode = settings.warm_mode()
-    variables = {k: v for k, v in os.environ.items() if k.startswith(_READ_AT_START)}
+    variables = {k: v for k, v in environment.items() if k.startswith(_READ_AT_START)}
     variables.pop("PYTHONHASHSEED", None)
     key = mode, variables, terms, origins.exclusions()
     if _pool and (_pool.closed or _pool.key != key):
@@ -229,11 +232,13 @@ def _preload(target: Host) -> None:
     target.libraries.update(new)
     if new := [name for name in new if not origins.within(name, left_out)]:
         with contextlib.suppress(OSError):  # it has died, which the listener will notice
-            target.channel.send("preload", Preload(new, ProcessState.capture(), _search_path()))
+            order = Preload(new, ProcessState.capture(), host.search_path(), _filter_patterns())
+            target.channel.send("preload", order)
 
 
-def _search_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path]
+def _filter_patterns() -> list[tuple[str, int]]:
+    parts = (part for entry in warnings.filters for part in entry)
+    return [(part.pattern, part.flags) for part in parts if isinstance(part, re.Pattern)]
 
 
 def _reset() -> None:

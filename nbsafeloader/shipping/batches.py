@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 from nbsafeloader.base.errors import say_once
-from nbsafeloader.shipping import handles, reducers, segments
+from nbsafeloader.shipping import handles, origins, reducers, segments
 from nbsafeloader.shipping.code import identity
 from nbsafeloader.shipping.messages import MessagePickler, explain_failure
 from nbsafeloader.shipping.resources import tensors
@@ -29,12 +29,18 @@ class ResultPickler(MessagePickler):
 
     protocol = 5
 
-    def __init__(self, sharing: handles.Handles | None) -> None:
+    def __init__(self, sharing: handles.Handles | None, like: ResultPickler | None = None) -> None:
+        """`like` lends its choice of reducer for each type, which takes longer than a batch."""
         super().__init__(homeward=True)
         self._sharing = sharing
+        if like:
+            self._handlers = like._handlers
 
     def reduce_definition(self, definition: Any) -> Reduced:
-        if token := identity.inherited_token(definition):
+        has_state = getattr(definition, "__closure__", None) and not origins.found_by_name(
+            definition
+        )
+        if not has_state and (token := identity.inherited_token(definition)):
             return identity.recall, (token, definition.__qualname__)
         return super().reduce_definition(definition)
 
@@ -42,6 +48,16 @@ class ResultPickler(MessagePickler):
         resource = reducers.resource_for(kind)
         own = _TENSOR_REDUCERS.get(resource.reducer) if resource else None
         return [own] if own else super().reducers_for(kind)
+
+    def is_inline(self, storage: Any) -> bool:
+        return self._sharing is not None and 0 < storage.nbytes() < SHARED_FROM_BYTES
+
+    def inline(self, storage: Any) -> bytearray:
+        """One copy for all the tensors over a storage, which therefore still share memory."""
+        key = "bytes", storage._cdata
+        if key not in self.scratch:
+            self.scratch[key] = bytearray(tensors.bytes_of(storage)), storage
+        return self.scratch[key][0]  # type: ignore[no-any-return]
 
     def pack_storage(self, storage: Any) -> Call:
         key = "storage", storage._cdata
@@ -105,7 +121,20 @@ def _reduce_tensor(tensor: Any, pickler: Any) -> Reduced:
         return tensor.__reduce_ex__(pickler.protocol)
     is_slice = tensor.untyped_storage().nbytes() > 2 * tensor.nbytes + 1024
     data = tensor.detach().clone() if is_slice else tensor
+    storage = data.untyped_storage()
+    bare = type(tensor).__name__ == "Tensor" and not tensor.requires_grad and not vars(tensor)
+    if bare and pickler.is_inline(storage) and storage.nbytes() % data.element_size() == 0:
+        layout = tuple(data.shape), data.stride(), data.storage_offset()
+        return _small_tensor, (pickler.inline(storage), str(data.dtype), layout)
     return tensors.reduce_layout(tensor, data, pickler.pack_storage)
+
+
+def _small_tensor(content: bytearray, dtype: str, layout: tuple[Any, ...]) -> Any:
+    """Most tensors in most batches, so in as few calls as can be."""
+    torch = sys.modules["torch"]
+    return torch.frombuffer(
+        content, dtype=getattr(torch, dtype.removeprefix("torch."))
+    ).as_strided_(*layout)
 
 
 def _reduce_storage(storage: Any, pickler: Any) -> Reduced:

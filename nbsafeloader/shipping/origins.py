@@ -27,10 +27,12 @@ def refresh() -> None:
     """Take in new settings and imports. Called at each start, not for each object."""
     global _judged_under, _excluded
     _excluded = settings.excluded_modules()
-    now = (len(sys.modules), _excluded, cloudpickle.list_registry_pickle_by_value())
+    now = (_excluded, cloudpickle.list_registry_pickle_by_value())
     if now != _judged_under:
         _judged_under = now
         _verdicts.clear()
+        _list_user_modules.cache_clear()
+    user_modules()
 
 
 def namespace_of(module: object) -> dict[str, Any]:
@@ -66,6 +68,14 @@ def is_user_module(name: object) -> bool:
 
 
 def user_modules() -> list[str]:
+    listed = _list_user_modules(len(sys.modules), next(reversed(sys.modules)))
+    return [name for name in listed if name in sys.modules]
+
+
+@functools.lru_cache(maxsize=1)
+def _list_user_modules(_count: int, _latest: str) -> list[str]:
+    for name in [name for name, (_, own) in list(_verdicts.items()) if own]:
+        _verdicts.pop(name, None)  # its package may have loaded an extension module since
     return [name for name in list(sys.modules) if is_user_module(name)]
 
 

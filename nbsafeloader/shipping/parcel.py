@@ -8,6 +8,7 @@ Children map it copy-on-write, so arrays are held once and each child's edits st
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import os
 import pickle
@@ -24,6 +25,7 @@ from nbsafeloader.shipping.code import extras, modules
 from nbsafeloader.shipping.pickler import Options, Pickler, explain_problems
 from nbsafeloader.shipping.standins import Obstacle, explain
 from nbsafeloader.shipping.state import ambient
+from nbsafeloader.shipping.state.process import ProcessState
 from nbsafeloader.shipping.steps import Call, Later
 
 _INLINE_BYTES = 4096
@@ -137,6 +139,10 @@ class Parcel:
         self._file, self._manifest_at = segments.create(self.size, lambda f: _write(f, packed))
         packed.graph.release()
         packed.pickler.file.close()
+
+    @functools.cached_property
+    def process_state(self) -> ProcessState:
+        return ProcessState.capture()
 
     def ticket(self, envelope: handles.Handles) -> Ticket:
         """What one child needs to open the parcel. Its handles go into `envelope`."""

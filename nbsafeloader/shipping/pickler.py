@@ -21,7 +21,7 @@ from nbsafeloader.shipping.code import classes, identity, nested
 from nbsafeloader.shipping.code.definitions import Definitions
 from nbsafeloader.shipping.handles import Handles
 from nbsafeloader.shipping.standins import CannotTravel, Obstacle, StandIn, obstacle_of
-from nbsafeloader.shipping.steps import Call, Later, Reduced, last
+from nbsafeloader.shipping.steps import Call, Each, Later, Reduced, last
 
 # Their values always load, and come in millions, so they go without a guard.
 _RELIABLE_MODULES = {"collections", "datetime", "decimal", "fractions", "numpy", "pathlib", "uuid"}
@@ -65,6 +65,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value: set[int] = set()
         self._handlers: dict[type, Callable[[Pickler, Any], Reduced] | None] = {
             Call: None,
+            Each: None,
             Later: None,
         }
 
@@ -109,7 +110,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return lambda self, code: (last, (self.definitions.code(code),))
         if kind is StandIn:
             return lambda self, stand_in: self.reduce_stand_in(stand_in)
-        if isinstance(getattr(kind, "__del__", None), types.FunctionType):
+        # A pipe's finalizer closes only the child's own descriptor.
+        if type(getattr(kind, "__del__", None)) is types.FunctionType and not _is_per_process(kind):
             self.finalized.add(kind)
         return functools.partial(Pickler._reduce_instance, chain=self.reducers_for(kind))
 
@@ -178,6 +180,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             for reducer in chain:
                 if (reduced := reducer(value, self)) is not NotImplemented:
+                    if not self.lenient and type(reduced) is tuple and len(reduced) == 2:
+                        return reduced
                     break
             else:
                 reduced = kind.__reduce_ex__(value, self.protocol)

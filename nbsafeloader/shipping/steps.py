@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Reduced = Any  # what __reduce__ returns, or NotImplemented
@@ -30,6 +30,16 @@ class Later:
 
     def __reduce__(self) -> Reduced:
         return last, (self.produce(),)
+
+
+class Each:
+    """Arrives as a list. The items are asked for as they are written, and do not nest."""
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self.items = items
+
+    def __reduce__(self) -> Reduced:
+        return list, (), None, self.items
 
 
 def last(*values: Any) -> Any:

@@ -21,13 +21,17 @@ from nbsafeloader.shipping.handles import Handles
 from nbsafeloader.shipping.standins import tripwires
 from nbsafeloader.status.slate import Slate
 
+_NOT_BATCHES = ("ExceptionWrapper", "_IterableDatasetStopIteration")
+_CHECK_SECONDS = 0.25
+
 
 def run(
     loop: Callable[..., None], common: dict[str, Any], own: dict[str, Any], channel: Channel
 ) -> None:
     slate = uplink.current[0].slate
     assert slate is not None
-    outlet, tasks = _Outlet(channel.kept_from_forks(), slate), _Tasks(own["index_queue"], slate)
+    outlet, done = _Outlet(channel.kept_from_forks(), slate), _Done(own["done_event"])
+    tasks = _Tasks(own["index_queue"], done, slate)
     user_init = common["worker_init_fn"]
 
     def init(worker_id: int) -> None:
@@ -42,7 +46,7 @@ def run(
         patches.on_undo(_forget_worker_info)
         patches.on_undo(outlet.close)
         loop(
-            **{**own, "index_queue": tasks, "done_event": _Done(own["done_event"])},
+            **{**own, "index_queue": tasks, "done_event": done},
             dataset=common["dataset"],
             collate_fn=common["collate_fn"],
             init_fn=init,
@@ -53,13 +57,19 @@ def run(
 
 
 class _Tasks:
-    def __init__(self, indices: Any, slate: Slate) -> None:
-        self._indices, self._slate = indices, slate
+    def __init__(self, indices: Any, done: _Done, slate: Slate) -> None:
+        self._indices, self._done, self._slate = indices, done, slate
         self.dismissed = False
 
     def get(self, timeout: float | None = None) -> Any:
         self._slate.enter("waiting")
-        task = self._indices.get(timeout=timeout)
+        try:
+            task = self._indices.get(timeout=_CHECK_SECONDS)
+        except queue.Empty:
+            # A loader that is garbage collected cannot send its last word, and would wait 5 s.
+            if not self._done.is_set():
+                raise
+            task = None
         self._slate.enter("loading")
         self.dismissed = task is None
         return task
@@ -82,6 +92,7 @@ class _Outlet:
         self._channel, self._slate = channel, slate
         self._waiting: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._failed = False
+        self._model = batches.ResultPickler(None)
         self._thread = threading.Thread(target=self._send_all, daemon=True)
         self._thread.start()
 
@@ -93,7 +104,7 @@ class _Outlet:
             self._waiting.put(lambda: self._send_as_stock(item))
             return
         envelope = Handles()
-        pickler = batches.ResultPickler(envelope)
+        pickler = batches.ResultPickler(envelope, like=self._model)
         try:
             data = pickler.pack(item, {"batch": batch})
         except NotShippableError as error:
@@ -131,9 +142,6 @@ class _Outlet:
             while send := self._waiting.get():
                 send()
                 del send
-
-
-_NOT_BATCHES = ("ExceptionWrapper", "_IterableDatasetStopIteration")
 
 
 def _collate_where_batches_are_sent_from(patches: Patches) -> None:

@@ -13,6 +13,7 @@ from nbsafeloader.base.system import session
 from nbsafeloader.shipping import origins
 from nbsafeloader.shipping.code import functions, identity, modules
 from nbsafeloader.shipping.standins import StandIn
+from nbsafeloader.shipping.steps import Call
 
 _AT_CREATION = ("__module__", "__doc__", "__slots__", "__firstlineno__")
 _MADE_BY_PYTHON = {
@@ -37,7 +38,10 @@ def creation_arguments(cls: type) -> tuple[Any, ...]:
     if isinstance(vars(cls).get("__dict__"), property):
         namespace["__dict__"] = vars(cls)["__dict__"]
     current = origins.found_by_name(cls)
-    return identity.token_of(cls), type(cls), cls.__name__, cls.__bases__, namespace, current
+    # A metaclass written in C may have no name to be found by.
+    inherited = (Call(type, base) for base in cls.__bases__ if type(base) is type(cls))
+    metaclass = next(inherited, type(cls))
+    return identity.token_of(cls), metaclass, cls.__name__, cls.__bases__, namespace, current
 
 
 def attributes_of(cls: type) -> dict[str, Any]:
@@ -46,6 +50,7 @@ def attributes_of(cls: type) -> dict[str, Any]:
         for name, value in vars(cls).items()
         if name not in (*_AT_CREATION, *_MADE_BY_PYTHON, "__dict__")
         and not (type(value) in _SLOT_TYPES and value.__objclass__ is cls)
+        and type(value).__name__ != "CField"  # ctypes makes them again from _fields_
     }
     if annotations := functions.annotations_of(cls):
         attributes["__annotations__"] = annotations
@@ -79,12 +84,8 @@ def make_class(
 
 
 def set_attribute(cls: type, name: str, value: Any, whole: bool = True) -> None:
-    if identity.is_blank(cls):
-        if type(value) is StandIn and name in vars(cls):
-            return  # a metaclass written in C has made its own, as ctypes does
-    elif id(cls) not in _adopted or not whole or not _is_setting(name, value):
-        return
-    _native_metaclass(type(cls), "__setattr__").__setattr__(cls, name, value)
+    if identity.is_blank(cls) or (id(cls) in _adopted and whole and _is_setting(name, value)):
+        _native_metaclass(type(cls), "__setattr__").__setattr__(cls, name, value)
 
 
 def set_attributes(cls: type, attributes: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from typing import Any
 from nbsafeloader.shipping import origins, paths
 from nbsafeloader.shipping.code import bindings, classes, functions, modules, names
 from nbsafeloader.shipping.standins import CannotTravel, Obstacle, StandIn
-from nbsafeloader.shipping.steps import Call, Later, Reduced, last, then
+from nbsafeloader.shipping.steps import Call, Each, Later, Reduced, last, then
 
 SMALL_BYTES = 1_000_000
 _TOO_LARGE = CannotTravel(
@@ -167,27 +167,37 @@ class Definitions:
         """A step that sends whatever is needed by the time the pickler reaches it."""
         return Later(lambda: None if self._depth else self._drain())
 
-    def _open(self) -> Later:
+    def _open(self, then_flush: bool = True) -> Later:
         """Hold back globals until the pickler reaches the step that this returns."""
         self._depth += 1
 
-        def close() -> Later:
+        def close() -> Later | None:
             self._depth -= 1
-            return self.flush()
+            return self.flush() if then_flush else None
 
         return Later(close)
 
-    def _drain(self) -> list[Any]:
-        waiting = [(space, name) for (_, name), space in self._pending.items()]
-        code = [entry for entry in waiting if _rank(entry) == 0]
-        chosen = code if code or self._pending_modules else sorted(waiting, key=_rank)
+    def _drain(self) -> list[Any] | None:
+        if not self._pending and not self._pending_modules:
+            return None
+        closing, finished = self._open(then_flush=False), False
+
+        def next_round() -> list[Any]:
+            nonlocal finished
+            steps = [*self._take(code_only=True), *map(sys.modules.get, self._pending_modules)]
+            self._pending_modules.clear()
+            finished = not steps
+            return steps
+
+        rounds = Each(iter(lambda: None if finished else Later(next_round), None))
+        return [rounds, closing, Later(lambda: self._take(code_only=False))]
+
+    def _take(self, code_only: bool) -> list[Later]:
+        waiting = sorted(((space, name) for (_, name), space in self._pending.items()), key=_rank)
+        chosen = [entry for entry in waiting if not code_only or _rank(entry) == 0]
         for space, name in chosen:
             del self._pending[id(space), name]
-        steps: list[Any] = [self._binding(space, name) for space, name in chosen]
-        if chosen is code:
-            steps += [*map(sys.modules.get, self._pending_modules), self._open()]
-            self._pending_modules.clear()
-        return steps
+        return [self._binding(space, name) for space, name in chosen]
 
     def _binding(self, space: Space, name: str) -> Later:
         def produce() -> Call | None:

@@ -64,6 +64,8 @@ def import_libraries(names: list[str]) -> None:
 
 def import_from_files(names: list[str]) -> None:
     """Import as stock spawn does, and let the parent's values override what that made."""
+    if not names:
+        return
     before = set(sys.modules)
     for name in names:
         importlib.import_module(name)

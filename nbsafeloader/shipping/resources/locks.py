@@ -27,9 +27,12 @@ def reduce_condition(condition: Any, _pickler: Pickler) -> Reduced:
     return threading.Condition, (condition._lock,)  # without the parent's waiting threads
 
 
-@reduces(threading.local)
+@reduces(threading.local, subclasses=True)
 def reduce_thread_local(local: Any, _pickler: Pickler) -> Reduced:
-    return threading.local, (), dict(vars(local))  # fork keeps the starting thread's values
+    if type(local).__reduce__ is not threading.local.__reduce__:
+        return NotImplemented
+    # Fork keeps the values of the thread that starts the child.
+    return threading.local.__new__, (type(local),), dict(vars(local)), None, None, _fill
 
 
 @reduces("multiprocessing.synchronize:SemLock", "multiprocess.synchronize:SemLock", subclasses=True)
@@ -41,6 +44,10 @@ def reduce_process_lock(lock: Any, _pickler: Pickler) -> Reduced:
             "multiprocessing.get_context('spawn').Lock(), or after set_start_method('spawn').",
         )
     return NotImplemented
+
+
+def _fill(local: Any, values: dict[str, Any]) -> None:
+    vars(local).update(values)
 
 
 def _new(name: str) -> Any:

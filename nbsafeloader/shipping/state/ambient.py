@@ -53,4 +53,4 @@ def applying_with(patches: Patches) -> Iterator[None]:
 def _apply_late(places: list[tuple[Place, Any]], logging: tuple[Any, ...] | None) -> None:
     libraries.apply_places(places, _in_force[-1])
     if logging:
-        logs.apply(logging, _in_force[-1])
+        logs.apply(logging)

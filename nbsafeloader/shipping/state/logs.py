@@ -10,14 +10,11 @@ from typing import Any
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.shipping import origins
 
+_BLANK = {"level": logging.NOTSET, "propagate": True, "disabled": False}
+
 
 def capture() -> tuple[Any, ...]:
-    loggers = {"": logging.root, **logging.root.manager.loggerDict}
-    described = {
-        name: _describe(name, logger)
-        for name, logger in loggers.items()
-        if isinstance(logger, logging.Logger)
-    }
+    described = {name: _describe(name, logger) for name, logger in _loggers().items()}
     # By name, so that a filter for a library's warning does not import that library.
     filters = [
         (action, text, (kind.__module__, kind.__qualname__), module, line)
@@ -28,11 +25,10 @@ def capture() -> tuple[Any, ...]:
     return used, logging.root.manager.disable, filters
 
 
-def apply(captured: tuple[Any, ...], patches: Patches) -> None:
+def apply(captured: tuple[Any, ...]) -> None:
     loggers, disabled_below, filters = captured
     for name, setup in loggers.items():
-        for attribute, value in setup.items():
-            patches.set(logging.getLogger(name), attribute, value)
+        vars(logging.getLogger(name)).update(setup)
     logging.disable(disabled_below)  # also clears what loggers have cached of their levels
     warnings.resetwarnings()
     for action, text, kind, module, line in filters:
@@ -40,14 +36,37 @@ def apply(captured: tuple[Any, ...], patches: Patches) -> None:
             warnings.filters.append((action, text, category, module, line))  # type: ignore[attr-defined]
 
 
-def _describe(name: str, logger: logging.Logger) -> dict[str, Any]:
-    blank = {"level": logging.NOTSET, "propagate": True, "disabled": False}
-    setup = {
-        key: vars(logger)[key] for key in blank if vars(logger).get(key, blank[key]) != blank[key]
-    }
+def restore_later(patches: Patches) -> None:
+    """Undo whatever a job does to the loggers."""
+    before = {logger: _setup_of(logger) for logger in _loggers().values()}
+
+    def restore() -> None:
+        for name, logger in _loggers().items():
+            if logger in before or not _is_a_librarys(name):
+                vars(logger).update(before.get(logger) or _setup_of(logging.Logger(name)))
+        logging.disable(logging.NOTSET)
+        warnings.resetwarnings()
+
+    patches.on_undo(restore)
+
+
+def _loggers() -> dict[str, logging.Logger]:
+    known = {"": logging.root, **logging.root.manager.loggerDict}
+    return {name: each for name, each in known.items() if isinstance(each, logging.Logger)}
+
+
+def _setup_of(logger: logging.Logger) -> dict[str, Any]:
+    lists = {"handlers": list(logger.handlers), "filters": list(logger.filters)}
+    return {**{key: getattr(logger, key) for key in _BLANK}, **lists}
+
+
+def _is_a_librarys(name: str) -> bool:
     package = name.partition(".")[0]
-    if package in sys.modules and not origins.is_user_module(package):
-        return {key: value for key, value in setup.items() if key != "propagate"}
-    if not name or logger.handlers or logger.filters:  # a library adds its own handlers again
-        setup.update(handlers=list(logger.handlers), filters=list(logger.filters))
-    return setup
+    return package in sys.modules and not origins.is_user_module(package)
+
+
+def _describe(name: str, logger: logging.Logger) -> dict[str, Any]:
+    if _is_a_librarys(name):  # which adds its own handlers again
+        return {key: value for key in ("level", "disabled") if (value := getattr(logger, key))}
+    setup = _setup_of(logger)
+    return setup if any(value != _BLANK.get(key, []) for key, value in setup.items()) else {}

@@ -15,15 +15,20 @@ class ProcessState:
     environment: dict[str, str]
     limits: dict[int, tuple[int, int]]
     cores: set[int] | None
+    umask: int
 
     @classmethod
     def capture(cls) -> ProcessState:
-        return cls(dict(os.environ), current_limits(), current_cores())
+        umask = os.umask(0o077)  # the only way to read it
+        os.umask(umask)
+        return cls(dict(os.environ), current_limits(), current_cores(), umask)
 
     def apply(self) -> None:
-        for name in set(os.environ) - set(self.environment):
+        os.umask(self.umask)
+        present = dict(os.environ)
+        for name in present.keys() - self.environment.keys():
             del os.environ[name]
-        os.environ.update({k: v for k, v in self.environment.items() if os.environ.get(k) != v})
+        os.environ.update(self.environment.items() - present.items())
         if sys.platform != "win32":
             import resource
 
