@@ -35,6 +35,7 @@ def play(name, start_kernel, **options):
         directive, _, expected = marker.partition(":")
         action = {"interrupt": kernel.interrupt, "kill": kernel.kill}.get(directive)
         outcome = kernel.execute(source.strip("\n"), when_ready=action)
+        assert "this release" not in outcome.printed, "a hook has turned itself off"
         if directive == "kill":
             assert not kernel.survivors()
         elif directive == "interrupt":

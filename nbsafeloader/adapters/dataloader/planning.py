@@ -33,6 +33,8 @@ def plan(process: Any, method: str) -> Plan | None:
     if not is_torch or getattr(loop, "__name__", None) != "_worker_loop":
         return None
     own = dict(zip(_parameters(loop), process._args, strict=False)) | process._kwargs
+    if holder := own.get("dataset_holder"):  # from torch 2.14
+        own["dataset"], own["dataset_holder"] = holder[0], []
     if not own.keys() >= _NEEDED:
         say_once("this release of torch starts its workers differently, so they are not kept warm.")
         return None

@@ -39,6 +39,10 @@ def run(
         if user_init is not None:
             user_init(worker_id)
 
+    if "dataset_holder" in own:
+        own["dataset_holder"] = [common["dataset"]]
+    else:
+        own["dataset"] = common["dataset"]
     with Patches() as patches:
         if session.spawned:
             patches.set(tripwires, "report", outlet.fail)
@@ -47,7 +51,6 @@ def run(
         patches.on_undo(outlet.close)
         loop(
             **{**own, "index_queue": tasks, "done_event": done},
-            dataset=common["dataset"],
             collate_fn=common["collate_fn"],
             init_fn=init,
             data_queue=outlet,
