@@ -32,6 +32,7 @@ from casekit import *
 def pytest_addoption(parser):
     parser.addoption("--method", default="spawn", help="the start method of the tests' kernels")
     parser.addoption("--warm", help="NBSAFELOADER_WARM for the tests' kernels")
+    parser.addoption("--isolated", action="store_true", help="a new kernel for every case")
     parser.addoption("--ecosystem", action="store_true", help="run only the library tests")
 
 
@@ -69,7 +70,6 @@ def module_kernel(tmp_path_factory, pytestconfig):
 @pytest.fixture
 def notebook(module_kernel, tmp_path):
     """The file's kernel, with an empty namespace and folder. Starting one takes seconds."""
-    module_kernel.folder = tmp_path
-    module_kernel.run(f"%reset -f\n__import__('os').chdir({str(tmp_path)!r})")
+    module_kernel.clear(tmp_path)
     module_kernel.run(PRELUDE)
     return module_kernel

@@ -93,7 +93,7 @@ def test_the_panel_updates_while_a_cell_runs(tmp_path):
     cells = [
         dict(cell_type="code", source=text, metadata={}, outputs=[], execution_count=None)
         for text in CELLS
-    ]  # noqa: C408
+    ]
     metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     content = {"cells": cells, "metadata": metadata, "nbformat": 4, "nbformat_minor": 4}
     (tmp_path / "panel.ipynb").write_text(json.dumps(content))

@@ -1,4 +1,4 @@
-"""Run each small notebook in cases/ in a kernel of its own. docs/contributing.md has the format."""
+"""Run each small notebook in cases/. docs/contributing.md has the format."""
 
 import importlib.util
 import multiprocessing
@@ -21,7 +21,13 @@ SAMPLE = [
 ]
 
 
-def play(name, start_kernel, **options):
+# These change or end their kernel. The rest share one, unless --isolated is given.
+ALONE = re.compile(
+    r"unload|multiprocess_|main_without|kernel_killed|library_[rs]|kept_b|many_small|output_|ecosystem"
+)
+
+
+def play(name, start_kernel):
     text = (CASES / f"{name}.ipy").read_text(encoding="utf-8")
     header, *parts = re.split(r"^# %% ?(.*)\n", text, flags=re.MULTILINE)
     for module in " ".join(re.findall(r"^# needs: (.*)", header, re.MULTILINE)).split():
@@ -30,7 +36,7 @@ def play(name, start_kernel, **options):
         assert importlib.util.find_spec(module), f"install {module}"
     if UNDER_WINE and re.search(r"join_group|\.launch\(|private_megabytes", text):
         pytest.skip("Wine has neither gloo nor memory_full_info")
-    kernel = start_kernel(prelude=False, **options)
+    kernel = start_kernel()
     for marker, source in zip(parts[::2], parts[1::2], strict=True):
         directive, _, expected = marker.partition(":")
         action = {"interrupt": kernel.interrupt, "kill": kernel.kill}.get(directive)
@@ -48,12 +54,19 @@ def play(name, start_kernel, **options):
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_case(name, new_kernel):
-    play(name, new_kernel)
+def test_case(name, new_kernel, request, tmp_path):
+    def start_kernel():
+        if ALONE.search(name) or request.config.getoption("--isolated"):
+            return new_kernel(prelude=False)
+        kernel = request.getfixturevalue("module_kernel")
+        kernel.clear(tmp_path)
+        return kernel
+
+    play(name, start_kernel)
 
 
 @pytest.mark.parametrize("name", SAMPLE)
 def test_forkserver_with_cold_workers(name, new_kernel):
     if "forkserver" not in multiprocessing.get_all_start_methods():
         pytest.skip("this system has no forkserver")
-    play(name, new_kernel, method="forkserver", NBSAFELOADER_WARM="off")
+    play(name, lambda: new_kernel(prelude=False, method="forkserver", NBSAFELOADER_WARM="off"))

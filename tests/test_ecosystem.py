@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ def test_fabric_ddp_spawn_and_the_automatic_strategy(notebook):
         use_free_port()
         def total(fabric):
             return fabric.all_reduce(torch.tensor(fabric.global_rank + 1.0), reduce_op="sum").item()
-        assert L.Fabric("cpu", "ddp_spawn", devices=2).launch(total) == 3
+        assert L.Fabric(accelerator="cpu", strategy="ddp_spawn", devices=2).launch(total) == 3
         from unittest import mock
         with mock.patch("lightning.pytorch.trainer.connectors.accelerator_connector._IS_INTERACTIVE", True):
             chosen = [L.Trainer(accelerator="cpu", devices=2, strategy=s).strategy for s in ("auto", "ddp_notebook")]
@@ -63,7 +64,8 @@ def only_loopback():
 def two_nodes(only_loopback, tmp_path):
     """Each node has one CPU. The second sees empty folders in place of the kernel's."""
     ray, home = str(Path(sys.executable).with_name("ray")), tempfile.mkdtemp(prefix="ray-")
-    variables = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    variables = os.environ | access | {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
     common = [ray, "start", "--block", "--num-cpus=1", "--object-store-memory=200000000"]
     head = [
         *common,
@@ -87,7 +89,7 @@ def two_nodes(only_loopback, tmp_path):
             )
             stack.callback(stop, node)
             assert any("runtime started" in line for line in node.stdout)
-        yield {"RAY_ADDRESS": "127.0.0.2:6399", "TMPDIR": str(tmp_path / "temp")}
+        yield {**access, "RAY_ADDRESS": "127.0.0.2:6399", "TMPDIR": str(tmp_path / "temp")}
 
 
 def stop(node):

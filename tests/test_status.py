@@ -36,6 +36,11 @@ def test_a_stuck_worker_shows_its_line_and_text_stays_text(notebook):
     """)
 
 
+def test_a_worker_that_raised_shows_its_error(notebook):
+    notebook.fail("in_worker(lambda: {}['label'])")
+    assert "KeyError: 'label'" in notebook.run("%nbsafeloader status")
+
+
 def test_a_ranks_workers_stand_under_it(notebook):
     notebook.run("""
         torch.multiprocessing.spawn(lambda rank: batches(range(6), 1))

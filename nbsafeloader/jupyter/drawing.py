@@ -34,7 +34,8 @@ _STYLE = """<style>
 .nbsl th { border-bottom: 1px solid var(--line); }
 .nbsl tr > :nth-child(-n+3) { text-align: left; }
 .nbsl pre { margin: 2px 0 6px; padding: 4px 8px; max-height: 12em; overflow: auto;
-  white-space: pre-wrap; font: 12px/1.4 var(--jp-code-font-family, monospace);
+  white-space: pre-wrap; word-break: normal;
+  overflow-wrap: anywhere; font: 12px/1.4 var(--jp-code-font-family, monospace);
   background: rgba(128,128,128,.1); border-left: 3px solid var(--jp-warn-color1, #f57c00); }
 .nbsl pre.error { border-color: var(--jp-error-color1, #d32f2f); }
 .nbsl i { display: inline-block; width: 1.3em; font-style: normal; color: var(--soft); }

@@ -19,6 +19,8 @@ from nbsafeloader.shipping import handles
 
 _COUNT = struct.Struct("I")
 _FDS_PER_MESSAGE = 200
+# A job must fit, or each start would wait for its child. Windows and macOS give 8 kB.
+_BUFFER_BYTES = 256 * 1024
 _WINDOWS_WAIT_LIMIT = 60
 _closed_at_fork: weakref.WeakSet[Channel] = weakref.WeakSet()
 
@@ -34,7 +36,7 @@ class Channel:
     @classmethod
     def pair(cls) -> tuple[Channel, Channel]:
         """Our end, and the end for a child."""
-        ours, theirs = map(cls, connection.Pipe())
+        ours, theirs = map(cls, _roomy_pipe())
         return ours.kept_from_forks(), theirs
 
     def kept_from_forks(self) -> Channel:
@@ -74,6 +76,13 @@ def load(raw: Raw) -> Any:
         return pickle.loads(raw[0])
 
 
+def copies_to_hold(numbers: list[int]) -> list[Any]:
+    """macOS can lose a descriptor that its sender closes before it has been received."""
+    if sys.platform == "darwin":
+        return [connection.Connection(os.dup(number)) for number in numbers]
+    return []
+
+
 def wait_for(sources: list[Any], timeout: float | None) -> list[Any]:
     if sys.platform != "win32" or len(sources) <= _WINDOWS_WAIT_LIMIT:
         return connection.wait(sources, timeout)
@@ -98,6 +107,8 @@ if sys.platform == "win32":
     import _winapi
     from multiprocessing import reduction
 
+    from nbsafeloader.base.patches import Patches
+
     class Flag:
         """Set once, and then ready for ever to connection.wait()."""
 
@@ -108,6 +119,11 @@ if sys.platform == "win32":
 
         def set(self) -> None:
             _overlapped.SetEvent(self.handle)
+
+    def _roomy_pipe() -> tuple[Any, Any]:
+        with Patches() as patches:
+            patches.set(connection, "BUFSIZE", _BUFFER_BYTES)
+            return connection.Pipe()
 
     def _send_handles(channel: Channel, numbers: Sequence[int]) -> None:
         peer = _winapi.OpenProcess(_winapi.PROCESS_DUP_HANDLE, False, channel.peer_pid)
@@ -134,6 +150,14 @@ else:
 
         def close(self) -> None:
             self._reader.close()
+
+    def _roomy_pipe() -> tuple[Any, Any]:
+        ends = socket.socketpair()
+        for end in ends:
+            end.setblocking(True)
+            for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+                end.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
+        return connection.Connection(ends[0].detach()), connection.Connection(ends[1].detach())
 
     def _as_socket(channel: Channel) -> socket.socket:
         line = socket.fromfd(channel.pipe.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)

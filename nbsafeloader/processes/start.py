@@ -12,7 +12,7 @@ from typing import Any
 from nbsafeloader.base import settings
 from nbsafeloader.base.system import session
 from nbsafeloader.processes import arrival, child, host, warm
-from nbsafeloader.processes.channel import Channel
+from nbsafeloader.processes.channel import Channel, copies_to_hold
 from nbsafeloader.processes.child import Child
 from nbsafeloader.processes.job import PROCESS, RANK, WORKER, Job, Terms
 from nbsafeloader.shipping import messages
@@ -71,7 +71,7 @@ def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
     chosen = chosen or host.launch(backend, method, process.name, terms)
     with _slate_file(plan) as slate_fd:
         started = _enrol(chosen, method, plan, slate_fd)
-        started.needs_until_loaded = own, plan.shared
+        needs = started.needs_until_loaded = [own, plan.shared]
         envelope = Handles()
         try:
             job = Job(
@@ -86,6 +86,7 @@ def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
                 shared=plan.shared.ticket(envelope) if plan.shared else None,
                 own=own.ticket(envelope),
             )
+            needs += copies_to_hold(envelope.numbers)
             chosen.channel.send("job", job, envelope=envelope)
         except BaseException as error:
             # If it has died, its end will say how.

@@ -86,6 +86,9 @@ class LoaderEntry:
     def begin_epoch(self, began: float, total: int | None) -> None:
         self.epoch += 1
         self.began, self.total, self.done, self.waited = began, total, 0, 0.0
+        for worker in self.workers if self.epoch > 1 else ():
+            if not worker.ended:
+                worker.error = None  # a persistent worker outlives an exception
         if self not in _loaders:
             _loaders.append(self)
         finished = [loader for loader in _loaders if all(w.ended for w in loader.workers)]

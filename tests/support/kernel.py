@@ -60,6 +60,10 @@ class Kernel:
         assert outcome.error, f"no error, and it printed {outcome.printed!r}"
         return outcome.error
 
+    def clear(self, folder):
+        self.folder = folder
+        self.run(f"%reset -f\n__import__('os').chdir({str(folder)!r})")
+
     def write(self, name, source):
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_text(textwrap.dedent(source), encoding="utf-8")

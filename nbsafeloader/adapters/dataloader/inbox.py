@@ -20,6 +20,7 @@ from nbsafeloader.shipping import origins
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.status.board import LoaderEntry
 
+_SHOWN_ERROR_LINES = 6
 _SLICE_SECONDS = 0.2  # Windows does not interrupt a wait
 
 
@@ -117,6 +118,8 @@ class Inbox:
         if isinstance(item, str):
             worker.entry.error = item
             self._fail(NotShippableError, f"{item}\nThis happened in {worker}.")
+        if type(item[1]).__name__ == "ExceptionWrapper":  # torch raises it in its turn
+            worker.entry.error = "\n".join(item[1].exc_msg.splitlines()[-_SHOWN_ERROR_LINES:])
         return item
 
     def _ended(self, worker: Child, channel: Channel, error: Exception) -> None:

@@ -1,0 +1,70 @@
+"""The test runs beyond the README's. docs/contributing.md says what each needs."""
+
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["tests"]
+PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
+CONDA = {"venv_backend": "micromamba|mamba|conda"}
+# Ray and torch's TCP store listen on every interface, so give them only loopback.
+ONLY_LOOPBACK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+LIBRARIES = """
+    torch==2.14.1 torchvision==0.29.1 accelerate albumentations dagster datasets fastai lightning
+    numba torchdata transformers webdataset
+""".split()
+
+
+@nox.session(python=PYTHONS, **CONDA)
+def tests(session):
+    session.conda_install("pytorch-cpu", channel="conda-forge")
+    session.install("-e", ".[test]")
+    session.run("python", "-m", "pytest", *session.posargs)
+
+
+@nox.session(python=PYTHONS[0], **CONDA)
+def lowest(session):
+    """Every dependency at the floor that pyproject.toml declares."""
+    required = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
+    pins = [re.sub(">=", "==", requirement) for requirement in required]
+    torch = next(pin for pin in pins if pin.startswith("torch"))
+    session.conda_install(torch.replace("torch==", "pytorch-cpu="), channel="conda-forge")
+    session.install(*(pin for pin in pins if pin != torch), "-e", ".[test]")
+    session.run("python", "-m", "pytest", *session.posargs)
+
+
+@nox.session(python=False)
+@nox.parametrize("warm", ["fork", "reuse", "off"])
+@nox.parametrize("method", ["spawn", "forkserver"])
+def modes(session, method, warm):
+    """Every case, each in a kernel of its own, in the current environment."""
+    options = ["--isolated", "--dist=load", f"--method={method}", f"--warm={warm}"]
+    session.run(sys.executable, "-m", "pytest", "tests/test_cases.py", *options, *session.posargs)
+
+
+@nox.session
+def ecosystem(session):
+    session.install(*LIBRARIES, "-e", ".[test,ray]")
+    command = [os.path.join(session.bin, "python"), "-m", "pytest", "-n0", "--ecosystem"]
+    session.run(*ONLY_LOOPBACK, *command, *session.posargs, external=True)
+
+
+@nox.session
+@nox.parametrize("form", ["wheel", "sdist", "git"])
+def installs(session, form):
+    """Install as a user would, and run the demo outside the checkout."""
+    checkout = Path.cwd()
+    with tempfile.TemporaryDirectory() as folder:
+        source = f"git+{checkout.as_uri()}"
+        if form != "git":
+            session.install("build")
+            session.run("python", "-m", "build", f"--{form}", "--outdir", folder, silent=True)
+            source = next(Path(folder).iterdir()).as_uri()
+        session.install("torch==2.13.0")
+        session.install(f"nbsafeloader[demo] @ {source}")
+        with session.chdir(folder):
+            session.run("python", "-m", "nbsafeloader", "demo")
