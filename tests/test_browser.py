@@ -91,7 +91,13 @@ def jupyterlab(folder):
 
 def test_the_panel_updates_while_a_cell_runs(tmp_path):
     cells = [
-        dict(cell_type="code", source=text, metadata={}, outputs=[], execution_count=None)
+        {
+            "cell_type": "code",
+            "source": text,
+            "metadata": {},
+            "outputs": [],
+            "execution_count": None,
+        }
         for text in CELLS
     ]
     metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import os
 import sys
@@ -32,7 +33,7 @@ class Session:
     @property
     def interactive(self) -> bool:
         """Whether `__main__` is a notebook's, which no import can bring back."""
-        return self.notebook_above or "get_ipython" in vars(sys.modules["builtins"])
+        return self.notebook_above or hasattr(builtins, "__IPYTHON__")
 
 
 session = Session()

@@ -16,6 +16,7 @@ from typing import Any
 from nbsafeloader.cells import statements
 from nbsafeloader.cells.statements import Cell, Statement
 from nbsafeloader.shipping import origins, paths
+from nbsafeloader.shipping.code import modules
 
 UNKNOWN = object()
 _RUN_ON_DEFINITION = ("__init__", "__new__", "__call__", "__init_subclass__", "__set_name__")
@@ -73,7 +74,9 @@ class Ledger:
         defined = []
         for statement in cell.statements:
             value = self.namespace.get(statement.name, UNKNOWN)
-            is_new = not before or before.ids.get(statement.name) != id(value)
+            is_new = (
+                before.ids.get(statement.name) != id(value) if before else _is_from(value, source)
+            )
             made_it = is_new and self._made(statement, value, cell)
             root = self.recipe_of(self.namespace.get(_registers_with(statement) or ""))
             if not made_it and not (root and succeeded):
@@ -88,7 +91,7 @@ class Ledger:
 
     def record_history(self, sources: list[str]) -> None:
         """Cells from before we were loaded. The last statement that fits a value made it."""
-        for source in sources:
+        for source in () if self._recipes else sources:  # a reload has nothing to learn
             self.record(source, None, succeeded=True)
 
     def _made(self, statement: Statement, value: Any, cell: Cell) -> bool:
@@ -174,6 +177,12 @@ def _code_of(value: Any) -> Iterator[CodeType]:
     for member in vars(value).values() if isinstance(value, type) else [value]:
         if callable(member) and type(inner := inspect.unwrap(member)) is FunctionType:
             yield inner.__code__
+
+
+def _is_from(value: Any, source: str) -> bool:
+    """False if its code shows that another cell made it, as when this one failed."""
+    cells = ["".join(modules.cell_source(code.co_filename) or ()) for code in _code_of(value)]
+    return not any(cells) or source.strip() in map(str.strip, cells)
 
 
 def _registers_with(statement: Statement) -> str | None:

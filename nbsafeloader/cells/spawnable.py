@@ -150,7 +150,7 @@ class Spawnables:
         if not self._on_path:
             self._on_path, entry = True, str(folder)
             sys.path.insert(0, entry)
-            self._paths.on_undo(lambda: entry in sys.path and sys.path.remove(entry))
+            self._paths.on_undo(lambda: sys.path.remove(entry) if entry in sys.path else None)
             joined = os.pathsep.join(filter(None, [entry, os.environ.get("PYTHONPATH")]))
             self._paths.set_item(os.environ, "PYTHONPATH", joined)
         return folder

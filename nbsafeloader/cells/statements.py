@@ -78,7 +78,8 @@ class Statement:
     @functools.cached_property
     def _code(self) -> CodeType:
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        return compile(ast.Module([self.node], []), "<cell>", "exec", flags, dont_inherit=True)
+        code: CodeType = compile(ast.Module([self.node], []), "<cell>", "exec", flags, True)
+        return code
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pathlib
 import pickle
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
@@ -21,6 +21,7 @@ from nbsafeloader.shipping import origins
 
 _LONGEST_LITERAL = 4000
 _LINE = 88
+_BRACKETS: dict[type, Sequence[str]] = {list: "[]", tuple: "()", frozenset: ("frozenset({", "})")}
 
 
 class NotLiteral(Exception):
@@ -95,7 +96,7 @@ class Literal:
             items.sort()
             if not items:
                 return f"{kind.__name__}()"
-        brackets = {list: "[]", tuple: "()", frozenset: ("frozenset({", "})")}.get(kind, "{}")
+        brackets = _BRACKETS.get(kind, "{}")
         body = ", ".join(items) + "," * (kind is tuple and len(items) == 1)
         if len(body) + len(indent) > _LINE - 20 or "\n" in body:
             body = "".join(f"\n{inner}{item}," for item in items) + f"\n{indent}"
@@ -123,7 +124,7 @@ def imports_for(name: str, value: Any, mentioned: set[str], ledger: Ledger) -> l
             and origins.namespace_of(sys.modules.get(module)).get(member, ledger) is value
         ):
             return [f"from {module} import {member}" + f" as {name}" * (member != name)]
-    if issubclass(type(value), ModuleType) and sys.modules.get(value.__name__) is value:
+    if issubclass(type(value), ModuleType) and origins.module_with_globals(vars(value)):
         line = f"import {value.__name__}" + f" as {name}" * (value.__name__ != name)
         return [line, *(f"import {part}" for part in _parts_to_import(value, mentioned, ledger))]
     if (home := home_of(value)) and "." not in home[1] and home[0] != "builtins":

@@ -50,5 +50,5 @@ def launch(
     for name in named if backend == "local" else ():
         if name.lower() not in dist.Backend.backend_list or not dist.is_backend_available(name):
             raise ValueError(f"group_backend is {group_backend!r}, which this torch does not have.")
-    runner = local if backend == "local" else on_ray
-    return runner.run(fn, args, Group(operator.index(nprocs), group_backend, timeout))
+    run = local.run if backend == "local" else on_ray.run
+    return run(fn, args, Group(operator.index(nprocs), group_backend, timeout))

@@ -107,7 +107,7 @@ def _serve(
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
         if "nccl" in str(group.backend).lower():
             torch.cuda.set_device(number)
-        store = dist.FileStore(meeting, group.size)
+        store = dist.FileStore(meeting, group.size)  # type: ignore[attr-defined]
         store.set_timeout(group.timeout)
         dist.init_process_group(
             group.backend, store=store, rank=number, world_size=group.size, timeout=group.timeout

@@ -33,7 +33,7 @@ class Commands(Magics):
         command, *rest = line.split(maxsplit=1) or ["help"]
         commands = {"status": _status, "check": _check, "export": _export}
         if command in ("help", "-h", "--help"):
-            return print(inspect.getdoc(self.nbsafeloader))
+            return print(inspect.getdoc(Commands.nbsafeloader))
         if command not in commands:
             raise UsageError(f"Unknown command {command!r}. Choose from: {', '.join(commands)}.")
         return commands[command](self.shell, "".join(rest).strip())

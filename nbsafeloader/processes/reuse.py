@@ -46,7 +46,7 @@ class _Vitals:
         handles = me.num_handles() if WINDOWS else me.num_fds()
         memory = me.memory_info()
         # Pages of files that were touched for the first time are not growth.
-        private = getattr(memory, "private", memory.rss - getattr(memory, "shared", 0))
+        private = memory.rss - getattr(memory, "shared", 0)
         limits = process.current_hard_limits(), me.nice()
         return cls(threading.active_count(), handles, private, limits)
 
@@ -61,7 +61,7 @@ class _Vitals:
 
 def serve(uplink: Uplink) -> int:
     multiprocessing.util._close_stdin()  # type: ignore[attr-defined]
-    clean = _Vitals.measure()
+    clean: _Vitals | None = None
     jobs = 0
     while True:
         order, details = uplink.next_order()
@@ -69,12 +69,13 @@ def serve(uplink: Uplink) -> int:
             runner.preload(details, lambda: False)
             gc.collect()
             gc.freeze()  # so that collecting after a job looks only at that job's objects
-            clean = _Vitals.measure()
+            clean = None
             continue
         jobs += 1
         loaded = len(sys.modules)
-        # Not counted after a preload, when this job's may have arrived already.
-        clean = replace(clean, handles=_Vitals.measure().handles - uplink.handles_received)
+        if clean is None:  # not measured straight after a preload, as this job's handles arrive
+            clean = _Vitals.measure()
+            clean = replace(clean, handles=clean.handles - uplink.handles_received)
         code, spotless = _run(details, uplink)
         del details
         now = _Vitals.measure()

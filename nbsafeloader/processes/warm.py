@@ -84,7 +84,7 @@ class _Pool:
         # What the notebook has not imported, a forked worker would import anew each time.
         _want(name for name in imported if name.partition(".")[0] in sys.modules)
         self.host_bytes = memory or self.host_bytes
-        if memory and not self.closed and self._has_room():
+        if memory is not None and not self.closed and self._has_room():
             used.libraries.update(imported)
             self.idle.appendleft(used)
         else:
@@ -112,7 +112,11 @@ class _ForkPool(_Pool):
         chosen = super().take()
         for fork, announced in list(self._forks.values()):
             if fork is chosen:
-                listener.wait(announced, None)
+                try:
+                    listener.wait(announced, None)
+                except KeyboardInterrupt:
+                    self.idle.appendleft(fork)  # or it would wait for a job for ever
+                    raise
         return chosen if chosen and chosen.pid and not chosen.gone else None
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from nbsafeloader.shipping.pickler import Pickler
-from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.reducers import pickles_itself, reduces
 from nbsafeloader.shipping.standins import CannotTravel
 from nbsafeloader.shipping.steps import Reduced
 
@@ -29,7 +29,7 @@ def reduce_condition(condition: Any, _pickler: Pickler) -> Reduced:
 
 @reduces(threading.local, subclasses=True)
 def reduce_thread_local(local: Any, _pickler: Pickler) -> Reduced:
-    if type(local).__reduce__ is not threading.local.__reduce__:
+    if pickles_itself(type(local)) and type(local) is not threading.local:
         return NotImplemented
     # Fork keeps the values of the thread that starts the child.
     return threading.local.__new__, (type(local),), dict(vars(local)), None, None, _fill

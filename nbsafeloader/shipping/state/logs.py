@@ -45,7 +45,7 @@ def restore_later(patches: Patches) -> None:
             if logger in before or not _is_a_librarys(name):
                 vars(logger).update(before.get(logger) or _setup_of(logging.Logger(name)))
         logging.disable(logging.NOTSET)
-        warnings.resetwarnings()
+        warnings.simplefilter("ignore")  # such as of the job's files, as they are freed
 
     patches.on_undo(restore)
 
