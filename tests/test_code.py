@@ -40,6 +40,28 @@ def test_metaclasses_and_hooks_do_not_run_again(notebook):
     """)
 
 
+def test_a_functions_attributes_do_not_override_its_slots(notebook):
+    notebook.run("""
+        def scale(x, *, by=2): return x * by
+        vars(scale).update(__kwdefaults__=None, unit="px")
+        assert in_worker(lambda: (scale(3), scale.unit)) == (6, "px")
+    """)
+
+
+def test_an_instance_in_a_definition_can_use_globals_as_it_loads(notebook):
+    notebook.run("""
+        NAMES = {1: "cat"}
+        def name_of(number): return NAMES[number]
+        class Label:
+            def __getstate__(self): return 1
+            def __setstate__(self, number): self.name = name_of(number)
+        class Config:
+            label = Label()
+        def read(default=Label()): return default.name, Config.label.name
+        assert in_worker(read) == ("cat", "cat")
+    """)
+
+
 def test_enums_of_every_kind(notebook):
     notebook.run("""
         import enum

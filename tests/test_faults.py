@@ -79,6 +79,19 @@ def test_each_fault_at_each_stage(notebook, stage, fault):
     notebook.run("STAGE = None; assert len(values(rows)) == 4")
 
 
+def test_an_exception_with_its_own_arguments_keeps_its_type(notebook):
+    notebook.run("""
+        import json, pytest
+        with pytest.raises(json.JSONDecodeError, match="Expecting property name"):
+            in_worker(lambda: json.loads("{"))
+        del pytest
+    """)
+
+
+def test_display_prints(notebook):
+    assert notebook.run("in_worker(lambda: display('text'))") == "'text'\n"
+
+
 @posix
 def test_a_native_crash_shows_its_python_stack(notebook):
     error = notebook.fail("""

@@ -47,6 +47,18 @@ def test_a_registration_between_two_epochs_of_one_cell(notebook):
     """)
 
 
+def test_a_library_descriptor_around_notebook_code(notebook):
+    notebook.run("""
+        import fractions, functools
+        half = functools.cached_property(lambda self: self / 2)
+        setattr(fractions.Fraction, "half", half)
+        try:
+            assert in_worker(lambda: fractions.Fraction.half.func(3)) == 1.5
+        finally:
+            del fractions.Fraction.half
+    """)
+
+
 def test_a_setting_made_by_a_helper_file(notebook):
     notebook.write("setup_pil.py", "import PIL.Image\nPIL.Image.MAX_IMAGE_PIXELS = 77")
     notebook.run("""

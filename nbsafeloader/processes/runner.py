@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import faulthandler
 import functools
@@ -61,6 +62,8 @@ def attend(role: str, slate_fd: int | None, uplink: Uplink, patches: Patches) ->
     if session.interactive:
         streams.redirect(uplink.send)
         patches.set(sys, "breakpointhook", sys.__breakpointhook__)
+        if not hasattr(builtins, "display"):  # IPython provides it without an import
+            patches.set(builtins, "display", lambda *shown, **_: print(*map(repr, shown), sep="\n"))
         for name in _DEBUGGERS:
             when_imported(name, functools.partial(_refuse_debugger, name, patches), patches)
     if slate_fd is not None:

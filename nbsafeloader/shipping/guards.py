@@ -96,7 +96,7 @@ def keep(value: Any) -> Any:
 
 
 def _label(kind: type) -> tuple[str, str]:
-    return _shared(kind.__module__), _shared(kind.__qualname__)
+    return _shared(str(kind.__module__)), _shared(kind.__qualname__)
 
 
 @functools.lru_cache(maxsize=1024)

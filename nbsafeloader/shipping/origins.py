@@ -44,8 +44,9 @@ def namespace_of(module: object) -> dict[str, Any]:
     return namespace
 
 
-def within(name: str, packages: tuple[str, ...]) -> bool:
-    return any(name == package or name.startswith(f"{package}.") for package in packages)
+def within(name: object, packages: tuple[str, ...]) -> bool:
+    dotted = f"{name}."  # the __module__ of some of Cython's types is not text
+    return any(dotted.startswith(f"{package}.") for package in packages)
 
 
 def exclusions() -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from nbsafeloader.shipping.code import classes, identity, nested
 from nbsafeloader.shipping.code.definitions import Definitions
 from nbsafeloader.shipping.handles import Handles
 from nbsafeloader.shipping.standins import CannotTravel, Obstacle, StandIn, obstacle_of
-from nbsafeloader.shipping.steps import Call, Each, Later, Reduced, last
+from nbsafeloader.shipping.steps import Call, Each, Later, Reduced, after, last
 
 # Their values always load, and come in millions, so they go without a guard.
 _RELIABLE_MODULES = {"collections", "datetime", "decimal", "fractions", "numpy", "pathlib", "uuid"}
@@ -163,7 +163,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._by_name(function.__module__)
 
     def _by_name(self, module: str) -> Reduced:
-        self.definitions.libraries[module] = None
+        self.definitions.libraries[str(module)] = None
         return NotImplemented
 
     def _checked_by_name(self, value: Any, reduced: Reduced = NotImplemented) -> Reduced:
@@ -200,9 +200,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if not self.lenient:
                 raise
             return self.refuse(value, Obstacle.of(kind, error))
-        if not chain and kind.__module__.partition(".")[0] in _RELIABLE_MODULES:
+        if not chain and str(kind.__module__).partition(".")[0] in _RELIABLE_MODULES:
             return reduced
         reduced = nested.with_names_bound(reduced, self.definitions)
+        if first := self.definitions.ahead_of_instance(kind):
+            reduced = after(first, reduced)
         return guards.guard(kind, reduced) if self.lenient else _without_lookups(kind, reduced)
 
 

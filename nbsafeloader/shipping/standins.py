@@ -36,8 +36,8 @@ class Obstacle:
     @classmethod
     def of(cls, kind: type, error: BaseException) -> Obstacle:
         if isinstance(error, CannotTravel):
-            return cls(kind.__module__, kind.__qualname__, error.reason, error.fix)
-        return cls(kind.__module__, kind.__qualname__, describe(error))
+            return cls(str(kind.__module__), kind.__qualname__, error.reason, error.fix)
+        return cls(str(kind.__module__), kind.__qualname__, describe(error))
 
     def explain(self, path: str) -> str:
         return (

@@ -47,6 +47,15 @@ def last(*values: Any) -> Any:
     return values[-1]
 
 
+def after(step: Any, reduced: tuple[Any, ...]) -> Reduced:
+    """Load `step`, then the object."""
+    return _create, (step, *reduced[:2]), *reduced[2:]
+
+
+def _create(_step: Any, create: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    return create(*args)
+
+
 def then(create: Callable[..., Any], args: tuple[Any, ...], *steps: Any) -> Reduced:
     """Create an object, then load `steps`, which may refer to it."""
     return create, args, steps, None, None, last

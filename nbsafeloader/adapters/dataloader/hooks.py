@@ -131,4 +131,6 @@ def _likely_libraries(loader: Any) -> list[str]:
             found.append(origins.namespace_of(part).get("__name__", ""))
         elif paths.is_code(part):
             found.append(part.__module__)
-    return [name for name in found if name and not origins.is_user_module(name)]
+    return [
+        name for name in found if name and type(name) is str and not origins.is_user_module(name)
+    ]

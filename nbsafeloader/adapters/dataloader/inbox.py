@@ -7,6 +7,7 @@ or the reader, and its end is noticed at once.
 from __future__ import annotations
 
 import collections
+import contextlib
 import queue
 import time
 import weakref
@@ -119,6 +120,7 @@ class Inbox:
             worker.entry.error = item
             self._fail(NotShippableError, f"{item}\nThis happened in {worker}.")
         if type(item[1]).__name__ == "ExceptionWrapper":  # torch raises it in its turn
+            item[1].exc_type = _taking_a_message(item[1].exc_type)
             worker.entry.error = "\n".join(item[1].exc_msg.splitlines()[-_SHOWN_ERROR_LINES:])
         return item
 
@@ -142,3 +144,14 @@ class Inbox:
         sources, self._sources = self._sources, {}
         for _, channel in sources.values():
             channel.close()
+
+
+def _taking_a_message(kind: Any) -> Any:
+    """torch raises a RuntimeError in place of a type that needs other arguments."""
+    try:
+        kind("")
+    except Exception:
+        plain = {name: getattr(BaseException, name) for name in ("__init__", "__str__")}
+        with contextlib.suppress(TypeError):  # it cannot be subclassed
+            return type(kind.__name__, (kind,), {**plain, "__module__": kind.__module__})
+    return kind

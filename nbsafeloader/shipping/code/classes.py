@@ -11,7 +11,7 @@ from typing import Any
 from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.base.system import session
 from nbsafeloader.shipping import origins
-from nbsafeloader.shipping.code import functions, identity, modules
+from nbsafeloader.shipping.code import functions, identity, modules, names
 from nbsafeloader.shipping.standins import StandIn
 from nbsafeloader.shipping.steps import Call
 
@@ -61,6 +61,20 @@ def virtual_subclasses(cls: type) -> list[type]:
     if not isinstance(cls, abc.ABCMeta) or not hasattr(abc, "_get_dump"):
         return []
     return [found for reference in abc._get_dump(cls)[0] if (found := reference())]
+
+
+def globals_read_while_loading(cls: type) -> list[tuple[dict[str, Any], str]]:
+    """What the hooks that rebuild an instance name, and the helpers that those call."""
+    hooks = [getattr(cls, name, None) for name in ("__new__", "__init__", "__setstate__")]
+    found = []
+    for function in hooks:
+        if type(function) is types.FunctionType and functions.has_own_globals(function):
+            namespace = function.__globals__
+            for name in names.used_by(function.__code__).globals:
+                if name in namespace and all(namespace[name] is not seen for seen in hooks):
+                    hooks.append(namespace[name])
+                found.append((namespace, name))
+    return found
 
 
 def make_class(

@@ -62,7 +62,7 @@ class Definitions:
         code, space = function.__code__, self.space(function.__globals__)
         attributes, contents = functions.attributes_of(function), functions.cell_contents(function)
         used = names.used_by(code)
-        if space.module is None or origins.is_user_module(space.module):
+        if functions.has_own_globals(function):
             self.need(space, used.globals)
             self.need(space, functions.names_in_annotations(attributes["__annotations__"]))
             self._note_uses(used, space.namespace, contents.values())
@@ -166,6 +166,14 @@ class Definitions:
     def flush(self) -> Later:
         """A step that sends whatever is needed by the time the pickler reaches it."""
         return Later(lambda: None if self._depth else self._drain())
+
+    def ahead_of_instance(self, kind: type) -> list[Later]:
+        """An instance inside a definition cannot wait: rebuilding it may run its class's code."""
+        if not self._depth or not origins.is_user_module(kind.__module__):
+            return []
+        wanted = classes.globals_read_while_loading(kind)
+        spaces = [(self.space(namespace), name) for namespace, name in wanted]
+        return [self._binding(space, name) for space, name in spaces if not _is_given(space, name)]
 
     def _open(self, then_flush: bool = True) -> Later:
         """Hold back globals until the pickler reaches the step that this returns."""

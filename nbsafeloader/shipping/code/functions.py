@@ -9,6 +9,7 @@ import sys
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from nbsafeloader.shipping import origins
 from nbsafeloader.shipping.code import identity
 
 _ATTRIBUTES = (
@@ -21,9 +22,19 @@ _ATTRIBUTES = (
 )
 
 
+def has_own_globals(function: FunctionType) -> bool:
+    """As opposed to a library's, which the receiver gets by importing it."""
+    module = origins.module_with_globals(function.__globals__)
+    return module is None or origins.is_user_module(module)
+
+
 def attributes_of(function: FunctionType) -> dict[str, Any]:
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
-    return {**attributes, "__annotations__": annotations_of(function), **vars(function)}
+    return {
+        **attributes,
+        "__annotations__": annotations_of(function),
+        "__dict__": {**vars(function)},
+    }
 
 
 def cell_contents(function: FunctionType) -> dict[int, Any]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import pickletools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.shipping import origins
 from nbsafeloader.shipping.code.definitions import Definitions
-from nbsafeloader.shipping.steps import Reduced
+from nbsafeloader.shipping.steps import Reduced, after
 
 
 def with_names_bound(reduced: tuple[Any, ...], definitions: Definitions) -> Reduced:
@@ -22,11 +22,7 @@ def with_names_bound(reduced: tuple[Any, ...], definitions: Definitions) -> Redu
     for name in modules:
         space = definitions.space(origins.namespace_of(sys.modules[name]))
         definitions.need(space, sorted(word.partition(".")[0] for word in words))
-    return _create, (definitions.flush(), *reduced[:2]), *reduced[2:]
-
-
-def _create(_definitions: Any, create: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    return create(*arguments)
+    return after(definitions.flush(), reduced)
 
 
 def _pickles(state: Any, depth: int) -> Iterator[bytes]:

@@ -128,7 +128,7 @@ def _is_own_code(value: Any) -> bool:
 
 def _sources(name: str, namespace: dict[str, Any]) -> list[str]:
     if name in origins.MAIN_NAMES and session.interactive:
-        cells = (modules.cell_source(file) for file in list(linecache.cache) if "ipy" in file)
+        cells = map(modules.cell_source, list(linecache.cache))
         return ["".join(lines) for lines in cells if lines]
     file = namespace.get("__file__")
     return ["".join(linecache.getlines(file))] if isinstance(file, str) else []

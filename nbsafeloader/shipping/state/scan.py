@@ -105,7 +105,7 @@ class _Scan:
             kind = type(value)
             if kind in paths.ATOMS or kind is types.BuiltinFunctionType or name in _SHELL_BUILTINS:
                 continue
-            if self._user.is_(value) or (kind is tuple and self._user.in_(value)):
+            if self._user.is_(value) or (_is_one_piece(kind) and self._user.in_(value)):
                 self._add(steps, ATTRIBUTE, name)
             elif depth and id(value) not in self._seen:
                 self._descend(value, (*steps, (ATTRIBUTE, name)), depth - 1)
@@ -146,6 +146,11 @@ class _Scan:
 
     def _add(self, steps: tuple[Step, ...], how: str, key: Any) -> None:
         self.found.append(Place(self.module, (*steps, (how, key))))
+
+
+def _is_one_piece(kind: type) -> bool:
+    """A tuple, or a descriptor such as a pandas accessor: the child has none to put a part in."""
+    return kind is tuple or (kind.__module__ != "builtins" and "__get__" in vars(kind))
 
 
 @functools.lru_cache(maxsize=4096)
