@@ -118,6 +118,22 @@ def test_kept_batches_need_few_descriptors_and_are_never_overwritten(notebook):
     """)
 
 
+def test_memory_is_used_again_only_for_batches_that_nobody_holds(notebook):
+    notebook.run("""
+        from torch.utils.data import default_collate
+        held = []
+        def collate(rows):
+            held.extend([batch] if (batch := default_collate(rows))[0, 0] == 1 else [])
+            return batch, [each.unique().tolist() for each in held]
+        rows = Calls(lambda index: torch.full((2**16 + index % 3,), index), 60)
+        kept = []
+        for index, (batch, in_worker) in enumerate(DataLoader(rows, num_workers=1, collate_fn=collate)):
+            assert batch.unique().tolist() == [index] and in_worker in ([], [[1]])
+            kept += [batch[0, -5:].numpy()] * (index % 7 == 0)
+        assert [set(view) for view in kept] == [{index} for index in range(0, 60, 7)]
+    """)
+
+
 @linux
 def test_workers_map_one_copy_of_an_array(notebook):
     notebook.run("""

@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 from nbsafeloader.base.errors import say_once
-from nbsafeloader.shipping import handles, origins, reducers, segments
+from nbsafeloader.shipping import handles, origins, recycling, reducers
 from nbsafeloader.shipping.code import identity
 from nbsafeloader.shipping.messages import MessagePickler, explain_failure
 from nbsafeloader.shipping.resources import tensors
@@ -90,14 +90,12 @@ class ResultPickler(MessagePickler):
 
 def new_shared_storage(size: int) -> Any:
     """None if there is no room. The memory is reserved now, so using it cannot be a bus error."""
-    storages = sys.modules["torch"].UntypedStorage
+    torch = sys.modules["torch"]
+    by_descriptor = torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
     try:
-        if sys.platform == "linux" and _shares_descriptors() and (file := segments.in_memory()):
-            with file:
-                os.posix_fallocate(file.fileno(), 0, size)
-                storage = storages._new_shared_fd_cpu(file.fileno(), size)
-        else:
-            storage = storages._new_shared(size)
+        storage = recycling.storage(size) if by_descriptor else None
+        if storage is None:
+            storage = torch.UntypedStorage._new_shared(size)
     except (OSError, RuntimeError) as error:
         if leftover := re.search(r"</(torch_\w+)>", str(error)):
             with contextlib.suppress(OSError):
@@ -106,12 +104,6 @@ def new_shared_storage(size: int) -> Any:
         return None
     _made_for_sending.add(storage._cdata)
     return storage
-
-
-def _shares_descriptors() -> bool:
-    import torch
-
-    return bool(torch.multiprocessing.get_sharing_strategy() == "file_descriptor")
 
 
 def _reduce_tensor(tensor: Any, pickler: Any) -> Reduced:

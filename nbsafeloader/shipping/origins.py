@@ -45,8 +45,13 @@ def namespace_of(module: object) -> dict[str, Any]:
 
 
 def within(name: object, packages: tuple[str, ...]) -> bool:
-    dotted = f"{name}."  # the __module__ of some of Cython's types is not text
-    return any(dotted.startswith(f"{package}.") for package in packages)
+    # The __module__ of some of Cython's types is not text.
+    return f"{name}.".startswith(_dotted(packages))
+
+
+@functools.lru_cache(maxsize=64)
+def _dotted(packages: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"{package}." for package in packages)
 
 
 def exclusions() -> tuple[str, ...]:

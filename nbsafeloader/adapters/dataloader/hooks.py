@@ -21,7 +21,13 @@ from nbsafeloader.shipping.code import extras
 from nbsafeloader.status.board import LoaderEntry
 
 _MODULE = "torch.utils.data.dataloader"
-_ALWAYS_NEEDED = ("torch", "numpy.random", "torch.utils.data.graph_settings")
+_ALWAYS_NEEDED = (
+    "torch",
+    "numpy.random",
+    "torch.utils.data.graph_settings",
+    "multiprocessing.queues",
+    "multiprocessing.synchronize",
+)
 _SEARCHED_PARTS = 500
 _statuses: dict[int, LoaderEntry] = {}
 

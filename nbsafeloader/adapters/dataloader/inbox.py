@@ -14,6 +14,7 @@ import weakref
 from typing import Any, NoReturn
 
 from nbsafeloader.base.errors import NotShippableError, WorkerError, say
+from nbsafeloader.base.patches import ignore
 from nbsafeloader.processes import child
 from nbsafeloader.processes.channel import Channel, load, wait_for
 from nbsafeloader.processes.child import Child
@@ -58,7 +59,7 @@ class Inbox:
         self._sources[channel.pipe] = self._sources[worker.sentinel] = worker, channel
         # A loader joins its workers only to shut down. One may be blocked on a batch for us.
         close = weakref.WeakMethod(self._close)
-        worker.on_join = lambda: (close() or bool)()
+        worker.on_join = lambda: (close() or ignore)()
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         deadline = time.monotonic() + (float("inf") if timeout is None and block else timeout or 0)
@@ -90,9 +91,7 @@ class Inbox:
         stale = [
             definition.__qualname__
             for definition, code in self._named
-            if getattr(definition, "__code__", None) is not code
-            or origins.look_up(definition.__module__, definition.__qualname__)
-            not in (definition, None)
+            if _is_redefined(definition, code)
         ]
         if stale:
             self._named = []
@@ -144,6 +143,12 @@ class Inbox:
         sources, self._sources = self._sources, {}
         for _, channel in sources.values():
             channel.close()
+
+
+def _is_redefined(definition: Any, code: Any) -> bool:
+    now = origins.look_up(definition.__module__, definition.__qualname__)
+    replaced = now is not None and now is not definition
+    return replaced or getattr(definition, "__code__", None) is not code  # as by autoreload
 
 
 def _taking_a_message(kind: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import queue
 import sys
@@ -16,7 +15,7 @@ from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import session
 from nbsafeloader.processes import runner, uplink
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.shipping import batches, messages
+from nbsafeloader.shipping import batches, messages, recycling
 from nbsafeloader.shipping.handles import Handles
 from nbsafeloader.shipping.standins import tripwires
 from nbsafeloader.status.slate import Slate
@@ -48,6 +47,7 @@ def run(
             patches.set(tripwires, "report", outlet.fail)
             _collate_where_batches_are_sent_from(patches)
         patches.on_undo(_forget_worker_info)
+        patches.on_undo(recycling.release)
         patches.on_undo(outlet.close)
         loop(
             **{**own, "index_queue": tasks, "done_event": done},
@@ -141,10 +141,12 @@ class _Outlet:
             self._channel.send_raw(data, [])
 
     def _send_all(self) -> None:
-        with contextlib.suppress(OSError):  # the loader has shut down
+        try:
             while send := self._waiting.get():
                 send()
                 del send
+        except OSError:  # the loader has shut down, or must not wait for this batch
+            self._channel.close()
 
 
 def _collate_where_batches_are_sent_from(patches: Patches) -> None:

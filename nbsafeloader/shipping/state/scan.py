@@ -28,12 +28,21 @@ NOT_INHERITED = tuple(
 _DEPTH = 4
 _LARGEST_REGISTRY = 5000
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+_WRAPPERS = {staticmethod, classmethod, property, functools.partial}
+_LEAVES = paths.ATOMS | {
+    types.BuiltinFunctionType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.MethodDescriptorType,
+    types.ModuleType,
+    types.WrapperDescriptorType,
+}
 _SHELL_BUILTINS = {"_", "__", "___"}
 
 
 def is_inherited(module: str) -> bool:
     own = origins.is_user_module(module) or origins.is_excluded(module)
-    return not own and not origins.within(module, NOT_INHERITED)
+    return not own and _holds_settings(module)
 
 
 def find(former_modules: Iterable[str] = ()) -> list[Place]:
@@ -53,17 +62,20 @@ class UserCode:
         self._modules = {*former_modules, *origins.user_modules(), *origins.MAIN_NAMES}
         self._kinds: dict[type, bool] = {}
 
+    def has_function(self, function: types.FunctionType, depth: int) -> bool:
+        if function.__globals__.get("__name__") in self._modules:
+            return True
+        if not (depth and function.__closure__):
+            return False
+        return any(self.is_(held, depth - 1) for held in gc.get_referents(*function.__closure__))
+
     def is_(self, value: Any, depth: int = 2) -> bool:
         kind = type(value)
         if kind is types.FunctionType:
-            if value.__globals__.get("__name__") in self._modules:
-                return True
-            if not (depth and value.__closure__):
-                return False
-            return any(self.is_(held, depth - 1) for held in gc.get_referents(*value.__closure__))
+            return self.has_function(value, depth)
         if kind is types.MethodType:
             return self.is_(value.__func__, depth) or self.is_(value.__self__, 0)
-        if kind in (staticmethod, classmethod, property, functools.partial):
+        if kind in _WRAPPERS:
             return bool(depth) and any(
                 self.in_(part, depth - 1) for part in gc.get_referents(value)
             )
@@ -80,7 +92,7 @@ class UserCode:
     def in_(self, value: Any, depth: int = 2) -> bool:
         """Whether it is such code, or a small record with some inside."""
         kind = type(value)
-        if kind in paths.ATOMS or issubclass(kind, types.ModuleType):
+        if kind in _LEAVES or issubclass(kind, types.ModuleType):
             return False
         if self.is_(value, depth):
             return True
@@ -101,21 +113,25 @@ class _Scan:
         self._seen = {id(vars(sys.modules["builtins"])), id(sys.modules)}
 
     def attributes(self, namespace: Any, steps: tuple[Step, ...], depth: int) -> None:
-        for name, value in list(namespace.items()):
+        """This loop meets every attribute of every library, so the common kinds leave it early."""
+        user, seen = self._user, self._seen
+        for name, value in tuple(namespace.items()):
             kind = type(value)
-            if kind in paths.ATOMS or kind is types.BuiltinFunctionType or name in _SHELL_BUILTINS:
+            if kind is types.FunctionType:
+                if user.has_function(value, 2):
+                    self._add(steps, ATTRIBUTE, name)
+                elif value.__code__.co_name == "wrapper" and "registry" in vars(value):
+                    dispatching = (*steps, (ATTRIBUTE, name))  # functools.singledispatch
+                    self.attributes({"registry": value.registry}, dispatching, 1)
+            elif kind in _LEAVES or id(value) in seen or name in _SHELL_BUILTINS:
                 continue
-            if self._user.is_(value) or (_is_one_piece(kind) and self._user.in_(value)):
+            elif user.in_(value) if _is_one_piece(kind) else user.is_(value):
                 self._add(steps, ATTRIBUTE, name)
-            elif depth and id(value) not in self._seen:
+            elif depth and kind not in _WRAPPERS:
                 self._descend(value, (*steps, (ATTRIBUTE, name)), depth - 1)
 
     def _descend(self, value: Any, steps: tuple[Step, ...], depth: int) -> None:
         kind = type(value)
-        if kind is types.FunctionType:
-            if "registry" in value.__dict__:
-                self.attributes({"registry": value.registry}, steps, depth)
-            return
         if issubclass(kind, type):
             if vars(value).get("__module__", self.module) == self.module:
                 self._seen.add(id(value))
@@ -128,7 +144,7 @@ class _Scan:
             self._entries(value, steps, depth)
         elif kind in (list, set):
             for index, element in enumerate(list(value) if len(value) < _LARGEST_REGISTRY else ()):
-                if self._user.in_(element):
+                if type(element) not in _LEAVES and self._user.in_(element):
                     self._add(steps, ELEMENT, index)
         elif not issubclass(kind, types.ModuleType) and _holds_settings(str(kind.__module__)):
             self.attributes(origins.namespace_of(value), steps, depth)
@@ -137,6 +153,8 @@ class _Scan:
         if dict.__len__(table) > _LARGEST_REGISTRY or dict.__contains__(table, "__builtins__"):
             return
         for key, value in list(dict.items(table)):
+            if type(value) in paths.ATOMS:
+                continue
             if type(value) in (*_DICTS, list):
                 if depth and id(value) not in self._seen:
                     self._descend(value, (*steps, (ITEM, key)), depth - 1)
@@ -148,7 +166,8 @@ class _Scan:
         self.found.append(Place(self.module, (*steps, (how, key))))
 
 
-def _is_one_piece(kind: type) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _is_one_piece(kind: Any) -> bool:
     """A tuple, or a descriptor such as a pandas accessor: the child has none to put a part in."""
     return kind is tuple or (kind.__module__ != "builtins" and "__get__" in vars(kind))
 
