@@ -25,7 +25,7 @@ FIGURES = [  # workload, figure, heading
     ("start", "later", "Later epoch, 4 workers (s)"),
     ("start", "first", "First epoch (s)"),
     ("gigabyte", "later", "Later epoch, 1 GB array (s)"),
-    ("gigabyte", "memory", "Memory with that array (MB)"),
+    ("gigabyte", "memory", "Memory, 1 GB array (MB)"),
     ("rate", "rate", "Small batches a second"),
     ("images", "rate", "19 MB batches a second"),
     ("photos", "later", "Epoch of JPEG decoding (s)"),
