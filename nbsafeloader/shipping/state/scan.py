@@ -166,8 +166,7 @@ class _Scan:
         self.found.append(Place(self.module, (*steps, (how, key))))
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_one_piece(kind: Any) -> bool:
+def _is_one_piece(kind: type) -> bool:
     """A tuple, or a descriptor such as a pandas accessor: the child has none to put a part in."""
     return kind is tuple or (kind.__module__ != "builtins" and "__get__" in vars(kind))
 
