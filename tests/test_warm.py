@@ -151,7 +151,11 @@ def test_idle_children_hold_no_files_and_then_go(notebook):
     notebook.run("""
         import psutil
         def idle():
-            return [p for p in psutil.Process().children() if "resource_tracker" not in str(p.cmdline())]
+            command = lambda p: str(p.as_dict(["cmdline"]))
+            try:
+                return [p for p in psutil.Process().children() if "resource_tracker" not in command(p)]
+            except psutil.NoSuchProcess:  # one has just gone
+                return idle()
         file, mapped = open("data", "w+b"), np.memmap("mapped", mode="w+", shape=9)
         assert in_worker(lambda: (file.tell(), int(mapped[0]))) == (0, 0)
         held = [f.path for p in idle() for f in p.open_files()]
