@@ -10,6 +10,7 @@ home=${NBSAFELOADER_WINE:-$checkout/.nox/wine}
 
 export WINEPREFIX=$home/prefix WINEDEBUG=-all
 export WINEDLLOVERRIDES='mscoree,mshtml,winedbg.exe=;ucrtbase=n,b' # numpy needs the real C runtime
+export LC_ALL=C.UTF-8
 export KMP_AFFINITY=disabled # Wine lacks a call that OpenMP would make
 unset PYTHONDONTWRITEBYTECODE
 
@@ -25,8 +26,14 @@ if [ ! -e "$home/ready" ]; then
   # Later jsonschema needs a library that Wine 8 does not have.
   add filelock fsspec jinja2 networkx setuptools sympy typing-extensions numpy colorama \
     jsonschema==4.17.3 ipykernel ipywidgets cloudpickle multiprocess psutil wrapt \
-    pytest pytest-xdist hypothesis h5py lmdb pillow threadpoolctl
+    pytest pytest-xdist hypothesis h5py lmdb pillow threadpoolctl opencv-python-headless
   wine winecfg -v win10 </dev/null
+  # Every test folder and temp file then has a space and non-ASCII letters in its path.
+  mkdir -p "$WINEPREFIX/drive_c/Zoë 一時"
+  for variable in TEMP TMP; do
+    wine reg add 'HKCU\Environment' /f /v $variable /d 'C:\Zoë 一時' </dev/null
+  done
+  wineserver --wait
   touch "$home/ready"
 fi
 
