@@ -108,6 +108,28 @@ def test_pool_tasks_use_inherited_locks_and_large_globals(notebook):
     """)
 
 
+@pytest.mark.parametrize(
+    "end, named", [("os._exit(3)", "exit code 3"), ("sys.exit()", "in the middle of a task")]
+)
+def test_a_pool_fails_only_the_task_of_a_worker_that_dies(notebook, end, named):
+    notebook.run(f"""
+        pool = mp.Pool(1, maxtasksperchild=2)
+        tasks = [pool.apply_async(lambda n: n or {end}, (n,)) for n in (0, 1, 2)]
+        assert [task.get(100) for task in tasks[1:]] == [1, 2]
+        pool.close(); pool.join()
+    """)
+    assert (error := notebook.fail("tasks[0].get(0)")).startswith("WorkerError") and named in error
+
+
+def test_shared_memory_made_after_a_pool_is_refused(notebook):
+    error = notebook.fail("""
+        with mp.Pool(1) as pool:
+            counts = torch.zeros(2).share_memory_()
+            pool.apply_async(lambda: torch.add(counts, 1)).get(100)
+    """)
+    assert "counts is of type Tensor" in error and "before the pool" in error
+
+
 def test_a_pool_whose_workers_cannot_load_raises(notebook):
     error = notebook.fail("""
         class Licence:

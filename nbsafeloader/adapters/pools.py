@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from nbsafeloader.processes import runner
+from nbsafeloader.base.errors import WorkerError
+from nbsafeloader.processes import runner, uplink
+from nbsafeloader.processes.child import Child
 from nbsafeloader.processes.job import POOL_WORKER
 from nbsafeloader.processes.start import Plan
 from nbsafeloader.shipping import arguments
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.pickler import Options
 from nbsafeloader.shipping.reducers import BACKENDS
+from nbsafeloader.status.slate import Slate
 
 _MODULES = ("concurrent.futures.process", *(f"{backend}.pool" for backend in BACKENDS))
 
@@ -25,20 +31,52 @@ def plan(process: Any, method: str) -> Plan | None:
     passed = arguments.share_tensors(initargs)
     shared = Parcel(roots, roots, Options(long_lived=True, takes_tasks=True, passed_tensors=passed))
     process._target, process._args = _serve, (loop, tasks, results, *rest)
-    return Plan(process.name, POOL_WORKER, options=Options(with_state=False), shared=shared)
+
+    def on_start(worker: Child) -> None:
+        worker.on_end = functools.partial(_fail_its_task, worker, results)
+
+    options = Options(with_state=False)
+    return Plan(process.name, POOL_WORKER, options=options, shared=shared, on_start=on_start)
 
 
 def _serve(loop: Callable[..., None], tasks: Any, results: Any, *rest: Any) -> None:
     shared = runner.shared_value()
-    if not isinstance(shared, Exception):
-        return loop(tasks, results, shared["initializer"], shared["initargs"], *rest)
-    if loop.__module__.startswith("concurrent"):
-        raise shared  # the executor then fails its futures
-    # A Pool would replace a dead worker for ever, so this one stays, and fails each task.
-    receive = tasks.get
+    failure = shared if isinstance(shared, Exception) else None
+    slate = uplink.current[0].slate
+    assert slate is not None
+    if not loop.__module__.startswith("concurrent"):
+        tasks.get = functools.partial(_next_task, tasks.get, slate, failure)
+    elif failure:
+        raise failure  # the executor then fails its futures
+    initial = (None, ()) if failure else (shared["initializer"], shared["initargs"])
+    loop(tasks, results, *initial, *rest)
+    slate.enter("finished")
 
-    def fail(*_args: Any, **_kwargs: Any) -> NoReturn:
-        raise shared
 
-    tasks.get = lambda: (task := receive()) and (*task[:2], fail, *task[3:])
-    return loop(tasks, results, None, (), *rest)
+def _next_task(receive: Callable[[], Any], slate: Slate, failure: Exception | None) -> Any:
+    """Note a Pool's task where the parent can read it, should this process die."""
+    slate.enter("waiting")
+    if not (task := receive()):
+        return task
+    slate.line = f"{task[0]} {task[1]}"
+    # A Pool would replace a worker that cannot start for ever, so it stays, and fails each task.
+    return (*task[:2], functools.partial(_raise, failure), *task[3:]) if failure else task
+
+
+def _raise(error: Exception, *_args: Any, **_kwargs: Any) -> NoReturn:
+    raise error
+
+
+def _fail_its_task(worker: Child, results: Any) -> None:
+    """A Pool would wait for ever for the result of a worker that has died."""
+    slate = worker.entry.slate
+    if worker.signalled or not (slate and slate.line):
+        return
+    job, position = map(int, slate.line.split())
+    error = WorkerError(worker.error or f"{worker} ended in the middle of a task.")
+
+    def answer() -> None:
+        with contextlib.suppress(OSError):  # the pool has been closed
+            results.put((job, position, (False, error)))
+
+    threading.Thread(target=answer, daemon=True).start()  # the dead worker may hold the lock

@@ -34,6 +34,7 @@ class Child:
         self.signalled = self.interrupted = False
         self.needs_until_loaded: Any = None  # the parcels, with the locks and files in them
         self.on_join: Callable[[], object] | None = None
+        self.on_end: Callable[[], object] | None = None
         self.on_trip: Callable[[str], object] = output.notify
         self._host: Host | None = host
         self._flag, self._ended = Flag(), threading.Event()
@@ -91,8 +92,10 @@ class Child:
         unexplained = (code < 0 and session.interactive) or self.needs_until_loaded
         if self.error and unexplained and self.role not in (WORKER, RANK):
             output.notify(self.error)
+        if self.on_end:
+            self.on_end()
         self.entry.end(self.error or self.entry.error)
-        self._host = self.needs_until_loaded = None
+        self._host = self.needs_until_loaded = self.on_end = None
         running.discard(self)
         while not running and when_none_are_left:
             when_none_are_left.pop()()

@@ -114,7 +114,7 @@ def _fork(process: Any, backend: str, plan: Plan) -> Any:
 
 @contextlib.contextmanager
 def _slate_file(plan: Plan) -> Iterator[int | None]:
-    if plan.role in (WORKER, RANK):
+    if plan.role != PROCESS:
         with Slate.new_file() as file:
             yield file.fileno()
     else:
