@@ -116,13 +116,74 @@ def test_writes_to_a_shared_map_come_home(notebook):
     """)
 
 
-@linux
 def test_a_tensor_over_a_map_is_not_copied(notebook):
     notebook.run("""
         tensor = torch.from_numpy(np.memmap("big", "float32", "w+", shape=2**26))
         tensor[-1] = 5
         assert nbsafeloader.check(tensor).size < 10_000
         assert in_worker(lambda: tensor[-1].item()) == 5
+    """)
+
+
+SHARED = {
+    "Array": "np.frombuffer(mp.Array('d', 9).get_obj())",
+    "RawArray": "np.ctypeslib.as_array(mp.RawArray('d', 9))",
+    "SharedMemory": "np.ndarray(9, 'd', segment.buf)",
+    "its buffer": "segment.buf.cast('d')",
+    "a tensor over an Array": "torch.from_numpy(np.frombuffer(mp.RawArray('d', 9)))",
+    "a shared tensor": "torch.zeros(9).share_memory_().numpy()",
+}
+
+
+@pytest.mark.parametrize("memory", SHARED)
+def test_writes_through_a_view_of_shared_memory_come_home(notebook, memory):
+    notebook.run(f"""
+        from multiprocessing.shared_memory import SharedMemory
+        segment, first = SharedMemory(create=True, size=72), mp.RawArray("b", 100)
+        cache = {SHARED[memory]}[2:8]
+        def fill(index): cache[index] = index + 1.0
+        values(Calls(fill, 4))
+        with mp.Pool(1) as pool: pool.map_async(fill, [4]).get(100)
+        assert cache.tolist() == [1, 2, 3, 4, 5, 0], cache.tolist()
+        del cache
+        segment.unlink()
+    """)
+
+
+def test_a_memory_view_keeps_its_items_and_its_owner(notebook):
+    notebook.run("""
+        import array
+        owner = array.array("i", range(8))
+        views = [memoryview(owner)[2:], memoryview(owner)[::-2], memoryview(b"text")[1:3],
+                 memoryview(np.arange(6.0).reshape(2, 3).T), memoryview(b"")]
+        def look():
+            owner[2] = -1
+            return [(view.tolist(), view.readonly) for view in views]
+        same_in_worker(look)
+    """)
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not name a map's file")
+def test_an_mmap_is_mapped_again(notebook):
+    notebook.run("""
+        import mmap
+        with open("data", "w+b") as file:
+            file.truncate(2**22)
+            mapped = mmap.mmap(file.fileno(), 2**21, offset=2**20)
+        words = np.frombuffer(mapped, "u1", offset=5)
+        assert nbsafeloader.check([mapped, words, memoryview(mapped)]).size < 10_000
+        in_worker(lambda: (mapped.write(b"ab"), words.__setitem__(0, 7)))
+        assert pathlib.Path("data").read_bytes()[2**20:][:6] == mapped[:6] == b"ab\\0\\0\\0\\7"
+    """)
+
+
+def test_a_map_of_a_temp_file(notebook):
+    notebook.run("""
+        import tempfile
+        file = tempfile.NamedTemporaryFile(dir=".")
+        counts = np.memmap(file, "int64", "w+", shape=2)
+        values(Calls(lambda index: counts.__setitem__(index, index + 1)))
+        assert counts.tolist() == [1, 2]
     """)
 
 
@@ -150,6 +211,13 @@ def test_unusual_tensors_go_there_and_back(notebook):
             torch.testing.assert_close(there, here, rtol=0, atol=0)
             assert type(there) is type(here) and there.requires_grad == here.requires_grad
     """)
+
+
+@pytest.mark.parametrize("use", ["torch.stack([weights])", "torch.is_tensor(weights)"])
+def test_a_tensor_that_stayed_behind_is_named_when_torch_meets_it(notebook, use):
+    notebook.run("weights = torch.ones(2, requires_grad=True) * 2")
+    error = notebook.fail(f"in_worker(lambda: {use})")
+    assert "weights is of type Tensor" in error and "detach()" in error
 
 
 def test_hdf5_that_the_notebook_has_open_for_writing(notebook):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -45,7 +46,32 @@ class FileRef:
         return self.path
 
     def open(self, flags: int) -> int:
-        return os.open(self.verified(), flags | getattr(os, "O_BINARY", 0))
+        return open_existing(self.verified(), flags)
+
+
+if sys.platform == "win32":
+    import _winapi
+    import ctypes
+    import msvcrt
+
+    _SHARE_EVERYTHING = 7
+    _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+    _create_file.argtypes = (
+        *(ctypes.c_wchar_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_void_p),
+        *(ctypes.c_ulong, ctypes.c_ulong, ctypes.c_void_p),
+    )
+    _create_file.restype = ctypes.c_ssize_t
+
+    def open_existing(path: str, flags: int) -> int:
+        """os.open cannot join a temp file, and would stop the notebook from deleting any other."""
+        access = _winapi.GENERIC_READ | (_winapi.GENERIC_WRITE if flags & os.O_RDWR else 0)
+        handle = _create_file(path, access, _SHARE_EVERYTHING, None, _winapi.OPEN_EXISTING, 0, None)
+        if handle == -1:
+            raise OSError(None, ctypes.FormatError(code := ctypes.get_last_error()), path, code)
+        return msvcrt.open_osfhandle(handle, flags & os.O_APPEND | os.O_NOINHERIT)
+
+else:
+    open_existing = os.open
 
 
 def path_of(fd: int, name: object) -> str | None:

@@ -13,6 +13,7 @@ from nbsafeloader.base.errors import NotShippableError, format_size, say_once
 from nbsafeloader.base.system import free_memory
 
 Result = TypeVar("Result")
+PREFIX = "nbsafeloader-"
 _LARGE = 64 * 2**20
 _NO_ROOM = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
 
@@ -25,7 +26,7 @@ def in_memory() -> IO[bytes] | None:
 
 
 def on_disk() -> IO[bytes]:
-    return tempfile.TemporaryFile(prefix="nbsafeloader-")
+    return tempfile.TemporaryFile(prefix=PREFIX)
 
 
 def create(size: int, fill: Callable[[IO[bytes]], Result]) -> tuple[IO[bytes], Result]:

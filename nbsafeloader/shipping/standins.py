@@ -83,7 +83,11 @@ class StandIn:
             # isinstance() answers as it would have, so code takes the same branch.
             obstacle = obstacle_of(self)
             kind = origins.look_up(obstacle.type_module, obstacle.type_name)
-            return kind if isinstance(kind, type) else StandIn
+            if not isinstance(kind, type):
+                return StandIn
+            # torch's C code takes isinstance() at its word, and would read a tensor's memory.
+            if not any(origins.within(base.__module__, ("torch._C",)) for base in kind.__mro__):
+                return kind
         if name == "__deepcopy__":
             return lambda _memo: self
         return trip(self)

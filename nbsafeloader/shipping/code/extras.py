@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 import sys
@@ -9,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from nbsafeloader.base.system import session
-from nbsafeloader.shipping import origins, paths, reducers
+from nbsafeloader.shipping import origins, paths, reducers, regions
 from nbsafeloader.shipping.code.definitions import Definitions
 from nbsafeloader.shipping.steps import Later
 
@@ -37,7 +38,8 @@ def steps(definitions: Definitions, first_parcel: bool, takes_tasks: bool) -> li
     if definitions.looks_up_by_name:
         definitions.need(space, code)
     if takes_tasks:
-        definitions.need(space, (name for name in own if _is_inherited_only(own[name])))
+        scratch: dict[Any, Any] = {}
+        definitions.need(space, (name for name in own if _is_inherited_only(own[name], scratch)))
     if "torch" in {name.partition(".")[0] for name in definitions.libraries}:
         definitions.need(space, plugins())
 
@@ -68,19 +70,28 @@ def plugins() -> list[str]:
     ]
 
 
-def _is_inherited_only(value: Any) -> bool:
-    """Whether it holds a lock, shared tensor or open log, which no later task could bring."""
+def _is_inherited_only(value: Any, scratch: dict[Any, Any]) -> bool:
+    """Whether it holds a lock, shared memory or open log, which no later task could bring."""
     if paths.is_code(value) or origins.within(type(value).__module__, _OWNERS):
         return False
     nearby = itertools.islice(paths.walk({"": value}, through_code=False), _SEARCHED_PARTS)
-    return any(_is_shared(part) for _, part in nearby)
+    return any(_is_shared(part, scratch) for _, part in nearby)
 
 
-def _is_shared(part: Any) -> bool:
+def _is_shared(part: Any, scratch: dict[Any, Any]) -> bool:
     kind = type(part)
     if origins.within(kind.__module__, reducers.BACKENDS):
         return kind.__module__.endswith((".synchronize", ".heap"))
     if kind.__module__ == "_io":
         return hasattr(part, "name") and not part.closed and part.writable()
-    tensor = origins.look_up("torch", "Tensor")
-    return bool(tensor and issubclass(kind, tensor) and not part.is_sparse and part.is_shared())
+    if kind is origins.look_up("numpy", "ndarray") and part.base is not None:
+        return _is_shared(part.base, scratch) or _lies_in_shared(part.ctypes.data, scratch)
+    if issubclass(kind, origins.look_up("torch", "Tensor") or ()):
+        with contextlib.suppress(RuntimeError):  # it has no storage of its own
+            return part.is_shared() or _lies_in_shared(part.data_ptr(), scratch)
+    return False
+
+
+def _lies_in_shared(address: int, scratch: dict[Any, Any]) -> bool:
+    region = regions.at(address, 0, scratch)
+    return bool(region and region.is_inherited_only)

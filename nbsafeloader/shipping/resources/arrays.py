@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 from typing import Any
 
-from nbsafeloader.shipping import filerefs, mappings, origins
+from nbsafeloader.base.system import LINUX
+from nbsafeloader.shipping import filerefs, mappings, origins, regions
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.steps import Call, Reduced
+from nbsafeloader.shipping.steps import Call, Reduced, RiskyCall
 
 _SMALL_BASE_BYTES = 2**20
 
@@ -24,17 +26,25 @@ def reduce_array(array: Any, pickler: Pickler) -> Reduced:
     root = _root_of(array)
     memory = _mapped(root, pickler)
     if memory is not None:
-        remapped, end = memory
-        place = _address(array) - end, array.shape, array.strides, array.dtype
+        remapped, start = memory
+        place = _place(array, start)
         return _view_of_map, (kind, remapped, place, array.flags.writeable, _labels(array))
+    over_tensor = isinstance(root.base, origins.look_up("torch", "Tensor") or ())
+    if kind is np.ndarray and over_tensor and root.base.is_shared():
+        storage = root.base.untyped_storage()
+        place = _place(array, storage.data_ptr())
+        return _view_of_array, (RiskyCall(_array_over, storage), place, array.flags.writeable)
     # A small view of a large array is cheaper to copy than the array is to send.
     worth_it = root.nbytes <= max(_SMALL_BASE_BYTES, 4 * array.nbytes)
     if root is not array and kind is type(root) is np.ndarray and root.flags.forc and worth_it:
-        place = _address(array) - _address(root), array.shape, array.strides, array.dtype
-        return _view_of_array, (root, place, array.flags.writeable)
+        return _view_of_array, (root, _place(array, _address(root)), array.flags.writeable)
     if kind is np.memmap:  # no longer a map, and only plain arrays go out of band
         return np.ndarray.view, (np.array(array), kind)
     return NotImplemented
+
+
+def _place(array: Any, start: int) -> tuple[Any, ...]:
+    return _address(array) - start, array.shape, array.strides, array.dtype
 
 
 def _root_of(array: Any) -> Any:
@@ -49,26 +59,29 @@ def _root_of(array: Any) -> Any:
 
 
 def _mapped(root: Any, pickler: Pickler) -> tuple[Call, int] | None:
-    """How the map under `root` travels, and the address at which `root` ends."""
+    """How the map under `root` travels, and the address here of that map's first byte."""
     source = root.base.obj if isinstance(root.base, memoryview) else root.base
-    if not isinstance(source, mmap.mmap) or not root.flags.forc:
+    if not isinstance(source, mmap.mmap | ctypes.Array) or not root.flags.forc:
         return None
     key = "map", id(root)
     if key not in pickler.scratch:
-        address = _address(root)
-        region = mappings.region_at(address, root.nbytes, pickler) or _declared_region(root)
+        declared = None if LINUX else _declared_region(root)  # which spares a search
+        region = declared or regions.at(_address(root), root.nbytes, pickler.scratch)
         remapped = region and mappings.remapping(region, pickler)
         if not remapped and getattr(root, "mode", None) in ("r+", "w+") and pickler.handles:
             raise filerefs.GONE  # a copy would lose the workers' writes in silence
-        pickler.scratch[key] = root, (remapped, address + root.nbytes) if remapped else None
+        pickler.scratch[key] = (
+            root,
+            region and remapped and (remapped, region.address - region.lead),
+        )
     return pickler.scratch[key][1]  # type: ignore[no-any-return]
 
 
-def _declared_region(root: Any) -> mappings.Region | None:
+def _declared_region(root: Any) -> regions.Region | None:
     if getattr(root, "filename", None) is None:
         return None
     access = {"r": mmap.ACCESS_READ, "c": mmap.ACCESS_COPY}.get(root.mode, mmap.ACCESS_WRITE)
-    return mappings.Region(_address(root), root.nbytes, str(root.filename), root.offset, access)
+    return regions.Region(_address(root), root.nbytes, str(root.filename), root.offset, access)
 
 
 def _address(array: Any) -> int:
@@ -84,19 +97,25 @@ def _view_of_map(
 ) -> Any:
     import numpy as np
 
-    from_end, shape, strides, dtype = place
+    start, shape, strides, dtype = place
     # One flat array under every view, so that they can travel on from here.
     is_memmap = issubclass(kind, np.memmap)
     flat: Any = np.ndarray.__new__(
         np.memmap if is_memmap else np.ndarray, len(mapped), "u1", mapped
     )
     if is_memmap:
-        vars(flat).update(labels, _mmap=mapped, offset=mappings.offset_of(mapped))
-    view: Any = np.ndarray.__new__(kind, shape, dtype, flat, len(mapped) + from_end, strides)
+        vars(flat).update(labels, _mmap=mapped, offset=regions.of_mmap(mapped).offset)
+    view: Any = np.ndarray.__new__(kind, shape, dtype, flat, start, strides)
     origins.namespace_of(view).update(labels, **({"_mmap": mapped} if is_memmap else {}))
     if not writeable:
         view.flags.writeable = False
     return view
+
+
+def _array_over(storage: Any) -> Any:
+    import torch
+
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
 
 def _view_of_array(root: Any, place: tuple[Any, ...], writeable: bool) -> Any:

@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from nbsafeloader.base.system import LINUX
-from nbsafeloader.shipping import filerefs, mappings
+from nbsafeloader.shipping import filerefs, regions
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
@@ -77,7 +77,7 @@ def _object_at(address: int, kind: type) -> Any:
     reader, writer = os.pipe()
     try:
         with contextlib.suppress(OSError, ValueError):
-            if address > 2**16 and os.write(writer, mappings.memory_at(address, 2 * _WORD)):
+            if address > 2**16 and os.write(writer, regions.memory_at(address, 2 * _WORD)):
                 header = memoryview(os.read(reader, 2 * _WORD)).cast("P")
                 if header[1] == id(kind):
                     return ctypes.cast(address, ctypes.py_object).value

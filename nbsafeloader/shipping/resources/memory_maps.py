@@ -1,33 +1,27 @@
-"""mmap objects."""
+"""mmap objects and memory views."""
 
 from __future__ import annotations
 
-import ctypes
 import mmap
+from typing import Any
 
 from nbsafeloader.base.system import LINUX
-from nbsafeloader.shipping import mappings
+from nbsafeloader.shipping import mappings, regions
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
 from nbsafeloader.shipping.steps import Reduced
 
 
-class _Buffer(ctypes.Structure):
-    """Py_buffer, the only way to the address of read-only memory."""
-
-    _fields_ = (("address", ctypes.c_void_p), ("rest", ctypes.c_void_p * 16))
-
-
 @reduces(mmap.mmap)
 def reduce_mmap(mapped: mmap.mmap, pickler: Pickler) -> Reduced:
     if mapped.closed:
         return _closed, ()
-    region = mappings.region_at(_address(mapped), len(mapped), pickler)
+    region = regions.at(regions.address_of(mapped), len(mapped), pickler.scratch)
     if region and (remapped := mappings.remapping(region, pickler)):
         return _at, (remapped, mapped.tell())
     with memoryview(mapped) as memory:
-        private = memory.readonly or "ACCESS_COPY" in repr(mapped)
+        private = memory.readonly or regions.of_mmap(mapped).access == mmap.ACCESS_COPY
     if not private and not (region is None and LINUX):
         raise CannotTravel(
             "it is writable, and its file cannot be found, so a copy would lose the writes",
@@ -36,12 +30,29 @@ def reduce_mmap(mapped: mmap.mmap, pickler: Pickler) -> Reduced:
     return _copy, (mapped[:], mapped.tell())
 
 
-def _address(mapped: mmap.mmap) -> int:
-    buffer = _Buffer()
-    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(mapped), ctypes.byref(buffer), 0)
-    address = int(buffer.address)
-    ctypes.pythonapi.PyBuffer_Release(ctypes.byref(buffer))
-    return address
+@reduces(memoryview)
+def reduce_view(view: memoryview, _pickler: Pickler) -> Reduced:
+    """cloudpickle would turn it into bytes, whatever its items are."""
+    owner: Any = view.obj
+    if len(view.format.lstrip("@")) > 1:
+        raise CannotTravel(f"it has the format {view.format!r}", "Keep an array in its place.")
+    if view.c_contiguous and view.nbytes and _keeps_its_layout(owner):
+        start = regions.address_of(view) - regions.address_of(owner)
+    else:
+        owner, start = bytearray(view), 0
+    return _view, (owner, slice(start, start + view.nbytes), view.format, view.shape, view.readonly)
+
+
+def _keeps_its_layout(owner: Any) -> bool:
+    kinds = {kind.__name__ for kind in type(owner).__mro__}
+    buffers = {"bytes", "bytearray", "array", "mmap", "ndarray"}
+    return bool(kinds & buffers) and memoryview(owner).c_contiguous
+
+
+def _view(owner: Any, part: slice, form: Any, shape: tuple[int, ...], readonly: bool) -> Any:
+    view = memoryview(owner).cast("B")[part]
+    view = view.cast(form, shape) if view.nbytes else view
+    return view.toreadonly() if readonly else view
 
 
 def _at(mapped: mmap.mmap, position: int) -> mmap.mmap:

@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from nbsafeloader.base.system import WINDOWS
-from nbsafeloader.shipping import mappings
+from nbsafeloader.shipping import mappings, regions
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
@@ -60,13 +60,10 @@ def reduce_storage(storage: Any, pickler: Pickler) -> Reduced:
     if storage.device.type != "cpu":
         raise CannotTravel(f"it is on the device {storage.device}", "Keep a tensor instead.")
     if remapped := _mapped(storage, pickler):
-        return _storage_of_map, (remapped, storage.nbytes())
+        return _storage_of_map, (*remapped, storage.nbytes())
     if storage.is_shared() and storage.nbytes() and not pickler.options.copy_tensors:
         if pickler.handles is None:
-            raise CannotTravel(
-                "it is in shared memory, which this process was started without",
-                "Pass it as an argument, or create it before the pool.",
-            )
+            raise mappings.STARTED_WITHOUT
         return pickler.handles.for_each_child(share, storage)
     pickler.scratch.setdefault("storages", []).append(storage)  # the buffer does not hold it
     return storage_from, (pickle.PickleBuffer(bytes_of(storage)), storage.nbytes())
@@ -90,7 +87,7 @@ def reduce_generator(generator: Any, _pickler: Pickler) -> Reduced:
 
 
 def bytes_of(storage: Any) -> memoryview:
-    return mappings.memory_at(storage.data_ptr(), storage.nbytes())
+    return regions.memory_at(storage.data_ptr(), storage.nbytes())
 
 
 def storage_from(buffer: Any, size: int) -> Any:
@@ -109,15 +106,20 @@ def _canonical(storage: Any, pickler: Pickler) -> Any:
     return pickler.scratch.setdefault(("storage", storage._cdata), storage)
 
 
-def _mapped(storage: Any, pickler: Pickler) -> Call | None:
+def _mapped(storage: Any, pickler: Pickler) -> tuple[Call, int] | None:
     """Such as torch.from_numpy(memmap), or torch.load(mmap=True)."""
-    if storage.resizable() or storage.nbytes() < _SMALL_STORAGE_BYTES:
+    if (
+        storage.resizable()
+        or not storage.nbytes()
+        or not regions.is_worth_a_search(storage.nbytes())
+    ):
         return None
     key = "map", storage._cdata
     if key not in pickler.scratch:
-        region = mappings.region_at(storage.data_ptr(), storage.nbytes(), pickler)
+        region = regions.at(storage.data_ptr(), storage.nbytes(), pickler.scratch)
         named = region and not region.path.startswith(("/memfd:", "/dev/shm/torch_"))
-        pickler.scratch[key] = storage, region and named and mappings.remapping(region, pickler)
+        remapped = region and named and mappings.remapping(region, pickler)
+        pickler.scratch[key] = storage, region and remapped and (remapped, region.lead)
     return pickler.scratch[key][1] or None
 
 
@@ -140,10 +142,10 @@ def reduce_by_copy(tensor: Any) -> Reduced:
     return _to_device, (type(tensor), tensor.detach().cpu(), tensor.device, tensor.requires_grad)
 
 
-def _storage_of_map(mapped: Any, size: int) -> Any:
+def _storage_of_map(mapped: Any, lead: int, size: int) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it is read-only, as the notebook was told
-        return storage_from(memoryview(mapped)[len(mapped) - size :], size)
+        return storage_from(memoryview(mapped)[lead : lead + size], size)
 
 
 def _tensor(kind: Any, storage: Any, dtype: Any, layout: Any, requires_grad: bool) -> Any:

@@ -1,0 +1,134 @@
+"""What is mapped at an address: part of a file, or of multiprocessing's shared memory."""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+import gc
+import mmap
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from nbsafeloader.base.system import LINUX, WINDOWS
+from nbsafeloader.shipping import origins, segments
+from nbsafeloader.shipping.reducers import BACKENDS
+
+DELETED = " (deleted)"
+_MAPS_LINE = re.compile(r"(\w+)-(\w+) (\S+) (\w+) \S+ (\d+) +(/.*)")
+_SETUP = re.compile(r"access=(\w+).*offset=(\d+)")
+_SEGMENTS = {
+    ("multiprocessing.shared_memory", "SharedMemory"): "_mmap",
+    **{(f"{backend}.heap", "Arena"): "buffer" for backend in BACKENDS},
+}
+_WORTH_A_SEARCH_BYTES = 2**20
+
+
+class Region(NamedTuple):
+    """`length` bytes at `address`, which show `path` or `segment` from `offset` on."""
+
+    address: int
+    length: int
+    path: str
+    offset: int
+    access: int
+    inode: int = 0
+    segment: tuple[Any, str] | None = None  # an object that pickles, and its mmap's attribute
+
+    @property
+    def lead(self) -> int:
+        """Where the region starts in the map that a child makes."""
+        return self.offset if self.segment else self.offset % mmap.ALLOCATIONGRANULARITY
+
+    @property
+    def is_inherited_only(self) -> bool:
+        """Whether its writes can be shared only with a process that is starting."""
+        nameless = bool(self.segment) or self.path.endswith(DELETED)
+        return nameless and self.access == mmap.ACCESS_WRITE
+
+
+def at(address: int, length: int, scratch: dict[Any, Any]) -> Region | None:
+    """`scratch` keeps the list of maps for further calls."""
+    if "maps" not in scratch:
+        scratch["maps"] = _listed_by_linux() if LINUX else _found_among_objects()
+    maps: list[Region] = scratch["maps"]
+    position = bisect.bisect(maps, address, key=lambda region: region.address) - 1
+    if position < 0 or address >= (whole := maps[position]).address + whole.length:
+        return None
+    offset = whole.offset + address - whole.address
+    return whole._replace(address=address, length=length, offset=offset)
+
+
+def is_worth_a_search(length: int) -> bool:
+    """Small memory that may not be mapped at all is copied, unless it could be a segment's."""
+    return length >= _WORTH_A_SEARCH_BYTES or bool(_segment_types())
+
+
+def of_mmap(mapped: mmap.mmap, path: str = "") -> Region:
+    """An mmap gives its offset and access only in its repr, and its file nowhere."""
+    access, offset = _SETUP.findall(repr(mapped))[0]
+    known = getattr(mmap, access) or mmap.ACCESS_WRITE
+    return Region(address_of(mapped), len(mapped), path, int(offset), known)
+
+
+class _Buffer(ctypes.Structure):
+    """Py_buffer, the only way to the address of read-only memory."""
+
+    _fields_ = (("address", ctypes.c_size_t), ("rest", ctypes.c_void_p * 16))
+
+
+def address_of(memory: Any) -> int:
+    buffer = _Buffer()
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(memory), ctypes.byref(buffer), 0)
+    address = int(buffer.address)
+    ctypes.pythonapi.PyBuffer_Release(ctypes.byref(buffer))
+    return address
+
+
+def memory_at(address: int, length: int) -> memoryview:
+    return memoryview((ctypes.c_char * length).from_address(address)).cast("B")
+
+
+def _listed_by_linux() -> list[Region]:
+    """It follows renames, and knows of deletions."""
+    maps = []
+    text = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    for first, last, rights, offset, inode, path in _MAPS_LINE.findall(text):
+        shared = mmap.ACCESS_WRITE if rights[3] == "s" else mmap.ACCESS_COPY
+        access = shared if rights[1] == "w" else mmap.ACCESS_READ
+        start, end = int(first, 16), int(last, 16)
+        maps.append(Region(start, end - start, path, int(offset, 16), access, int(inode)))
+    return maps
+
+
+def _found_among_objects() -> list[Region]:
+    """No other system tells a map's offset, so look at every mmap and at what holds it."""
+    attributes, memmap = _segment_types(), origins.look_up("numpy", "memmap")
+    found = gc.get_referrers(mmap.mmap, *attributes, *filter(None, [memmap]))
+    names = {id(each._mmap): each.filename for each in found if type(each) is memmap}
+    holders = {
+        id(vars(each).get(attribute)): (each, attribute)
+        for each in found
+        if (attribute := attributes.get(type(each)))
+    }
+    listed = _listed_by_windows() if WINDOWS else {}
+    maps = []
+    for mapped in (each for each in found if type(each) is mmap.mmap and not each.closed):
+        path = str(listed.get(address_of(mapped)) or names.get(id(mapped)) or "")
+        if segment := holders.get(id(mapped)):
+            maps.append(of_mmap(mapped)._replace(segment=segment))
+        elif path and not os.path.basename(path).startswith(segments.PREFIX):
+            maps.append(of_mmap(mapped, path))
+    return sorted(maps, key=lambda region: region.address)
+
+
+def _listed_by_windows() -> dict[int, str]:
+    me: Any = psutil.Process()
+    return {int(each.addr, 16): each.path for each in me.memory_maps(grouped=False)}
+
+
+def _segment_types() -> dict[type, str]:
+    return {kind: held for name, held in _SEGMENTS.items() if (kind := origins.look_up(*name))}
