@@ -1,6 +1,8 @@
 """What runs inside each contender's kernel."""
 
 import multiprocessing
+import statistics
+import threading
 import time
 import warnings
 
@@ -9,6 +11,7 @@ import torch
 from workloads import WORKLOADS
 
 _FEWEST_EPOCHS, _MOST_EPOCHS, _SECONDS = 2, 30, 6
+_PANEL_SECONDS = 1.5
 
 
 def build_loader(workload_name, contender):
@@ -42,23 +45,34 @@ def run_epochs(loader):
     return {"first": [first], "later": seconds, "rate": rates, "memory": [memory]}
 
 
-def compare_with_panel(loader, pairs=40):
-    """The rate with the panel open over the rate without, for neighbouring epochs."""
+def compare_with_panel(loader, pairs=24):
+    """The rate with the panel open over the rate without, and the CPU that the panel takes."""
     import nbsafeloader
 
     def rate(with_panel):
         panel = with_panel and nbsafeloader.dashboard()
-        measured = epoch(loader)[1]
+        rates, started, used = [], time.perf_counter(), _panel_cpu_seconds()
+        while time.perf_counter() - started < _PANEL_SECONDS:
+            rates.append(epoch(loader)[1])
         if panel:
+            spent.append((_panel_cpu_seconds() - used, time.perf_counter() - started))
             panel.close()
-        return measured
+        return statistics.mean(rates)
 
     epoch(loader)
-    ratios = []
+    ratios, spent = [], []
     for pair in range(pairs):
         rates = {with_panel: rate(with_panel) for with_panel in (pair % 2 == 0, pair % 2 == 1)}
         ratios.append(rates[True] / rates[False])
-    return {"ratio": ratios}
+    cpu, elapsed = map(sum, zip(*spent, strict=True))
+    return {"ratio": ratios, "share": [cpu / elapsed]}
+
+
+def _panel_cpu_seconds():
+    """Of the thread that draws it, and the kernel's thread that sends it."""
+    names = ("nbsafeloader-panel", "IOPub")
+    ids = [thread.native_id for thread in threading.enumerate() if thread.name in names]
+    return sum(t.user_time + t.system_time for t in psutil.Process().threads() if t.id in ids)
 
 
 def epoch(loader, weigh=False):
@@ -69,12 +83,13 @@ def epoch(loader, weigh=False):
         if count == loader.num_workers:
             flowing = last
         if weigh and count == len(loader) - 2:
-            memory = _megabytes()
+            memory = megabytes()
             started += time.perf_counter() - last
     return time.perf_counter() - started, (count - loader.num_workers) / (last - flowing), memory
 
 
-def _megabytes():
+def megabytes():
+    """Of this process and all below it, with shared pages counted once."""
     total = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         try:

@@ -104,6 +104,7 @@ def main():
     if "panel" in results:
         low, middle, high = statistics.quantiles(results["panel"]["ours"]["ratio"])
         print(f"\nRate with the panel over without: {middle:.3f} (quartiles {low:.3f}-{high:.3f})")
+        print(f"The panel takes {results['panel']['ours']['share'][0]:.2%} of one core")
     if all(workload in results for workload, _, _ in CHARTED):
         draw(results, options.contenders, options.chart)
 
