@@ -150,6 +150,21 @@ def test_writes_through_a_view_of_shared_memory_come_home(notebook, memory):
     """)
 
 
+def test_maps_are_found_where_the_system_does_not_list_them(notebook):
+    notebook.run(f"""
+        from multiprocessing.shared_memory import SharedMemory
+        from unittest import mock
+        segment = SharedMemory(create=True, size=72)
+        caches = [{", ".join(SHARED.values())}]
+        caches.append(torch.from_numpy(np.memmap("big", "d", "w+", offset=8, shape=2**18))[3:])
+        with mock.patch("nbsafeloader.shipping.regions.LINUX", False):  # as on macOS
+            values(Calls(lambda index: caches[index].__setitem__(index, 1.0), len(caches)))
+        assert [float(cache[index]) for index, cache in enumerate(caches)] == [1] * len(caches)
+        del caches
+        segment.unlink()
+    """)
+
+
 def test_a_memory_view_keeps_its_items_and_its_owner(notebook):
     notebook.run("""
         import array
