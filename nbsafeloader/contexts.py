@@ -21,7 +21,7 @@ def get_context(
     """
     if backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, but must be one of {BACKENDS}.")
-    methods = importlib.import_module(backend).get_all_start_methods()
+    methods = shim.start_methods(backend)
     if method not in methods:
         raise ValueError(f"method is {method!r}, but must be one of {tuple(methods)} here.")
     return _context(method, backend)  # type: ignore[no-any-return]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
-import sys
 from types import ModuleType
 from typing import Any
 
@@ -49,6 +48,12 @@ def uninstall() -> None:
         _installed.pop().undo()
 
 
+def start_methods(backend: str) -> list[str]:
+    """From Python 3.14 the full list also has those of other libraries, such as loky."""
+    listed = importlib.import_module(backend).get_all_start_methods()
+    return [method for method in listed if method in _PROCESS_CLASSES]
+
+
 def start_process(backend: str, method: str, process: Any) -> Any:
     plans = (adapter.plan(process, method) for adapter in _adapters() if hasattr(adapter, "plan"))
     plan = next(filter(None, plans), None) or _plain_plan(process, method)
@@ -67,7 +72,7 @@ def _hook_start(backend: str, patches: Patches) -> None:
     def around(method: str, _original: Any, process: Any) -> Any:
         return start_process(backend, method, process)
 
-    for method in sys.modules[backend].get_all_start_methods():
+    for method in start_methods(backend):
         target = f"{backend}.context:{_PROCESS_CLASSES[method]}._Popen"
         patches.wrap(target, functools.partial(around, method))
 

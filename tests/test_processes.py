@@ -20,6 +20,18 @@ def run_script(folder, source):
     return run
 
 
+def test_another_librarys_start_method_is_left_alone(new_kernel):
+    new_kernel(prelude=False, extension=False).run("""
+        import joblib.externals.loky  # it adds a start method
+        %load_ext nbsafeloader
+        import nbsafeloader, pytest
+        with pytest.raises(ValueError, match="must be one of"):
+            nbsafeloader.get_context("loky")
+        with nbsafeloader.get_context().Pool(1) as pool:
+            assert pool.apply(lambda: 7) == 7
+    """)
+
+
 def test_loading_is_inert_and_unloading_is_complete(new_kernel):
     kernel = new_kernel(prelude=False, extension=False)
     printed = kernel.run("""
