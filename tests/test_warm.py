@@ -56,6 +56,20 @@ def test_nothing_leaks_into_the_next_worker(notebook, change, probe):
     """)
 
 
+@linux
+def test_a_worker_ends_as_a_forked_one_does(notebook):
+    notebook.run("""
+        import atexit
+        def endings(method):
+            def leave(rows):
+                atexit.register(pathlib.Path(f"{method}.atexit").touch)
+                mp.util.Finalize(None, pathlib.Path(f"{method}.finalizer").touch, exitpriority=0)
+            batches([0], 1, collate_fn=leave, multiprocessing_context=method)
+            return sorted(path.suffix for path in pathlib.Path().glob(f"{method}.*"))
+        assert endings("spawn") == endings("fork") != []
+    """)
+
+
 def test_a_thread_variable_reaches_native_libraries(notebook):
     notebook.run("""
         import threadpoolctl

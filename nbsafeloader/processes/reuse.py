@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 import typing
 import weakref
 from dataclasses import dataclass, replace
@@ -126,6 +127,7 @@ class _Canary:
 def _survive_bootstrap(patches: Patches) -> None:
     """Process._bootstrap expects to be the last thing that an interpreter does."""
     patches.set(threading, "_shutdown", ignore)
+    patches.wrap("atexit:register", _unless_importing)
     for backend in reducers.BACKENDS:
         if util := sys.modules.get(f"{backend}.util"):
             patches.set(util, "_close_stdin", ignore)
@@ -135,6 +137,12 @@ def _survive_bootstrap(patches: Patches) -> None:
             _put_back_later(process_module, ("_current_process", "_parent_process"), patches)
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     patches.on_undo(lambda: _restore_signals(handlers))
+
+
+def _unless_importing(register: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A library stays for the next job, so it must not be shut down after this one."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return handler if "importlib._bootstrap" in callers else register(handler, *args, **kwargs)
 
 
 def _put_back_later(module: Any, names: tuple[str, ...], patches: Patches) -> None:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import contextlib
 import faulthandler
 import functools
 import importlib
 import linecache
-import multiprocessing
+import multiprocessing.process
+import multiprocessing.util
 import os
 import re
 import signal
 import sys
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbsafeloader.base import settings
@@ -53,7 +55,7 @@ def run(job: Job, uplink: Uplink, patches: Patches) -> int:
     finally:
         del current._inheriting
     uplink.send("loaded")
-    return bootstrap(process, uplink)
+    return bootstrap(process, uplink, job.warm)
 
 
 def attend(role: str, slate_fd: int | None, uplink: Uplink, patches: Patches) -> None:
@@ -74,10 +76,11 @@ def attend(role: str, slate_fd: int | None, uplink: Uplink, patches: Patches) ->
         patches.on_undo(lambda: _stop_attending(uplink))
 
 
-def bootstrap(process: Any, uplink: Uplink) -> int:
+def bootstrap(process: Any, uplink: Uplink, warm: bool = False) -> int:
     if uplink.is_rank and uplink.slate:
         uplink.slate.enter("running")
-    code: int = process._bootstrap(uplink.parent_sentinel)
+    with _exit_handlers() if warm else contextlib.nullcontext():
+        code: int = process._bootstrap(uplink.parent_sentinel)
     for file in reversed(guards.arrivals.writers):
         with contextlib.suppress(ValueError):  # the user's code has closed it
             file.flush()
@@ -172,6 +175,19 @@ def _unpack(job: Job, uplink: Uplink, patches: Patches) -> Any:
 
     tripwires.report = report
     return process
+
+
+@contextlib.contextmanager
+def _exit_handlers() -> Iterator[None]:
+    """Newer Pythons finish a child in its atexit handlers, which a warm one never reaches."""
+    stock: Any = multiprocessing.process.BaseProcess
+    if "_exit_function" in stock._bootstrap.__code__.co_names:
+        yield
+        return
+    atexit._clear()  # as a forked child does
+    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
+    yield
+    atexit._run_exitfuncs()
 
 
 def _explain(error: Exception) -> str:
