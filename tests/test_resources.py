@@ -137,7 +137,7 @@ SHARED = {
 
 @pytest.mark.parametrize("memory", SHARED)
 def test_writes_through_a_view_of_shared_memory_come_home(notebook, memory):
-    notebook.run(f"""
+    assert not notebook.run(f"""
         from multiprocessing.shared_memory import SharedMemory
         segment, first = SharedMemory(create=True, size=72), mp.RawArray("b", 100)
         cache = {SHARED[memory]}[2:8]

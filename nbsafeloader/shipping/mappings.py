@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import os
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nbsafeloader.base.system import LINUX
 from nbsafeloader.shipping import filerefs, guards
@@ -31,8 +31,7 @@ def remapping(region: Region, pickler: Pickler) -> Call | None:
     if region.is_inherited_only and not (pickler.handles or pickler.options.remote):
         raise STARTED_WITHOUT
     if region.segment:
-        holder, attribute = region.segment
-        return RiskyCall(getattr, Call(guards.keep, holder), attribute) if pickler.handles else None
+        return RiskyCall(_map_of_segment, *region.segment) if pickler.handles else None
     flags = os.O_RDWR if region.access == mmap.ACCESS_WRITE else os.O_RDONLY
     if os.path.isfile(region.path) and not region.path.endswith(DELETED):
         source = region.path
@@ -59,6 +58,17 @@ def _map(fd: int, region: Region, edits: list[tuple[int, bytes]]) -> object:
     for start, content in edits:
         mapped[lead + start : lead + start + len(content)] = content
     return mapped
+
+
+def _map_of_segment(holder: Any, attribute: str) -> object:
+    def close() -> None:
+        """A SharedMemory would complain of the arrays over its map, so the map goes with them."""
+        setattr(holder, attribute, None)
+        type(holder).close(holder)
+
+    if hasattr(holder, "close"):
+        holder.close = close
+    return getattr(guards.keep(holder), attribute)
 
 
 def _descriptor_with(inode: int) -> int | None:

@@ -84,6 +84,9 @@ def _is_shared(part: Any, scratch: dict[Any, Any]) -> bool:
         return kind.__module__.endswith((".synchronize", ".heap"))
     if kind.__module__ == "_io":
         return hasattr(part, "name") and not part.closed and part.writable()
+    if kind is memoryview:
+        with contextlib.suppress(ValueError, BufferError):  # it is released, or has gaps
+            return _lies_in_shared(regions.address_of(part), scratch)
     if kind is origins.look_up("numpy", "ndarray") and part.base is not None:
         return _is_shared(part.base, scratch) or _lies_in_shared(part.ctypes.data, scratch)
     if issubclass(kind, origins.look_up("torch", "Tensor") or ()):

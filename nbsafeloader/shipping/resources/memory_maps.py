@@ -46,10 +46,11 @@ def reduce_view(view: memoryview, _pickler: Pickler) -> Reduced:
 def _keeps_its_layout(owner: Any) -> bool:
     kinds = {kind.__name__ for kind in type(owner).__mro__}
     buffers = {"bytes", "bytearray", "array", "mmap", "ndarray"}
-    return bool(kinds & buffers) and memoryview(owner).c_contiguous
+    return bool(kinds & buffers) and (whole := memoryview(owner)).c_contiguous and whole.ndim > 0
 
 
 def _view(owner: Any, part: slice, form: Any, shape: tuple[int, ...], readonly: bool) -> Any:
+    len(owner)  # a stand-in trips here, and so gives the view its reason
     view = memoryview(owner).cast("B")[part]
     view = view.cast(form, shape) if view.nbytes else view
     return view.toreadonly() if readonly else view

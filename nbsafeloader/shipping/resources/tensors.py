@@ -143,6 +143,7 @@ def reduce_by_copy(tensor: Any) -> Reduced:
 
 
 def _storage_of_map(mapped: Any, lead: int, size: int) -> Any:
+    len(mapped)  # a stand-in trips here, and so gives the tensor its reason
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it is read-only, as the notebook was told
         return storage_from(memoryview(mapped)[lead : lead + size], size)
