@@ -41,7 +41,7 @@ def play(name, start_kernel):
         directive, _, expected = marker.partition(":")
         action = {"interrupt": kernel.interrupt, "kill": kernel.kill}.get(directive)
         outcome = kernel.execute(source.strip("\n"), when_ready=action)
-        assert "this release" not in outcome.printed, "a hook has turned itself off"
+        assert not re.search("this release|do not get", outcome.printed), "a feature is off"
         if directive == "kill":
             assert not kernel.survivors()
         elif directive == "interrupt":

@@ -107,6 +107,14 @@ def test_typing_and_dataclass_machinery(notebook):
     """)
 
 
+def test_an_object_that_answers_for_every_attribute(notebook):
+    notebook.run("""
+        np.savez("arrays.npz", ramp=np.arange(3))
+        arrays = np.load("arrays.npz")
+        same_in_worker(lambda: arrays.f.ramp.tolist())
+    """)
+
+
 def test_autograd_functions_and_tensor_subclasses(notebook):
     notebook.run("""
         class Double(torch.autograd.Function):

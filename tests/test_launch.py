@@ -16,11 +16,12 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_variables_copies_output_and_loopback(notebook):
     printed = notebook.run("""
         import psutil
+        connections = getattr(psutil.Process, "net_connections", None) or psutil.Process.connections
         shared = torch.zeros(1).share_memory_()
         def probe(tensor):
             tensor += 1
             print("hello from", os.environ["RANK"])
-            listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+            listening = {c.laddr.ip for c in connections(psutil.Process()) if c.status == "LISTEN"}
             names = "RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR".split()
             return [os.environ[name] for name in names], torch.get_num_threads(), listening, tensor
         results = nbsafeloader.launch(probe, shared, nprocs=2, group_backend="gloo")

@@ -38,8 +38,9 @@ def _join(original: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
         child.stop(ranks, grace=1)
         raise
     except Exception as error:
+        failed = getattr(error, "error_pid", getattr(error, "pid", None))  # by torch's release
         for rank in ranks:
-            if rank.pid == getattr(error, "error_pid", None) and rank.error:
+            if rank.pid == failed and rank.error:
                 if hasattr(error, "exit_code"):  # it left no traceback, and we know more
                     error.args = (f"{error}\n{rank.error}",)
                 else:

@@ -130,6 +130,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             chain.append(resource.reducer)
         if stock := reducers.forking_reducer(kind) or self.dispatch_table.get(kind):
             chain.append(lambda value, _: stock(value))
+        if type(kind.__getattribute__) is types.FunctionType and _is_generic(kind):
+            chain.append(_reduce_without_asking)
         return chain
 
     def _reduce_class(self, cls: type) -> Reduced:
@@ -220,6 +222,14 @@ def _without_lookups(kind: type, reduced: tuple[Any, ...]) -> Reduced:
     if len(reduced) < 6 and hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
         return *(*reduced, None, None, None)[:5], guards.set_plain_state
     return reduced
+
+
+def _reduce_without_asking(value: Any, _pickler: Pickler) -> Reduced:
+    """Its own __getattribute__ may hide what pickle would ask it for, as an npz file's `f` does."""
+    kind = type(value)
+    if hasattr(kind, "__slots__"):
+        return NotImplemented
+    return object.__new__, (kind,), origins.namespace_of(value), None, None, guards.set_plain_state
 
 
 def _reduce_named(value: Any) -> Reduced:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +53,7 @@ def _rank(dist: Any) -> tuple[int, int] | None:
 
 def _set_rank(dist: Any, place: tuple[int, int] | None) -> None:
     """A group with no back end: it knows its rank and size, and any collective raises."""
-    dist.GroupMember.WORLD = place and dist.ProcessGroup(dist.HashStore(), *place)
+    dist.GroupMember.WORLD = place and dist.ProcessGroup(*place)
 
 
 SETTINGS = {
@@ -126,10 +127,8 @@ def capture(remote: bool, for_loader: bool) -> dict[str, bytes]:
     for name, setting in SETTINGS.items():
         wanted = name not in skipped and not (remote and setting.local)
         if wanted and setting.module in sys.modules and not origins.is_excluded(setting.module):
-            try:
+            with _optional(name):
                 values[name] = pickle.dumps(setting.get(sys.modules[setting.module]))
-            except (AttributeError, RuntimeError, pickle.PicklingError) as error:
-                say_once(f"children do not get the setting '{name}' ({describe(error)}).")
     return values
 
 
@@ -141,7 +140,16 @@ def apply(values: dict[str, bytes], patches: Patches) -> None:
 def _apply_one(name: str, value: bytes) -> None:
     setting = SETTINGS[name]
     module = sys.modules[setting.module]
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _optional(name):
         warnings.simplefilter("ignore")
         if name in _SEEDS or pickle.dumps(setting.get(module)) != value:
             setting.set(module, pickle.loads(value))
+
+
+@contextlib.contextmanager
+def _optional(name: str) -> Iterator[None]:
+    """Another release of a library may lack a getter or a setter."""
+    try:
+        yield
+    except (AttributeError, TypeError, RuntimeError, pickle.PicklingError) as error:
+        say_once(f"children do not get the setting '{name}' ({describe(error)}).")
