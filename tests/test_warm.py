@@ -203,9 +203,10 @@ def test_the_pinning_thread_gets_batches_and_shuts_down(notebook):
                 self.pinned = True
                 return self
         accelerator = dict(is_available=lambda: True, current_device_index=lambda: 0,
-                           set_device_index=lambda index: None, current_accelerator=lambda: None)
-        with mock.patch.multiple(torch.accelerator, **accelerator):
-            %config NBSafeLoader.exclude = "torch.accelerator"
+                           set_device_index=lambda index: None, current_accelerator=lambda: None,
+                           current_device=lambda: 0)
+        with mock.patch.multiple(getattr(torch, "accelerator", torch.cuda), create=True, **accelerator):
+            %config NBSafeLoader.exclude = "torch.accelerator, torch.cuda"
             found = batches(range(6), collate_fn=Batch, pin_memory=True)
             %config NBSafeLoader.exclude = None
         assert [(each.rows, each.pinned) for each in found] == [([n, n + 1], True) for n in (0, 2, 4)]
