@@ -20,6 +20,23 @@ def run_script(folder, source):
     return run
 
 
+@pytest.mark.parametrize("warm", ["auto", "reuse"])
+def test_a_script_exits_while_workers_are_warm_or_persistent(tmp_path, monkeypatch, warm):
+    monkeypatch.setenv("NBSAFELOADER_WARM", warm)
+    run = run_script(
+        tmp_path,
+        """
+        import nbsafeloader
+        from torch.utils.data import DataLoader
+        if __name__ == "__main__":
+            nbsafeloader.install()
+            loaders = [DataLoader([3], None, num_workers=1, multiprocessing_context="spawn", persistent_workers=kept) for kept in (True, False)]
+            print([list(loader) for loader in loaders])
+    """,
+    )
+    assert run.stdout.strip() == "[[3], [3]]" and not run.stderr
+
+
 def test_another_librarys_start_method_is_left_alone(new_kernel):
     new_kernel(prelude=False, extension=False).run("""
         import joblib.externals.loky  # it adds a start method

@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import multiprocessing.util
 import os
 import re
 import sys
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 
 from nbsafeloader.base import settings
@@ -36,6 +38,8 @@ _USUAL_HOST_BYTES = 250_000_000
 _ATTEMPTS = 5
 _libraries: dict[str, None] = {}
 _unfit: set[str] = set()
+_hosts: weakref.WeakSet[Host] = weakref.WeakSet()
+_at_exit: list[multiprocessing.util.Finalize] = []
 
 
 class _Pool:
@@ -76,7 +80,7 @@ class _Pool:
     def _new_host(self) -> Host:
         new = host.launch("multiprocessing", "spawn", "nbsafeloader-idle", self.terms, "reuse")
         new.on_job_end = self._job_ended
-        new.listen()
+        _listen(new)
         return new
 
     def _job_ended(self, used: Host, memory: int | None, imported: list[str]) -> None:
@@ -98,7 +102,7 @@ class _ForkPool(_Pool):
         super().__init__(key, terms)
         self.server = host.launch("multiprocessing", "spawn", "nbsafeloader-server", terms, "fork")
         self.server.on_message, self.server.on_gone = self._hear, self._server_gone
-        self.server.listen()
+        _listen(self.server)
         self._forks: dict[int, tuple[Host, threading.Event]] = {}
         self._serials = itertools.count()
         self.host_bytes = 10_000_000
@@ -129,7 +133,7 @@ class _ForkPool(_Pool):
         new, serial, envelope = Host(ours), next(self._serials), Handles()
         new.on_job_end = self._job_ended
         self._forks[serial] = new, threading.Event()
-        new.listen()
+        _listen(new)
         with contextlib.closing(theirs), envelope.collecting():
             try:
                 self.server.channel.send("fork", serial, theirs, envelope=envelope)
@@ -195,6 +199,22 @@ def close() -> None:
         pool.close()
 
 
+def _listen(new: Host) -> None:
+    new.listen()
+    _hosts.add(new)
+    if not (_at_exit and _at_exit[0].still_active()):
+        # A priority below 0 runs once the workers have been ended.
+        _at_exit[:] = [multiprocessing.util.Finalize(None, _dismiss_all, exitpriority=-1)]
+
+
+def _dismiss_all() -> None:
+    """Python 3.12 does not exit while a child holds the resource tracker's pipe."""
+    close()
+    for each in list(_hosts):
+        each.dismiss()
+    listener.catch_up()
+
+
 def _current_pool(terms: Terms, environment: Mapping[str, str]) -> _Pool | None:
     global _pool
     mode = settings.warm_mode()
@@ -248,6 +268,8 @@ def _filter_patterns() -> list[tuple[str, int]]:
 def _reset() -> None:
     global _pool, _lock
     _pool, _lock = None, threading.RLock()
+    _hosts.clear()
+    _at_exit.clear()
 
 
 after_fork(_reset)
