@@ -30,6 +30,16 @@ def test_the_same_interpreter_or_server_serves_again(notebook):
     """)
 
 
+def test_workers_that_end_together_all_end_well(notebook):
+    assert not notebook.run("""
+        import warnings
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that there are more workers than cores
+            for _ in range(20):
+                assert values(range(8), 3) == list(range(8))
+    """)
+
+
 @pytest.mark.parametrize(
     "change, probe",
     [

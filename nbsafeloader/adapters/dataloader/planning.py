@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
+import weakref
 from typing import Any
 
 from nbsafeloader.adapters.dataloader import worker
@@ -56,6 +57,8 @@ def plan(process: Any, method: str) -> Plan | None:
 
     def on_start(child: Child) -> None:
         inbox.add(child, ours)
+        if still_to_start == 1:
+            _answer_from_memory(own["done_event"])
 
     return Plan(
         name=f"DataLoader worker {own['worker_id']}",
@@ -66,6 +69,17 @@ def plan(process: Any, method: str) -> Plan | None:
         on_start=on_start,
         close_after=theirs,
     )
+
+
+def _answer_from_memory(event: Any) -> None:
+    """On Windows and macOS a worker that reads the event makes it look clear to the loader."""
+    remembered, stock, same = threading.Event(), type(event).set, weakref.proxy(event)
+
+    def set_both() -> None:
+        remembered.set()
+        stock(same)
+
+    event.set, event.is_set = set_both, remembered.is_set
 
 
 @functools.cache

@@ -74,18 +74,22 @@ class _Tasks:
                 raise
             task = None
         self._slate.enter("loading")
-        self.dismissed = task is None
+        self.dismissed = self._done.confirmed = task is None
         return task
 
 
 class _Done:
-    """Event.is_set() takes a lock. A worker killed while holding it would hang the parent."""
+    """Event.is_set() takes a lock. A worker killed while holding it would hang the parent.
+
+    Without the lock, a set event looks clear while another process is reading it. That only
+    delays the end, except at the loader's last word, where torch asserts that it is set.
+    """
 
     def __init__(self, event: Any) -> None:
-        self._event = event
+        self._event, self.confirmed = event, False
 
     def is_set(self) -> bool:
-        return not self._event._flag._semlock._is_zero()
+        return self.confirmed or not self._event._flag._semlock._is_zero()
 
 
 class _Outlet:
