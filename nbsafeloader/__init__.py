@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nbsafeloader.base.errors import NotShippableError, WorkerError
     from nbsafeloader.contexts import get_context
+    from nbsafeloader.diagnosis.check import check
     from nbsafeloader.distributed.launch import launch
     from nbsafeloader.jupyter.extension import load_ipython_extension, unload_ipython_extension
     from nbsafeloader.jupyter.panel import dashboard
     from nbsafeloader.shim import install, uninstall
     from nbsafeloader.shipping.per_worker import per_worker
     from nbsafeloader.shipping.reducers import register
-    from nbsafeloader.shipping.report import check
     from nbsafeloader.status.board import workers
 
 __all__ = [
@@ -43,7 +43,7 @@ _HOMES = {
     "shim": ("install", "uninstall"),
     "shipping.per_worker": ("per_worker",),
     "shipping.reducers": ("register",),
-    "shipping.report": ("check",),
+    "diagnosis.check": ("check",),
     "status.board": ("workers",),
 }
 

@@ -8,8 +8,8 @@ import multiprocessing.context
 from typing import Any
 
 from nbsafeloader import shim
-from nbsafeloader.processes import child, queues
-from nbsafeloader.shipping.reducers import BACKENDS
+from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.processes.parent import child, queues
 
 
 def get_context(

@@ -10,12 +10,13 @@ from typing import Any
 
 from nbsafeloader import adapters
 from nbsafeloader.base import settings
+from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.processes import queues, start, warm
+from nbsafeloader.loaders import hooks, planning
+from nbsafeloader.processes.parent import queues, start, warm
 from nbsafeloader.shipping import arguments
 from nbsafeloader.shipping.pickler import Options
-from nbsafeloader.shipping.reducers import BACKENDS
 
 _PROCESS_CLASSES = {
     "spawn": "SpawnProcess",
@@ -80,4 +81,4 @@ def _hook_start(backend: str, patches: Patches) -> None:
 @functools.cache
 def _adapters() -> list[ModuleType]:
     found = pkgutil.iter_modules(adapters.__path__, f"{adapters.__name__}.")
-    return [importlib.import_module(module.name) for module in found]
+    return [hooks, planning, *(importlib.import_module(module.name) for module in found)]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.errors import NotShippableError, WorkerError, say
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.processes.queues import default_start_method
 
 _TRAINER_CONNECTOR = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
 _CONNECTORS = {

@@ -8,15 +8,15 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import WorkerError
-from nbsafeloader.processes import runner, uplink
-from nbsafeloader.processes.child import Child
-from nbsafeloader.processes.job import POOL_WORKER
-from nbsafeloader.processes.start import Plan
+from nbsafeloader.processes.child import runner, uplink
+from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent.start import Plan
+from nbsafeloader.processes.protocol import POOL_WORKER
 from nbsafeloader.shipping import arguments
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.pickler import Options
-from nbsafeloader.shipping.reducers import BACKENDS
 from nbsafeloader.status.slate import Slate
 
 _MODULES = ("concurrent.futures.process", *(f"{backend}.pool" for backend in BACKENDS))

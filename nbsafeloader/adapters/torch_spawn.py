@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.processes import child
-from nbsafeloader.processes.job import RANK
-from nbsafeloader.processes.start import Plan
+from nbsafeloader.processes.parent import child
+from nbsafeloader.processes.parent.start import Plan
+from nbsafeloader.processes.protocol import RANK
 from nbsafeloader.shipping import arguments
 from nbsafeloader.shipping.pickler import Options
 

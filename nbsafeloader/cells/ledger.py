@@ -15,7 +15,7 @@ from typing import Any
 
 from nbsafeloader.cells import statements
 from nbsafeloader.cells.statements import Cell, Statement
-from nbsafeloader.shipping import origins, paths
+from nbsafeloader.objects import origins, paths
 from nbsafeloader.shipping.code import modules
 
 UNKNOWN = object()

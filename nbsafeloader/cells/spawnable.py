@@ -20,7 +20,7 @@ from nbsafeloader.base.errors import say
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.cells import composer, statements
 from nbsafeloader.cells.ledger import Ledger
-from nbsafeloader.shipping import origins
+from nbsafeloader.objects import origins
 
 # A stored format: checkpoints name it, so it must never change.
 DEFAULT_MODULE = "spawnable_cells"

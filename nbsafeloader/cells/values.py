@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 
 from nbsafeloader.cells.ledger import Ledger
-from nbsafeloader.shipping import origins
+from nbsafeloader.objects import origins
 
 _LONGEST_LITERAL = 4000
 _LINE = 88

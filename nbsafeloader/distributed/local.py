@@ -17,10 +17,11 @@ import psutil
 from nbsafeloader.base import temp
 from nbsafeloader.distributed import rank as ranks
 from nbsafeloader.distributed.rank import Failure, Group
-from nbsafeloader.processes import child, runner, start
 from nbsafeloader.processes.channel import Channel, wait_for
-from nbsafeloader.processes.child import Child
-from nbsafeloader.processes.job import RANK
+from nbsafeloader.processes.child import runner
+from nbsafeloader.processes.parent import child, start
+from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.protocol import RANK
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.pickler import Options
 

@@ -24,13 +24,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.base import settings, temp
+from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.errors import WorkerError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import session
 from nbsafeloader.distributed import rank as ranks
 from nbsafeloader.distributed.rank import Failure, Group
-from nbsafeloader.processes import output, queues, streams
-from nbsafeloader.shipping import origins, parcel
+from nbsafeloader.objects import origins
+from nbsafeloader.processes.child import streams
+from nbsafeloader.processes.parent import output
+from nbsafeloader.shipping import parcel
 from nbsafeloader.shipping.code import identity
 from nbsafeloader.shipping.pickler import Options
 from nbsafeloader.shipping.standins import tripwires
@@ -78,7 +81,7 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: Group) -> list[Any
     packed = parcel.pack(roots, roots, Options(remote=True, copy_tensors=True))
     parcel.refuse_if_strict(roots, packed)
     buffers = [bytearray(buffer.raw()) for buffer in packed.buffers]
-    shared = queues.default_start_method(), settings.overrides()
+    shared = default_start_method(), settings.overrides()
     order = _Order(packed.manifest, bytes(packed.graph), buffers, *shared)
     with _connected(ray), Patches() as patches:
         resources = ray.cluster_resources()

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.base.errors import NotShippableError, WorkerError, describe
-from nbsafeloader.shipping.batches import ResultPickler
+from nbsafeloader.loaders.batches import ResultPickler
 
 _WAIT_FOR_FIRST_CAUSE_SECONDS = 2
 # How a collective fails when it is a peer that has gone.

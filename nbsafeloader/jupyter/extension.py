@@ -11,7 +11,7 @@ from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import session
 from nbsafeloader.jupyter.magics import Commands
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
-from nbsafeloader.processes import child, listener, output
+from nbsafeloader.processes.parent import child, listener, output
 
 _patches = Patches()
 

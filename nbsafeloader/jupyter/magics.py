@@ -12,8 +12,8 @@ from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import MagicArgumentParser
 
 from nbsafeloader.cells.spawnable import Refusal
+from nbsafeloader.diagnosis.check import check_named
 from nbsafeloader.jupyter.spawnable_magics import spawnables_of
-from nbsafeloader.shipping.report import check_named
 
 
 @magics_class

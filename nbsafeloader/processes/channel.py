@@ -15,7 +15,7 @@ from multiprocessing import connection
 from typing import Any
 
 from nbsafeloader.base.system import after_fork
-from nbsafeloader.shipping import handles
+from nbsafeloader.memory import handles
 
 _COUNT = struct.Struct("I")
 _FDS_PER_MESSAGE = 200

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import psutil
 
 from nbsafeloader.base.system import LINUX
+from nbsafeloader.objects.steps import Call, RiskyCall
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Call, RiskyCall
 
 if TYPE_CHECKING:
     from nbsafeloader.shipping.pickler import Pickler

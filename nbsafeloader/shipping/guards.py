@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base.errors import describe
+from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.standins import GENERAL_FIX, CannotTravel, Obstacle, StandIn, Tripped
-from nbsafeloader.shipping.steps import Reduced
 
 
 @dataclass

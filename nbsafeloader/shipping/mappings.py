@@ -9,10 +9,10 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from nbsafeloader.base.system import LINUX
+from nbsafeloader.memory.regions import DELETED, Region, memory_at
+from nbsafeloader.objects.steps import Call, RiskyCall
 from nbsafeloader.shipping import filerefs, guards
-from nbsafeloader.shipping.regions import DELETED, Region, memory_at
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Call, RiskyCall
 
 if TYPE_CHECKING:
     from nbsafeloader.shipping.pickler import Pickler

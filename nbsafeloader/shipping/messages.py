@@ -23,10 +23,11 @@ from typing import Any
 from nbsafeloader.base import temp
 from nbsafeloader.base.errors import NotShippableError, describe
 from nbsafeloader.base.system import session
-from nbsafeloader.shipping import guards, origins, reducers, standins
+from nbsafeloader.objects import origins
+from nbsafeloader.objects.steps import Call, Later, Reduced, then
+from nbsafeloader.shipping import guards, reducers, standins
 from nbsafeloader.shipping.code import bindings, extras, functions, identity, modules
 from nbsafeloader.shipping.pickler import Options, Pickler, explain_problems
-from nbsafeloader.shipping.steps import Call, Later, Reduced, then
 
 _SPILL_BYTES = 256_000
 _CACHED_SUPPLIES = 256

@@ -20,13 +20,15 @@ from typing import IO, Any
 from nbsafeloader.base import settings
 from nbsafeloader.base.errors import NotShippableError, describe, format_size, say_once
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.shipping import guards, handles, origins, paths, segments
+from nbsafeloader.memory import handles, segments
+from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects.steps import Call, Later
+from nbsafeloader.shipping import guards
 from nbsafeloader.shipping.code import extras, modules
 from nbsafeloader.shipping.pickler import Options, Pickler, explain_problems
 from nbsafeloader.shipping.standins import Obstacle, explain
 from nbsafeloader.shipping.state import ambient
 from nbsafeloader.shipping.state.process import ProcessState
-from nbsafeloader.shipping.steps import Call, Later
 
 _INLINE_BYTES = 4096
 _ALIGNMENT = 64

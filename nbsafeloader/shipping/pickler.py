@@ -16,12 +16,14 @@ from typing import Any
 
 import cloudpickle
 
-from nbsafeloader.shipping import guards, origins, paths, reducers
+from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.memory.handles import Handles
+from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects.steps import Call, Each, Later, Reduced, after, last
+from nbsafeloader.shipping import guards, reducers
 from nbsafeloader.shipping.code import classes, identity, nested
 from nbsafeloader.shipping.code.definitions import Definitions
-from nbsafeloader.shipping.handles import Handles
 from nbsafeloader.shipping.standins import CannotTravel, Obstacle, StandIn, obstacle_of
-from nbsafeloader.shipping.steps import Call, Each, Later, Reduced, after, last
 
 # Their values always load, and come in millions, so they go without a guard.
 _RELIABLE_MODULES = {"collections", "datetime", "decimal", "fractions", "numpy", "pathlib", "uuid"}
@@ -251,7 +253,7 @@ def _names_of_singletons(kind: type) -> list[str]:
 
 
 def _is_per_process(kind: type) -> bool:
-    return origins.within(kind.__module__, (*reducers.BACKENDS, "threading", "logging"))
+    return origins.within(kind.__module__, (*BACKENDS, "threading", "logging"))
 
 
 def _reduce_singleton(value: Any, _pickler: Pickler) -> Reduced:

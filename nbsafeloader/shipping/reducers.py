@@ -10,14 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from nbsafeloader.shipping import origins
-from nbsafeloader.shipping.steps import Reduced
+from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.objects import origins
+from nbsafeloader.objects.steps import Reduced
 
 if TYPE_CHECKING:
     from nbsafeloader.shipping.pickler import Pickler
 
 Reducer = Callable[[Any, "Pickler"], Reduced]
-BACKENDS = ("multiprocessing", "multiprocess")
 _PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from nbsafeloader.base.errors import NotShippableError, describe
-from nbsafeloader.shipping import origins, paths
+from nbsafeloader.objects import origins, paths
 
 GENERAL_FIX = (
     "Build it in each worker with nbsafeloader.per_worker(lambda: ...), "

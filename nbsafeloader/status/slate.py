@@ -8,7 +8,7 @@ import struct
 import time
 from typing import IO
 
-from nbsafeloader.shipping import segments
+from nbsafeloader.memory import segments
 
 STATES = ("starting", "loading", "waiting", "running", "finished", "interrupted")
 _PROGRESS = struct.Struct("Qd")  # state, and since when

@@ -10,10 +10,10 @@ from typing import Any
 
 from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.base.system import session
-from nbsafeloader.shipping import origins
-from nbsafeloader.shipping.code import functions, identity, modules, names
+from nbsafeloader.objects import names, origins
+from nbsafeloader.objects.steps import Call
+from nbsafeloader.shipping.code import functions, identity, modules
 from nbsafeloader.shipping.standins import StandIn
-from nbsafeloader.shipping.steps import Call
 
 _AT_CREATION = ("__module__", "__doc__", "__slots__", "__firstlineno__")
 _MADE_BY_PYTHON = {

@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from nbsafeloader.shipping import origins, paths
-from nbsafeloader.shipping.code import bindings, classes, functions, modules, names
+from nbsafeloader.objects import names, origins, paths
+from nbsafeloader.objects.steps import Call, Each, Later, Reduced, last, then
+from nbsafeloader.shipping.code import bindings, classes, functions, modules
 from nbsafeloader.shipping.standins import CannotTravel, Obstacle, StandIn
-from nbsafeloader.shipping.steps import Call, Each, Later, Reduced, last, then
 
 SMALL_BYTES = 1_000_000
 _TOO_LARGE = CannotTravel(

@@ -9,16 +9,18 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.system import session
-from nbsafeloader.shipping import origins, paths, reducers, regions
+from nbsafeloader.memory import regions
+from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects.steps import Later
 from nbsafeloader.shipping.code.definitions import Definitions
-from nbsafeloader.shipping.steps import Later
 
 _SHELL_NAMES = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|__\w+__")
 _SEARCHED_PARTS = 300
 # Their locks are their own business.
 _OWNERS = (
-    *(f"{name}.{part}" for name in reducers.BACKENDS for part in ("pool", "context", "managers")),
+    *(f"{name}.{part}" for name in BACKENDS for part in ("pool", "context", "managers")),
     "concurrent",
     "torch.utils.data.dataloader",
 )
@@ -80,7 +82,7 @@ def _is_inherited_only(value: Any, scratch: dict[Any, Any]) -> bool:
 
 def _is_shared(part: Any, scratch: dict[Any, Any]) -> bool:
     kind = type(part)
-    if origins.within(kind.__module__, reducers.BACKENDS):
+    if origins.within(kind.__module__, BACKENDS):
         return kind.__module__.endswith((".synchronize", ".heap"))
     if kind.__module__ == "_io":
         return hasattr(part, "name") and not part.closed and part.writable()

@@ -9,7 +9,7 @@ import sys
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from nbsafeloader.shipping import origins
+from nbsafeloader.objects import origins
 from nbsafeloader.shipping.code import identity
 
 _ATTRIBUTES = (

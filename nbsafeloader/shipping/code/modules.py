@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from nbsafeloader.shipping import origins
+from nbsafeloader.objects import origins
 from nbsafeloader.shipping.code import bindings
 
 # Import machinery, which make_module sets up itself.

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafeloader.shipping import origins
+from nbsafeloader.objects import origins
+from nbsafeloader.objects.steps import Reduced, after
 from nbsafeloader.shipping.code.definitions import Definitions
-from nbsafeloader.shipping.steps import Reduced, after
 
 
 def with_names_bound(reduced: tuple[Any, ...], definitions: Definitions) -> Reduced:

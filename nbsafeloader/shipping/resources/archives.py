@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Reduced
 
 _WRITER = CannotTravel(
     "it is open for writing, and several writers would corrupt it",

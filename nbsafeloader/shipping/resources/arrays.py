@@ -7,10 +7,12 @@ import mmap
 from typing import Any
 
 from nbsafeloader.base.system import LINUX
-from nbsafeloader.shipping import filerefs, mappings, origins, regions
+from nbsafeloader.memory import regions
+from nbsafeloader.objects import origins
+from nbsafeloader.objects.steps import Call, Reduced, RiskyCall
+from nbsafeloader.shipping import filerefs, mappings
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.steps import Call, Reduced, RiskyCall
 
 _SMALL_BASE_BYTES = 2**20
 

@@ -8,10 +8,10 @@ import types
 import typing
 from typing import Any
 
-from nbsafeloader.shipping import origins
+from nbsafeloader.objects import origins
+from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.steps import Reduced
 
 
 @reduces(types.MethodType, messages=True)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from nbsafeloader.shipping import handles
+from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.memory import handles
+from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.pickler import Pickler
-from nbsafeloader.shipping.reducers import BACKENDS, forking_reducer, reduces
+from nbsafeloader.shipping.reducers import forking_reducer, reduces
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Reduced
 
 
 @reduces("socket:socket", *(f"{backend}.connection:Connection" for backend in BACKENDS))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.steps import Reduced
 
 
 @reduces("torch.utils.data.datapipes.datapipe:_DataPipeSerializationWrapper", subclasses=True)

@@ -9,11 +9,11 @@ import os
 import stat
 from typing import Any
 
+from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import filerefs, guards
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Reduced
 
 _NEWLINES = ("", "\n", "\r", "\r\n")
 _CHUNK = 2**20

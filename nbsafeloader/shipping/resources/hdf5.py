@@ -5,11 +5,11 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+from nbsafeloader.objects.steps import Reduced, RiskyCall
 from nbsafeloader.shipping import filerefs
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Reduced, RiskyCall
 
 
 @reduces("h5py:File")

@@ -8,11 +8,12 @@ import os
 from typing import Any
 
 from nbsafeloader.base.system import LINUX
-from nbsafeloader.shipping import filerefs, regions
+from nbsafeloader.memory import regions
+from nbsafeloader.objects.steps import Reduced
+from nbsafeloader.shipping import filerefs
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Reduced
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _MAIN_DATABASE = 1

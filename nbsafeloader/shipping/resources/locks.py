@@ -6,10 +6,10 @@ import sys
 import threading
 from typing import Any
 
+from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import pickles_itself, reduces
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Reduced
 
 
 @reduces(type(threading.Lock()))

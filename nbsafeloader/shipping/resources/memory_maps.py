@@ -6,11 +6,12 @@ import mmap
 from typing import Any
 
 from nbsafeloader.base.system import LINUX
-from nbsafeloader.shipping import mappings, regions
+from nbsafeloader.memory import regions
+from nbsafeloader.objects.steps import Reduced
+from nbsafeloader.shipping import mappings
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Reduced
 
 
 @reduces(mmap.mmap)

@@ -7,10 +7,10 @@ import types
 import weakref
 from typing import Any
 
+from nbsafeloader.objects.steps import Call, Reduced, then
 from nbsafeloader.shipping import guards
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.steps import Call, Reduced, then
 
 _VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import threading
 from typing import Any
 
+from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.pickler import Pickler
-from nbsafeloader.shipping.reducers import BACKENDS, reduces
+from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Reduced
 
 
 @reduces(

@@ -6,11 +6,11 @@ from typing import Any
 
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import filerefs
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Reduced
 
 _SETTINGS = ("row_factory", "text_factory", "isolation_level")
 _PRAGMAS = ("foreign_keys", "query_only", "busy_timeout", "cache_size")

@@ -7,9 +7,9 @@ import sys
 from types import FunctionType
 from typing import Any
 
+from nbsafeloader.objects.steps import Reduced, last
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.steps import Reduced, last
 
 
 @reduces("ipykernel.iostream:OutStream", subclasses=True)

@@ -8,11 +8,12 @@ import warnings
 from typing import Any
 
 from nbsafeloader.base.system import WINDOWS
-from nbsafeloader.shipping import mappings, regions
+from nbsafeloader.memory import regions
+from nbsafeloader.objects.steps import Call, Reduced
+from nbsafeloader.shipping import mappings
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
-from nbsafeloader.shipping.steps import Call, Reduced
 
 _SMALL_STORAGE_BYTES = 2**20
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.objects.steps import Call
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.state import libraries, logs, native
 from nbsafeloader.shipping.state.places import Place
-from nbsafeloader.shipping.steps import Call
 
 _in_force: list[Patches] = []
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from nbsafeloader.shipping import origins
+from nbsafeloader.objects import origins
 from nbsafeloader.shipping.state import scan
 from nbsafeloader.shipping.state.places import ATTRIBUTE, ITEM, Place, Step
 

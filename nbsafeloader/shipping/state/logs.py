@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.shipping import origins
+from nbsafeloader.objects import origins
 
 _BLANK = {"level": logging.NOTSET, "propagate": True, "disabled": False}
 

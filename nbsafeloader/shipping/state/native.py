@@ -14,7 +14,7 @@ from typing import Any
 from nbsafeloader.base.errors import describe, say_once
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.shipping import origins
+from nbsafeloader.objects import origins
 
 
 @dataclass(frozen=True)

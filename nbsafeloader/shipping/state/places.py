@@ -11,7 +11,7 @@ from typing import Any
 
 from nbsafeloader.base.errors import describe, say_once
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.shipping import origins
+from nbsafeloader.objects import origins
 
 ATTRIBUTE, ITEM, ELEMENT, BEHIND_PROXY = "attribute", "item", "element", "behind proxy"
 Step = tuple[str, Any]

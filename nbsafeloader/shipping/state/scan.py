@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from nbsafeloader.shipping import origins, paths
+from nbsafeloader.objects import origins, paths
 from nbsafeloader.shipping.state.places import ATTRIBUTE, BEHIND_PROXY, ELEMENT, ITEM, Place, Step
 
 # These host or compile the user's code, or keep books on this one process.

@@ -11,12 +11,13 @@ from typing import Any
 
 from nbsafeloader.base import settings
 from nbsafeloader.base.system import session
-from nbsafeloader.processes import arrival, child, host, warm
+from nbsafeloader.memory.handles import Handles
 from nbsafeloader.processes.channel import Channel, copies_to_hold
-from nbsafeloader.processes.child import Child
-from nbsafeloader.processes.job import PROCESS, RANK, WORKER, Job, Terms
+from nbsafeloader.processes.child import arrival
+from nbsafeloader.processes.parent import child, interpreter, warm
+from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.protocol import PROCESS, RANK, WORKER, Job, Terms
 from nbsafeloader.shipping import messages
-from nbsafeloader.shipping.handles import Handles
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.pickler import Options
 from nbsafeloader.status import board
@@ -55,7 +56,7 @@ def start(process: Any, backend: str, method: str, plan: Plan) -> Any:
 
 def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
     preparation = {
-        each: host.preparation(each, process.name)
+        each: interpreter.preparation(each, process.name)
         for each in dict.fromkeys(("multiprocessing", backend))
     }
     own = Parcel((process, plan.roots), plan.roots, plan.options)
@@ -68,7 +69,7 @@ def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
     if plan.shared and plan.warm_count and backend == "multiprocessing":
         chosen = warm.acquire(plan.warm_count, plan.shared, terms)
     is_warm = chosen is not None
-    chosen = chosen or host.launch(backend, method, process.name, terms)
+    chosen = chosen or interpreter.launch(backend, method, process.name, terms)
     with _slate_file(plan) as slate_fd:
         started = _enrol(chosen, method, plan, slate_fd)
         needs = started.needs_until_loaded = [own, plan.shared]
@@ -78,7 +79,7 @@ def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
                 role=plan.role,
                 warm=is_warm,
                 parent_pid=os.getpid(),
-                hash_seed=host.hash_seed(),
+                hash_seed=interpreter.hash_seed(),
                 preparation=preparation,
                 state=(plan.shared or own).process_state,
                 settings=settings.overrides(),
@@ -106,7 +107,7 @@ def _fork(process: Any, backend: str, plan: Plan) -> Any:
         return stock(process)
     ours, theirs = Channel.pair()
     with _slate_file(plan) as slate_fd, contextlib.closing(theirs):
-        chosen = host.Host(ours, stock(arrival.Forked(process, theirs, plan.role, slate_fd)))
+        chosen = interpreter.Host(ours, stock(arrival.Forked(process, theirs, plan.role, slate_fd)))
         started = _enrol(chosen, "fork", plan, slate_fd)
     chosen.listen()
     return started
@@ -121,7 +122,7 @@ def _slate_file(plan: Plan) -> Iterator[int | None]:
         yield None
 
 
-def _enrol(chosen: host.Host, method: str, plan: Plan, slate_fd: int | None) -> Child:
+def _enrol(chosen: interpreter.Host, method: str, plan: Plan, slate_fd: int | None) -> Child:
     slate = None if slate_fd is None else Slate(slate_fd)
     started = Child(chosen, method, plan.role, plan.name, slate, plan.rank)
     if plan.role == RANK:

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbsafeloader.base.system import after_fork, session
-from nbsafeloader.processes import faults, listener, output
 from nbsafeloader.processes.channel import Flag
-from nbsafeloader.processes.job import RANK, WORKER
+from nbsafeloader.processes.parent import exits, listener, output
+from nbsafeloader.processes.protocol import RANK, WORKER
 from nbsafeloader.status.board import Entry
 from nbsafeloader.status.slate import Slate
 
 if TYPE_CHECKING:
-    from nbsafeloader.processes.host import Host
+    from nbsafeloader.processes.parent.interpreter import Host
 
 running: set[Child] = set()
 when_none_are_left: list[Callable[[], object]] = []
@@ -87,7 +87,7 @@ class Child:
         self.interrupted |= state == "interrupted" or code == -signal.SIGINT
         early = code != 0 or (self.role == WORKER and state != "finished")
         if early and not (self.error or self.signalled or self.interrupted):
-            self.error = f"{self} {faults.explain_exit(code, crash_log)}"
+            self.error = f"{self} {exits.explain_exit(code, crash_log)}"
         # Workers and ranks have a caller that raises. Others would fail unexplained.
         unexplained = (code < 0 and session.interactive) or self.needs_until_loaded
         if self.error and unexplained and self.role not in (WORKER, RANK):

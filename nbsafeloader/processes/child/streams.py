@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbsafeloader.base.system import after_fork
-from nbsafeloader.processes.output import Allowance
+from nbsafeloader.processes.parent.output import Allowance
 
 _LONGEST_LINE = 65536
 _PATIENCE_SECONDS = 0.5

@@ -25,11 +25,13 @@ from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import session
-from nbsafeloader.processes import streams
-from nbsafeloader.processes.job import POOL_WORKER, RANK, Job, Preload
-from nbsafeloader.processes.uplink import Uplink
-from nbsafeloader.shipping import batches, guards, origins, parcel
+from nbsafeloader.objects import origins
+from nbsafeloader.processes.child import streams
+from nbsafeloader.processes.child.uplink import Uplink
+from nbsafeloader.processes.protocol import POOL_WORKER, RANK, Job, Preload
+from nbsafeloader.shipping import guards, parcel
 from nbsafeloader.shipping.code import bindings, identity
+from nbsafeloader.shipping.pickler import Options, Pickler
 from nbsafeloader.shipping.standins import tripwires
 from nbsafeloader.status.slate import Slate
 
@@ -123,7 +125,7 @@ def _rehearse(patterns: list[tuple[str, int]]) -> None:
     for pattern in patterns:
         re.compile(*pattern)
     if torch := sys.modules.get("torch"):
-        batches.ResultPickler(None).pack(torch.zeros(1), {})
+        Pickler(Options()).dumps(torch.zeros(1))
         torch.seed()  # seeding formats the stack, which reads these files
         for name in ("multiprocessing.process", *(n for n in sys.modules if n.endswith(".worker"))):
             linecache.getlines(getattr(sys.modules[name], "__file__", None) or "")

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.system import LINUX, WINDOWS
-from nbsafeloader.shipping import origins, segments
-from nbsafeloader.shipping.reducers import BACKENDS
+from nbsafeloader.memory import segments
+from nbsafeloader.objects import origins
 
 DELETED = " (deleted)"
 _MAPS_LINE = re.compile(r"(\w+)-(\w+) (\S+) (\w+) \S+ (\d+) +(/.*)")

@@ -17,12 +17,12 @@ from collections.abc import Iterable, Mapping
 
 from nbsafeloader.base import settings
 from nbsafeloader.base.system import after_fork, free_memory
-from nbsafeloader.processes import child, host, listener
+from nbsafeloader.memory.handles import Handles
+from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.host import Host
-from nbsafeloader.processes.job import WORKER, Preload, Terms
-from nbsafeloader.shipping import origins
-from nbsafeloader.shipping.handles import Handles
+from nbsafeloader.processes.parent import child, interpreter, listener
+from nbsafeloader.processes.parent.interpreter import Host
+from nbsafeloader.processes.protocol import WORKER, Preload, Terms
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.state.process import ProcessState
 
@@ -78,7 +78,9 @@ class _Pool:
         return (len(self.idle) + 1) * self.host_bytes <= _SHARE_OF_FREE_MEMORY * free_memory()
 
     def _new_host(self) -> Host:
-        new = host.launch("multiprocessing", "spawn", "nbsafeloader-idle", self.terms, "reuse")
+        new = interpreter.launch(
+            "multiprocessing", "spawn", "nbsafeloader-idle", self.terms, "reuse"
+        )
         new.on_job_end = self._job_ended
         _listen(new)
         return new
@@ -100,7 +102,9 @@ class _ForkPool(_Pool):
 
     def __init__(self, key: object, terms: Terms) -> None:
         super().__init__(key, terms)
-        self.server = host.launch("multiprocessing", "spawn", "nbsafeloader-server", terms, "fork")
+        self.server = interpreter.launch(
+            "multiprocessing", "spawn", "nbsafeloader-server", terms, "fork"
+        )
         self.server.on_message, self.server.on_gone = self._hear, self._server_gone
         _listen(self.server)
         self._forks: dict[int, tuple[Host, threading.Event]] = {}
@@ -256,7 +260,9 @@ def _preload(target: Host) -> None:
     target.libraries.update(new)
     if new := [name for name in new if not origins.within(name, left_out)]:
         with contextlib.suppress(OSError):  # it has died, which the listener will notice
-            order = Preload(new, ProcessState.capture(), host.search_path(), _filter_patterns())
+            order = Preload(
+                new, ProcessState.capture(), interpreter.search_path(), _filter_patterns()
+            )
             target.channel.send("preload", order)
 
 

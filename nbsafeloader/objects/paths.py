@@ -13,8 +13,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nbsafeloader.shipping import origins
-from nbsafeloader.shipping.code import names
+from nbsafeloader.objects import names, origins
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 SEQUENCES = (list, tuple, collections.deque)

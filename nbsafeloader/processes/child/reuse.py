@@ -18,12 +18,14 @@ from typing import Any
 
 import psutil
 
+from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.base.system import WINDOWS
-from nbsafeloader.processes import runner, streams
-from nbsafeloader.processes.job import Job
-from nbsafeloader.processes.uplink import Uplink
-from nbsafeloader.shipping import guards, messages, origins, reducers
+from nbsafeloader.objects import origins
+from nbsafeloader.processes.child import runner, streams
+from nbsafeloader.processes.child.uplink import Uplink
+from nbsafeloader.processes.protocol import Job
+from nbsafeloader.shipping import guards, messages
 from nbsafeloader.shipping.code import bindings, identity
 from nbsafeloader.shipping.standins import tripwires
 from nbsafeloader.shipping.state import libraries, logs, process, scan
@@ -128,7 +130,7 @@ def _survive_bootstrap(patches: Patches) -> None:
     """Process._bootstrap expects to be the last thing that an interpreter does."""
     patches.set(threading, "_shutdown", ignore)
     patches.wrap("atexit:register", _unless_importing)
-    for backend in reducers.BACKENDS:
+    for backend in BACKENDS:
         if util := sys.modules.get(f"{backend}.util"):
             patches.set(util, "_close_stdin", ignore)
             patches.wrap(f"{backend}.util:_exit_function", _stop_sharing_first)
@@ -169,7 +171,7 @@ def _forget(own_modules: list[str], sources: set[str]) -> None:
         sys.modules.pop(name, None)
     for name in set(linecache.cache) - sources:
         del linecache.cache[name]
-    for backend in reducers.BACKENDS:
+    for backend in BACKENDS:
         getattr(sys.modules.get(f"{backend}.spawn"), "old_main_modules", []).clear()
     for clear_cache in getattr(typing, "_cleanups", ()):
         clear_cache()

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbsafeloader.shipping.reducers import BACKENDS
-from nbsafeloader.shipping.steps import Call, Reduced
+from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.objects.steps import Call, Reduced
 
 
 class Handles:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import sys
 from typing import Any
 
+from nbsafeloader.base.backends import BACKENDS, default_start_method
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import session
-from nbsafeloader.processes import child
-from nbsafeloader.processes.job import WORKER
+from nbsafeloader.processes.parent import child
+from nbsafeloader.processes.protocol import WORKER
 from nbsafeloader.shipping.messages import MessagePickler
-from nbsafeloader.shipping.reducers import BACKENDS
 
 _patches = Patches()
 _wanted_by: set[str] = set()
@@ -32,12 +31,6 @@ def release(user: str) -> None:
     _wanted_by.discard(user)
     if not _wanted_by:
         _patches.undo()
-
-
-def default_start_method(backend: str = "multiprocessing") -> str:
-    """Asking multiprocessing outright would fix the answer, and break set_start_method()."""
-    module = importlib.import_module(backend)
-    return str(module.get_start_method(allow_none=True) or module.get_all_start_methods()[0])
 
 
 def _dumps(backend: str, original: Any, cls: type, value: Any, *args: Any, **kwargs: Any) -> Any:

@@ -14,10 +14,11 @@ from typing import Any
 
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import after_fork, session
-from nbsafeloader.processes import arrival, listener, output
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.child import Child
-from nbsafeloader.processes.job import Terms
+from nbsafeloader.processes.child import arrival
+from nbsafeloader.processes.parent import listener, output
+from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.protocol import Terms
 
 _launching = threading.RLock()
 

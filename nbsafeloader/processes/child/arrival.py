@@ -11,10 +11,10 @@ from typing import Any
 
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import session
-from nbsafeloader.processes import fork_server, reuse, runner
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.job import Terms
-from nbsafeloader.processes.uplink import Uplink
+from nbsafeloader.processes.child import fork_server, reuse, runner
+from nbsafeloader.processes.child.uplink import Uplink
+from nbsafeloader.processes.protocol import Terms
 from nbsafeloader.shipping import guards
 
 

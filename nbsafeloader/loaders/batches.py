@@ -11,11 +11,13 @@ import sys
 from typing import Any
 
 from nbsafeloader.base.errors import say_once
-from nbsafeloader.shipping import handles, origins, recycling, reducers
+from nbsafeloader.memory import handles, recycling
+from nbsafeloader.objects import origins
+from nbsafeloader.objects.steps import Call, Reduced
+from nbsafeloader.shipping import reducers
 from nbsafeloader.shipping.code import identity
 from nbsafeloader.shipping.messages import MessagePickler, explain_failure
 from nbsafeloader.shipping.resources import tensors
-from nbsafeloader.shipping.steps import Call, Reduced
 
 # Below this, a copy through the pipe is quicker than making and mapping a segment.
 SHARED_FROM_BYTES = 128 * 1024

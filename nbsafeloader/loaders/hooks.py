@@ -11,12 +11,13 @@ import types
 import weakref
 from typing import Any
 
-from nbsafeloader.adapters.dataloader import planning
-from nbsafeloader.adapters.dataloader.inbox import Inbox
+from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.processes import queues, start, warm
-from nbsafeloader.processes.job import WORKER
-from nbsafeloader.shipping import origins, paths
+from nbsafeloader.loaders import planning
+from nbsafeloader.loaders.worker_group import Inbox
+from nbsafeloader.objects import origins, paths
+from nbsafeloader.processes.parent import start, warm
+from nbsafeloader.processes.protocol import WORKER
 from nbsafeloader.shipping.code import extras
 from nbsafeloader.status.board import LoaderEntry
 
@@ -51,7 +52,7 @@ def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Non
         return
     context = loader.multiprocessing_context
     method = context.get_start_method(allow_none=True) if context else None
-    if (method or queues.default_start_method()) in ("spawn", "forkserver"):
+    if (method or default_start_method()) in ("spawn", "forkserver"):
         warm.prepare(loader.num_workers, _likely_libraries(loader), start.terms_for(WORKER))
 
 

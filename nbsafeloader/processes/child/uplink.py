@@ -12,9 +12,9 @@ import traceback
 from typing import Any
 
 from nbsafeloader.base.system import after_fork
-from nbsafeloader.processes import streams
+from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel, Raw, load
-from nbsafeloader.shipping import origins
+from nbsafeloader.processes.child import streams
 from nbsafeloader.status import board
 from nbsafeloader.status.slate import Slate
 

@@ -13,10 +13,12 @@ from typing import Any
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import session
-from nbsafeloader.processes import runner, uplink
+from nbsafeloader.loaders import batches
+from nbsafeloader.memory import recycling
+from nbsafeloader.memory.handles import Handles
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.shipping import batches, messages, recycling
-from nbsafeloader.shipping.handles import Handles
+from nbsafeloader.processes.child import runner, uplink
+from nbsafeloader.shipping import messages
 from nbsafeloader.shipping.standins import tripwires
 from nbsafeloader.status.slate import Slate
 

@@ -15,7 +15,7 @@ import os
 import sys
 from typing import IO, Any
 
-from nbsafeloader.shipping import segments
+from nbsafeloader.memory import segments
 
 _MOST_FILES = 8
 _MADV_POPULATE_WRITE = 23

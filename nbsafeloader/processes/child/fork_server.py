@@ -12,10 +12,10 @@ import traceback
 from typing import NoReturn
 
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.processes import runner
+from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel, wait_for
-from nbsafeloader.processes.uplink import Uplink, die_with
-from nbsafeloader.shipping import origins
+from nbsafeloader.processes.child import runner
+from nbsafeloader.processes.child.uplink import Uplink, die_with
 
 
 def serve(channel: Channel, parent_sentinel: int | None) -> int:

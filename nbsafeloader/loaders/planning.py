@@ -8,17 +8,17 @@ import threading
 import weakref
 from typing import Any
 
-from nbsafeloader.adapters.dataloader import worker
-from nbsafeloader.adapters.dataloader.inbox import Inbox
 from nbsafeloader.base.errors import say_once
-from nbsafeloader.processes import runner
+from nbsafeloader.loaders import worker
+from nbsafeloader.loaders.worker_group import Inbox
+from nbsafeloader.objects.steps import Call
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.child import Child
-from nbsafeloader.processes.job import WORKER
-from nbsafeloader.processes.start import Plan
+from nbsafeloader.processes.child import runner
+from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent.start import Plan
+from nbsafeloader.processes.protocol import WORKER
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.pickler import Options
-from nbsafeloader.shipping.steps import Call
 from nbsafeloader.status.board import LoaderEntry
 
 _NEEDED = {

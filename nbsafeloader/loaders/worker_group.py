@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 
 from nbsafeloader.base.errors import NotShippableError, WorkerError, say
 from nbsafeloader.base.patches import ignore
-from nbsafeloader.processes import child
+from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel, load, wait_for
-from nbsafeloader.processes.child import Child
-from nbsafeloader.shipping import origins
+from nbsafeloader.processes.parent import child
+from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.status.board import LoaderEntry
 

@@ -1,0 +1,1 @@
+"""check(): try a value without starting a process."""

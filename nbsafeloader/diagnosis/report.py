@@ -1,0 +1,93 @@
+"""What check() found, as text and as HTML."""
+
+from __future__ import annotations
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+from nbsafeloader.base.errors import format_size
+
+_PROBLEMS_SHOWN = 50
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: str
+    type: str
+    reason: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Part:
+    path: str
+    size: int
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `check` found. It shows as a table in a notebook, and as text elsewhere."""
+
+    name: str
+    size: int
+    problems: tuple[Problem, ...]
+    largest: tuple[Part, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __repr__(self) -> str:
+        lines = [self._headline()]
+        for fix, problems in self._by_fix().items():
+            lines += [f"  {each.path} ({each.type}): {each.reason}" for each in problems]
+            lines.append(f"    Fix: {fix}")
+        if self.largest:
+            lines.append("Largest parts:")
+            lines += [f"  {format_size(part.size):>7}  {part.path}" for part in self.largest]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        problems = [
+            (_code(each.path), _code(each.type), html.escape(each.reason), html.escape(each.fix))
+            for each in self.problems[:_PROBLEMS_SHOWN]
+        ]
+        largest = [(_code(part.path), format_size(part.size)) for part in self.largest]
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><b>{html.escape(self._headline())}</b>'
+            f"{_table(('Path', 'Type', 'Why', 'Fix'), problems)}"
+            f"{_table(('Largest parts', 'Size'), largest)}</div>"
+        )
+
+    def _headline(self) -> str:
+        count = len(self.problems)
+        if not count:
+            return f"{self.name} can travel whole: {format_size(self.size)} to send."
+        more = f" The first {_PROBLEMS_SHOWN} are shown; .problems has all." * (
+            count > _PROBLEMS_SHOWN
+        )
+        return (
+            f"{count} part{'s' * (count > 1)} of {self.name} cannot travel. "
+            f"That is harmless unless a worker uses {'one' if count > 1 else 'it'}.{more}"
+        )
+
+    def _by_fix(self) -> dict[str, list[Problem]]:
+        groups: dict[str, list[Problem]] = {}
+        for problem in self.problems[:_PROBLEMS_SHOWN]:
+            groups.setdefault(problem.fix, []).append(problem)
+        return groups
+
+
+def _code(text: str) -> str:
+    return f"<code>{html.escape(text)}</code>"
+
+
+def _table(headings: tuple[str, ...], rows: list[Any]) -> str:
+    def row(tag: str, cells: tuple[str, ...]) -> str:
+        return (
+            "<tr>" + "".join(f'<{tag} style="text-align:left">{c}</{tag}>' for c in cells) + "</tr>"
+        )
+
+    body = "".join(row("td", cells) for cells in rows)
+    return f"<table>{row('th', headings)}{body}</table>" if rows else ""

@@ -1,0 +1,1 @@
+"""Memory files, mapped files and handles."""

@@ -1,0 +1,1 @@
+"""Arriving, running a job, staying for the next, and output."""

@@ -1,0 +1,1 @@
+"""The supervisor, starting a child, interpreters, warm ones, and the listener."""
