@@ -17,7 +17,7 @@ from nbsafeloader.processes.protocol import POOL_WORKER
 from nbsafeloader.shipping import arguments
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.pickler import Options
-from nbsafeloader.status.slate import Slate
+from nbsafeloader.status.shared_status import SharedStatus
 
 _MODULES = ("concurrent.futures.process", *(f"{backend}.pool" for backend in BACKENDS))
 
@@ -42,23 +42,23 @@ def plan(process: Any, method: str) -> Plan | None:
 def _serve(loop: Callable[..., None], tasks: Any, results: Any, *rest: Any) -> None:
     shared = runner.shared_value()
     failure = shared if isinstance(shared, Exception) else None
-    slate = uplink.current[0].slate
-    assert slate is not None
+    status = uplink.current[0].status
+    assert status is not None
     if not loop.__module__.startswith("concurrent"):
-        tasks.get = functools.partial(_next_task, tasks.get, slate, failure)
+        tasks.get = functools.partial(_next_task, tasks.get, status, failure)
     elif failure:
         raise failure  # the executor then fails its futures
     initial = (None, ()) if failure else (shared["initializer"], shared["initargs"])
     loop(tasks, results, *initial, *rest)
-    slate.enter("finished")
+    status.enter("finished")
 
 
-def _next_task(receive: Callable[[], Any], slate: Slate, failure: Exception | None) -> Any:
+def _next_task(receive: Callable[[], Any], status: SharedStatus, failure: Exception | None) -> Any:
     """Note a Pool's task where the parent can read it, should this process die."""
-    slate.enter("waiting")
+    status.enter("waiting")
     if not (task := receive()):
         return task
-    slate.line = f"{task[0]} {task[1]}"
+    status.line = f"{task[0]} {task[1]}"
     # A Pool would replace a worker that cannot start for ever, so it stays, and fails each task.
     return (*task[:2], functools.partial(_raise, failure), *task[3:]) if failure else task
 
@@ -69,10 +69,10 @@ def _raise(error: Exception, *_args: Any, **_kwargs: Any) -> NoReturn:
 
 def _fail_its_task(worker: Child, results: Any) -> None:
     """A Pool would wait for ever for the result of a worker that has died."""
-    slate = worker.entry.slate
-    if worker.signalled or not (slate and slate.line):
+    status = worker.entry.status
+    if worker.signalled or not (status and status.line):
         return
-    job, position = map(int, slate.line.split())
+    job, position = map(int, status.line.split())
     error = WorkerError(worker.error or f"{worker} ended in the middle of a task.")
 
     def answer() -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from nbsafeloader.base.errors import describe
 from nbsafeloader.cells import statements, values
-from nbsafeloader.cells.ledger import UNKNOWN, Ledger, Recipe
+from nbsafeloader.cells.history import UNKNOWN, DefinitionHistory, Recipe
 
 _LOADER = '''\
 class _Values(pickle.Unpickler):
@@ -44,8 +44,10 @@ class _Value:
     definitions: list[Any]
 
 
-def compose(ledger: Ledger, roots: dict[str, Any], stem: str, heading: str) -> Composition:
-    return _Composer(ledger, roots, stem).compose(heading)
+def compose(
+    history: DefinitionHistory, roots: dict[str, Any], stem: str, heading: str
+) -> Composition:
+    return _Composer(history, roots, stem).compose(heading)
 
 
 class _Composer:
@@ -54,9 +56,9 @@ class _Composer:
     So a default argument or a base class keeps its old meaning, as it does in the notebook.
     """
 
-    def __init__(self, ledger: Ledger, roots: dict[str, Any], stem: str) -> None:
-        self._ledger, self._stem = ledger, stem
-        self._current = {**ledger.namespace, **roots}
+    def __init__(self, history: DefinitionHistory, roots: dict[str, Any], stem: str) -> None:
+        self._history, self._stem = history, stem
+        self._current = {**history.namespace, **roots}
         self._result = Composition()
         self._recipes: dict[Recipe, Any] = {}
         self._final: dict[str, Any] = {}
@@ -86,7 +88,7 @@ class _Composer:
             self._imports |= {"import pathlib", "import pickle"}
             self._blocks.insert(0, _LOADER)
         future = {
-            f"from __future__ import {n}" for m, n, _ in self._ledger.imports if m == "__future__"
+            f"from __future__ import {n}" for m, n, _ in self._history.imports if m == "__future__"
         }
         top = "\n\n".join([f'"""{heading}"""', *_grouped(self._imports | future)])
         self._result.source = _joined([top, *self._blocks])
@@ -108,7 +110,7 @@ class _Composer:
             self._collect(name, self._current[name])
 
     def _collect(self, name: str, value: Any) -> None:
-        if recipe := self._ledger.recipe_of(value):
+        if recipe := self._history.recipe_of(value):
             self._collect_recipe(recipe, value)
         elif value is UNKNOWN:
             self._result.problems[name] = (
@@ -170,7 +172,7 @@ class _Composer:
             for name, held in recipe.context.items():
                 meanings.setdefault(name, []).append(held())
         for name, (value, *others) in meanings.items():
-            if any(other is not value for other in others) or self._ledger.recipe_of(value):
+            if any(other is not value for other in others) or self._history.recipe_of(value):
                 continue
             if lines := self._imports_for(name, value):
                 self._imports.update(lines)
@@ -215,10 +217,10 @@ class _Composer:
 
     def _imports_for(self, name: str, value: Any) -> list[str]:
         mentioned = {word for recipe in self._recipes for word in recipe.statement.uses.mentioned}
-        return values.imports_for(name, value, mentioned, self._ledger)
+        return values.imports_for(name, value, mentioned, self._history)
 
     def _name_of(self, value: Any) -> str | None:
-        recipe = self._ledger.recipe_of(value)
+        recipe = self._history.recipe_of(value)
         return recipe.statement.name if recipe else None
 
     def _is_defined(self, definition: Any) -> bool:

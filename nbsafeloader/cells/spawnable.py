@@ -19,7 +19,7 @@ from nbsafeloader.base import temp
 from nbsafeloader.base.errors import say
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.cells import composer, statements
-from nbsafeloader.cells.ledger import Ledger
+from nbsafeloader.cells.history import DefinitionHistory
 from nbsafeloader.objects import origins
 
 # A stored format: checkpoints name it, so it must never change.
@@ -30,9 +30,9 @@ class Refusal(Exception):
     """A request that cannot be met. The text says why, and what to do."""
 
 
-class Spawnables:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+class SpawnableModules:
+    def __init__(self, history: DefinitionHistory) -> None:
+        self.history = history
         self.roots: dict[str, dict[str, Any]] = {}  # by module: the last good definitions
         self._written: dict[Path, bytes] = {}
         self._problems: set[str] = set()
@@ -52,11 +52,11 @@ class Spawnables:
 
     def move(self, names: list[str], module: str) -> None:
         self.check_name(module)
-        namespace = self.ledger.namespace
+        namespace = self.history.namespace
         for name in names:
             if name not in namespace:
                 raise Refusal(f"{name} is not defined. Run the cell that defines it first.")
-            if not self.ledger.recipe_of(namespace[name]):
+            if not self.history.recipe_of(namespace[name]):
                 raise Refusal(
                     f"{name} is not a class or function that a cell defined. "
                     "Name the definition that uses it, and it will come along."
@@ -72,7 +72,7 @@ class Spawnables:
         for module, roots in self.roots.items():
             self._adopt_redefinitions(module, roots, problems)
             heading = "Definitions from a notebook. This file is rewritten as the notebook changes."
-            composition = composer.compose(self.ledger, roots, module, heading)
+            composition = composer.compose(self.history, roots, module, heading)
             self._publish(module, composition)
             problems |= {
                 f"in the module {module}, {text}" for text in composition.problems.values()
@@ -89,7 +89,7 @@ class Spawnables:
         if not (roots := {name: value for each in chosen for name, value in each.items()}):
             raise Refusal("Nothing to export yet. Mark cells with %%spawnable, or use %spawnable.")
         heading = "Definitions exported from a notebook."
-        composition = composer.compose(self.ledger, roots, path.stem, heading)
+        composition = composer.compose(self.history, roots, path.stem, heading)
         files = {path.with_name(name): content for name, content in composition.files.items()}
         files[path] = composition.source.encode()
         for file in files:
@@ -109,10 +109,10 @@ class Spawnables:
 
     def _adopt_redefinitions(self, module: str, roots: dict[str, Any], problems: set[str]) -> None:
         for name, old in list(roots.items()):
-            new = self.ledger.namespace.get(name)
+            new = self.history.namespace.get(name)
             if new is old:
                 continue
-            if (recipe := self.ledger.recipe_of(new)) is None:
+            if (recipe := self.history.recipe_of(new)) is None:
                 del roots[name]
             elif recipe.cell_succeeded:
                 roots[name] = new

@@ -16,7 +16,7 @@ from typing import Any
 
 import cloudpickle
 
-from nbsafeloader.cells.ledger import Ledger
+from nbsafeloader.cells.history import DefinitionHistory
 from nbsafeloader.objects import origins
 
 _LONGEST_LITERAL = 4000
@@ -115,28 +115,32 @@ def home_of(value: Any) -> tuple[str, str] | None:
     return next(((module, each) for each in found), None)
 
 
-def imports_for(name: str, value: Any, mentioned: set[str], ledger: Ledger) -> list[str]:
+def imports_for(
+    name: str, value: Any, mentioned: set[str], history: DefinitionHistory
+) -> list[str]:
     """The lines that bind `name` to `value`, if importing can."""
-    for module, member, alias in reversed(ledger.imports):
+    for module, member, alias in reversed(history.imports):
         member = name if member == "*" else member
         if (
             alias in (name, "*")
-            and origins.namespace_of(sys.modules.get(module)).get(member, ledger) is value
+            and origins.namespace_of(sys.modules.get(module)).get(member, history) is value
         ):
             return [f"from {module} import {member}" + f" as {name}" * (member != name)]
     if issubclass(type(value), ModuleType) and origins.module_with_globals(vars(value)):
         line = f"import {value.__name__}" + f" as {name}" * (value.__name__ != name)
-        return [line, *(f"import {part}" for part in _parts_to_import(value, mentioned, ledger))]
+        return [line, *(f"import {part}" for part in _parts_to_import(value, mentioned, history))]
     if (home := home_of(value)) and "." not in home[1] and home[0] != "builtins":
         return [f"from {home[0]} import {home[1]}" + f" as {name}" * (home[1] != name)]
     return []
 
 
-def _parts_to_import(package: ModuleType, mentioned: set[str], ledger: Ledger) -> list[str]:
+def _parts_to_import(
+    package: ModuleType, mentioned: set[str], history: DefinitionHistory
+) -> list[str]:
     """`xml.dom` exists only because a cell said `import xml.dom`."""
     return [
         module
-        for module in ledger.dotted_imports
+        for module in history.dotted_imports
         if module.startswith(f"{package.__name__}.") and module.split(".")[-1] in mentioned
     ]
 

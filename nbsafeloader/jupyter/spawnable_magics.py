@@ -13,17 +13,17 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.cells.ledger import Before, Ledger
-from nbsafeloader.cells.spawnable import DEFAULT_MODULE, Refusal, Spawnables
+from nbsafeloader.cells.history import Before, DefinitionHistory
+from nbsafeloader.cells.spawnable import DEFAULT_MODULE, Refusal, SpawnableModules
 
 _WRAPPERS = re.compile(r"^[ \t]*%%(?:time|capture)\b.*\n", re.MULTILINE)
 _HEADER = re.compile(r"\s*%%spawnable(?:[ \t]+([^\r\n]*))?(?:\r?\n|\r|$)")
 
 
 @functools.cache
-def spawnables_of(shell: Any) -> Spawnables:
+def spawnables_of(shell: Any) -> SpawnableModules:
     """One for the life of the shell, so that %reload_ext loses nothing."""
-    return Spawnables(Ledger(shell.user_ns))
+    return SpawnableModules(DefinitionHistory(shell.user_ns))
 
 
 @magics_class
@@ -38,7 +38,7 @@ class SpawnableMagics(Magics):
         self._shell.input_transformers_cleanup.insert(0, self._drop_header)
         patches.on_undo(lambda: self._shell.input_transformers_cleanup.remove(self._drop_header))
         history = self._shell.history_manager.input_hist_raw
-        self._spawnables.ledger.record_history([self._read(cell)[0] for cell in history])
+        self._spawnables.history.record_history([self._read(cell)[0] for cell in history])
         patches.wrap("subprocess:Popen.__init__", self._follow_first)
         patches.on_undo(self._spawnables.leave_search_path)
         self._spawnables.follow()
@@ -66,7 +66,7 @@ class SpawnableMagics(Magics):
         if cell is not None:
             return self._run_nested(cell, module)
         for source, before, _ in self._running[-1:]:  # it may have been defined just above
-            self._spawnables.ledger.record(source, before, succeeded=True)
+            self._spawnables.history.record(source, before, succeeded=True)
         try:
             self._spawnables.move(names, module)
         except Refusal as refusal:
@@ -75,7 +75,7 @@ class SpawnableMagics(Magics):
 
     def before_cell(self, info: Any) -> None:
         source, module = self._read(info.raw_cell)
-        self._running.append((source, self._spawnables.ledger.before(source), module))
+        self._running.append((source, self._spawnables.history.before(source), module))
 
     def after_cell(self, result: Any) -> None:
         if self._running:
@@ -90,7 +90,7 @@ class SpawnableMagics(Magics):
             return "", None
 
     def _finish(self, source: str, before: Before, module: str | None, succeeded: bool) -> None:
-        defined = self._spawnables.ledger.record(source, before, succeeded)
+        defined = self._spawnables.history.record(source, before, succeeded)
         if module and succeeded and defined:
             self._spawnables.move(defined, module)
         else:
@@ -133,7 +133,7 @@ class SpawnableMagics(Magics):
         filename = shell.compile.cache(source, shell.execution_count, raw_code=cell)
         tree = shell.compile.ast_parse(source, filename)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        before, succeeded = self._spawnables.ledger.before(source), False
+        before, succeeded = self._spawnables.history.before(source), False
         try:
             exec(shell.compile(tree, filename, "exec"), shell.user_ns)
             shown = last and eval(

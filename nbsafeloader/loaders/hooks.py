@@ -14,11 +14,11 @@ from typing import Any
 from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.loaders import planning
-from nbsafeloader.loaders.worker_group import Inbox
+from nbsafeloader.loaders.worker_group import WorkerGroup
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.processes.parent import start, warm
 from nbsafeloader.processes.protocol import WORKER
-from nbsafeloader.shipping.code import extras
+from nbsafeloader.shipping.code import implicit_globals
 from nbsafeloader.status.board import LoaderEntry
 
 _MODULE = "torch.utils.data.dataloader"
@@ -57,16 +57,16 @@ def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Non
 
 
 def _iterate(original: Any, loader: Any) -> Any:
-    inbox = _inbox_of(getattr(loader, "_iterator", None))
-    if inbox and inbox.was_stopped():
+    group = _group_of(getattr(loader, "_iterator", None))
+    if group and group.was_stopped():
         loader._iterator = None  # persistent workers that are gone
-    elif inbox:
-        inbox.warn_if_stale()
+    elif group:
+        group.warn_if_stale()
     try:
         return original(loader)
     except RuntimeError:
-        if inbox:
-            inbox.raise_failure()
+        if group:
+            group.raise_failure()
         raise
 
 
@@ -82,27 +82,27 @@ def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
 
 def _begin_epoch(original: Any, iterator: Any, loader: Any, first_iter: bool = False) -> None:
     original(iterator, loader, first_iter)
-    if inbox := _inbox_of(iterator):
+    if group := _group_of(iterator):
         total = None
         if not isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
             with contextlib.suppress(TypeError, NotImplementedError):  # a sampler of no length
                 total = len(iterator)
-        inbox.status.begin_epoch(inbox.status.began if first_iter else time.monotonic(), total)
+        group.status.begin_epoch(group.status.began if first_iter else time.monotonic(), total)
 
 
 def _next_batch(original: Any, iterator: Any) -> Any:
-    if (inbox := _inbox_of(iterator)) is None:
+    if (group := _group_of(iterator)) is None:
         return original(iterator)
-    inbox.raise_failure()
-    status = inbox.status
+    group.raise_failure()
+    status = group.status
     asked = status.waiting_since = time.monotonic()
     try:
         batch = original(iterator)
     except KeyboardInterrupt:
-        inbox.stop()
+        group.stop()
         raise
     except Exception:
-        inbox.raise_failure()  # torch would say only "exited unexpectedly"
+        group.raise_failure()  # torch would say only "exited unexpectedly"
         raise
     finally:
         status.waiting_since = None
@@ -116,8 +116,8 @@ def _leave_deaths_to_us(original: Any, key: int, pids: tuple[int, ...]) -> None:
     original(key, () if watched else pids)
 
 
-def _inbox_of(iterator: Any) -> Inbox | None:
-    return Inbox.of(getattr(iterator, "_worker_result_queue", None))
+def _group_of(iterator: Any) -> WorkerGroup | None:
+    return WorkerGroup.of(getattr(iterator, "_worker_result_queue", None))
 
 
 def _name_of(loader: Any) -> str:
@@ -132,7 +132,7 @@ def _likely_libraries(loader: Any) -> list[str]:
     """A quick guess. The first parcel tells for certain."""
     origins.refresh()
     roots = {"": (loader.dataset, loader.collate_fn, loader.worker_init_fn)}
-    found = [*_ALWAYS_NEEDED, *extras.plugins()]
+    found = [*_ALWAYS_NEEDED, *implicit_globals.plugins()]
     for _, part in itertools.islice(paths.walk(roots), _SEARCHED_PARTS):
         if issubclass(type(part), types.ModuleType):
             found.append(origins.namespace_of(part).get("__name__", ""))

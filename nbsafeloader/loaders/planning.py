@@ -10,7 +10,7 @@ from typing import Any
 
 from nbsafeloader.base.errors import say_once
 from nbsafeloader.loaders import worker
-from nbsafeloader.loaders.worker_group import Inbox
+from nbsafeloader.loaders.worker_group import WorkerGroup
 from nbsafeloader.objects.steps import Call
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import runner
@@ -42,21 +42,21 @@ def plan(process: Any, method: str) -> Plan | None:
     results = own.pop("data_queue")
     common: Any = {"dataset": own.pop("dataset"), "collate_fn": own.pop("collate_fn")}
     common["worker_init_fn"] = own.pop("init_fn")
-    inbox = Inbox.of(results) or Inbox(
+    group = WorkerGroup.of(results) or WorkerGroup(
         results, vars(building).pop("status", None) or LoaderEntry("DataLoader")
     )
     if method != "fork":
-        if inbox.parcel is None:
-            inbox.share(Parcel(common, common, Options(for_loader=True)))
+        if group.parcel is None:
+            group.share(Parcel(common, common, Options(for_loader=True)))
         common = Call(runner.shared_value)
-    shared, still_to_start = inbox.parcel, own["num_workers"] - own["worker_id"]
+    shared, still_to_start = group.parcel, own["num_workers"] - own["worker_id"]
     if still_to_start == 1:
-        inbox.parcel = None
+        group.parcel = None
     ours, theirs = Channel.pair()
     process._target, process._args, process._kwargs = worker.run, (loop, common, own, theirs), {}
 
     def on_start(child: Child) -> None:
-        inbox.add(child, ours)
+        group.add(child, ours)
         if still_to_start == 1:
             _answer_from_memory(own["done_event"])
 

@@ -20,7 +20,7 @@ from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import runner, uplink
 from nbsafeloader.shipping import messages
 from nbsafeloader.shipping.standins import tripwires
-from nbsafeloader.status.slate import Slate
+from nbsafeloader.status.shared_status import SharedStatus
 
 _NOT_BATCHES = ("ExceptionWrapper", "_IterableDatasetStopIteration")
 _CHECK_SECONDS = 0.25
@@ -29,10 +29,10 @@ _CHECK_SECONDS = 0.25
 def run(
     loop: Callable[..., None], common: dict[str, Any], own: dict[str, Any], channel: Channel
 ) -> None:
-    slate = uplink.current[0].slate
-    assert slate is not None
-    outlet, done = _Outlet(channel.kept_from_forks(), slate), _Done(own["done_event"])
-    tasks = _Tasks(own["index_queue"], done, slate)
+    status = uplink.current[0].status
+    assert status is not None
+    outlet, done = _Outlet(channel.kept_from_forks(), status), _Done(own["done_event"])
+    tasks = _Tasks(own["index_queue"], done, status)
     user_init = common["worker_init_fn"]
 
     def init(worker_id: int) -> None:
@@ -58,16 +58,16 @@ def run(
             data_queue=outlet,
         )
         # The loop swallows KeyboardInterrupt.
-        slate.enter("finished" if tasks.dismissed else "interrupted")
+        status.enter("finished" if tasks.dismissed else "interrupted")
 
 
 class _Tasks:
-    def __init__(self, indices: Any, done: _Done, slate: Slate) -> None:
-        self._indices, self._done, self._slate = indices, done, slate
+    def __init__(self, indices: Any, done: _Done, status: SharedStatus) -> None:
+        self._indices, self._done, self._status = indices, done, status
         self.dismissed = False
 
     def get(self, timeout: float | None = None) -> Any:
-        self._slate.enter("waiting")
+        self._status.enter("waiting")
         try:
             task = self._indices.get(timeout=_CHECK_SECONDS)
         except queue.Empty:
@@ -75,7 +75,7 @@ class _Tasks:
             if not self._done.is_set():
                 raise
             task = None
-        self._slate.enter("loading")
+        self._status.enter("loading")
         self.dismissed = self._done.confirmed = task is None
         return task
 
@@ -97,8 +97,8 @@ class _Done:
 class _Outlet:
     """Never blocks the worker: a thread writes to the pipe."""
 
-    def __init__(self, channel: Channel, slate: Slate) -> None:
-        self._channel, self._slate = channel, slate
+    def __init__(self, channel: Channel, status: SharedStatus) -> None:
+        self._channel, self._status = channel, status
         self._waiting: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._failed = False
         self._model = batches.ResultPickler(None)
@@ -108,7 +108,7 @@ class _Outlet:
     def put(self, item: tuple[Any, Any]) -> None:
         index, batch = item
         if isinstance(index, int) and type(batch).__name__ not in _NOT_BATCHES:
-            self._slate.count_batch()
+            self._status.count_batch()
         if not session.spawned:
             self._waiting.put(lambda: self._send_as_stock(item))
             return

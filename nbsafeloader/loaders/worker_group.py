@@ -26,7 +26,7 @@ _SHOWN_ERROR_LINES = 6
 _SLICE_SECONDS = 0.2  # Windows does not interrupt a wait
 
 
-class Inbox:
+class WorkerGroup:
     def __init__(self, results: Any, status: LoaderEntry) -> None:
         self.status = status
         self.children: list[Child] = []
@@ -41,7 +41,7 @@ class Inbox:
         status.workers, status.sent_bytes = [], None
 
     @staticmethod
-    def of(results: Any) -> Inbox | None:
+    def of(results: Any) -> WorkerGroup | None:
         return getattr(getattr(results, "__dict__", {}).get("get"), "__self__", None)
 
     def share(self, parcel: Parcel) -> None:

@@ -15,7 +15,7 @@ import os
 import sys
 from typing import IO, Any
 
-from nbsafeloader.memory import segments
+from nbsafeloader.memory import files
 
 _MOST_FILES = 8
 _MADV_POPULATE_WRITE = 23
@@ -28,7 +28,7 @@ def storage(size: int) -> Any:
         return None
     import fcntl
 
-    if (file := _take_unused() or segments.in_memory()) is None:
+    if (file := _take_unused() or files.in_memory()) is None:
         return None
     _files.append(file)
     if len(_files) > _MOST_FILES:

@@ -15,7 +15,7 @@ import psutil
 
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.system import LINUX, WINDOWS
-from nbsafeloader.memory import segments
+from nbsafeloader.memory import files
 from nbsafeloader.objects import origins
 
 DELETED = " (deleted)"
@@ -121,7 +121,7 @@ def _found_among_objects() -> list[Region]:
         path = str(listed.get(address_of(mapped)) or names.get(id(mapped)) or "")
         if segment := holders.get(id(mapped)):
             maps.append(of_mmap(mapped)._replace(segment=segment))
-        elif path and not os.path.basename(path).startswith(segments.PREFIX):
+        elif path and not os.path.basename(path).startswith(files.PREFIX):
             maps.append(of_mmap(mapped, path))
     return sorted(maps, key=lambda region: region.address)
 

@@ -28,7 +28,7 @@ class Job:
     preparation: dict[str, dict[str, Any]]  # multiprocessing's own, by back end
     state: ProcessState
     settings: dict[str, Any]
-    slate_fd: Any
+    status_fd: Any
     shared: Ticket | None  # the user's part, if it was packed apart, as for a loader's workers
     own: Ticket
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from nbsafeloader.base.system import LINUX
 from nbsafeloader.memory.regions import DELETED, Region, memory_at
 from nbsafeloader.objects.steps import Call, RiskyCall
-from nbsafeloader.shipping import filerefs, guards
+from nbsafeloader.shipping import filerefs, unpickler
 from nbsafeloader.shipping.standins import CannotTravel
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def _map_of_segment(holder: Any, attribute: str) -> object:
 
     if hasattr(holder, "close"):
         holder.close = close
-    return getattr(guards.keep(holder), attribute)
+    return getattr(unpickler.keep(holder), attribute)
 
 
 def _descriptor_with(inode: int) -> int | None:

@@ -25,8 +25,8 @@ from nbsafeloader.base.errors import NotShippableError, describe
 from nbsafeloader.base.system import session
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Later, Reduced, then
-from nbsafeloader.shipping import guards, reducers, standins
-from nbsafeloader.shipping.code import bindings, extras, functions, identity, modules
+from nbsafeloader.shipping import reducers, standins, unpickler
+from nbsafeloader.shipping.code import bindings, functions, identity, implicit_globals, modules
 from nbsafeloader.shipping.pickler import Options, Pickler, explain_problems
 
 _SPILL_BYTES = 256_000
@@ -109,7 +109,7 @@ def _make_supply(key_object: Any, content: Any, homeward: bool) -> _Supply:
     pickler = Pickler(Options(long_lived=True))
     definitions = pickler.definitions
     definitions.small_values_only = homeward
-    extra = Later(lambda: extras.steps(definitions, definitions.looks_up_by_name, False))
+    extra = Later(lambda: implicit_globals.steps(definitions, definitions.looks_up_by_name, False))
     data = bytes(pickler.dumps([content, extra]))
     pickler.clear_memo()
     digest = hashlib.blake2b(data, digest_size=16).digest()
@@ -145,7 +145,7 @@ class _Source:
             modules.import_libraries(self.libraries)
             modules.import_from_files(self.from_files)
             with standins.tripwires.paused():
-                _loaded[self.digest] = guards.Unpickler(io.BytesIO(data)).load()[0]
+                _loaded[self.digest] = unpickler.Unpickler(io.BytesIO(data)).load()[0]
         return _loaded[self.digest]
 
 
@@ -156,7 +156,7 @@ def _never_fatal(receive: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(*arguments: Any) -> Any:
         if not session.spawned:
             return receive(*arguments)
-        return guards.build("builtins", "function", receive, arguments)
+        return unpickler.build("builtins", "function", receive, arguments)
 
     return guarded
 

@@ -20,11 +20,11 @@ from typing import IO, Any
 from nbsafeloader.base import settings
 from nbsafeloader.base.errors import NotShippableError, describe, format_size, say_once
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.memory import handles, segments
+from nbsafeloader.memory import files, handles
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.steps import Call, Later
-from nbsafeloader.shipping import guards
-from nbsafeloader.shipping.code import extras, modules
+from nbsafeloader.shipping import unpickler
+from nbsafeloader.shipping.code import implicit_globals, modules
 from nbsafeloader.shipping.pickler import Options, Pickler, explain_problems
 from nbsafeloader.shipping.standins import Obstacle, explain
 from nbsafeloader.shipping.state import ambient
@@ -100,7 +100,7 @@ def _pack(value: Any, options: Options, links: list[Any]) -> Packed:
 
     early, late = ambient.capture(pickler) if options.with_state else (None, None)
     extra = Later(
-        lambda: extras.steps(pickler.definitions, options.with_state, options.takes_tasks)
+        lambda: implicit_globals.steps(pickler.definitions, options.with_state, options.takes_tasks)
     )
     finalized = Later(lambda: list(pickler.finalized))
     with collected.collecting() if collected else contextlib.nullcontext():
@@ -138,7 +138,7 @@ class Parcel:
         self.libraries = packed.manifest.libraries
         self.definitions = packed.pickler.definitions.shipped
         self._packed = packed
-        self._file, self._manifest_at = segments.create(self.size, lambda f: _write(f, packed))
+        self._file, self._manifest_at = files.create(self.size, lambda f: _write(f, packed))
         packed.graph.release()
         packed.pickler.file.close()
 
@@ -225,21 +225,21 @@ def unpack(manifest: Manifest, graph: Any, buffers: list[Any], patches: Patches)
     if manifest.state:
         manifest.state.apply(patches)
     with ambient.applying_with(patches):
-        unpickler = guards.Unpickler(_Reader(graph), buffers=buffers)
-        _, _, _, value, _, _, finalized = unpickler.load()
+        loader = unpickler.Unpickler(_Reader(graph), buffers=buffers)
+        _, _, _, value, _, _, finalized = loader.load()
     # A forked child never finalizes what it inherits. A __del__ might delete the parent's files.
-    guards.arrivals.kept.append(unpickler)
-    guards.arrivals.finalized += finalized
+    unpickler.arrivals.kept.append(loader)
+    unpickler.arrivals.finalized += finalized
     return value
 
 
 def raise_load_failures(roots: dict[str, Any]) -> None:
     """A stand-in can wait until it is used. A half-built object cannot."""
-    messages = explain_problems(roots, guards.arrivals.half_built)
-    guards.arrivals.half_built.clear()
+    messages = explain_problems(roots, unpickler.arrivals.half_built)
+    unpickler.arrivals.half_built.clear()
     if settings.read("strict"):
-        messages += map(explain, guards.arrivals.failed)
-    guards.arrivals.failed.clear()
+        messages += map(explain, unpickler.arrivals.failed)
+    unpickler.arrivals.failed.clear()
     if messages:
         raise NotShippableError("\n".join(messages))
 

@@ -20,7 +20,7 @@ from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, after, last
-from nbsafeloader.shipping import guards, reducers
+from nbsafeloader.shipping import reducers, unpickler
 from nbsafeloader.shipping.code import classes, identity, nested
 from nbsafeloader.shipping.code.definitions import Definitions
 from nbsafeloader.shipping.standins import CannotTravel, Obstacle, StandIn, obstacle_of
@@ -209,7 +209,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = nested.with_names_bound(reduced, self.definitions)
         if first := self.definitions.ahead_of_instance(kind):
             reduced = after(first, reduced)
-        return guards.guard(kind, reduced) if self.lenient else _without_lookups(kind, reduced)
+        return unpickler.guard(kind, reduced) if self.lenient else _without_lookups(kind, reduced)
 
 
 def _is_generic(kind: Any) -> bool:
@@ -222,7 +222,7 @@ def _is_generic(kind: Any) -> bool:
 def _without_lookups(kind: type, reduced: tuple[Any, ...]) -> Reduced:
     """A forwarding __getattr__ recurses for ever if pickle asks it for __setstate__."""
     if len(reduced) < 6 and hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
-        return *(*reduced, None, None, None)[:5], guards.set_plain_state
+        return *(*reduced, None, None, None)[:5], unpickler.set_plain_state
     return reduced
 
 
@@ -231,7 +231,14 @@ def _reduce_without_asking(value: Any, _pickler: Pickler) -> Reduced:
     kind = type(value)
     if hasattr(kind, "__slots__"):
         return NotImplemented
-    return object.__new__, (kind,), origins.namespace_of(value), None, None, guards.set_plain_state
+    return (
+        object.__new__,
+        (kind,),
+        origins.namespace_of(value),
+        None,
+        None,
+        unpickler.set_plain_state,
+    )
 
 
 def _reduce_named(value: Any) -> Reduced:

@@ -12,7 +12,7 @@ import psutil
 
 from nbsafeloader.base.system import after_fork
 from nbsafeloader.status.records import Loader, Snapshot, Worker
-from nbsafeloader.status.slate import Slate
+from nbsafeloader.status.shared_status import SharedStatus
 
 _FINISHED_LOADERS_KEPT = 4
 _CPU_SAMPLE_SECONDS = 0.4
@@ -25,7 +25,7 @@ class Entry:
 
     pid: int
     name: str
-    slate: Slate | None
+    status: SharedStatus | None
     rank: int | None = None
     error: str | None = None
     below: Snapshot = field(default_factory=Snapshot)
@@ -38,16 +38,16 @@ class Entry:
     _memory_sampled: float = 0.0
 
     def end(self, error: str | None) -> None:
-        self.batches = self.slate.batches if self.slate else self.batches
-        self.error, self.ended, self.slate = error, time.monotonic(), None
+        self.batches = self.status.batches if self.status else self.batches
+        self.error, self.ended, self.status = error, time.monotonic(), None
 
     def record(self, loader: str | None) -> Worker:
         state, stuck_at, batches = "finished", None, self.batches
-        if slate := self.slate:
+        if status := self.status:
             self._sample()
-            state, batches = slate.state.replace("interrupted", "finished"), slate.batches
-            if state == "loading" and slate.line:
-                stuck_at = f"{slate.seconds_in_state:.0f} s at {slate.line}"
+            state, batches = status.state.replace("interrupted", "finished"), status.batches
+            if state == "loading" and status.line:
+                stuck_at = f"{status.seconds_in_state:.0f} s at {status.line}"
         rate = batches / max((self.ended or time.monotonic()) - self.started, 1e-3)
         state = "failed" if self.error else state
         figures = batches, rate, self.cpu, self.memory
@@ -62,9 +62,9 @@ class Entry:
                 if self._cpu_sample:
                     self.cpu = 100 * (used - self._cpu_sample[1]) / (now - self._cpu_sample[0])
                 self._cpu_sample = now, used
-            if now - self._memory_sampled > _MEMORY_SAMPLE_SECONDS and self.slate:
+            if now - self._memory_sampled > _MEMORY_SAMPLE_SECONDS and self.status:
                 self.memory = memory_of(process)
-                self._memory_sampled = 0.0 if self.slate.state == "starting" else now
+                self._memory_sampled = 0.0 if self.status.state == "starting" else now
 
 
 @dataclass(eq=False)

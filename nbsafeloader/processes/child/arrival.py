@@ -15,7 +15,7 @@ from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import fork_server, reuse, runner
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.protocol import Terms
-from nbsafeloader.shipping import guards
+from nbsafeloader.shipping import unpickler
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Spawned:
             return reuse.serve(uplink)
         _, job = uplink.next_order()
         # Leaked, so that the interpreter's exit finalizes nothing that was inherited.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(guards.arrivals.kept))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(unpickler.arrivals.kept))
         return runner.run(job, uplink, Patches())
 
 
@@ -48,9 +48,9 @@ class Forked:
     process: Any
     channel: Channel
     role: str
-    slate_fd: int | None
+    status_fd: int | None
 
     def _bootstrap(self, parent_sentinel: int | None = None) -> int:
         uplink = Uplink(self.channel, True, parent_sentinel)
-        runner.attend(self.role, self.slate_fd, uplink, Patches())
+        runner.attend(self.role, self.status_fd, uplink, Patches())
         return runner.bootstrap(self.process, uplink)

@@ -25,7 +25,7 @@ from nbsafeloader.objects import origins
 from nbsafeloader.processes.child import runner, streams
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.protocol import Job
-from nbsafeloader.shipping import guards, messages
+from nbsafeloader.shipping import messages, unpickler
 from nbsafeloader.shipping.code import bindings, identity
 from nbsafeloader.shipping.standins import tripwires
 from nbsafeloader.shipping.state import libraries, logs, process, scan
@@ -102,7 +102,7 @@ def _run(job: Job, uplink: Uplink) -> tuple[int, bool]:
         watched = weakref.ref(canary)
         del canary
         own_modules = [name for name in origins.user_modules() if name not in origins.MAIN_NAMES]
-        interrupted = bool(uplink.slate and uplink.slate.state != "finished")
+        interrupted = bool(uplink.status and uplink.status.state != "finished")
     with Patches() as patches:
         _mute_finalizers(patches)
         _forget(own_modules, sources)
@@ -114,7 +114,7 @@ def _run(job: Job, uplink: Uplink) -> tuple[int, bool]:
 
 def _mute_finalizers(patches: Patches) -> None:
     """A forked worker never finalizes what it inherited. A __del__ might delete shared files."""
-    for kind in guards.arrivals.finalized:
+    for kind in unpickler.arrivals.finalized:
         owner: Any = next(base for base in kind.__mro__ if "__del__" in vars(base))
         if origins.is_user_module(owner.__module__):
             owner.__del__ = ignore
@@ -175,7 +175,7 @@ def _forget(own_modules: list[str], sources: set[str]) -> None:
         getattr(sys.modules.get(f"{backend}.spawn"), "old_main_modules", []).clear()
     for clear_cache in getattr(typing, "_cleanups", ()):
         clear_cache()
-    vars(guards.arrivals).update(vars(guards.Arrivals()))
+    vars(unpickler.arrivals).update(vars(unpickler.Arrivals()))
     tripwires.roots, tripwires.report = dict, None
     for room in (bindings, identity, messages, libraries):
         room.forget()

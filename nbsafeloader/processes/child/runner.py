@@ -29,11 +29,11 @@ from nbsafeloader.objects import origins
 from nbsafeloader.processes.child import streams
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.protocol import POOL_WORKER, RANK, Job, Preload
-from nbsafeloader.shipping import guards, parcel
+from nbsafeloader.shipping import parcel, unpickler
 from nbsafeloader.shipping.code import bindings, identity
 from nbsafeloader.shipping.pickler import Options, Pickler
 from nbsafeloader.shipping.standins import tripwires
-from nbsafeloader.status.slate import Slate
+from nbsafeloader.status.shared_status import SharedStatus
 
 _DEBUGGERS = ("pdb", "IPython.core.debugger", "ipdb")
 _shared: list[Any] = []
@@ -41,15 +41,15 @@ _crash_log: list[int] = []
 
 
 def run(job: Job, uplink: Uplink, patches: Patches) -> int:
-    attend(job.role, job.slate_fd, uplink, patches)
+    attend(job.role, job.status_fd, uplink, patches)
     current: Any = multiprocessing.current_process()
     current._inheriting = True  # as in stock spawn, where it stops a script from starting itself
     try:
         _prepare(job, patches)
         process = _unpack(job, uplink, patches)
     except KeyboardInterrupt:
-        if uplink.slate:
-            uplink.slate.enter("interrupted")
+        if uplink.status:
+            uplink.status.enter("interrupted")
         return 1
     except Exception as error:
         uplink.send("failed", _explain(error))
@@ -60,7 +60,7 @@ def run(job: Job, uplink: Uplink, patches: Patches) -> int:
     return bootstrap(process, uplink, job.warm)
 
 
-def attend(role: str, slate_fd: int | None, uplink: Uplink, patches: Patches) -> None:
+def attend(role: str, status_fd: int | None, uplink: Uplink, patches: Patches) -> None:
     """What every child gets, forked or spawned: its output, its status and its crash log."""
     uplink.is_rank = role == RANK
     if session.interactive:
@@ -70,20 +70,20 @@ def attend(role: str, slate_fd: int | None, uplink: Uplink, patches: Patches) ->
             patches.set(builtins, "display", lambda *shown, **_: print(*map(repr, shown), sep="\n"))
         for name in _DEBUGGERS:
             when_imported(name, functools.partial(_refuse_debugger, name, patches), patches)
-    if slate_fd is not None:
-        uplink.slate = Slate(slate_fd)
-        Slate.seek_crash_log(slate_fd)
-        _crash_log[:] = [slate_fd]
+    if status_fd is not None:
+        uplink.status = SharedStatus(status_fd)
+        SharedStatus.seek_crash_log(status_fd)
+        _crash_log[:] = [status_fd]
         log_crashes()
         patches.on_undo(lambda: _stop_attending(uplink))
 
 
 def bootstrap(process: Any, uplink: Uplink, warm: bool = False) -> int:
-    if uplink.is_rank and uplink.slate:
-        uplink.slate.enter("running")
+    if uplink.is_rank and uplink.status:
+        uplink.status.enter("running")
     with _exit_handlers() if warm else contextlib.nullcontext():
         code: int = process._bootstrap(uplink.parent_sentinel)
-    for file in reversed(guards.arrivals.writers):
+    for file in reversed(unpickler.arrivals.writers):
         with contextlib.suppress(ValueError):  # the user's code has closed it
             file.flush()
     streams.release_unfinished_lines(all_of_them=True)
@@ -201,7 +201,7 @@ def _explain(error: Exception) -> str:
 def _stop_attending(uplink: Uplink) -> None:
     faulthandler.disable()
     os.close(_crash_log.pop())
-    uplink.slate = None
+    uplink.status = None
 
 
 def _refuse_debugger(module: str, patches: Patches) -> None:

@@ -16,7 +16,7 @@ from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel, Raw, load
 from nbsafeloader.processes.child import streams
 from nbsafeloader.status import board
-from nbsafeloader.status.slate import Slate
+from nbsafeloader.status.shared_status import SharedStatus
 
 _BEAT_SECONDS = 0.5
 _STUCK_SECONDS = 5
@@ -26,7 +26,7 @@ class Uplink:
     def __init__(self, channel: Channel, tied: bool, parent_sentinel: int | None) -> None:
         """`tied`: this process must not outlive its parent."""
         self.channel, self.parent_sentinel = channel.kept_from_forks(), parent_sentinel
-        self.slate: Slate | None = None
+        self.status: SharedStatus | None = None
         self.is_rank = False
         self.handles_received = 0  # with the latest order
         self._tied = tied
@@ -65,9 +65,9 @@ class Uplink:
     def _beat(self) -> None:
         streams.release_unfinished_lines(all_of_them=False)
         self.report_status()
-        slate = self.slate
-        if slate and slate.state == "loading" and slate.seconds_in_state > _STUCK_SECONDS:
-            slate.line = _current_line()
+        status = self.status
+        if status and status.state == "loading" and status.seconds_in_state > _STUCK_SECONDS:
+            status.line = _current_line()
 
 
 current: list[Uplink] = []

@@ -14,10 +14,10 @@ from nbsafeloader.processes.channel import Flag
 from nbsafeloader.processes.parent import exits, listener, output
 from nbsafeloader.processes.protocol import RANK, WORKER
 from nbsafeloader.status.board import Entry
-from nbsafeloader.status.slate import Slate
+from nbsafeloader.status.shared_status import SharedStatus
 
 if TYPE_CHECKING:
-    from nbsafeloader.processes.parent.interpreter import Host
+    from nbsafeloader.processes.parent.interpreter import Interpreter
 
 running: set[Child] = set()
 when_none_are_left: list[Callable[[], object]] = []
@@ -25,10 +25,16 @@ when_none_are_left: list[Callable[[], object]] = []
 
 class Child:
     def __init__(
-        self, host: Host, method: str, role: str, name: str, slate: Slate | None, rank: int | None
+        self,
+        host: Interpreter,
+        method: str,
+        role: str,
+        name: str,
+        status: SharedStatus | None,
+        rank: int | None,
     ) -> None:
         self.method, self.role, self.pid = method, role, host.pid
-        self.entry = Entry(self.pid, name, slate, rank)
+        self.entry = Entry(self.pid, name, status, rank)
         self.returncode: int | None = None
         self.error: str | None = None
         self.signalled = self.interrupted = False
@@ -36,7 +42,7 @@ class Child:
         self.on_join: Callable[[], object] | None = None
         self.on_end: Callable[[], object] | None = None
         self.on_trip: Callable[[str], object] = output.notify
-        self._host: Host | None = host
+        self._host: Interpreter | None = host
         self._flag, self._ended = Flag(), threading.Event()
         self.sentinel = self._flag.handle
         running.add(self)
@@ -82,8 +88,8 @@ class Child:
         self._host = None
 
     def end(self, code: int) -> None:
-        slate = self.entry.slate
-        state, crash_log = (slate.state, slate.crash_log) if slate else ("", "")
+        status = self.entry.status
+        state, crash_log = (status.state, status.crash_log) if status else ("", "")
         self.interrupted |= state == "interrupted" or code == -signal.SIGINT
         early = code != 0 or (self.role == WORKER and state != "finished")
         if early and not (self.error or self.signalled or self.interrupted):

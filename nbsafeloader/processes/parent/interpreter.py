@@ -23,7 +23,7 @@ from nbsafeloader.processes.protocol import Terms
 _launching = threading.RLock()
 
 
-class Host:
+class Interpreter:
     def __init__(self, channel: Channel, popen: Any = None) -> None:
         """`popen` is multiprocessing's, or None if the fork server is the host's parent."""
         self.channel, self.popen = channel, popen
@@ -32,7 +32,7 @@ class Host:
         self.gone = False
         self.libraries: set[str] = set()
         self.on_message: Callable[..., object] | None = None
-        self.on_job_end: Callable[[Host, int | None, list[str]], object] | None = None
+        self.on_job_end: Callable[[Interpreter, int | None, list[str]], object] | None = None
         self.on_gone: Callable[[], object] | None = None
         self._code: int | None = None
 
@@ -112,7 +112,7 @@ class Host:
             child.end(code)
 
 
-def launch(backend: str, method: str, name: str, terms: Terms, mode: str = "off") -> Host:
+def launch(backend: str, method: str, name: str, terms: Terms, mode: str = "off") -> Interpreter:
     """Start an interpreter with multiprocessing's own Popen."""
     flavour = method if method != "spawn" else "spawn_win32" if os.name == "nt" else "spawn_posix"
     stock = importlib.import_module(f"{backend}.popen_{flavour}").Popen
@@ -121,7 +121,7 @@ def launch(backend: str, method: str, name: str, terms: Terms, mode: str = "off"
         patches.set_item(os.environ, "PYTHONHASHSEED", hash_seed())
         if mode != "off" or terms.interactive:  # the job brings the rest
             patches.wrap(f"{backend}.spawn:get_preparation_data", _bare_preparation)
-        return Host(ours, stock(arrival.Spawned(name, theirs, terms, mode)))
+        return Interpreter(ours, stock(arrival.Spawned(name, theirs, terms, mode)))
 
 
 def hash_seed() -> str:

@@ -21,7 +21,7 @@ from nbsafeloader.shipping import messages
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.pickler import Options
 from nbsafeloader.status import board
-from nbsafeloader.status.slate import Slate
+from nbsafeloader.status.shared_status import SharedStatus
 
 
 @dataclass
@@ -70,8 +70,8 @@ def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
         chosen = warm.acquire(plan.warm_count, plan.shared, terms)
     is_warm = chosen is not None
     chosen = chosen or interpreter.launch(backend, method, process.name, terms)
-    with _slate_file(plan) as slate_fd:
-        started = _enrol(chosen, method, plan, slate_fd)
+    with _status_file(plan) as status_fd:
+        started = _enrol(chosen, method, plan, status_fd)
         needs = started.needs_until_loaded = [own, plan.shared]
         envelope = Handles()
         try:
@@ -83,7 +83,7 @@ def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
                 preparation=preparation,
                 state=(plan.shared or own).process_state,
                 settings=settings.overrides(),
-                slate_fd=None if slate_fd is None else envelope.descriptor(slate_fd),
+                status_fd=None if status_fd is None else envelope.descriptor(status_fd),
                 shared=plan.shared.ticket(envelope) if plan.shared else None,
                 own=own.ticket(envelope),
             )
@@ -106,25 +106,29 @@ def _fork(process: Any, backend: str, plan: Plan) -> Any:
     if plan.role not in (WORKER, RANK) and not session.interactive:
         return stock(process)
     ours, theirs = Channel.pair()
-    with _slate_file(plan) as slate_fd, contextlib.closing(theirs):
-        chosen = interpreter.Host(ours, stock(arrival.Forked(process, theirs, plan.role, slate_fd)))
-        started = _enrol(chosen, "fork", plan, slate_fd)
+    with _status_file(plan) as status_fd, contextlib.closing(theirs):
+        chosen = interpreter.Interpreter(
+            ours, stock(arrival.Forked(process, theirs, plan.role, status_fd))
+        )
+        started = _enrol(chosen, "fork", plan, status_fd)
     chosen.listen()
     return started
 
 
 @contextlib.contextmanager
-def _slate_file(plan: Plan) -> Iterator[int | None]:
+def _status_file(plan: Plan) -> Iterator[int | None]:
     if plan.role != PROCESS:
-        with Slate.new_file() as file:
+        with SharedStatus.new_file() as file:
             yield file.fileno()
     else:
         yield None
 
 
-def _enrol(chosen: interpreter.Host, method: str, plan: Plan, slate_fd: int | None) -> Child:
-    slate = None if slate_fd is None else Slate(slate_fd)
-    started = Child(chosen, method, plan.role, plan.name, slate, plan.rank)
+def _enrol(
+    chosen: interpreter.Interpreter, method: str, plan: Plan, status_fd: int | None
+) -> Child:
+    status = None if status_fd is None else SharedStatus(status_fd)
+    started = Child(chosen, method, plan.role, plan.name, status, plan.rank)
     if plan.role == RANK:
         board.add_rank(started.entry)
     if plan.on_start:

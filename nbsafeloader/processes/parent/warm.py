@@ -21,7 +21,7 @@ from nbsafeloader.memory.handles import Handles
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.parent import child, interpreter, listener
-from nbsafeloader.processes.parent.interpreter import Host
+from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.protocol import WORKER, Preload, Terms
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.state.process import ProcessState
@@ -38,7 +38,7 @@ _USUAL_HOST_BYTES = 250_000_000
 _ATTEMPTS = 5
 _libraries: dict[str, None] = {}
 _unfit: set[str] = set()
-_hosts: weakref.WeakSet[Host] = weakref.WeakSet()
+_hosts: weakref.WeakSet[Interpreter] = weakref.WeakSet()
 _at_exit: list[multiprocessing.util.Finalize] = []
 
 
@@ -47,7 +47,7 @@ class _Pool:
 
     def __init__(self, key: object, terms: Terms) -> None:
         self.key, self.terms = key, terms
-        self.idle: collections.deque[Host] = collections.deque()
+        self.idle: collections.deque[Interpreter] = collections.deque()
         self.host_bytes = _USUAL_HOST_BYTES
         self.last_used = time.monotonic()
         self.closed = False
@@ -58,7 +58,7 @@ class _Pool:
         for waiting in list(self.idle):
             _preload(waiting)
 
-    def take(self) -> Host | None:
+    def take(self) -> Interpreter | None:
         with contextlib.suppress(IndexError):
             while (chosen := self.idle.popleft()).gone:
                 pass
@@ -77,7 +77,7 @@ class _Pool:
     def _has_room(self) -> bool:
         return (len(self.idle) + 1) * self.host_bytes <= _SHARE_OF_FREE_MEMORY * free_memory()
 
-    def _new_host(self) -> Host:
+    def _new_host(self) -> Interpreter:
         new = interpreter.launch(
             "multiprocessing", "spawn", "nbsafeloader-idle", self.terms, "reuse"
         )
@@ -85,7 +85,7 @@ class _Pool:
         _listen(new)
         return new
 
-    def _job_ended(self, used: Host, memory: int | None, imported: list[str]) -> None:
+    def _job_ended(self, used: Interpreter, memory: int | None, imported: list[str]) -> None:
         self.last_used = time.monotonic()
         # What the notebook has not imported, a forked worker would import anew each time.
         _want(name for name in imported if name.partition(".")[0] in sys.modules)
@@ -107,7 +107,7 @@ class _ForkPool(_Pool):
         )
         self.server.on_message, self.server.on_gone = self._hear, self._server_gone
         _listen(self.server)
-        self._forks: dict[int, tuple[Host, threading.Event]] = {}
+        self._forks: dict[int, tuple[Interpreter, threading.Event]] = {}
         self._serials = itertools.count()
         self.host_bytes = 10_000_000
 
@@ -116,7 +116,7 @@ class _ForkPool(_Pool):
         while len(self.idle) < count and needed_now and not self.closed:
             self.idle.append(self._new_host())
 
-    def take(self) -> Host | None:
+    def take(self) -> Interpreter | None:
         chosen = super().take()
         for fork, announced in list(self._forks.values()):
             if fork is chosen:
@@ -132,9 +132,9 @@ class _ForkPool(_Pool):
         with contextlib.suppress(OSError):
             self.server.channel.send("retire")  # it stays until its last worker has ended
 
-    def _new_host(self) -> Host:
+    def _new_host(self) -> Interpreter:
         ours, theirs = Channel.pair()
-        new, serial, envelope = Host(ours), next(self._serials), Handles()
+        new, serial, envelope = Interpreter(ours), next(self._serials), Handles()
         new.on_job_end = self._job_ended
         self._forks[serial] = new, threading.Event()
         _listen(new)
@@ -183,7 +183,7 @@ def prepare(count: int, libraries: Iterable[str], terms: Terms) -> None:
             pool.fill(count, needed_now=False)
 
 
-def acquire(count: int, parcel: Parcel, terms: Terms) -> Host | None:
+def acquire(count: int, parcel: Parcel, terms: Terms) -> Interpreter | None:
     """A host for the first of `count` workers that are about to start. None means: start cold."""
     with _lock:
         _want(parcel.libraries)
@@ -203,7 +203,7 @@ def close() -> None:
         pool.close()
 
 
-def _listen(new: Host) -> None:
+def _listen(new: Interpreter) -> None:
     new.listen()
     _hosts.add(new)
     if not (_at_exit and _at_exit[0].still_active()):
@@ -254,7 +254,7 @@ def _want(libraries: Iterable[str]) -> None:
     _libraries.update(dict.fromkeys(libraries))
 
 
-def _preload(target: Host) -> None:
+def _preload(target: Interpreter) -> None:
     left_out = (*_unfit, *origins.exclusions())
     new = [name for name in list(_libraries) if name not in target.libraries]
     target.libraries.update(new)

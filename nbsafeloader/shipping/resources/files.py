@@ -10,7 +10,7 @@ import stat
 from typing import Any
 
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import filerefs, guards
+from nbsafeloader.shipping import filerefs, unpickler
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.standins import CannotTravel
@@ -119,7 +119,7 @@ def _positioned(file: Any, position: int | None) -> Any:
     if position is not None:
         file.seek(position)
     if file.writable():
-        guards.arrivals.writers.append(file)
+        unpickler.arrivals.writers.append(file)
     return file
 
 

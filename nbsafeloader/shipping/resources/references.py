@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from nbsafeloader.objects.steps import Call, Reduced, then
-from nbsafeloader.shipping import guards
+from nbsafeloader.shipping import unpickler
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 
@@ -28,19 +28,19 @@ def reduce_read_only(proxy: Any, _pickler: Pickler) -> Reduced:
 @reduces(weakref.ref, weakref.WeakMethod)
 def reduce_reference(reference: Any, _pickler: Pickler) -> Reduced:
     target = reference()
-    return (_dead, ()) if target is None else (type(reference), (Call(guards.keep, target),))
+    return (_dead, ()) if target is None else (type(reference), (Call(unpickler.keep, target),))
 
 
 @reduces(*weakref.ProxyTypes)
 def reduce_proxy(proxy: Any, _pickler: Pickler) -> Reduced:
-    return weakref.proxy, (Call(guards.keep, proxy.__repr__.__self__),)
+    return weakref.proxy, (Call(unpickler.keep, proxy.__repr__.__self__),)
 
 
 @reduces(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 def reduce_weak_container(container: Any, _pickler: Pickler) -> Reduced:
     contents = list(container) if type(container) is weakref.WeakSet else list(container.items())
     return then(
-        type(container), (), Call(type(container).update, container, Call(guards.keep, contents))
+        type(container), (), Call(type(container).update, container, Call(unpickler.keep, contents))
     )
 
 

@@ -42,7 +42,7 @@ class Before:
     values: dict[str, Any]
 
 
-class Ledger:
+class DefinitionHistory:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
         self.imports: dict[tuple[str, str, str], None] = {}  # module, name, bound as

@@ -8,7 +8,7 @@ import struct
 import time
 from typing import IO
 
-from nbsafeloader.memory import segments
+from nbsafeloader.memory import files
 
 STATES = ("starting", "loading", "waiting", "running", "finished", "interrupted")
 _PROGRESS = struct.Struct("Qd")  # state, and since when
@@ -16,13 +16,13 @@ _BATCHES = struct.Struct("Q")
 _BATCHES_AT, _LINE_AT, _CRASH_AT, _SIZE = 16, 64, 1024, 32768
 
 
-class Slate:
+class SharedStatus:
     def __init__(self, fd: int) -> None:
         self._memory = mmap.mmap(fd, _SIZE)
 
     @staticmethod
     def new_file() -> IO[bytes]:
-        file = segments.in_memory() or segments.on_disk()
+        file = files.in_memory() or files.on_disk()
         file.truncate(_SIZE)
         return file
 
