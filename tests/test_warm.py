@@ -196,10 +196,9 @@ def test_short_shared_memory_falls_back_to_a_file_and_says_so_once(notebook):
     printed = notebook.run("""
         from unittest import mock
         array = np.arange(10**7)
-        with mock.patch("nbsafeloader.memory.files.in_memory", lambda: open("/dev/full", "w+b")):
-            with mock.patch("nbsafeloader.status.shared_status.files") as roomy:
-                roomy.in_memory = lambda: __import__("tempfile").TemporaryFile()
-                assert [in_worker(lambda: int(array[-1])) for _ in range(2)] == [10**7 - 1] * 2
+        from nbsafeloader.base.system import system
+        with mock.patch.object(system, "memory_file", lambda: open("/dev/full", "w+b")):
+            assert [in_worker(lambda: int(array[-1])) for _ in range(2)] == [10**7 - 1] * 2
     """)
     assert printed.count("shared memory is short") == 1
 

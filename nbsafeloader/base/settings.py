@@ -9,7 +9,7 @@ from traitlets import Bool, Enum, Float, TraitError, Unicode
 from traitlets.config import Configurable
 
 from nbsafeloader.base.errors import say_once
-from nbsafeloader.base.system import LINUX
+from nbsafeloader.base.system import system
 
 _DEFAULTS: dict[str, Any] = {"warm": "auto", "strict": False, "exclude": "", "idle_seconds": 300.0}
 
@@ -63,10 +63,10 @@ def overrides() -> dict[str, Any]:
 
 def warm_mode() -> str:
     mode: str = read("warm")
-    if mode == "fork" and not LINUX:
+    if mode == "fork" and not system.can_serve_forks:
         say_once("warm='fork' needs Linux, so 'reuse' is used.")
         return "reuse"
-    return mode if mode != "auto" else "fork" if LINUX else "reuse"
+    return mode if mode != "auto" else "fork" if system.can_serve_forks else "reuse"
 
 
 def excluded_modules() -> tuple[str, ...]:

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
-import getpass
 import os
 import shutil
-import socket
-import sys
 import tempfile
 import uuid
 import zlib
@@ -16,6 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from nbsafeloader.base.system import system
+
+PREFIX = "nbsafeloader-"
 _folders: dict[int, Path] = {}
 
 
@@ -53,10 +52,7 @@ def _remove(pid: int) -> None:
 
 def _prefix() -> str:
     """A pid means something only to one user, machine and container, and they may share /tmp."""
-    place = [socket.gethostname(), getpass.getuser() if sys.platform == "win32" else os.getuid()]
-    with contextlib.suppress(OSError):
-        place.append(os.readlink("/proc/self/ns/pid"))
-    return f"nbsafeloader-{zlib.crc32(repr(place).encode()):08x}-"
+    return f"{PREFIX}{zlib.crc32(repr(system.pid_scope()).encode()):08x}-"
 
 
 def _sweep() -> None:

@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import pickle
 import socket
-import sys
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +14,10 @@ from typing import Any
 import psutil
 
 from nbsafeloader.base import temp
+from nbsafeloader.base.system import system
 from nbsafeloader.distributed import rank as ranks
 from nbsafeloader.distributed.rank import Failure, Group
-from nbsafeloader.processes.channel import Channel, wait_for
+from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import runner
 from nbsafeloader.processes.parent import child, start
 from nbsafeloader.processes.parent.child import Child
@@ -79,7 +79,7 @@ def _gather(children: list[Child], channels: list[Channel]) -> list[bytes]:
     while not outcomes.are_conclusive():
         sources = {channels[number].pipe: number for number in outcomes.waiting}
         sources |= {children[number].sentinel: number for number in outcomes.waiting}
-        for number in {sources[ready] for ready in wait_for(list(sources), 0.2)}:
+        for number in {sources[ready] for ready in system.wait_for(list(sources), 0.2)}:
             outcomes.add(number, _receive(number, children[number], channels[number]))
     for failure in outcomes.failures:
         children[failure.rank].entry.error = failure.trace or failure.summary
@@ -126,7 +126,7 @@ def _torchrun_variables(size: int) -> dict[str, str]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = len(system.cores() or ()) or os.cpu_count() or 1
     threads = os.environ.get("OMP_NUM_THREADS") or max(cores // size, 1)
     variables: dict[str, object] = {"OMP_NUM_THREADS": threads}
     if loopback := _loopback_interface():

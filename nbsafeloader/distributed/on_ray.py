@@ -27,7 +27,7 @@ from nbsafeloader.base import settings, temp
 from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.errors import WorkerError
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.system import session
+from nbsafeloader.base.this_process import session
 from nbsafeloader.distributed import rank as ranks
 from nbsafeloader.distributed.rank import Failure, Group
 from nbsafeloader.objects import origins

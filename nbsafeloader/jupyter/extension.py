@@ -8,7 +8,7 @@ from typing import Any
 from nbsafeloader import shim
 from nbsafeloader.base import settings
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.system import session
+from nbsafeloader.base.this_process import session
 from nbsafeloader.jupyter.magics import Commands
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
 from nbsafeloader.processes.parent import child, listener, output

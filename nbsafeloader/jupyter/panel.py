@@ -9,7 +9,7 @@ from typing import Any
 
 import ipywidgets
 
-from nbsafeloader.base.system import after_fork
+from nbsafeloader.base.this_process import after_fork
 from nbsafeloader.jupyter import drawing
 from nbsafeloader.status import board, text
 

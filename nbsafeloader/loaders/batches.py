@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-import os
 import pickle
 import re
 import sys
 from typing import Any
 
 from nbsafeloader.base.errors import say_once
+from nbsafeloader.base.system import system
 from nbsafeloader.memory import handles, recycling
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Reduced
@@ -100,8 +99,7 @@ def new_shared_storage(size: int) -> Any:
             storage = torch.UntypedStorage._new_shared(size)
     except (OSError, RuntimeError) as error:
         if leftover := re.search(r"</(torch_\w+)>", str(error)):
-            with contextlib.suppress(OSError):
-                os.unlink(f"/dev/shm/{leftover[1]}")
+            system.remove_shared_memory(leftover[1])
         say_once("shared memory is short, so batches are copied through a pipe, which is slower.")
         return None
     _made_for_sending.add(storage._cdata)

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.system import session
+from nbsafeloader.base.this_process import session
 from nbsafeloader.loaders import batches
 from nbsafeloader.memory import recycling
 from nbsafeloader.memory.handles import Handles

@@ -15,8 +15,9 @@ from typing import Any, NoReturn
 
 from nbsafeloader.base.errors import NotShippableError, WorkerError, say
 from nbsafeloader.base.patches import ignore
+from nbsafeloader.base.system import system
 from nbsafeloader.objects import origins
-from nbsafeloader.processes.channel import Channel, load, wait_for
+from nbsafeloader.processes.channel import Channel, load
 from nbsafeloader.processes.parent import child
 from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.shipping.parcel import Parcel
@@ -68,7 +69,7 @@ class WorkerGroup:
             self.raise_failure()
             if not self._ready:
                 left = min(deadline - time.monotonic(), _SLICE_SECONDS)
-                self._ready.extend(wait_for([results._reader, *self._sources], max(left, 0)))
+                self._ready.extend(system.wait_for([results._reader, *self._sources], max(left, 0)))
                 if not self._ready and left <= 0:
                     raise queue.Empty
             elif (source := self._ready.popleft()) is results._reader:

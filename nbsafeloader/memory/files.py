@@ -3,36 +3,27 @@
 from __future__ import annotations
 
 import errno
-import os
-import sys
 import tempfile
 from collections.abc import Callable
 from typing import IO, TypeVar
 
+from nbsafeloader.base import temp
 from nbsafeloader.base.errors import NotShippableError, format_size, say_once
-from nbsafeloader.base.system import free_memory
+from nbsafeloader.base.system import system
 
 Result = TypeVar("Result")
-PREFIX = "nbsafeloader-"
 _LARGE = 64 * 2**20
 _NO_ROOM = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
 
 
-def in_memory() -> IO[bytes] | None:
-    """Linux has memory files, which a container's small /dev/shm does not limit."""
-    if sys.platform != "win32" and hasattr(os, "memfd_create"):
-        return open(os.memfd_create("nbsafeloader"), "w+b")
-    return None
-
-
 def on_disk() -> IO[bytes]:
-    return tempfile.TemporaryFile(prefix=PREFIX)
+    return tempfile.TemporaryFile(prefix=temp.PREFIX)
 
 
 def create(size: int, fill: Callable[[IO[bytes]], Result]) -> tuple[IO[bytes], Result]:
     """A segment filled by plain writes, so that lack of room is an error, never a bus error."""
-    if file := in_memory():
-        fits = size < _LARGE or size < free_memory() * 0.8
+    if file := system.memory_file():
+        fits = size < _LARGE or size < system.free_memory() * 0.8
         if fits and (filled := _try(file, fill)):
             return filled
         file.close()

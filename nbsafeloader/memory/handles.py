@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.system import system
 from nbsafeloader.objects.steps import Call, Reduced
 
 
@@ -30,7 +30,7 @@ class Handles:
 
     def descriptor(self, fd: int) -> Call:
         """Arrives as a file descriptor, on Windows too."""
-        return Call(descriptor_from, self.duplicate_for_child(handle_of(fd)))
+        return Call(system.descriptor_of, self.duplicate_for_child(system.handle_of(fd)))
 
     def for_each_child(self, reducer: Callable[[Any], Reduced], value: Any) -> Reduced:
         self.single_use.append((reducer, value))
@@ -79,7 +79,7 @@ def delivering(numbers: list[int], single_use: list[Any] | None = None) -> Itera
         vars(_arriving).update(outer)
         for number in left:
             if number is not None:
-                close_handle(number)
+                system.close_handle(number)
 
 
 def _take(position: int) -> int | None:
@@ -90,18 +90,3 @@ def _take(position: int) -> int | None:
 
 def _take_single_use(position: int) -> Any:
     return _arriving.single_use[position]
-
-
-if sys.platform == "win32":
-    import _winapi
-    import msvcrt
-
-    handle_of = msvcrt.get_osfhandle
-    close_handle = _winapi.CloseHandle
-
-    def descriptor_from(handle: int) -> int:
-        return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
-
-else:
-    handle_of = descriptor_from = int
-    close_handle = os.close

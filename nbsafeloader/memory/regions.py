@@ -8,18 +8,14 @@ import gc
 import mmap
 import os
 import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
+from nbsafeloader.base import temp
 from nbsafeloader.base.backends import BACKENDS
-from nbsafeloader.base.system import LINUX, WINDOWS
-from nbsafeloader.memory import files
+from nbsafeloader.base.system import system
+from nbsafeloader.base.system.interface import DELETED
 from nbsafeloader.objects import origins
 
-DELETED = " (deleted)"
-_MAPS_LINE = re.compile(r"(\w+)-(\w+) (\S+) (\w+) \S+ (\d+) +(/.*)")
 _SETUP = re.compile(r"access=(\w+).*offset=(\d+)")
 _SEGMENTS = {
     ("multiprocessing.shared_memory", "SharedMemory"): "_mmap",
@@ -54,7 +50,8 @@ class Region(NamedTuple):
 def at(address: int, length: int, scratch: dict[Any, Any]) -> Region | None:
     """`scratch` keeps the list of maps for further calls."""
     if "maps" not in scratch:
-        scratch["maps"] = _listed_by_linux() if LINUX else _found_among_objects()
+        listed = system.maps() if system.lists_maps else _found_among_objects()
+        scratch["maps"] = [Region(*each) for each in listed]
     maps: list[Region] = scratch["maps"]
     position = bisect.bisect(maps, address, key=lambda region: region.address) - 1
     if position < 0 or address >= (whole := maps[position]).address + whole.length:
@@ -93,20 +90,8 @@ def memory_at(address: int, length: int) -> memoryview:
     return memoryview((ctypes.c_char * length).from_address(address)).cast("B")
 
 
-def _listed_by_linux() -> list[Region]:
-    """It follows renames, and knows of deletions."""
-    maps = []
-    text = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    for first, last, rights, offset, inode, path in _MAPS_LINE.findall(text):
-        shared = mmap.ACCESS_WRITE if rights[3] == "s" else mmap.ACCESS_COPY
-        access = shared if rights[1] == "w" else mmap.ACCESS_READ
-        start, end = int(first, 16), int(last, 16)
-        maps.append(Region(start, end - start, path, int(offset, 16), access, int(inode)))
-    return maps
-
-
 def _found_among_objects() -> list[Region]:
-    """No other system tells a map's offset, so look at every mmap and at what holds it."""
+    """Where the system does not list them, look at every mmap and at what holds it."""
     attributes, memmap = _segment_types(), origins.look_up("numpy", "memmap")
     found = gc.get_referrers(mmap.mmap, *attributes, *filter(None, [memmap]))
     names = {id(each._mmap): each.filename for each in found if type(each) is memmap}
@@ -115,20 +100,15 @@ def _found_among_objects() -> list[Region]:
         for each in found
         if (attribute := attributes.get(type(each)))
     }
-    listed = _listed_by_windows() if WINDOWS else {}
+    listed = system.paths_of_maps()
     maps = []
     for mapped in (each for each in found if type(each) is mmap.mmap and not each.closed):
         path = str(listed.get(address_of(mapped)) or names.get(id(mapped)) or "")
         if segment := holders.get(id(mapped)):
             maps.append(of_mmap(mapped)._replace(segment=segment))
-        elif path and not os.path.basename(path).startswith(files.PREFIX):
+        elif path and not os.path.basename(path).startswith(temp.PREFIX):
             maps.append(of_mmap(mapped, path))
     return sorted(maps, key=lambda region: region.address)
-
-
-def _listed_by_windows() -> dict[int, str]:
-    me: Any = psutil.Process()
-    return {int(each.addr, 16): each.path for each in me.memory_maps(grouped=False)}
 
 
 def _segment_types() -> dict[type, str]:

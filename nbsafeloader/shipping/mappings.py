@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import os
-import re
 from typing import TYPE_CHECKING, Any
 
-from nbsafeloader.base.system import LINUX
-from nbsafeloader.memory.regions import DELETED, Region, memory_at
+from nbsafeloader.base.system import system
+from nbsafeloader.base.system.interface import DELETED
+from nbsafeloader.memory.regions import Region, memory_at
 from nbsafeloader.objects.steps import Call, RiskyCall
 from nbsafeloader.shipping import filerefs, unpickler
 from nbsafeloader.shipping.standins import CannotTravel
@@ -22,8 +21,6 @@ STARTED_WITHOUT = CannotTravel(
     "it is in shared memory, which this process was started without",
     "Create it before the pool.",
 )
-# In the top byte of a /proc/self/pagemap entry: swapped out, or present and not the file's.
-_PRIVATE_PAGES = re.compile(rb"[\x40-\x5f\x80-\x9f\xc0-\xdf]+")
 
 
 def remapping(region: Region, pickler: Pickler) -> Call | None:
@@ -36,12 +33,12 @@ def remapping(region: Region, pickler: Pickler) -> Call | None:
     if os.path.isfile(region.path) and not region.path.endswith(DELETED):
         source = region.path
         descriptor: Call = RiskyCall(filerefs.FileRef.at(source, pickler).open, flags)
-    elif pickler.handles and (fd := _descriptor_with(region.inode)) is not None:
-        source = f"/proc/self/fd/{fd}"
+    elif pickler.handles and (fd := system.descriptor_of_deleted(region.inode)) is not None:
+        source = str(system.descriptor_path(fd))  # the one that every mmap keeps
         descriptor = filerefs.reopening(fd, None, flags, pickler)
     else:
         return None
-    if not LINUX and not _starts_alike(region):
+    if not system.lists_maps and not _starts_alike(region):
         return None
     edits = _edits(region, source) if region.access == mmap.ACCESS_COPY else []
     return RiskyCall(_map, descriptor, region, edits)
@@ -71,22 +68,12 @@ def _map_of_segment(holder: Any, attribute: str) -> object:
     return getattr(unpickler.keep(holder), attribute)
 
 
-def _descriptor_with(inode: int) -> int | None:
-    """An mmap keeps a descriptor of its own, which outlives the file's name."""
-    for name in os.listdir("/proc/self/fd") if LINUX else ():
-        with contextlib.suppress(OSError):
-            nameless = os.readlink(f"/proc/self/fd/{name}").endswith(DELETED)
-            if nameless and os.fstat(int(name)).st_ino == inode:
-                return int(name)
-    return None
-
-
 def _starts_alike(region: Region) -> bool:
     """Without /proc, a replaced file shows only by its content."""
     if region.access == mmap.ACCESS_COPY:
         return True  # every difference is sent as an edit
     length = min(region.length, _BLOCK)
-    with open(region.path, "rb", opener=filerefs.open_existing) as file:
+    with open(region.path, "rb", opener=system.open_existing) as file:
         file.seek(region.offset)
         return file.read(length) == bytes(memory_at(region.address, length))
 
@@ -94,23 +81,9 @@ def _starts_alike(region: Region) -> bool:
 def _edits(region: Region, source: str) -> list[tuple[int, bytes]]:
     """What this process has written to a copy-on-write map."""
     memory = memory_at(region.address, region.length)
-    if LINUX:
-        with contextlib.suppress(OSError):
-            return [(start, bytes(memory[start:end])) for start, end in _private_spans(region)]
-    with open(source, "rb", opener=filerefs.open_existing) as file:
+    if (spans := system.edited_spans(region.address, region.length)) is not None:
+        return [(start, bytes(memory[start:end])) for start, end in spans]
+    with open(source, "rb", opener=system.open_existing) as file:
         file.seek(region.offset)
         blocks = ((at, bytes(memory[at : at + _BLOCK])) for at in range(0, len(memory), _BLOCK))
         return [(at, block) for at, block in blocks if block != file.read(len(block))]
-
-
-def _private_spans(region: Region) -> list[tuple[int, int]]:
-    """Read from the page table, which spares us reading gigabytes to compare them."""
-    first, lead = divmod(region.address, mmap.PAGESIZE)
-    count = -(-(lead + region.length) // mmap.PAGESIZE)
-    with open("/proc/self/pagemap", "rb") as table:
-        table.seek(first * 8)
-        flags = table.read(count * 8)[7::8]
-    if len(flags) != count:
-        raise OSError("the page table is incomplete")
-    spans = (found.span() for found in _PRIVATE_PAGES.finditer(flags))
-    return [(max(a * mmap.PAGESIZE - lead, 0), b * mmap.PAGESIZE - lead) for a, b in spans]

@@ -22,7 +22,7 @@ from typing import Any
 
 from nbsafeloader.base import temp
 from nbsafeloader.base.errors import NotShippableError, describe
-from nbsafeloader.base.system import session
+from nbsafeloader.base.this_process import session
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Later, Reduced, then
 from nbsafeloader.shipping import reducers, standins, unpickler

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from nbsafeloader.base.system import after_fork
+from nbsafeloader.base.this_process import after_fork
 from nbsafeloader.status.records import Loader, Snapshot, Worker
 from nbsafeloader.status.shared_status import SharedStatus
 

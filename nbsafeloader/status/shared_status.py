@@ -22,9 +22,7 @@ class SharedStatus:
 
     @staticmethod
     def new_file() -> IO[bytes]:
-        file = files.in_memory() or files.on_disk()
-        file.truncate(_SIZE)
-        return file
+        return files.create(_SIZE, lambda file: file.write(bytes(_SIZE)))[0]
 
     @staticmethod
     def seek_crash_log(fd: int) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import importlib
 import signal
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.system import session
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import session
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import fork_server, reuse, runner
 from nbsafeloader.processes.child.uplink import Uplink
@@ -29,8 +29,7 @@ class Spawned:
         session.notebook_above = self.terms.interactive
         if self.mode != "off":
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the whole group
-            if sys.platform != "win32":
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            system.hear_interrupts()
         importlib.import_module("nbsafeloader").install()  # a rank's own workers need it
         if self.mode == "fork":
             return fork_server.serve(self.channel, parent_sentinel)

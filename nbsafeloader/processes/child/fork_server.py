@@ -12,14 +12,15 @@ import traceback
 from typing import NoReturn
 
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.system import system
 from nbsafeloader.objects import origins
-from nbsafeloader.processes.channel import Channel, wait_for
+from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import runner
-from nbsafeloader.processes.child.uplink import Uplink, die_with
+from nbsafeloader.processes.child.uplink import Uplink
 
 
 def serve(channel: Channel, parent_sentinel: int | None) -> int:
-    die_with(parent_sentinel)
+    system.die_with(parent_sentinel)
     channel.kept_from_forks()
     bell, ringer = os.pipe()
     os.set_blocking(ringer, False)
@@ -29,7 +30,7 @@ def serve(channel: Channel, parent_sentinel: int | None) -> int:
     open_for_work = True
     with contextlib.suppress(EOFError, OSError):  # the parent has gone
         while open_for_work or children:
-            ready = wait_for([channel.pipe, bell], None)
+            ready = system.wait_for([channel.pipe, bell], None)
             if bell in ready:
                 os.read(bell, 4096)
                 for pid in list(children):
@@ -76,7 +77,4 @@ def _work(channel: Channel, parent_sentinel: int | None, server_fds: tuple[int, 
 
 def _is_unfit_to_fork() -> bool:
     """A thread does not survive a fork, and neither does CUDA."""
-    if threading.active_count() > 1:
-        return True
-    opened = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
-    return any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dxg")) for path in opened)
+    return threading.active_count() > 1 or system.has_opened_gpu()

@@ -20,7 +20,7 @@ import psutil
 
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.patches import Patches, ignore
-from nbsafeloader.base.system import WINDOWS
+from nbsafeloader.base.system import system
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.child import runner, streams
 from nbsafeloader.processes.child.uplink import Uplink
@@ -28,12 +28,10 @@ from nbsafeloader.processes.protocol import Job
 from nbsafeloader.shipping import messages, unpickler
 from nbsafeloader.shipping.code import bindings, identity
 from nbsafeloader.shipping.standins import tripwires
-from nbsafeloader.shipping.state import libraries, logs, process, scan
+from nbsafeloader.shipping.state import libraries, logs, scan
 
 _MOST_JOBS = 500
 _MOST_GROWTH_BYTES = 200_000_000
-# Windows counts every lock and thread as a handle, and libraries make theirs on first use.
-_SPARE_HANDLES = 100 if WINDOWS else 0
 
 
 @dataclass(frozen=True)
@@ -46,17 +44,17 @@ class _Vitals:
     @classmethod
     def measure(cls) -> _Vitals:
         me: Any = psutil.Process()
-        handles = me.num_handles() if WINDOWS else me.num_fds()
+        handles = system.count_handles()
         memory = me.memory_info()
         # Pages of files that were touched for the first time are not growth.
         private = memory.rss - getattr(memory, "shared", 0)
-        limits = process.current_hard_limits(), me.nice()
+        limits = [hard for _, hard in system.limits().values()], me.nice()
         return cls(threading.active_count(), handles, private, limits)
 
     def is_as_good_as(self, before: _Vitals) -> bool:
         return (
             self.threads <= before.threads
-            and self.handles <= before.handles + _SPARE_HANDLES
+            and self.handles <= before.handles + system.spare_handles
             and self.memory <= before.memory + _MOST_GROWTH_BYTES
             and self.limits == before.limits
         )
@@ -106,7 +104,7 @@ def _run(job: Job, uplink: Uplink) -> tuple[int, bool]:
     with Patches() as patches:
         _mute_finalizers(patches)
         _forget(own_modules, sources)
-    os.chdir(os.path.abspath(os.sep) if WINDOWS else folder)  # Windows locks a working folder
+    os.chdir(os.path.abspath(os.sep) if system.locks_working_folder else folder)
     streams.release_unfinished_lines(all_of_them=True)
     # Something still holds the job's code. A compiler's cache is harmless, and a patch is not.
     return code, not interrupted and (watched() is None or not scan.find(own_modules))

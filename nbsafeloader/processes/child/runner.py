@@ -24,7 +24,7 @@ from nbsafeloader.base import settings
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.system import session
+from nbsafeloader.base.this_process import session
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.child import streams
 from nbsafeloader.processes.child.uplink import Uplink

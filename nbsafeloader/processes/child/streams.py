@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbsafeloader.base.system import after_fork
+from nbsafeloader.base.this_process import after_fork
 from nbsafeloader.processes.parent.output import Allowance
 
 _LONGEST_LINE = 65536

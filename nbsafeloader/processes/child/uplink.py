@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
-import signal
 import sys
 import threading
 import traceback
 from typing import Any
 
-from nbsafeloader.base.system import after_fork
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import after_fork
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel, Raw, load
 from nbsafeloader.processes.child import streams
@@ -32,7 +32,7 @@ class Uplink:
         self._tied = tied
         self._orders: queue.SimpleQueue[Raw | None] = queue.SimpleQueue()
         if tied:
-            die_with(parent_sentinel)
+            system.die_with(parent_sentinel)
         current[:] = [self]
         threading.Thread(target=self._attend, name="nbsafeloader-uplink", daemon=True).start()
 
@@ -71,21 +71,6 @@ class Uplink:
 
 
 current: list[Uplink] = []
-
-
-def die_with(parent_sentinel: int | None) -> None:
-    """Have Linux kill us when the parent's pipe closes, even in C code that holds the GIL.
-
-    The parent-death signal would not do: mp.spawn overwrites it, and it follows a thread.
-    """
-    if sys.platform == "linux" and parent_sentinel is not None:
-        import fcntl
-
-        with contextlib.suppress(OSError):  # the channel's end still tells us
-            own = os.open(f"/proc/self/fd/{parent_sentinel}", os.O_RDONLY | os.O_NONBLOCK)
-            fcntl.fcntl(own, fcntl.F_SETOWN, os.getpid())
-            fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(own, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
 
 def _current_line() -> str:

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from nbsafeloader.base.system import after_fork, session
-from nbsafeloader.processes.channel import Flag
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import after_fork, session
 from nbsafeloader.processes.parent import exits, listener, output
 from nbsafeloader.processes.protocol import RANK, WORKER
 from nbsafeloader.status.board import Entry
@@ -43,7 +43,7 @@ class Child:
         self.on_end: Callable[[], object] | None = None
         self.on_trip: Callable[[str], object] = output.notify
         self._host: Interpreter | None = host
-        self._flag, self._ended = Flag(), threading.Event()
+        self._flag, self._ended = system.new_flag(), threading.Event()
         self.sentinel = self._flag.handle
         running.add(self)
 

@@ -6,14 +6,14 @@ import contextlib
 import importlib
 import os
 import secrets
-import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.system import after_fork, session
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import after_fork, session
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import arrival
 from nbsafeloader.processes.parent import listener, output
@@ -114,10 +114,11 @@ class Interpreter:
 
 def launch(backend: str, method: str, name: str, terms: Terms, mode: str = "off") -> Interpreter:
     """Start an interpreter with multiprocessing's own Popen."""
-    flavour = method if method != "spawn" else "spawn_win32" if os.name == "nt" else "spawn_posix"
-    stock = importlib.import_module(f"{backend}.popen_{flavour}").Popen
+    module = system.spawn_module if method == "spawn" else f"popen_{method}"
+    stock = importlib.import_module(f"{backend}.{module}").Popen
+    deaf = contextlib.nullcontext() if mode == "off" else system.deaf_children()
     ours, theirs = Channel.pair()
-    with _launching, Patches() as patches, contextlib.closing(theirs), _deaf(mode != "off"):
+    with _launching, Patches() as patches, contextlib.closing(theirs), deaf:
         patches.set_item(os.environ, "PYTHONHASHSEED", hash_seed())
         if mode != "off" or terms.interactive:  # the job brings the rest
             patches.wrap(f"{backend}.spawn:get_preparation_data", _bare_preparation)
@@ -152,22 +153,6 @@ def search_path() -> list[str]:
 def _bare_preparation(_original: Any, name: str) -> dict[str, Any]:
     """The original would run a notebook's `__file__`, and fix the start method for good."""
     return {"name": name, "sys_path": search_path()}
-
-
-@contextlib.contextmanager
-def _deaf(wanted: bool) -> Iterator[None]:
-    """A kept interpreter must survive an interrupt that comes while it is starting."""
-    if sys.platform == "win32" or not wanted:
-        yield
-        return
-    from multiprocessing import resource_tracker
-
-    resource_tracker.ensure_running()  # starting it unblocks signals
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _reset() -> None:

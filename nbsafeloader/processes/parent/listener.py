@@ -13,8 +13,8 @@ from multiprocessing import connection
 from typing import Any
 
 from nbsafeloader.base.errors import say
-from nbsafeloader.base.system import after_fork
-from nbsafeloader.processes.channel import wait_for
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import after_fork
 
 Action = Callable[[], object]
 
@@ -44,7 +44,7 @@ class _Listener:
             longest = min(
                 self.timers[0][0] - time.monotonic(), 3600 if longest is None else longest
             )
-        for source in wait_for([self.bell, *self.sources], 0 if self.requests else longest):
+        for source in system.wait_for([self.bell, *self.sources], 0 if self.requests else longest):
             if source is self.bell:
                 self.bell.recv_bytes()
             elif source in self.sources:
@@ -92,7 +92,7 @@ def catch_up(timeout: float = 1.0) -> None:
         done, deadline = threading.Event(), time.monotonic() + timeout
 
         def check() -> None:
-            if wait_for(list(_current[0].sources), 0) and time.monotonic() < deadline:
+            if system.wait_for(list(_current[0].sources), 0) and time.monotonic() < deadline:
                 call_soon(check)
             else:
                 done.set()

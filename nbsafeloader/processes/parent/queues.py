@@ -9,7 +9,7 @@ from typing import Any
 from nbsafeloader.base.backends import BACKENDS, default_start_method
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.system import session
+from nbsafeloader.base.this_process import session
 from nbsafeloader.processes.parent import child
 from nbsafeloader.processes.protocol import WORKER
 from nbsafeloader.shipping.messages import MessagePickler

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base import settings
-from nbsafeloader.base.system import session
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import session
 from nbsafeloader.memory.handles import Handles
-from nbsafeloader.processes.channel import Channel, copies_to_hold
+from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import arrival
 from nbsafeloader.processes.parent import child, interpreter, warm
 from nbsafeloader.processes.parent.child import Child
@@ -87,7 +88,7 @@ def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
                 shared=plan.shared.ticket(envelope) if plan.shared else None,
                 own=own.ticket(envelope),
             )
-            needs += copies_to_hold(envelope.numbers)
+            needs += system.hold_in_flight(envelope.numbers)
             chosen.channel.send("job", job, envelope=envelope)
         except BaseException as error:
             # If it has died, its end will say how.

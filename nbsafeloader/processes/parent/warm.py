@@ -16,7 +16,8 @@ import weakref
 from collections.abc import Iterable, Mapping
 
 from nbsafeloader.base import settings
-from nbsafeloader.base.system import after_fork, free_memory
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import after_fork
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel
@@ -75,7 +76,9 @@ class _Pool:
                 self.idle.pop().dismiss()
 
     def _has_room(self) -> bool:
-        return (len(self.idle) + 1) * self.host_bytes <= _SHARE_OF_FREE_MEMORY * free_memory()
+        return (
+            len(self.idle) + 1
+        ) * self.host_bytes <= _SHARE_OF_FREE_MEMORY * system.free_memory()
 
     def _new_host(self) -> Interpreter:
         new = interpreter.launch(

@@ -9,7 +9,7 @@ import types
 from typing import Any
 
 from nbsafeloader.base.patches import Patches, ignore
-from nbsafeloader.base.system import session
+from nbsafeloader.base.this_process import session
 from nbsafeloader.objects import names, origins
 from nbsafeloader.objects.steps import Call
 from nbsafeloader.shipping.code import functions, identity, modules

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
-from nbsafeloader.base.system import session
+from nbsafeloader.base.this_process import session
 from nbsafeloader.memory import regions
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.steps import Later

@@ -6,7 +6,7 @@ import ctypes
 import mmap
 from typing import Any
 
-from nbsafeloader.base.system import LINUX
+from nbsafeloader.base.system import system
 from nbsafeloader.memory import regions
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Reduced, RiskyCall
@@ -67,7 +67,7 @@ def _mapped(root: Any, pickler: Pickler) -> tuple[Call, int] | None:
         return None
     key = "map", id(root)
     if key not in pickler.scratch:
-        declared = None if LINUX else _declared_region(root)  # which spares a search
+        declared = None if system.lists_maps else _declared_region(root)  # which spares a search
         region = declared or regions.at(_address(root), root.nbytes, pickler.scratch)
         remapped = region and mappings.remapping(region, pickler)
         if not remapped and getattr(root, "mode", None) in ("r+", "w+") and pickler.handles:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.system import system
 from nbsafeloader.memory import handles
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.pickler import Pickler
@@ -18,7 +18,7 @@ def reduce_connection(connection: Any, pickler: Pickler) -> Reduced:
     collector = _collector(pickler)
     if connection.fileno() < 0:
         raise CannotTravel("it is closed")
-    if sys.platform == "win32" and (share := forking_reducer(type(connection))):
+    if system.shares_a_socket_once and (share := forking_reducer(type(connection))):
         return collector.for_each_child(share, connection)
     return NotImplemented
 

@@ -7,7 +7,7 @@ import ctypes
 import os
 from typing import Any
 
-from nbsafeloader.base.system import LINUX
+from nbsafeloader.base.system import system
 from nbsafeloader.memory import regions
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import filerefs
@@ -57,12 +57,12 @@ def _is_main(database: Any, environment: Any) -> bool:
 def _where_open(data: str) -> str:
     """LMDB remembers the path as it was typed, so look among the files that are open."""
     tail = os.path.normpath(data).lstrip("." + os.sep)
-    opened = filerefs.open_paths()
+    opened = system.open_paths()
     found = {path for path in opened if path.endswith(os.sep + tail)}
     here = os.path.realpath(data)
     if here not in found and len(found) == 1 and not os.path.isabs(data):
         return found.pop()
-    if LINUX and here not in opened:
+    if system.lists_open_files and here not in opened:
         raise filerefs.GONE
     return here
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from typing import Any
 
+from nbsafeloader.base.system import system
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import pickles_itself, reduces
@@ -37,7 +37,7 @@ def reduce_thread_local(local: Any, _pickler: Pickler) -> Reduced:
 
 @reduces("multiprocessing.synchronize:SemLock", "multiprocess.synchronize:SemLock", subclasses=True)
 def reduce_process_lock(lock: Any, _pickler: Pickler) -> Reduced:
-    if sys.platform != "win32" and lock._semlock.name is None:
+    if system.opens_locks_by_name and lock._semlock.name is None:
         raise CannotTravel(
             "it was made in the fork context, so it has no name by which to open it",
             "Create it from the context that starts the workers, as in "

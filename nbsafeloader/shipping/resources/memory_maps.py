@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 from typing import Any
 
-from nbsafeloader.base.system import LINUX
+from nbsafeloader.base.system import system
 from nbsafeloader.memory import regions
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import mappings
@@ -23,7 +23,7 @@ def reduce_mmap(mapped: mmap.mmap, pickler: Pickler) -> Reduced:
         return _at, (remapped, mapped.tell())
     with memoryview(mapped) as memory:
         private = memory.readonly or regions.of_mmap(mapped).access == mmap.ACCESS_COPY
-    if not private and not (region is None and LINUX):
+    if not private and not (region is None and system.lists_maps):
         raise CannotTravel(
             "it is writable, and its file cannot be found, so a copy would lose the writes",
             "Use np.memmap on a named file, or multiprocessing.shared_memory.",

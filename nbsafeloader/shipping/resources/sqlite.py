@@ -6,6 +6,8 @@ from typing import Any
 
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.system import system
+from nbsafeloader.base.system.interface import DELETED
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import filerefs
 from nbsafeloader.shipping.pickler import Pickler
@@ -31,7 +33,7 @@ def reduce_connection(connection: Any, pickler: Pickler) -> Reduced:
             raise CannotTravel("it has attached a database in memory")
         if main and connection.in_transaction:
             raise CannotTravel("it has changes that are not committed", "Call its commit() first.")
-        if main and f"{main} (deleted)" in filerefs.open_paths():
+        if main and f"{main}{DELETED}" in system.open_paths():
             raise filerefs.GONE
         source = filerefs.FileRef.at(main, pickler) if main else _snapshot(connection)
         attached = {name: filerefs.FileRef.at(path, pickler) for name, path in databases.items()}

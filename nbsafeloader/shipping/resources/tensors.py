@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import pickle
-import platform
 import warnings
 from typing import Any
 
-from nbsafeloader.base.system import WINDOWS
+from nbsafeloader.base.system import system
 from nbsafeloader.memory import regions
 from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping import mappings
@@ -127,7 +126,7 @@ def _mapped(storage: Any, pickler: Pickler) -> tuple[Call, int] | None:
 def _reduce_on_device(tensor: Any, pickler: Pickler) -> Reduced:
     from torch.multiprocessing.reductions import reduce_tensor as share
 
-    can_share = tensor.is_cuda and not WINDOWS and "microsoft" not in platform.release().lower()
+    can_share = tensor.is_cuda and system.shares_gpu_tensors
     if pickler.options.for_loader and not can_share:
         raise CannotTravel(
             f"it is on {tensor.device}, which workers on this system cannot share",

@@ -18,7 +18,7 @@ from typing import Any
 
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.system import session
+from nbsafeloader.base.this_process import session
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.shipping.code import modules
 from nbsafeloader.shipping.state import assignments, scan

@@ -3,17 +3,9 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-
-import psutil
-
-WINDOWS = sys.platform == "win32"
-LINUX = sys.platform == "linux"
 
 
 @dataclass
@@ -39,19 +31,8 @@ class Session:
 session = Session()
 
 
-def free_memory() -> int:
-    """In bytes. A container's limit counts, which the machine's own figure ignores."""
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # no such group, or no limit
-        group = Path("/sys/fs/cgroup")
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        room = int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
-        free = min(free, room)
-    return free
-
-
 def after_fork(reset: Callable[[], object]) -> None:
-    if sys.platform != "win32":
+    if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
 
 

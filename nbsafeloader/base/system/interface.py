@@ -1,0 +1,182 @@
+"""What we ask of an operating system. A default is the answer of one that lacks the feature."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+from collections.abc import Sequence
+from multiprocessing import connection
+from typing import IO, Any, NamedTuple, Protocol
+
+import psutil
+
+DELETED = " (deleted)"  # ends the listed path of a file that has lost its name
+Limits = dict[int, tuple[int, int]]
+
+
+class Map(NamedTuple):
+    """`length` bytes at `address`, which show `path` from `offset` on."""
+
+    address: int
+    length: int
+    path: str
+    offset: int
+    access: int
+    inode: int
+
+
+class Flag(Protocol):
+    """Once it is set, its handle is ready for ever to connection.wait()."""
+
+    handle: int
+
+    def set(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class System(abc.ABC):
+    """Holds no state, so any thread may call it."""
+
+    spawn_module: str  # multiprocessing's, with the Popen that spawns
+    can_serve_forks = False  # safely, from a process that has imported libraries
+    lists_open_files = False  # all of them, and knows of deletions
+    lists_maps = False
+    shares_gpu_tensors = False
+    opens_locks_by_name = False
+    shares_a_socket_once = False  # so each child needs a pickle of its own
+    locks_working_folder = False
+    spare_handles = 0  # how many a process may gain with nothing left open
+
+    # Channels
+
+    @abc.abstractmethod
+    def pipe(self, buffer_bytes: int) -> tuple[Any, Any]:
+        """Two connections, each of which reads and writes."""
+
+    @abc.abstractmethod
+    def pass_to_child(self, handle: int, popen: Any) -> Any:
+        """What to pickle, so that `take_from_parent` gives the handle in the child of `popen`."""
+
+    @abc.abstractmethod
+    def take_from_parent(self, passed: Any) -> int: ...
+
+    @abc.abstractmethod
+    def send_handles(self, pipe: Any, handles: Sequence[int], peer_pid: int) -> None: ...
+
+    @abc.abstractmethod
+    def receive_handles(self, pipe: Any, count: int) -> list[int]:
+        """All of them, or an error with none left open."""
+
+    @abc.abstractmethod
+    def break_off(self, pipe: Any) -> None:
+        """Have both ends read the end of the pipe, where that can be done without closing it."""
+
+    @abc.abstractmethod
+    def new_flag(self) -> Flag: ...
+
+    def hold_in_flight(self, handles: Sequence[int]) -> list[Any]:
+        """What a sender must keep until these have been received."""
+        return []
+
+    def wait_for(self, sources: list[Any], timeout: float | None) -> list[Any]:
+        return connection.wait(sources, timeout)
+
+    # Files and handles
+
+    def handle_of(self, fd: int) -> int:
+        return fd
+
+    def descriptor_of(self, handle: int) -> int:
+        return handle
+
+    def close_handle(self, handle: int) -> None:
+        os.close(handle)
+
+    @abc.abstractmethod
+    def count_handles(self) -> int: ...
+
+    def open_existing(self, path: str, flags: int) -> int:
+        return os.open(path, flags)
+
+    def descriptor_path(self, fd: int) -> str | None:
+        """A path that opens the file anew, even if it has no name left."""
+        return None
+
+    def open_paths(self) -> list[str]:
+        try:
+            return [file.path for file in psutil.Process().open_files()]
+        except (psutil.Error, OSError):
+            return []
+
+    def descriptor_of_deleted(self, inode: int) -> int | None:
+        return None
+
+    # Memory
+
+    def free_memory(self) -> int:
+        return psutil.virtual_memory().available
+
+    def memory_file(self) -> IO[bytes] | None:
+        """A nameless file in memory, which `lease` and `is_leased` accept."""
+        return None
+
+    def lease(self, file: IO[bytes], size: int) -> IO[bytes]:
+        """Another opening of a memory file, with `size` bytes reserved."""
+        raise NotImplementedError
+
+    def is_leased(self, file: IO[bytes]) -> bool:
+        """Whether any process has a descriptor or a map that stems from a lease."""
+        raise NotImplementedError
+
+    def populate(self, address: int, size: int) -> None:
+        """Map these pages in one call, in place of a fault for each."""
+        raise NotImplementedError
+
+    def remove_shared_memory(self, name: str) -> None:
+        return None
+
+    def maps(self) -> list[Map]:
+        """In order of address, if `lists_maps`."""
+        return []
+
+    def paths_of_maps(self) -> dict[int, str]:
+        """By address, where that much can be had without `lists_maps`."""
+        return {}
+
+    def edited_spans(self, address: int, length: int) -> list[tuple[int, int]] | None:
+        """Where this process has written to a copy-on-write map, if the system tells."""
+        return None
+
+    # This process
+
+    @abc.abstractmethod
+    def pid_scope(self) -> object:
+        """Equal for the processes of one user that see the same pids."""
+
+    def limits(self) -> Limits:
+        return {}
+
+    def set_limits(self, limits: Limits) -> None:
+        return None
+
+    def cores(self) -> set[int] | None:
+        return None
+
+    def set_cores(self, cores: set[int]) -> None:
+        return None
+
+    def has_opened_gpu(self) -> bool:
+        return False
+
+    def die_with(self, parent_sentinel: int | None) -> None:
+        """Have the system end us with the parent, even in C code that holds the GIL."""
+        return
+
+    def deaf_children(self) -> contextlib.AbstractContextManager[None]:
+        """A process started in here gets no interrupt until it calls `hear_interrupts`."""
+        return contextlib.nullcontext()
+
+    def hear_interrupts(self) -> None:
+        return None

@@ -1,0 +1,143 @@
+"""Linux: memory files, and all that /proc tells."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import platform
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import IO
+
+from nbsafeloader.base.system.interface import DELETED, Map
+from nbsafeloader.base.system.posix import Posix
+
+assert sys.platform == "linux"  # for mypy
+
+_MAPS_LINE = re.compile(r"(\w+)-(\w+) (\S+) (\w+) \S+ (\d+) +(/.*)")
+# In the top byte of a /proc/self/pagemap entry: swapped out, or present and not the file's.
+_PRIVATE_PAGES = re.compile(rb"[\x40-\x5f\x80-\x9f\xc0-\xdf]+")
+_GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg")
+_MADV_POPULATE_WRITE = 23
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+
+
+class Linux(Posix):
+    can_serve_forks = lists_open_files = lists_maps = True
+    shares_gpu_tensors = "microsoft" not in platform.release().lower()  # not under WSL
+
+    def descriptor_path(self, fd: int) -> str:
+        return f"/proc/self/fd/{fd}"
+
+    def open_paths(self) -> list[str]:
+        """psutil would report a deleted file under the name of its replacement."""
+        return [os.path.realpath(self.descriptor_path(fd)) for fd in _descriptors()]
+
+    def descriptor_of_deleted(self, inode: int) -> int | None:
+        for fd in _descriptors():
+            with contextlib.suppress(OSError):  # it has been closed since
+                nameless = os.readlink(self.descriptor_path(fd)).endswith(DELETED)
+                if nameless and os.fstat(fd).st_ino == inode:
+                    return fd
+        return None
+
+    def free_memory(self) -> int:
+        """A container's limit counts, which the machine's own figure ignores."""
+        free = super().free_memory()
+        with contextlib.suppress(OSError, ValueError):  # no such group, or no limit
+            group = Path("/sys/fs/cgroup")
+            used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            room = int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
+            free = min(free, room)
+        return free
+
+    def memory_file(self) -> IO[bytes] | None:
+        """A container's small /dev/shm does not limit these."""
+        if not hasattr(os, "memfd_create"):  # Python was built for an old C library
+            return None
+        return open(os.memfd_create("nbsafeloader"), "w+b")
+
+    def lease(self, file: IO[bytes], size: int) -> IO[bytes]:
+        """An opening keeps its lock until the last descriptor or map of it has gone."""
+        file.truncate(size)
+        os.posix_fallocate(file.fileno(), 0, size)  # so that using it cannot be a bus error
+        opening = open(self.descriptor_path(file.fileno()), "r+b", buffering=0)  # noqa: SIM115
+        fcntl.flock(opening, fcntl.LOCK_SH)
+        return opening
+
+    def is_leased(self, file: IO[bytes]) -> bool:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(file, fcntl.LOCK_UN)
+        return False
+
+    def populate(self, address: int, size: int) -> None:
+        _madvise(address, size, _MADV_POPULATE_WRITE)  # an older kernel refuses, harmlessly
+
+    def remove_shared_memory(self, name: str) -> None:
+        Path("/dev/shm", name).unlink(missing_ok=True)
+
+    def maps(self) -> list[Map]:
+        """The list follows renames, and knows of deletions."""
+        found = []
+        text = os.fsdecode(Path("/proc/self/maps").read_bytes())
+        for first, last, rights, offset, inode, path in _MAPS_LINE.findall(text):
+            shared = mmap.ACCESS_WRITE if rights[3] == "s" else mmap.ACCESS_COPY
+            access = shared if rights[1] == "w" else mmap.ACCESS_READ
+            start, end = int(first, 16), int(last, 16)
+            found.append(Map(start, end - start, path, int(offset, 16), access, int(inode)))
+        return found
+
+    def edited_spans(self, address: int, length: int) -> list[tuple[int, int]] | None:
+        """Read from the page table, which spares us reading gigabytes to compare them."""
+        first, lead = divmod(address, mmap.PAGESIZE)
+        count = -(-(lead + length) // mmap.PAGESIZE)
+        flags = b""
+        with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb") as table:
+            table.seek(first * 8)
+            flags = table.read(count * 8)[7::8]
+        if len(flags) != count:  # a sandbox hides it
+            return None
+        spans = (found.span() for found in _PRIVATE_PAGES.finditer(flags))
+        return [(max(a * mmap.PAGESIZE - lead, 0), b * mmap.PAGESIZE - lead) for a, b in spans]
+
+    def pid_scope(self) -> object:
+        """Containers may share a temp folder."""
+        with contextlib.suppress(OSError):
+            return [platform.node(), os.getuid(), os.readlink("/proc/self/ns/pid")]
+        return super().pid_scope()
+
+    def cores(self) -> set[int]:
+        return os.sched_getaffinity(0)
+
+    def set_cores(self, cores: set[int]) -> None:
+        if cores != self.cores():
+            os.sched_setaffinity(0, cores)
+
+    def has_opened_gpu(self) -> bool:
+        return any(path.startswith(_GPU_DEVICES) for path in self.open_paths())
+
+    def die_with(self, parent_sentinel: int | None) -> None:
+        """The closing of the parent's pipe raises SIGKILL.
+
+        The parent-death signal would not do: mp.spawn overwrites it, and it follows a thread.
+        """
+        if parent_sentinel is not None:
+            with contextlib.suppress(OSError):  # the channel's end still tells us
+                own = os.open(self.descriptor_path(parent_sentinel), os.O_RDONLY | os.O_NONBLOCK)
+                fcntl.fcntl(own, fcntl.F_SETOWN, os.getpid())
+                fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(own, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
+def _descriptors() -> list[int]:
+    return [int(name) for name in os.listdir("/proc/self/fd")]

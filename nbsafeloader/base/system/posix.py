@@ -1,0 +1,120 @@
+"""What Linux and macOS have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+from collections.abc import Iterator, Sequence
+from multiprocessing import connection, resource_tracker
+from typing import Any
+
+import psutil
+
+from nbsafeloader.base.system.interface import Flag, Limits, System
+
+_FDS_PER_MESSAGE = 200
+_LIMITS = frozenset(value for name, value in vars(resource).items() if name.startswith("RLIMIT_"))
+
+
+class Posix(System):
+    spawn_module = "popen_spawn_posix"
+    shares_gpu_tensors = opens_locks_by_name = True
+
+    def pipe(self, buffer_bytes: int) -> tuple[Any, Any]:
+        ends = socket.socketpair()
+        for end in ends:
+            end.setblocking(True)
+            for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+                end.setsockopt(socket.SOL_SOCKET, option, buffer_bytes)
+        return connection.Connection(ends[0].detach()), connection.Connection(ends[1].detach())
+
+    def pass_to_child(self, handle: int, popen: Any) -> Any:
+        return popen.DupFd(popen.duplicate_for_child(handle))
+
+    def take_from_parent(self, passed: Any) -> int:
+        fd: int = passed.detach()
+        os.set_inheritable(fd, False)
+        return fd
+
+    def send_handles(self, pipe: Any, handles: Sequence[int], peer_pid: int) -> None:
+        with _BorrowedSocket(pipe) as line:
+            for start in range(0, len(handles), _FDS_PER_MESSAGE):
+                socket.send_fds(line, [b"."], handles[start : start + _FDS_PER_MESSAGE])
+
+    def receive_handles(self, pipe: Any, count: int) -> list[int]:
+        received: list[int] = []
+        try:
+            with _BorrowedSocket(pipe) as line:
+                while len(received) < count:
+                    mark, fds, flags, _ = socket.recv_fds(line, 1, _FDS_PER_MESSAGE)
+                    received += fds
+                    if not mark:
+                        raise EOFError
+                    if flags & socket.MSG_CTRUNC:
+                        raise OSError("too many open files. Raise the limit with ulimit -n")
+        except BaseException:
+            for fd in received:
+                os.close(fd)
+            raise
+        for fd in received:
+            os.set_inheritable(fd, False)
+        return received
+
+    def break_off(self, pipe: Any) -> None:
+        with contextlib.suppress(OSError), _BorrowedSocket(pipe) as line:  # it has ended already
+            line.shutdown(socket.SHUT_RDWR)
+
+    def new_flag(self) -> Flag:
+        return _PipeFlag()
+
+    def count_handles(self) -> int:
+        return psutil.Process().num_fds()
+
+    def pid_scope(self) -> object:
+        return [socket.gethostname(), os.getuid()]
+
+    def limits(self) -> Limits:
+        return {kind: resource.getrlimit(kind) for kind in _LIMITS}
+
+    def set_limits(self, limits: Limits) -> None:
+        for kind, limit in limits.items() - self.limits().items():
+            with contextlib.suppress(ValueError, OSError):  # only root may raise a hard limit
+                resource.setrlimit(kind, limit)
+
+    @contextlib.contextmanager
+    def deaf_children(self) -> Iterator[None]:
+        resource_tracker.ensure_running()  # starting it unblocks signals
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def hear_interrupts(self) -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+
+class _PipeFlag:
+    def __init__(self) -> None:
+        self._reader, self._writer = connection.Pipe(duplex=False)
+        self.handle = self._reader.fileno()
+
+    def set(self) -> None:
+        self._writer.send_bytes(b"")  # closing is not enough, as a fork may hold a copy
+        self._writer.close()
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+class _BorrowedSocket(socket.socket):
+    """Over a pipe's own descriptor, since there may be none to spare. It never closes that."""
+
+    close = __del__ = socket.SocketType.detach  # type: ignore[assignment]
+
+    def __init__(self, pipe: Any) -> None:
+        super().__init__(socket.AF_UNIX, socket.SOCK_STREAM, 0, pipe.fileno())
+        self.setblocking(True)  # whatever socket.setdefaulttimeout says
