@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from nbsafeloader import adapters
-from nbsafeloader.base import settings
+from nbsafeloader.base import settings, torch_private
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
@@ -56,6 +56,7 @@ def start_methods(backend: str) -> list[str]:
 
 
 def start_process(backend: str, method: str, process: Any) -> Any:
+    torch_private.report_missing()
     plans = (adapter.plan(process, method) for adapter in _adapters() if hasattr(adapter, "plan"))
     plan = next(filter(None, plans), None) or _plain_plan(process, method)
     return start.start(process, backend, method, plan)

@@ -158,7 +158,7 @@ def test_maps_are_found_where_the_system_does_not_list_them(notebook):
         caches = [{", ".join(SHARED.values())}]
         caches.append(torch.from_numpy(np.memmap("big", "d", "w+", offset=8, shape=2**18))[3:])
         from nbsafeloader.base.system import system
-        with mock.patch.object(system, "lists_maps", False):  # as on macOS
+        with mock.patch.object(type(system), "lists_maps", False):  # as on macOS
             values(Calls(lambda index: caches[index].__setitem__(index, 1.0), len(caches)))
         assert [float(cache[index]) for index, cache in enumerate(caches)] == [1] * len(caches)
         del caches

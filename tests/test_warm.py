@@ -197,7 +197,7 @@ def test_short_shared_memory_falls_back_to_a_file_and_says_so_once(notebook):
         from unittest import mock
         array = np.arange(10**7)
         from nbsafeloader.base.system import system
-        with mock.patch.object(system, "memory_file", lambda: open("/dev/full", "w+b")):
+        with mock.patch.object(type(system), "memory_file", lambda _: open("/dev/full", "w+b")):
             assert [in_worker(lambda: int(array[-1])) for _ in range(2)] == [10**7 - 1] * 2
     """)
     assert printed.count("shared memory is short") == 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.processes.parent import child
 from nbsafeloader.processes.parent.start import Plan
@@ -15,9 +16,9 @@ _MODULE = "torch.multiprocessing.spawn"
 
 
 def plan(process: Any, method: str) -> Plan | None:
-    if getattr(getattr(process, "_target", None), "__module__", None) != _MODULE:
+    if (found := torch_private.rank_arguments(process)) is None:
         return None
-    function, rank, args = process._args[:3]
+    function, rank, args = found
     passed = frozenset() if method == "fork" else arguments.share_tensors(args)
     roots = {getattr(function, "__name__", "fn"): function, "args": args}
     return Plan(f"Rank {rank}", RANK, roots, Options(passed_tensors=passed), rank)

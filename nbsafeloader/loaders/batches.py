@@ -6,8 +6,10 @@ import collections
 import pickle
 import re
 import sys
+import weakref
 from typing import Any
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import say_once
 from nbsafeloader.base.system import system
 from nbsafeloader.memory import handles, recycling
@@ -21,7 +23,7 @@ from nbsafeloader.shipping.resources import tensors
 # Below this, a copy through the pipe is quicker than making and mapping a segment.
 SHARED_FROM_BYTES = 128 * 1024
 _MOST_KEPT_SHARED = 64  # each holds a descriptor
-_made_for_sending: set[int] = set()
+_made_for_sending: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _kept_shared: collections.deque[Any] = collections.deque()
 
 
@@ -55,20 +57,20 @@ class ResultPickler(MessagePickler):
 
     def inline(self, storage: Any) -> bytearray:
         """One copy for all the tensors over a storage, which therefore still share memory."""
-        key = "bytes", storage._cdata
+        key = "bytes", id(storage)
         if key not in self.scratch:
             self.scratch[key] = bytearray(tensors.bytes_of(storage)), storage
         return self.scratch[key][0]  # type: ignore[no-any-return]
 
     def pack_storage(self, storage: Any) -> Call:
-        key = "storage", storage._cdata
+        key = "storage", id(storage)
         if key not in self.scratch:
             sent, size = storage, storage.nbytes()
             if self._sharing and size >= SHARED_FROM_BYTES and key[1] not in _made_for_sending:
                 # A copy, since the dataset may write to its own tensor again.
                 sent = new_shared_storage(size)
                 sent = storage if sent is None else sent.copy_(storage)
-            if self._sharing and sent._cdata in _made_for_sending:
+            if self._sharing and id(sent) in _made_for_sending:
                 from torch.multiprocessing.reductions import reduce_storage
 
                 with self._sharing.collecting():
@@ -95,14 +97,15 @@ def new_shared_storage(size: int) -> Any:
     by_descriptor = torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
     try:
         storage = recycling.storage(size) if by_descriptor else None
-        if storage is None:
-            storage = torch.UntypedStorage._new_shared(size)
+        if storage is None and (new_shared := torch_private.NEW_SHARED.find()):
+            storage = new_shared(size)
     except (OSError, RuntimeError) as error:
         if leftover := re.search(r"</(torch_\w+)>", str(error)):
             system.remove_shared_memory(leftover[1])
         say_once("shared memory is short, so batches are copied through a pipe, which is slower.")
         return None
-    _made_for_sending.add(storage._cdata)
+    if storage is not None:
+        _made_for_sending[id(storage)] = storage
     return storage
 
 

@@ -11,6 +11,7 @@ import types
 import weakref
 from typing import Any
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.loaders import planning
@@ -36,10 +37,10 @@ _statuses: dict[int, LoaderEntry] = {}
 def _patch(patches: Patches) -> None:
     patches.wrap(f"{_MODULE}:DataLoader.__init__", _create_loader)
     patches.wrap(f"{_MODULE}:DataLoader.__iter__", _iterate)
-    patches.wrap(f"{_MODULE}:_BaseDataLoaderIter.__init__", _create_iterator)
-    patches.wrap(f"{_MODULE}:_BaseDataLoaderIter._reset", _begin_epoch)
-    patches.wrap(f"{_MODULE}:_BaseDataLoaderIter.__next__", _next_batch)
-    patches.wrap("torch.utils.data._utils.signal_handling:_set_worker_pids", _leave_deaths_to_us)
+    torch_private.ITERATOR_INIT.wrap(patches, _create_iterator)
+    torch_private.ITERATOR_RESET.wrap(patches, _begin_epoch)
+    torch_private.ITERATOR_NEXT.wrap(patches, _next_batch)
+    torch_private.SET_WORKER_PIDS.wrap(patches, _leave_deaths_to_us)
 
 
 PATCHES = {"torch.utils.data": _patch}
@@ -57,9 +58,9 @@ def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Non
 
 
 def _iterate(original: Any, loader: Any) -> Any:
-    group = _group_of(getattr(loader, "_iterator", None))
+    group = _group_of(torch_private.KEPT_ITERATOR.of(loader))
     if group and group.was_stopped():
-        loader._iterator = None  # persistent workers that are gone
+        torch_private.KEPT_ITERATOR.clear(loader)  # persistent workers that are gone
     elif group:
         group.warn_if_stale()
     try:
@@ -117,7 +118,7 @@ def _leave_deaths_to_us(original: Any, key: int, pids: tuple[int, ...]) -> None:
 
 
 def _group_of(iterator: Any) -> WorkerGroup | None:
-    return WorkerGroup.of(getattr(iterator, "_worker_result_queue", None))
+    return WorkerGroup.of(torch_private.RESULT_QUEUE.of(iterator))
 
 
 def _name_of(loader: Any) -> str:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import threading
 import weakref
 from typing import Any
 
-from nbsafeloader.base.errors import say_once
+from nbsafeloader.base import torch_private
 from nbsafeloader.loaders import worker
 from nbsafeloader.loaders.worker_group import WorkerGroup
 from nbsafeloader.objects.steps import Call
@@ -21,24 +19,13 @@ from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.pickler import Options
 from nbsafeloader.status.board import LoaderEntry
 
-_NEEDED = {
-    *("dataset", "collate_fn", "init_fn", "index_queue", "data_queue", "done_event"),
-    *("worker_id", "num_workers"),
-}
 building = threading.local()  # .status: the record of the loader whose iterator is being made
 
 
 def plan(process: Any, method: str) -> Plan | None:
-    loop = getattr(process, "_target", None)
-    is_torch = str(getattr(loop, "__module__", "")).startswith("torch")
-    if not is_torch or getattr(loop, "__name__", None) != "_worker_loop":
+    if (own := torch_private.worker_arguments(process)) is None:
         return None
-    own = dict(zip(_parameters(loop), process._args, strict=False)) | process._kwargs
-    if holder := own.get("dataset_holder"):  # from torch 2.14
-        own["dataset"], own["dataset_holder"] = holder[0], []
-    if not own.keys() >= _NEEDED:
-        say_once("this release of torch starts its workers differently, so they are not kept warm.")
-        return None
+    loop = process._target
     results = own.pop("data_queue")
     common: Any = {"dataset": own.pop("dataset"), "collate_fn": own.pop("collate_fn")}
     common["worker_init_fn"] = own.pop("init_fn")
@@ -80,8 +67,3 @@ def _answer_from_memory(event: Any) -> None:
         stock(same)
 
     event.set, event.is_set = set_both, remembered.is_set
-
-
-@functools.cache
-def _parameters(loop: Any) -> list[str]:
-    return list(inspect.signature(loop).parameters)

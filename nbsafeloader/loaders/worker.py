@@ -10,6 +10,7 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import session
@@ -22,7 +23,7 @@ from nbsafeloader.shipping import messages
 from nbsafeloader.shipping.standins import tripwires
 from nbsafeloader.status.shared_status import SharedStatus
 
-_NOT_BATCHES = ("ExceptionWrapper", "_IterableDatasetStopIteration")
+_NOT_BATCHES = (torch_private.ERROR_IN_WORKER, torch_private.END_OF_DATA)
 _CHECK_SECONDS = 0.25
 
 
@@ -40,10 +41,6 @@ def run(
         if user_init is not None:
             user_init(worker_id)
 
-    if "dataset_holder" in own:
-        own["dataset_holder"] = [common["dataset"]]
-    else:
-        own["dataset"] = common["dataset"]
     with Patches() as patches:
         if session.spawned:
             patches.set(tripwires, "report", outlet.fail)
@@ -51,7 +48,9 @@ def run(
         patches.on_undo(_forget_worker_info)
         patches.on_undo(recycling.release)
         patches.on_undo(outlet.close)
-        loop(
+        torch_private.run_worker_loop(
+            loop,
+            common["dataset"],
             **{**own, "index_queue": tasks, "done_event": done},
             collate_fn=common["collate_fn"],
             init_fn=init,
@@ -107,7 +106,7 @@ class _Outlet:
 
     def put(self, item: tuple[Any, Any]) -> None:
         index, batch = item
-        if isinstance(index, int) and type(batch).__name__ not in _NOT_BATCHES:
+        if isinstance(index, int) and not any(kind.is_type_of(batch) for kind in _NOT_BATCHES):
             self._status.count_batch()
         if not session.spawned:
             self._waiting.put(lambda: self._send_as_stock(item))
@@ -158,14 +157,13 @@ class _Outlet:
 def _collate_where_batches_are_sent_from(patches: Patches) -> None:
     """torch would stack every tensor into shared memory, which only pays for large ones."""
     import torch
-    from torch.utils.data._utils import collate
 
-    stock = collate.default_collate_fn_map.get(torch.Tensor)
+    table, stock = torch_private.COLLATE_TABLE.find(), torch_private.COLLATE_TENSORS.find()
 
     def stack(batch: Any, **options: Any) -> Any:
         first = batch[0]
         if first.is_nested or first.layout is not torch.strided:
-            return collate.collate_tensor_fn(batch, **options)  # which refuses, in torch's words
+            return stock(batch, **options)  # which refuses, in torch's words
         size = first.nbytes * len(batch)
         if size < batches.SHARED_FROM_BYTES or type(first) is not torch.Tensor or not first.is_cpu:
             return torch.stack(batch)
@@ -173,10 +171,10 @@ def _collate_where_batches_are_sent_from(patches: Patches) -> None:
             return torch.stack(batch)
         return torch.stack(batch, out=first.new_empty(0).set_(storage).view(-1, *first.shape))
 
-    if stock is collate.collate_tensor_fn:
-        patches.set_item(collate.default_collate_fn_map, torch.Tensor, stack)
+    if stock and table and table.get(torch.Tensor) is stock:
+        patches.set_item(table, torch.Tensor, stack)
 
 
 def _forget_worker_info() -> None:
     """It holds the dataset, and a kept interpreter must not."""
-    sys.modules["torch.utils.data._utils.worker"]._worker_info = None  # type: ignore[attr-defined]
+    torch_private.WORKER_INFO.clear(sys.modules.get(torch_private.WORKER_INFO.module))

@@ -13,6 +13,7 @@ import time
 import weakref
 from typing import Any, NoReturn
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import NotShippableError, WorkerError, say
 from nbsafeloader.base.patches import ignore
 from nbsafeloader.base.system import system
@@ -119,7 +120,7 @@ class WorkerGroup:
         if isinstance(item, str):
             worker.entry.error = item
             self._fail(NotShippableError, f"{item}\nThis happened in {worker}.")
-        if type(item[1]).__name__ == "ExceptionWrapper":  # torch raises it in its turn
+        if torch_private.ERROR_IN_WORKER.is_type_of(item[1]):  # torch raises it in its turn
             item[1].exc_type = _taking_a_message(item[1].exc_type)
             worker.entry.error = "\n".join(item[1].exc_msg.splitlines()[-_SHOWN_ERROR_LINES:])
         return item

@@ -8,9 +8,9 @@ only with the last of them. So a file whose lock is free can be overwritten safe
 from __future__ import annotations
 
 import collections
-import sys
 from typing import IO, Any
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.system import system
 
 _MOST_FILES = 8
@@ -19,13 +19,14 @@ _files: collections.deque[IO[bytes]] = collections.deque()
 
 def storage(size: int) -> Any:
     """A shared torch storage, or None where there are no memory files."""
-    if (file := _take_unused() or system.memory_file()) is None:
+    over_file = torch_private.SHARED_OVER_FILE.find()
+    if not over_file or (file := _take_unused() or system.memory_file()) is None:
         return None
     _files.append(file)
     if len(_files) > _MOST_FILES:
         _files.popleft().close()
     with system.lease(file, size) as lease:
-        made = sys.modules["torch"].UntypedStorage._new_shared_fd_cpu(lease.fileno(), size)
+        made = over_file(lease.fileno(), size)
     system.populate(made.data_ptr(), size)
     return made
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import NotShippableError, describe
 from nbsafeloader.objects import origins, paths
 
@@ -86,7 +87,7 @@ class StandIn:
             if not isinstance(kind, type):
                 return StandIn
             # torch's C code takes isinstance() at its word, and would read a tensor's memory.
-            if not any(origins.within(base.__module__, ("torch._C",)) for base in kind.__mro__):
+            if not torch_private.is_native(kind):
                 return kind
         if name == "__deepcopy__":
             return lambda _memo: self

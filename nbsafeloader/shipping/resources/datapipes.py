@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
 
 
-@reduces("torch.utils.data.datapipes.datapipe:_DataPipeSerializationWrapper", subclasses=True)
+@reduces(torch_private.PIPE_WRAPPER.target, subclasses=True)
 def reduce_wrapper(wrapper: Any, _pickler: Pickler) -> Reduced:
-    return type(wrapper), (wrapper._datapipe,)
+    pipe = torch_private.WRAPPED_PIPE.of(wrapper)
+    return NotImplemented if pipe is None else (type(wrapper), (pipe,))

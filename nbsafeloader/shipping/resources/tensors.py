@@ -103,7 +103,7 @@ def storage_from(buffer: Any, size: int) -> Any:
 
 def _canonical(storage: Any, pickler: Pickler) -> Any:
     """One object for each storage, so that views of it still share memory."""
-    return pickler.scratch.setdefault(("storage", storage._cdata), storage)
+    return pickler.scratch.setdefault(("storage", id(storage)), storage)
 
 
 def _mapped(storage: Any, pickler: Pickler) -> tuple[Call, int] | None:
@@ -114,7 +114,7 @@ def _mapped(storage: Any, pickler: Pickler) -> tuple[Call, int] | None:
         or not regions.is_worth_a_search(storage.nbytes())
     ):
         return None
-    key = "map", storage._cdata
+    key = "map", id(storage)
     if key not in pickler.scratch:
         region = regions.at(storage.data_ptr(), storage.nbytes(), pickler.scratch)
         named = region and not region.path.startswith(("/memfd:", "/dev/shm/torch_"))

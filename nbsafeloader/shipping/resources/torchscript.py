@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
@@ -22,7 +23,7 @@ def reduce_module(scripted: Any, _pickler: Pickler) -> Reduced:
 def reduce_function(scripted: Any, _pickler: Pickler) -> Reduced:
     parameters = scripted.schema.arguments
     defaults = [(each.name, each.has_default_value(), each.default_value) for each in parameters]
-    source = getattr(scripted, "_torchdynamo_inline", None)
+    source = torch_private.SCRIPT_SOURCE.of(scripted)
     return _load_function, (_save(scripted), defaults, source, scripted.code)
 
 

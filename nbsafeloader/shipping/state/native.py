@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import describe, say_once
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
@@ -46,6 +47,16 @@ def _deterministic(torch: Any) -> tuple[bool, bool]:
     return torch.are_deterministic_algorithms_enabled(), warn_only
 
 
+def _set_deterministic(torch: Any, mode: tuple[bool, bool]) -> None:
+    """The public function imports the compiler, which takes seconds."""
+    setter = torch_private.SET_DETERMINISTIC.find() or torch.use_deterministic_algorithms
+    setter(mode[0], warn_only=mode[1])
+
+
+def _print_options() -> dict[str, Any]:
+    return origins.namespace_of(torch_private.PRINT_OPTIONS.find())
+
+
 def _rank(dist: Any) -> tuple[int, int] | None:
     ready = dist.is_available() and dist.is_initialized()
     return (dist.get_rank(), dist.get_world_size()) if ready else None
@@ -67,12 +78,7 @@ SETTINGS = {
         lambda torch: str(torch.get_default_device()),
         lambda torch, name: torch.set_default_device(None if name == "cpu" else name),
     ),
-    "deterministic algorithms": Setting(
-        "torch",
-        _deterministic,
-        # The public function imports the compiler, which takes seconds.
-        lambda torch, on: torch._C._set_deterministic_algorithms(on[0], warn_only=on[1]),
-    ),
+    "deterministic algorithms": Setting("torch", _deterministic, _set_deterministic),
     "grad mode": _pair("torch", "is_grad_enabled", "set_grad_enabled"),
     "anomaly mode": _pair("torch", "is_anomaly_enabled", "set_anomaly_enabled"),
     "matmul precision": _pair(
@@ -85,9 +91,7 @@ SETTINGS = {
         lambda torch, state: torch.set_rng_state(torch.ByteTensor(list(state))),
     ),
     "torch printing": Setting(
-        "torch._tensor_str",
-        lambda module: dict(vars(module.PRINT_OPTS)),
-        lambda module, options: vars(module.PRINT_OPTS).update(options),
+        "torch", lambda _: dict(_print_options()), lambda _, given: _print_options().update(given)
     ),
     "cudnn benchmark": _attribute("torch.backends.cudnn", "benchmark"),
     "cudnn deterministic": _attribute("torch.backends.cudnn", "deterministic"),

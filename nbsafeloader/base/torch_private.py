@@ -1,0 +1,171 @@
+"""Every private name of torch's that we use, and what is lost in a release that lacks it.
+
+A lookup never raises and never speaks. It gives None, and its caller does without.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import multiprocessing
+import pkgutil
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nbsafeloader.base.errors import say_once
+from nbsafeloader.base.patches import Patches
+
+
+@dataclass(frozen=True)
+class Name:
+    module: str
+    path: str
+    loss: str
+
+    @property
+    def target(self) -> str:
+        return f"{self.module}:{self.path}"
+
+    def find(self) -> Any:
+        return _resolve(self.module, self.path)
+
+    def wrap(self, patches: Patches, around: Callable[..., Any]) -> None:
+        if self.find():
+            patches.wrap(self.target, around)
+
+    def is_type_of(self, value: Any) -> bool:
+        return type(value) is self.find()
+
+
+@dataclass(frozen=True)
+class Attribute(Name):
+    """One that `module` keeps on an object, so only its source shows that it is still in use."""
+
+    def find(self) -> Any:
+        return _is_in_source(self.module, self.path) or None
+
+    def of(self, owner: Any) -> Any:
+        return getattr(owner, self.path, None) if self.find() else None
+
+    def clear(self, owner: Any) -> None:
+        if self.find():
+            setattr(owner, self.path, None)
+
+
+_LOADER, _UTILS = "torch.utils.data.dataloader", "torch.utils.data._utils"
+_PIPES = "torch.utils.data.datapipes.datapipe"
+_UNTIMED = "the panel does not time loaders"
+_STOCK_COLLATE = "large batches are copied once more"
+_OWN_PICKLING = "DataPipes use their own pickling"
+_SPARSE_PILES_UP = "sparse batches are not freed"
+
+ITERATOR_INIT = Name(_LOADER, "_BaseDataLoaderIter.__init__", _UNTIMED)
+ITERATOR_RESET = Name(_LOADER, "_BaseDataLoaderIter._reset", _UNTIMED)
+ITERATOR_NEXT = Name(_LOADER, "_BaseDataLoaderIter.__next__", _UNTIMED)
+RESULT_QUEUE = Attribute(_LOADER, "_worker_result_queue", _UNTIMED)
+KEPT_ITERATOR = Attribute(_LOADER, "_iterator", "stopped persistent workers are not replaced")
+SET_WORKER_PIDS = Name(
+    f"{_UTILS}.signal_handling", "_set_worker_pids", "a worker's death is not explained"
+)
+WORKER_LOOP = Name(f"{_UTILS}.worker", "_worker_loop", "workers are not kept warm")
+WORKER_INFO = Attribute(f"{_UTILS}.worker", "_worker_info", "idle workers hold their last dataset")
+END_OF_DATA = Name(f"{_UTILS}.worker", "_IterableDatasetStopIteration", "batch counts may be high")
+ERROR_IN_WORKER = Name("torch._utils", "ExceptionWrapper", "the panel does not show exceptions")
+COLLATE_TABLE = Name(f"{_UTILS}.collate", "default_collate_fn_map", _STOCK_COLLATE)
+COLLATE_TENSORS = Name(f"{_UTILS}.collate", "collate_tensor_fn", _STOCK_COLLATE)
+RANK_ENTRY = Name("torch.multiprocessing.spawn", "_wrap", "ranks are not in the panel")
+NEW_SHARED = Name("torch", "UntypedStorage._new_shared", "large batches may go through a pipe")
+SHARED_OVER_FILE = Name(
+    "torch", "UntypedStorage._new_shared_fd_cpu", "each large batch takes new memory"
+)
+SPARSE_INDICES = Name("torch", "Tensor._indices", _SPARSE_PILES_UP)
+SPARSE_VALUES = Name("torch", "Tensor._values", _SPARSE_PILES_UP)
+SET_DETERMINISTIC = Name(
+    "torch._C", "_set_deterministic_algorithms", "deterministic workers start slowly"
+)
+PRINT_OPTIONS = Name("torch._tensor_str", "PRINT_OPTS", "children do not get torch's print options")
+PIPE_WRAPPER = Name(_PIPES, "_DataPipeSerializationWrapper", _OWN_PICKLING)
+WRAPPED_PIPE = Attribute(_PIPES, "_datapipe", _OWN_PICKLING)
+SCRIPT_SOURCE = Attribute(
+    "torch.jit._script", "_torchdynamo_inline", "a child's scripts cannot call scripted functions"
+)
+ALL = tuple(value for value in list(globals().values()) if isinstance(value, Name))
+
+_WORKER_PARAMETERS = frozenset(
+    "dataset collate_fn init_fn index_queue data_queue done_event worker_id num_workers".split()
+)
+
+
+def report_missing() -> None:
+    """One notice, from the process at the top, since each child would find the same."""
+    if "torch" in sys.modules and multiprocessing.parent_process() is None:
+        missing = [name for name in ALL if not name.find()]
+        if missing:
+            names = ", ".join(name.path for name in missing)
+            losses = ", and ".join(dict.fromkeys(name.loss for name in missing))
+            say_once(f"this release of torch lacks {names}, so {losses}.")
+
+
+def worker_arguments(process: Any) -> dict[str, Any] | None:
+    """By name, if the process runs torch's worker loop, or torchdata's copy of it."""
+    loop = getattr(process, "_target", None)
+    if not (_is_torchs(loop) and (known := WORKER_LOOP.find())):
+        return None
+    if getattr(loop, "__name__", None) != known.__name__:
+        return None
+    arguments = dict(zip(_parameters(loop), process._args, strict=False), **process._kwargs)
+    if holder := arguments.pop("dataset_holder", None):  # from torch 2.14
+        arguments["dataset"] = holder[0]
+    if not arguments.keys() >= _WORKER_PARAMETERS:
+        say_once(f"this release of torch starts its workers differently, so {WORKER_LOOP.loss}.")
+        return None
+    return arguments
+
+
+def run_worker_loop(loop: Callable[..., None], dataset: Any, **arguments: Any) -> None:
+    if "dataset_holder" in _parameters(loop):
+        loop(dataset_holder=[dataset], **arguments)
+    else:
+        loop(dataset=dataset, **arguments)
+
+
+def rank_arguments(process: Any) -> tuple[Any, ...] | None:
+    """The function, the rank and the function's arguments, if mp.spawn made the process."""
+    entry = getattr(process, "_target", None)
+    return process._args[:3] if _is_torchs(entry) and entry is RANK_ENTRY.find() else None
+
+
+def is_native(kind: type) -> bool:
+    """Whether its instances are laid out by torch's C code."""
+    return any(f"{base.__module__}.".startswith("torch._C.") for base in kind.__mro__)
+
+
+def _is_torchs(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("torch")
+
+
+@functools.cache
+def _resolve(module: str, path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(f"{module}:{path}")
+    except (ImportError, AttributeError):
+        return None
+
+
+@functools.cache
+def _is_in_source(module: str, word: str) -> bool:
+    try:
+        loader: Any = importlib.import_module(module).__loader__
+    except ImportError:
+        return False
+    source = loader.get_source(module) or word  # a frozen program has none
+    return bool(re.search(rf"\b{word}\b", source))
+
+
+@functools.cache
+def _parameters(loop: Any) -> list[str]:
+    return list(inspect.signature(loop).parameters)
