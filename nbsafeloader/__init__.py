@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from nbsafeloader.distributed.launch import launch
     from nbsafeloader.jupyter.extension import load_ipython_extension, unload_ipython_extension
     from nbsafeloader.jupyter.panel import dashboard
+    from nbsafeloader.processes.parent.supervisor import workers
     from nbsafeloader.shim import install, uninstall
     from nbsafeloader.shipping.per_worker import per_worker
     from nbsafeloader.shipping.reducers import register
-    from nbsafeloader.status.board import workers
 
 __all__ = [
     "NotShippableError",
@@ -44,7 +44,7 @@ _HOMES = {
     "shipping.per_worker": ("per_worker",),
     "shipping.reducers": ("register",),
     "diagnosis.check": ("check",),
-    "status.board": ("workers",),
+    "processes.parent.supervisor": ("workers",),
 }
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from nbsafeloader import shim
 from nbsafeloader.base.backends import BACKENDS
-from nbsafeloader.processes.parent import child, queues
 
 
 def get_context(
@@ -32,10 +31,7 @@ def _context(method: str, backend: str) -> Any:
     stock = importlib.import_module(backend).get_context(method)
 
     def start(process: Any) -> Any:
-        queues.require("context")  # the queues share one pickler, patched while children run
-        if _release not in child.when_none_are_left:
-            child.when_none_are_left.append(_release)
-        return shim.start_process(backend, method, process)
+        return shim.start_process(backend, method, process, patch_queues=True)
 
     def get_own_context(context: Any, wanted: str | None = None) -> Any:
         return context if wanted is None else get_context(wanted, backend)
@@ -50,10 +46,6 @@ def _context(method: str, backend: str) -> Any:
         "__reduce__": lambda _: (get_context, (method, backend)),
     }
     return type("Context", (type(stock), *extra), members)()
-
-
-def _release() -> None:
-    queues.release("context")
 
 
 def __getattr__(name: str) -> Any:

@@ -9,44 +9,45 @@ from types import ModuleType
 from typing import Any
 
 from nbsafeloader import adapters
-from nbsafeloader.base import settings, torch_private
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.loaders import hooks, planning
-from nbsafeloader.processes.parent import queues, start, warm
+from nbsafeloader.processes.parent import queues, start
+from nbsafeloader.processes.parent.supervisor import supervisor
+from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping import arguments
-from nbsafeloader.shipping.pickler import Options
+from nbsafeloader.shipping.destination import ToProcess
 
 _PROCESS_CLASSES = {
     "spawn": "SpawnProcess",
     "forkserver": "ForkServerProcess",
     "fork": "ForkProcess",
 }
-_installed: list[Patches] = []
 
 
 def install() -> None:
     """From now on, processes started by spawn or forkserver see what forked ones would."""
-    if _installed:
+    if this_process.installation is not None:
         return
-    settings.validate()
-    patches = Patches()
-    _installed.append(patches)
+    this_process.settings.check_variables()
+    patches = this_process.installation = Patches()
     for backend in BACKENDS:
         when_imported(backend, functools.partial(_hook_start, backend, patches), patches)
     for adapter in _adapters():
         for module, patch in getattr(adapter, "PATCHES", {}).items():
             when_imported(module, functools.partial(patch, patches), patches)
-    queues.require("install")
-    patches.on_undo(lambda: queues.release("install"))
-    patches.on_undo(warm.close)
+    patches.enter_context(queues.patched())
 
 
 def uninstall() -> None:
     """Restore every patched name, and let idle warm processes go."""
-    while _installed:
-        _installed.pop().undo()
+    patches, this_process.installation = this_process.installation, None
+    if patches is not None:
+        patches.close()
+        supervisor().dismiss_warm()
 
 
 def start_methods(backend: str) -> list[str]:
@@ -55,19 +56,23 @@ def start_methods(backend: str) -> list[str]:
     return [method for method in listed if method in _PROCESS_CLASSES]
 
 
-def start_process(backend: str, method: str, process: Any) -> Any:
+def start_process(backend: str, method: str, process: Any, patch_queues: bool = False) -> Any:
+    """Where every start comes in. The first adapter that knows the process says how it goes."""
     torch_private.report_missing()
-    plans = (adapter.plan(process, method) for adapter in _adapters() if hasattr(adapter, "plan"))
-    plan = next(filter(None, plans), None) or _plain_plan(process, method)
-    return start.start(process, backend, method, plan)
+    with supervisor().starting:
+        planners = (adapter.plan for adapter in _adapters() if hasattr(adapter, "plan"))
+        plans = (planner(process, method) for planner in planners)
+        plan = next(filter(None, plans), None) or _plain_plan(process, method)
+        plan.patches_queues = patch_queues
+        return start.start(process, backend, method, plan)
 
 
 def _plain_plan(process: Any, method: str) -> start.Plan:
     roots = {name: getattr(process, f"_{name}", None) for name in ("target", "args", "kwargs")}
     given = *(roots["args"] or ()), *(roots["kwargs"] or {}).values()
     passed = frozenset() if method == "fork" else arguments.share_tensors(given)
-    options = Options(long_lived=True, passed_tensors=passed)
-    return start.Plan(process.name, roots={**roots, "process": process}, options=options)
+    destination = ToProcess(passed, supervisor().supplies.stamps)
+    return start.Plan(process.name, Role.PROCESS, destination, {**roots, "process": process})
 
 
 def _hook_start(backend: str, patches: Patches) -> None:

@@ -23,7 +23,7 @@ SAMPLE = [
 
 # These change or end their kernel, or need a new one. The rest share one, unless --isolated is given.
 ALONE = re.compile(
-    r"unload|multiprocess_|main_without|kernel_killed|library_[rs]|kept_b|many_small|output_|status_|promises|ecosystem"
+    r"unload|multiprocess_|main_without|kernel_killed|library_[rs]|kept_b|many_small|output_|status_|lifetimes|promises|ecosystem"
 )
 
 

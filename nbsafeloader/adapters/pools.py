@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import multiprocessing.util
+import pickletools
 import threading
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from nbsafeloader.base.backends import BACKENDS
-from nbsafeloader.base.errors import WorkerError
-from nbsafeloader.processes.child import runner, uplink
-from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.base.errors import NotShippableError, WorkerError
+from nbsafeloader.processes.child import runner
+from nbsafeloader.processes.parent.child import Child, Group
 from nbsafeloader.processes.parent.start import Plan
-from nbsafeloader.processes.protocol import POOL_WORKER
-from nbsafeloader.shipping import arguments
+from nbsafeloader.processes.parent.supervisor import supervisor
+from nbsafeloader.processes.protocol import Role
+from nbsafeloader.shipping import arguments, received
+from nbsafeloader.shipping.destination import ToPool
 from nbsafeloader.shipping.parcel import Parcel
-from nbsafeloader.shipping.pickler import Options
 from nbsafeloader.status.shared_status import SharedStatus
 
-_MODULES = ("concurrent.futures.process", *(f"{backend}.pool" for backend in BACKENDS))
+_EXECUTOR = "concurrent.futures.process"
+_MODULES = (_EXECUTOR, *(f"{backend}.pool" for backend in BACKENDS))
 
 
 def plan(process: Any, method: str) -> Plan | None:
@@ -27,56 +33,113 @@ def plan(process: Any, method: str) -> Plan | None:
     if method == "fork" or getattr(loop, "__module__", None) not in _MODULES:
         return None
     tasks, results, initializer, initargs, *rest = process._args
-    roots = {"initializer": initializer, "initargs": initargs}
-    passed = arguments.share_tensors(initargs)
-    shared = Parcel(roots, roots, Options(long_lived=True, takes_tasks=True, passed_tensors=passed))
-    process._target, process._args = _serve, (loop, tasks, results, *rest)
-
-    def on_start(worker: Child) -> None:
-        worker.on_end = functools.partial(_fail_its_task, worker, results)
-
-    options = Options(with_state=False)
-    return Plan(process.name, POOL_WORKER, options=options, shared=shared, on_start=on_start)
+    roots, stamps = {"initializer": initializer, "initargs": initargs}, supervisor().supplies.stamps
+    destination = ToPool(arguments.share_tensors(initargs), stamps)
+    shared, status = Parcel(roots, roots, destination, with_state=True), SharedStatus.create()
+    process._target, process._args = _serve, (loop, status, tasks, results, *rest)
+    group = vars(tasks).get("_nbsafeloader") or _PoolWorkers(tasks, results)
+    return Plan(process.name, Role.POOL_WORKER, ToPool(), shared=shared, group=group, status=status)
 
 
-def _serve(loop: Callable[..., None], tasks: Any, results: Any, *rest: Any) -> None:
-    shared = runner.shared_value()
+class _PoolWorkers(Group):
+    """The parent's side. It lasts as long as the pool's queue of tasks.
+
+    Tasks are pickled while a worker is being replaced, so a seat is kept for the one to come.
+    """
+
+    def __init__(self, tasks: Any, results: Any) -> None:
+        self._results = results
+        self._vacant: list[Child] = []
+        tasks._nbsafeloader = self
+        # Not inside a garbage collection, which may come in the middle of another start.
+        multiprocessing.util.Finalize(tasks, supervisor().listener().call_soon, [self._free_seats])
+
+    def add(self, child: Child) -> None:
+        self._free_seats()
+
+    def note_end(self, child: Child) -> None:
+        status = child.entry.status
+        self._vacant.append(child)
+        if child.signalled or not status or status.state == "finished":
+            self._free_seats()  # the pool is closing
+        elif status.line:
+            self._fail_task(child, *map(int, status.line.split()))
+
+    def _free_seats(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._vacant.pop().seat.close()
+
+    def _fail_task(self, worker: Child, job: int, position: int) -> None:
+        """A Pool would wait for ever for the result of a worker that has died."""
+        error = WorkerError(worker.error or f"{worker} ended in the middle of a task.")
+
+        def answer() -> None:
+            with contextlib.suppress(OSError):  # the pool has been closed
+                self._results.put((job, position, (False, error)))
+
+        threading.Thread(target=answer, daemon=True).start()  # the dead worker may hold the lock
+
+
+def _serve(
+    loop: Callable[..., None], status: SharedStatus, tasks: Any, results: Any, *rest: Any
+) -> None:
+    shared, is_executor = received.shared_value(), loop.__module__ == _EXECUTOR
     failure = shared if isinstance(shared, Exception) else None
-    status = uplink.current[0].status
-    assert status is not None
-    if not loop.__module__.startswith("concurrent"):
-        tasks.get = functools.partial(_next_task, tasks.get, status, failure)
-    elif failure:
+    if failure and is_executor:
         raise failure  # the executor then fails its futures
+    reader = _TaskReader(tasks, status, is_executor, failure)
     initial = (None, ()) if failure else (shared["initializer"], shared["initargs"])
     loop(tasks, results, *initial, *rest)
-    status.enter("finished")
+    status.enter("finished" if reader.dismissed else "waiting")
 
 
-def _next_task(receive: Callable[[], Any], status: SharedStatus, failure: Exception | None) -> Any:
-    """Note a Pool's task where the parent can read it, should this process die."""
-    status.enter("waiting")
-    if not (task := receive()):
-        return task
-    status.line = f"{task[0]} {task[1]}"
-    # A Pool would replace a worker that cannot start for ever, so it stays, and fails each task.
-    return (*task[:2], functools.partial(_raise, failure), *task[3:]) if failure else task
+class _TaskReader:
+    """Reads a task's number before loading it, so that a task that cannot load still fails."""
+
+    def __init__(
+        self, tasks: Any, status: SharedStatus, is_executor: bool, failure: Exception | None
+    ) -> None:
+        self.dismissed = False
+        self._status, self._is_executor, self._failure = status, is_executor, failure
+        self._numbers: list[int] = []
+        self._get, self._receive = tasks.get, tasks._reader.recv_bytes
+        tasks.get = self._next_task
+        tasks._reader.recv_bytes = tasks._recv_bytes = self._next_pickle  # a SimpleQueue; a Queue
+
+    def _next_pickle(self) -> bytes:
+        data: bytes = self._receive()
+        self._numbers = leading_integers(data, 1 if self._is_executor else 2)
+        if not self._is_executor:  # for the parent to read, should this process die
+            self._status.line = " ".join(map(str, self._numbers))
+        return data
+
+    def _next_task(self, *args: Any, **kwargs: Any) -> Any:
+        self._status.enter("waiting")
+        self._numbers = []
+        try:
+            task = self._get(*args, **kwargs)
+        except Exception as error:
+            if not self._numbers:
+                raise
+            explanation = f"A pool worker could not load its task:\n{runner.explain(error)}"
+            return self._failing(NotShippableError(explanation))
+        self.dismissed = task is None
+        return self._failing(self._failure) if self._failure and task else task
+
+    def _failing(self, error: Exception) -> Any:
+        function = functools.partial(_raise, error)
+        if self._is_executor:
+            return SimpleNamespace(work_id=self._numbers[0], fn=function, args=(), kwargs={})
+        return *self._numbers, function, (), {}
 
 
-def _raise(error: Exception, *_args: Any, **_kwargs: Any) -> NoReturn:
+def leading_integers(pickled: bytes, count: int) -> list[int]:
+    """A Pool's task begins with its job and position, and an executor's with its id."""
+    steps = pickletools.genops(pickled)
+    found = (value for step, value, _ in steps if step.name.startswith(("BININT", "LONG1")))
+    return list(itertools.islice(found, count))  # type: ignore[arg-type]
+
+
+def _raise(error: Exception) -> NoReturn:
     raise error
-
-
-def _fail_its_task(worker: Child, results: Any) -> None:
-    """A Pool would wait for ever for the result of a worker that has died."""
-    status = worker.entry.status
-    if worker.signalled or not (status and status.line):
-        return
-    job, position = map(int, status.line.split())
-    error = WorkerError(worker.error or f"{worker} ended in the middle of a task.")
-
-    def answer() -> None:
-        with contextlib.suppress(OSError):  # the pool has been closed
-            results.put((job, position, (False, error)))
-
-    threading.Thread(target=answer, daemon=True).start()  # the dead worker may hold the lock

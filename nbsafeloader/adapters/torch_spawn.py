@@ -8,9 +8,11 @@ from nbsafeloader.base import torch_private
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.processes.parent import child
 from nbsafeloader.processes.parent.start import Plan
-from nbsafeloader.processes.protocol import RANK
+from nbsafeloader.processes.parent.supervisor import supervisor
+from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping import arguments
-from nbsafeloader.shipping.pickler import Options
+from nbsafeloader.shipping.destination import ToRank
+from nbsafeloader.status.shared_status import SharedStatus
 
 _MODULE = "torch.multiprocessing.spawn"
 
@@ -21,14 +23,24 @@ def plan(process: Any, method: str) -> Plan | None:
     function, rank, args = found
     passed = frozenset() if method == "fork" else arguments.share_tensors(args)
     roots = {getattr(function, "__name__", "fn"): function, "args": args}
-    return Plan(f"Rank {rank}", RANK, roots, Options(passed_tensors=passed), rank)
+    status = SharedStatus.create()
+    return Plan(f"Rank {rank}", Role.RANK, ToRank(passed), roots, status=status, rank=rank)
 
 
 def _patch(patches: Patches) -> None:
     patches.wrap(f"{_MODULE}:ProcessContext.join", _join)
+    for module in (_MODULE, "torch.multiprocessing"):
+        patches.wrap(f"{module}:start_processes", _start_all_or_none)
 
 
 PATCHES = {"torch.multiprocessing": _patch}
+
+
+def _start_all_or_none(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Ranks that have started would wait for one that never will."""
+    __tracebackhide__ = True
+    with supervisor().all_or_none(Role.RANK):
+        return original(*args, **kwargs)
 
 
 def _join(original: Any, context: Any, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,13 @@ from __future__ import annotations
 
 import sys
 
+from nbsafeloader.base.this_process import this_process
+
+_GENERAL_FIX = (
+    "Build it in each worker with nbsafeloader.per_worker(lambda: ...), "
+    "or say how to rebuild its type with nbsafeloader.register(cls, reducer)."
+)
+
 
 class NotShippableError(RuntimeError):
     """A value that another process needs cannot be sent to it."""
@@ -13,7 +20,34 @@ class WorkerError(RuntimeError):
     """A worker or a rank failed or died."""
 
 
-_said: set[str] = set()
+class Obstacle(NotShippableError):
+    """Why one value stays behind, and what to do.
+
+    A reducer raises it. The pickler adds the value's type, and gives it to a stand-in.
+    """
+
+    def __init__(
+        self, reason: str, fix: str = _GENERAL_FIX, type_module: str = "", type_name: str = ""
+    ) -> None:
+        super().__init__(reason, fix, type_module, type_name)
+        self.reason, self.fix = reason, fix
+        self.type_module, self.type_name = type_module, type_name
+
+    @classmethod
+    def of(cls, kind: type, error: BaseException) -> Obstacle:
+        """A new one, so it has no traceback that would hold the value."""
+        why = error if isinstance(error, Obstacle) else cls(describe(error))
+        return why.about(str(kind.__module__), kind.__qualname__)
+
+    def about(self, type_module: str, type_name: str) -> Obstacle:
+        return Obstacle(self.reason, self.fix, type_module, type_name)
+
+    def explain(self, path: str) -> str:
+        kind = f" is of type {self.type_name}, which" if self.type_name else ""
+        return f"{path}{kind} cannot be sent to another process ({self.reason}).\n{self.fix}"
+
+    def __str__(self) -> str:
+        return self.explain("A value")
 
 
 def say(text: str) -> None:
@@ -22,8 +56,8 @@ def say(text: str) -> None:
 
 
 def say_once(text: str) -> None:
-    if text not in _said:
-        _said.add(text)
+    if text not in this_process.notices_given:
+        this_process.notices_given.add(text)
         say(text)
 
 

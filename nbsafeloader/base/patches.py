@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, MutableMapping
@@ -12,36 +13,32 @@ from nbsafeloader.base.errors import say_once
 _ABSENT = object()
 
 
-class Patches:
-    """Changes that are undone together, last first. Also a context manager."""
-
-    def __init__(self) -> None:
-        self._undo_steps: list[Callable[[], object]] = []
-
-    def on_undo(self, step: Callable[[], object]) -> None:
-        self._undo_steps.append(step)
+class Patches(contextlib.ExitStack):
+    """Changes that `close()` undoes, last first. What someone has changed since stays theirs."""
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
 
+        @self.callback
         def restore() -> None:
-            if vars(owner).get(name, _ABSENT) is not value:
-                return  # someone has patched over us, and keeps their patch
-            if before is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, before)
-
-        self.on_undo(restore)
+            if self._may_restore(vars(owner).get(name, _ABSENT), value):
+                if before is not _ABSENT:
+                    setattr(owner, name, before)
+                elif name in vars(owner):
+                    delattr(owner, name)
 
     def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
         before = mapping.get(key, _ABSENT)
         mapping[key] = value
-        if before is _ABSENT:
-            self.on_undo(lambda: mapping.pop(key, None))
-        else:
-            self.on_undo(lambda: mapping.__setitem__(key, before))
+
+        @self.callback
+        def restore() -> None:
+            if self._may_restore(mapping.get(key, _ABSENT), value):
+                if before is not _ABSENT:
+                    mapping[key] = before
+                else:
+                    mapping.pop(key, None)
 
     def wrap(self, target: str, around: Callable[..., Any]) -> None:
         """Turn calls of `module:dotted.name` into `around(original, *args, **kwargs)`."""
@@ -63,17 +60,18 @@ class Patches:
             return around(original, *args, **kwargs) if active else original(*args, **kwargs)
 
         self.set(owner, name, binder(wrapper) if binder else wrapper)
-        self.on_undo(active.clear)
+        self.callback(active.clear)
 
-    def undo(self) -> None:
-        while self._undo_steps:
-            self._undo_steps.pop()()
+    def _may_restore(self, present: Any, ours: Any) -> bool:
+        # os.environ gives a new string each time.
+        return present is ours or (type(present) is type(ours) is str and present == ours)
 
-    def __enter__(self) -> Patches:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.undo()
+class Rollback(Patches):
+    """For a job, whose own later changes must not reach the next one either."""
+
+    def _may_restore(self, present: Any, ours: Any) -> bool:
+        return True
 
 
 def ignore(*_args: Any, **_kwargs: Any) -> None:

@@ -1,8 +1,7 @@
-"""This process's private folder, and files that are never seen half written."""
+"""A process's private folder, and files that are never seen half written."""
 
 from __future__ import annotations
 
-import atexit
 import os
 import shutil
 import tempfile
@@ -15,18 +14,33 @@ import psutil
 from nbsafeloader.base.system import system
 
 PREFIX = "nbsafeloader-"
-_folders: dict[int, Path] = {}
 
 
-def private_folder() -> Path:
-    """A folder that only the owner can open, and that goes when this process does."""
-    pid = os.getpid()
-    if pid not in _folders:
-        _sweep()
-        _folders[pid] = Path(tempfile.mkdtemp(prefix=f"{_prefix()}{pid}-"))
-        atexit.register(_remove, pid)
-    _folders[pid].mkdir(0o700, exist_ok=True)  # systems clean their temp folders
-    return _folders[pid]
+class TempFolder:
+    """A folder that only the owner can open. Any thread may ask for it."""
+
+    def __init__(self) -> None:
+        self._name = f"{os.getpid()}-{uuid.uuid4().hex[:12]}"
+        self._path: Path | None = None
+
+    def path(self) -> Path:
+        """Made on first use, and again if it has been cleaned away. Raises OSError."""
+        if self._path is None:
+            _sweep()
+            self._path = system_folder().absolute() / f"{_prefix()}{self._name}"
+        self._path.mkdir(0o700, parents=True, exist_ok=True)
+        return self._path
+
+    def remove(self) -> None:
+        if self._path:
+            shutil.rmtree(self._path, ignore_errors=True)
+
+
+def system_folder() -> Path:
+    """Python goes on naming it after it has been deleted."""
+    folder = Path(tempfile.gettempdir())
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    return folder
 
 
 def is_private(path: str) -> bool:
@@ -43,11 +57,6 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _remove(pid: int) -> None:
-    if pid == os.getpid():  # a forked child inherits our exit handlers
-        shutil.rmtree(_folders[pid], ignore_errors=True)
 
 
 def _prefix() -> str:

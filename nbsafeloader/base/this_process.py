@@ -1,43 +1,55 @@
-"""What kind of process this is."""
+"""What lasts as long as the interpreter does, and so through every job and into every fork."""
 
 from __future__ import annotations
 
 import builtins
 import os
+import threading
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbsafeloader.base.settings import NBSafeLoader
 
 
-@dataclass
-class Session:
-    """Facts that the rooms share. A child is told them by its parent."""
+@dataclass(eq=False)
+class ThisProcess:
+    """Our patches and hooks, the settings, and what kind of process this is.
 
-    parent_pid: int | None = None  # set in a child that was spawned through us
+    Any thread may add to its sets and lists. The two stacks of patches change under `lock`.
+    """
+
+    settings: NBSafeLoader = field(default_factory=NBSafeLoader)
     notebook_above: bool = False
     forked: bool = False
     cell_number: int = 0
     hash_seed: str = ""  # one for all children, at any depth
-
-    @property
-    def spawned(self) -> bool:
-        return self.parent_pid is not None
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    installation: ExitStack | None = None
+    queue_patch: ExitStack = field(default_factory=ExitStack)
+    queue_patch_users: int = 0
+    import_hooks: dict[str, list[Callable[[], object]]] = field(default_factory=dict)
+    notices_given: set[str] = field(default_factory=set)
+    streams: dict[str, Any] = field(default_factory=dict)  # libraries keep these
+    closed_at_fork: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
 
     @property
     def interactive(self) -> bool:
         """Whether `__main__` is a notebook's, which no import can bring back."""
         return self.notebook_above or hasattr(builtins, "__IPYTHON__")
 
+    def _note_fork(self) -> None:
+        self.forked, self.lock = True, threading.RLock()  # its holder may have stayed behind
+        for each in list(self.closed_at_fork):
+            each.close()
 
-session = Session()
 
-
-def after_fork(reset: Callable[[], object]) -> None:
+def after_fork(action: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=reset)
+        os.register_at_fork(after_in_child=action)
 
 
-def _note_fork() -> None:
-    session.parent_pid, session.forked = None, True
-
-
-after_fork(_note_fork)
+this_process = ThisProcess()
+after_fork(this_process._note_fork)

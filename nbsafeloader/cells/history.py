@@ -21,7 +21,6 @@ from nbsafeloader.shipping.code import modules
 UNKNOWN = object()
 _RUN_ON_DEFINITION = ("__init__", "__new__", "__call__", "__init_subclass__", "__set_name__")
 _MARKERS = (typing.TypeVar, typing.ParamSpec, typing.NewType)
-_order = itertools.count()
 
 
 @dataclass(eq=False)
@@ -29,9 +28,9 @@ class Recipe:
     statement: Statement
     context: dict[str, Callable[[], Any]]  # what it read as it ran
     cell_succeeded: bool
+    order: int
     members: dict[str, int] = field(default_factory=dict)  # of a class: ids, as it was defined
     followers: list[Recipe] = field(default_factory=list)  # such as @function.register
-    order: int = field(default_factory=lambda: next(_order))
 
 
 @dataclass
@@ -48,6 +47,7 @@ class DefinitionHistory:
         self.imports: dict[tuple[str, str, str], None] = {}  # module, name, bound as
         self.dotted_imports: set[str] = set()
         self._recipes: dict[int, tuple[Callable[[], Any], Recipe]] = {}
+        self._order = itertools.count()
 
     def recipe_of(self, value: Any) -> Recipe | None:
         held, recipe = self._recipes.get(id(value), (None, None))
@@ -81,7 +81,8 @@ class DefinitionHistory:
             root = self.recipe_of(self.namespace.get(_registers_with(statement) or ""))
             if not made_it and not (root and succeeded):
                 continue
-            recipe = Recipe(statement, self._context(statement, cell, before), succeeded)
+            context = self._context(statement, cell, before)
+            recipe = Recipe(statement, context, succeeded, next(self._order))
             if root and all(statement.text != other.statement.text for other in root.followers):
                 root.followers.append(recipe)
             if made_it:

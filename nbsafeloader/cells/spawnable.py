@@ -26,13 +26,13 @@ from nbsafeloader.objects import origins
 DEFAULT_MODULE = "spawnable_cells"
 
 
-class Refusal(Exception):
+class BadRequest(Exception):
     """A request that cannot be met. The text says why, and what to do."""
 
 
 class SpawnableModules:
-    def __init__(self, history: DefinitionHistory) -> None:
-        self.history = history
+    def __init__(self, history: DefinitionHistory, folder: temp.TempFolder) -> None:
+        self.history, self._temp = history, folder
         self.roots: dict[str, dict[str, Any]] = {}  # by module: the last good definitions
         self._written: dict[Path, bytes] = {}
         self._problems: set[str] = set()
@@ -42,22 +42,24 @@ class SpawnableModules:
     def check_name(self, name: str) -> None:
         normal = unicodedata.normalize("NFKC", name) == name
         if not name.isidentifier() or keyword.iskeyword(name) or not normal:
-            raise Refusal(f"{name!r} cannot name a module. Use letters, digits and underscores.")
+            raise BadRequest(f"{name!r} cannot name a module. Use letters, digits and underscores.")
         if name in self.roots:
             return
         if any(name.lower() == other.lower() for other in self.roots):
-            raise Refusal(f"{name!r} differs from another spawnable module only in case.")
+            raise BadRequest(f"{name!r} differs from another spawnable module only in case.")
         if name in sys.modules or (name != DEFAULT_MODULE and _exists_elsewhere(name)):
-            raise Refusal(f"There is a module named {name!r} already. Choose another with --name.")
+            raise BadRequest(
+                f"There is a module named {name!r} already. Choose another with --name."
+            )
 
     def move(self, names: list[str], module: str) -> None:
         self.check_name(module)
         namespace = self.history.namespace
         for name in names:
             if name not in namespace:
-                raise Refusal(f"{name} is not defined. Run the cell that defines it first.")
+                raise BadRequest(f"{name} is not defined. Run the cell that defines it first.")
             if not self.history.recipe_of(namespace[name]):
-                raise Refusal(
+                raise BadRequest(
                     f"{name} is not a class or function that a cell defined. "
                     "Name the definition that uses it, and it will come along."
                 )
@@ -83,20 +85,22 @@ class SpawnableModules:
 
     def export(self, path: Path, module: str | None, force: bool) -> list[Path]:
         if module and module not in self.roots:
-            raise Refusal(f"There is no spawnable module named {module!r}.")
+            raise BadRequest(f"There is no spawnable module named {module!r}.")
         self.follow()
         chosen = [self.roots[module]] if module else self.roots.values()
         if not (roots := {name: value for each in chosen for name, value in each.items()}):
-            raise Refusal("Nothing to export yet. Mark cells with %%spawnable, or use %spawnable.")
+            raise BadRequest(
+                "Nothing to export yet. Mark cells with %%spawnable, or use %spawnable."
+            )
         heading = "Definitions exported from a notebook."
         composition = composer.compose(self.history, roots, path.stem, heading)
         files = {path.with_name(name): content for name, content in composition.files.items()}
         files[path] = composition.source.encode()
         for file in files:
             if file.is_dir() or not file.parent.is_dir():
-                raise Refusal(f"{file} is a folder, or is in a folder that does not exist.")
+                raise BadRequest(f"{file} is a folder, or is in a folder that does not exist.")
             if os.path.lexists(file) and not force:
-                raise Refusal(f"{file} exists. Add --force to replace it.")
+                raise BadRequest(f"{file} exists. Add --force to replace it.")
         for file, content in files.items():
             temp.write_atomically(file.resolve(), content)
         for text in composition.problems.values():
@@ -104,7 +108,7 @@ class SpawnableModules:
         return list(reversed(files))
 
     def leave_search_path(self) -> None:
-        self._paths.undo()
+        self._paths.close()
         self._on_path = False
 
     def _adopt_redefinitions(self, module: str, roots: dict[str, Any], problems: set[str]) -> None:
@@ -143,14 +147,14 @@ class SpawnableModules:
         _point_classes_at(composition, name)
 
     def _folder(self) -> Path:
-        folder = temp.private_folder() / "modules"
+        folder = self._temp.path() / "modules"
         folder.mkdir(exist_ok=True)
         # Python trusts a bytecode file if the source has the same size and second.
         (folder / "__pycache__").touch()
         if not self._on_path:
             self._on_path, entry = True, str(folder)
             sys.path.insert(0, entry)
-            self._paths.on_undo(lambda: sys.path.remove(entry) if entry in sys.path else None)
+            self._paths.callback(lambda: sys.path.remove(entry) if entry in sys.path else None)
             joined = os.pathsep.join(filter(None, [entry, os.environ.get("PYTHONPATH")]))
             self._paths.set_item(os.environ, "PYTHONPATH", joined)
         return folder

@@ -9,7 +9,7 @@ from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.diagnosis.report import Part, Problem, Report
 from nbsafeloader.objects import paths
 from nbsafeloader.shipping import parcel
-from nbsafeloader.shipping.pickler import Options
+from nbsafeloader.shipping.destination import ToWorker
 
 _LARGEST_SHOWN = 5
 _CROWDED = 50
@@ -26,15 +26,15 @@ def check_named(value: Any, name: str) -> Report:
         sent = ("dataset", "collate_fn", "worker_init_fn")
         roots = {f"{name}.{part}": getattr(value, part, None) for part in sent}
     try:
-        packed = parcel.pack(roots, roots, Options(with_state=False, for_loader=True))
+        packed = parcel.pack(roots, roots, ToWorker(), with_state=False)
     except NotShippableError as error:
         why, _, fix = str(error).partition(". ")
         whole = Problem(name, type(value).__qualname__, why, fix)
         return Report(name, 0, (whole,), _largest(roots))
-    found = paths.find(roots, (value for value, _ in packed.problems))
+    found = paths.find(roots, (value for value, _ in packed.obstacles))
     problems = tuple(
         Problem(found.get(id(value), f"a part of {name}"), why.type_name, why.reason, why.fix)
-        for value, why in packed.problems
+        for value, why in packed.obstacles
     )
     return Report(name, packed.size, problems, _largest(roots))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nbsafeloader.distributed import local, on_ray
-from nbsafeloader.distributed.rank import Group
+from nbsafeloader.distributed.rank import ProcessGroup
 
 Result = TypeVar("Result")
 
@@ -51,4 +51,4 @@ def launch(
         if name.lower() not in dist.Backend.backend_list or not dist.is_backend_available(name):
             raise ValueError(f"group_backend is {group_backend!r}, which this torch does not have.")
     run = local.run if backend == "local" else on_ray.run
-    return run(fn, args, Group(operator.index(nprocs), group_backend, timeout))
+    return run(fn, args, ProcessGroup(operator.index(nprocs), group_backend, timeout))

@@ -13,17 +13,18 @@ from typing import Any
 
 import psutil
 
-from nbsafeloader.base import temp
 from nbsafeloader.base.system import system
 from nbsafeloader.distributed import rank as ranks
-from nbsafeloader.distributed.rank import Failure, Group
+from nbsafeloader.distributed.rank import ProcessGroup
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.child import runner
 from nbsafeloader.processes.parent import child, start
 from nbsafeloader.processes.parent.child import Child
-from nbsafeloader.processes.protocol import RANK
+from nbsafeloader.processes.parent.supervisor import supervisor
+from nbsafeloader.processes.protocol import Raised, Returned, Role
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.destination import ToLaunchedRank
 from nbsafeloader.shipping.parcel import Parcel
-from nbsafeloader.shipping.pickler import Options
+from nbsafeloader.status.shared_status import SharedStatus
 
 _EXIT_SECONDS = 10
 
@@ -34,48 +35,53 @@ class _RankProcess(multiprocessing.context.SpawnProcess):
         return start.start(process, "multiprocessing", "spawn", vars(process).pop("plan"))
 
 
-def run(fn: Callable[..., Any], args: tuple[Any, ...], group: Group) -> list[Any]:
+def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> list[Any]:
     import torch
 
     usable = torch.cuda.is_available() and torch.distributed.is_nccl_available()
     group = group.given(torch.cuda.device_count() if usable else 0)
     roots = {"fn": fn, "args": args}
-    parcel = Parcel(roots, roots, Options(copy_tensors=True))
+    parcel = Parcel(roots, roots, ToLaunchedRank(), with_state=True)
     # The ranks meet in a private file: torch's TCP store would listen on every interface.
-    meeting = temp.private_folder() / f"rendezvous-{uuid.uuid4().hex}"
-    variables = _torchrun_variables(group.size)
+    meeting = supervisor().temp.path() / f"rendezvous-{uuid.uuid4().hex}"
+    details = group, _torchrun_variables(group.size), str(meeting)
     children: list[Child] = []
-    channels: list[Channel] = []
     try:
-        for number in range(group.size):
-            ours, theirs = Channel.pair()
-            channels.append(ours)
-            details = number, group, variables, str(meeting), theirs
-            process: Any = _RankProcess(target=_serve, args=details)
-            process.plan = start.Plan(
-                f"Rank {number}",
-                RANK,
-                options=Options(with_state=False),
-                rank=number,
-                shared=parcel,
-                on_start=children.append,
-                close_after=theirs,
-            )
-            process.start()
-        results = _gather(children, channels)
+        with supervisor().all_or_none(Role.RANK):
+            for number in range(group.size):
+                children.append(_start(number, parcel, details))
+        del parcel  # each rank holds it until it has loaded
+        results = _gather(children)
         for each in children:
             each.await_end(_EXIT_SECONDS)
         return [pickle.loads(result) for result in results]
     finally:
         child.stop([each for each in children if each.returncode is None], grace=1)
-        for channel in channels:
+        for channel in filter(None, (each.results for each in children)):
             channel.close()
         meeting.unlink(missing_ok=True)
         multiprocessing.active_children()  # which forgets those that have ended
 
 
-def _gather(children: list[Child], channels: list[Channel]) -> list[bytes]:
+def _start(number: int, parcel: Parcel, details: tuple[Any, ...]) -> Child:
+    ours, theirs = Channel.pair()
+    process: Any = _RankProcess(target=_serve, args=(number, *details, theirs))
+    process.plan = start.Plan(
+        f"Rank {number}",
+        Role.RANK,
+        ToLaunchedRank(),
+        shared=parcel,
+        status=SharedStatus.create(),
+        results=(ours, theirs),
+        rank=number,
+    )
+    process.start()
+    return process._popen  # type: ignore[no-any-return]
+
+
+def _gather(children: list[Child]) -> list[bytes]:
     outcomes = ranks.Outcomes(len(children))
+    channels: list[Any] = [each.results for each in children]
     while not outcomes.are_conclusive():
         sources = {channels[number].pipe: number for number in outcomes.waiting}
         sources |= {children[number].sentinel: number for number in outcomes.waiting}
@@ -86,17 +92,19 @@ def _gather(children: list[Child], channels: list[Channel]) -> list[bytes]:
     return outcomes.results()
 
 
-def _receive(number: int, rank: Child, channel: Channel) -> bytes | Failure:
+def _receive(number: int, rank: Child, channel: Channel) -> Returned | Raised:
     with contextlib.suppress(EOFError, OSError):
         if channel.pipe.poll():
-            return channel.receive()[0]  # type: ignore[no-any-return]
+            outcome = channel.receive().load()
+            assert isinstance(outcome, Returned | Raised)
+            return outcome
     rank.await_end(_EXIT_SECONDS)
     reason = rank.error or f"{rank} ended, with exit code {rank.returncode}, before it returned."
-    return Failure(number, f"no result: {reason}", when=0)
+    return Raised(number, f"no result: {reason}", when=0)
 
 
 def _serve(
-    number: int, group: Group, variables: dict[str, str], meeting: str, channel: Channel
+    number: int, group: ProcessGroup, variables: dict[str, str], meeting: str, channel: Channel
 ) -> None:
     import torch
     import torch.distributed as dist
@@ -113,12 +121,12 @@ def _serve(
         dist.init_process_group(
             group.backend, store=store, rank=number, world_size=group.size, timeout=group.timeout
         )
-        shared = runner.shared_value()
+        shared = received.shared_value()
         return shared["fn"](*shared["args"])
 
     outcome = ranks.outcome_of(number, work)
     channel.kept_from_forks().send(outcome)
-    if dist.is_initialized() and not isinstance(outcome, Failure):
+    if dist.is_initialized() and isinstance(outcome, Returned):
         dist.destroy_process_group()
 
 

@@ -14,29 +14,24 @@ import multiprocessing
 import os
 import pickle
 import shutil
-import sys
 import threading
 import time
-import types
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafeloader.base import settings, temp
 from nbsafeloader.base.backends import default_start_method
-from nbsafeloader.base.errors import WorkerError
+from nbsafeloader.base.errors import WorkerError, say
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.this_process import session
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.distributed import rank as ranks
-from nbsafeloader.distributed.rank import Failure, Group
-from nbsafeloader.objects import origins
+from nbsafeloader.distributed.rank import ProcessGroup
 from nbsafeloader.processes.child import streams
-from nbsafeloader.processes.parent import output
-from nbsafeloader.shipping import parcel
-from nbsafeloader.shipping.code import identity
-from nbsafeloader.shipping.pickler import Options
-from nbsafeloader.shipping.standins import tripwires
+from nbsafeloader.processes.parent.supervisor import supervisor
+from nbsafeloader.processes.protocol import Message, Output, Raised
+from nbsafeloader.shipping import parcel, received
+from nbsafeloader.shipping.destination import ToMachine
 
 _POLL_SECONDS = 0.1
 _WIND_DOWN_SECONDS = 60
@@ -53,13 +48,13 @@ class _Order:
 
 class _Mailbox:
     def __init__(self) -> None:
-        self._letters: list[tuple[Any, ...]] = []
+        self._letters: list[tuple[int, Message]] = []
         self._stopped = False
 
-    def post(self, *letter: Any) -> None:
-        self._letters.append(letter)
+    def post(self, rank: int, message: Message) -> None:
+        self._letters.append((rank, message))
 
-    def collect(self) -> list[tuple[Any, ...]]:
+    def collect(self) -> list[tuple[int, Message]]:
         letters, self._letters = self._letters, []
         return letters
 
@@ -70,7 +65,7 @@ class _Mailbox:
         return self._stopped
 
 
-def run(fn: Callable[..., Any], args: tuple[Any, ...], group: Group) -> list[Any]:
+def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> list[Any]:
     try:
         import ray
         import ray.train.torch
@@ -78,10 +73,10 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: Group) -> list[Any
         raise ImportError('backend="ray" needs Ray Train: pip install "ray[train]"') from error
 
     roots = {"fn": fn, "args": args}
-    packed = parcel.pack(roots, roots, Options(remote=True, copy_tensors=True))
+    packed = parcel.pack(roots, roots, ToMachine(), with_state=True)
     parcel.refuse_if_strict(roots, packed)
     buffers = [bytearray(buffer.raw()) for buffer in packed.buffers]
-    shared = default_start_method(), settings.overrides()
+    shared = default_start_method(), this_process.settings.overrides()
     order = _Order(packed.manifest, bytes(packed.graph), buffers, *shared)
     with _connected(ray), Patches() as patches:
         resources = ray.cluster_resources()
@@ -90,9 +85,9 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: Group) -> list[Any
         if not use_gpu and group.size > (cpus := resources.get("CPU", 0)):
             raise ValueError(f"nprocs is {group.size}, but the cluster has only {cpus:.0f} CPUs.")
         mailbox = ray.remote(num_cpus=0)(_Mailbox).remote()
-        patches.on_undo(lambda: ray.kill(mailbox))
-        folder = temp.private_folder() / f"ray-{uuid.uuid4().hex}"
-        patches.on_undo(lambda: shutil.rmtree(folder, ignore_errors=True))
+        patches.callback(lambda: ray.kill(mailbox))
+        folder = supervisor().temp.path() / f"ray-{uuid.uuid4().hex}"
+        patches.callback(lambda: shutil.rmtree(folder, ignore_errors=True))
         trainer = ray.train.torch.TorchTrainer(
             _serve,
             train_loop_config={"order": [ray.put(order)], "mailbox": mailbox},
@@ -123,7 +118,7 @@ def _connected(ray: Any) -> Iterator[None]:
     with Patches() as patches:
         if "RAY_USAGE_STATS_ENABLED" not in os.environ:
             patches.set_item(os.environ, "RAY_USAGE_STATS_ENABLED", "0")
-        patches.on_undo(ray.shutdown)
+        patches.callback(ray.shutdown)
         # It joins a running cluster if there is one, and otherwise starts its own.
         ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
         yield
@@ -133,11 +128,11 @@ def _gather(ray: Any, mailbox: Any, fitting: Any, size: int) -> list[bytes]:
     outcomes = ranks.Outcomes(size)
     while not outcomes.are_conclusive():
         finished = fitting.done()
-        for number, kind, *details in ray.get(mailbox.collect.remote()):
-            if kind == "output":
-                output.show(-1 - number, *details)
+        for number, message in ray.get(mailbox.collect.remote()):
+            if isinstance(message, Output):
+                supervisor().output.show(-1 - number, message)
             else:
-                outcomes.add(number, details[0])
+                outcomes.add(number, message)
         if finished and not outcomes.are_conclusive() and not outcomes.failures:
             error = fitting.exception()
             raise WorkerError(f"Ray ended the ranks early: {error}") from error
@@ -150,41 +145,40 @@ def _serve(config: dict[str, Any]) -> None:
 
     mailbox, number = config["mailbox"], ray.train.get_context().get_world_rank()
 
-    def post(*letter: Any) -> Any:
-        return mailbox.post.remote(number, *letter)
+    def post(message: Message) -> Any:
+        return mailbox.post.remote(number, message)
 
     def watch() -> None:
         with contextlib.suppress(ray.exceptions.RayError):  # the notebook has gone
             while not ray.get(mailbox.is_stopped.remote()):
-                streams.release_unfinished_lines(all_of_them=False)
+                streams.release_unfinished_lines(older_than=5 * _POLL_SECONDS)
                 time.sleep(3 * _POLL_SECONDS)
         os._exit(1)
 
     def work() -> Any:
         roots = _unpack(ray.get(config["order"][0]))
-        tripwires.report = lambda text: post("output", "stderr", f"nbsafeloader: {text}\n")
         return roots["fn"](*roots["args"])
 
     threading.Thread(target=watch, daemon=True).start()
     streams.redirect(post)
     outcome = ranks.outcome_of(number, work)
-    if isinstance(outcome, Failure):
+    if isinstance(outcome, Raised):
         outcome.node = ray.util.get_node_ip_address()
-    streams.release_unfinished_lines(all_of_them=True)
-    ray.get(post("outcome", outcome))
+    streams.release_unfinished_lines()
+    ray.get(post(outcome))
 
 
 def _unpack(order: _Order) -> Any:
     """A Ray Train worker serves one run, so nothing here is undone."""
-    session.notebook_above, session.parent_pid = True, os.getppid()
-    sys.modules.update(dict.fromkeys(origins.MAIN_NAMES, types.ModuleType("__main__")))
+    this_process.notebook_above = True
+    job = received.begin(os.getppid())
+    job.give_blank_main()
     multiprocessing.set_start_method(order.start_method, force=True)
-    for name, value in order.settings.items():
-        setattr(settings.configured, name, value)
+    this_process.settings.override(order.settings)
     importlib.import_module("nbsafeloader").install()
     buffers = [memoryview(buffer) for buffer in order.buffers]
-    roots = parcel.unpack(order.manifest, order.graph, buffers, Patches())
-    identity.mark_all_inherited()
-    tripwires.roots = lambda: {**roots, **origins.main_globals()}
-    parcel.raise_load_failures(roots)
-    return roots
+    job.roots = parcel.unpack(order.manifest, order.graph, buffers)
+    job.definitions.mark_all_inherited()
+    parcel.raise_load_failures()
+    job.alarm = say
+    return job.roots

@@ -11,10 +11,11 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from nbsafeloader.base.errors import NotShippableError, WorkerError, describe
-from nbsafeloader.loaders.batches import ResultPickler
+from nbsafeloader.loaders.batches import ResultPacker
+from nbsafeloader.processes.protocol import Raised, Returned
 
 _WAIT_FOR_FIRST_CAUSE_SECONDS = 2
 # How a collective fails when it is a peer that has gone.
@@ -22,12 +23,12 @@ _KNOCK_ON = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote pr
 
 
 @dataclass(frozen=True)
-class Group:
+class ProcessGroup:
     size: int
     backend: str | None
     timeout: datetime.timedelta
 
-    def given(self, gpus: int) -> Group:
+    def given(self, gpus: int) -> ProcessGroup:
         backend = self.backend or ("nccl" if gpus else "gloo")
         if "nccl" in backend.lower() and self.size > gpus:
             raise ValueError(
@@ -37,55 +38,23 @@ class Group:
         return dataclasses.replace(self, backend=backend)
 
 
-@dataclass
-class Failure:
-    rank: int
-    summary: str
-    trace: str = ""
-    pickled: bytes | None = None
-    node: str | None = None
-    when: float = dataclasses.field(default_factory=time.time)
-
-    @classmethod
-    def of(cls, rank: int, error: BaseException) -> Failure:
-        frames = error.__traceback__ and error.__traceback__.tb_next
-        trace = "".join(traceback.format_exception(type(error), error, frames))
-        failure = cls(rank, describe(error), trace)
-        with contextlib.suppress(NotShippableError):  # then the text has to do
-            failure.pickled = pack_result(error)
-        return failure
-
-    @property
-    def is_knock_on(self) -> bool:
-        return bool(_KNOCK_ON.search(self.summary))
-
-    def raise_here(self) -> None:
-        """The traceback goes as text: IPython shows the wrong lines for rebuilt frames."""
-        cause = None
-        with contextlib.suppress(Exception):  # many exceptions cannot be unpickled
-            cause = pickle.loads(self.pickled) if self.pickled else None
-        place = f" on the node {self.node}" if self.node else ""
-        message = f"rank {self.rank}{place} failed with {self.summary}\n\n{self.trace}"
-        raise WorkerError(message.rstrip()) from cause
-
-
 class Outcomes:
-    """What the ranks have reported so far."""
+    """What the ranks of one launch have reported so far."""
 
     def __init__(self, size: int) -> None:
         self.waiting = set(range(size))
-        self.failures: list[Failure] = []
+        self.failures: list[Raised] = []
         self._results: dict[int, bytes] = {}
         self._deadline = float("inf")
 
-    def add(self, rank: int, outcome: bytes | Failure) -> None:
+    def add(self, rank: int, outcome: Returned | Raised) -> None:
         self.waiting.discard(rank)
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, Raised):
             self.failures.append(outcome)
-            patience = _WAIT_FOR_FIRST_CAUSE_SECONDS * outcome.is_knock_on
+            patience = _WAIT_FOR_FIRST_CAUSE_SECONDS * _is_knock_on(outcome)
             self._deadline = min(self._deadline, time.monotonic() + patience)
         else:
-            self._results[rank] = outcome
+            self._results[rank] = outcome.pickled
 
     def are_conclusive(self) -> bool:
         return not self.waiting or time.monotonic() >= self._deadline
@@ -93,17 +62,36 @@ class Outcomes:
     def results(self) -> list[bytes]:
         """In rank order. Raises the first cause of failure, if there is one."""
         if self.failures:
-            min(self.failures, key=lambda each: (each.is_knock_on, each.when)).raise_here()
+            _raise_here(min(self.failures, key=lambda each: (_is_knock_on(each), each.when)))
         return [self._results[rank] for rank in sorted(self._results)]
 
 
-def outcome_of(rank: int, work: Callable[[], Any]) -> bytes | Failure:
+def outcome_of(rank: int, work: Callable[[], Any]) -> Returned | Raised:
     try:
-        return pack_result(work())
+        return Returned(_pack(work()))
     except (Exception, SystemExit) as error:
-        return Failure.of(rank, error)
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        trace = "".join(traceback.format_exception(type(error), error, frames))
+        failure = Raised(rank, describe(error), trace)
+        with contextlib.suppress(NotShippableError):  # then the text has to do
+            failure.pickled = _pack(error)
+        return failure
 
 
-def pack_result(result: Any) -> bytes:
+def _pack(result: Any) -> bytes:
     """All by copy, so that it is still valid when the rank has gone."""
-    return ResultPickler(sharing=None).pack(result, {"result": result})
+    return ResultPacker().pack(result, {"result": result})[0]
+
+
+def _is_knock_on(failure: Raised) -> bool:
+    return bool(_KNOCK_ON.search(failure.summary))
+
+
+def _raise_here(failure: Raised) -> NoReturn:
+    """The traceback goes as text: IPython shows the wrong lines for rebuilt frames."""
+    cause = None
+    with contextlib.suppress(Exception):  # many exceptions cannot be unpickled
+        cause = pickle.loads(failure.pickled) if failure.pickled else None
+    place = f" on the node {failure.node}" if failure.node else ""
+    message = f"rank {failure.rank}{place} failed with {failure.summary}\n\n{failure.trace}"
+    raise WorkerError(message.rstrip()) from cause

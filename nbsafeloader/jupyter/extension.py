@@ -1,63 +1,63 @@
-"""%load_ext and %unload_ext."""
+"""%load_ext and %unload_ext. What they make belongs to the shell."""
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from nbsafeloader import shim
-from nbsafeloader.base import settings
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.this_process import session
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.cells.history import DefinitionHistory
+from nbsafeloader.cells.spawnable import SpawnableModules
 from nbsafeloader.jupyter.magics import Commands
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
-from nbsafeloader.processes.parent import child, listener, output
-
-_patches = Patches()
+from nbsafeloader.processes.parent.supervisor import supervisor
 
 
 def load_ipython_extension(shell: Any) -> None:
-    _patches.undo()
-    settings.configured.update_config(shell.config)
+    unload_ipython_extension(shell)
+    patches = shell.meta["nbsafeloader_patches"] = Patches()
+    this_process.settings.update_config(shell.config)
     shim.install()
-    _patches.on_undo(shim.uninstall)
-    shell.configurables.append(settings.configured)
-    _patches.on_undo(lambda: shell.configurables.remove(settings.configured))
-    _on(shell, "pre_run_cell", _before_cell)
-    _on(shell, "post_run_cell", _after_cell)
-    _patches.on_undo(lambda: _tell_panels("freeze_all"))
+    patches.callback(shim.uninstall)
+    shell.configurables.append(this_process.settings)
+    patches.callback(shell.configurables.remove, this_process.settings)
+    _on(shell, "pre_run_cell", _before_cell, patches)
+    _on(shell, "post_run_cell", _after_cell, patches)
+    patches.callback(lambda: supervisor().board.viewers.clear())
     _before_cell(None)
-    spawnable = SpawnableMagics(shell)
-    spawnable.attach(_patches)
-    _on(shell, "pre_run_cell", spawnable.before_cell)
-    _on(shell, "post_run_cell", spawnable.after_cell)
-    for magics in (spawnable, Commands(shell)):
+    modules = shell.meta.setdefault(  # for the life of the shell, so %reload_ext loses nothing
+        "nbsafeloader_modules",
+        SpawnableModules(DefinitionHistory(shell.user_ns), supervisor().temp),
+    )
+    spawnable = SpawnableMagics(shell, modules)
+    spawnable.attach(patches)
+    _on(shell, "pre_run_cell", spawnable.before_cell, patches)
+    _on(shell, "post_run_cell", spawnable.after_cell, patches)
+    for magics in (spawnable, Commands(shell, modules)):
         for kind, table in magics.magics.items():
             for name, function in table.items():
-                _patches.set_item(shell.magics_manager.magics[kind], name, function)
+                patches.set_item(shell.magics_manager.magics[kind], name, function)
 
 
-def unload_ipython_extension(_shell: Any) -> None:
-    _patches.undo()
+def unload_ipython_extension(shell: Any) -> None:
+    shell.meta.pop("nbsafeloader_patches", Patches()).close()
 
 
-def _on(shell: Any, event: str, callback: Any) -> None:
+def _on(shell: Any, event: str, callback: Any, patches: Patches) -> None:
     shell.events.register(event, callback)
-    _patches.on_undo(lambda: shell.events.unregister(event, callback))
+    patches.callback(shell.events.unregister, event, callback)
 
 
 def _before_cell(_info: Any) -> None:
-    session.cell_number += 1
-    output.begin_cell()
+    this_process.cell_number += 1
+    supervisor().output.begin_cell()
 
 
 def _after_cell(result: Any) -> None:
+    owner = supervisor()
     if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
-        child.stop_workers_and_ranks()
-    listener.catch_up()
-    _tell_panels("refresh")  # Colab shows no update from a thread once the cell has ended
-
-
-def _tell_panels(action: str) -> None:
-    if panel := sys.modules.get("nbsafeloader.jupyter.panel"):  # loaded only if there is one
-        getattr(panel, action)()
+        owner.stop_workers_and_ranks()
+    owner.catch_up()
+    owner.tidy()
+    owner.board.refresh_viewers()  # Colab shows no update from a thread once the cell has ended

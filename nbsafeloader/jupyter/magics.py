@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,16 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import MagicArgumentParser
 
-from nbsafeloader.cells.spawnable import Refusal
+from nbsafeloader.cells.spawnable import BadRequest, SpawnableModules
 from nbsafeloader.diagnosis.check import check_named
-from nbsafeloader.jupyter.spawnable_magics import spawnables_of
 
 
 @magics_class
 class Commands(Magics):
+    def __init__(self, shell: Any, modules: SpawnableModules) -> None:
+        super().__init__(shell)
+        self._modules = modules
+
     @no_var_expand
     @line_magic
     def nbsafeloader(self, line: str) -> Any:
@@ -31,7 +36,12 @@ class Commands(Magics):
             Write the %%spawnable definitions, with all that they need, as a Python file.
         """
         command, *rest = line.split(maxsplit=1) or ["help"]
-        commands = {"status": _status, "check": _check, "export": _export}
+        export = functools.partial(_export, self._modules)
+        commands: dict[str, Callable[[Any, str], Any]] = {
+            "status": _status,
+            "check": _check,
+            "export": export,
+        }
         if command in ("help", "-h", "--help"):
             return print(inspect.getdoc(Commands.nbsafeloader))
         if command not in commands:
@@ -59,7 +69,7 @@ def _check(shell: Any, expression: str) -> Any:
     return check_named(value, expression)
 
 
-def _export(shell: Any, rest: str) -> None:
+def _export(modules: SpawnableModules, shell: Any, rest: str) -> None:
     parser = MagicArgumentParser(prog="%nbsafeloader export")
     parser.add_argument("file")
     parser.add_argument("--force", action="store_true")
@@ -69,7 +79,7 @@ def _export(shell: Any, rest: str) -> None:
     try:
         arguments = parser.parse_args(list(words))
         path = Path(arguments.file).expanduser()
-        written = spawnables_of(shell).export(path, arguments.name, arguments.force)
-    except (Refusal, OSError, ValueError) as error:
+        written = modules.export(path, arguments.name, arguments.force)
+    except (BadRequest, OSError, ValueError) as error:
         raise UsageError(str(error)) from None
     print("Wrote", ", ".join(map(str, written)))

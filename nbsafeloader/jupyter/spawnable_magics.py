@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import re
 import threading
 from typing import Any
@@ -13,35 +12,29 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.cells.history import Before, DefinitionHistory
-from nbsafeloader.cells.spawnable import DEFAULT_MODULE, Refusal, SpawnableModules
+from nbsafeloader.cells.history import Before
+from nbsafeloader.cells.spawnable import DEFAULT_MODULE, BadRequest, SpawnableModules
 
 _WRAPPERS = re.compile(r"^[ \t]*%%(?:time|capture)\b.*\n", re.MULTILINE)
 _HEADER = re.compile(r"\s*%%spawnable(?:[ \t]+([^\r\n]*))?(?:\r?\n|\r|$)")
 
 
-@functools.cache
-def spawnables_of(shell: Any) -> SpawnableModules:
-    """One for the life of the shell, so that %reload_ext loses nothing."""
-    return SpawnableModules(DefinitionHistory(shell.user_ns))
-
-
 @magics_class
 class SpawnableMagics(Magics):
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: Any, modules: SpawnableModules) -> None:
         super().__init__(shell)
-        self._shell, self._spawnables = shell, spawnables_of(shell)
+        self._shell, self._modules = shell, modules
         self._running: list[tuple[str, Before, str | None]] = []
 
     def attach(self, patches: Patches) -> None:
         # First in line, so that the rest of the cell is cleaned up as a plain cell is.
         self._shell.input_transformers_cleanup.insert(0, self._drop_header)
-        patches.on_undo(lambda: self._shell.input_transformers_cleanup.remove(self._drop_header))
+        patches.callback(lambda: self._shell.input_transformers_cleanup.remove(self._drop_header))
         history = self._shell.history_manager.input_hist_raw
-        self._spawnables.history.record_history([self._read(cell)[0] for cell in history])
+        self._modules.history.record_history([self._read(cell)[0] for cell in history])
         patches.wrap("subprocess:Popen.__init__", self._follow_first)
-        patches.on_undo(self._spawnables.leave_search_path)
-        self._spawnables.follow()
+        patches.callback(self._modules.leave_search_path)
+        self._modules.follow()
 
     @no_var_expand
     @magic_arguments.magic_arguments()
@@ -66,16 +59,16 @@ class SpawnableMagics(Magics):
         if cell is not None:
             return self._run_nested(cell, module)
         for source, before, _ in self._running[-1:]:  # it may have been defined just above
-            self._spawnables.history.record(source, before, succeeded=True)
+            self._modules.history.record(source, before, succeeded=True)
         try:
-            self._spawnables.move(names, module)
-        except Refusal as refusal:
+            self._modules.move(names, module)
+        except BadRequest as refusal:
             raise UsageError(str(refusal)) from None
         return None
 
     def before_cell(self, info: Any) -> None:
         source, module = self._read(info.raw_cell)
-        self._running.append((source, self._spawnables.history.before(source), module))
+        self._running.append((source, self._modules.history.before(source), module))
 
     def after_cell(self, result: Any) -> None:
         if self._running:
@@ -90,11 +83,11 @@ class SpawnableMagics(Magics):
             return "", None
 
     def _finish(self, source: str, before: Before, module: str | None, succeeded: bool) -> None:
-        defined = self._spawnables.history.record(source, before, succeeded)
+        defined = self._modules.history.record(source, before, succeeded)
         if module and succeeded and defined:
-            self._spawnables.move(defined, module)
+            self._modules.move(defined, module)
         else:
-            self._spawnables.follow()
+            self._modules.follow()
 
     def _parse(self, line: str, is_cell: bool) -> tuple[str, list[str]]:
         arguments = magic_arguments.parse_argstring(self.spawnable, line.partition("#")[0])
@@ -107,8 +100,8 @@ class SpawnableMagics(Magics):
         if not is_cell and not names:
             raise UsageError("Name what to move, as in %spawnable MyDataset, or use %%spawnable.")
         try:
-            self._spawnables.check_name(module)
-        except Refusal as refusal:
+            self._modules.check_name(module)
+        except BadRequest as refusal:
             raise UsageError(str(refusal)) from None
         return module, names
 
@@ -133,7 +126,7 @@ class SpawnableMagics(Magics):
         filename = shell.compile.cache(source, shell.execution_count, raw_code=cell)
         tree = shell.compile.ast_parse(source, filename)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        before, succeeded = self._spawnables.history.before(source), False
+        before, succeeded = self._modules.history.before(source), False
         try:
             exec(shell.compile(tree, filename, "exec"), shell.user_ns)
             shown = last and eval(
@@ -146,6 +139,6 @@ class SpawnableMagics(Magics):
 
     def _follow_first(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """A subprocess sees a change that the running cell has just made."""
-        if self._spawnables.roots and threading.current_thread() is threading.main_thread():
-            self._spawnables.follow()
+        if self._modules.roots and threading.current_thread() is threading.main_thread():
+            self._modules.follow()
         original(*args, **kwargs)

@@ -8,19 +8,17 @@ import multiprocessing
 import sys
 import time
 import types
-import weakref
 from typing import Any
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.loaders import planning
 from nbsafeloader.loaders.worker_group import WorkerGroup
 from nbsafeloader.objects import origins, paths
-from nbsafeloader.processes.parent import start, warm
-from nbsafeloader.processes.protocol import WORKER
+from nbsafeloader.processes.parent import start
+from nbsafeloader.processes.parent.supervisor import supervisor
+from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping.code import implicit_globals
-from nbsafeloader.status.board import LoaderEntry
 
 _MODULE = "torch.utils.data.dataloader"
 _ALWAYS_NEEDED = (
@@ -31,7 +29,6 @@ _ALWAYS_NEEDED = (
     "multiprocessing.synchronize",
 )
 _SEARCHED_PARTS = 500
-_statuses: dict[int, LoaderEntry] = {}
 
 
 def _patch(patches: Patches) -> None:
@@ -54,31 +51,29 @@ def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Non
     context = loader.multiprocessing_context
     method = context.get_start_method(allow_none=True) if context else None
     if (method or default_start_method()) in ("spawn", "forkserver"):
-        warm.prepare(loader.num_workers, _likely_libraries(loader), start.terms_for(WORKER))
+        owner, terms = supervisor(), start.terms_for(Role.WORKER)
+        with owner.starting, contextlib.suppress(OSError):  # the start will say what is short
+            owner.warm().prepare(loader.num_workers, _likely_libraries(loader), terms)
 
 
 def _iterate(original: Any, loader: Any) -> Any:
     group = _group_of(torch_private.KEPT_ITERATOR.of(loader))
     if group and group.was_stopped():
         torch_private.KEPT_ITERATOR.clear(loader)  # persistent workers that are gone
-    elif group:
+        group = None
+    if group:
         group.warn_if_stale()
-    try:
+        return group.read(original, loader)
+    with supervisor().all_or_none(Role.WORKER):
         return original(loader)
-    except RuntimeError:
-        if group:
-            group.raise_failure()
-        raise
 
 
 def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
     original(iterator, loader)
     if loader.num_workers:
-        if id(loader) not in _statuses:
-            _statuses[id(loader)] = LoaderEntry(_name_of(loader))
-            weakref.finalize(loader, _statuses.pop, id(loader), None)
-        planning.building.status = _statuses[id(loader)]
-        planning.building.status.began = time.monotonic()
+        board = supervisor().board
+        entry = board.starting.loader = board.entry_of(loader)
+        entry.name, entry.began = entry.name or _name_of(loader), time.monotonic()
 
 
 def _begin_epoch(original: Any, iterator: Any, loader: Any, first_iter: bool = False) -> None:
@@ -88,33 +83,28 @@ def _begin_epoch(original: Any, iterator: Any, loader: Any, first_iter: bool = F
         if not isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
             with contextlib.suppress(TypeError, NotImplementedError):  # a sampler of no length
                 total = len(iterator)
-        group.status.begin_epoch(group.status.began if first_iter else time.monotonic(), total)
+        group.entry.begin_epoch(group.entry.began if first_iter else time.monotonic(), total)
+        supervisor().board.add_loader(group.entry)
 
 
 def _next_batch(original: Any, iterator: Any) -> Any:
     if (group := _group_of(iterator)) is None:
         return original(iterator)
-    group.raise_failure()
-    status = group.status
-    asked = status.waiting_since = time.monotonic()
+    entry = group.entry
+    asked = entry.waiting_since = time.monotonic()
     try:
-        batch = original(iterator)
-    except KeyboardInterrupt:
-        group.stop()
-        raise
-    except Exception:
-        group.raise_failure()  # torch would say only "exited unexpectedly"
-        raise
+        batch = group.read(original, iterator)
     finally:
-        status.waiting_since = None
-    status.count_batch(asked)
+        entry.waiting_since = None
+    entry.count_batch(asked)
     return batch
 
 
 def _leave_deaths_to_us(original: Any, key: int, pids: tuple[int, ...]) -> None:
     """torch's SIGCHLD handler raises wherever the notebook happens to be, and says less."""
-    watched = "status" not in vars(planning.building)  # the plan of a worker takes it
-    original(key, () if watched else pids)
+    entry = supervisor().board.starting.loader
+    watched = {worker.pid for worker in entry.workers} if entry else set()
+    original(key, tuple(pid for pid in pids if pid not in watched))
 
 
 def _group_of(iterator: Any) -> WorkerGroup | None:

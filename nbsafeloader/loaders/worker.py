@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import queue
 import sys
 import threading
@@ -13,14 +12,11 @@ from typing import Any
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.this_process import session
-from nbsafeloader.loaders import batches
-from nbsafeloader.memory import recycling
-from nbsafeloader.memory.handles import Handles
+from nbsafeloader.loaders.batches import SHARED_FROM_BYTES, ResultPacker
+from nbsafeloader.memory.recycling import BatchMemory
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.child import runner, uplink
-from nbsafeloader.shipping import messages
-from nbsafeloader.shipping.standins import tripwires
+from nbsafeloader.processes.protocol import Batch, BatchFailed
+from nbsafeloader.shipping import messages, received
 from nbsafeloader.status.shared_status import SharedStatus
 
 _NOT_BATCHES = (torch_private.ERROR_IN_WORKER, torch_private.END_OF_DATA)
@@ -28,30 +24,33 @@ _CHECK_SECONDS = 0.25
 
 
 def run(
-    loop: Callable[..., None], common: dict[str, Any], own: dict[str, Any], channel: Channel
+    loop: Callable[..., None],
+    common: dict[str, Any],
+    own: dict[str, Any],
+    channel: Channel,
+    status: SharedStatus,
 ) -> None:
-    status = uplink.current[0].status
-    assert status is not None
-    outlet, done = _Outlet(channel.kept_from_forks(), status), _Done(own["done_event"])
-    tasks = _Tasks(own["index_queue"], done, status)
-    user_init = common["worker_init_fn"]
+    job, memory = received.current(), BatchMemory()
+    packer = ResultPacker(memory)
+    outlet = _Outlet(channel.kept_from_forks(), status, packer, job.is_spawned)
+    tasks = _Tasks(own["index_queue"], own["done_event"], status, memory)
 
     def init(worker_id: int) -> None:
-        runner.log_crashes()  # torch has just put its own handlers in place of ours
-        if user_init is not None:
-            user_init(worker_id)
+        status.log_crashes()  # torch has just put its own handlers in place of ours
+        if common["worker_init_fn"] is not None:
+            common["worker_init_fn"](worker_id)
 
     with Patches() as patches:
-        if session.spawned:
-            patches.set(tripwires, "report", outlet.fail)
-            _collate_where_batches_are_sent_from(patches)
-        patches.on_undo(_forget_worker_info)
-        patches.on_undo(recycling.release)
-        patches.on_undo(outlet.close)
+        if job.is_spawned:
+            patches.set(job, "alarm", outlet.fail)
+            _collate_where_batches_are_sent_from(packer, patches)
+        patches.callback(_forget_worker_info)
+        patches.callback(memory.release)
+        patches.callback(outlet.close)
         torch_private.run_worker_loop(
             loop,
             common["dataset"],
-            **{**own, "index_queue": tasks, "done_event": done},
+            **{**own, "index_queue": tasks, "done_event": tasks},
             collate_fn=common["collate_fn"],
             init_fn=init,
             data_queue=outlet,
@@ -61,8 +60,10 @@ def run(
 
 
 class _Tasks:
-    def __init__(self, indices: Any, done: _Done, status: SharedStatus) -> None:
-        self._indices, self._done, self._status = indices, done, status
+    """Plays both the worker's queue of indices and the loader's done event."""
+
+    def __init__(self, indices: Any, done: Any, status: SharedStatus, memory: BatchMemory) -> None:
+        self._indices, self._done, self._status, self._memory = indices, done, status, memory
         self.dismissed = False
 
     def get(self, timeout: float | None = None) -> Any:
@@ -70,80 +71,72 @@ class _Tasks:
         try:
             task = self._indices.get(timeout=_CHECK_SECONDS)
         except queue.Empty:
+            self._memory.release()  # we are ahead, or between epochs
             # A loader that is garbage collected cannot send its last word, and would wait 5 s.
-            if not self._done.is_set():
+            if not self.is_set():
                 raise
             task = None
         self._status.enter("loading")
-        self.dismissed = self._done.confirmed = task is None
+        self.dismissed = task is None
         return task
 
-
-class _Done:
-    """Event.is_set() takes a lock. A worker killed while holding it would hang the parent.
-
-    Without the lock, a set event looks clear while another process is reading it. That only
-    delays the end, except at the loader's last word, where torch asserts that it is set.
-    """
-
-    def __init__(self, event: Any) -> None:
-        self._event, self.confirmed = event, False
-
     def is_set(self) -> bool:
-        return self.confirmed or not self._event._flag._semlock._is_zero()
+        """Event.is_set() takes a lock. A worker killed while holding it would hang the parent.
+
+        Without the lock, a set event looks clear while another process is reading it. That only
+        delays the end, except at the loader's last word, where torch asserts that it is set.
+        """
+        return self.dismissed or not self._done._flag._semlock._is_zero()
 
 
 class _Outlet:
-    """Never blocks the worker: a thread writes to the pipe."""
+    """Plays the loader's result queue. It never blocks the worker: a thread writes to the pipe."""
 
-    def __init__(self, channel: Channel, status: SharedStatus) -> None:
-        self._channel, self._status = channel, status
+    def __init__(
+        self, channel: Channel, status: SharedStatus, packer: ResultPacker, is_spawned: bool
+    ) -> None:
+        self._channel, self._status, self._packer = channel, status, packer
+        self._is_spawned, self._failed = is_spawned, False
         self._waiting: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._failed = False
-        self._model = batches.ResultPickler(None)
         self._thread = threading.Thread(target=self._send_all, daemon=True)
         self._thread.start()
 
     def put(self, item: tuple[Any, Any]) -> None:
-        index, batch = item
-        if isinstance(index, int) and not any(kind.is_type_of(batch) for kind in _NOT_BATCHES):
+        batch = Batch(*item)
+        is_sign = any(kind.is_type_of(batch.content) for kind in _NOT_BATCHES)
+        if isinstance(batch.index, int) and not is_sign:
             self._status.count_batch()
-        if not session.spawned:
-            self._waiting.put(lambda: self._send_as_stock(item))
+        if not self._is_spawned:
+            self._waiting.put(lambda: self._send_as_stock(batch))
             return
-        envelope = Handles()
-        pickler = batches.ResultPickler(envelope, like=self._model)
         try:
-            data = pickler.pack(item, {"batch": batch})
+            data, packed = self._packer.pack(batch, {"batch": batch.content})
         except NotShippableError as error:
             self.fail(str(error))
         else:
-            self._waiting.put(lambda: self._send(data, envelope, pickler))
+            self._waiting.put(lambda: self._channel.send_pickled(data, packed.envelope.numbers))
 
-    def fail(self, message: str) -> None:
+    def fail(self, explanation: str) -> None:
         if not self._failed:
             self._failed = True
-            self._waiting.put(lambda: self._channel.send_raw(pickle.dumps(message), []))
+            self._waiting.put(lambda: self._channel.send(BatchFailed(explanation)))
 
     def cancel_join_thread(self) -> None:
         """Part of the interface of a Queue. Closing never waits for long."""
 
     def close(self) -> None:
         self._waiting.put(None)
-        if session.spawned:
+        if self._is_spawned:
             self._thread.join(1)
 
-    def _send(self, data: bytes, envelope: Handles, _owner: object) -> None:
-        """`_owner` holds the shared memory open until its descriptors have gone."""
-        self._channel.send_raw(data, envelope.numbers)
-
-    def _send_as_stock(self, item: tuple[Any, Any]) -> None:
+    def _send_as_stock(self, batch: Batch) -> None:
         try:
-            data = ForkingPickler.dumps(item)
+            data = ForkingPickler.dumps(batch)
         except Exception as error:
-            self.fail(str(messages.explain_failure({"batch": item[1]}, error)))
+            roots = {"batch": batch.content}
+            self.fail(str(messages.explain_failure(roots, error, self._packer.supplies)))
         else:
-            self._channel.send_raw(data, [])
+            self._channel.send_pickled(data)
 
     def _send_all(self) -> None:
         try:
@@ -154,7 +147,7 @@ class _Outlet:
             self._channel.close()
 
 
-def _collate_where_batches_are_sent_from(patches: Patches) -> None:
+def _collate_where_batches_are_sent_from(packer: ResultPacker, patches: Patches) -> None:
     """torch would stack every tensor into shared memory, which only pays for large ones."""
     import torch
 
@@ -165,9 +158,9 @@ def _collate_where_batches_are_sent_from(patches: Patches) -> None:
         if first.is_nested or first.layout is not torch.strided:
             return stock(batch, **options)  # which refuses, in torch's words
         size = first.nbytes * len(batch)
-        if size < batches.SHARED_FROM_BYTES or type(first) is not torch.Tensor or not first.is_cpu:
+        if size < SHARED_FROM_BYTES or type(first) is not torch.Tensor or not first.is_cpu:
             return torch.stack(batch)
-        if (storage := batches.new_shared_storage(size)) is None:
+        if (storage := packer.new_storage(size)) is None:
             return torch.stack(batch)
         return torch.stack(batch, out=first.new_empty(0).set_(storage).view(-1, *first.shape))
 

@@ -1,53 +1,94 @@
-"""The parent's end of one set of workers. It answers for the loader's result queue.
-
-Each worker has a pipe of its own. So one that is killed while it writes cannot block the others
-or the reader, and its end is noticed at once.
-"""
+"""The parent's end of one set of workers. It answers for the loader's result queue."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import multiprocessing.util
 import queue
+import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import NotShippableError, WorkerError, say
-from nbsafeloader.base.patches import ignore
 from nbsafeloader.base.system import system
 from nbsafeloader.objects import origins
-from nbsafeloader.processes.channel import Channel, load
+from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.parent import child
-from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent.child import Child, Group
+from nbsafeloader.processes.protocol import Batch, BatchFailed
 from nbsafeloader.shipping.parcel import Parcel
-from nbsafeloader.status.board import LoaderEntry
+from nbsafeloader.status.entries import LoaderEntry
 
 _SHOWN_ERROR_LINES = 6
 _SLICE_SECONDS = 0.2  # Windows does not interrupt a wait
+_ORPHAN_SECONDS = 6  # torch gives a worker 5
+
+
+class Pipes(Group):
+    """The part of a WorkerGroup that its running workers hold.
+
+    Each has a pipe of its own. So one that is killed while it writes cannot block the others or
+    the reader, and its end is noticed at once.
+    """
+
+    def __init__(self, entry: LoaderEntry, count: int, done_event: Any) -> None:
+        self.workers: list[Child] = []
+        self.sources: dict[Any, tuple[Child, Channel]] = {}
+        self._entry, self._count, self._done_event = entry, count, done_event
+
+    def add(self, child: Child) -> None:
+        assert child.results is not None
+        self.workers.append(child)
+        self._entry.workers.append(child.entry)
+        self.sources[child.results.pipe] = self.sources[child.sentinel] = child, child.results
+        if len(self.workers) == self._count:  # the event will not be pickled again
+            _answer_from_memory(self._done_event)
+            self._done_event = None
+
+    def prepare_for_join(self) -> None:
+        """A loader joins its workers only to shut down. One may be blocked on a batch for us."""
+        sources, self.sources = self.sources, {}
+        for _, channel in sources.values():
+            channel.close()
+
+    def let_go(self) -> None:
+        """The iterator has gone. If it was never finished, it cannot end the workers itself."""
+        workers, self.workers, self._done_event = self.workers, [], None
+        self.prepare_for_join()
+        for worker in workers:
+            if worker.returncode is None:
+                worker.listener.call_soon(worker.kill, _ORPHAN_SECONDS)
 
 
 class WorkerGroup:
-    def __init__(self, results: Any, status: LoaderEntry) -> None:
-        self.status = status
-        self.children: list[Child] = []
+    """The workers of one iterator. Its result queue holds the group, and so they go together.
+
+    The thread that iterates calls it, except that with `pin_memory` only torch's pinning thread
+    calls `get`.
+    """
+
+    def __init__(self, results: Any, entry: LoaderEntry, count: int, done_event: Any) -> None:
+        self.entry, self.pipes = entry, Pipes(entry, count, done_event)
         self.parcel: Parcel | None = None  # until the last worker has started
-        self.failure: tuple[type[Exception], str] | None = None
+        self._failure: tuple[type[Exception], str] | None = None
         self._results = weakref.ref(results)
-        self._sources: dict[Any, tuple[Child, Channel]] = {}
         self._ready: collections.deque[Any] = collections.deque()
         self._definitions: list[Any] = []
         self._named: list[tuple[Any, Any]] = []
         results.get = self.get
-        status.workers, status.sent_bytes = [], None
+        multiprocessing.util.Finalize(results, self.pipes.let_go)  # never in a forked child
+        entry.workers, entry.sent_bytes = [], None
 
     @staticmethod
     def of(results: Any) -> WorkerGroup | None:
         return getattr(getattr(results, "__dict__", {}).get("get"), "__self__", None)
 
     def share(self, parcel: Parcel) -> None:
-        self.parcel, self.status.sent_bytes = parcel, parcel.size
+        self.parcel, self.entry.sent_bytes = parcel, parcel.size
         self._definitions = parcel.definitions  # batches name them, so they must stay alive
         self._named = [
             (definition, getattr(definition, "__code__", None))
@@ -55,39 +96,38 @@ class WorkerGroup:
             if origins.found_by_name(definition)
         ]
 
-    def add(self, worker: Child, channel: Channel) -> None:
-        self.children.append(worker)
-        self.status.workers.append(worker.entry)
-        self._sources[channel.pipe] = self._sources[worker.sentinel] = worker, channel
-        # A loader joins its workers only to shut down. One may be blocked on a batch for us.
-        close = weakref.WeakMethod(self._close)
-        worker.on_join = lambda: (close() or ignore)()
-
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         deadline = time.monotonic() + (float("inf") if timeout is None and block else timeout or 0)
         results: Any = self._results()
         while True:
-            self.raise_failure()
+            self._raise_failure()
             if not self._ready:
                 left = min(deadline - time.monotonic(), _SLICE_SECONDS)
-                self._ready.extend(system.wait_for([results._reader, *self._sources], max(left, 0)))
+                sources = [results._reader, *self.pipes.sources]
+                self._ready.extend(system.wait_for(sources, max(left, 0)))
                 if not self._ready and left <= 0:
                     raise queue.Empty
             elif (source := self._ready.popleft()) is results._reader:
                 return type(results).get(results)  # the loader wakes its own pinning thread so
-            elif source in self._sources and (item := self._read(source)) is not None:
-                return item
+            elif source in self.pipes.sources and (batch := self._read(source)):
+                return batch.index, batch.content
 
-    def raise_failure(self) -> None:
-        if self.failure:
-            raise self.failure[0](self.failure[1]) from None
+    def read(self, step: Callable[[Any], Any], subject: Any) -> Any:
+        """Run a step of torch's that waits for these workers."""
+        __tracebackhide__ = True
+        self._raise_failure()
+        try:
+            return step(subject)
+        except KeyboardInterrupt:
+            child.stop(self.pipes.workers)
+            raise
+        except Exception:
+            self._raise_failure()  # torch would say only "exited unexpectedly"
+            raise
 
     def was_stopped(self) -> bool:
         """Whether the workers have ended in a way that the user already knows of."""
-        return bool(self.failure) or any(worker.interrupted for worker in self.children)
-
-    def stop(self) -> None:
-        child.stop(self.children)
+        return bool(self._failure) or any(worker.interrupted for worker in self.pipes.workers)
 
     def warn_if_stale(self) -> None:
         stale = [
@@ -99,34 +139,40 @@ class WorkerGroup:
             self._named = []
             names = ", ".join(dict.fromkeys(name.partition(".")[0] for name in stale))
             say(
-                f"the persistent workers of {self.status.name} still run the earlier {names}. "
+                f"the persistent workers of {self.entry.name} still run the earlier {names}. "
                 "Build the DataLoader again to use the new code."
             )
 
-    def _read(self, source: Any) -> Any:
-        worker, channel = self._sources[source]
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure[0](self._failure[1]) from None
+
+    def _read(self, source: Any) -> Batch | None:
+        worker, channel = self.pipes.sources[source]
         try:
             if source is not channel.pipe and not channel.pipe.poll():
                 raise EOFError
-            raw = channel.receive_raw()
+            packet = channel.receive()
         except (EOFError, OSError) as error:
-            return self._ended(worker, channel, error)
+            self._note_end(worker, channel, error)
+            return None
         try:
-            item = load(raw)
+            message = packet.load()
         except Exception:
             if worker.await_end(1) and worker.error:  # it died before we had all of its batch
                 self._fail(WorkerError, worker.error)
             raise
-        if isinstance(item, str):
-            worker.entry.error = item
-            self._fail(NotShippableError, f"{item}\nThis happened in {worker}.")
-        if torch_private.ERROR_IN_WORKER.is_type_of(item[1]):  # torch raises it in its turn
-            item[1].exc_type = _taking_a_message(item[1].exc_type)
-            worker.entry.error = "\n".join(item[1].exc_msg.splitlines()[-_SHOWN_ERROR_LINES:])
-        return item
+        if isinstance(message, BatchFailed):
+            worker.entry.error = message.explanation
+            self._fail(NotShippableError, f"{message.explanation}\nThis happened in {worker}.")
+        assert isinstance(message, Batch)
+        if torch_private.ERROR_IN_WORKER.is_type_of(raised := message.content):
+            raised.exc_type = _taking_a_message(raised.exc_type)  # torch raises it in its turn
+            worker.entry.error = "\n".join(raised.exc_msg.splitlines()[-_SHOWN_ERROR_LINES:])
+        return message
 
-    def _ended(self, worker: Child, channel: Channel, error: Exception) -> None:
-        del self._sources[channel.pipe], self._sources[worker.sentinel]
+    def _note_end(self, worker: Child, channel: Channel, error: Exception) -> None:
+        del self.pipes.sources[channel.pipe], self.pipes.sources[worker.sentinel]
         channel.close()
         if not worker.await_end(10):
             self._fail(WorkerError, f"Batches from {worker} cannot be read: {error!r}.")
@@ -136,15 +182,22 @@ class WorkerGroup:
             self._fail(WorkerError, f"{worker} was interrupted. Iterate over the loader anew.")
 
     def _fail(self, kind: type[Exception], message: str) -> NoReturn:
-        self.failure = kind, message
-        self.stop()
-        self._close()
+        self._failure = kind, message
+        child.stop(self.pipes.workers)
+        self.pipes.prepare_for_join()
         raise kind(message) from None
 
-    def _close(self) -> None:
-        sources, self._sources = self._sources, {}
-        for _, channel in sources.values():
-            channel.close()
+
+def _answer_from_memory(event: Any) -> None:
+    """On Windows and macOS a worker that reads the event makes it look clear to the loader."""
+    remembered, twin = threading.Event(), object.__new__(type(event))
+    vars(twin).update(vars(event))  # a cycle would hold its semaphores until a collection
+
+    def set_both() -> None:
+        remembered.set()
+        twin.set()
+
+    event.set, event.is_set = set_both, remembered.is_set
 
 
 def _is_redefined(definition: Any, code: Any) -> bool:

@@ -17,7 +17,7 @@ _NO_ROOM = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
 
 
 def on_disk() -> IO[bytes]:
-    return tempfile.TemporaryFile(prefix=temp.PREFIX)
+    return tempfile.TemporaryFile(prefix=temp.PREFIX, dir=temp.system_folder())
 
 
 def create(size: int, fill: Callable[[IO[bytes]], Result]) -> tuple[IO[bytes], Result]:

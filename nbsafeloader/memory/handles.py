@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.system import system
@@ -63,30 +63,34 @@ class _Detachable:
         return self.fd
 
 
-_arriving = threading.local()  # a pin-memory thread loads batches beside the main one
+class _Delivery(NamedTuple):
+    left: list[int | None]
+    single_use: Sequence[Any]
+
+
+# Set only while a pickle loads. A pin-memory thread loads batches beside the main one.
+_DELIVERY: ContextVar[_Delivery] = ContextVar("delivery")
 
 
 @contextlib.contextmanager
-def delivering(numbers: list[int], single_use: list[Any] | None = None) -> Iterator[None]:
+def delivering(numbers: list[int], single_use: Sequence[Any] = ()) -> Iterator[None]:
     """Offer received handles to the pickle being loaded, and close those that it leaves."""
     left: list[int | None] = list(numbers)
-    outer = vars(_arriving).copy()
-    _arriving.left, _arriving.single_use = left, single_use
+    outer = _DELIVERY.set(_Delivery(left, single_use))
     try:
         yield
     finally:
-        vars(_arriving).clear()
-        vars(_arriving).update(outer)
+        _DELIVERY.reset(outer)
         for number in left:
             if number is not None:
                 system.close_handle(number)
 
 
 def _take(position: int) -> int | None:
-    left: list[int | None] = _arriving.left
+    left = _DELIVERY.get().left
     number, left[position] = left[position], None
     return number
 
 
 def _take_single_use(position: int) -> Any:
-    return _arriving.single_use[position]
+    return _DELIVERY.get().single_use[position]

@@ -1,42 +1,62 @@
-"""Linux memory files for large batches, used again once nobody holds the last batch in them.
-
-Fresh pages cost more than filling them does. Whoever holds a batch, in any process, holds a
-descriptor or a map of one opening of its file. That opening has a lock, which the system drops
-only with the last of them. So a file whose lock is free can be overwritten safely.
-"""
+"""Shared memory for large batches, used again once nobody holds the last batch in it."""
 
 from __future__ import annotations
 
 import collections
+import re
+import sys
 from typing import IO, Any
 
 from nbsafeloader.base import torch_private
+from nbsafeloader.base.errors import say_once
 from nbsafeloader.base.system import system
 
 _MOST_FILES = 8
-_files: collections.deque[IO[bytes]] = collections.deque()
 
 
-def storage(size: int) -> Any:
-    """A shared torch storage, or None where there are no memory files."""
-    over_file = torch_private.SHARED_OVER_FILE.find()
-    if not over_file or (file := _take_unused() or system.memory_file()) is None:
-        return None
-    _files.append(file)
-    if len(_files) > _MOST_FILES:
-        _files.popleft().close()
-    with system.lease(file, size) as lease:
-        made = over_file(lease.fileno(), size)
-    system.populate(made.data_ptr(), size)
-    return made
+class BatchMemory:
+    """One worker's memory files, until it is idle or ends. Only its main thread calls it.
 
+    Fresh pages cost more than filling them does. Whoever holds a batch, in any process, holds a
+    lease on its file, so a file with no lease can be overwritten safely.
+    """
 
-def release() -> None:
-    while _files:
-        _files.pop().close()
+    def __init__(self) -> None:
+        self._files: collections.deque[IO[bytes]] = collections.deque()
 
+    def new_storage(self, size: int) -> Any:
+        """None if there is no room. It is reserved now, so using it cannot be a bus error."""
+        try:
+            if (storage := self._recycled(size)) is not None:
+                return storage
+            new_shared = torch_private.NEW_SHARED.find()
+            return new_shared and new_shared(size)
+        except (OSError, RuntimeError) as error:
+            if leftover := re.search(r"</(torch_\w+)>", str(error)):
+                system.remove_shared_memory(leftover[1])
+            say_once(
+                "shared memory is short, so batches are copied through a pipe, which is slower."
+            )
+            return None
 
-def _take_unused() -> IO[bytes] | None:
-    if file := next((each for each in _files if not system.is_leased(each)), None):
-        _files.remove(file)
-    return file
+    def release(self) -> None:
+        """Each file then goes with the last batch in it."""
+        while self._files:
+            self._files.pop().close()
+
+    def _recycled(self, size: int) -> Any:
+        over_file = torch_private.SHARED_OVER_FILE.find()
+        strategy = sys.modules["torch"].multiprocessing.get_sharing_strategy()
+        if not over_file or strategy != "file_descriptor":
+            return None
+        if file := next((each for each in self._files if not system.is_leased(each)), None):
+            self._files.remove(file)
+        elif (file := system.memory_file()) is None:
+            return None
+        self._files.append(file)
+        if len(self._files) > _MOST_FILES:
+            self._files.popleft().close()
+        with system.lease(file, size) as lease:
+            storage = over_file(lease.fileno(), size)
+        system.populate(storage.data_ptr(), size)
+        return storage

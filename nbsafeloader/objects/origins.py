@@ -7,31 +7,39 @@ import os
 import site
 import sys
 import sysconfig
+from dataclasses import dataclass, field
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
-from nbsafeloader.base import settings
+from nbsafeloader.base.this_process import this_process
 
 MAIN_NAMES = ("__main__", "__mp_main__")
 # Marks a module that, like `__main__`, travels only as far as shipped code names it.
 PARTIAL = "__spawnable__"
-_verdicts: dict[str, tuple[int, bool]] = {}
-_judged_under: tuple[object, ...] = ()
-_excluded: tuple[str, ...] = ()
+
+
+@dataclass
+class _Verdicts:
+    """A cache of `_judge`, which holds while the rules stay the same."""
+
+    excluded: tuple[str, ...] = ()
+    by_value: tuple[str, ...] = ()
+    by_name: dict[str, tuple[int, bool]] = field(default_factory=dict, compare=False)
+    listed: tuple[object, list[str]] = field(default=(None, []), compare=False)
+
+
+_verdicts = _Verdicts()
 
 
 def refresh() -> None:
     """Take in new settings and imports. Called at each start, not for each object."""
-    global _judged_under, _excluded
-    _excluded = settings.excluded_modules()
-    now = (_excluded, cloudpickle.list_registry_pickle_by_value())
-    if now != _judged_under:
-        _judged_under = now
-        _verdicts.clear()
-        _list_user_modules.cache_clear()
+    global _verdicts
+    by_value = tuple(sorted(cloudpickle.list_registry_pickle_by_value()))
+    if (now := _Verdicts(this_process.settings.excluded_modules(), by_value)) != _verdicts:
+        _verdicts = now
     user_modules()
 
 
@@ -55,11 +63,11 @@ def _dotted(packages: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def exclusions() -> tuple[str, ...]:
-    return _excluded
+    return _verdicts.excluded
 
 
 def is_excluded(name: str) -> bool:
-    return within(name, _excluded)
+    return within(name, _verdicts.excluded)
 
 
 def is_user_module(name: object) -> bool:
@@ -67,22 +75,19 @@ def is_user_module(name: object) -> bool:
         return True
     if not isinstance(name, str) or (module := sys.modules.get(name)) is None:
         return False
-    known = _verdicts.get(name)
+    known = _verdicts.by_name.get(name)
     if known is None or known[0] != id(module):
-        known = _verdicts[name] = id(module), _judge(name, module)
+        known = _verdicts.by_name[name] = id(module), _judge(name, module)
     return known[1]
 
 
 def user_modules() -> list[str]:
-    listed = _list_user_modules(len(sys.modules), next(reversed(sys.modules)))
-    return [name for name in listed if name in sys.modules]
-
-
-@functools.lru_cache(maxsize=1)
-def _list_user_modules(_count: int, _latest: str) -> list[str]:
-    for name in [name for name, (_, own) in list(_verdicts.items()) if own]:
-        _verdicts.pop(name, None)  # its package may have loaded an extension module since
-    return [name for name in list(sys.modules) if is_user_module(name)]
+    cache, imported = _verdicts, (len(sys.modules), next(reversed(sys.modules)))
+    if cache.listed[0] != imported:
+        for name in [name for name, (_, own) in list(cache.by_name.items()) if own]:
+            cache.by_name.pop(name, None)  # its package may have loaded an extension module since
+        cache.listed = imported, [name for name in list(sys.modules) if is_user_module(name)]
+    return [name for name in cache.listed[1] if name in sys.modules]
 
 
 def libraries_imported_since(count: int) -> list[str]:

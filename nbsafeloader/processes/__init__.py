@@ -1,8 +1,10 @@
 """Starting a child, keeping it warm, its channel home, and its end.
 
-in the parent                                  in the child
-start: pack a parcel, pick a host  -- job -->  runner: restore state, unpack, run
-child: the Popen that users see                uplink, streams: send output and errors
-host + listener: read the channel  <---------
-warm: keep hosts ready                         fork_server, reuse: stay for the next job
+parent/                                               child/
+start: pack a parcel, pick an interpreter  -- Job --> arrival, runner: unpack, run
+child: the Popen that users see                       uplink, streams: output and errors
+interpreter, listener: read the channel    <--------- ending: exit handlers, open files
+warm: keep interpreters ready                         fork_server, reuse: stay for the next job
+
+The supervisor owns all that is on the left. protocol.py has every message.
 """

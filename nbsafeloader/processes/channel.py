@@ -2,29 +2,48 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import struct
 import threading
-import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+from nbsafeloader.base import interrupts
 from nbsafeloader.base.system import system
-from nbsafeloader.base.this_process import after_fork
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import handles
+from nbsafeloader.processes.protocol import Message
 
 _COUNT = struct.Struct("I")
 # A job must fit, or each start would wait for its child. Windows and macOS give 8 kB.
 _BUFFER_BYTES = 256 * 1024
-_closed_at_fork: weakref.WeakSet[Channel] = weakref.WeakSet()
+_ONE_WRITE_BYTES = 16_000  # up to here, multiprocessing sends the length and the data together
 
-Raw = tuple[memoryview, list[int]]
+
+class Packet(NamedTuple):
+    """A whole message that has not been unpickled yet."""
+
+    data: memoryview
+    handles: list[int]
+
+    def load(self) -> Message:
+        with handles.delivering(self.handles):
+            message: Message = pickle.loads(self.data)
+        return message
 
 
 class Channel:
+    """One end. Any thread may send; one thread receives, and closes.
+
+    A message and its handles arrive whole or not at all. An interrupt waits until all has been
+    sent. Anything else that stops a message midway tears the channel, which then carries no more.
+    """
+
     def __init__(self, pipe: Any) -> None:
         self.pipe = pipe
         self.peer_pid = 0
+        self.is_torn = False
         self._sending = threading.RLock()
 
     @classmethod
@@ -35,47 +54,67 @@ class Channel:
 
     def kept_from_forks(self) -> Channel:
         """A copy in a forked process would hide from the peer that we have gone."""
-        _closed_at_fork.add(self)
+        this_process.closed_at_fork.add(self)
         return self
 
-    def send(self, *message: Any, envelope: handles.Handles | None = None) -> None:
-        data = pickle.dumps(message)
-        self.send_raw(data, envelope.numbers if envelope else [])
+    def send(self, message: Message, envelope: handles.Handles | None = None) -> None:
+        """A message that has handles needs an `envelope`, which may hold some of them already."""
+        with envelope.collecting() if envelope else contextlib.nullcontext():
+            data = pickle.dumps(message)
+        self.send_pickled(data, envelope.numbers if envelope else ())
 
-    def receive(self) -> Any:
-        return load(self.receive_raw())
-
-    def send_raw(self, data: bytes | memoryview, numbers: Sequence[int]) -> None:
+    def send_pickled(self, data: bytes | memoryview, numbers: Sequence[int] = ()) -> None:
+        frame = b"".join([_COUNT.pack(len(numbers)), data])
         with self._sending:
-            self.pipe.send_bytes(b"".join([_COUNT.pack(len(numbers)), data]))
-            if numbers:
-                system.send_handles(self.pipe, numbers, self.peer_pid)
+            self._check()
+            if not numbers and len(frame) <= _ONE_WRITE_BYTES:
+                self.pipe.send_bytes(frame)
+                return
+            with interrupts.deferred(), self._torn_unless_finished():
+                self.pipe.send_bytes(frame)
+                if numbers:
+                    system.send_handles(self.pipe, numbers, self.peer_pid)
 
-    def receive_raw(self) -> Raw:
-        data = memoryview(self.pipe.recv_bytes())
-        (count,) = _COUNT.unpack_from(data)
-        return data[_COUNT.size :], system.receive_handles(self.pipe, count) if count else []
+    def receive(self) -> Packet:
+        """Raises EOFError or OSError at the end, also if that comes inside a message."""
+        self._check()
+        with self._torn_unless_finished():
+            frame = memoryview(self.pipe.recv_bytes())
+            (count,) = _COUNT.unpack_from(frame)
+            numbers = system.receive_handles(self.pipe, count) if count else []
+            return Packet(frame[_COUNT.size :], numbers)
 
     def close(self) -> None:
         self.pipe.close()
 
+    def hang_up(self) -> None:
+        """Close while other threads may be sending. They must not write to a reused descriptor."""
+        self._tear()
+        with self._sending:
+            self.close()
+
+    def _check(self) -> None:
+        if self.is_torn or self.pipe.closed:
+            raise BrokenPipeError("the channel has ended")
+
+    @contextlib.contextmanager
+    def _torn_unless_finished(self) -> Iterator[None]:
+        try:
+            yield
+        except ConnectionError:  # the peer has gone, and what it sent can still be read
+            raise
+        except BaseException:
+            self._tear()
+            raise
+
+    def _tear(self) -> None:
+        self.is_torn = True
+        system.break_off(self.pipe)
+
     def __reduce__(self) -> Any:
-        popen = handles.spawning_popen()
-        return _adopt, (type(self.pipe), system.pass_to_child(self.pipe.fileno(), popen))
-
-
-def load(raw: Raw) -> Any:
-    with handles.delivering(raw[1]):
-        return pickle.loads(raw[0])
+        passed = system.pass_to_child(self.pipe.fileno(), handles.spawning_popen())
+        return _adopt, (type(self.pipe), passed)
 
 
 def _adopt(kind: Any, passed: Any) -> Channel:
     return Channel(kind(system.take_from_parent(passed)))
-
-
-def _close_inherited() -> None:
-    for channel in list(_closed_at_fork):
-        channel.close()
-
-
-after_fork(_close_inherited)

@@ -1,14 +1,32 @@
-"""What a parent tells a child to do."""
+"""Every message that our processes send each other.
+
+parent to child         Preload, Job
+child to parent         Output, Loaded, LoadFailed, StandInUsed, RankStatus, Ended
+parent to fork server   Preload, Fork, Retire
+fork server to parent   Forked, Exited, UnfitToFork
+worker to its loader    Batch, BatchFailed
+rank to launch()        Returned, Raised
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import enum
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.shipping.parcel import Ticket
 from nbsafeloader.shipping.state.process import ProcessState
+from nbsafeloader.status.records import Snapshot
+from nbsafeloader.status.shared_status import SharedStatus
 
-WORKER, RANK, POOL_WORKER, PROCESS = "worker", "rank", "pool worker", "process"
+
+class Role(enum.Enum):
+    WORKER = enum.auto()
+    RANK = enum.auto()
+    POOL_WORKER = enum.auto()
+    PROCESS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -20,22 +38,126 @@ class Terms:
 
 
 @dataclass
-class Job:
-    role: str
-    warm: bool
+class Reporting:
+    """How a child shows what it is doing."""
+
+    status: SharedStatus | None = None
+    own_children: Callable[[], Snapshot] | None = None  # for a rank to call
+
+
+class Message:
+    pass
+
+
+@dataclass
+class Preload(Message):
+    """Import these ahead of need."""
+
+    libraries: list[str]
+    state: ProcessState
+    search_path: list[str]
+    patterns: list[tuple[str, int]]  # of the warning filters, which every job brings
+
+
+@dataclass
+class Job(Message):
+    role: Role
     parent_pid: int
     hash_seed: str
     preparation: dict[str, dict[str, Any]]  # multiprocessing's own, by back end
     state: ProcessState
     settings: dict[str, Any]
-    status_fd: Any
+    reporting: Reporting
     shared: Ticket | None  # the user's part, if it was packed apart, as for a loader's workers
     own: Ticket
 
 
 @dataclass
-class Preload:
-    libraries: list[str]
-    state: ProcessState
-    search_path: list[str]
-    patterns: list[tuple[str, int]]  # of the warning filters, which every job brings
+class Output(Message):
+    stream: str
+    text: str
+
+
+@dataclass
+class Loaded(Message):
+    """The parent may let go of the parcels."""
+
+
+@dataclass
+class LoadFailed(Message):
+    explanation: str
+
+
+@dataclass
+class StandInUsed(Message):
+    explanation: str
+
+
+@dataclass
+class RankStatus(Message):
+    snapshot: Snapshot
+
+
+@dataclass
+class Ended(Message):
+    """A warm interpreter's job is over."""
+
+    code: int
+    imported: list[str]
+    idle_bytes: int | None = None  # what it takes to keep, if it is fit for another job
+
+
+@dataclass
+class Fork(Message):
+    serial: int
+    channel: Any  # the new process's end
+
+
+@dataclass
+class Retire(Message):
+    """Fork no more, and leave after the last fork has."""
+
+
+@dataclass
+class Forked(Message):
+    serial: int
+    pid: int
+
+
+@dataclass
+class Exited(Message):
+    serial: int
+    code: int
+
+
+@dataclass
+class UnfitToFork(Message):
+    library: str  # whose import started a thread or opened a GPU
+
+
+@dataclass
+class Batch(Message):
+    """What torch's worker loop put on its queue: a batch, an exception or a sign of its own."""
+
+    index: Any
+    content: Any
+
+
+@dataclass
+class BatchFailed(Message):
+    explanation: str
+
+
+@dataclass
+class Returned(Message):
+    pickled: bytes
+
+
+@dataclass
+class Raised(Message):
+    rank: int
+    summary: str
+    trace: str = ""
+    pickled: bytes | None = None
+    node: str | None = None
+    when: float = field(default_factory=time.time)

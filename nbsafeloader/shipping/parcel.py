@@ -17,16 +17,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from nbsafeloader.base import settings
-from nbsafeloader.base.errors import NotShippableError, describe, format_size, say_once
-from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.errors import NotShippableError, Obstacle, describe, format_size, say_once
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import files, handles
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.steps import Call, Later
-from nbsafeloader.shipping import unpickler
+from nbsafeloader.shipping import received, unpickler
 from nbsafeloader.shipping.code import implicit_globals, modules
-from nbsafeloader.shipping.pickler import Options, Pickler, explain_problems
-from nbsafeloader.shipping.standins import Obstacle, explain
+from nbsafeloader.shipping.code.definitions import Definitions
+from nbsafeloader.shipping.destination import Destination, ToPool
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.standins import explain, explain_all
 from nbsafeloader.shipping.state import ambient
 from nbsafeloader.shipping.state.process import ProcessState
 
@@ -51,7 +52,7 @@ class Packed:
     manifest: Manifest
     graph: memoryview
     buffers: list[pickle.PickleBuffer]
-    problems: list[tuple[Any, Obstacle]]
+    obstacles: list[tuple[Any, Obstacle]]  # inside the value itself
     pickler: Pickler  # its memo keeps alive the locks and files that the pickle refers to
 
     def __del__(self) -> None:
@@ -63,14 +64,18 @@ class Packed:
         return self.graph.nbytes + sum(buffer.raw().nbytes for buffer in self.buffers)
 
 
-def pack(value: Any, roots: dict[str, Any], options: Options) -> Packed:
-    """`roots` names the parts of `value` for messages."""
+def pack(value: Any, roots: dict[str, Any], destination: Destination, with_state: bool) -> Packed:
+    """`roots` names the parts of `value` for messages.
+
+    A child's first parcel goes `with_state`: the settings of this process and its libraries.
+    """
     origins.refresh()
     try:
         try:
-            return _pack(value, options, [])
+            return _pack(value, destination, with_state, [])
         except RecursionError:
-            return _pack(value, options, _links(roots))
+            anew = type(destination)(destination.passed_tensors, destination.stamps)
+            return _pack(value, anew, with_state, _links(roots))
     except RecursionError:
         raise NotShippableError(
             f"{' or '.join(roots)} is nested too deeply to be sent to another process. "
@@ -82,7 +87,7 @@ def pack(value: Any, roots: dict[str, Any], options: Options) -> Packed:
         ) from error
 
 
-def _pack(value: Any, options: Options, links: list[Any]) -> Packed:
+def _pack(value: Any, destination: Destination, with_state: bool, links: list[Any]) -> Packed:
     buffers: list[pickle.PickleBuffer] = []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -91,26 +96,25 @@ def _pack(value: Any, options: Options, links: list[Any]) -> Packed:
         buffers.append(buffer)
         return False
 
-    collected = None if options.remote else handles.Handles()
-    pickler = Pickler(options, collected, keep_inline)
-    marks: list[int] = []
+    pickler, marks = Pickler(destination, keep_inline), list[int]()
+    definitions, collected = destination.definitions, destination.handles
 
     def mark() -> None:
-        marks.append(len(pickler.problems))
+        marks.append(len(destination.obstacles))
 
-    early, late = ambient.capture(pickler) if options.with_state else (None, None)
-    extra = Later(
-        lambda: implicit_globals.steps(pickler.definitions, options.with_state, options.takes_tasks)
-    )
-    finalized = Later(lambda: list(pickler.finalized))
+    def implicit() -> list[Any]:
+        return implicit_globals.steps(definitions, isinstance(destination, ToPool))
+
+    early, late = ambient.capture(destination) if with_state else (None, None)
+    rest = [ambient.registrations(), Later(implicit)] if with_state else None
     with collected.collecting() if collected else contextlib.nullcontext():
-        graph = pickler.dumps([late, Later(mark), links, value, Later(mark), extra, finalized])
-    broken = pickler.definitions.broken
-    from_files = [] if options.remote else list(filter(modules.importable_unchanged, broken))
-    mended = {position for name in from_files for span in broken[name] for position in span}
-    problems = [pickler.problems[at] for at in range(*marks) if at not in mended]
-    manifest = Manifest(list(pickler.definitions.libraries), from_files, early)
-    return Packed(manifest, graph, buffers, problems, pickler)
+        graph = pickler.dumps([late, Later(mark), links, value, Later(mark), rest])
+    incomplete = {} if destination.is_remote else definitions.incomplete
+    from_files = list(filter(modules.importable_unchanged, incomplete))
+    mended = {position for name in from_files for span in incomplete[name] for position in span}
+    obstacles = [destination.obstacles[at] for at in range(*marks) if at not in mended]
+    manifest = Manifest(list(definitions.libraries), from_files, early)
+    return Packed(manifest, graph, buffers, obstacles, pickler)
 
 
 def _links(roots: dict[str, Any]) -> list[Any]:
@@ -127,16 +131,22 @@ def _links(roots: dict[str, Any]) -> list[Any]:
 
 
 class Parcel:
-    """The sender's side. Keep it until every child has loaded it."""
+    """The sender's side: the file, and all that it refers to.
 
-    def __init__(self, value: Any, roots: dict[str, Any], options: Options) -> None:
-        packed = pack(value, roots, options)
+    Keep it until every child has loaded it. The thread that starts them makes the tickets.
+    """
+
+    def __init__(
+        self, value: Any, roots: dict[str, Any], destination: Destination, with_state: bool
+    ) -> None:
+        packed = pack(value, roots, destination, with_state)
+        definitions = packed.pickler.destination.definitions
         refuse_if_strict(roots, packed)
         self.size = packed.size
         if self.size > _HUGE_GLOBAL_BYTES:
-            _warn_of_huge_globals(packed.pickler, roots)
+            _warn_of_huge_globals(definitions, roots)
         self.libraries = packed.manifest.libraries
-        self.definitions = packed.pickler.definitions.shipped
+        self.definitions = definitions.shipped
         self._packed = packed
         self._file, self._manifest_at = files.create(self.size, lambda f: _write(f, packed))
         packed.graph.release()
@@ -148,7 +158,7 @@ class Parcel:
 
     def ticket(self, envelope: handles.Handles) -> Ticket:
         """What one child needs to open the parcel. Its handles go into `envelope`."""
-        shared = self._packed.pickler.handles
+        shared = self._packed.pickler.destination.handles
         assert shared is not None
         own = handles.Handles()
         with own.collecting():
@@ -167,8 +177,8 @@ class Parcel:
 
 
 def refuse_if_strict(roots: dict[str, Any], packed: Packed) -> None:
-    if packed.problems and settings.read("strict"):
-        raise NotShippableError("\n".join(explain_problems(roots, packed.problems)))
+    if packed.obstacles and this_process.settings.read("strict"):
+        raise NotShippableError("\n".join(explain_all(roots, packed.obstacles)))
 
 
 def _flat(reduced: tuple[Callable[..., Any], tuple[Any, ...]]) -> tuple[Any, ...]:
@@ -186,10 +196,10 @@ def _write(file: IO[bytes], packed: Packed) -> int:
     return position
 
 
-def _warn_of_huge_globals(pickler: Pickler, roots: dict[str, Any]) -> None:
+def _warn_of_huge_globals(definitions: Definitions, roots: dict[str, Any]) -> None:
     passed: set[int] = set()
     paths.weigh(roots, seen=passed)
-    for space in pickler.definitions.spaces.values():
+    for space in definitions.spaces.values():
         for name, value in space.sent.items():
             if (size := paths.weigh(value, seen=passed)) > _HUGE_GLOBAL_BYTES:
                 say_once(
@@ -206,7 +216,7 @@ class Ticket:
     single_use: bytes
     own_handles: list[Any]
 
-    def open(self, patches: Patches) -> Any:
+    def open(self) -> Any:
         try:
             memory = memoryview(mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY))
         finally:
@@ -216,30 +226,28 @@ class Ticket:
         with handles.delivering(self.own_handles):
             single_use = pickle.loads(self.single_use)
         with handles.delivering(self.shared_handles, single_use):
-            return unpack(manifest, graph, buffers, patches)
+            return unpack(manifest, graph, buffers)
 
 
-def unpack(manifest: Manifest, graph: Any, buffers: list[Any], patches: Patches) -> Any:
+def unpack(manifest: Manifest, graph: Any, buffers: list[Any]) -> Any:
+    job = received.current()
     modules.import_libraries(manifest.libraries)
     modules.import_from_files(manifest.from_files)
     if manifest.state:
-        manifest.state.apply(patches)
-    with ambient.applying_with(patches):
-        loader = unpickler.Unpickler(_Reader(graph), buffers=buffers)
-        _, _, _, value, _, _, finalized = loader.load()
-    # A forked child never finalizes what it inherits. A __del__ might delete the parent's files.
-    unpickler.arrivals.kept.append(loader)
-    unpickler.arrivals.finalized += finalized
+        manifest.state.apply(job.changes)
+    loader = unpickler.Unpickler(_Reader(graph), buffers=buffers)
+    _, _, _, value, _, _ = loader.load()
+    job.kept.append(loader)  # as under fork, nothing that was inherited is freed during the job
     return value
 
 
-def raise_load_failures(roots: dict[str, Any]) -> None:
+def raise_load_failures() -> None:
     """A stand-in can wait until it is used. A half-built object cannot."""
-    messages = explain_problems(roots, unpickler.arrivals.half_built)
-    unpickler.arrivals.half_built.clear()
-    if settings.read("strict"):
-        messages += map(explain, unpickler.arrivals.failed)
-    unpickler.arrivals.failed.clear()
+    job = received.current()
+    messages = explain_all(job.roots, job.half_built)
+    if this_process.settings.read("strict"):
+        messages += map(explain, job.failed)
+    job.half_built, job.failed = [], []
     if messages:
         raise NotShippableError("\n".join(messages))
 

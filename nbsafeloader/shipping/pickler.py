@@ -11,65 +11,37 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 
 from nbsafeloader.base.backends import BACKENDS
-from nbsafeloader.memory.handles import Handles
-from nbsafeloader.objects import origins, paths
+from nbsafeloader.base.errors import Obstacle
+from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, after, last
-from nbsafeloader.shipping import reducers, unpickler
-from nbsafeloader.shipping.code import classes, identity, nested
-from nbsafeloader.shipping.code.definitions import Definitions
-from nbsafeloader.shipping.standins import CannotTravel, Obstacle, StandIn, obstacle_of
+from nbsafeloader.shipping import reducers, standins, unpickler
+from nbsafeloader.shipping.code import classes, nested
+from nbsafeloader.shipping.destination import Destination
+from nbsafeloader.shipping.standins import StandIn
 
 # Their values always load, and come in millions, so they go without a guard.
 _RELIABLE_MODULES = {"collections", "datetime", "decimal", "fractions", "numpy", "pathlib", "uuid"}
 _NOT_GENERIC = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getattr__")
+# A cache, which must not keep a class alive.
 _singleton_names: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
-class Options:
-    with_state: bool = True  # also the settings of this process and its libraries
-    long_lived: bool = False  # the child may be sent more code later
-    takes_tasks: bool = False  # and that code may name any global, as in a pool
-    for_loader: bool = False
-    passed_tensors: frozenset[int] = frozenset()  # ids of those given as arguments
-    copy_tensors: bool = False  # even those in shared memory
-    remote: bool = False  # the receiver may be on another machine
-
-
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Packs what a child starts with. What cannot travel is replaced, and listed in `problems`.
-
-    Without `handles`, the result refers to no descriptor or shared memory, and anyone may load it.
-    """
-
-    protocol = 5
-    lenient = True
+    """Writes one value for `destination`. Its memo keeps alive all that the pickle refers to."""
 
     def __init__(
         self,
-        options: Options,
-        handles: Handles | None = None,
+        destination: Destination,
         buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
     ) -> None:
         self.file = io.BytesIO()
-        super().__init__(self.file, self.protocol, buffer_callback)
-        self.options, self.handles = options, handles
-        self.problems: list[tuple[Any, Obstacle]] = []
-        self.definitions = Definitions(self.problems.__len__, options.long_lived)
-        self.finalized: set[type] = set()
-        self.scratch: dict[Any, Any] = {}  # for reducers, during this one pickle
-        self.by_value: set[int] = set()
-        self._handlers: dict[type, Callable[[Pickler, Any], Reduced] | None] = {
-            Call: None,
-            Each: None,
-            Later: None,
-        }
+        super().__init__(self.file, destination.protocol, buffer_callback)
+        self.destination, self._handlers = destination, destination.handlers
 
     def dumps(self, value: Any) -> memoryview:
         pickle.Pickler.dump(self, value)
@@ -83,42 +55,26 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             handler = self._handlers[kind] = self._choose(kind)
         return NotImplemented if handler is None else handler(self, value)
 
-    def reduce_definition(self, definition: Any) -> Reduced:
-        if isinstance(definition, type):
-            return self.definitions.reduce_class(definition)
-        return self.definitions.reduce_function(definition, identity.token_of(definition))
-
-    def reduce_module(self, module: types.ModuleType) -> Reduced:
-        return self.definitions.reduce_module(module)
-
-    def reduce_stand_in(self, stand_in: StandIn) -> Reduced:
-        return self.refuse(stand_in, obstacle_of(stand_in))
-
-    def refuse(self, value: Any, obstacle: Obstacle) -> Reduced:
-        self.problems.append((value, obstacle))
-        return StandIn, (obstacle,)
-
-    def uses(self, resource: reducers.Resource) -> bool:
-        return True
-
     def _choose(self, kind: type) -> Callable[[Pickler, Any], Reduced] | None:
+        if kind in (Call, Each, Later):
+            return None
         if issubclass(kind, type):
             return Pickler._reduce_class
         if kind is types.FunctionType:
             return Pickler._reduce_function
         if issubclass(kind, types.ModuleType):
-            return lambda self, module: self.reduce_module(module)
+            return lambda self, module: self.destination.reduce_module(module)
         if kind is types.CodeType:
-            return lambda self, code: (last, (self.definitions.code(code),))
+            return lambda self, code: (last, (self.destination.definitions.code(code),))
         if kind is StandIn:
-            return lambda self, stand_in: self.reduce_stand_in(stand_in)
-        # A pipe's finalizer closes only the child's own descriptor.
-        if type(getattr(kind, "__del__", None)) is types.FunctionType and not _is_per_process(kind):
-            self.finalized.add(kind)
-        return functools.partial(Pickler._reduce_instance, chain=self.reducers_for(kind))
+            return Pickler._reduce_stand_in
+        return functools.partial(Pickler._reduce_instance, chain=self._reducers_for(kind))
 
-    def reducers_for(self, kind: type) -> list[reducers.Reducer]:
+    def _reducers_for(self, kind: type) -> list[reducers.Reducer]:
         """Tried in order, until one does not answer NotImplemented."""
+        resource = reducers.resource_for(kind)
+        if resource and (special := self.destination.in_place_of(resource.reducer)):
+            return [special]
         chain: list[reducers.Reducer] = []
         if own := reducers.registered_for(kind):
             chain.append(lambda value, _: own(value))
@@ -127,14 +83,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if _names_of_singletons(kind):
             chain.append(_reduce_singleton)
         if issubclass(kind, enum.Enum):
-            chain.append(lambda member, pickler: pickler.definitions.reduce_member(member))
-        if (resource := reducers.resource_for(kind)) and self.uses(resource):
+            chain.append(lambda member, destination: destination.definitions.reduce_member(member))
+        if resource and (resource.messages or self.destination.gets_resources):
             chain.append(resource.reducer)
         if stock := reducers.forking_reducer(kind) or self.dispatch_table.get(kind):
             chain.append(lambda value, _: stock(value))
         if type(kind.__getattribute__) is types.FunctionType and _is_generic(kind):
             chain.append(_reduce_without_asking)
         return chain
+
+    def _replace(self, value: Any, obstacle: Obstacle) -> Reduced:
+        self.destination.obstacles.append((value, obstacle))
+        return StandIn, (obstacle,)
+
+    def _reduce_stand_in(self, stand_in: StandIn) -> Reduced:
+        if not self.destination.gets_stand_ins:
+            standins.trip(stand_in)
+        return self._replace(stand_in, standins.obstacle_of(stand_in))
 
     def _reduce_class(self, cls: type) -> Reduced:
         module = cls.__module__
@@ -152,44 +117,50 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 # A cell has replaced it. The child looks before it applies that patch.
                 self._by_name(module)
                 return origins.look_up, (module, cls.__qualname__)
-        return self.reduce_definition(cls)
+        return self.destination.reduce_definition(cls)
 
     def _reduce_function(self, function: types.FunctionType) -> Reduced:
         if (
-            id(function) in self.by_value
+            id(function) in self.destination.by_value
             or origins.is_user_namespace(function.__globals__)
             or origins.is_user_module(function.__module__)
             or not origins.found_by_name(function)
         ):
             resource = reducers.resource_for(types.FunctionType)
-            reduced = resource.reducer(function, self) if resource else NotImplemented
-            return self.reduce_definition(function) if reduced is NotImplemented else reduced
+            reduced = resource.reducer(function, self.destination) if resource else NotImplemented
+            return (
+                self.destination.reduce_definition(function)
+                if reduced is NotImplemented
+                else reduced
+            )
         return self._by_name(function.__module__)
 
     def _by_name(self, module: str) -> Reduced:
-        self.definitions.libraries[str(module)] = None
+        self.destination.definitions.libraries[str(module)] = None
         return NotImplemented
 
     def _checked_by_name(self, value: Any, reduced: Reduced = NotImplemented) -> Reduced:
         """A name that leads nowhere would fail the whole pickle, so try it alone."""
-        if reduced is NotImplemented and self.lenient:
+        if reduced is NotImplemented and self.destination.gets_stand_ins:
             try:
                 pickle.dumps(value)
             except Exception as error:
-                return self.refuse(value, Obstacle.of(type(value), error))
+                return self._replace(value, Obstacle.of(type(value), error))
         return reduced
 
     def _reduce_instance(self, value: Any, chain: list[reducers.Reducer]) -> Reduced:
         kind: Any = type(value)
+        destination = self.destination
+        guarded = destination.gets_stand_ins
         try:
             for reducer in chain:
-                if (reduced := reducer(value, self)) is not NotImplemented:
-                    if not self.lenient and type(reduced) is tuple and len(reduced) == 2:
+                if (reduced := reducer(value, destination)) is not NotImplemented:
+                    if not guarded and type(reduced) is tuple and len(reduced) == 2:
                         return reduced
                     break
             else:
-                reduced = kind.__reduce_ex__(value, self.protocol)
-                if not chain and _is_generic(kind):
+                reduced = kind.__reduce_ex__(value, destination.protocol)
+                if not chain and _is_generic(kind) and not unpickler.has_finalizer(kind):
                     self._handlers[kind] = None  # the C pickler does as well, and faster
                     return reduced
             if isinstance(reduced, str):
@@ -197,19 +168,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     return self._checked_by_name(value)
                 reduced = _reduce_named(value)
             if not (isinstance(reduced, tuple) and len(reduced) > 1 and callable(reduced[0])):
-                raise CannotTravel("its reducer did not return (callable, arguments)")
+                raise Obstacle("its reducer did not return (callable, arguments)")
         except (RecursionError, MemoryError):
             raise
         except Exception as error:
-            if not self.lenient:
+            if not guarded:
                 raise
-            return self.refuse(value, Obstacle.of(kind, error))
+            return self._replace(value, Obstacle.of(kind, error))
         if not chain and str(kind.__module__).partition(".")[0] in _RELIABLE_MODULES:
             return reduced
-        reduced = nested.with_names_bound(reduced, self.definitions)
-        if first := self.definitions.ahead_of_instance(kind):
+        reduced = nested.with_names_bound(reduced, destination.definitions)
+        if first := destination.definitions.ahead_of_instance(kind):
             reduced = after(first, reduced)
-        return unpickler.guard(kind, reduced) if self.lenient else _without_lookups(kind, reduced)
+        return unpickler.guard(kind, reduced) if guarded else _without_lookups(kind, reduced)
 
 
 def _is_generic(kind: Any) -> bool:
@@ -226,7 +197,7 @@ def _without_lookups(kind: type, reduced: tuple[Any, ...]) -> Reduced:
     return reduced
 
 
-def _reduce_without_asking(value: Any, _pickler: Pickler) -> Reduced:
+def _reduce_without_asking(value: Any, _destination: Destination) -> Reduced:
     """Its own __getattribute__ may hide what pickle would ask it for, as an npz file's `f` does."""
     kind = type(value)
     if hasattr(kind, "__slots__"):
@@ -245,7 +216,7 @@ def _reduce_named(value: Any) -> Reduced:
     """An object of the user's that pickles as its own name, which a child would not find."""
     kind: Any = type(value)
     if kind.__new__ is not object.__new__ and not origins.is_user_module(kind.__module__):
-        raise CannotTravel("it is known only by its name")
+        raise Obstacle("it is known only by its name")
     return copyreg.__newobj__, (kind,), vars(value)  # type: ignore[attr-defined]
 
 
@@ -263,7 +234,7 @@ def _is_per_process(kind: type) -> bool:
     return origins.within(kind.__module__, (*BACKENDS, "threading", "logging"))
 
 
-def _reduce_singleton(value: Any, _pickler: Pickler) -> Reduced:
+def _reduce_singleton(value: Any, _destination: Destination) -> Reduced:
     """A copy would not follow the library's own, which torch reseeds in each worker."""
     module = sys.modules[type(value).__module__]
     for name in _names_of_singletons(type(value)):
@@ -272,7 +243,7 @@ def _reduce_singleton(value: Any, _pickler: Pickler) -> Reduced:
     return NotImplemented
 
 
-def _reduce_standard_stream(stream: Any, _pickler: Pickler) -> Reduced:
+def _reduce_standard_stream(stream: Any, _destination: Destination) -> Reduced:
     """The child's own streams lead back to the cell."""
     for name in ("stdout", "stderr", "stdin"):
         if any(stream is getattr(sys, held) for held in (name, f"__{name}__")):
@@ -280,9 +251,3 @@ def _reduce_standard_stream(stream: Any, _pickler: Pickler) -> Reduced:
         if stream is getattr(getattr(sys, name), "buffer", None):
             return getattr, (getattr(sys, name), "buffer")
     return NotImplemented
-
-
-def explain_problems(roots: dict[str, Any], problems: list[tuple[Any, Obstacle]]) -> list[str]:
-    found = paths.find(roots, (value for value, _ in problems))
-    fallback = f"A part of {next(iter(roots), 'it')}"
-    return [obstacle.explain(found.get(id(value), fallback)) for value, obstacle in problems]

@@ -8,16 +8,15 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Reduced
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.destination import Destination
 
-if TYPE_CHECKING:
-    from nbsafeloader.shipping.pickler import Pickler
-
-Reducer = Callable[[Any, "Pickler"], Reduced]
+Reducer = Callable[[Any, Destination], Reduced]
 _PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
@@ -28,9 +27,7 @@ class Resource:
     messages: bool
 
 
-_resources: dict[type | str, Resource] = {}
-_resolved_at = -1
-registered: dict[type, Callable[[Any], Reduced]] = {}
+_DECLARED: dict[type | str, Resource] = {}  # filled as the files in resources/ are imported
 
 
 def register(cls: type, reducer: Callable[[Any], Any]) -> None:
@@ -43,7 +40,7 @@ def register(cls: type, reducer: Callable[[Any], Any]) -> None:
         raise TypeError(f"register() needs a class first, not an instance of {type(cls).__name__}.")
     if not callable(reducer):
         raise TypeError("register() needs a function second, such as lambda x: (cls, (x.path,)).")
-    registered[cls] = reducer
+    received.current().reducers[cls] = reducer
 
 
 def reduces(
@@ -56,20 +53,21 @@ def reduces(
     """
 
     def declare(reducer: Reducer) -> Reducer:
-        _resources.update(dict.fromkeys(kinds, Resource(reducer, subclasses, messages)))
+        _DECLARED.update(dict.fromkeys(kinds, Resource(reducer, subclasses, messages)))
         return reducer
 
     return declare
 
 
 def registered_for(kind: type) -> Callable[[Any], Reduced] | None:
+    registered = received.current().reducers
     return next((registered[base] for base in kind.__mro__ if base in registered), None)
 
 
 def resource_for(kind: type) -> Resource | None:
-    _resolve_names()
+    resources = _resources(len(sys.modules))
     for base in kind.__mro__:
-        if resource := _resources.get(base):
+        if resource := resources.get(base):
             return resource if base is kind or resource.subclasses else None
         if origins.is_user_module(base.__module__) and pickles_itself(base):
             break
@@ -88,14 +86,14 @@ def forking_reducer(kind: type) -> Callable[[Any], Reduced] | None:
     return None
 
 
-def _resolve_names() -> None:
-    global _resolved_at
+@functools.lru_cache(maxsize=1)
+def _resources(_imported: int) -> dict[type, Resource]:
+    """Those whose library has been imported."""
     _discover()
-    if _resolved_at != len(sys.modules):
-        _resolved_at = len(sys.modules)
-        for name in [name for name in list(_resources) if isinstance(name, str)]:
-            if kind := origins.look_up(*name.split(":")):
-                _resources[kind] = _resources[name]
+    return {
+        origins.look_up(*kind.split(":")) if isinstance(kind, str) else kind: resource
+        for kind, resource in list(_DECLARED.items())
+    }
 
 
 @functools.cache

@@ -2,77 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import copy
 from typing import Any, NoReturn
 
 from nbsafeloader.base import torch_private
-from nbsafeloader.base.errors import NotShippableError, describe
+from nbsafeloader.base.errors import NotShippableError, Obstacle
 from nbsafeloader.objects import origins, paths
-
-GENERAL_FIX = (
-    "Build it in each worker with nbsafeloader.per_worker(lambda: ...), "
-    "or say how to rebuild its type with nbsafeloader.register(cls, reducer)."
-)
-
-
-class CannotTravel(Exception):
-    """Raised by a reducer that knows why, and perhaps what to do."""
-
-    def __init__(self, reason: str, fix: str = GENERAL_FIX) -> None:
-        super().__init__(reason, fix)
-        self.reason, self.fix = reason, fix
-
-
-@dataclass(frozen=True)
-class Obstacle:
-    """Why one value stays behind."""
-
-    type_module: str
-    type_name: str
-    reason: str
-    fix: str = GENERAL_FIX
-
-    @classmethod
-    def of(cls, kind: type, error: BaseException) -> Obstacle:
-        if isinstance(error, CannotTravel):
-            return cls(str(kind.__module__), kind.__qualname__, error.reason, error.fix)
-        return cls(str(kind.__module__), kind.__qualname__, describe(error))
-
-    def explain(self, path: str) -> str:
-        return (
-            f"{path} is of type {self.type_name}, which cannot be sent to another process "
-            f"({self.reason}).\n{self.fix}"
-        )
-
-
-class Tripwires:
-    """How this process locates and reports the stand-ins that its code touches."""
-
-    def __init__(self) -> None:
-        self.roots: Callable[[], dict[str, Any]] = dict
-        self.report: Callable[[str], object] | None = None
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """A trip while loading only spreads the stand-in to the object that needed it."""
-        report, self.report = self.report, None
-        try:
-            yield
-        finally:
-            self.report = report
-
-
-tripwires = Tripwires()
-
-
-class Tripped(NotShippableError):
-    """A stand-in was used while its parcel was still loading."""
-
-    def __init__(self, obstacle: Obstacle) -> None:
-        super().__init__(obstacle.explain("A value"))
-        self.obstacle = obstacle
+from nbsafeloader.shipping import received
 
 
 class StandIn:
@@ -106,15 +42,23 @@ def explain(stand_in: StandIn) -> str:
     # Found on use, since a search at every start would slow the loaders that never trip.
     notes = object.__getattribute__(stand_in, "__dict__")
     if "path" not in notes:
-        notes["path"] = paths.find(tripwires.roots(), [stand_in]).get(id(stand_in), "A value")
+        roots = {**received.current().roots, **origins.main_globals()}
+        notes["path"] = paths.find(roots, [stand_in]).get(id(stand_in), "A value")
     return obstacle_of(stand_in).explain(notes["path"])
 
 
+def explain_all(roots: dict[str, Any], obstacles: list[tuple[Any, Obstacle]]) -> list[str]:
+    found = paths.find(roots, (value for value, _ in obstacles))
+    fallback = f"A part of {next(iter(roots), 'it')}"
+    return [obstacle.explain(found.get(id(value), fallback)) for value, obstacle in obstacles]
+
+
 def trip(stand_in: StandIn, *_args: Any, **_kwargs: Any) -> NoReturn:
-    if tripwires.report is None:
-        raise Tripped(obstacle_of(stand_in))
+    job = received.current()
+    if job.alarm is None or job.loading.active:
+        raise copy.copy(obstacle_of(stand_in))  # so that the stand-in holds no traceback
     message = explain(stand_in)
-    tripwires.report(message)  # the caller may swallow the exception
+    job.alarm(message)  # the caller may swallow the exception
     raise NotShippableError(message)
 
 

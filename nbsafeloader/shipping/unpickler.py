@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
-from nbsafeloader.base.errors import describe
+from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.errors import Obstacle, describe
+from nbsafeloader.base.patches import Patches, ignore
+from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping.standins import GENERAL_FIX, CannotTravel, Obstacle, StandIn, Tripped
-
-
-@dataclass
-class Arrivals:
-    """What loading has left for the job to see to."""
-
-    failed: list[StandIn] = field(default_factory=list)
-    half_built: list[tuple[Any, Obstacle]] = field(default_factory=list)
-    kept: list[Any] = field(default_factory=list)
-    writers: list[Any] = field(default_factory=list)
-    finalized: list[type] = field(default_factory=list)
-
-
-arrivals = Arrivals()
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.code import classes
+from nbsafeloader.shipping.standins import StandIn
 
 
 class Unpickler(pickle.Unpickler):
@@ -38,14 +30,17 @@ class Unpickler(pickle.Unpickler):
             return super().find_class(module, name)
         except (ImportError, AttributeError) as error:
             self.missing = self.missing or error
-            arrivals.failed.append(StandIn(_obstacle(module, name, error)))
-            return arrivals.failed[-1]
+            return _noted(StandIn(_obstacle(module, name, error)))
 
     def load(self) -> Any:
+        loading = received.current().loading
+        before, loading.active = loading.active, True
         try:
             return super().load()
-        except (pickle.UnpicklingError, Tripped) as error:
+        except (pickle.UnpicklingError, Obstacle) as error:
             raise self.missing or error from None  # the stand-in was needed as a class
+        finally:
+            loading.active = before
 
 
 def guard(kind: type, reduced: tuple[Any, ...]) -> Reduced:
@@ -58,10 +53,29 @@ def guard(kind: type, reduced: tuple[Any, ...]) -> Reduced:
 
 def build(module: str, name: str, create: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     try:
-        return create(*arguments)
+        made = create(*arguments)
     except Exception as error:
-        arrivals.failed.append(StandIn(_obstacle(module, name, error)))
-        return arrivals.failed[-1]
+        return _noted(StandIn(_obstacle(module, name, error)))
+    if has_finalizer(type(made)):
+        _never_finalize(made)
+    return made
+
+
+def has_finalizer(kind: type) -> bool:
+    """One in Python, which may do anything. A pipe's closes only this process's descriptor."""
+    in_python = type(getattr(kind, "__del__", None)) is FunctionType
+    return in_python and not origins.within(kind.__module__, BACKENDS)
+
+
+def _never_finalize(inherited: Any) -> None:
+    """As under fork: its __del__ might delete the parent's files.
+
+    Python finalizes an object only once, so have it do that now, with a __del__ that is empty.
+    """
+    owner = next(base for base in type(inherited).__mro__ if "__del__" in vars(base))
+    with Patches() as patches:
+        classes.swap_hook(owner, "__del__", ignore, patches)
+        ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(inherited))
 
 
 def restore(target: Any, packed: tuple[Callable[..., Any] | None, Any]) -> None:
@@ -76,9 +90,9 @@ def restore(target: Any, packed: tuple[Callable[..., Any] | None, Any]) -> None:
         with contextlib.suppress(TypeError):  # it may have slots, or a base written in C
             object.__setattr__(target, "__class__", StandIn)
             StandIn.__init__(target, obstacle)
-            arrivals.failed.append(target)
+            _noted(target)
             return
-        arrivals.half_built.append((target, obstacle))
+        received.current().half_built.append((target, obstacle))
 
 
 def set_plain_state(target: Any, state: Any) -> None:
@@ -91,8 +105,14 @@ def set_plain_state(target: Any, state: Any) -> None:
 
 def keep(value: Any) -> Any:
     """Hold what is only weakly referenced here, since its owner stayed behind."""
-    arrivals.kept.append(value)
+    received.current().kept.append(value)
     return value
+
+
+def _noted(stand_in: StandIn) -> StandIn:
+    if (job := received.current()).is_spawned and job.alarm is None:  # its parcels are loading
+        job.failed.append(stand_in)
+    return stand_in
 
 
 def _label(kind: type) -> tuple[str, str]:
@@ -106,11 +126,8 @@ def _shared(text: str) -> str:
 
 
 def _obstacle(module: str, name: str, error: Exception) -> Obstacle:
-    if isinstance(error, Tripped):
-        inner = error.obstacle
-        ours = inner.type_module.startswith("nbsafeloader")
-        reason = inner.reason if ours else f"it needs a {inner.type_name}: {inner.reason}"
-        return Obstacle(module, name, reason, inner.fix)
-    if isinstance(error, CannotTravel):
-        return Obstacle(module, name, error.reason, error.fix)
-    return Obstacle(module, name, f"rebuilding it there raised {describe(error)}", GENERAL_FIX)
+    if not isinstance(error, Obstacle):
+        error = Obstacle(f"rebuilding it there raised {describe(error)}")
+    elif error.type_name and not error.type_module.startswith("nbsafeloader"):  # a stand-in's
+        error = Obstacle(f"it needs a {error.type_name}: {error.reason}", error.fix)
+    return error.about(module, name)

@@ -1,160 +1,86 @@
-"""Who is running now, and who ran last. Figures are gathered only when someone looks."""
+"""Who is running now, who ran last, and who is watching."""
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import dataclasses
-import os
+import threading
 import time
-from dataclasses import dataclass, field
+import weakref
+from typing import Any, Protocol
 
-import psutil
-
-from nbsafeloader.base.this_process import after_fork
-from nbsafeloader.status.records import Loader, Snapshot, Worker
-from nbsafeloader.status.shared_status import SharedStatus
+from nbsafeloader.status.entries import ChildEntry, LoaderEntry
+from nbsafeloader.status.records import Snapshot, Worker
 
 _FINISHED_LOADERS_KEPT = 4
-_CPU_SAMPLE_SECONDS = 0.4
-_MEMORY_SAMPLE_SECONDS = 5.0  # reading a page table stalls its process for milliseconds
+_LIVE_VIEWERS = 3  # older ones stay as they were
+_REFRESH_SECONDS = 0.5
 
 
-@dataclass(eq=False)
-class Entry:
-    """One child."""
-
-    pid: int
-    name: str
-    status: SharedStatus | None
-    rank: int | None = None
-    error: str | None = None
-    below: Snapshot = field(default_factory=Snapshot)
-    started: float = field(default_factory=time.monotonic)
-    ended: float | None = None
-    batches: int = 0
-    cpu: float = 0.0
-    memory: int = 0
-    _cpu_sample: tuple[float, float] | None = None
-    _memory_sampled: float = 0.0
-
-    def end(self, error: str | None) -> None:
-        self.batches = self.status.batches if self.status else self.batches
-        self.error, self.ended, self.status = error, time.monotonic(), None
-
-    def record(self, loader: str | None) -> Worker:
-        state, stuck_at, batches = "finished", None, self.batches
-        if status := self.status:
-            self._sample()
-            state, batches = status.state.replace("interrupted", "finished"), status.batches
-            if state == "loading" and status.line:
-                stuck_at = f"{status.seconds_in_state:.0f} s at {status.line}"
-        rate = batches / max((self.ended or time.monotonic()) - self.started, 1e-3)
-        state = "failed" if self.error else state
-        figures = batches, rate, self.cpu, self.memory
-        return Worker(self.pid, self.name, state, loader, self.rank, *figures, self.error, stuck_at)
-
-    def _sample(self) -> None:
-        now = time.monotonic()
-        with contextlib.suppress(psutil.Error, OSError):  # it has just ended
-            process = psutil.Process(self.pid)
-            if not self._cpu_sample or now - self._cpu_sample[0] > _CPU_SAMPLE_SECONDS:
-                used = sum(process.cpu_times()[:2])
-                if self._cpu_sample:
-                    self.cpu = 100 * (used - self._cpu_sample[1]) / (now - self._cpu_sample[0])
-                self._cpu_sample = now, used
-            if now - self._memory_sampled > _MEMORY_SAMPLE_SECONDS and self.status:
-                self.memory = memory_of(process)
-                self._memory_sampled = 0.0 if self.status.state == "starting" else now
+class Viewer(Protocol):
+    def show(self, snapshot: Snapshot) -> None: ...
 
 
-@dataclass(eq=False)
-class LoaderEntry:
-    """One DataLoader, over all its epochs. Only its latest workers are kept."""
-
-    name: str
-    workers: list[Entry] = field(default_factory=list)
-    epoch: int = 0
-    done: int = 0
-    total: int | None = None
-    sent_bytes: int | None = None
-    began: float = 0.0
-    first_batch: float = 0.0
-    last_batch: float = 0.0
-    waited: float = 0.0
-    waiting_since: float | None = None
-
-    def begin_epoch(self, began: float, total: int | None) -> None:
-        self.epoch += 1
-        self.began, self.total, self.done, self.waited = began, total, 0, 0.0
-        for worker in self.workers if self.epoch > 1 else ():
-            if not worker.ended:
-                worker.error = None  # a persistent worker outlives an exception
-        if self not in _loaders:
-            _loaders.append(self)
-        finished = [loader for loader in _loaders if all(w.ended for w in loader.workers)]
-        for loader in finished[:-_FINISHED_LOADERS_KEPT]:
-            if loader is not self:
-                _loaders.remove(loader)
-
-    def count_batch(self, asked: float) -> None:
-        self.last_batch = time.monotonic()
-        if self.done:
-            self.waited += self.last_batch - asked
-        else:
-            self.first_batch = self.last_batch
-        self.done += 1
-
-    def record(self) -> Loader:
-        waited, until = self.waited, self.last_batch
-        if (since := self.waiting_since) is not None:
-            until = time.monotonic()
-            waited += until - since
-        flowing = until - self.first_batch
-        return Loader(
-            name=self.name,
-            epoch=self.epoch,
-            done=self.done,
-            total=self.total,
-            start_seconds=self.first_batch - self.began if self.done else None,
-            sent_bytes=self.sent_bytes,
-            waiting_share=min(waited / flowing, 1.0) if self.done > 1 and flowing > 0 else None,
-            epoch_seconds=max(until - self.began, 0.0),
-            cores=os.cpu_count() or 1,
-            workers=tuple(worker.record(self.name) for worker in list(self.workers)),
-        )
+class _Starting(threading.local):
+    loader: LoaderEntry | None = None  # whose iterator this thread made last
 
 
-_loaders: list[LoaderEntry] = []
-_ranks: list[Entry] = []
+class Board:
+    """One process's loaders and ranks. The Supervisor owns it.
+
+    Threads that start children replace its lists whole, so any other may read them at any time.
+    """
+
+    def __init__(self) -> None:
+        self.starting = _Starting()
+        self.viewers: collections.deque[Viewer] = collections.deque(maxlen=_LIVE_VIEWERS)
+        self._entries: dict[int, LoaderEntry] = {}  # by the id of a loader that is alive
+        self._loaders: list[LoaderEntry] = []
+        self._ranks: list[ChildEntry] = []
+        self._painter: threading.Thread | None = None
+
+    def entry_of(self, loader: Any) -> LoaderEntry:
+        """A new one has no name yet."""
+        if id(loader) not in self._entries:
+            self._entries[id(loader)] = LoaderEntry("")
+            weakref.finalize(loader, self._entries.pop, id(loader), None)
+        return self._entries[id(loader)]
+
+    def add_loader(self, entry: LoaderEntry) -> None:
+        loaders = list(dict.fromkeys([*self._loaders, entry]))
+        finished = [each for each in loaders if all(worker.ended for worker in each.workers)]
+        old = finished[:-_FINISHED_LOADERS_KEPT]
+        self._loaders = [each for each in loaders if each is entry or each not in old]
+
+    def add_rank(self, entry: ChildEntry) -> None:
+        replaced = [each for each in self._ranks if each.ended and each.rank == entry.rank]
+        is_new_run = replaced and all(each.ended for each in self._ranks)
+        kept = [] if is_new_run else [each for each in self._ranks if each not in replaced]
+        self._ranks = [*kept, entry]
+
+    def snapshot(self) -> Snapshot:
+        ranks = tuple((rank.record(None), _as_seen_from_above(rank)) for rank in self._ranks)
+        return Snapshot(tuple(loader.record() for loader in self._loaders), ranks)
+
+    def add_viewer(self, viewer: Viewer) -> None:
+        self.viewers.append(viewer)
+        if not (self._painter and self._painter.is_alive()):
+            self._painter = threading.Thread(None, self._paint, "nbsafeloader-panel", daemon=True)
+            self._painter.start()
+
+    def refresh_viewers(self) -> None:
+        if viewers := list(self.viewers):
+            snapshot = self.snapshot()
+            for viewer in viewers:
+                viewer.show(snapshot)
+
+    def _paint(self) -> None:
+        while self.viewers:
+            time.sleep(_REFRESH_SECONDS)
+            self.refresh_viewers()
 
 
-def add_rank(entry: Entry) -> None:
-    if all(rank.ended for rank in _ranks) and any(rank.rank == entry.rank for rank in _ranks):
-        _ranks.clear()  # a new run
-    _ranks[:] = [rank for rank in _ranks if not (rank.ended and rank.rank == entry.rank)]
-    _ranks.append(entry)
-
-
-def snapshot() -> Snapshot:
-    ranks = tuple((rank.record(None), _as_seen_from_above(rank)) for rank in list(_ranks))
-    return Snapshot(tuple(loader.record() for loader in list(_loaders)), ranks)
-
-
-def workers() -> list[Worker]:
-    """A record for each DataLoader worker and rank that is running, or ran last."""
-    return snapshot().workers()
-
-
-def memory_of(process: psutil.Process) -> int:
-    """Its share of shared pages where the system tells, else only the pages that are its own."""
-    try:
-        memory = process.memory_full_info()
-    except (psutil.AccessDenied, OSError):
-        return int(process.memory_info().rss)
-    return int(getattr(memory, "pss", memory.uss))
-
-
-def _as_seen_from_above(rank: Entry) -> Snapshot:
+def _as_seen_from_above(rank: ChildEntry) -> Snapshot:
     def adopt(worker: Worker) -> Worker:
         over = rank.ended and worker.state != "failed"
         state, stuck_at = ("finished", None) if over else (worker.state, worker.stuck_at)
@@ -165,7 +91,3 @@ def _as_seen_from_above(rank: Entry) -> Snapshot:
         for loader in rank.below.loaders
     )
     return Snapshot(loaders, rank.below.ranks)
-
-
-after_fork(_loaders.clear)
-after_fork(_ranks.clear)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import faulthandler
 import mmap
 import os
 import struct
 import time
-from typing import IO
+import weakref
+from typing import Any
 
-from nbsafeloader.memory import files
+from nbsafeloader.memory import files, handles
 
 STATES = ("starting", "loading", "waiting", "running", "finished", "interrupted")
 _PROGRESS = struct.Struct("Qd")  # state, and since when
@@ -17,16 +19,30 @@ _BATCHES_AT, _LINE_AT, _CRASH_AT, _SIZE = 16, 64, 1024, 32768
 
 
 class SharedStatus:
+    """One child's state, count of batches, present line and crash log. It pickles as its file.
+
+    The child writes and the parent reads, with no lock: a torn figure is right at the next look.
+    """
+
     def __init__(self, fd: int) -> None:
-        self._memory = mmap.mmap(fd, _SIZE)
+        self.close_file = weakref.finalize(self, os.close, fd)  # the map does not need it
+        self.close_file.atexit = False
+        self._fd, self._memory = fd, mmap.mmap(fd, _SIZE)
 
-    @staticmethod
-    def new_file() -> IO[bytes]:
-        return files.create(_SIZE, lambda file: file.write(bytes(_SIZE)))[0]
+    @classmethod
+    def create(cls) -> SharedStatus:
+        file, _ = files.create(_SIZE, lambda empty: empty.write(bytes(_SIZE)))
+        with file:
+            return cls(os.dup(file.fileno()))
 
-    @staticmethod
-    def seek_crash_log(fd: int) -> None:
-        os.lseek(fd, _CRASH_AT, os.SEEK_SET)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedStatus, (handles.spawning_popen().descriptor(self._fd),)
+
+    def log_crashes(self) -> None:
+        """Call this again after anyone else has set handlers for fatal signals."""
+        faulthandler.disable()
+        os.lseek(self._fd, _CRASH_AT, os.SEEK_SET)
+        faulthandler.enable(self._fd, all_threads=False)
 
     def enter(self, state: str) -> None:
         _PROGRESS.pack_into(self._memory, 0, STATES.index(state), time.time())

@@ -161,6 +161,10 @@ class System(abc.ABC):
     def set_limits(self, limits: Limits) -> None:
         return None
 
+    def lift_handle_limit(self) -> None:
+        """Allow as many open files as this process may."""
+        return
+
     def cores(self) -> set[int] | None:
         return None
 

@@ -84,6 +84,10 @@ class Posix(System):
             with contextlib.suppress(ValueError, OSError):  # only root may raise a hard limit
                 resource.setrlimit(kind, limit)
 
+    def lift_handle_limit(self) -> None:
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self.set_limits({resource.RLIMIT_NOFILE: (most, most)})
+
     @contextlib.contextmanager
     def deaf_children(self) -> Iterator[None]:
         resource_tracker.ensure_running()  # starting it unblocks signals

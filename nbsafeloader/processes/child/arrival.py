@@ -2,54 +2,57 @@
 
 from __future__ import annotations
 
-import ctypes
+import atexit
 import importlib
 import signal
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafeloader.base import interrupts
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
-from nbsafeloader.base.this_process import session
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.child import fork_server, reuse, runner
+from nbsafeloader.processes.child import ending, fork_server, reuse, runner
 from nbsafeloader.processes.child.uplink import Uplink
-from nbsafeloader.processes.protocol import Terms
-from nbsafeloader.shipping import unpickler
+from nbsafeloader.processes.protocol import Reporting, Terms
 
 
 @dataclass
-class Spawned:
+class BySpawn:
     _name: str
     channel: Channel
     terms: Terms
+    method: str
     mode: str  # the warm mode, or "off" for a single job
 
     def _bootstrap(self, parent_sentinel: int | None = None) -> int:
-        session.notebook_above = self.terms.interactive
+        this_process.notebook_above = self.terms.interactive
         if self.mode != "off":
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the whole group
             system.hear_interrupts()
+            system.lift_handle_limit()  # each job brings its own
         importlib.import_module("nbsafeloader").install()  # a rank's own workers need it
         if self.mode == "fork":
             return fork_server.serve(self.channel, parent_sentinel)
         uplink = Uplink(self.channel, self.terms.tied, parent_sentinel)
         if self.mode == "reuse":
             return reuse.serve(uplink)
-        _, job = uplink.next_order()
-        # Leaked, so that the interpreter's exit finalizes nothing that was inherited.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(unpickler.arrivals.kept))
-        return runner.run(job, uplink, Patches())
+        code = runner.run(uplink.only_job(), uplink, is_warm=False)
+        ending.wind_up(atexit._run_exitfuncs)
+        if self.method == "forkserver":  # which ends in os._exit()
+            ending.free_objects()
+        return code
 
 
 @dataclass
-class Forked:
+class ByFork:
     process: Any
     channel: Channel
-    role: str
-    status_fd: int | None
+    reporting: Reporting
 
     def _bootstrap(self, parent_sentinel: int | None = None) -> int:
+        interrupts.stop_deferring()
         uplink = Uplink(self.channel, True, parent_sentinel)
-        runner.attend(self.role, self.status_fd, uplink, Patches())
+        runner.attend(self.reporting, uplink, Patches())
         return runner.bootstrap(self.process, uplink)

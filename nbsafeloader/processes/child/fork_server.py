@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
-import gc
 import os
 import signal
 import sys
@@ -11,68 +11,90 @@ import threading
 import traceback
 from typing import NoReturn
 
-from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
 from nbsafeloader.objects import origins
+from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.child import runner
+from nbsafeloader.processes.child import ending, runner
 from nbsafeloader.processes.child.uplink import Uplink
 
 
-def serve(channel: Channel, parent_sentinel: int | None) -> int:
+def serve(channel: Channel, parent_sentinel: int | None) -> NoReturn:
     system.die_with(parent_sentinel)
-    channel.kept_from_forks()
-    bell, ringer = os.pipe()
-    os.set_blocking(ringer, False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(ringer, warn_on_full_buffer=False)
-    children: dict[int, int] = {}
-    open_for_work = True
     with contextlib.suppress(EOFError, OSError):  # the parent has gone
-        while open_for_work or children:
-            ready = system.wait_for([channel.pipe, bell], None)
-            if bell in ready:
-                os.read(bell, 4096)
-                for pid in list(children):
-                    ended, status = os.waitpid(pid, os.WNOHANG)
-                    if ended:
-                        channel.send("exited", children.pop(pid), os.waitstatus_to_exitcode(status))
-            if channel.pipe not in ready:
-                continue
-            order, *details = channel.receive()
-            if order == "fork" and open_for_work:
-                if (pid := os.fork()) == 0:
-                    _work(details[1], parent_sentinel, (bell, ringer))
-                children[pid] = details[0]
-                channel.send("forked", details[0], pid)
-            elif order == "preload" and open_for_work:
-                if culprit := runner.preload(details[0], _is_unfit_to_fork):
-                    channel.send("unfit", culprit)
-                    open_for_work = False
-                gc.freeze()  # so that workers' collections do not copy these pages
-            elif order == "retire":
-                open_for_work = False
-            del details  # which closes our copy of a worker's channel
+        _Server(channel.kept_from_forks(), parent_sentinel).run()
     os._exit(0)
 
 
-def _work(channel: Channel, parent_sentinel: int | None, server_fds: tuple[int, int]) -> NoReturn:
-    code = 1
-    try:
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for fd in server_fds:
-            os.close(fd)
-        uplink = Uplink(channel, True, parent_sentinel)
-        loaded = len(sys.modules)
-        _, job = uplink.next_order()
-        code = runner.run(job, uplink, Patches())
-        # The parent need not wait while the system frees our memory.
-        uplink.send("ended", code, None, origins.libraries_imported_since(loaded))
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(code)
+class _Server:
+    """It has no thread but the main one, or it could not fork."""
+
+    def __init__(self, channel: Channel, parent_sentinel: int | None) -> None:
+        self._channel, self._parent_sentinel = channel, parent_sentinel
+        self._serials: dict[int, int] = {}  # by pid
+        self._is_open = True
+        self._bell, self._ringer = os.pipe()
+        os.set_blocking(self._ringer, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._ringer, warn_on_full_buffer=False)
+
+    def run(self) -> None:
+        while self._is_open or self._serials:
+            ready = system.wait_for([self._channel.pipe, self._bell], None)
+            if self._bell in ready:
+                os.read(self._bell, 4096)
+                self._reap()
+            if self._channel.pipe in ready:
+                self._obey(self._channel.receive().load())
+
+    def _obey(self, order: protocol.Message) -> None:
+        match order:
+            case protocol.Fork(serial, channel) if self._is_open:
+                self._fork(serial, channel)
+            case protocol.Preload() if self._is_open:
+                if culprit := runner.preload(order, _is_unfit_to_fork):
+                    self._channel.send(protocol.UnfitToFork(culprit))
+                    self._is_open = False
+                ending.spare_existing_objects()
+            case protocol.Retire():
+                self._is_open = False
+
+    def _fork(self, serial: int, channel: Channel) -> None:
+        try:
+            pid = os.fork()
+        except OSError:  # no room for a process. Those that are running must carry on.
+            self._channel.send(protocol.Exited(serial, 1))
+            return
+        if pid == 0:
+            self._work(channel)
+        self._serials[pid] = serial
+        self._channel.send(protocol.Forked(serial, pid))
+
+    def _reap(self) -> None:
+        for pid in list(self._serials):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                code = os.waitstatus_to_exitcode(status)
+                self._channel.send(protocol.Exited(self._serials.pop(pid), code))
+
+    def _work(self, channel: Channel) -> NoReturn:
+        code = 1
+        try:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.close(self._bell)
+            os.close(self._ringer)
+            uplink, loaded = Uplink(channel, True, self._parent_sentinel), len(sys.modules)
+            code = runner.run(uplink.only_job(), uplink, is_warm=True)
+            ending.wind_up(atexit._run_exitfuncs)
+            imported = origins.libraries_imported_since(loaded)
+            ending.free_objects()
+            # The parent need not wait while the system frees our memory.
+            uplink.send(protocol.Ended(code, imported))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(code)
 
 
 def _is_unfit_to_fork() -> bool:

@@ -2,113 +2,100 @@
 
 from __future__ import annotations
 
-import atexit
 import builtins
 import contextlib
 import faulthandler
 import functools
+import gc
 import importlib
 import linecache
 import multiprocessing.process
 import multiprocessing.util
-import os
 import re
 import signal
 import sys
 import traceback
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from nbsafeloader.base import settings
+from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.import_hooks import when_imported
-from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.this_process import session
+from nbsafeloader.base.patches import Patches, ignore
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
+from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import streams
 from nbsafeloader.processes.child.uplink import Uplink
-from nbsafeloader.processes.protocol import POOL_WORKER, RANK, Job, Preload
-from nbsafeloader.shipping import parcel, unpickler
-from nbsafeloader.shipping.code import bindings, identity
-from nbsafeloader.shipping.pickler import Options, Pickler
-from nbsafeloader.shipping.standins import tripwires
-from nbsafeloader.status.shared_status import SharedStatus
+from nbsafeloader.processes.protocol import Job, Preload, Reporting, Role
+from nbsafeloader.shipping import parcel, received
+from nbsafeloader.shipping.code import bindings
+from nbsafeloader.shipping.destination import ToWorker
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.received import Received
 
 _DEBUGGERS = ("pdb", "IPython.core.debugger", "ipdb")
-_shared: list[Any] = []
-_crash_log: list[int] = []
 
 
-def run(job: Job, uplink: Uplink, patches: Patches) -> int:
-    attend(job.role, job.status_fd, uplink, patches)
+def run(job: Job, uplink: Uplink, is_warm: bool) -> int:
+    """Begins a Received, which `ending.free_objects` ends. Returns the exit code."""
+    sent = received.begin(job.parent_pid)
+    attend(job.reporting, uplink, sent.changes)
     current: Any = multiprocessing.current_process()
     current._inheriting = True  # as in stock spawn, where it stops a script from starting itself
     try:
-        _prepare(job, patches)
-        process = _unpack(job, uplink, patches)
+        _prepare(job, sent, is_warm)
+        process = _unpack(job, sent)
     except KeyboardInterrupt:
-        if uplink.status:
-            uplink.status.enter("interrupted")
+        if job.reporting.status:
+            job.reporting.status.enter("interrupted")
         return 1
     except Exception as error:
-        uplink.send("failed", _explain(error))
+        uplink.send(protocol.LoadFailed(explain(error)))
         return 1
     finally:
         del current._inheriting
-    uplink.send("loaded")
-    return bootstrap(process, uplink, job.warm)
+    sent.alarm = functools.cache(lambda text: uplink.send(protocol.StandInUsed(text)))  # once each
+    uplink.send(protocol.Loaded())
+    for backend in BACKENDS:  # these will hold the process, and so all of its arguments
+        if module := sys.modules.get(f"{backend}.process"):
+            for name in ("_current_process", "_parent_process"):
+                sent.changes.set(module, name, getattr(module, name))
+    return bootstrap(process, uplink)
 
 
-def attend(role: str, status_fd: int | None, uplink: Uplink, patches: Patches) -> None:
+def attend(reporting: Reporting, uplink: Uplink, patches: Patches) -> None:
     """What every child gets, forked or spawned: its output, its status and its crash log."""
-    uplink.is_rank = role == RANK
-    if session.interactive:
+    patches.set(uplink, "reporting", reporting)
+    if this_process.interactive:
         streams.redirect(uplink.send)
         patches.set(sys, "breakpointhook", sys.__breakpointhook__)
         if not hasattr(builtins, "display"):  # IPython provides it without an import
             patches.set(builtins, "display", lambda *shown, **_: print(*map(repr, shown), sep="\n"))
         for name in _DEBUGGERS:
             when_imported(name, functools.partial(_refuse_debugger, name, patches), patches)
-    if status_fd is not None:
-        uplink.status = SharedStatus(status_fd)
-        SharedStatus.seek_crash_log(status_fd)
-        _crash_log[:] = [status_fd]
-        log_crashes()
-        patches.on_undo(lambda: _stop_attending(uplink))
+    if reporting.status:
+        reporting.status.log_crashes()
+        patches.callback(faulthandler.disable)
 
 
-def bootstrap(process: Any, uplink: Uplink, warm: bool = False) -> int:
-    if uplink.is_rank and uplink.status:
-        uplink.status.enter("running")
-    with _exit_handlers() if warm else contextlib.nullcontext():
-        code: int = process._bootstrap(uplink.parent_sentinel)
-    for file in reversed(unpickler.arrivals.writers):
-        with contextlib.suppress(ValueError):  # the user's code has closed it
-            file.flush()
-    streams.release_unfinished_lines(all_of_them=True)
+def bootstrap(process: Any, uplink: Uplink) -> int:
+    if uplink.reporting.own_children and uplink.reporting.status:
+        uplink.reporting.status.enter("running")
+    code: int = process._bootstrap(uplink.parent_sentinel)
+    streams.release_unfinished_lines()
     uplink.report_status()
     return code
-
-
-def log_crashes() -> None:
-    """Call this again after anyone else has set handlers for fatal signals."""
-    if _crash_log:
-        faulthandler.disable()
-        faulthandler.enable(_crash_log[0], all_threads=False)
-
-
-def shared_value() -> Any:
-    """For a pool worker, the error instead if it did not load."""
-    return _shared[0]
 
 
 def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
     """Import libraries ahead of need. Returns the first that leaves the process `spoiled`."""
     order.state.apply()
+    system.lift_handle_limit()
     sys.path[:] = order.search_path
-    if session.interactive:
-        streams.redirect(lambda *_: None)  # the notebook has seen what they print
+    if this_process.interactive:
+        streams.redirect(ignore)  # the notebook has seen what they print
     for name in order.libraries:
         if name not in sys.modules:
             with contextlib.suppress(Exception):  # the job that needs it will report this
@@ -116,6 +103,8 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
             if spoiled():
                 return name
     _rehearse(order.patterns)
+    gc.collect()
+    gc.freeze()  # so a collection in a job neither looks at these objects nor copies their pages
     return None
 
 
@@ -125,83 +114,51 @@ def _rehearse(patterns: list[tuple[str, int]]) -> None:
     for pattern in patterns:
         re.compile(*pattern)
     if torch := sys.modules.get("torch"):
-        Pickler(Options()).dumps(torch.zeros(1))
+        Pickler(ToWorker()).dumps(torch.zeros(1))
         torch.seed()  # seeding formats the stack, which reads these files
         for name in ("multiprocessing.process", *(n for n in sys.modules if n.endswith(".worker"))):
             linecache.getlines(getattr(sys.modules[name], "__file__", None) or "")
 
 
-def _prepare(job: Job, patches: Patches) -> None:
+def _prepare(job: Job, sent: Received, is_warm: bool) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     job.state.apply()
-    session.parent_pid, session.hash_seed = job.parent_pid, job.hash_seed
-    for name, value in job.settings.items():
-        setattr(settings.configured, name, value)
-    if job.warm:
-        blank = types.ModuleType("__main__")
-        for name in origins.MAIN_NAMES:
-            patches.set_item(sys.modules, name, blank)
+    this_process.hash_seed = job.hash_seed
+    this_process.settings.override(job.settings)
+    if is_warm or this_process.interactive:
+        sent.give_blank_main()
+    if is_warm:
         for missing in [path for path, finder in sys.path_importer_cache.items() if not finder]:
             del sys.path_importer_cache[missing]  # the folder may exist by now
     for backend, preparation in job.preparation.items():
         importlib.import_module(f"{backend}.spawn").prepare(preparation)
     origins.refresh()
-    if not session.interactive:  # a script has been run again, with all that it imports
+    if not this_process.interactive:  # a script has been run again, with all that it imports
         for name in origins.user_modules():
             bindings.mark_from_file(origins.namespace_of(sys.modules[name]))
 
 
-def _unpack(job: Job, uplink: Uplink, patches: Patches) -> Any:
-    tripwires.report = None
-    roots: dict[str, Any] = {}
-    tripwires.roots = lambda: {**roots, **origins.main_globals()}
+def _unpack(job: Job, sent: Received) -> Any:
     try:
-        roots.update(job.shared.open(patches) if job.shared else {})
-        parcel.raise_load_failures(roots)
-        _shared[:] = [dict(roots)]
+        sent.shared = job.shared.open() if job.shared else {}
+        sent.roots.update(sent.shared)
+        parcel.raise_load_failures()
     except Exception as error:
-        if job.role != POOL_WORKER:
+        if job.role is not Role.POOL_WORKER:
             raise
-        _shared[:] = [NotShippableError(f"A pool worker could not start:\n{_explain(error)}")]
-    patches.on_undo(_shared.clear)
-    process, own = job.own.open(patches)
-    roots.update(own)
-    parcel.raise_load_failures(roots)
-    identity.mark_all_inherited()
-    said: set[str] = set()
-
-    def report(message: str) -> None:
-        if message not in said:
-            said.add(message)
-            uplink.send("tripped", message)
-
-    tripwires.report = report
+        # A Pool would replace a worker that cannot start for ever, so it stays, and fails tasks.
+        sent.shared = NotShippableError(f"A pool worker could not start:\n{explain(error)}")
+    process, own = job.own.open()
+    sent.roots.update(own)
+    parcel.raise_load_failures()
+    sent.definitions.mark_all_inherited()
     return process
 
 
-@contextlib.contextmanager
-def _exit_handlers() -> Iterator[None]:
-    """Newer Pythons finish a child in its atexit handlers, which a warm one never reaches."""
-    stock: Any = multiprocessing.process.BaseProcess
-    if "_exit_function" in stock._bootstrap.__code__.co_names:
-        yield
-        return
-    atexit._clear()  # as a forked child does
-    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
-    yield
-    atexit._run_exitfuncs()
-
-
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     if isinstance(error, NotShippableError):
         return str(error)
     return "".join(traceback.format_exception(error)).rstrip()
-
-
-def _stop_attending(uplink: Uplink) -> None:
-    faulthandler.disable()
-    os.close(_crash_log.pop())
-    uplink.status = None
 
 
 def _refuse_debugger(module: str, patches: Patches) -> None:

@@ -11,20 +11,23 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbsafeloader.base.this_process import after_fork
-from nbsafeloader.processes.parent.output import Allowance
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.processes.allowance import Allowance
+from nbsafeloader.processes.protocol import Output
 
 _LONGEST_LINE = 65536
-_PATIENCE_SECONDS = 0.5
+Send = Callable[[Output], object]
 
 
 class _Sink(io.RawIOBase):
-    def __init__(self, stream: str, fd: int) -> None:
-        self.name, self._stream, self._fd = f"<{stream}>", stream, fd
-        self.connect(None)
+    """Any thread may write. In a fork, it goes to the descriptor until it is connected anew."""
 
-    def connect(self, send: Callable[..., object] | None) -> None:
-        self._send, self._allowance = send, Allowance()
+    def __init__(self, stream: str, fd: int, send: Send) -> None:
+        self.name, self._stream, self._fd = f"<{stream}>", stream, fd
+        self.connect(send)
+
+    def connect(self, send: Send) -> None:
+        self._send, self._pid, self._allowance = send, os.getpid(), Allowance()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._lock = threading.RLock()
         self._held, self._held_since = "", 0.0
@@ -36,7 +39,7 @@ class _Sink(io.RawIOBase):
         return self._fd
 
     def write(self, data: Any) -> int:
-        if self._send is None:
+        if self._pid != os.getpid():
             return os.write(self._fd, data)
         with self._lock:
             if not self._held:
@@ -51,38 +54,33 @@ class _Sink(io.RawIOBase):
             self.release(0)
 
     def release(self, older_than: float) -> None:
-        with self._lock:
-            if time.monotonic() - self._held_since >= older_than:
-                self._pass_on(len(self._held))
+        if self._pid == os.getpid():
+            with self._lock:
+                if time.monotonic() - self._held_since >= older_than:
+                    self._pass_on(len(self._held))
 
     def _pass_on(self, count: int) -> None:
         text, self._held = self._held[:count], self._held[count:]
-        if text and self._send and (text := self._allowance.admit(text)):
-            self._send("output", self._stream, text)
+        if text and (text := self._allowance.admit(text)):
+            self._send(Output(self._stream, text))
 
 
-_sinks = {"stdout": _Sink("stdout", 1), "stderr": _Sink("stderr", 2)}
-_streams: dict[str, io.TextIOWrapper] = {}
+class _Stream(io.TextIOWrapper):
+    def __init__(self, sink: Any) -> None:
+        super().__init__(sink, "utf-8", "backslashreplace", "\n", write_through=True)
+        self.sink: _Sink = sink  # even after the user's code has detached it
 
 
-def redirect(send: Callable[..., object]) -> None:
+def redirect(send: Send) -> None:
     """The stream objects last as long as the process, since libraries keep them."""
-    for name, sink in _sinks.items():
-        sink.connect(send)
-        if name not in _streams:
-            raw: Any = sink
-            _streams[name] = io.TextIOWrapper(raw, "utf-8", "backslashreplace", "\n", False, True)
-        setattr(sys, name, _streams[name])
+    for fd, name in enumerate(("stdout", "stderr"), 1):
+        if stream := this_process.streams.get(name):
+            stream.sink.connect(send)
+        else:
+            stream = this_process.streams[name] = _Stream(_Sink(name, fd, send))
+        setattr(sys, name, stream)
 
 
-def release_unfinished_lines(all_of_them: bool) -> None:
-    for sink in _sinks.values():
-        sink.release(0 if all_of_them else _PATIENCE_SECONDS)
-
-
-def _disconnect() -> None:
-    for sink in _sinks.values():
-        sink.connect(None)
-
-
-after_fork(_disconnect)
+def release_unfinished_lines(older_than: float = 0.0) -> None:
+    for stream in list(this_process.streams.values()):
+        stream.sink.release(older_than)

@@ -7,70 +7,75 @@ import os
 import queue
 import sys
 import threading
+import time
 import traceback
-from typing import Any
 
 from nbsafeloader.base.system import system
-from nbsafeloader.base.this_process import after_fork
 from nbsafeloader.objects import origins
-from nbsafeloader.processes.channel import Channel, Raw, load
+from nbsafeloader.processes.channel import Channel, Packet
 from nbsafeloader.processes.child import streams
-from nbsafeloader.status import board
-from nbsafeloader.status.shared_status import SharedStatus
+from nbsafeloader.processes.protocol import Job, Message, RankStatus, Reporting
 
 _BEAT_SECONDS = 0.5
 _STUCK_SECONDS = 5
+_LEAVING_SECONDS = 5
 
 
 class Uplink:
+    """It lasts as long as the process. Its thread alone receives; any thread may send."""
+
     def __init__(self, channel: Channel, tied: bool, parent_sentinel: int | None) -> None:
         """`tied`: this process must not outlive its parent."""
-        self.channel, self.parent_sentinel = channel.kept_from_forks(), parent_sentinel
-        self.status: SharedStatus | None = None
-        self.is_rank = False
-        self.handles_received = 0  # with the latest order
-        self._tied = tied
-        self._orders: queue.SimpleQueue[Raw | None] = queue.SimpleQueue()
+        self.parent_sentinel = parent_sentinel
+        self.reporting = Reporting()  # the running job's
+        self._channel, self._tied = channel.kept_from_forks(), tied
+        self._orders: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
+        self._is_idle = False
         if tied:
             system.die_with(parent_sentinel)
-        current[:] = [self]
         threading.Thread(target=self._attend, name="nbsafeloader-uplink", daemon=True).start()
 
-    def send(self, *message: Any) -> None:
+    def send(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # nobody is listening any more
-            self.channel.send(*message)
+            self._channel.send(message)
 
-    def next_order(self) -> Any:
-        if (raw := self._orders.get()) is None:
+    def next_order(self) -> Packet | None:
+        """None if the parent has hung up."""
+        self._is_idle = True
+        order = self._orders.get()
+        self._is_idle = order is None
+        return order
+
+    def only_job(self) -> Job:
+        if (order := self.next_order()) is None:
             os._exit(1)
-        self.handles_received = len(raw[1])
-        return load(raw)
+        job = order.load()
+        assert isinstance(job, Job)
+        return job
 
     def report_status(self) -> None:
-        if self.is_rank and (snapshot := board.snapshot()).loaders:
-            self.send("status", snapshot)
+        if (look := self.reporting.own_children) and (snapshot := look()).loaders:
+            self.send(RankStatus(snapshot))
 
     def _attend(self) -> None:
-        try:
+        with contextlib.suppress(EOFError, OSError):
             while True:
-                if self.channel.pipe.poll(_BEAT_SECONDS):
-                    self._orders.put(self.channel.receive_raw())
+                if self._channel.pipe.poll(_BEAT_SECONDS):
+                    self._orders.put(self._channel.receive())
                 else:
                     self._beat()
-        except (EOFError, OSError):
-            if self._tied:
-                os._exit(1)
-            self._orders.put(None)
+        may_leave_by_itself = self._is_idle and self._orders.empty()
+        self._orders.put(None)
+        if self._tied:
+            time.sleep(_LEAVING_SECONDS * may_leave_by_itself)
+            os._exit(1)
 
     def _beat(self) -> None:
-        streams.release_unfinished_lines(all_of_them=False)
+        streams.release_unfinished_lines(older_than=_BEAT_SECONDS)
         self.report_status()
-        status = self.status
+        status = self.reporting.status
         if status and status.state == "loading" and status.seconds_in_state > _STUCK_SECONDS:
             status.line = _current_line()
-
-
-current: list[Uplink] = []
 
 
 def _current_line() -> str:
@@ -80,6 +85,3 @@ def _current_line() -> str:
     own = next((each for each in frames if origins.is_user_namespace(each.f_globals)), frame)
     place = traceback.extract_stack(own, limit=1)[0]
     return f"{place.name}, line {place.lineno}: {place.line}"
-
-
-after_fork(current.clear)

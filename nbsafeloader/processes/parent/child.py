@@ -1,125 +1,174 @@
-"""A parent's view of one job. To multiprocessing, it is the process's Popen."""
+"""A parent's view of one job."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbsafeloader.base.errors import WorkerError
 from nbsafeloader.base.system import system
-from nbsafeloader.base.this_process import after_fork, session
-from nbsafeloader.processes.parent import exits, listener, output
-from nbsafeloader.processes.protocol import RANK, WORKER
-from nbsafeloader.status.board import Entry
-from nbsafeloader.status.shared_status import SharedStatus
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.processes import protocol
+from nbsafeloader.processes.channel import Channel
+from nbsafeloader.processes.parent import exits
+from nbsafeloader.processes.parent.listener import Listener
+from nbsafeloader.processes.parent.output import CellOutput
+from nbsafeloader.processes.protocol import Role
+from nbsafeloader.status.entries import ChildEntry
 
-if TYPE_CHECKING:
-    from nbsafeloader.processes.parent.interpreter import Interpreter
+_SIGNALS = {"terminate": "SIGTERM", "kill": "SIGKILL", "interrupt": "SIGINT"}
 
-running: set[Child] = set()
-when_none_are_left: list[Callable[[], object]] = []
+
+class Group:
+    """Children with one purpose. A running child holds its group, so that holds no user's data."""
+
+    def add(self, child: Child) -> None:
+        """On the thread that starts it, before it is sent its job."""
+
+    def prepare_for_join(self) -> None:
+        """On the thread that joins one of them."""
+
+    def note_end(self, child: Child) -> None:
+        """On the listener, before any join returns. A child's seat must be freed, now or later."""
+        child.seat.close()
 
 
 class Child:
+    """One job, from its start until its Process is dropped. To multiprocessing, it is the Popen.
+
+    The listener calls `hear` and `end`. Any thread may wait for it or signal it.
+    """
+
     def __init__(
         self,
-        host: Interpreter,
+        entry: ChildEntry,
         method: str,
-        role: str,
-        name: str,
-        status: SharedStatus | None,
-        rank: int | None,
+        role: Role,
+        group: Group,
+        listener: Listener,
+        output: CellOutput,
     ) -> None:
-        self.method, self.role, self.pid = method, role, host.pid
-        self.entry = Entry(self.pid, name, status, rank)
+        self.entry, self.method, self.role, self.group = entry, method, role, group
+        self.starter = threading.current_thread()
+        self.results: Channel | None = None  # its own pipe, for batches or a return value
+        self.seat = contextlib.ExitStack()  # its place among the running, and what goes with that
+        self.needs_until_loaded: Any = None  # the parcels, with the locks and files in them
         self.returncode: int | None = None
         self.error: str | None = None
         self.signalled = self.interrupted = False
-        self.needs_until_loaded: Any = None  # the parcels, with the locks and files in them
-        self.on_join: Callable[[], object] | None = None
-        self.on_end: Callable[[], object] | None = None
-        self.on_trip: Callable[[str], object] = output.notify
-        self._host: Interpreter | None = host
+        self.listener, self._output = listener, output
+        self._popen: Any = None
+        self._may_signal = self._is_lost = False
+        self._time_owed = 0.0
         self._flag, self._ended = system.new_flag(), threading.Event()
         self.sentinel = self._flag.handle
-        running.add(self)
+
+    @property
+    def pid(self) -> int:
+        return self.entry.pid
 
     def poll(self, _flag: int = 0) -> int | None:
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int | None:
-        if on_join := self.on_join:
-            self.on_join = None
-            on_join()
+        self.group.prepare_for_join()
+        if self.listener.is_this_thread:
+            self._time_owed = timeout or 0.0
         self.await_end(timeout)
+        if self._is_lost and self.role is Role.PROCESS:  # the others have a caller that raises
+            self._is_lost = False
+            raise WorkerError(self.error)
         return self.returncode
 
     def await_end(self, timeout: float | None) -> bool:
-        return listener.wait(self._ended, timeout)
+        return self.listener.wait(self._ended, timeout)
 
     def terminate(self) -> None:
-        self._signal("terminate", "SIGTERM")
+        self._signal("terminate")
 
     def kill(self) -> None:
-        self._signal("kill", "SIGKILL")
+        self._signal("kill")
 
     def interrupt(self) -> None:
-        self._signal("interrupt", "SIGINT")
+        self._signal("interrupt")
 
     def close(self) -> None:
-        self.await_end(None)
-        self._flag.close()
+        if self.await_end(None):
+            self._flag.close()
 
-    def hear(self, kind: str, *details: Any) -> None:
-        if kind == "loaded":
-            self.needs_until_loaded = None
-        elif kind == "failed":
-            self.error = f"{self} could not start:\n{details[0]}"
-        elif kind == "tripped":
-            self.on_trip(details[0])
-        elif kind == "status":
-            self.entry.below = details[0]
+    def enter_interpreter(self, pid: int, popen: Any) -> None:
+        self.entry.pid, self._popen, self._may_signal = pid, popen, True
 
-    def leave_host(self) -> None:
+    def leave_interpreter(self) -> None:
         """The pid may go on to serve another job, and must never be signalled for this one."""
-        self._host = None
+        self._may_signal, self._popen = False, None
+
+    def hear(self, message: protocol.Message) -> None:
+        match message:
+            case protocol.Loaded():
+                self.needs_until_loaded = None
+            case protocol.LoadFailed(explanation):
+                self.error = f"{self} could not start:\n{explanation}"
+            case protocol.StandInUsed(explanation):
+                self._output.notify(explanation)
+            case protocol.RankStatus(snapshot):
+                self.entry.below = snapshot
+
+    def note_lost(self, reason: str) -> None:
+        self.error, self._is_lost = f"{self} was lost: {reason}", True
 
     def end(self, code: int) -> None:
-        status = self.entry.status
-        state, crash_log = (status.state, status.crash_log) if status else ("", "")
-        self.interrupted |= state == "interrupted" or code == -signal.SIGINT
-        early = code != 0 or (self.role == WORKER and state != "finished")
-        if early and not (self.error or self.signalled or self.interrupted):
-            self.error = f"{self} {exits.explain_exit(code, crash_log)}"
-        # Workers and ranks have a caller that raises. Others would fail unexplained.
-        unexplained = (code < 0 and session.interactive) or self.needs_until_loaded
-        if self.error and unexplained and self.role not in (WORKER, RANK):
-            output.notify(self.error)
-        if self.on_end:
-            self.on_end()
-        self.entry.end(self.error or self.entry.error)
-        self._host = self.needs_until_loaded = self.on_end = None
-        running.discard(self)
-        while not running and when_none_are_left:
-            when_none_are_left.pop()()
-        self.returncode = code
-        self._flag.set()
-        self._ended.set()
+        self.leave_interpreter()
+        try:
+            self._explain(code)
+            self.needs_until_loaded = None
+            self.group.note_end(self)
+            self.entry.end(self.error or self.entry.error)
+        finally:
+            self.returncode = code
+            try:
+                self._flag.set()
+            finally:
+                self._ended.set()
 
     def __str__(self) -> str:
         return f"{self.entry.name} (pid {self.pid})"
 
-    def _signal(self, method: str, name: str) -> None:
-        self.signalled = True  # first, so that a host that is just finishing is not kept
-        if host := self._host:
-            with contextlib.suppress(OSError, TypeError):  # it has just ended
-                if host.popen:
-                    getattr(host.popen, method)()
-                else:
-                    os.kill(self.pid, getattr(signal, name))
+    def _explain(self, code: int) -> None:
+        status = self.entry.status
+        state, crash_log = (status.state, status.crash_log) if status else ("", "")
+        self.interrupted |= state == "interrupted" or code == -signal.SIGINT
+        early = code != 0 or (self.role is Role.WORKER and state != "finished")
+        if early and not (self.error or self.signalled or self.interrupted):
+            self.error = f"{self} {exits.explain(code, crash_log)}"
+        # Workers and ranks have a caller that raises. Others would fail unexplained.
+        unexplained = (code < 0 and this_process.interactive) or self.needs_until_loaded
+        if self.error and unexplained and self.role not in (Role.WORKER, Role.RANK):
+            self._output.notify(self.error)
+
+    def _signal(self, method: str) -> None:
+        if owed := self._time_owed:
+            # A join on the listener could not wait, so the signal that follows it does.
+            self._time_owed = 0.0
+            self.listener.call_soon(functools.partial(self._signal, method), owed)
+            return
+        self.signalled = True  # first, so that an interpreter that is just finishing is not kept
+        popen = self._popen
+        if self._may_signal:
+            send_signal(self.pid, popen, method)
+
+
+def send_signal(pid: int, popen: Any, method: str) -> None:
+    """`popen` is multiprocessing's, or None if the fork server is the parent of `pid`."""
+    with contextlib.suppress(OSError, TypeError):  # it has just ended
+        if popen:
+            getattr(popen, method)()
+        else:
+            os.kill(pid, getattr(signal, _SIGNALS[method]))
 
 
 def stop(children: list[Child], grace: float = 0.0) -> None:
@@ -135,11 +184,3 @@ def stop(children: list[Child], grace: float = 0.0) -> None:
         child.kill()
     for child in children:
         child.await_end(5)
-
-
-def stop_workers_and_ranks() -> None:
-    stop([child for child in list(running) if child.role in (WORKER, RANK)], grace=1)
-
-
-after_fork(running.clear)
-after_fork(when_none_are_left.clear)

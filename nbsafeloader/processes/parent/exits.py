@@ -21,7 +21,7 @@ _WINDOWS_ERRORS = 0xC0000000
 _SHOWN_CRASH_LINES = 12
 
 
-def explain_exit(code: int, crash_log: str) -> str:
+def explain(code: int, crash_log: str) -> str:
     if code >= _WINDOWS_ERRORS:
         text = f"crashed with the status {code:#x}. {_NATIVE}"
     elif code >= 0:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import heapq
 import itertools
 import threading
@@ -10,108 +11,156 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing import connection
-from typing import Any
+from typing import Any, Protocol
 
-from nbsafeloader.base.errors import say
+from nbsafeloader.base import interrupts
+from nbsafeloader.base.errors import WorkerError, describe, say
 from nbsafeloader.base.system import system
-from nbsafeloader.base.this_process import after_fork
 
 Action = Callable[[], object]
+_WAIT_ATTEMPTS = 3
+_LONGEST_WAIT_SECONDS = 5.0  # a garbage collection may add a request just as the wait begins
+_SLICE_SECONDS = 0.1  # Windows does not interrupt a wait
 
 
-class _Listener:
+class Watcher(Protocol):
+    def read(self, source: Any) -> None:
+        """`source` is ready."""
+
+    def dismiss(self) -> None:
+        """This process is ending."""
+
+    def lose(self, reason: str) -> None:
+        """Nothing more will be read for it. It must end its process, and wake all who wait."""
+
+
+class Listener:
+    """It lasts until its wait fails for good. Then every watcher is lost, and a new one is made.
+
+    Its thread alone touches the sources and timers, and calls the watchers. Other threads come in
+    through `call_soon`. Nothing on its thread may wait for it, or for a lock that a waiter holds.
+    """
+
     def __init__(self) -> None:
-        self.sources: dict[Any, Action] = {}
-        self.timers: list[tuple[float, int, Action]] = []
-        self.requests: collections.deque[tuple[float, Action]] = collections.deque()
-        self.order = itertools.count()
-        self.bell, self.ringer = connection.Pipe(duplex=False)
-        self.thread = threading.Thread(target=self.run, name="nbsafeloader", daemon=True)
-        self.thread.start()
+        self.failure: str | None = None
+        self.watchers: set[Watcher] = set()
+        self._sources: dict[Any, Watcher] = {}
+        self._timers: list[tuple[float, int, Action]] = []
+        self._requests: collections.deque[tuple[float, Action]] = collections.deque()
+        self._order = itertools.count()
+        self._bell, self._ringer = connection.Pipe(duplex=False)
+        self._ringing = threading.RLock()
+        self._thread = threading.Thread(target=self._run, name="nbsafeloader", daemon=True)
+        self._thread.start()
 
-    def run(self) -> None:
-        while True:
-            self.step(None)
+    @property
+    def is_this_thread(self) -> bool:
+        return threading.current_thread() is self._thread
 
-    def step(self, longest: float | None) -> None:
-        while self.requests:
-            due, action = self.requests.popleft()
-            heapq.heappush(self.timers, (due, next(self.order), action))
-        if self.timers and self.timers[0][0] <= time.monotonic():
-            _attempt(heapq.heappop(self.timers)[2])
-            longest = 0
-        elif self.timers:
-            longest = min(
-                self.timers[0][0] - time.monotonic(), 3600 if longest is None else longest
-            )
-        for source in system.wait_for([self.bell, *self.sources], 0 if self.requests else longest):
-            if source is self.bell:
-                self.bell.recv_bytes()
-            elif source in self.sources:
-                _attempt(self.sources[source])
+    def call_soon(self, action: Action, delay: float = 0) -> None:
+        if self.failure is None:
+            self._requests.append((time.monotonic() + delay, action))
+            if not self.is_this_thread:
+                with self._ringing, contextlib.suppress(OSError):  # it is failing
+                    self._ringer.send_bytes(b"")
 
+    def watch(self, watcher: Watcher, *sources: Any) -> None:
+        def add() -> None:
+            if watcher in self.watchers:
+                self._sources.update(dict.fromkeys(sources, watcher))
 
-_current: list[_Listener] = []
-_lock = threading.RLock()
+        self.watchers.add(watcher)
+        self.call_soon(add)
+        if self.failure:
+            self.lose(watcher, self.failure)
 
+    def unwatch(self, source: Any) -> None:
+        """On the listener's thread only, and before the source is closed."""
+        self._sources.pop(source, None)
 
-def call_soon(action: Action, delay: float = 0) -> None:
-    if not _current:
-        with _lock:
-            if not _current:
-                _current.append(_Listener())
-    _current[0].requests.append((time.monotonic() + delay, action))
-    if threading.current_thread() is not _current[0].thread:
-        with _lock:
-            _current[0].ringer.send_bytes(b"")
+    def wait(self, event: threading.Event, timeout: float | None) -> bool:
+        """Wait for something that the listener will bring about.
 
+        Garbage collection can run a join on the listener's own thread, in the middle of a
+        message. That one does not wait.
+        """
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not (event.is_set() or self.is_this_thread):
+            if self.failure and not self._thread.is_alive() and not event.is_set():
+                raise WorkerError(self.failure)
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            interrupts.checkpoint()
+            event.wait(min(left, _SLICE_SECONDS))
+        return event.is_set()
 
-def watch(source: Any, action: Action) -> None:
-    call_soon(lambda: _current[0].sources.__setitem__(source, action))
-
-
-def unwatch(source: Any) -> None:
-    """On the listener's thread only, which is also the one to close the source."""
-    _current[0].sources.pop(source, None)
-
-
-def wait(event: threading.Event, timeout: float | None) -> bool:
-    """Wait for something that the listener will bring about."""
-    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    # Garbage collection can run a DataLoader's shutdown on the listener's own thread.
-    inside = bool(_current) and threading.current_thread() is _current[0].thread
-    while not event.is_set() and (left := deadline - time.monotonic()) > 0:
-        # In slices, since Windows does not interrupt a wait.
-        _current[0].step(min(left, 0.1)) if inside else event.wait(min(left, 0.1))
-    return event.is_set()
-
-
-def catch_up(timeout: float = 1.0) -> None:
-    """Return once everything that children have sent so far has been dealt with."""
-    if _current and _current[0].sources:
+    def catch_up(self, timeout: float = 1.0) -> None:
+        """Return once everything that children have sent so far has been dealt with."""
         done, deadline = threading.Event(), time.monotonic() + timeout
 
         def check() -> None:
-            if system.wait_for(list(_current[0].sources), 0) and time.monotonic() < deadline:
-                call_soon(check)
+            if system.wait_for(list(self._sources), 0) and time.monotonic() < deadline:
+                self.call_soon(check)
             else:
                 done.set()
 
-        call_soon(check)
-        wait(done, timeout)
+        if self.watchers:
+            self.call_soon(check)
+            with contextlib.suppress(WorkerError):  # it has been said
+                self.wait(done, timeout)
+
+    def _run(self) -> None:
+        try:
+            while True:
+                self._step()
+        except BaseException as error:
+            self.failure = (
+                f"the thread that watches child processes failed ({describe(error)}), so they "
+                "were ended. Did something close descriptors that it had not opened? "
+                "Run the cell again."
+            )
+            _say(self.failure)
+            for watcher in list(self.watchers):
+                self.lose(watcher, self.failure)
+
+    def _step(self) -> None:
+        while self._requests:
+            due, action = self._requests.popleft()
+            heapq.heappush(self._timers, (due, next(self._order), action))
+        while self._timers and self._timers[0][0] <= time.monotonic():
+            self._attempt(heapq.heappop(self._timers)[2])
+        left = self._timers[0][0] - time.monotonic() if self._timers else _LONGEST_WAIT_SECONDS
+        longest = 0 if self._requests else min(max(left, 0), _LONGEST_WAIT_SECONDS)
+        for source in self._ready(longest):
+            if source is self._bell:
+                self._bell.recv_bytes()
+            elif (watcher := self._sources.get(source)) and (
+                error := self._attempt(watcher.read, source)
+            ):
+                self.lose(watcher, f"its messages cannot be read ({describe(error)}).")
+
+    def _ready(self, longest: float) -> list[Any]:
+        sources = [self._bell, *self._sources]
+        for _ in range(_WAIT_ATTEMPTS - 1):
+            with contextlib.suppress(Exception):  # a passing one must not cost a training run
+                return system.wait_for(sources, longest)
+            time.sleep(_SLICE_SECONDS)
+        return system.wait_for(sources, longest)
+
+    def lose(self, watcher: Watcher, reason: str) -> None:
+        self._sources = {each: own for each, own in self._sources.items() if own is not watcher}
+        self._attempt(watcher.lose, reason)
+        self.watchers.discard(watcher)
+
+    def _attempt(self, action: Callable[..., object], *args: Any) -> Exception | None:
+        try:
+            action(*args)
+        except Exception as error:
+            _say(f"unexpected error in the background:\n{traceback.format_exc()}")
+            return error
+        return None
 
 
-def _attempt(action: Action) -> None:
-    try:
-        action()
-    except Exception:  # every join depends on this thread, so it carries on
-        say(f"unexpected error in the background:\n{traceback.format_exc()}")
-
-
-def _reset() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _current.clear()
-
-
-after_fork(_reset)
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # the user has closed the stream
+        say(text)

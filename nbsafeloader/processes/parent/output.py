@@ -2,37 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import sys
-import time
 
-_BURST = 200_000
-_PER_SECOND = 4_000
-_COST_OF_A_LINE = 40
-_NOTICE = "[nbsafeloader: too much output from workers, so some of it is left out]\n"
-
-
-class Allowance:
-    """Lets a burst of text through, and after that a trickle."""
-
-    def __init__(self) -> None:
-        self._left, self._counted = float(_BURST), time.monotonic()
-        self._noticed = False
-
-    def admit(self, text: str) -> str:
-        now = time.monotonic()
-        self._left = min(self._left + (now - self._counted) * _PER_SECOND, _BURST)
-        self._counted = now
-        cost = len(text) + _COST_OF_A_LINE * max(text.count("\n"), 1)
-        if cost <= self._left:
-            self._left -= cost
-            self._noticed &= self._left < _BURST / 2
-            return text
-        if self._noticed:
-            return ""
-        head = text[: int(len(text) * self._left / cost)]
-        self._noticed, self._left = True, 0
-        return (head[: head.rfind("\n") + 1] or (head and f"{head}\n")) + _NOTICE
+from nbsafeloader.processes.allowance import Allowance
+from nbsafeloader.processes.protocol import Output
 
 
 class _Cell:
@@ -43,23 +18,24 @@ class _Cell:
         self.unfinished_line_of: dict[str, int] = {}
 
 
-_cell = _Cell()
+class CellOutput:
+    """The main thread begins each cell, and the listener writes to it."""
 
+    def __init__(self) -> None:
+        self._cell = _Cell()
 
-def begin_cell() -> None:
-    global _cell
-    _cell = _Cell()
+    def begin_cell(self) -> None:
+        self._cell = _Cell()
 
+    def show(self, pid: int, output: Output) -> None:
+        cell, stream = self._cell, output.stream
+        if text := cell.allowances[stream].admit(output.text):
+            if cell.unfinished_line_of.pop(stream, pid) != pid and not text.startswith("\r"):
+                text = f"\n{text}"
+            if not text.endswith("\n"):
+                cell.unfinished_line_of[stream] = pid
+            with contextlib.suppress(OSError, ValueError):  # the user has closed the stream
+                cell.context.copy().run(print, text, end="", file=getattr(sys, stream))
 
-def show(pid: int, stream: str, text: str) -> None:
-    cell = _cell
-    if text := cell.allowances[stream].admit(text):
-        if cell.unfinished_line_of.pop(stream, pid) != pid and not text.startswith("\r"):
-            text = f"\n{text}"
-        if not text.endswith("\n"):
-            cell.unfinished_line_of[stream] = pid
-        cell.context.copy().run(getattr(sys, stream).write, text)
-
-
-def notify(text: str) -> None:
-    show(0, "stderr", f"nbsafeloader: {text}\n")
+    def notify(self, text: str) -> None:
+        self.show(0, Output("stderr", f"nbsafeloader: {text}\n"))

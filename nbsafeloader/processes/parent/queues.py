@@ -2,49 +2,60 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS, default_start_method
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.this_process import session
-from nbsafeloader.processes.parent import child
-from nbsafeloader.processes.protocol import WORKER
-from nbsafeloader.shipping.messages import MessagePickler
-
-_patches = Patches()
-_wanted_by: set[str] = set()
-
-
-def require(user: str) -> None:
-    if not _wanted_by:
-        for backend in BACKENDS:
-            around = functools.partial(_dumps, backend)
-            target = f"{backend}.reduction:ForkingPickler.dumps"
-            when_imported(backend, functools.partial(_patches.wrap, target, around), _patches)
-    _wanted_by.add(user)
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent.supervisor import supervisor
+from nbsafeloader.processes.protocol import Role
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.messages import ToParent, ToRunningProcess
+from nbsafeloader.shipping.pickler import Pickler
 
 
-def release(user: str) -> None:
-    _wanted_by.discard(user)
-    if not _wanted_by:
-        _patches.undo()
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    """All queues share one pickler. It stays patched while anyone, on any thread, is in here."""
+    with this_process.lock:
+        if not this_process.queue_patch_users:
+            patches = this_process.queue_patch = Patches()
+            for backend in BACKENDS:
+                around = functools.partial(_dumps, backend)
+                target = f"{backend}.reduction:ForkingPickler.dumps"
+                when_imported(backend, functools.partial(patches.wrap, target, around), patches)
+        this_process.queue_patch_users += 1
+    try:
+        yield
+    finally:
+        with this_process.lock:
+            this_process.queue_patch_users -= 1
+            if not this_process.queue_patch_users:
+                this_process.queue_patch.close()
 
 
 def _dumps(backend: str, original: Any, cls: type, value: Any, *args: Any, **kwargs: Any) -> Any:
-    spawned = [each for each in list(child.running) if each.method != "fork"]
+    owner, is_spawned = supervisor(), received.current().is_spawned
+    spawned = [each for each in list(owner.running) if each.method != "fork"]
     customised = args or kwargs or cls.__module__ != f"{backend}.reduction"
-    if customised or not (spawned or session.spawned or _may_spawn(backend)):
+    if customised or not (spawned or is_spawned or _may_spawn(backend)):
         return original(cls, value, *args, **kwargs)
-    homeward = session.spawned and all(each.role == WORKER for each in spawned)
+    homeward = is_spawned and all(each.role is Role.WORKER for each in spawned)
+    destination = (ToParent if homeward else ToRunningProcess)(owner.supplies)
     # multiprocess's own pickler takes locks and files, so what worked there must still work.
-    return MessagePickler(homeward, with_resources=backend == "multiprocess").dumps(value)
+    destination.gets_resources = backend == "multiprocess"
+    return Pickler(destination).dumps(value)
 
 
 def _may_spawn(backend: str) -> bool:
-    """A queue may be filled before its readers start."""
-    if session.forked or default_start_method(backend) == "fork":
+    """A queue may be filled before its readers start, or between one reader and the next."""
+    if this_process.forked or default_start_method(backend) == "fork":
         return False
-    return not sys.modules[f"{backend}.process"]._children
+    popens = [each._popen for each in list(sys.modules[f"{backend}.process"]._children)]
+    return all(isinstance(each, Child) and each.method != "fork" for each in popens)

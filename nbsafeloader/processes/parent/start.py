@@ -1,138 +1,136 @@
-"""Process.start(): pack a parcel, find a host, and hand it the job."""
+"""Process.start(): pack a parcel, find an interpreter, and hand it the job."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
 import os
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafeloader.base import settings
+from nbsafeloader.base import interrupts
 from nbsafeloader.base.system import system
-from nbsafeloader.base.this_process import session
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import arrival
-from nbsafeloader.processes.parent import child, interpreter, warm
-from nbsafeloader.processes.parent.child import Child
-from nbsafeloader.processes.protocol import PROCESS, RANK, WORKER, Job, Terms
-from nbsafeloader.shipping import messages
+from nbsafeloader.processes.parent import launching, queues
+from nbsafeloader.processes.parent.child import Child, Group
+from nbsafeloader.processes.parent.interpreter import Interpreter
+from nbsafeloader.processes.parent.supervisor import Supervisor, snapshot, supervisor
+from nbsafeloader.processes.protocol import Job, Reporting, Role, Terms
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.parcel import Parcel
-from nbsafeloader.shipping.pickler import Options
-from nbsafeloader.status import board
+from nbsafeloader.status.entries import ChildEntry
 from nbsafeloader.status.shared_status import SharedStatus
 
 
 @dataclass
 class Plan:
-    """What an adapter knows about a process that is about to start."""
+    """What is known about a process that is about to start."""
 
     name: str
-    role: str = PROCESS
+    role: Role
+    destination: Destination
     roots: dict[str, Any] = field(default_factory=dict)  # names its parts, for messages
-    options: Options = field(default_factory=Options)
+    shared: Parcel | None = None  # packed apart, and with the state of this process
+    group: Group = field(default_factory=Group)
+    status: SharedStatus | None = None
+    results: tuple[Channel, Channel] | None = None  # our end, and the one among its arguments
     rank: int | None = None
-    shared: Parcel | None = None
     warm_count: int = 0  # how many warm workers are about to start, this one included
-    on_start: Callable[[Child], object] | None = None
-    close_after: Channel | None = None  # the child's end of a pipe
+    patches_queues: bool = False  # for as long as it runs
+
+    @property
+    def reporting(self) -> Reporting:
+        return Reporting(self.status, snapshot if self.role is Role.RANK else None)
+
+    def close(self) -> None:
+        """The child has its own copies by now, or will never start."""
+        if self.results:
+            self.results[1].close()
+        if self.status:
+            self.status.close_file()
 
 
-def terms_for(role: str) -> Terms:
+def terms_for(role: Role) -> Terms:
     # A script's plain processes may outlive it, as they do without us.
-    return Terms(session.interactive, session.interactive or role in (WORKER, RANK))
+    interactive = this_process.interactive
+    return Terms(interactive, interactive or role in (Role.WORKER, Role.RANK))
 
 
 def start(process: Any, backend: str, method: str, plan: Plan) -> Any:
-    try:
+    """Returns the process's Popen. If it raises, no process is left."""
+    owner = supervisor()
+    with owner.starting, owner.all_or_none(plan.role), contextlib.closing(plan):
         if method == "fork":
-            return _fork(process, backend, plan)
-        return _spawn(process, backend, method, plan)
-    finally:
-        if plan.close_after:
-            plan.close_after.close()
+            return _fork(owner, process, backend, plan)
+        return _spawn(owner, process, backend, method, plan)
 
 
-def _spawn(process: Any, backend: str, method: str, plan: Plan) -> Child:
-    preparation = {
-        each: interpreter.preparation(each, process.name)
-        for each in dict.fromkeys(("multiprocessing", backend))
-    }
-    own = Parcel((process, plan.roots), plan.roots, plan.options)
-    if plan.role != WORKER:
-        messages.invalidate()
-    if messages.release not in child.when_none_are_left:
-        child.when_none_are_left.append(messages.release)
-    terms = terms_for(plan.role)
-    chosen = None
-    if plan.shared and plan.warm_count and backend == "multiprocessing":
-        chosen = warm.acquire(plan.warm_count, plan.shared, terms)
-    is_warm = chosen is not None
-    chosen = chosen or interpreter.launch(backend, method, process.name, terms)
-    with _status_file(plan) as status_fd:
-        started = _enrol(chosen, method, plan, status_fd)
-        needs = started.needs_until_loaded = [own, plan.shared]
-        envelope = Handles()
-        try:
-            job = Job(
-                role=plan.role,
-                warm=is_warm,
-                parent_pid=os.getpid(),
-                hash_seed=interpreter.hash_seed(),
-                preparation=preparation,
-                state=(plan.shared or own).process_state,
-                settings=settings.overrides(),
-                status_fd=None if status_fd is None else envelope.descriptor(status_fd),
-                shared=plan.shared.ticket(envelope) if plan.shared else None,
-                own=own.ticket(envelope),
-            )
-            needs += system.hold_in_flight(envelope.numbers)
-            chosen.channel.send("job", job, envelope=envelope)
-        except BaseException as error:
-            # If it has died, its end will say how.
-            if not isinstance(error, ConnectionError) and not chosen.channel.pipe.closed:
-                started.kill()
-                raise
-        finally:
-            if not is_warm:
-                chosen.listen()
-    return started
+def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Plan) -> Child:
+    backends = dict.fromkeys(("multiprocessing", backend))
+    preparation = {each: launching.preparation(each, process.name) for each in backends}
+    own = Parcel((process, plan.roots), plan.roots, plan.destination, with_state=not plan.shared)
+    if plan.role is not Role.WORKER:
+        owner.supplies.invalidate()
+    envelope, terms = Handles(), terms_for(plan.role)
+    job = Job(
+        role=plan.role,
+        parent_pid=os.getpid(),
+        hash_seed=launching.hash_seed(),
+        preparation=preparation,
+        state=(plan.shared or own).process_state,
+        settings=this_process.settings.overrides(),
+        reporting=plan.reporting,
+        shared=plan.shared.ticket(envelope) if plan.shared else None,
+        own=own.ticket(envelope),
+    )
+    child = _new_child(owner, method, plan)
+    child.needs_until_loaded = own, plan.shared, system.hold_in_flight(envelope.numbers)
+    # Once an interpreter is chosen, nothing else knows of it until it has its child.
+    with interrupts.deferred():
+        interpreter = None
+        if plan.shared and plan.warm_count and backend == "multiprocessing":
+            interpreter = owner.warm().acquire(plan.warm_count, plan.shared, terms)
+        if interpreter:
+            _enrol(owner, child, interpreter, plan)
+        else:
+            launched = launching.launch(backend, method, process.name, terms, "off")
+            interpreter = Interpreter(child.listener, owner.output, *launched)
+            _enrol(owner, child, interpreter, plan)
+            interpreter.listen()
+        interpreter.send(job, envelope)
+    return child
 
 
-def _fork(process: Any, backend: str, plan: Plan) -> Any:
+def _fork(owner: Supervisor, process: Any, backend: str, plan: Plan) -> Any:
     """Nothing is sent, but the child gets a channel for its status, its errors and its end."""
     stock = importlib.import_module(f"{backend}.popen_fork").Popen
-    if plan.role not in (WORKER, RANK) and not session.interactive:
+    if plan.role not in (Role.WORKER, Role.RANK) and not this_process.interactive:
         return stock(process)
+    child = _new_child(owner, "fork", plan)
     ours, theirs = Channel.pair()
-    with _status_file(plan) as status_fd, contextlib.closing(theirs):
-        chosen = interpreter.Interpreter(
-            ours, stock(arrival.Forked(process, theirs, plan.role, status_fd))
-        )
-        started = _enrol(chosen, "fork", plan, status_fd)
-    chosen.listen()
-    return started
+    with contextlib.closing(theirs), interrupts.deferred():
+        popen = stock(arrival.ByFork(process, theirs, plan.reporting))
+        interpreter = Interpreter(child.listener, owner.output, ours, popen)
+        _enrol(owner, child, interpreter, plan)
+        interpreter.listen()
+    return child
 
 
-@contextlib.contextmanager
-def _status_file(plan: Plan) -> Iterator[int | None]:
-    if plan.role != PROCESS:
-        with SharedStatus.new_file() as file:
-            yield file.fileno()
-    else:
-        yield None
+def _new_child(owner: Supervisor, method: str, plan: Plan) -> Child:
+    entry = ChildEntry(plan.name, plan.status, plan.rank)
+    child = Child(entry, method, plan.role, plan.group, owner.listener(), owner.output)
+    child.results = plan.results[0] if plan.results else None
+    return child
 
 
-def _enrol(
-    chosen: interpreter.Interpreter, method: str, plan: Plan, status_fd: int | None
-) -> Child:
-    status = None if status_fd is None else SharedStatus(status_fd)
-    started = Child(chosen, method, plan.role, plan.name, status, plan.rank)
-    if plan.role == RANK:
-        board.add_rank(started.entry)
-    if plan.on_start:
-        plan.on_start(started)
-    chosen.take(started)
-    return started
+def _enrol(owner: Supervisor, child: Child, interpreter: Interpreter, plan: Plan) -> None:
+    owner.seat(child)
+    if plan.patches_queues:
+        child.seat.enter_context(queues.patched())
+    plan.group.add(child)
+    interpreter.take(child)
+    if plan.role is Role.RANK:
+        owner.board.add_rank(child.entry)

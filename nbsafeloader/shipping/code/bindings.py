@@ -9,52 +9,60 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.received import Global, Stamp
 from nbsafeloader.shipping.standins import StandIn
 
-Stamp = tuple[int, int]  # the sender's pid, and a count
-_Key = tuple[int, str]
-_counter = itertools.count()
-_sent: dict[_Key, tuple[Callable[[], Any], Stamp]] = {}
-_received: dict[_Key, Stamp | None] = {}
-_from_file: dict[_Key, Any] = {}
 
+class Stamps:
+    """The sender's side. A value that allows no weak reference is held, to tell it from the next.
 
-def stamp(namespace: dict[str, Any], name: str) -> Stamp:
-    key, value = (id(namespace), name), namespace[name]
-    if key not in _sent or _sent[key][0]() is not value:
-        _sent[key] = _hold(value), (os.getpid(), next(_counter))
-    return _sent[key][1]
+    Any thread may stamp. Dropping takes no lock, and at worst costs a stamp that was not needed.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._count = threading.RLock(), itertools.count()
+        self._given: dict[Global, tuple[dict[str, Any], Callable[[], Any], Stamp]] = {}
+
+    def of(self, namespace: dict[str, Any], name: str) -> Stamp:
+        key, value = (id(namespace), name), namespace[name]
+        with self._lock:
+            given = self._given.get(key)
+            if given is None or given[1]() is not value:
+                stamp = os.getpid(), next(self._count)
+                given = self._given[key] = namespace, _hold(value), stamp
+        return given[2]
+
+    def drop_rebound(self) -> None:
+        for key, (namespace, held, _) in list(self._given.items()):
+            if namespace.get(key[1], self) is not held():
+                self._given.pop(key, None)
+
+    def drop_all(self) -> None:
+        self._given.clear()
 
 
 def bind(namespace: dict[str, Any], name: str, sent: Stamp | None, value: Any, whole: bool) -> None:
-    key = id(namespace), name
+    job, key = received.current(), (id(namespace), name)
     if name in namespace and type(namespace[name]) is not StandIn:
-        if key in _from_file:
-            if not whole or namespace[name] is not _from_file.pop(key):
+        if key in job.made_by_import:
+            if not whole or namespace[name] is not job.made_by_import.pop(key):
                 return
-        elif not _is_newer(sent, _received.get(key)):
+        elif not _is_newer(sent, job.stamps.get(key)):
             return
     namespace[name] = value
-    _received[key] = sent
+    job.stamps[key] = sent
 
 
 def mark_from_file(namespace: dict[str, Any]) -> None:
     """An import made these values. The parent's replace them, if they arrive whole."""
-    _from_file.update({(id(namespace), name): value for name, value in namespace.items()})
-
-
-def release_sent() -> None:
-    """With no child left to compare stamps, old values need not be held."""
-    _sent.clear()
-
-
-def forget() -> None:
-    for store in (_sent, _received, _from_file):
-        store.clear()
+    made = {(id(namespace), name): value for name, value in namespace.items()}
+    received.current().made_by_import.update(made)
 
 
 def _is_newer(sent: Stamp | None, before: Stamp | None) -> bool:
@@ -63,6 +71,8 @@ def _is_newer(sent: Stamp | None, before: Stamp | None) -> bool:
 
 def _hold(value: Any) -> Callable[[], Any]:
     try:
-        return weakref.ref(value)
+        reference = weakref.ref(value)
     except TypeError:
         return lambda: value
+    # A dead reference gives None, which the name may have been rebound to.
+    return lambda: reference if (alive := reference()) is None else alive

@@ -9,10 +9,11 @@ import types
 from typing import Any
 
 from nbsafeloader.base.patches import Patches, ignore
-from nbsafeloader.base.this_process import session
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import names, origins
 from nbsafeloader.objects.steps import Call
-from nbsafeloader.shipping.code import functions, identity, modules
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.code import functions, modules
 from nbsafeloader.shipping.standins import StandIn
 
 _AT_CREATION = ("__module__", "__doc__", "__slots__", "__firstlineno__")
@@ -25,7 +26,6 @@ _MADE_BY_PYTHON = {
 }
 _SLOT_TYPES = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-_adopted: set[int] = set()
 
 
 def is_made_in_python(cls: type) -> bool:
@@ -41,7 +41,8 @@ def creation_arguments(cls: type) -> tuple[Any, ...]:
     # A metaclass written in C may have no name to be found by.
     inherited = (Call(type, base) for base in cls.__bases__ if type(base) is type(cls))
     metaclass = next(inherited, type(cls))
-    return identity.token_of(cls), metaclass, cls.__name__, cls.__bases__, namespace, current
+    token = received.current().definitions.token_of(cls)
+    return token, metaclass, cls.__name__, cls.__bases__, namespace, current
 
 
 def attributes_of(cls: type) -> dict[str, Any]:
@@ -85,20 +86,22 @@ def make_class(
     namespace: dict[str, Any],
     current: bool,
 ) -> Any:
-    if (cls := identity.known(token)) is not None:
+    known = received.current().definitions
+    if (cls := known.get(token)) is not None:
         return cls
     if current and (cls := _imported_twin(namespace)) is not None:
-        if session.spawned:
-            _adopted.add(id(cls))
+        if received.current().is_spawned:
+            known.adopted.add(id(cls))
     else:
         cls = _create_bare(metaclass, name, bases, namespace)
-        identity.mark_blank(cls)
-    identity.enrol(token, cls)
+        known.blank.add(id(cls))
+    known.enrol(token, cls)
     return cls
 
 
 def set_attribute(cls: type, name: str, value: Any, whole: bool = True) -> None:
-    if identity.is_blank(cls) or (id(cls) in _adopted and whole and _is_setting(name, value)):
+    known = received.current().definitions
+    if id(cls) in known.blank or (id(cls) in known.adopted and whole and _is_setting(name, value)):
         _native_metaclass(type(cls), "__setattr__").__setattr__(cls, name, value)
 
 
@@ -108,11 +111,12 @@ def set_attributes(cls: type, attributes: dict[str, Any]) -> None:
 
 
 def finish_class(cls: Any, virtual: list[type]) -> None:
-    if identity.is_blank(cls):
+    known = received.current().definitions
+    if id(cls) in known.blank:
         for subclass in virtual:
             abc.ABCMeta.register(cls, subclass)
-    identity.mark_filled(cls)
-    _adopted.discard(id(cls))
+    known.blank.discard(id(cls))
+    known.adopted.discard(id(cls))
 
 
 def member_arguments(member: enum.Enum) -> tuple[Any, ...]:
@@ -126,7 +130,8 @@ def member_arguments(member: enum.Enum) -> tuple[Any, ...]:
 
 
 def make_member(cls: Any, value: Any, base: Any, arguments: tuple[Any, ...]) -> Any:
-    return base.__new__(cls, *arguments) if identity.is_blank(cls) else cls(value)
+    is_blank = id(cls) in received.current().definitions.blank
+    return base.__new__(cls, *arguments) if is_blank else cls(value)
 
 
 def fill_member(member: Any, attributes: dict[str, Any]) -> None:
@@ -138,10 +143,12 @@ def _imported_twin(namespace: dict[str, Any]) -> type | None:
     """The class that this process got by running the same file."""
     module = namespace.get("__module__", "")
     if module in origins.MAIN_NAMES:
-        module = "" if session.interactive else "__main__"
+        module = "" if this_process.interactive else "__main__"
     if module in sys.modules and modules.ran_its_file(module):
         twin = origins.look_up(module, namespace["__qualname__"])
-        if issubclass(type(twin), type) and not identity.inherited_token(twin):
+        if issubclass(type(twin), type) and not received.current().definitions.inherited_token(
+            twin
+        ):
             return twin  # type: ignore[no-any-return]
     return None
 
@@ -162,17 +169,18 @@ def _create_bare(
         creator = abc.ABCMeta
     with Patches() as patches:
         for ancestor in {kind for base in bases for kind in base.__mro__}:
-            if (hook := vars(ancestor).get("__init_subclass__")) and is_made_in_python(ancestor):
-                _swap_hook(ancestor, hook, patches)
+            if "__init_subclass__" in vars(ancestor) and is_made_in_python(ancestor):
+                swap_hook(ancestor, "__init_subclass__", classmethod(ignore), patches)
         cls: type = creator.__new__(metaclass, name, bases, namespace)
     _native_metaclass(metaclass, "__init__").__init__(cls, name, bases, namespace)
     return cls
 
 
-def _swap_hook(ancestor: type, hook: Any, patches: Patches) -> None:
-    assign = _native_metaclass(type(ancestor), "__setattr__").__setattr__
-    assign(ancestor, "__init_subclass__", classmethod(ignore))
-    patches.on_undo(lambda: assign(ancestor, "__init_subclass__", hook))
+def swap_hook(owner: type, name: str, substitute: Any, patches: Patches) -> None:
+    """Past any __setattr__ of a metaclass."""
+    assign = _native_metaclass(type(owner), "__setattr__").__setattr__
+    patches.callback(assign, owner, name, vars(owner)[name])
+    assign(owner, name, substitute)
 
 
 def _native_metaclass(metaclass: type, method: str) -> Any:

@@ -17,13 +17,14 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects import names, origins, paths
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, last, then
 from nbsafeloader.shipping.code import bindings, classes, functions, modules
-from nbsafeloader.shipping.standins import CannotTravel, Obstacle, StandIn
+from nbsafeloader.shipping.standins import StandIn
 
 SMALL_BYTES = 1_000_000
-_TOO_LARGE = CannotTravel(
+_TOO_LARGE = Obstacle(
     "it is large, and no code that was sent names it",
     "Use its name in the function that needs it, rather than looking it up by a string.",
 )
@@ -42,15 +43,15 @@ class Space:
 class Definitions:
     """The code in one pickle."""
 
-    def __init__(self, problem_count: Callable[[], int], stamped: bool) -> None:
+    def __init__(self, obstacle_count: Callable[[], int], stamps: bindings.Stamps | None) -> None:
         self.spaces: dict[int, Space] = {}
         self.libraries: dict[str, None] = {}
         self.shipped: list[Any] = []
         self.mentioned: set[str] = set()
         self.looks_up_by_name = self.may_unpickle = False
         self.small_values_only = False
-        self.broken: dict[str, list[range]] = {}  # by user module: its problems, by position
-        self._problem_count, self._stamped = problem_count, stamped
+        self.incomplete: dict[str, list[range]] = {}  # by user module: its obstacles, by position
+        self._obstacle_count, self._stamps = obstacle_count, stamps
         self._pending: dict[tuple[int, str], Space] = {}
         self._pending_modules: dict[str, None] = {}
         self._parts: dict[int, tuple[Any, Any]] = {}
@@ -212,7 +213,7 @@ class Definitions:
             if name in space.sent or name not in space.namespace:
                 return None
             value = space.sent[name] = space.namespace[name]
-            stamp = bindings.stamp(space.namespace, name) if self._stamped else None
+            stamp = self._stamps.of(space.namespace, name) if self._stamps else None
             return Call(
                 bindings.bind, space.reference, name, stamp, *self._watched(value, space.module)
             )
@@ -229,13 +230,13 @@ class Definitions:
 
         def begin() -> Any:
             nonlocal start
-            start = self._problem_count()
+            start = self._obstacle_count()
             return value
 
         def end() -> bool:
-            inside = range(start, self._problem_count())
+            inside = range(start, self._obstacle_count())
             if inside and module:
-                self.broken.setdefault(module, []).append(inside)
+                self.incomplete.setdefault(module, []).append(inside)
             return not inside
 
         return Later(begin), Later(end)

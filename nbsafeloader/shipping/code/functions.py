@@ -10,7 +10,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from nbsafeloader.objects import origins
-from nbsafeloader.shipping.code import identity
+from nbsafeloader.shipping import received
 
 _ATTRIBUTES = (
     "__name__",
@@ -70,18 +70,19 @@ def make_function(
     namespace: dict[str, Any],
     closure: tuple[CellType, ...] | None,
 ) -> Any:
-    if (function := identity.known(token)) is None:
+    known = received.current().definitions
+    if (function := known.get(token)) is None:
         namespace.setdefault("__builtins__", builtins)  # C code that imports looks for it
         function = FunctionType(code, namespace, closure=closure)
-        identity.mark_blank(function)
+        known.blank.add(id(function))
         if token:
-            identity.enrol(token, function)
+            known.enrol(token, function)
     return function
 
 
 def fill_function(function: Any, attributes: dict[str, Any], contents: dict[int, Any]) -> None:
-    if identity.is_blank(function):
-        identity.mark_filled(function)
+    if id(function) in (blank := received.current().definitions.blank):
+        blank.remove(id(function))
         for name, value in attributes.items():
             setattr(function, name, value)
         for index, value in contents.items():

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
-from nbsafeloader.base.this_process import session
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import regions
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.steps import Later
@@ -26,9 +26,7 @@ _OWNERS = (
 )
 
 
-def steps(definitions: Definitions, first_parcel: bool, takes_tasks: bool) -> list[Any]:
-    if not first_parcel:
-        return []
+def steps(definitions: Definitions, takes_tasks: bool) -> list[Any]:
     namespace = origins.main_globals()
     space = definitions.space(namespace)
     own = {
@@ -49,7 +47,7 @@ def steps(definitions: Definitions, first_parcel: bool, takes_tasks: bool) -> li
         definitions.small_values_only = True
         if definitions.looks_up_by_name:
             definitions.need(space, own)
-        elif definitions.may_unpickle and session.interactive:
+        elif definitions.may_unpickle and this_process.interactive:
             definitions.need(space, (name for name in code if _is_own(own[name])))
         return definitions.flush()
 
@@ -65,7 +63,7 @@ def plugins() -> list[str]:
     return [
         name
         for name, value in list(origins.main_globals().items())
-        if session.interactive
+        if this_process.interactive
         and issubclass(type(value), ModuleType)
         and sys.modules.get(name) is value
         and not (origins.is_user_module(name) or origins.within(name, ("IPython", "ipywidgets")))

@@ -4,32 +4,32 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.standins import CannotTravel
 
-_WRITER = CannotTravel(
+_WRITER = (
     "it is open for writing, and several writers would corrupt it",
     "Let each worker write a file of its own, or return the data and write it in the notebook.",
 )
 
 
 @reduces("gzip:GzipFile", "bz2:BZ2File", "lzma:LZMAFile")
-def reduce_compressed(file: Any, _pickler: Pickler) -> Reduced:
+def reduce_compressed(file: Any, _destination: Destination) -> Reduced:
     if file.closed:
-        raise CannotTravel("it is closed", "Open it again.")
+        raise Obstacle("it is closed", "Open it again.")
     if file.writable():
-        raise _WRITER
+        raise Obstacle(*_WRITER)
     source = file.fileobj if hasattr(file, "fileobj") else file._fp
     return _reopen, (type(file), source, file.tell())
 
 
 @reduces("zipfile:ZipFile", "tarfile:TarFile", subclasses=True)
-def reduce_archive(archive: Any, _pickler: Pickler) -> Reduced:
+def reduce_archive(archive: Any, _destination: Destination) -> Reduced:
     is_open = not archive.closed if hasattr(archive, "closed") else archive.fp is not None
     if is_open and archive.mode != "r":
-        raise _WRITER
+        raise Obstacle(*_WRITER)
     return NotImplemented
 
 

@@ -7,18 +7,18 @@ import mmap
 from typing import Any
 
 from nbsafeloader.base.system import system
-from nbsafeloader.memory import regions
+from nbsafeloader.memory import filerefs, regions
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Reduced, RiskyCall
-from nbsafeloader.shipping import filerefs, mappings
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.resources import reopening
 
 _SMALL_BASE_BYTES = 2**20
 
 
 @reduces("numpy:ndarray", "numpy:memmap", subclasses=True)
-def reduce_array(array: Any, pickler: Pickler) -> Reduced:
+def reduce_array(array: Any, destination: Destination) -> Reduced:
     import numpy as np
 
     kind = type(array)
@@ -26,7 +26,7 @@ def reduce_array(array: Any, pickler: Pickler) -> Reduced:
     if array.size == 0 or array.dtype.hasobject or array.base is None or own_pickling:
         return NotImplemented
     root = _root_of(array)
-    memory = _mapped(root, pickler)
+    memory = _mapped(root, destination)
     if memory is not None:
         remapped, start = memory
         place = _place(array, start)
@@ -60,23 +60,23 @@ def _root_of(array: Any) -> Any:
     return root
 
 
-def _mapped(root: Any, pickler: Pickler) -> tuple[Call, int] | None:
+def _mapped(root: Any, destination: Destination) -> tuple[Call, int] | None:
     """How the map under `root` travels, and the address here of that map's first byte."""
     source = root.base.obj if isinstance(root.base, memoryview) else root.base
     if not isinstance(source, mmap.mmap | ctypes.Array) or not root.flags.forc:
         return None
     key = "map", id(root)
-    if key not in pickler.scratch:
+    if key not in destination.scratch:
         declared = None if system.lists_maps else _declared_region(root)  # which spares a search
-        region = declared or regions.at(_address(root), root.nbytes, pickler.scratch)
-        remapped = region and mappings.remapping(region, pickler)
-        if not remapped and getattr(root, "mode", None) in ("r+", "w+") and pickler.handles:
-            raise filerefs.GONE  # a copy would lose the workers' writes in silence
-        pickler.scratch[key] = (
+        region = declared or regions.at(_address(root), root.nbytes, destination.scratch)
+        remapped = region and reopening.of_region(region, destination)
+        if not remapped and getattr(root, "mode", None) in ("r+", "w+") and destination.handles:
+            raise filerefs.gone()  # a copy would lose the workers' writes in silence
+        destination.scratch[key] = (
             root,
             region and remapped and (remapped, region.address - region.lead),
         )
-    return pickler.scratch[key][1]  # type: ignore[no-any-return]
+    return destination.scratch[key][1]  # type: ignore[no-any-return]
 
 
 def _declared_region(root: Any) -> regions.Region | None:

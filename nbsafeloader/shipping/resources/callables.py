@@ -10,12 +10,12 @@ from typing import Any
 
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
 
 
 @reduces(types.MethodType, messages=True)
-def reduce_method(method: Any, _pickler: Pickler) -> Reduced:
+def reduce_method(method: Any, _destination: Destination) -> Reduced:
     owner, function = method.__self__, method.__func__
     if origins.within(type(owner).__module__, ("IPython", "ipykernel")):
         return getattr, (owner, function.__name__)  # spares the child importing IPython
@@ -25,7 +25,7 @@ def reduce_method(method: Any, _pickler: Pickler) -> Reduced:
 
 
 @reduces(types.BuiltinFunctionType)
-def reduce_builtin(function: Any, _pickler: Pickler) -> Reduced:
+def reduce_builtin(function: Any, _destination: Destination) -> Reduced:
     owner = function.__self__
     in_module = isinstance(owner, types.ModuleType) and owner.__name__ in sys.modules
     if in_module and getattr(owner, function.__name__, function) is not function:
@@ -35,8 +35,8 @@ def reduce_builtin(function: Any, _pickler: Pickler) -> Reduced:
 
 
 @reduces(type(functools.cache(len)), messages=True)
-def reduce_cached(cached: Any, pickler: Pickler) -> Reduced:
-    own = origins.is_user_module(cached.__module__) or id(cached) in pickler.by_value
+def reduce_cached(cached: Any, destination: Destination) -> Reduced:
+    own = origins.is_user_module(cached.__module__) or id(cached) in destination.by_value
     if not own and origins.found_by_name(cached):
         return NotImplemented
     state = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
@@ -44,7 +44,7 @@ def reduce_cached(cached: Any, pickler: Pickler) -> Reduced:
 
 
 @reduces(typing.NewType, typing.ParamSpec, "typing:TypeVarTuple", "typing:TypeAliasType")
-def reduce_type_marker(marker: Any, _pickler: Pickler) -> Reduced:
+def reduce_type_marker(marker: Any, _destination: Destination) -> Reduced:
     found = origins.look_up(marker.__module__, marker.__name__) is marker
     if found and not origins.is_user_module(marker.__module__):
         return NotImplemented

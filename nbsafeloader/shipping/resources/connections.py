@@ -5,41 +5,41 @@ from __future__ import annotations
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.system import system
 from nbsafeloader.memory import handles
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import forking_reducer, reduces
-from nbsafeloader.shipping.standins import CannotTravel
 
 
 @reduces("socket:socket", *(f"{backend}.connection:Connection" for backend in BACKENDS))
-def reduce_connection(connection: Any, pickler: Pickler) -> Reduced:
-    collector = _collector(pickler)
+def reduce_connection(connection: Any, destination: Destination) -> Reduced:
+    collector = _collector(destination)
     if connection.fileno() < 0:
-        raise CannotTravel("it is closed")
+        raise Obstacle("it is closed")
     if system.shares_a_socket_once and (share := forking_reducer(type(connection))):
         return collector.for_each_child(share, connection)
     return NotImplemented
 
 
 @reduces(*(f"{backend}.connection:PipeConnection" for backend in BACKENDS))
-def reduce_windows_pipe(pipe: Any, pickler: Pickler) -> Reduced:
+def reduce_windows_pipe(pipe: Any, destination: Destination) -> Reduced:
     # The stock reducer parks a copy here, and the pipe never ends if the child dies first.
-    handle = _collector(pickler).duplicate_for_child(pipe.fileno())
+    handle = _collector(destination).duplicate_for_child(pipe.fileno())
     return type(pipe), (handle, pipe.readable, pipe.writable)
 
 
 @reduces(*(f"{backend}.heap:Arena" for backend in BACKENDS))
-def reduce_arena(_arena: Any, pickler: Pickler) -> Reduced:
-    _collector(pickler)
+def reduce_arena(_arena: Any, destination: Destination) -> Reduced:
+    _collector(destination)
     return NotImplemented
 
 
-def _collector(pickler: Pickler) -> handles.Handles:
-    if pickler.handles is None:
-        raise CannotTravel(
+def _collector(destination: Destination) -> handles.Handles:
+    if destination.handles is None:
+        raise Obstacle(
             "it cannot be handed to a running or remote process",
             "Pass it as an argument, or create it in the process that uses it.",
         )
-    return pickler.handles
+    return destination.handles

@@ -6,11 +6,11 @@ from typing import Any
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
 
 
 @reduces(torch_private.PIPE_WRAPPER.target, subclasses=True)
-def reduce_wrapper(wrapper: Any, _pickler: Pickler) -> Reduced:
+def reduce_wrapper(wrapper: Any, _destination: Destination) -> Reduced:
     pipe = torch_private.WRAPPED_PIPE.of(wrapper)
     return NotImplemented if pipe is None else (type(wrapper), (pipe,))

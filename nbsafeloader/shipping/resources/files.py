@@ -9,18 +9,19 @@ import os
 import stat
 from typing import Any
 
+from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import filerefs, unpickler
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.standins import CannotTravel
+from nbsafeloader.shipping.resources import reopening
 
 _NEWLINES = ("", "\n", "\r", "\r\n")
 _CHUNK = 2**20
 
 
 @reduces(io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
-def reduce_buffered(file: Any, pickler: Pickler) -> Reduced:
+def reduce_buffered(file: Any, destination: Destination) -> Reduced:
     if file.closed:
         return _closed, (type(file), getattr(file, "name", None))
     if file.writable():
@@ -30,7 +31,7 @@ def reduce_buffered(file: Any, pickler: Pickler) -> Reduced:
 
 
 @reduces(io.TextIOWrapper)
-def reduce_text(file: io.TextIOWrapper, _pickler: Pickler) -> Reduced:
+def reduce_text(file: io.TextIOWrapper, _destination: Destination) -> Reduced:
     if file.closed:
         return _closed, (type(file), getattr(file, "name", None))
     position = _text_position(file) if file.readable() and file.seekable() else None
@@ -42,7 +43,7 @@ def reduce_text(file: io.TextIOWrapper, _pickler: Pickler) -> Reduced:
 
 
 @reduces("tempfile:_TemporaryFileWrapper")
-def reduce_named_temporary(wrapper: Any, _pickler: Pickler) -> Reduced:
+def reduce_named_temporary(wrapper: Any, _destination: Destination) -> Reduced:
     return type(wrapper), (wrapper.file, wrapper.name, False)  # deleting is the parent's job
 
 
@@ -65,29 +66,29 @@ class _SharedEnd(io.FileIO):
 
 
 @reduces(io.FileIO, _SharedEnd)
-def reduce_raw(file: io.FileIO, pickler: Pickler) -> Reduced:
+def reduce_raw(file: io.FileIO, destination: Destination) -> Reduced:
     if file.closed:
         return _closed, (io.FileIO, file.name)
     fd = file.fileno()
     status = os.fstat(fd)
     if file.readable() and not stat.S_ISREG(status.st_mode) and not file.seekable():
-        raise CannotTravel("it reads from a pipe or a terminal, which gives each byte only once")
+        raise Obstacle("it reads from a pipe or a terminal, which gives each byte only once")
     if not file.writable():
-        own = filerefs.reopening(fd, file.name, os.O_RDONLY, pickler)
+        own = reopening.of_descriptor(fd, file.name, os.O_RDONLY, destination)
         return _raw, (own, "r", file.name, file.tell())
-    if pickler.handles is None:
-        raise CannotTravel(
+    if destination.handles is None:
+        raise Obstacle(
             "it is open for writing, which a running or remote process cannot join",
             "Open it in the function that writes, in mode 'a'.",
         )
     shared = getattr(file, "shared", file).fileno()
     if not file.readable():
         mode = "a" if "a" in file.mode else "w"
-        return _raw, (pickler.handles.descriptor(shared), mode, file.name, None)
+        return _raw, (destination.handles.descriptor(shared), mode, file.name, None)
     flags = os.O_RDWR | (os.O_APPEND if "a" in file.mode else 0)
-    own = filerefs.reopening(fd, file.name, flags, pickler)
+    own = reopening.of_descriptor(fd, file.name, flags, destination)
     end = status.st_size if file.tell() == status.st_size else -1
-    return _both_ways, (own, pickler.handles.descriptor(shared), file.name, file.tell(), end)
+    return _both_ways, (own, destination.handles.descriptor(shared), file.name, file.tell(), end)
 
 
 def _raw(fd: int, mode: str, name: Any, position: int | None) -> io.FileIO:
@@ -119,7 +120,7 @@ def _positioned(file: Any, position: int | None) -> Any:
     if position is not None:
         file.seek(position)
     if file.writable():
-        unpickler.arrivals.writers.append(file)
+        received.current().writers.append(file)
     return file
 
 

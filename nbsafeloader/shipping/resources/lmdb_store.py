@@ -7,13 +7,12 @@ import ctypes
 import os
 from typing import Any
 
+from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.system import system
-from nbsafeloader.memory import regions
+from nbsafeloader.memory import filerefs, regions
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import filerefs
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.standins import CannotTravel
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _MAIN_DATABASE = 1
@@ -21,7 +20,7 @@ _BEGIN_THERE = "Keep the environment, and call its begin() or open_db() in the w
 
 
 @reduces("lmdb:Environment")
-def reduce_environment(environment: Any, pickler: Pickler) -> Reduced:
+def reduce_environment(environment: Any, destination: Destination) -> Reduced:
     options = environment.flags()
     options.update(
         map_size=environment.info()["map_size"],
@@ -30,20 +29,20 @@ def reduce_environment(environment: Any, pickler: Pickler) -> Reduced:
         create=False,
     )
     data = os.path.join(environment.path(), "data.mdb") if options["subdir"] else environment.path()
-    return _open, (filerefs.FileRef.at(_where_open(data), pickler), options)
+    return _open, (filerefs.FileRef.at(_where_open(data), destination.is_remote), options)
 
 
 @reduces("lmdb:Transaction")
-def reduce_transaction(transaction: Any, _pickler: Pickler) -> Reduced:
+def reduce_transaction(transaction: Any, _destination: Destination) -> Reduced:
     import lmdb
 
     held = _addresses_in(transaction)
     environment = next(filter(None, (_object_at(at, lmdb.Environment) for at in held)), None)
     database = next(filter(None, (_object_at(at, lmdb._Database) for at in reversed(held))), None)
     if environment is None or database is None or not _is_main(database, environment):
-        raise CannotTravel("it reads a named database, whose name LMDB does not keep", _BEGIN_THERE)
+        raise Obstacle("it reads a named database, whose name LMDB does not keep", _BEGIN_THERE)
     if transaction.id() != environment.info()["last_txnid"]:
-        raise CannotTravel("it writes, or reads an older state of the database", _BEGIN_THERE)
+        raise Obstacle("it writes, or reads an older state of the database", _BEGIN_THERE)
     first_key = next(transaction.cursor().iternext(values=False), b"")
     return _begin, (environment, isinstance(first_key, memoryview))
 
@@ -63,7 +62,7 @@ def _where_open(data: str) -> str:
     if here not in found and len(found) == 1 and not os.path.isabs(data):
         return found.pop()
     if system.lists_open_files and here not in opened:
-        raise filerefs.GONE
+        raise filerefs.gone()
     return here
 
 

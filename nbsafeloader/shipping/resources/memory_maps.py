@@ -5,26 +5,26 @@ from __future__ import annotations
 import mmap
 from typing import Any
 
+from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.system import system
 from nbsafeloader.memory import regions
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import mappings
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.standins import CannotTravel
+from nbsafeloader.shipping.resources import reopening
 
 
 @reduces(mmap.mmap)
-def reduce_mmap(mapped: mmap.mmap, pickler: Pickler) -> Reduced:
+def reduce_mmap(mapped: mmap.mmap, destination: Destination) -> Reduced:
     if mapped.closed:
         return _closed, ()
-    region = regions.at(regions.address_of(mapped), len(mapped), pickler.scratch)
-    if region and (remapped := mappings.remapping(region, pickler)):
+    region = regions.at(regions.address_of(mapped), len(mapped), destination.scratch)
+    if region and (remapped := reopening.of_region(region, destination)):
         return _at, (remapped, mapped.tell())
     with memoryview(mapped) as memory:
         private = memory.readonly or regions.of_mmap(mapped).access == mmap.ACCESS_COPY
     if not private and not (region is None and system.lists_maps):
-        raise CannotTravel(
+        raise Obstacle(
             "it is writable, and its file cannot be found, so a copy would lose the writes",
             "Use np.memmap on a named file, or multiprocessing.shared_memory.",
         )
@@ -32,11 +32,11 @@ def reduce_mmap(mapped: mmap.mmap, pickler: Pickler) -> Reduced:
 
 
 @reduces(memoryview)
-def reduce_view(view: memoryview, _pickler: Pickler) -> Reduced:
+def reduce_view(view: memoryview, _destination: Destination) -> Reduced:
     """cloudpickle would turn it into bytes, whatever its items are."""
     owner: Any = view.obj
     if len(view.format.lstrip("@")) > 1:
-        raise CannotTravel(f"it has the format {view.format!r}", "Keep an array in its place.")
+        raise Obstacle(f"it has the format {view.format!r}", "Keep an array in its place.")
     if view.c_contiguous and view.nbytes and _keeps_its_layout(owner):
         start = regions.address_of(view) - regions.address_of(owner)
     else:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
 
 
 @reduces("cv2:CLAHE")
-def reduce_clahe(clahe: Any, _pickler: Pickler) -> Reduced:
+def reduce_clahe(clahe: Any, _destination: Destination) -> Reduced:
     return _create, (clahe.getClipLimit(), clahe.getTilesGridSize())
 
 

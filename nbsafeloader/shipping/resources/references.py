@@ -9,35 +9,35 @@ from typing import Any
 
 from nbsafeloader.objects.steps import Call, Reduced, then
 from nbsafeloader.shipping import unpickler
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
 
 _VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
 
 
 @reduces(*_VIEWS)
-def reduce_view(view: Any, _pickler: Pickler) -> Reduced:
+def reduce_view(view: Any, _destination: Destination) -> Reduced:
     return getattr(dict, _VIEWS[type(view)]), (gc.get_referents(view)[0],)
 
 
 @reduces(types.MappingProxyType)
-def reduce_read_only(proxy: Any, _pickler: Pickler) -> Reduced:
+def reduce_read_only(proxy: Any, _destination: Destination) -> Reduced:
     return _read_only, (gc.get_referents(proxy)[0],)
 
 
 @reduces(weakref.ref, weakref.WeakMethod)
-def reduce_reference(reference: Any, _pickler: Pickler) -> Reduced:
+def reduce_reference(reference: Any, _destination: Destination) -> Reduced:
     target = reference()
     return (_dead, ()) if target is None else (type(reference), (Call(unpickler.keep, target),))
 
 
 @reduces(*weakref.ProxyTypes)
-def reduce_proxy(proxy: Any, _pickler: Pickler) -> Reduced:
+def reduce_proxy(proxy: Any, _destination: Destination) -> Reduced:
     return weakref.proxy, (Call(unpickler.keep, proxy.__repr__.__self__),)
 
 
 @reduces(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
-def reduce_weak_container(container: Any, _pickler: Pickler) -> Reduced:
+def reduce_weak_container(container: Any, _destination: Destination) -> Reduced:
     contents = list(container) if type(container) is weakref.WeakSet else list(container.items())
     return then(
         type(container), (), Call(type(container).update, container, Call(unpickler.keep, contents))

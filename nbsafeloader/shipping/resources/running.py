@@ -6,10 +6,10 @@ import threading
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.standins import CannotTravel
 
 
 @reduces(
@@ -20,18 +20,18 @@ from nbsafeloader.shipping.standins import CannotTravel
     *(f"{backend}.pool:Pool" for backend in BACKENDS),
     subclasses=True,
 )
-def refuse_running(_value: Any, _pickler: Pickler) -> Reduced:
-    raise CannotTravel("it runs in the process that made it")
+def refuse_running(_value: Any, _destination: Destination) -> Reduced:
+    raise Obstacle("it runs in the process that made it")
 
 
 @reduces(*(f"{backend}.process:BaseProcess" for backend in BACKENDS), subclasses=True)
-def refuse_started(process: Any, pickler: Pickler) -> Reduced:
-    return NotImplemented if process._popen is None else refuse_running(process, pickler)
+def refuse_started(process: Any, destination: Destination) -> Reduced:
+    return NotImplemented if process._popen is None else refuse_running(process, destination)
 
 
 @reduces("IPython.core.interactiveshell:InteractiveShell", "ipywidgets:Widget", subclasses=True)
-def refuse_front_end(_value: Any, _pickler: Pickler) -> Reduced:
-    raise CannotTravel(
+def refuse_front_end(_value: Any, _destination: Destination) -> Reduced:
+    raise Obstacle(
         "it belongs to the kernel",
         "Copy what workers need into a plain attribute, such as a widget's value.",
     )

@@ -4,39 +4,41 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbsafeloader.base.errors import NotShippableError
+from nbsafeloader.base.errors import NotShippableError, Obstacle
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
 from nbsafeloader.base.system.interface import DELETED
+from nbsafeloader.memory import filerefs
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import filerefs
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.standins import CannotTravel
 
 _SETTINGS = ("row_factory", "text_factory", "isolation_level")
 _PRAGMAS = ("foreign_keys", "query_only", "busy_timeout", "cache_size")
 
 
 @reduces("sqlite3:Connection")
-def reduce_connection(connection: Any, pickler: Pickler) -> Reduced:
+def reduce_connection(connection: Any, destination: Destination) -> Reduced:
     settings = {name: getattr(connection, name) for name in _SETTINGS}
     connection.row_factory, connection.text_factory = None, str
     try:
         databases = {name: path for _, name, path in connection.execute("pragma database_list")}
         pragmas = {name: connection.execute(f"pragma {name}").fetchone()[0] for name in _PRAGMAS}
         if connection.execute("select 1 from sqlite_temp_master").fetchone():
-            raise CannotTravel("it has temporary tables, which no other connection can see")
+            raise Obstacle("it has temporary tables, which no other connection can see")
         databases.pop("temp", None)
         main = databases.pop("main")
         if not all(databases.values()):
-            raise CannotTravel("it has attached a database in memory")
+            raise Obstacle("it has attached a database in memory")
         if main and connection.in_transaction:
-            raise CannotTravel("it has changes that are not committed", "Call its commit() first.")
+            raise Obstacle("it has changes that are not committed", "Call its commit() first.")
         if main and f"{main}{DELETED}" in system.open_paths():
-            raise filerefs.GONE
-        source = filerefs.FileRef.at(main, pickler) if main else _snapshot(connection)
-        attached = {name: filerefs.FileRef.at(path, pickler) for name, path in databases.items()}
+            raise filerefs.gone()
+        source = filerefs.FileRef.at(main, destination.is_remote) if main else _snapshot(connection)
+        attached = {
+            name: filerefs.FileRef.at(path, destination.is_remote)
+            for name, path in databases.items()
+        }
         return _connect, (source, attached, pragmas, settings, _detects_types(connection))
     finally:
         connection.row_factory = settings["row_factory"]
@@ -86,7 +88,7 @@ def _connect(
 
 
 @reduces("sqlite3:Cursor")
-def reduce_cursor(cursor: Any, _pickler: Pickler) -> Reduced:
+def reduce_cursor(cursor: Any, _destination: Destination) -> Reduced:
     return _cursor, (cursor.connection, cursor.row_factory, cursor.arraysize)
 
 

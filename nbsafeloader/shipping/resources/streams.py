@@ -8,17 +8,17 @@ from types import FunctionType
 from typing import Any
 
 from nbsafeloader.objects.steps import Reduced, last
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
 
 
 @reduces("ipykernel.iostream:OutStream", subclasses=True)
-def reduce_kernel_stream(stream: Any, _pickler: Pickler) -> Reduced:
+def reduce_kernel_stream(stream: Any, _destination: Destination) -> Reduced:
     return getattr, (sys, stream.name)
 
 
 @reduces(FunctionType)
-def reduce_recording_write(function: FunctionType, _pickler: Pickler) -> Reduced:
+def reduce_recording_write(function: FunctionType, _destination: Destination) -> Reduced:
     """While a cell runs, IPython 9 wraps `sys.stdout.write` in a closure over the shell."""
     if function.__qualname__ != "InteractiveShell._tee.<locals>.write":
         return NotImplemented

@@ -6,33 +6,33 @@ import pickle
 import warnings
 from typing import Any
 
+from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.system import system
 from nbsafeloader.memory import regions
 from nbsafeloader.objects.steps import Call, Reduced
-from nbsafeloader.shipping import mappings
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination, ToWorker
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.standins import CannotTravel
+from nbsafeloader.shipping.resources import reopening
 
 _SMALL_STORAGE_BYTES = 2**20
 
 
 @reduces("torch:Tensor", "torch.nn:Parameter")
-def reduce_tensor(tensor: Any, pickler: Pickler) -> Reduced:
+def reduce_tensor(tensor: Any, destination: Destination) -> Reduced:
     if tensor.requires_grad and not tensor.is_leaf:
-        raise CannotTravel(
+        raise Obstacle(
             "it is part of an autograd graph", "Keep tensor.detach() in place of the tensor."
         )
     if tensor.device.type not in ("cpu", "meta"):
-        return _reduce_on_device(tensor, pickler)
+        return _reduce_on_device(tensor, destination)
     if not is_plain(tensor):
-        return tensor.__reduce_ex__(pickler.protocol)  # its parts come back here
+        return reduce_special(tensor)
     storage = tensor.untyped_storage()
     # A small view of a large tensor is cheaper to copy than the tensor is to send.
     sparing = storage.nbytes() > max(_SMALL_STORAGE_BYTES, 4 * tensor.nbytes)
-    if sparing and not storage.is_shared() and not _mapped(storage, pickler):
+    if sparing and not storage.is_shared() and not _mapped(storage, destination):
         return reduce_layout(tensor, tensor.detach().clone(), lambda copy: copy)
-    return reduce_layout(tensor, tensor, lambda kept: _canonical(kept, pickler))
+    return reduce_layout(tensor, tensor, lambda kept: _canonical(kept, destination))
 
 
 def is_plain(tensor: Any) -> bool:
@@ -40,6 +40,11 @@ def is_plain(tensor: Any) -> bool:
 
     special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
     return tensor.layout is torch.strided and tensor.device.type == "cpu" and not special
+
+
+def reduce_special(tensor: Any) -> Reduced:
+    """Sparse, nested, quantized and the like. Their parts come back to the pickler."""
+    return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 def reduce_layout(tensor: Any, data: Any, pack_storage: Any) -> Reduced:
@@ -54,30 +59,30 @@ def reduce_layout(tensor: Any, data: Any, pack_storage: Any) -> Reduced:
 
 
 @reduces("torch:UntypedStorage")
-def reduce_storage(storage: Any, pickler: Pickler) -> Reduced:
+def reduce_storage(storage: Any, destination: Destination) -> Reduced:
     from torch.multiprocessing.reductions import reduce_storage as share
 
     if storage.device.type != "cpu":
-        raise CannotTravel(f"it is on the device {storage.device}", "Keep a tensor instead.")
-    if remapped := _mapped(storage, pickler):
+        raise Obstacle(f"it is on the device {storage.device}", "Keep a tensor instead.")
+    if remapped := _mapped(storage, destination):
         return _storage_of_map, (*remapped, storage.nbytes())
-    if storage.is_shared() and storage.nbytes() and not pickler.options.copy_tensors:
-        if pickler.handles is None:
-            raise mappings.STARTED_WITHOUT
-        return pickler.handles.for_each_child(share, storage)
-    pickler.scratch.setdefault("storages", []).append(storage)  # the buffer does not hold it
+    if storage.is_shared() and storage.nbytes() and not destination.copies_tensors:
+        if destination.handles is None:
+            raise reopening.started_without()
+        return destination.handles.for_each_child(share, storage)
+    destination.scratch.setdefault("storages", []).append(storage)  # the buffer does not hold it
     return storage_from, (pickle.PickleBuffer(bytes_of(storage)), storage.nbytes())
 
 
 @reduces("torch:TypedStorage")
-def reduce_typed_storage(storage: Any, _pickler: Pickler) -> Reduced:
+def reduce_typed_storage(storage: Any, _destination: Destination) -> Reduced:
     from torch.multiprocessing.reductions import reduce_typed_storage as split
 
     return split(storage)
 
 
 @reduces("torch:Generator", messages=True)
-def reduce_generator(generator: Any, _pickler: Pickler) -> Reduced:
+def reduce_generator(generator: Any, _destination: Destination) -> Reduced:
     import torch
 
     if generator is torch.default_generator:
@@ -101,12 +106,12 @@ def storage_from(buffer: Any, size: int) -> Any:
     return storage
 
 
-def _canonical(storage: Any, pickler: Pickler) -> Any:
+def _canonical(storage: Any, destination: Destination) -> Any:
     """One object for each storage, so that views of it still share memory."""
-    return pickler.scratch.setdefault(("storage", id(storage)), storage)
+    return destination.scratch.setdefault(("storage", id(storage)), storage)
 
 
-def _mapped(storage: Any, pickler: Pickler) -> tuple[Call, int] | None:
+def _mapped(storage: Any, destination: Destination) -> tuple[Call, int] | None:
     """Such as torch.from_numpy(memmap), or torch.load(mmap=True)."""
     if (
         storage.resizable()
@@ -115,26 +120,26 @@ def _mapped(storage: Any, pickler: Pickler) -> tuple[Call, int] | None:
     ):
         return None
     key = "map", id(storage)
-    if key not in pickler.scratch:
-        region = regions.at(storage.data_ptr(), storage.nbytes(), pickler.scratch)
+    if key not in destination.scratch:
+        region = regions.at(storage.data_ptr(), storage.nbytes(), destination.scratch)
         named = region and not region.path.startswith(("/memfd:", "/dev/shm/torch_"))
-        remapped = region and named and mappings.remapping(region, pickler)
-        pickler.scratch[key] = storage, region and remapped and (remapped, region.lead)
-    return pickler.scratch[key][1] or None
+        remapped = region and named and reopening.of_region(region, destination)
+        destination.scratch[key] = storage, region and remapped and (remapped, region.lead)
+    return destination.scratch[key][1] or None
 
 
-def _reduce_on_device(tensor: Any, pickler: Pickler) -> Reduced:
+def _reduce_on_device(tensor: Any, destination: Destination) -> Reduced:
     from torch.multiprocessing.reductions import reduce_tensor as share
 
     can_share = tensor.is_cuda and system.shares_gpu_tensors
-    if pickler.options.for_loader and not can_share:
-        raise CannotTravel(
+    if isinstance(destination, ToWorker) and not can_share:
+        raise Obstacle(
             f"it is on {tensor.device}, which workers on this system cannot share",
             "Keep the dataset's tensors on the CPU, and move each batch in the training loop.",
         )
-    wanted = pickler.options.for_loader or id(tensor) in pickler.options.passed_tensors
-    if can_share and wanted and pickler.handles:
-        return pickler.handles.for_each_child(share, tensor)
+    wanted = isinstance(destination, ToWorker) or id(tensor) in destination.passed_tensors
+    if can_share and wanted and destination.handles:
+        return destination.handles.for_each_child(share, tensor)
     return reduce_by_copy(tensor)
 
 

@@ -10,17 +10,17 @@ from typing import Any
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
 
 
 @reduces("torch.jit:ScriptModule", subclasses=True, messages=True)
-def reduce_module(scripted: Any, _pickler: Pickler) -> Reduced:
+def reduce_module(scripted: Any, _destination: Destination) -> Reduced:
     return _load, (_save(scripted),)
 
 
 @reduces("torch.jit:ScriptFunction", messages=True)
-def reduce_function(scripted: Any, _pickler: Pickler) -> Reduced:
+def reduce_function(scripted: Any, _destination: Destination) -> Reduced:
     parameters = scripted.schema.arguments
     defaults = [(each.name, each.has_default_value(), each.default_value) for each in parameters]
     source = torch_private.SCRIPT_SOURCE.of(scripted)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import types
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects.steps import Call
-from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.destination import Destination, ToWorker
 from nbsafeloader.shipping.state import libraries, logs, native
 from nbsafeloader.shipping.state.places import Place
-
-_in_force: list[Patches] = []
 
 
 @dataclass
@@ -29,28 +26,29 @@ class Early:
         libraries.apply_plain(self.plain, patches)
 
 
-def capture(pickler: Pickler) -> tuple[Early, Call]:
+def capture(destination: Destination) -> tuple[Early, Call]:
     """The early part, and a step for the start of the parcel's pickle."""
-    options = pickler.options
-    plain, places = libraries.capture(options.remote)
+    remote = destination.is_remote
+    plain, places = libraries.capture(remote)
     for place, value in places:
-        pickler.definitions.libraries[place.module] = None
+        destination.definitions.libraries[place.module] = None
         if hasattr(value, "__wrapped__") or type(value) is types.FunctionType:
-            pickler.by_value.add(id(value))  # its name may lead to what it replaced
-    early = Early(native.capture(options.remote, options.for_loader), plain)
-    return early, Call(_apply_late, places, None if options.remote else logs.capture())
+            destination.by_value.add(id(value))  # its name may lead to what it replaced
+    early = Early(native.capture(remote, isinstance(destination, ToWorker)), plain)
+    return early, Call(_apply_late, places, None if remote else logs.capture())
 
 
-@contextlib.contextmanager
-def applying_with(patches: Patches) -> Iterator[None]:
-    _in_force.append(patches)
-    try:
-        yield
-    finally:
-        _in_force.pop()
+def registrations() -> Call:
+    """A step that repeats each register(), for the child's own children and for its results."""
+    return Call(_register_all, list(received.current().reducers.items()))
 
 
 def _apply_late(places: list[tuple[Place, Any]], logging: tuple[Any, ...] | None) -> None:
-    libraries.apply_places(places, _in_force[-1])
+    libraries.apply_places(places, received.current().changes)
     if logging:
         logs.apply(logging)
+
+
+def _register_all(pairs: list[tuple[Any, Any]]) -> None:
+    # A class that cannot be imported here has become a stand-in.
+    received.current().reducers.update(pair for pair in pairs if issubclass(type(pair[0]), type))

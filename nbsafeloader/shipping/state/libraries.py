@@ -18,8 +18,9 @@ from typing import Any
 
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.this_process import session
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins, paths
+from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import modules
 from nbsafeloader.shipping.state import assignments, scan
 from nbsafeloader.shipping.state.places import ATTRIBUTE, Place
@@ -47,25 +48,23 @@ class PlainData:
     public: bytes = b""
 
 
-_survey = Survey()
-
-
 def capture(remote: bool) -> tuple[dict[str, PlainData], list[tuple[Place, Any]]]:
     """Plain data by module, and the values that must travel in the parcel's own pickle."""
-    _update_survey()
+    survey = _survey()
+    _update(survey)
     data: dict[str, PlainData] = {}
     user_code = None
-    for module, names in _survey.public_data.items():
+    for module, names in survey.public_data.items():
         namespace = origins.namespace_of(sys.modules.get(module))
         values = {name: namespace[name] for name in names if name in namespace}
         if remote:  # text is often a path on this machine
             values = {k: v for k, v in values.items() if type(v) in (bool, int, float)}
-        if any(place.module == module for place in _survey.holding_code):
+        if any(place.module == module for place in survey.holding_code):
             user_code = user_code or scan.UserCode()
             values = {name: _without(user_code, value) for name, value in values.items()}
         data[module] = _pack_plain(values)
     in_parcel = []
-    for place in dict.fromkeys([*_survey.assigned, *_survey.inherited, *_survey.holding_code]):
+    for place in dict.fromkeys([*survey.assigned, *survey.inherited, *survey.holding_code]):
         with contextlib.suppress(LookupError, AttributeError, TypeError):  # not there now
             value = place.read()
             if _is_plain(value, with_code=False) and _is_plain(place.steps, with_code=False):
@@ -77,36 +76,38 @@ def capture(remote: bool) -> tuple[dict[str, PlainData], list[tuple[Place, Any]]
 
 def apply_plain(data: dict[str, PlainData], patches: Patches) -> None:
     for module, plain in data.items():
-        _survey.inherited += [place for place, _ in plain.assigned]
+        _survey().inherited.extend(place for place, _ in plain.assigned)
         when_imported(module, functools.partial(_apply_plain, module, plain, patches), patches)
 
 
 def apply_places(values: list[tuple[Place, Any]], patches: Patches) -> None:
     for place, value in values:
         place.write(value, patches)
-        _survey.inherited.append(place)
+        _survey().inherited.append(place)
 
 
-def forget() -> None:
-    global _survey
-    _survey = Survey()
+def _survey() -> Survey:
+    job = received.current()
+    survey: Survey = job.library_survey or Survey()
+    job.library_survey = survey
+    return survey
 
 
-def _update_survey() -> None:
+def _update(survey: Survey) -> None:
     own = {name: origins.namespace_of(sys.modules[name]) for name in origins.user_modules()}
     fingerprint = _fingerprint(own)
-    if fingerprint == _survey.fingerprint:
+    if fingerprint == survey.fingerprint:
         return
-    _survey.fingerprint, _survey.holding_code, _survey.assigned = fingerprint, scan.find(), []
-    named = [place.module for place in (*_survey.holding_code, *_survey.inherited)]
+    survey.fingerprint, survey.holding_code, survey.assigned = fingerprint, scan.find(), []
+    named = [place.module for place in (*survey.holding_code, *survey.inherited)]
     for name, namespace in own.items():
         for found in map(assignments.read, _sources(name, namespace)):
             places = (assignments.place_of(chain, namespace) for chain in found.targets)
-            _survey.assigned += filter(None, places)
+            survey.assigned += filter(None, places)
             named += found.imports
         held = (value for value in namespace.values() if type(value) is types.ModuleType)
         named += (module.__name__ for module in list(held))
-    _survey.public_data = {
+    survey.public_data = {
         name: _public_data(sys.modules[name])
         for name in dict.fromkeys(named)
         if name in sys.modules and scan.is_inherited(name)
@@ -118,7 +119,7 @@ def _fingerprint(own: dict[str, dict[str, Any]]) -> object:
     main = own["__main__"]
     held = [sys.getrefcount(value) for value in list(main.values()) if _is_own_code(value)]
     counts = [sys.getrefcount(namespace) for namespace in own.values()]
-    return session.cell_number, len(sys.modules), origins.exclusions(), counts, held
+    return this_process.cell_number, len(sys.modules), origins.exclusions(), counts, held
 
 
 def _is_own_code(value: Any) -> bool:
@@ -127,7 +128,7 @@ def _is_own_code(value: Any) -> bool:
 
 
 def _sources(name: str, namespace: dict[str, Any]) -> list[str]:
-    if name in origins.MAIN_NAMES and session.interactive:
+    if name in origins.MAIN_NAMES and this_process.interactive:
         cells = map(modules.cell_source, list(linecache.cache))
         return ["".join(lines) for lines in cells if lines]
     file = namespace.get("__file__")
@@ -193,7 +194,7 @@ def _apply_plain(module: str, plain: PlainData, patches: Patches) -> None:
         if type(current) is type(value) and (current == value or current != current):
             continue
         if type(current) is type(value) and type(value) in (dict, list, set):
-            patches.on_undo(functools.partial(_refill, current, current.copy()))
+            patches.callback(functools.partial(_refill, current, current.copy()))
             _refill(current, value)  # in place: other modules hold it too
         else:
             Place(module, ((ATTRIBUTE, name),)).write(value, patches)

@@ -47,7 +47,7 @@ def restore_later(patches: Patches) -> None:
         logging.disable(logging.NOTSET)
         warnings.simplefilter("ignore")  # such as of the job's files, as they are freed
 
-    patches.on_undo(restore)
+    patches.callback(restore)
 
 
 def _loggers() -> dict[str, logging.Logger]:

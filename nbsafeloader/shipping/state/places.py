@@ -60,7 +60,7 @@ class Place:
         else:
             before = getattr(owner, key, value)
             setattr(owner, key, value)
-            patches.on_undo(lambda: setattr(owner, key, before))
+            patches.callback(lambda: setattr(owner, key, before))
 
 
 def _follow(owner: Any, step: Step) -> Any:
@@ -91,4 +91,4 @@ def _add(container: Any, position: int, value: Any, patches: Patches) -> None:
         container.add(value)
     else:
         container.insert(position, value)
-    patches.on_undo(lambda: value in container and container.remove(value))
+    patches.callback(lambda: value in container and container.remove(value))

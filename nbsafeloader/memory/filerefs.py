@@ -6,19 +6,16 @@ import contextlib
 import os
 import socket
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.system import system
-from nbsafeloader.objects.steps import Call, RiskyCall
-from nbsafeloader.shipping.standins import CannotTravel
 
-if TYPE_CHECKING:
-    from nbsafeloader.shipping.pickler import Pickler
 
-GONE = CannotTravel(
-    "its file has been deleted or replaced since it was opened",
-    "Open it again from a file that exists, or read it into memory.",
-)
+def gone() -> Obstacle:
+    return Obstacle(
+        "its file has been deleted or replaced since it was opened",
+        "Open it again from a file that exists, or read it into memory.",
+    )
 
 
 @dataclass(frozen=True)
@@ -27,9 +24,8 @@ class FileRef:
     identity: tuple[int, int] | None  # unknown on another machine
 
     @classmethod
-    def at(cls, path: str, pickler: Pickler) -> FileRef:
+    def at(cls, path: str, remote: bool) -> FileRef:
         status = os.stat(path)
-        remote = pickler.options.remote
         return cls(os.path.abspath(path), None if remote else (status.st_dev, status.st_ino))
 
     def verified(self) -> str:
@@ -37,9 +33,9 @@ class FileRef:
             status = os.stat(self.path)
         except FileNotFoundError:
             message = f"{self.path} does not exist on the node {socket.gethostname()}"
-            raise CannotTravel(message, "Put the file at that path on every node.") from None
+            raise Obstacle(message, "Put the file at that path on every node.") from None
         if self.identity not in (None, (status.st_dev, status.st_ino)):
-            raise GONE
+            raise gone()
         return self.path
 
     def open(self, flags: int) -> int:
@@ -55,15 +51,6 @@ def path_of(fd: int, name: object) -> str | None:
     return next((path for path in system.open_paths() if _names(path, fd)), None)
 
 
-def reopening(fd: int, name: object, flags: int, pickler: Pickler) -> Call:
-    """Arrives as a new descriptor for the file. `flags` never create or truncate."""
-    if system.descriptor_path(fd) and pickler.handles:  # works even if the file has no name left
-        return RiskyCall(_reopen_descriptor, pickler.handles.descriptor(fd), flags)
-    if (path := path_of(fd, name)) is None:
-        raise GONE
-    return RiskyCall(FileRef.at(path, pickler).open, flags)
-
-
 def _names(path: str | bytes | os.PathLike[str], fd: int) -> bool:
     try:
         return os.path.samestat(os.stat(path), os.fstat(fd))
@@ -71,7 +58,7 @@ def _names(path: str | bytes | os.PathLike[str], fd: int) -> bool:
         return False
 
 
-def _reopen_descriptor(fd: int, flags: int) -> int:
+def reopen_descriptor(fd: int, flags: int) -> int:
     try:
         return os.open(str(system.descriptor_path(fd)), flags)
     finally:

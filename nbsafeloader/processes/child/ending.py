@@ -1,0 +1,103 @@
+"""End a job as stock spawn's interpreter would exit: run exit handlers, then free its objects."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import logging
+import sys
+import traceback
+import typing
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.objects import origins
+from nbsafeloader.processes.child import streams
+from nbsafeloader.shipping import received
+
+_BUFFERING = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom})
+
+
+def wind_up(run_exit_handlers: Callable[[], object]) -> None:
+    run_exit_handlers()
+    _flush(reversed(received.current().writers))
+    streams.release_unfinished_lines()
+    warnings.simplefilter("ignore", ResourceWarning)  # it was not for the job to close its files
+
+
+def free_objects() -> list[str]:
+    """Drop all that the job received, so that what it opened is closed. Returns its modules."""
+    own_modules = [name for name in origins.user_modules() if name not in origins.MAIN_NAMES]
+    received.end()
+    for name in own_modules:
+        sys.modules.pop(name, None)
+    for backend in BACKENDS:
+        getattr(sys.modules.get(f"{backend}.spawn"), "old_main_modules", []).clear()
+    for clear_cache in getattr(typing, "_cleanups", ()):
+        clear_cache()
+    # A collection closes a file's layers in any order, and a library may hold a file for good.
+    _flush([each for each in gc.get_objects() if type(each) in _BUFFERING])
+    gc.collect()
+    streams.release_unfinished_lines()
+    return own_modules
+
+
+def spare_existing_objects() -> None:
+    """Forks share what a server's imports made, such as a temp folder. None may clean that up."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+
+
+class JobExitHandlers:
+    """The exit handlers of one job in a kept interpreter.
+
+    Those that a library registers as it is imported stay with atexit, since the library stays too.
+    """
+
+    def __init__(self, patches: Patches) -> None:
+        self.shut_down_a_library = False
+        self._calls: list[tuple[Any, Any, Any]] = []
+        self._earlier_logs = list(logging._handlerList)  # type: ignore[attr-defined]
+        weakref.finalize(self, int).detach()  # the first one registers a handler for them all
+        patches.wrap("atexit:register", self._register)
+        patches.wrap("atexit:unregister", self._unregister)
+
+    def run(self) -> None:
+        while self._calls:
+            handler, args, kwargs = self._calls.pop()
+            try:
+                handler(*args, **kwargs)
+            except (Exception, SystemExit):  # as atexit does
+                traceback.print_exc()
+        for held in logging._handlerList[::-1]:  # type: ignore[attr-defined]
+            if held not in self._earlier_logs:
+                _flush(filter(None, [held()]))
+        for backend in BACKENDS:  # from Python 3.12.4, that is an exit handler as well
+            if util := sys.modules.get(f"{backend}.util"):
+                util._exit_function()
+
+    def _register(self, original: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        callers = [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
+        importing = next((each for each in callers if each.f_code.co_name == "<module>"), None)
+        if not callable(handler) or (
+            importing and not origins.is_user_namespace(importing.f_globals)
+        ):
+            return original(handler, *args, **kwargs)
+        self.shut_down_a_library |= not origins.is_user_namespace(callers[0].f_globals)
+        self._calls.append((handler, args, kwargs))
+        return handler
+
+    def _unregister(self, original: Any, handler: Any, /) -> None:
+        self._calls = [call for call in self._calls if call[0] != handler]
+        original(handler)
+
+
+def _flush(writers: Iterable[Any]) -> None:
+    for writer in writers:
+        with contextlib.suppress(ValueError, OSError):  # it is closed, or its reader has gone
+            writer.flush()

@@ -1,0 +1,61 @@
+"""Start a new interpreter with multiprocessing's own Popen. Hold `Supervisor.starting`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import secrets
+import sys
+from typing import Any
+
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.processes.channel import Channel
+from nbsafeloader.processes.child import arrival
+from nbsafeloader.processes.protocol import Terms
+
+
+def launch(backend: str, method: str, name: str, terms: Terms, mode: str) -> tuple[Channel, Any]:
+    """Our end of its channel, and its Popen. `mode` is the warm mode, or "off" for a single job."""
+    module = system.spawn_module if method == "spawn" else f"popen_{method}"
+    stock = importlib.import_module(f"{backend}.{module}").Popen
+    ours, theirs = Channel.pair()
+    with contextlib.closing(theirs), Patches() as patches:
+        patches.set_item(os.environ, "PYTHONHASHSEED", hash_seed())
+        if mode != "off":  # it must survive an interrupt that comes while it is starting
+            patches.enter_context(system.deaf_children())
+        if mode != "off" or terms.interactive:  # the job brings the rest
+            patches.wrap(f"{backend}.spawn:get_preparation_data", _bare_preparation)
+        return ours, stock(arrival.BySpawn(name, theirs, terms, method, mode))
+
+
+def hash_seed() -> str:
+    if not this_process.hash_seed:
+        chosen = os.environ.get("PYTHONHASHSEED", "")
+        this_process.hash_seed = chosen if chosen.isdigit() else str(secrets.randbits(31) + 1)
+    return this_process.hash_seed
+
+
+def preparation(backend: str, name: str) -> dict[str, Any]:
+    """What multiprocessing would tell the child, less a notebook's `__main__`."""
+    spawn = importlib.import_module(f"{backend}.spawn")
+    with Patches() as patches:
+        if not hasattr(sys.modules["__main__"], "__spec__"):
+            patches.set(sys.modules["__main__"], "__spec__", None)
+        data: dict[str, Any] = spawn.get_preparation_data(name)
+    if this_process.interactive:
+        data = {key: value for key, value in data.items() if not key.startswith("init_main")}
+        # In a notebook, "" on the path means the folder of the moment, as it would after a fork.
+        data["sys_path"] = list(sys.path)
+    return {**data, "authkey": bytes(data["authkey"])}
+
+
+def search_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
+def _bare_preparation(_original: Any, name: str) -> dict[str, Any]:
+    """The original would run a notebook's `__file__`, and fix the start method for good."""
+    return {"name": name, "sys_path": search_path()}

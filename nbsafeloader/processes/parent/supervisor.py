@@ -1,0 +1,143 @@
+"""The owner of all that a process holds because it has children."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing.util
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from nbsafeloader.base.temp import TempFolder
+from nbsafeloader.base.this_process import after_fork, this_process
+from nbsafeloader.processes.parent import child
+from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent.listener import Listener
+from nbsafeloader.processes.parent.output import CellOutput
+from nbsafeloader.processes.parent.warm import WarmInterpreters
+from nbsafeloader.processes.protocol import Role
+from nbsafeloader.shipping.supplies import Supplies
+from nbsafeloader.status.board import Board
+from nbsafeloader.status.records import Snapshot, Worker
+
+_AFTER_ALL_ELSE = -50  # multiprocessing has then ended its children, and emptied its queues
+_EXIT_SECONDS = 2
+
+
+class Supervisor:
+    """The listener, the running children, warm interpreters, the status board and temp files.
+
+    It is made on first use, and closed when multiprocessing winds the process up, which in a kept
+    interpreter is after each job. A forked child starts with none.
+
+    One thread at a time starts a process, holding `starting`. The listener never waits for that
+    lock. Any thread may read `running`, from a copy.
+    """
+
+    def __init__(self) -> None:
+        self.starting = threading.RLock()
+        self.running: set[Child] = set()
+        self.board = Board()
+        self.output = CellOutput()
+        self.temp = TempFolder()
+        self.supplies = Supplies(self.temp)
+        self.shared_batches: list[Any] = []  # weak references to those that hold a descriptor
+        self.closing = multiprocessing.util.Finalize(None, self._close, (), {}, _AFTER_ALL_ELSE)
+        self._listener: Listener | None = None
+        self._warm: WarmInterpreters | None = None
+
+    def listener(self) -> Listener:
+        with self.starting:
+            if self._listener is None or self._listener.failure:
+                self._listener, self._warm = Listener(), None
+            return self._listener
+
+    def warm(self) -> WarmInterpreters:
+        with self.starting:
+            listener = self.listener()
+            if self._warm is None:
+                self._warm = WarmInterpreters(listener, self.output, self.running, self.starting)
+            return self._warm
+
+    def seat(self, new: Child) -> None:
+        new.seat.callback(self.tidy)
+        new.seat.callback(self.running.discard, new)
+        self.running.add(new)
+
+    @contextlib.contextmanager
+    def all_or_none(self, *roles: Role) -> Iterator[None]:
+        """If the block fails, end the children in these roles that it has started."""
+        before, thread = set(self.running), threading.current_thread()
+        try:
+            yield
+        except BaseException:
+            new = set(self.running) - before
+            child.stop([each for each in new if each.role in roles and each.starter is thread], 1)
+            with self.starting:
+                if self._warm and Role.WORKER in roles:
+                    self._warm.cancel_start()
+            raise
+
+    def stop_workers_and_ranks(self) -> None:
+        ours = [each for each in list(self.running) if each.role in (Role.WORKER, Role.RANK)]
+        child.stop(ours, grace=1)
+
+    def catch_up(self) -> None:
+        if self._listener:
+            self._listener.catch_up()
+
+    def tidy(self) -> None:
+        """After each child and each cell. A start that is under way is a child to come."""
+        if self.starting.acquire(blocking=False):
+            try:
+                self.supplies.tidy(has_readers=bool(self.running))
+            finally:
+                self.starting.release()
+
+    def dismiss_warm(self) -> None:
+        with self.starting:
+            if self._warm:
+                self._warm.close()
+
+    def _close(self) -> None:
+        self.board.viewers.clear()
+        self.dismiss_warm()
+        if listener := self._listener:
+            # Python 3.12 does not exit while a child holds the resource tracker's pipe.
+            for watcher in list(listener.watchers):
+                watcher.dismiss()
+            deadline = time.monotonic() + _EXIT_SECONDS  # for their libraries' exit handlers
+            while listener.watchers and time.monotonic() < deadline:
+                time.sleep(0.005)
+        self.supplies.tidy(has_readers=False)
+        self.temp.remove()
+
+
+_current: Supervisor | None = None
+
+
+def supervisor() -> Supervisor:
+    global _current
+    with this_process.lock:
+        if _current is None or not _current.closing.still_active():
+            _current = Supervisor()
+        return _current
+
+
+def snapshot() -> Snapshot:
+    """Also once the supervisor has closed, for a rank's last report."""
+    return _current.board.snapshot() if _current else Snapshot()
+
+
+def workers() -> list[Worker]:
+    """A record for each DataLoader worker and rank that is running, or ran last."""
+    return snapshot().workers()
+
+
+def _leave_to_the_parent() -> None:
+    global _current
+    _current = None
+
+
+after_fork(_leave_to_the_parent)

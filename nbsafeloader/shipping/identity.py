@@ -1,0 +1,51 @@
+"""Tokens by which a class or function is the same one in every process."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+import weakref
+from typing import Any
+
+
+class KnownDefinitions:
+    """The classes and functions that have come or gone by value. It keeps none of them alive.
+
+    Queues pickle and load on threads of their own, so tokens are given out under `lock`, and
+    whoever loads definitions into a running job holds it until they are complete.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        # By id, since a metaclass may redefine equality.
+        self._by_id: dict[int, tuple[str, weakref.ref[Any]]] = {}
+        self._inherited: set[str] = set()
+        self.blank: set[int] = set()  # ids of those just created. Only these get filled in.
+        self.adopted: set[int] = set()  # ids of imported twins, whose settings are laid over them
+
+    def token_of(self, definition: Any) -> str:
+        with self.lock:
+            if id(definition) not in self._by_id:
+                self.enrol(uuid.uuid4().hex, definition)
+            return self._by_id[id(definition)][0]
+
+    def enrol(self, token: str, definition: Any) -> None:
+        by_id, key = self._by_id, id(definition)
+        with self.lock:
+            self._by_token[token] = definition
+            if key not in by_id:
+                by_id[key] = token, weakref.ref(definition, lambda _: by_id.pop(key, None))
+
+    def get(self, token: str | None) -> Any:
+        with self.lock:
+            return self._by_token.get(token) if token else None
+
+    def mark_all_inherited(self) -> None:
+        """The parent has everything known so far, so a token alone will do on the way home."""
+        with self.lock:
+            self._inherited.update(self._by_token)
+
+    def inherited_token(self, definition: Any) -> str | None:
+        token, _ = self._by_id.get(id(definition), (None, None))
+        return token if token in self._inherited else None

@@ -1,0 +1,109 @@
+"""The owner of all that one job has been sent."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from nbsafeloader.base.errors import NotShippableError, Obstacle
+from nbsafeloader.base.patches import Rollback
+from nbsafeloader.base.this_process import after_fork
+from nbsafeloader.objects import origins
+from nbsafeloader.shipping.identity import KnownDefinitions
+
+Stamp = tuple[int, int]  # the sender's pid, and a count
+Global = tuple[int, str]  # the id of a namespace, and a name in it
+
+
+class _Loading(threading.local):
+    active = False  # a stand-in that is used now only spreads to the object that needed it
+
+
+@dataclass(eq=False)
+class Received:
+    """One job's code, values and changes to libraries, from `begin()` to `end()`.
+
+    A notebook or script is a job that nobody sent, and a forked child carries on with its
+    parent's. The main thread loads the job's parcels. After that, any thread may load a message,
+    and changes what is here only under `definitions.lock`.
+    """
+
+    parent_pid: int | None = None
+    outer: Received | None = None
+    pid: int = field(default_factory=os.getpid)
+    changes: Rollback = field(default_factory=Rollback)  # to this interpreter and its libraries
+
+    # Code
+    definitions: KnownDefinitions = field(default_factory=KnownDefinitions)
+    reducers: weakref.WeakKeyDictionary[type, Any] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    stamps: dict[Global, Stamp | None] = field(default_factory=dict)
+    made_by_import: dict[Global, Any] = field(default_factory=dict)
+    supplies: dict[bytes, Any] = field(default_factory=dict)
+    library_survey: Any = None  # see state/libraries.py
+
+    # Values
+    roots: dict[str, Any] = field(default_factory=dict)  # by the names that messages use
+    shared: Any = None  # what was packed once for several children
+    kept: list[Any] = field(default_factory=list)  # whose owner stayed behind
+    writers: list[Any] = field(default_factory=list)
+
+    # Stand-ins
+    failed: list[Any] = field(default_factory=list)  # made as the parcels loaded
+    half_built: list[tuple[Any, Obstacle]] = field(default_factory=list)
+    loading: _Loading = field(default_factory=_Loading)
+    alarm: Callable[[str], object] | None = None  # tells the parent of a use, once the job runs
+
+    @property
+    def is_spawned(self) -> bool:
+        """Whether this very process was sent the job."""
+        return self.parent_pid is not None and self.pid == os.getpid()
+
+    def give_blank_main(self) -> None:
+        blank = ModuleType("__main__")
+        for name in origins.MAIN_NAMES:
+            self.changes.set_item(sys.modules, name, blank)
+
+
+_current = Received()
+
+
+def current() -> Received:
+    return _current
+
+
+def begin(parent_pid: int) -> Received:
+    global _current
+    outer, _current = _current, Received(parent_pid, _current)
+    _current.reducers.update(outer.reducers)  # a library registered them as it was imported
+    return _current
+
+
+def end() -> None:
+    global _current
+    ended, _current = _current, _current.outer or Received()
+    ended.changes.close()
+
+
+def shared_value() -> Any:
+    return _current.shared
+
+
+def recall(token: str, name: str) -> Any:
+    if (definition := _current.definitions.get(token)) is None:
+        raise NotShippableError(f"{name} no longer exists in this process. Run its cell again.")
+    return definition
+
+
+def _free_lock() -> None:
+    _current.definitions.lock = threading.RLock()  # its holder may have stayed behind
+
+
+after_fork(_free_lock)
