@@ -13,7 +13,8 @@ from typing import Any
 
 from nbsafeloader.base.errors import describe
 from nbsafeloader.cells import statements, values
-from nbsafeloader.cells.history import UNKNOWN, DefinitionHistory, Recipe
+from nbsafeloader.cells.history import DefinitionHistory, Recipe
+from nbsafeloader.cells.readings import UNKNOWN, Reading
 
 _LOADER = '''\
 class _Values(pickle.Unpickler):
@@ -35,6 +36,7 @@ class Composition:
     files: dict[str, bytes] = field(default_factory=dict)  # values that are not source text
     problems: dict[str, str] = field(default_factory=dict)
     code: dict[str, Any] = field(default_factory=dict)  # its imports and definitions, live
+    readings: list[Reading] = field(default_factory=list)
 
 
 @dataclass
@@ -75,8 +77,8 @@ class _Composer:
         recipes = sorted(self._recipes, key=lambda recipe: recipe.order)
         self._bind_what_never_changes(recipes)
         for recipe in recipes:
-            for name, held in recipe.context.items():
-                self._bind(name, held(), complete=False)
+            for name, reading in recipe.context.items():
+                self._bind(name, reading.value(), complete=False)
             self._blocks.append(recipe.statement.text)
             self._bound[recipe.statement.name] = self._recipes[recipe]
         for name, value in self._final.items():
@@ -126,15 +128,16 @@ class _Composer:
         if recipe in self._recipes:
             return
         self._recipes[recipe] = value
+        self._result.readings += recipe.context.values()
         statement = recipe.statement
         if {"eval", "exec", "globals"} & set(statement.needs_later):
             self._result.problems[statement.name] = (
                 f"{statement.name} looks names up by string, so the file may lack some. "
                 "Add them with %spawnable NAME."
             )
-        for name, held in recipe.context.items():
+        for name, reading in recipe.context.items():
             if not self._is_builtin(name):
-                self._collect(name, held())
+                self._collect(name, reading.value())
         for name in statement.needs_later:
             self._need(name)
         for follower in recipe.followers:
@@ -145,13 +148,12 @@ class _Composer:
 
     def _write(self, name: str, value: Any) -> _Value:
         with contextlib.suppress(values.NotLiteral):
-            literal = values.Literal(self._name_of)
+            literal = values.Literal(self._history.name_of)
             text = literal.write(value)
             self._imports |= literal.imports
             return _Value(value, text, literal.definitions)
-        snapshot = values.Snapshot(self._name_of)
         try:
-            snapshot.dump(value)
+            pickled, definitions = self._pickle(value)
         except Exception as error:
             kind = type(value).__name__
             self._result.problems[name] = (
@@ -161,16 +163,23 @@ class _Composer:
         file = f"{self._stem}.{name}.pkl"
         while file.lower() in map(str.lower, self._result.files):  # X and x, on Windows
             file = file.replace(".pkl", "_.pkl")
-        self._result.files[file] = snapshot.file.getvalue()
-        return _Value(value, f"_Values.read({file!r})", snapshot.definitions)
+        self._result.files[file] = pickled
+        return _Value(value, f"_Values.read({file!r})", definitions)
+
+    def _pickle(self, value: Any) -> tuple[bytes, list[Any]]:
+        if type(value) is values.Stored:
+            return value.pickled(), value.definitions
+        snapshot = values.Snapshot(self._history.name_of)
+        snapshot.dump(value)
+        return snapshot.file.getvalue(), snapshot.definitions
 
     def _bind_what_never_changes(self, recipes: list[Recipe]) -> None:
         """Imports and constants, which read best at the top."""
         meanings: dict[str, list[Any]] = {name: [value] for name, value in self._final.items()}
         for recipe in recipes:
             meanings.setdefault(recipe.statement.name, []).append(self._recipes[recipe])
-            for name, held in recipe.context.items():
-                meanings.setdefault(name, []).append(held())
+            for name, reading in recipe.context.items():
+                meanings.setdefault(name, []).append(reading.value())
         for name, (value, *others) in meanings.items():
             if any(other is not value for other in others) or self._history.recipe_of(value):
                 continue
@@ -219,12 +228,8 @@ class _Composer:
         mentioned = {word for recipe in self._recipes for word in recipe.statement.uses.mentioned}
         return values.imports_for(name, value, mentioned, self._history)
 
-    def _name_of(self, value: Any) -> str | None:
-        recipe = self._history.recipe_of(value)
-        return recipe.statement.name if recipe else None
-
     def _is_defined(self, definition: Any) -> bool:
-        return self._bound.get(self._name_of(definition) or "") is definition
+        return self._bound.get(self._history.name_of(definition) or "") is definition
 
     def _is_builtin(self, name: str) -> bool:
         """IPython puts a guard around open() in the namespace, and a few names of its own."""

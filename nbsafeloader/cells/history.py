@@ -8,17 +8,17 @@ import inspect
 import itertools
 import typing
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
 
 from nbsafeloader.cells import statements
+from nbsafeloader.cells.readings import UNKNOWN, Reading, weakly
 from nbsafeloader.cells.statements import Cell, Statement
-from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects import origins
 from nbsafeloader.shipping.code import modules
 
-UNKNOWN = object()
 _RUN_ON_DEFINITION = ("__init__", "__new__", "__call__", "__init_subclass__", "__set_name__")
 _MARKERS = (typing.TypeVar, typing.ParamSpec, typing.NewType)
 
@@ -26,7 +26,7 @@ _MARKERS = (typing.TypeVar, typing.ParamSpec, typing.NewType)
 @dataclass(eq=False)
 class Recipe:
     statement: Statement
-    context: dict[str, Callable[[], Any]]  # what it read as it ran
+    context: dict[str, Reading]  # what it read as it ran
     cell_succeeded: bool
     order: int
     members: dict[str, int] = field(default_factory=dict)  # of a class: ids, as it was defined
@@ -42,21 +42,39 @@ class Before:
 
 
 class DefinitionHistory:
+    """The recipe of each class and function that a cell has defined, for the life of the shell.
+
+    Only the main thread calls it.
+    """
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
         self.imports: dict[tuple[str, str, str], None] = {}  # module, name, bound as
         self.dotted_imports: set[str] = set()
         self._recipes: dict[int, tuple[Callable[[], Any], Recipe]] = {}
         self._order = itertools.count()
+        self._held: weakref.WeakSet[Reading] = weakref.WeakSet()
 
     def recipe_of(self, value: Any) -> Recipe | None:
         held, recipe = self._recipes.get(id(value), (None, None))
         return recipe if held and held() is value else None
 
+    def name_of(self, value: Any) -> str | None:
+        recipe = self.recipe_of(value)
+        return recipe.statement.name if recipe else None
+
     def before(self, source: str) -> Before:
-        defined = [each for each in statements.parse(source).statements if each.is_definition]
-        read = {name for each in defined for name in (each.name, *each.needs_now)}
-        present = read & self.namespace.keys()
+        cell = statements.parse(source)
+        defined = [each for each in cell.statements if each.is_definition]
+        first_stores = {name: line for line, name in reversed(cell.stores)}
+        # What a definition reads before the cell rebinds it, and what the cell defines again.
+        read = {
+            name
+            for each in defined
+            for name in (each.name, *each.needs_now)
+            if first_stores.get(name, 0) >= each.span[0]
+        }
+        present = read & self.namespace.keys() - cell.deletions
         ids = {name: id(value) for name, value in list(self.namespace.items())}
         return Before(ids, {name: self.namespace[name] for name in present})
 
@@ -81,7 +99,7 @@ class DefinitionHistory:
             root = self.recipe_of(self.namespace.get(_registers_with(statement) or ""))
             if not made_it and not (root and succeeded):
                 continue
-            context = self._context(statement, cell, before)
+            context = self._context(statement, weakly(value), cell, before)
             recipe = Recipe(statement, context, succeeded, next(self._order))
             if root and all(statement.text != other.statement.text for other in root.followers):
                 root.followers.append(recipe)
@@ -89,6 +107,16 @@ class DefinitionHistory:
                 self._keep(value, recipe, cell)
                 defined.append(statement.name)
         return defined
+
+    def held_but_unwanted(self, going: Collection[str] = ()) -> list[Reading]:
+        """Readings whose name has let go of their value, or is among those `going` to."""
+        unwanted = [
+            each
+            for each in self._held
+            if each.name in going or self.namespace.get(each.name, UNKNOWN) is not each.value()
+        ]
+        self._held.difference_update(unwanted)
+        return unwanted
 
     def record_history(self, sources: list[str]) -> None:
         """Cells from before we were loaded. The last statement that fits a value made it."""
@@ -120,12 +148,12 @@ class DefinitionHistory:
         self._recipes = {
             key: kept for key, kept in self._recipes.items() if kept[0]() is not UNKNOWN
         }
-        self._recipes[id(value)] = _weakly(value), recipe
+        self._recipes[id(value)] = weakly(value), recipe
 
     def _context(
-        self, statement: Statement, cell: Cell, before: Before | None
-    ) -> dict[str, Callable[[], Any]]:
-        context: dict[str, Callable[[], Any]] = {}
+        self, statement: Statement, reader: Callable[[], Any], cell: Cell, before: Before | None
+    ) -> dict[str, Reading]:
+        context: dict[str, Reading] = {}
         wanted = list(statement.needs_now)
         for name in wanted:
             if name in context or name not in self.namespace:
@@ -133,7 +161,9 @@ class DefinitionHistory:
             value = self._value_at(name, statement, cell, before)
             if value is UNKNOWN and name not in statement.needs_now:
                 continue
-            context[name] = _weakly(value) if not paths.is_code(value) else _strongly(value)
+            reading = context[name] = Reading(name, value, reader)
+            if reading.is_held and value is not UNKNOWN:
+                self._held.add(reading)
             if recipe := self.recipe_of(value):  # it may be called, as a decorator is
                 wanted += _may_call(recipe.statement)
         return context
@@ -201,15 +231,3 @@ def _may_call(statement: Statement) -> tuple[str, ...]:
         part for part in statement.node.body if getattr(part, "name", "") in _RUN_ON_DEFINITION
     )
     return tuple(name for hook in hooks for name in Statement("", hook, ()).needs_later)
-
-
-def _strongly(value: Any) -> Callable[[], Any]:
-    return lambda: value
-
-
-def _weakly(value: Any) -> Callable[[], Any]:
-    try:
-        reference = weakref.ref(value)
-    except TypeError:
-        return _strongly(value)
-    return lambda: UNKNOWN if (alive := reference()) is None else alive

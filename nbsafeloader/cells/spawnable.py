@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import importlib.util
 import keyword
-import linecache
 import os
 import sys
 import unicodedata
+import weakref
+from collections.abc import Collection
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -16,14 +17,16 @@ from typing import Any
 import cloudpickle
 
 from nbsafeloader.base import temp
-from nbsafeloader.base.errors import say
-from nbsafeloader.base.patches import Patches
-from nbsafeloader.cells import composer, statements
-from nbsafeloader.cells.history import DefinitionHistory
+from nbsafeloader.base.errors import describe, say
+from nbsafeloader.cells import composer, statements, values
+from nbsafeloader.cells.history import Before, DefinitionHistory
+from nbsafeloader.cells.module_files import ModuleFiles
+from nbsafeloader.cells.readings import UNKNOWN, Reading
 from nbsafeloader.objects import origins
 
 # A stored format: checkpoints name it, so it must never change.
 DEFAULT_MODULE = "spawnable_cells"
+_HEADING = "Definitions from a notebook. This file is rewritten as the notebook changes."
 
 
 class BadRequest(Exception):
@@ -31,13 +34,30 @@ class BadRequest(Exception):
 
 
 class SpawnableModules:
+    """The moved definitions, by module, for the life of the shell. Only the main thread calls it.
+
+    It runs around every cell and subprocess, so its own trouble is a notice and never an error.
+    """
+
     def __init__(self, history: DefinitionHistory, folder: temp.TempFolder) -> None:
-        self.history, self._temp = history, folder
+        self.history, self.files = history, ModuleFiles(folder)
         self.roots: dict[str, dict[str, Any]] = {}  # by module: the last good definitions
-        self._written: dict[Path, bytes] = {}
+        self._readings: weakref.WeakSet[Reading] = weakref.WeakSet()  # what they are written from
         self._problems: set[str] = set()
-        self._paths = Patches()
-        self._on_path = False
+
+    def before_cell(self, source: str) -> Before:
+        cell = statements.parse(source)
+        self._let_go(cell.deletions | cell.rebindings)
+        return self.history.before(source)
+
+    def after_cell(self, source: str, before: Before, module: str | None, succeeded: bool) -> None:
+        """`module` is the one that the cell asked for, if any."""
+        defined = self.history.record(source, before, succeeded)
+        if module and succeeded and defined:
+            self.move(defined, module)
+        else:
+            self.follow()
+        self._let_go()
 
     def check_name(self, name: str) -> None:
         normal = unicodedata.normalize("NFKC", name) == name
@@ -71,14 +91,10 @@ class SpawnableModules:
     def follow(self) -> None:
         """Bring every module up to date with the namespace."""
         problems: set[str] = set()
+        self._readings.clear()
         for module, roots in self.roots.items():
             self._adopt_redefinitions(module, roots, problems)
-            heading = "Definitions from a notebook. This file is rewritten as the notebook changes."
-            composition = composer.compose(self.history, roots, module, heading)
-            self._publish(module, composition)
-            problems |= {
-                f"in the module {module}, {text}" for text in composition.problems.values()
-            }
+            problems |= {f"in the module {module}, {text}" for text in self._publish(module, roots)}
         for text in sorted(problems - self._problems):
             say(text)
         self._problems = problems
@@ -107,9 +123,19 @@ class SpawnableModules:
             say(f"in {path.name}, {text}")
         return list(reversed(files))
 
-    def leave_search_path(self) -> None:
-        self._paths.close()
-        self._on_path = False
+    def _let_go(self, going: Collection[str] = ()) -> None:
+        """Stop holding values that the notebook has dropped, or is `going` to, by name."""
+        stored: dict[int, tuple[Any, Any]] = {}
+
+        def store(value: Any) -> Any:
+            if id(value) not in stored:
+                stored[id(value)] = value, UNKNOWN
+                with contextlib.suppress(Exception):  # the module's notice will name the value
+                    stored[id(value)] = value, values.Stored(value, self.history.name_of)
+            return stored[id(value)][1]
+
+        for reading in self.history.held_but_unwanted(going):
+            reading.release(store if reading in self._readings else lambda _: UNKNOWN)
 
     def _adopt_redefinitions(self, module: str, roots: dict[str, Any], problems: set[str]) -> None:
         for name, old in list(roots.items()):
@@ -126,38 +152,27 @@ class SpawnableModules:
                     f"the cell that redefined {name} failed, so {module} keeps the old one."
                 )
 
-    def _publish(self, name: str, composition: composer.Composition) -> None:
-        folder = self._folder()
-        file = folder / f"{name}.py"
-        contents = {folder / each: content for each, content in composition.files.items()}
-        contents[file] = composition.source.encode()  # last, so that what it reads is there
-        for path, content in contents.items():
-            digest = hashlib.sha1(content, usedforsecurity=False).digest()
-            if self._written.get(path) != digest or not path.exists():
-                temp.write_atomically(path, content)
-                self._written[path] = digest
-        for path in set(folder.glob(f"{name}.*.pkl")) - set(contents):
-            path.unlink()
-        linecache.cache.pop(str(file), None)
-        module = sys.modules.get(name) or _new_module(name, file)
-        for key in [key for key in vars(module) if not key.startswith("__")]:
-            if key not in composition.code:
-                delattr(module, key)
-        vars(module).update(composition.code)
-        _point_classes_at(composition, name)
-
-    def _folder(self) -> Path:
-        folder = self._temp.path() / "modules"
-        folder.mkdir(exist_ok=True)
-        # Python trusts a bytecode file if the source has the same size and second.
-        (folder / "__pycache__").touch()
-        if not self._on_path:
-            self._on_path, entry = True, str(folder)
-            sys.path.insert(0, entry)
-            self._paths.callback(lambda: sys.path.remove(entry) if entry in sys.path else None)
-            joined = os.pathsep.join(filter(None, [entry, os.environ.get("PYTHONPATH")]))
-            self._paths.set_item(os.environ, "PYTHONPATH", joined)
-        return folder
+    def _publish(self, name: str, roots: dict[str, Any]) -> list[str]:
+        """Update the module and its file, and return what is wrong with them."""
+        module = sys.modules.get(name) or _new_module(name)
+        vars(module).update(roots)
+        try:
+            composition = composer.compose(self.history, roots, name, _HEADING)
+            self._readings.update(composition.readings)
+            for key in [key for key in vars(module) if not key.startswith("__")]:
+                if key not in composition.code:
+                    delattr(module, key)
+            vars(module).update(composition.code)
+            _point_classes_at(composition, name)
+            _locate(module, self.files.write(name, composition))
+        except Exception as error:
+            self.files.withdraw(name)  # or other programs would import what is out of date
+            why = error.strerror if isinstance(error, OSError) else None  # with no random path
+            return [
+                f"its file cannot be written ({why or describe(error)}), so other programs cannot "
+                "import it. Workers are not affected. If the temp folder is full, make room there."
+            ]
+        return list(composition.problems.values())
 
 
 def _exists_elsewhere(name: str) -> bool:
@@ -167,13 +182,20 @@ def _exists_elsewhere(name: str) -> bool:
     return spec is not None and not temp.is_private(spec.origin or "")
 
 
-def _new_module(name: str, file: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+def _new_module(name: str) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
     vars(module)[origins.PARTIAL] = True
     cloudpickle.register_pickle_by_value(module)  # or joblib and Ray would keep a stale import
     return module
+
+
+def _locate(module: ModuleType, file: Path) -> None:
+    if module.__spec__ is None and (
+        spec := importlib.util.spec_from_file_location(module.__name__, file)
+    ):
+        vars(module).update(
+            __spec__=spec, __loader__=spec.loader, __file__=spec.origin, __package__=""
+        )
 
 
 def _relabel(definition: Any, module: str, replaceable: tuple[str, ...]) -> None:

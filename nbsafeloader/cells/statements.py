@@ -88,6 +88,8 @@ class Cell:
     imports: tuple[ast.ImportFrom, ...] = ()
     dotted_imports: tuple[str, ...] = ()
     stores: tuple[tuple[int, str], ...] = ()  # the line of each assignment, and "name" or "a.b"
+    deletions: frozenset[str] = frozenset()
+    rebindings: frozenset[str] = frozenset()  # those that no condition or loop stands around
 
 
 @functools.lru_cache(maxsize=16)
@@ -101,6 +103,7 @@ def parse(source: str) -> Cell:
     lines = tuple(source.split("\n"))
     statements, imports, stores = [], [], []
     dotted: list[str] = []
+    deletions = set()
     for node in outside_functions(tree):
         if isinstance(node, ast.ImportFrom):
             imports.append(node)
@@ -108,11 +111,27 @@ def parse(source: str) -> Cell:
             dotted += (each.name for each in node.names if "." in each.name and not each.asname)
         elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
             stores.append((node.lineno, ast.unparse(node)))
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del):
+            deletions.add(node.id)
         elif isinstance(node, ast.stmt) and (name := name_bound_by(node)):
             statements.append(Statement(name, node, lines))
             if isinstance(node, _DEFINITIONS):
                 stores.append((node.lineno, name))
-    return Cell(tuple(statements), tuple(imports), tuple(dotted), tuple(stores))
+    rebindings = frozenset(
+        part.id
+        for node in tree.body
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value
+        for part in outside_functions(node)
+        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
+    )
+    return Cell(
+        tuple(statements),
+        tuple(imports),
+        tuple(dotted),
+        tuple(stores),
+        frozenset(deletions),
+        rebindings,
+    )
 
 
 def name_bound_by(node: ast.stmt) -> str | None:

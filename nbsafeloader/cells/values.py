@@ -9,6 +9,7 @@ import pathlib
 import pickle
 import re
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
@@ -17,6 +18,7 @@ from typing import Any
 import cloudpickle
 
 from nbsafeloader.cells.history import DefinitionHistory
+from nbsafeloader.memory import files
 from nbsafeloader.objects import origins
 
 _LONGEST_LITERAL = 4000
@@ -143,6 +145,22 @@ def _parts_to_import(
         for module in history.dotted_imports
         if module.startswith(f"{package.__name__}.") and module.split(".")[-1] in mentioned
     ]
+
+
+class Stored:
+    """A value that the notebook has let go of, and that a module is still written from."""
+
+    def __init__(self, value: Any, name_of: Callable[[Any], str | None]) -> None:
+        snapshot = Snapshot(name_of)
+        snapshot.dump(value)
+        self.definitions, self._file = snapshot.definitions, files.on_disk()
+        weakref.finalize(self, self._file.close)
+        self._file.write(snapshot.file.getbuffer())
+        self._file.flush()
+
+    def pickled(self) -> bytes:
+        self._file.seek(0)
+        return self._file.read()
 
 
 class Snapshot(cloudpickle.Pickler):  # type: ignore[misc]

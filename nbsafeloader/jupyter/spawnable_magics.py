@@ -33,7 +33,7 @@ class SpawnableMagics(Magics):
         history = self._shell.history_manager.input_hist_raw
         self._modules.history.record_history([self._read(cell)[0] for cell in history])
         patches.wrap("subprocess:Popen.__init__", self._follow_first)
-        patches.callback(self._modules.leave_search_path)
+        patches.callback(self._modules.files.leave_search_path)
         self._modules.follow()
 
     @no_var_expand
@@ -68,11 +68,13 @@ class SpawnableMagics(Magics):
 
     def before_cell(self, info: Any) -> None:
         source, module = self._read(info.raw_cell)
-        self._running.append((source, self._modules.history.before(source), module))
+        self._running.append((source, self._modules.before_cell(source), module))
 
     def after_cell(self, result: Any) -> None:
         if self._running:
-            self._finish(*self._running.pop(), succeeded=bool(result and result.success))
+            self._modules.after_cell(
+                *self._running.pop(), succeeded=bool(result and result.success)
+            )
 
     def _read(self, raw_cell: str) -> tuple[str, str | None]:
         """The cell as plain Python, and the module that it asks for."""
@@ -81,13 +83,6 @@ class SpawnableMagics(Magics):
             return self._shell.transform_cell(bare), self._module_asked_for(bare)
         except Exception:  # IPython reports it when it runs the cell
             return "", None
-
-    def _finish(self, source: str, before: Before, module: str | None, succeeded: bool) -> None:
-        defined = self._modules.history.record(source, before, succeeded)
-        if module and succeeded and defined:
-            self._modules.move(defined, module)
-        else:
-            self._modules.follow()
 
     def _parse(self, line: str, is_cell: bool) -> tuple[str, list[str]]:
         arguments = magic_arguments.parse_argstring(self.spawnable, line.partition("#")[0])
@@ -126,7 +121,7 @@ class SpawnableMagics(Magics):
         filename = shell.compile.cache(source, shell.execution_count, raw_code=cell)
         tree = shell.compile.ast_parse(source, filename)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        before, succeeded = self._modules.history.before(source), False
+        before, succeeded = self._modules.before_cell(source), False
         try:
             exec(shell.compile(tree, filename, "exec"), shell.user_ns)
             shown = last and eval(
@@ -134,7 +129,7 @@ class SpawnableMagics(Magics):
             )
             succeeded = True
         finally:
-            self._finish(source, before, module, succeeded)
+            self._modules.after_cell(source, before, module, succeeded)
         return shown
 
     def _follow_first(self, original: Any, *args: Any, **kwargs: Any) -> None:
