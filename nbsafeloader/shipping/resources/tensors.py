@@ -6,6 +6,7 @@ import pickle
 import warnings
 from typing import Any
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.system import system
 from nbsafeloader.memory import regions
@@ -44,7 +45,23 @@ def is_plain(tensor: Any) -> bool:
 
 def reduce_special(tensor: Any) -> Reduced:
     """Sparse, nested, quantized and the like. Their parts come back to the pickler."""
-    return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    parts = _sparse_parts(tensor)
+    if parts is None:
+        return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    # torch's own way back keeps each sparse tensor in a list, until the next torch.load().
+    form = str(tensor.layout), tuple(tensor.shape), tensor.is_sparse and tensor.is_coalesced()
+    return _with_state(tensor, (_sparse, (type(tensor), parts, *form, tensor.requires_grad)))
+
+
+def _sparse_parts(tensor: Any) -> tuple[Any, ...] | None:
+    import torch
+
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()
+    indices, values = torch_private.SPARSE_INDICES.find(), torch_private.SPARSE_VALUES.find()
+    return (indices(tensor), values(tensor)) if tensor.is_sparse and indices and values else None
 
 
 def reduce_layout(tensor: Any, data: Any, pack_storage: Any) -> Reduced:
@@ -52,10 +69,14 @@ def reduce_layout(tensor: Any, data: Any, pack_storage: Any) -> Reduced:
     layout = data.storage_offset(), tuple(data.shape), data.stride()
     storage = pack_storage(data.untyped_storage())
     arguments = type(tensor), storage, tensor.dtype, layout, tensor.requires_grad
+    return _with_state(tensor, (_tensor, arguments))
+
+
+def _with_state(tensor: Any, reduced: tuple[Any, ...]) -> Reduced:
     state = dict(vars(tensor))
     if tensor.is_leaf and tensor.grad is not None:
         state["grad"] = tensor.grad
-    return (_tensor, arguments, state, None, None, _set_all) if state else (_tensor, arguments)
+    return (*reduced, state, None, None, _set_all) if state else reduced
 
 
 @reduces("torch:UntypedStorage")
@@ -158,6 +179,19 @@ def _tensor(kind: Any, storage: Any, dtype: Any, layout: Any, requires_grad: boo
     import torch
 
     tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+    return _dressed(kind, tensor, requires_grad)
+
+
+def _sparse(
+    kind: Any, parts: Any, layout: str, shape: Any, is_coalesced: bool, requires_grad: bool
+) -> Any:
+    import torch
+
+    options: Any = {"size": shape, "device": parts[-1].device, "check_invariants": False}
+    if (form := getattr(torch, layout.removeprefix("torch."))) is torch.sparse_coo:
+        tensor = torch.sparse_coo_tensor(*parts, is_coalesced=is_coalesced, **options)
+    else:
+        tensor = torch.sparse_compressed_tensor(*parts, layout=form, **options)
     return _dressed(kind, tensor, requires_grad)
 
 
