@@ -16,6 +16,13 @@ from nbsafeloader.shipping.reducers import reduces
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _MAIN_DATABASE = 1
+# A transaction is read from its C struct, so only in releases where that has been tried.
+TESTED_RELEASES = frozenset(
+    """
+    1.2.1 1.3.0 1.4.0 1.4.1 1.5.1 1.6.2 1.7.1 1.7.2 1.7.3 1.7.5 1.8.1
+    2.0.0 2.1.0 2.1.1 2.2.0 2.2.1 2.3.0 3.0.0
+    """.split()
+)
 _BEGIN_THERE = "Keep the environment, and call its begin() or open_db() in the worker."
 
 
@@ -36,6 +43,9 @@ def reduce_environment(environment: Any, destination: Destination) -> Reduced:
 def reduce_transaction(transaction: Any, _destination: Destination) -> Reduced:
     import lmdb
 
+    if lmdb.__version__ not in TESTED_RELEASES or type(transaction).__module__ == "lmdb.cffi":
+        reason = f"its layout in this build of lmdb {lmdb.__version__} is not known"
+        raise Obstacle(reason, _BEGIN_THERE)
     held = _addresses_in(transaction)
     environment = next(filter(None, (_object_at(at, lmdb.Environment) for at in held)), None)
     database = next(filter(None, (_object_at(at, lmdb._Database) for at in reversed(held))), None)
