@@ -119,8 +119,10 @@ _current: Supervisor | None = None
 
 def supervisor() -> Supervisor:
     global _current
+    if _current and _current.closing.still_active():  # every queue message asks, so take no lock
+        return _current
     with this_process.lock:
-        if _current is None or not _current.closing.still_active():
+        if not (_current and _current.closing.still_active()):
             _current = Supervisor()
         return _current
 
