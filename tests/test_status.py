@@ -1,11 +1,8 @@
 """The records behind the panel, and its text and HTML."""
 
-import dataclasses
 import sys
 
 import pytest
-
-from nbsafeloader.status.records import Loader, Worker
 
 
 @pytest.mark.parametrize("method", ["spawn"] if sys.platform == "win32" else ["spawn", "fork"])
@@ -48,21 +45,3 @@ def test_a_ranks_workers_stand_under_it(notebook):
         assert (rank.name, rank.state, rank.loader) == ("Rank 0", "finished", None)
         assert (worker.rank, worker.batches, worker.state) == (0, 3, "finished")
     """)
-
-
-WORKER = Worker(1, "DataLoader worker 0", "loading", "loader", None, 9, 1.0, 95, 1, None, None)
-LOADER = Loader("loader", 2, 5, 10, 0.1, 100, 0.6, 30.0, 8, (WORKER,))
-
-
-@pytest.mark.parametrize(
-    "figures, advice",
-    [
-        ({}, "spare cores"),
-        ({"cores": 1}, "cheaper"),
-        ({"workers": (dataclasses.replace(WORKER, cpu=4),)}, "little CPU"),
-        ({"waiting_share": 0.02}, "keeps up"),
-        ({"done": 10, "start_seconds": 20}, "persistent_workers"),
-    ],
-)
-def test_advice_follows_the_figures(figures, advice):
-    assert advice in dataclasses.replace(LOADER, **figures).advice

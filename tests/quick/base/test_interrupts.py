@@ -1,0 +1,39 @@
+import signal
+
+import pytest
+
+from nbsafeloader.base import interrupts
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGINT)
+
+
+def steps_done(*steps):
+    done, handler = 0, signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt), interrupts.deferred():
+        for step in steps:
+            step()
+            done += 1
+    assert signal.getsignal(signal.SIGINT) is handler
+    return done
+
+
+def test_an_interrupt_waits_for_the_end():
+    assert steps_done(interrupt, int, int) == 3
+
+
+def test_or_for_a_checkpoint():
+    assert steps_done(interrupts.checkpoint, interrupt, interrupts.checkpoint, int) == 2
+
+
+def test_a_second_one_does_not_wait():
+    assert steps_done(interrupt, int, interrupt, int) == 2
+
+
+def test_an_inner_block_leaves_it_to_the_outer():
+    def inner():
+        with interrupts.deferred():
+            interrupt()
+
+    assert steps_done(inner, int) == 2

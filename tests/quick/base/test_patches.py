@@ -1,0 +1,52 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from nbsafeloader.base.patches import Patches, Rollback
+
+
+@pytest.mark.parametrize("before", [{}, {"key": "theirs"}])
+@pytest.mark.parametrize("kind", [Patches, Rollback])
+def test_closing_puts_back_what_was_there(kind, before):
+    table, owner = dict(before), SimpleNamespace(**before)
+    with kind() as patches:
+        patches.set_item(table, "key", "ours")
+        patches.set(owner, "key", "ours")
+        assert table == vars(owner) == {"key": "ours"}
+    assert table == vars(owner) == before
+
+
+@pytest.mark.parametrize("before", [{}, {"key": "theirs"}])
+@pytest.mark.parametrize("later", [{}, {"key": "later"}])
+@pytest.mark.parametrize("kind", [Patches, Rollback])
+def test_a_later_change_stays_unless_it_was_a_jobs(kind, before, later):
+    table, owner = dict(before), SimpleNamespace(**before)
+    with kind() as patches:
+        patches.set_item(table, "key", "ours")
+        patches.set(owner, "key", "ours")
+        for each in (table, vars(owner)):
+            each.clear()
+            each.update(later)
+    assert table == vars(owner) == (later if kind is Patches else before)
+
+
+def test_the_environment_is_compared_by_value(monkeypatch):
+    monkeypatch.setenv("COLOUR", "red")
+    with Patches() as patches:
+        patches.set_item(os.environ, "COLOUR", "green")
+    assert os.environ["COLOUR"] == "red"
+
+
+class Sample:
+    @classmethod
+    def name(cls):
+        return cls.__name__
+
+
+def test_a_wrapper_that_someone_has_kept_goes_quiet():
+    with Patches() as patches:
+        patches.wrap(f"{__name__}:Sample.name", lambda original, cls: original(cls).upper())
+        kept = Sample.name
+        assert kept() == "SAMPLE"
+    assert kept() == Sample.name() == "Sample"

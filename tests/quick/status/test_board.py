@@ -1,0 +1,28 @@
+from nbsafeloader.status.board import Board
+from nbsafeloader.status.entries import ChildEntry, LoaderEntry
+
+
+def child(ended, rank=None, name="child"):
+    entry = ChildEntry(name, None, rank)
+    if ended:
+        entry.end(None)
+    return entry
+
+
+def test_running_loaders_stay_and_only_the_last_finished_ones():
+    board = Board()
+    for number in range(8):
+        board.add_loader(LoaderEntry(str(number), [child(ended=number != 1)]))
+    assert [loader.name for loader in board.snapshot().loaders] == ["1", "4", "5", "6", "7"]
+
+
+def test_a_new_run_of_ranks_replaces_the_last():
+    board = Board()
+    for rank in range(3):
+        board.add_rank(child(True, rank, "old"))
+    for rank in range(2):
+        board.add_rank(child(False, rank, "new"))
+    assert [(each.name, each.rank) for each in board.snapshot().workers()] == [
+        ("new", 0),
+        ("new", 1),
+    ]
