@@ -3,7 +3,9 @@
 import os
 import sys
 
+import psutil
 import pytest
+from casekit import memory_files
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="about signals")
 
@@ -43,11 +45,9 @@ SCENE = """
     rows = Rows()
     rows.part = Part("packing")
     def leftovers():
-        import gc
-        sys.last_value = sys.last_traceback = sys.last_exc = get_ipython().InteractiveTB.tb = None
-        get_ipython().last_execution_result = None
-        gc.collect()
-        return mp.active_children() + [w for w in nbsafeloader.workers() if w.state not in ("finished", "failed")]
+        forget_last_error()
+        running = [w for w in nbsafeloader.workers() if w.state not in ("finished", "failed")]
+        return [*mp.active_children(), *running, *memory_files(family())]
 """
 # Packing runs in the kernel, where an exit or a kill is the end of the kernel: see the last test.
 TABLE = [
@@ -59,8 +59,9 @@ TABLE = [
 
 
 def segments():
-    names = os.listdir("/dev/shm") if sys.platform == "linux" else []
-    return {name for name in names if name.startswith(("torch_", "nbsafeloader"))}
+    """Ours have no names, so look at who holds them. torch's may have one."""
+    named = os.listdir("/dev/shm") if sys.platform == "linux" else []
+    return memory_files(psutil.pids()) | {name for name in named if name.startswith("torch_")}
 
 
 @pytest.mark.parametrize("stage, fault", TABLE)
@@ -154,7 +155,7 @@ def test_a_flood_is_cut_short(notebook):
 
 @pytest.mark.parametrize("stage", ["packing", "a rank's worker holds the GIL"])
 def test_killing_the_kernel_leaves_nothing(new_kernel, stage):
-    before, kernel = segments(), new_kernel()
+    kernel, held = new_kernel(), set()
     kernel.run("""
         import re
         def stall(*_):
@@ -167,5 +168,13 @@ def test_killing_the_kernel_leaves_nothing(new_kernel, stage):
             in_worker(lambda: stall(held))
     """)
     cell = "values(Slow([1]))" if stage == "packing" else "torch.multiprocessing.spawn(rank)"
-    assert kernel.execute(cell, when_ready=kernel.kill).error == "the kernel died"
-    assert not kernel.survivors() and segments() <= before
+
+    def kill():
+        pids = [process.pid for process in kernel.survivors(patience=0)]
+        held.update(memory_files(pids))
+        held.update(name for name in segments() for pid in pids if f"torch_{pid}_" in str(name))
+        kernel.kill()
+
+    assert kernel.execute(cell, when_ready=kill).error == "the kernel died"
+    assert held or stage == "packing" or sys.platform != "linux"
+    assert not kernel.survivors() and not held & segments()

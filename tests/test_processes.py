@@ -63,10 +63,10 @@ def test_loading_is_inert_and_unloading_is_complete(new_kernel):
         def census():
             modules = [m for n, m in sys.modules.items() if n.startswith(("multiproc", "torch.u", "torch.m", "subp"))]
             owners = modules + [v for m in modules for v in vars(m).values() if type(v) in (type, type(torch.utils.data.DataLoader))]
-            return {(id(o), k): id(v) for o in owners for k, v in vars(o).items() if callable(v)}
+            return {(id(o), k): id(v) for o in owners for k, v in vars(o).items() if callable(v) or hasattr(v, '__get__')}
         before = census()
         %load_ext nbsafeloader
-        assert census() != before
+        assert {k for (_, k), _ in census().items() - before.items()} >= {'dumps', '_Popen', '__iter__'}
         %unload_ext nbsafeloader
         assert census() == before and "spawnable" not in get_ipython().magics_manager.magics["cell"]
     """)

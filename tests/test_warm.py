@@ -1,7 +1,10 @@
 """Warm workers give what cold ones give, and nothing piles up."""
 
+import ast
 import contextlib
+import subprocess
 import sys
+import textwrap
 
 import pytest
 from conftest import PRELUDE
@@ -66,17 +69,130 @@ def test_nothing_leaks_into_the_next_worker(notebook, change, probe):
     """)
 
 
-@linux
-def test_a_worker_ends_as_a_forked_one_does(notebook):
+def test_a_job_cannot_keep_its_own_value_where_the_notebook_had_one(notebook):
+    notebook.run("import string\nstring.extra = 'notebook'")
+    notebook.run("in_worker(lambda: setattr(string, 'extra', 'job'))\ndel string.extra")
+    notebook.run("assert in_worker(lambda: vars(string).get('extra')) is None")
+
+
+ENDINGS = """
+    import atexit, gzip, logging.handlers, multiprocessing.util, pathlib, threading, time, weakref
+    import torch
+
+    def slowly(path):
+        time.sleep(0.3)
+        path.write_text("joined")
+
+    class Data:
+        def __init__(self, folder, with_thread): self.folder, self.with_thread = folder, with_thread
+        def __len__(self): return 1
+        def __getitem__(self, _):
+            global module_log
+            at = self.folder.joinpath
+            self.log, self.packed, module_log = open(at("own"), "w"), gzip.open(at("gz"), "wt"), open(at("global"), "w")
+            for file in (self.log, self.packed, module_log):
+                file.write("written")
+            atexit.register(self.packed.close)
+            atexit.register(self.log.write, ", then second")
+            atexit.register(self.log.write, ", then first")
+            weakref.finalize(self, at("finalize").write_text, "ran")
+            multiprocessing.util.Finalize(None, at("mp").write_text, ("ran",), exitpriority=0)
+            held_back = logging.handlers.MemoryHandler(9, target=logging.FileHandler(at("log")))
+            logging.getLogger("endings").addHandler(held_back)
+            logging.getLogger("endings").warning("logged")
+            if self.with_thread:
+                threading.Thread(target=slowly, args=(at("thread"),)).start()
+
+    def written(name, with_thread=True, **options):
+        (folder := pathlib.Path(name).absolute()).mkdir()
+        list(torch.utils.data.DataLoader(Data(folder, with_thread), num_workers=1, collate_fn=len, **options))
+        return {p.name: (gzip.open if p.name == "gz" else open)(p, "rt").read() for p in sorted(folder.iterdir())}
+
+    if __name__ == "__main__":
+        print(written("stock", multiprocessing_context="spawn"))
+"""
+
+
+@pytest.fixture(scope="module")
+def written_under_stock_spawn(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stock")
+    (folder / "endings.py").write_text(textwrap.dedent(ENDINGS))
+    return ast.literal_eval(
+        subprocess.check_output([sys.executable, "endings.py"], cwd=folder, text=True)
+    )
+
+
+def test_a_worker_ends_as_under_stock_spawn(notebook, written_under_stock_spawn):
+    assert written_under_stock_spawn["own"] == "written, then first, then second"
+    notebook.write("endings.py", ENDINGS)
+    assert not notebook.run(f"""
+        import endings
+        stock = {written_under_stock_spawn!r}
+        assert (found := endings.written("with a thread")) == stock, found
+        del stock["thread"]
+        for name in ("first", "second"):
+            assert (found := endings.written(name, False)) == stock, found
+        assert os.name == "nt" or {notebook.mode!r} == "fork" or len({{w.pid for w in nbsafeloader.workers()[-2:]}}) == 1
+    """)
+    if notebook.mode == "reuse":  # once is enough
+        notebook.run("%config NBSafeLoader.warm = 'off'\nfound = endings.written('cold', False)")
+        notebook.run("%config NBSafeLoader.warm = None\nassert found == stock, found")
+
+
+def test_a_librarys_own_exit_handler_runs_when_its_interpreter_goes(notebook):
+    notebook.write(
+        f"site-packages/meter_{notebook.mode}.py",
+        """
+        import atexit, os
+        seen, path = [], os.path.abspath("meter.txt")
+        atexit.register(lambda: seen and print(*seen, file=open(path, "a"), flush=True))
+        """,
+    )
+    notebook.run(f"""
+        sys.path.append(os.path.abspath("site-packages"))
+        %reload_ext nbsafeloader
+        import meter_{notebook.mode} as meter
+        in_worker(lambda: meter.seen.append("read"))
+        %reload_ext nbsafeloader
+        assert eventually(lambda: os.path.exists("meter.txt") and open("meter.txt").read() == "read\\n")
+    """)
+
+
+def test_an_interrupt_at_any_step_of_a_start_leaves_nothing(notebook):
     notebook.run("""
-        import atexit
-        def endings(method):
-            def leave(rows):
-                atexit.register(pathlib.Path(f"{method}.atexit").touch)
-                mp.util.Finalize(None, pathlib.Path(f"{method}.finalizer").touch, exitpriority=0)
-            batches([0], 1, collate_fn=leave, multiprocessing_context=method)
-            return sorted(path.suffix for path in pathlib.Path().glob(f"{method}.*"))
-        assert endings("spawn") == endings("fork") != []
+        import random, signal
+        def count_down(frame, event, _):
+            global steps_left
+            # Python acts on a signal at these two. Packing has no side effects, and most of them.
+            where = {"call": frame.f_back, "c_return": frame}.get(event)
+            if frame.f_code.co_name in ("_leave_deaths_to_us", "_set_SIGCHLD_handler"):
+                return  # torch itself keeps a stale entry if it is stopped between these
+            if where and any(room in where.f_code.co_filename for room in ("processes", "loaders", "dataloader")):
+                if (steps_left := steps_left - 1) == 0:
+                    signal.raise_signal(signal.SIGINT)
+        def finishes(steps):
+            global steps_left
+            loader, steps_left = DataLoader(range(4), None, num_workers=2), steps
+            try:
+                sys.setprofile(count_down)
+                batches = iter(loader)
+            except KeyboardInterrupt:
+                return False
+            finally:
+                sys.setprofile(None)
+            assert list(batches) == [0, 1, 2, 3]
+            return True
+    """)
+    notebook.run(f"""
+        hook, sys.unraisablehook = sys.unraisablehook, lambda _: None  # torch's half-built iterator
+        assert finishes(0) and finishes(0)
+        usual, stopped = len(family()), 0
+        for step in random.Random(0).sample(range(1, -steps_left), {40 if notebook.mode == "fork" else 4}):
+            stopped += not finishes(step)
+            assert eventually(lambda: not mp.active_children() and len(family()) <= usual), step
+        forget_last_error()
+        sys.unraisablehook = hook
+        assert stopped > 2 and finishes(0) and eventually(lambda: not memory_files(family()))
     """)
 
 
@@ -132,14 +248,16 @@ def test_hundreds_of_epochs_stay_flat(notebook):
 
 def test_kept_batches_need_few_descriptors_and_are_never_overwritten(notebook):
     notebook.run("""
-        import psutil
         scratch = torch.zeros(2**16)
-        opened = getattr(psutil.Process(), "num_fds", lambda: 0)
-        before = opened()
+        in_worker(int)
+        before = open_handles()
         kept = values(Calls(lambda index: scratch.fill_(index), 400))
         assert [batch.unique().tolist() for batch in kept] == [[index] for index in range(400)]
-        assert kept[0].is_shared() and opened() < before + 100
+        assert kept[0].is_shared()
     """)
+    if not UNDER_WINE:  # which counts no handles
+        # On Windows each shared batch holds an event as well as its memory.
+        notebook.run("assert 50 < open_handles() - before < (200 if os.name == 'nt' else 100)")
 
 
 def test_memory_is_used_again_only_for_batches_that_nobody_holds(notebook):

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -44,6 +48,43 @@ def use_free_port() -> None:
 def private_megabytes() -> float:
     """Memory that this process shares with no other."""
     return psutil.Process().memory_full_info().uss / 2**20
+
+
+def open_handles() -> int:
+    me = psutil.Process()
+    return me.num_handles() if os.name == "nt" else me.num_fds()
+
+
+def memory_files(pids: list[int]) -> set[int]:
+    """The inodes of our memory files that these processes have open or mapped. Linux only."""
+    found = set()
+    for pid in pids if sys.platform == "linux" else ():
+        with contextlib.suppress(OSError):  # it has ended
+            maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
+            found |= {int(line.split()[4]) for line in maps if "memfd:nbsafeloader" in line}
+            for link in Path(f"/proc/{pid}/fd").iterdir():
+                with contextlib.suppress(OSError):  # it has been closed
+                    found |= (
+                        {link.stat().st_ino} if "memfd:nbsafeloader" in os.readlink(link) else set()
+                    )
+    return found
+
+
+def family() -> list[int]:
+    """This process, and all below it that are running."""
+    found = [os.getpid()]
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [child.pid] * (child.status() != "zombie")
+    return found
+
+
+def forget_last_error() -> None:
+    """IPython keeps its traceback, and so all of its locals."""
+    shell = sys.modules["IPython"].get_ipython()
+    sys.last_value = sys.last_traceback = sys.last_exc = shell.InteractiveTB.tb = None
+    shell.last_execution_result = None
+    gc.collect()
 
 
 def eventually(condition: Callable[[], Any], seconds: float = 15) -> bool:

@@ -30,9 +30,10 @@ class Outcome:
 
 
 class Kernel:
-    def __init__(self, folder, method="spawn", extension=True, **variables):
+    def __init__(self, folder, method="spawn", extension=True, search_first="", **variables):
         self.folder, self.owner = Path(folder), uuid.uuid4().hex
-        search_path = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+        folders = str(search_first), str(Path(__file__).parent), os.environ.get("PYTHONPATH")
+        search_path = filter(None, folders)
         environment = {**os.environ, OWNER: self.owner, "PYTHONPATH": os.pathsep.join(search_path)}
         environment.update(IPYTHONDIR=str(self.folder / ".ipython"), **variables)
         if sys.platform == "linux":
