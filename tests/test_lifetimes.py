@@ -182,6 +182,18 @@ def test_a_pool_fails_a_task_that_raises_or_exits_as_it_loads(notebook):
     assert "exit code 3" in notebook.fail("tasks[1].get(0)")
 
 
+@pytest.mark.parametrize("library", ["multiprocessing", "multiprocess"])
+def test_a_pool_fails_a_task_whose_result_cannot_load(notebook, library):
+    notebook.run(LOADS_BADLY)
+    notebook.run(f"""
+        with __import__({library!r}).get_context("spawn").Pool(1) as pool:
+            bad, good = (pool.apply_async(Argument, (int, text)) for text in ("seven", "7"))
+            assert good.get(30) == 7
+    """)
+    error = notebook.fail("bad.get(0)")
+    assert "result cannot be loaded" in error and "seven" in error
+
+
 def test_an_executor_fails_only_that_task(notebook):
     notebook.run(LOADS_BADLY)
     notebook.run("""

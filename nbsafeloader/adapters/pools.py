@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import itertools
 import multiprocessing.util
 import pickletools
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import NotShippableError, WorkerError
+from nbsafeloader.base.patches import Patches
 from nbsafeloader.processes.child import runner
 from nbsafeloader.processes.parent.child import Child, Group
 from nbsafeloader.processes.parent.start import Plan
@@ -134,8 +136,31 @@ class _TaskReader:
         return *self._numbers, function, (), {}
 
 
+def _patch(backend: str, patches: Patches) -> None:
+    loads = importlib.import_module(f"{backend}.reduction").ForkingPickler.loads
+
+    def set_up_queues(original: Any, pool: Any) -> None:
+        original(pool)
+        pool._quick_get = functools.partial(_next_result, pool._outqueue._reader, loads)
+
+    patches.wrap(f"{backend}.pool:Pool._setup_queues", set_up_queues)
+
+
+PATCHES = {f"{backend}.pool": functools.partial(_patch, backend) for backend in BACKENDS}
+
+
+def _next_result(reader: Any, loads: Callable[[bytes], Any]) -> Any:
+    """An error here would end the pool's thread, and every task would wait for ever."""
+    data = reader.recv_bytes()
+    try:
+        return loads(data)
+    except Exception as error:
+        failure = NotShippableError(f"A task's result cannot be loaded:\n{runner.explain(error)}")
+        return *leading_integers(data, 2), (False, failure)
+
+
 def leading_integers(pickled: bytes, count: int) -> list[int]:
-    """A Pool's task begins with its job and position, and an executor's with its id."""
+    """A Pool's messages begin with a job and a position, and an executor's task with its id."""
     steps = pickletools.genops(pickled)
     found = (value for step, value, _ in steps if step.name.startswith(("BININT", "LONG1")))
     return list(itertools.islice(found, count))  # type: ignore[arg-type]
