@@ -14,6 +14,8 @@ from nbsafeloader.cells.composer import Composition
 
 
 class ModuleFiles:
+    """Writes only what has changed, and again whatever has been cleaned away."""
+
     def __init__(self, folder: temp.TempFolder) -> None:
         self._temp = folder
         self._written: dict[Path, bytes] = {}

@@ -20,6 +20,8 @@ def gone() -> Obstacle:
 
 @dataclass(frozen=True)
 class FileRef:
+    """A path, and which file it named when it was sent."""
+
     path: str
     identity: tuple[int, int] | None  # unknown on another machine
 

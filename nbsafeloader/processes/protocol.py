@@ -46,7 +46,7 @@ class Reporting:
 
 
 class Message:
-    pass
+    """A channel carries nothing else."""
 
 
 @dataclass
@@ -61,6 +61,8 @@ class Preload(Message):
 
 @dataclass
 class Job(Message):
+    """All that a child needs to run one Process."""
+
     role: Role
     parent_pid: int
     hash_seed: str

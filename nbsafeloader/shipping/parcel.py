@@ -210,6 +210,8 @@ def _warn_of_huge_globals(definitions: Definitions, roots: dict[str, Any]) -> No
 
 @dataclass
 class Ticket:
+    """The child's side of a parcel: its file, and the handles that the pickle refers to."""
+
     fd: Any
     manifest_at: int
     shared_handles: list[Any]

@@ -12,6 +12,8 @@ from nbsafeloader.shipping import received
 
 
 class StandIn:
+    """It holds only its Obstacle. Using it raises that, with the path to the value."""
+
     def __init__(self, obstacle: Obstacle) -> None:
         object.__setattr__(self, "obstacle", obstacle)
 

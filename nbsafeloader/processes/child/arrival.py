@@ -20,6 +20,8 @@ from nbsafeloader.processes.protocol import Reporting, Terms
 
 @dataclass
 class BySpawn:
+    """Becomes a fork server, a kept interpreter, or the runner of one job."""
+
     _name: str
     channel: Channel
     terms: Terms
@@ -47,6 +49,8 @@ class BySpawn:
 
 @dataclass
 class ByFork:
+    """Runs the inherited Process, with its channel home attended."""
+
     process: Any
     channel: Channel
     reporting: Reporting

@@ -45,6 +45,8 @@ def has_room(count: int, bytes_each: int, free_bytes: int) -> bool:
 
 
 class _WarmInterpreter(Interpreter):
+    """Its job ends with a message, which comes before any exit."""
+
     def __init__(self, pool: ReusePool, channel: Channel, popen: Any = None) -> None:
         super().__init__(pool.listener, pool.output, channel, popen)
         self.pool = pool
@@ -163,6 +165,8 @@ class ForkPool(ReusePool):
 
 
 class _ForkServer(_WarmInterpreter):
+    """It runs no job. It reports the pid and the exit of each fork, as their parent."""
+
     def __init__(self, pool: ReusePool, channel: Channel, popen: Any) -> None:
         super().__init__(pool, channel, popen)
         self._forks: dict[int, _WarmInterpreter] = {}

@@ -1,4 +1,5 @@
 import multiprocessing
+import sys
 import threading
 
 import pytest
@@ -23,10 +24,11 @@ class Watcher:
 
 
 @pytest.fixture
-def listener():
+def listener(capsys):
     made = Listener()
     yield made
-    made.call_soon(lambda: __import__("sys").exit())
+    made.call_soon(sys.exit)
+    made._thread.join()
 
 
 def test_a_wait_that_keeps_failing_reaches_every_waiter(listener, capsys):
