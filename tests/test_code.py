@@ -248,3 +248,16 @@ def test_type_parameters(notebook):
             def first[U](self, rows: Rows, default: U) -> T | U: return rows[0]
         assert same_in_worker(lambda: Box[int]().first([4], None)) == 4
     """)
+
+
+def test_ctypes_values_keep_their_types(notebook):
+    notebook.run("""
+        import ctypes
+        class Triple(ctypes.Array):
+            _type_, _length_ = ctypes.c_int, 3
+        class Node(ctypes.Structure): pass
+        Node._fields_ = [("gains", ctypes.c_float * 2), ("next", ctypes.POINTER(Node))]
+        name, triple, grid = ctypes.create_string_buffer(b"scan"), Triple(1, 2, 3), (ctypes.c_int * 2 * 2)((1, 2), (3, 4))
+        same_in_worker(lambda: (name.value, list(triple), grid[1][0], type(grid) is ctypes.c_int * 2 * 2))
+        same_in_worker(lambda: list(Node(next=ctypes.pointer(Node((0.5, 2)))).next[0].gains))
+    """)

@@ -103,6 +103,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_class(self, cls: type) -> Reduced:
         module = cls.__module__
+        if derived := classes.reduce_derived_c_type(cls):
+            return derived
         if not classes.is_made_in_python(cls):
             if origins.found_by_name(cls):
                 return self._by_name(module)

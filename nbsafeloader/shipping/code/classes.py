@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
+import ctypes
 import enum
+import operator
 import sys
 import types
 from typing import Any
@@ -11,12 +13,13 @@ from typing import Any
 from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import names, origins
-from nbsafeloader.objects.steps import Call
+from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import functions, modules
 from nbsafeloader.shipping.standins import StandIn
 
 _AT_CREATION = ("__module__", "__doc__", "__slots__", "__firstlineno__")
+_C_TYPES, _C_LAYOUT = (ctypes.Array, ctypes._Pointer, ctypes._SimpleCData), ("_type_", "_length_")
 _MADE_BY_PYTHON = {
     "__weakref__",
     "_abc_impl",
@@ -32,8 +35,22 @@ def is_made_in_python(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
+def reduce_derived_c_type(cls: Any) -> Reduced | None:
+    """ctypes makes array and pointer types on demand, and compares them by identity."""
+    if cls.__base__ is ctypes.Array and cls is cls._type_ * cls._length_:
+        return operator.mul, (cls._type_, cls._length_)
+    if (
+        cls.__base__ is ctypes._Pointer
+        and hasattr(cls, "_type_")
+        and cls is ctypes.POINTER(cls._type_)
+    ):
+        return ctypes.POINTER, (cls._type_,)
+    return None
+
+
 def creation_arguments(cls: type) -> tuple[Any, ...]:
-    namespace = {name: vars(cls)[name] for name in _AT_CREATION if name in vars(cls)}
+    early = _AT_CREATION + _C_LAYOUT * issubclass(cls, _C_TYPES)
+    namespace = {name: vars(cls)[name] for name in early if name in vars(cls)}
     namespace["__qualname__"] = cls.__qualname__
     if isinstance(vars(cls).get("__dict__"), property):
         namespace["__dict__"] = vars(cls)["__dict__"]
