@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pickle
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -29,13 +28,13 @@ class ResultPacker:
     def __init__(self, memory: BatchMemory | None = None) -> None:
         self.memory, self.supplies = memory, supervisor().supplies
         self.handlers: dict[type, Any] = {}  # choosing them takes longer than a batch does
-        self.made_for_sending: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.made_for_sending: set[Any] = set()
 
     def new_storage(self, size: int) -> Any:
         """A shared one that the next result can take along with no copy, or None."""
         storage = self.memory.new_storage(size) if self.memory else None
         if storage is not None:
-            self.made_for_sending[id(storage)] = storage
+            self.made_for_sending.add(_weak(storage))
         return storage
 
     def pack(self, value: Any, roots: dict[str, Any]) -> tuple[bytes, ToLoader]:
@@ -85,11 +84,11 @@ class ToLoader(ToParent):
         key = "storage", id(storage)
         if key not in self.scratch:
             sent, size, ours = storage, storage.nbytes(), self._packer.made_for_sending
-            if size >= SHARED_FROM_BYTES and id(storage) not in ours:
+            if size >= SHARED_FROM_BYTES and _weak(storage) not in ours:
                 # A copy, since the dataset may write to its own tensor again.
                 sent = self._packer.new_storage(size)
                 sent = storage if sent is None else sent.copy_(storage)
-            if id(sent) in ours:
+            if _weak(sent) in ours:
                 from torch.multiprocessing.reductions import reduce_storage
 
                 with self.envelope.collecting():
@@ -127,8 +126,15 @@ def _small_tensor(content: bytearray, dtype: str, layout: tuple[Any, ...]) -> An
 def _within_budget(storage: Any) -> Any:
     """Batches that pile up move to private memory, which needs no descriptor."""
     owner = supervisor()
-    alive = [each for each in owner.shared_batches if each() is not None]
+    alive = [each for each in owner.shared_batches if not each.expired()]
     if len(alive) >= _MOST_KEPT_SHARED:
         return storage.clone()
-    owner.shared_batches = [*alive, weakref.ref(storage)]  # a pinning thread may be here too
+    owner.shared_batches = [*alive, _weak(storage)]  # a pinning thread may be here too
     return storage
+
+
+def _weak(storage: Any) -> Any:
+    """In torch 2.4, a plain weak reference dies while tensors still use the storage."""
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    return StorageWeakRef(storage)
