@@ -255,3 +255,13 @@ def test_only_what_a_child_made_itself_is_finalized_there(notebook):
             pool.close(); pool.join()
         assert [path.name for path in pathlib.Path().glob("*.*")] == ["own.True"]
     """)
+
+
+def test_an_iterator_at_the_address_of_an_interrupted_one_starts(notebook):
+    notebook.run("""
+        class Unlucky(torch.utils.data.dataloader._MultiProcessingDataLoaderIter):
+            def __init__(self, loader):
+                torch._C._set_worker_pids(id(self), ())  # what Stop leaves, just after this call
+                super().__init__(loader)
+        assert list(Unlucky(DataLoader(range(2), None, num_workers=1))) == [0, 1]
+    """)

@@ -165,8 +165,6 @@ def test_an_interrupt_at_any_step_of_a_start_leaves_nothing(notebook):
             global steps_left
             # Python acts on a signal at these two. Packing has no side effects, and most of them.
             where = {"call": frame.f_back, "c_return": frame}.get(event)
-            if frame.f_code.co_name in ("_leave_deaths_to_us", "_set_SIGCHLD_handler"):
-                return  # torch itself keeps a stale entry if it is stopped between these
             if where and any(room in where.f_code.co_filename for room in ("processes", "loaders", "dataloader")):
                 if (steps_left := steps_left - 1) == 0:
                     signal.raise_signal(signal.SIGINT)

@@ -71,6 +71,9 @@ KEPT_ITERATOR = Attribute(_LOADER, "_iterator", "stopped persistent workers are 
 SET_WORKER_PIDS = Name(
     f"{_UTILS}.signal_handling", "_set_worker_pids", "a worker's death is not explained"
 )
+REMOVE_WORKER_PIDS = Name(
+    f"{_UTILS}.signal_handling", "_remove_worker_pids", "the start after an interrupt may fail"
+)
 WORKER_LOOP = Name(f"{_UTILS}.worker", "_worker_loop", "workers are not kept warm")
 WORKER_INFO = Attribute(f"{_UTILS}.worker", "_worker_info", "idle workers hold their last dataset")
 END_OF_DATA = Name(f"{_UTILS}.worker", "_IterableDatasetStopIteration", "batch counts may be high")

@@ -104,6 +104,9 @@ def _leave_deaths_to_us(original: Any, key: int, pids: tuple[int, ...]) -> None:
     """torch's SIGCHLD handler raises wherever the notebook happens to be, and says less."""
     entry = supervisor().board.starting.loader
     watched = {worker.pid for worker in entry.workers} if entry else set()
+    if remove := torch_private.REMOVE_WORKER_PIDS.find():
+        with contextlib.suppress(ValueError):  # as a rule there is none
+            remove(key)  # the entry of an interrupted iterator that had this address
     original(key, tuple(pid for pid in pids if pid not in watched))
 
 
