@@ -176,5 +176,5 @@ def test_killing_the_kernel_leaves_nothing(new_kernel, stage):
         kernel.kill()
 
     assert kernel.execute(cell, when_ready=kill).error == "the kernel died"
-    assert held or stage == "packing" or sys.platform != "linux"
+    assert held or stage == "packing" or not hasattr(os, "memfd_create")
     assert not kernel.survivors() and not held & segments()

@@ -81,7 +81,9 @@ def family() -> list[int]:
 
 def forget_last_error() -> None:
     """IPython keeps its traceback, and so all of its locals."""
-    shell = sys.modules["IPython"].get_ipython()
+    from IPython import get_ipython
+
+    shell = get_ipython()
     sys.last_value = sys.last_traceback = sys.last_exc = shell.InteractiveTB.tb = None
     shell.last_execution_result = None
     gc.collect()

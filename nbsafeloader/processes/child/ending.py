@@ -12,6 +12,7 @@ import typing
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
@@ -83,7 +84,7 @@ class JobExitHandlers:
 
     def _register(self, original: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
         callers = [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
-        importing = next((each for each in callers if each.f_code.co_name == "<module>"), None)
+        importing = next(filter(_is_an_import, callers), None)
         if not callable(handler) or (
             importing and not origins.is_user_namespace(importing.f_globals)
         ):
@@ -95,6 +96,11 @@ class JobExitHandlers:
     def _unregister(self, original: Any, handler: Any, /) -> None:
         self._calls = [call for call in self._calls if call[0] != handler]
         original(handler)
+
+
+def _is_an_import(frame: FrameType) -> bool:
+    """Text that is run by `exec` has such a frame too, but no spec."""
+    return frame.f_code.co_name == "<module>" and frame.f_globals.get("__spec__") is not None
 
 
 def _flush(writers: Iterable[Any]) -> None:

@@ -1,4 +1,5 @@
 import atexit
+import json
 import multiprocessing.util
 
 import pytest
@@ -30,7 +31,7 @@ def test_a_jobs_handlers_run_once_last_first_and_past_an_error(handlers, capsys)
 def test_a_librarys_handler_waits_or_retires_the_interpreter(handlers, in_import):
     ran = []
     call = "atexit.register(ran.append, 1)"
-    library = {"__name__": "json", "atexit": atexit, "ran": ran}
+    library = {"__name__": "json", "__spec__": json.__spec__, "atexit": atexit, "ran": ran}
     exec(call if in_import else f"def start(): {call}", library)
     library.get("start", int)()
     handlers.run()
