@@ -44,6 +44,30 @@ def test_a_rebound_global_is_freed_while_a_pool_lives(notebook):
     notebook.run("with pool: assert first() is None and pool.apply(lambda: rows) is None")
 
 
+def test_a_redefined_class_is_freed_on_both_sides_while_a_pool_lives(notebook):
+    notebook.run(f"""
+        import gc
+        {SUPERVISOR}
+        def versions():
+            gc.collect()
+            return sum(kind.__name__ == "Table" for kind in Base.__subclasses__())
+        class Base: pass
+        pool = mp.Pool(1)
+    """)
+    for number in range(3):
+        notebook.run(f"""
+            class Table(Base):
+                rows = bytes([{number}]) * 10**6
+                def first(self): return self.rows[0]
+            assert pool.apply(Table().first) == {number}
+        """)
+    notebook.run("assert (versions(), pool.apply(versions)) == (1, 1)")
+    notebook.run("""
+        with pool:
+            assert len(list(supervisor().temp.path().glob("*.supply"))) == 2  # the class, and its method
+    """)
+
+
 @pytest.mark.parametrize(
     "make",
     [

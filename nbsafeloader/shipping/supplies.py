@@ -20,6 +20,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from nbsafeloader.base import temp
@@ -55,7 +56,9 @@ class Source:
             if self.digest not in job.supplies:
                 modules.import_libraries(self.libraries)
                 modules.import_from_files(self.from_files)
-                job.supplies[self.digest] = Unpickler(io.BytesIO(self._read())).load()[0]
+                content = Unpickler(io.BytesIO(self._read())).load()[0]
+                _drop_earlier_versions(job.supplies, content)
+                job.supplies[self.digest] = content
             return job.supplies[self.digest]
 
     @contextlib.contextmanager
@@ -86,7 +89,7 @@ class _ToSupplyReader(Destination):
 
 @dataclass(eq=False)
 class _Supply:
-    key_object: Any  # held, so that its id stays its own
+    key_object: weakref.ref[Any]  # its end drops the supply, before its id is used again
     stamps: list[tuple[dict[str, Any], str, Stamp]]
     source: Source
     spill: _Spill | None = None
@@ -194,7 +197,8 @@ class Supplies:
             for name in space.sent
             if name in space.namespace
         ]
-        supply = _Supply(key_object, stamps, source)
+        kept, key = self._kept, (id(key_object), homeward)
+        supply = _Supply(weakref.ref(key_object, lambda _: kept.pop(key, None)), stamps, source)
         if len(data) > _SPILL_BYTES and not homeward:  # or every task would carry it
             with contextlib.suppress(OSError):  # with no room for a file, every task does
                 spill = _Spill(self._folder.path() / f"{uuid.uuid4().hex}.supply", data, supply)
@@ -209,6 +213,18 @@ class Supplies:
                 if not spill.is_needed(has_readers):
                     spill.remove()
                     self._spills.discard(spill)
+
+
+def _drop_earlier_versions(loaded: dict[bytes, Any], new: Any) -> None:
+    """Its cell has run again. A message that still needs an earlier one brings it back."""
+    if (name := _full_name(new)) and origins.found_by_name(new):
+        for digest, old in list(loaded.items()):
+            if old is not new and _full_name(old) == name:
+                del loaded[digest]
+
+
+def _full_name(content: Any) -> tuple[str, str] | None:
+    return None if isinstance(content, ModuleType) else (content.__module__, content.__qualname__)
 
 
 def _receipts_of(path: Path | str) -> Path:

@@ -102,6 +102,8 @@ class Supervisor:
 
     def _close(self) -> None:
         self.board.viewers.clear()
+        self.supplies.tidy(has_readers=False)
+        self.temp.remove()  # before any wait, since Jupyter kills a kernel that is slow to go
         self.dismiss_warm()
         if listener := self._listener:
             # Python 3.12 does not exit while a child holds the resource tracker's pipe.
@@ -110,8 +112,6 @@ class Supervisor:
             deadline = time.monotonic() + _EXIT_SECONDS  # for their libraries' exit handlers
             while listener.watchers and time.monotonic() < deadline:
                 time.sleep(0.005)
-        self.supplies.tidy(has_readers=False)
-        self.temp.remove()
 
 
 _current: Supervisor | None = None

@@ -39,12 +39,9 @@ def reduce_derived_c_type(cls: Any) -> Reduced | None:
     """ctypes makes array and pointer types on demand, and compares them by identity."""
     if cls.__base__ is ctypes.Array and cls is cls._type_ * cls._length_:
         return operator.mul, (cls._type_, cls._length_)
-    if (
-        cls.__base__ is ctypes._Pointer
-        and hasattr(cls, "_type_")
-        and cls is ctypes.POINTER(cls._type_)
-    ):
-        return ctypes.POINTER, (cls._type_,)
+    target = vars(cls).get("_type_") if cls.__base__ is ctypes._Pointer else None
+    if target and cls is ctypes.POINTER(target):
+        return ctypes.POINTER, (target,)
     return None
 
 
