@@ -150,6 +150,17 @@ def test_writes_through_a_view_of_shared_memory_come_home(notebook, memory):
     """)
 
 
+def test_a_shared_segment_outlives_the_worker_that_opened_it(notebook):
+    notebook.run("""
+        from multiprocessing.shared_memory import SharedMemory
+        segment = SharedMemory(create=True, size=8)
+        segment.buf[0] = 7
+        assert in_worker(lambda: (segment.buf[0], len(family()))) == (7, 1)  # no tracker of its own
+        SharedMemory(segment.name).close()
+        segment.unlink()
+    """)
+
+
 def test_maps_are_found_where_the_system_does_not_list_them(notebook):
     notebook.run(f"""
         from multiprocessing.shared_memory import SharedMemory

@@ -9,7 +9,8 @@ import signal
 import sys
 import threading
 import traceback
-from typing import NoReturn
+from multiprocessing import resource_tracker
+from typing import NoReturn, cast
 
 from nbsafeloader.base.system import system
 from nbsafeloader.objects import origins
@@ -33,6 +34,8 @@ class _Server:
         self._channel, self._parent_sentinel = channel, parent_sentinel
         self._serials: dict[int, int] = {}  # by pid
         self._is_open = True
+        # Newer Pythons close it at a fork, and a worker's own tracker would unlink shared memory.
+        self._tracker = os.dup(cast(int, resource_tracker.getfd()))
         self._bell, self._ringer = os.pipe()
         os.set_blocking(self._ringer, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -84,6 +87,7 @@ class _Server:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.close(self._bell)
             os.close(self._ringer)
+            resource_tracker._resource_tracker._fd = self._tracker  # type: ignore[attr-defined]
             uplink, loaded = Uplink(channel, True, self._parent_sentinel), len(sys.modules)
             code = runner.run(uplink.only_job(), uplink, is_warm=True)
             ending.wind_up(atexit._run_exitfuncs)
