@@ -9,7 +9,7 @@ import itertools
 import multiprocessing.util
 import pickletools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -24,6 +24,7 @@ from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping import arguments, received
 from nbsafeloader.shipping.destination import ToPool
 from nbsafeloader.shipping.parcel import Parcel
+from nbsafeloader.shipping.tasks import AsSubmitted
 from nbsafeloader.status.shared_status import SharedStatus
 
 _EXECUTOR = "concurrent.futures.process"
@@ -144,9 +145,41 @@ def _patch(backend: str, patches: Patches) -> None:
         pool._quick_get = functools.partial(_next_result, pool._outqueue._reader, loads)
 
     patches.wrap(f"{backend}.pool:Pool._setup_queues", set_up_queues)
+    patches.wrap(f"{backend}.pool:Pool.apply_async", _apply_async)
+    for method in ("map_async", "starmap_async", "imap", "imap_unordered"):
+        patches.wrap(f"{backend}.pool:Pool.{method}", _map_async)
 
 
-PATCHES = {f"{backend}.pool": functools.partial(_patch, backend) for backend in BACKENDS}
+def _patch_executor(patches: Patches) -> None:
+    patches.wrap(f"{_EXECUTOR}:ProcessPoolExecutor.submit", _submit)
+
+
+PATCHES = {
+    _EXECUTOR: _patch_executor,
+    **{f"{backend}.pool": functools.partial(_patch, backend) for backend in BACKENDS},
+}
+
+
+def _apply_async(
+    original: Any, pool: Any, func: Any, args: Any = (), *rest: Any, **more: Any
+) -> Any:
+    given = args if isinstance(args, tuple | list) else ()
+    return original(pool, _for_pool(pool, func, given), args, *rest, **more)
+
+
+def _map_async(original: Any, pool: Any, func: Any, *rest: Any, **more: Any) -> Any:
+    return original(pool, _for_pool(pool, func, ()), *rest, **more)
+
+
+def _for_pool(pool: Any, function: Any, given: Iterable[Any]) -> Any:
+    is_spawned = hasattr(pool._inqueue, "_nbsafeloader")
+    return AsSubmitted(function, given, supervisor().supplies) if is_spawned else function
+
+
+def _submit(original: Any, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if executor._mp_context.get_start_method() in ("spawn", "forkserver"):
+        function = AsSubmitted(function, [*args, *kwargs.values()], supervisor().supplies)
+    return original(executor, function, *args, **kwargs)
 
 
 def _next_result(reader: Any, loads: Callable[[bytes], Any]) -> Any:

@@ -15,7 +15,7 @@ from nbsafeloader.shipping import received, standins
 from nbsafeloader.shipping.code import functions, modules
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.pickler import Pickler
-from nbsafeloader.shipping.supplies import Source, Supplies
+from nbsafeloader.shipping.supplies import Source, Supplies, Supply
 
 _SHOWN_OBSTACLES = 5
 
@@ -30,12 +30,13 @@ class ToRunningProcess(Destination):
     def __init__(self, supplies: Supplies) -> None:
         super().__init__()
         self._supplies = supplies
+        self.prepared: dict[int, Supply] = {}  # by the id of what each is for
 
     def reduce_module(self, module: ModuleType) -> Reduced:
         name = origins.module_with_globals(origins.namespace_of(module))
         if name in origins.MAIN_NAMES or not origins.is_user_module(name):
             return super().reduce_module(module)
-        return _receive_module, (name, self._source(module, module))
+        return _receive_module, (name, self.source(module, module))
 
     def reduce_definition(self, definition: Any) -> Reduced:
         named = origins.found_by_name(definition)
@@ -43,7 +44,7 @@ class ToRunningProcess(Destination):
             return NotImplemented
         if named or isinstance(definition, type):
             token = received.current().definitions.token_of(definition)
-            return _receive, (token, definition.__qualname__, self._source(definition, definition))
+            return _receive, (token, definition.__qualname__, self.source(definition, definition))
         return self._reduce_closure(definition)
 
     def _reduce_closure(self, function: FunctionType) -> Reduced:
@@ -58,11 +59,21 @@ class ToRunningProcess(Destination):
             functions.attributes_of(function),
             functions.cell_contents(function),
         )
-        arguments = self._source(code, bare), self.definitions.closure(function)
+        arguments = self.source(code, bare), self.definitions.closure(function)
         return then(_copy_function, arguments, fill)
 
-    def _source(self, key_object: Any, content: Any) -> Call:
-        return self._supplies.source(key_object, content, self.is_homeward)
+    def source(self, key_object: Any, content: Any) -> Call:
+        """For one use in this message."""
+        supply = self.supply(key_object, content)
+        if supply.spill:
+            supply.spill.count_message()
+        return supply.step
+
+    def supply(self, key_object: Any, content: Any) -> Supply:
+        key = id(key_object)
+        if key not in self.prepared or self.prepared[key].key_object() is not key_object:
+            self.prepared[key] = self._supplies.current(key_object, content, self.is_homeward)
+        return self.prepared[key]
 
 
 class ToParent(ToRunningProcess):

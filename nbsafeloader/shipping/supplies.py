@@ -88,7 +88,9 @@ class _ToSupplyReader(Destination):
 
 
 @dataclass(eq=False)
-class _Supply:
+class Supply:
+    """One definition with its globals, as they were when it was pickled."""
+
     key_object: weakref.ref[Any]  # its end drops the supply, before its id is used again
     stamps: list[tuple[dict[str, Any], str, Stamp]]
     source: Source
@@ -103,7 +105,7 @@ class _Supply:
 class _Spill:
     """A supply's file, and how many messages name it."""
 
-    def __init__(self, path: Path, data: bytes, supply: _Supply) -> None:
+    def __init__(self, path: Path, data: bytes, supply: Supply) -> None:
         self.path, self._supply = path, weakref.ref(supply)
         self.sent: collections.Counter[threading.Thread] = collections.Counter()
         self._queue_threads: set[threading.Thread] = set()
@@ -139,11 +141,11 @@ class Supplies:
     def __init__(self, folder: temp.TempFolder) -> None:
         self.stamps = Stamps()
         self._folder = folder
-        self._kept: dict[tuple[int, bool], _Supply] = {}
+        self._kept: dict[tuple[int, bool], Supply] = {}
         self._spills: set[_Spill] = set()
 
-    def source(self, key_object: Any, content: Any, homeward: bool) -> Call:
-        """For one use in one message. `homeward`: large globals stay, as the reader has them."""
+    def current(self, key_object: Any, content: Any, homeward: bool) -> Supply:
+        """`homeward`: large globals stay, as the reader has them."""
         key = id(key_object), homeward
         supply = self._kept.get(key)
         if supply is None or not self._is_current(supply):
@@ -151,9 +153,7 @@ class Supplies:
                 self._kept.clear()
             supply = self._kept[key] = self._make(key_object, content, homeward)
             self._remove_spills(has_readers=True)
-        if supply.spill:
-            supply.spill.count_message()
-        return supply.step
+        return supply
 
     def invalidate(self) -> None:
         """A new child must see the globals as they are now, changes in place included."""
@@ -168,7 +168,7 @@ class Supplies:
             self.stamps.drop_all()
         self._remove_spills(has_readers)
 
-    def _is_current(self, supply: _Supply) -> bool:
+    def _is_current(self, supply: Supply) -> bool:
         if supply.spill and not supply.spill.path.exists():
             return False
         return all(
@@ -176,7 +176,7 @@ class Supplies:
             for namespace, name, stamp in supply.stamps
         )
 
-    def _make(self, key_object: Any, content: Any, homeward: bool) -> _Supply:
+    def _make(self, key_object: Any, content: Any, homeward: bool) -> Supply:
         origins.refresh()
         destination = _ToSupplyReader(stamps=self.stamps)
         definitions, pickler = destination.definitions, Pickler(destination)
@@ -198,7 +198,7 @@ class Supplies:
             if name in space.namespace
         ]
         kept, key = self._kept, (id(key_object), homeward)
-        supply = _Supply(weakref.ref(key_object, lambda _: kept.pop(key, None)), stamps, source)
+        supply = Supply(weakref.ref(key_object, lambda _: kept.pop(key, None)), stamps, source)
         if len(data) > _SPILL_BYTES and not homeward:  # or every task would carry it
             with contextlib.suppress(OSError):  # with no room for a file, every task does
                 spill = _Spill(self._folder.path() / f"{uuid.uuid4().hex}.supply", data, supply)
