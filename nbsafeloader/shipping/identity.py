@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import uuid
 import weakref
@@ -27,8 +28,11 @@ class KnownDefinitions:
     def token_of(self, definition: Any) -> str:
         with self.lock:
             if id(definition) not in self._by_id:
-                self.enrol(uuid.uuid4().hex, definition)
+                self.enrol(f"{os.getpid()}-{uuid.uuid4().hex}", definition)
             return self._by_id[id(definition)][0]
+
+    def is_made_here(self, definition: Any) -> bool:
+        return self.token_of(definition).startswith(f"{os.getpid()}-")
 
     def enrol(self, token: str, definition: Any) -> None:
         by_id, key = self._by_id, id(definition)

@@ -20,6 +20,7 @@ from typing import Any
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects import names, origins, paths
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, last, then
+from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import bindings, classes, functions, modules
 from nbsafeloader.shipping.standins import StandIn
 
@@ -82,6 +83,8 @@ class Definitions:
             for name, value in attributes.items()
             if type(value) in (FunctionType, property, classmethod, staticmethod, *paths.ATOMS)
         }
+        job = received.current()
+        is_new = job.is_spawned and job.definitions.is_made_here(cls)  # so nobody else has its data
         self._open_classes.add(id(cls))
         return then(
             classes.make_class,
@@ -89,7 +92,9 @@ class Definitions:
             space and space.reference,
             Call(classes.set_attributes, cls, simple),
             [
-                Call(classes.set_attribute, cls, name, *self._watched(value, cls.__module__))
+                Call(
+                    classes.set_attribute, cls, name, *self._watched(value, cls.__module__, is_new)
+                )
                 for name, value in attributes.items()
                 if name not in simple
             ],
@@ -220,9 +225,13 @@ class Definitions:
 
         return Later(produce)
 
-    def _watched(self, value: Any, module: str | None) -> tuple[Any, Any]:
+    def _watched(self, value: Any, module: str | None, any_size: bool = False) -> tuple[Any, Any]:
         """The value, and a step after it that says whether all of it travelled."""
-        if self.small_values_only and paths.weigh(value, SMALL_BYTES) > SMALL_BYTES:
+        if (
+            self.small_values_only
+            and not any_size
+            and paths.weigh(value, SMALL_BYTES) > SMALL_BYTES
+        ):
             return Call(StandIn, Obstacle.of(type(value), _TOO_LARGE)), False
         if type(value) in paths.ATOMS or paths.is_code(value):
             return value, True
