@@ -47,7 +47,7 @@ def uninstall() -> None:
     patches, this_process.installation = this_process.installation, None
     if patches is not None:
         patches.close()
-        supervisor().dismiss_warm()
+        supervisor().stand_down()
 
 
 def start_methods(backend: str) -> list[str]:

@@ -289,3 +289,97 @@ def test_an_iterator_at_the_address_of_an_interrupted_one_starts(notebook):
                 super().__init__(loader)
         assert list(Unlucky(DataLoader(range(2), None, num_workers=1))) == [0, 1]
     """)
+
+
+@pytest.mark.parametrize(
+    "submit",
+    [
+        "pool.apply_async(read, (0,)).get",
+        "pool.apply_async(func=Reader().read, args=(0,)).get",
+        "pool.apply_async(functools.reduce, (lambda *_: G, [0, 0])).get",
+        "pool.map_async(functools.partial(read), [0]).get",
+        "pool.starmap_async(lambda _: G, [(0,)]).get",
+        "pool.imap(Reader(), [0]).next",
+        "pool.imap_unordered(read, [0]).next",
+        "executor.submit(read, 0).result",
+        "executor.map(read, [0]).__next__",
+    ],
+)
+def test_a_waiting_task_keeps_the_globals_that_it_was_submitted_with(notebook, submit):
+    notebook.run(f"""
+        import functools, threading
+        from concurrent.futures import ProcessPoolExecutor
+        def read(_): return G
+        class Reader:
+            def read(self, _): return G
+            __call__ = read
+        class Gate:
+            def __reduce__(self): return opened.wait() and (int, ())
+        opened, waiting = threading.Event(), []
+        with mp.Pool(1) if "pool" in {submit!r} else ProcessPoolExecutor(1) as pool:
+            executor = pool
+            pool.submit(abs, Gate()) if hasattr(pool, "submit") else pool.apply_async(abs, (Gate(),))
+            for G in range(3):
+                waiting.append({submit})
+            del G
+            opened.set()
+            assert [np.squeeze(get()) for get in waiting] == [0, 1, 2]
+    """)
+
+
+def test_a_class_made_in_a_child_comes_home_whole(notebook):
+    notebook.run("""
+        def make():
+            class Table: rows = range(10**6), bytes(10**7)
+            return Table()
+        with mp.Pool(1) as pool:
+            assert len(pool.apply(make).rows[1]) == len(in_worker(make).rows[1]) == 10**7
+    """)
+
+
+def test_a_process_finalizes_its_objects_while_their_globals_are_there(notebook):
+    assert not notebook.run("""
+        class Scratch:
+            def __del__(self): os.mkdir("finalized")
+        def work():
+            global kept
+            kept = Scratch()
+        process = mp.Process(target=work); process.start(); process.join()
+        assert os.path.exists("finalized")
+    """)
+
+
+def test_a_running_thread_gives_no_notice(notebook):
+    assert not notebook.run("""
+        import threading
+        done = threading.Event()
+        threading.Thread(target=lambda: done.wait()).start()
+        in_worker(int)
+        done.set()
+    """)
+
+
+def test_unloading_ends_the_listener_once_the_last_child_has_gone(notebook):
+    notebook.run("""
+        import threading
+        is_listening = lambda: "nbsafeloader" in [thread.name for thread in threading.enumerate()]
+        running = iter(DataLoader(range(9), None, num_workers=1))
+        %unload_ext nbsafeloader
+        try:
+            time.sleep(1)
+            assert is_listening() and list(running) == list(range(9))
+            assert eventually(lambda: not is_listening())
+        finally:
+            %load_ext nbsafeloader
+        assert in_worker(lambda: 3) == 3
+    """)
+
+
+def test_the_temp_folder_goes_when_jupyter_shuts_the_kernel_down(new_kernel, tmp_path):
+    (temp := tmp_path / "temp").mkdir()
+    kernel = new_kernel(prelude=False, TMPDIR=str(temp))
+    kernel.run("%%spawnable\nimport multiprocessing as mp\ndef work(): pass")
+    kernel.run("process = mp.Process(target=work); process.start(); process.join()")
+    assert list(temp.glob("nbsafeloader-*"))
+    kernel.manager.shutdown_kernel()
+    assert not list(temp.glob("nbsafeloader-*"))

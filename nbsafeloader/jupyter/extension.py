@@ -25,6 +25,9 @@ def load_ipython_extension(shell: Any) -> None:
     _on(shell, "pre_run_cell", _before_cell, patches)
     _on(shell, "post_run_cell", _after_cell, patches)
     patches.callback(lambda: supervisor().board.viewers.clear())
+    if shell.has_trait("exit_now"):  # a kernel's shell
+        shell.observe(_at_shutdown, "exit_now")
+        patches.callback(shell.unobserve, _at_shutdown, "exit_now")
     _before_cell(None)
     modules = shell.meta.setdefault(  # for the life of the shell, so %reload_ext loses nothing
         "nbsafeloader_modules",
@@ -61,3 +64,9 @@ def _after_cell(result: Any) -> None:
     owner.catch_up()
     owner.tidy()
     owner.board.refresh_viewers()  # Colab shows no update from a thread once the cell has ended
+
+
+def _at_shutdown(change: Any) -> None:
+    """ipykernel waits for the resource tracker until Jupyter kills it, so no exit handler runs."""
+    if change.new:
+        supervisor().temp.remove()

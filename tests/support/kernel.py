@@ -113,7 +113,8 @@ class Kernel:
 
     def close(self):
         self.client.stop_channels()
-        self.manager.shutdown_kernel(now=not self.manager.is_alive())
+        if self.manager.has_kernel:
+            self.manager.shutdown_kernel(now=not self.manager.is_alive())
         left = self.survivors()
         for process in left:
             with contextlib.suppress(psutil.Error):

@@ -42,8 +42,10 @@ class BySpawn:
             return reuse.serve(uplink)
         code = runner.run(uplink.only_job(), uplink, is_warm=False)
         ending.wind_up(atexit._run_exitfuncs)
-        if self.method == "forkserver":  # which ends in os._exit()
+        if self.method == "forkserver":
             ending.free_objects()
+        else:
+            ending.drop_job()  # or Python would blank its globals before any __del__ had run
         return code
 
 

@@ -31,8 +31,8 @@ def wind_up(run_exit_handlers: Callable[[], object]) -> None:
     warnings.simplefilter("ignore", ResourceWarning)  # it was not for the job to close its files
 
 
-def free_objects() -> list[str]:
-    """Drop all that the job received, so that what it opened is closed. Returns its modules."""
+def drop_job() -> list[str]:
+    """Leave all that it received to the next collection. Returns its modules."""
     own_modules = [name for name in origins.user_modules() if name not in origins.MAIN_NAMES]
     received.end()
     for name in own_modules:
@@ -41,6 +41,12 @@ def free_objects() -> list[str]:
         getattr(sys.modules.get(f"{backend}.spawn"), "old_main_modules", []).clear()
     for clear_cache in getattr(typing, "_cleanups", ()):
         clear_cache()
+    return own_modules
+
+
+def free_objects() -> list[str]:
+    """For a process that is kept, or ends in os._exit(), and so would never collect them."""
+    own_modules = drop_job()
     # A collection closes a file's layers in any order, and a library may hold a file for good.
     _flush([each for each in gc.get_objects() if type(each) in _BUFFERING])
     gc.collect()

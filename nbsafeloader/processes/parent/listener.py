@@ -35,7 +35,7 @@ class Watcher(Protocol):
 
 
 class Listener:
-    """It lasts until its wait fails for good. Then every watcher is lost, and a new one is made.
+    """It lasts until it is closed, or its wait fails for good. Then every watcher is lost.
 
     Its thread alone touches the sources and timers, and calls the watchers. Other threads come in
     through `call_soon`. Nothing on its thread may wait for it, or for a lock that a waiter holds.
@@ -43,6 +43,7 @@ class Listener:
 
     def __init__(self) -> None:
         self.failure: str | None = None
+        self._is_open = True
         self.watchers: set[Watcher] = set()
         self._sources: dict[Any, Watcher] = {}
         self._timers: list[tuple[float, int, Action]] = []
@@ -78,6 +79,10 @@ class Listener:
         """On the listener's thread only, and before the source is closed."""
         self._sources.pop(source, None)
 
+    def close(self) -> None:
+        """On the listener's thread only, once it has no watchers."""
+        self._is_open = False
+
     def wait(self, event: threading.Event, timeout: float | None) -> bool:
         """Wait for something that the listener will bring about.
 
@@ -111,8 +116,11 @@ class Listener:
 
     def _run(self) -> None:
         try:
-            while True:
+            while self._is_open:
                 self._step()
+            with self._ringing:
+                self._ringer.close()
+                self._bell.close()
         except BaseException as error:
             self.failure = (
                 f"the thread that watches child processes failed ({describe(error)}), so they "
@@ -130,7 +138,8 @@ class Listener:
         while self._timers and self._timers[0][0] <= time.monotonic():
             self._attempt(heapq.heappop(self._timers)[2])
         left = self._timers[0][0] - time.monotonic() if self._timers else _LONGEST_WAIT_SECONDS
-        longest = 0 if self._requests else min(max(left, 0), _LONGEST_WAIT_SECONDS)
+        may_wait = self._is_open and not self._requests
+        longest = min(max(left, 0), _LONGEST_WAIT_SECONDS) if may_wait else 0
         for source in self._ready(longest):
             if source is self._bell:
                 self._bell.recv_bytes()

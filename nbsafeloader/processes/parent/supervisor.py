@@ -23,6 +23,7 @@ from nbsafeloader.status.records import Snapshot, Worker
 
 _AFTER_ALL_ELSE = -50  # multiprocessing has then ended its children, and emptied its queues
 _EXIT_SECONDS = 2
+_IDLE_CHECK_SECONDS = 0.5
 
 
 class Supervisor:
@@ -84,8 +85,8 @@ class Supervisor:
         child.stop(ours, grace=1)
 
     def catch_up(self) -> None:
-        if self._listener:
-            self._listener.catch_up()
+        if listener := self._listener:
+            listener.catch_up()
 
     def tidy(self) -> None:
         """After each child and each cell. A start that is under way is a child to come."""
@@ -95,16 +96,34 @@ class Supervisor:
             finally:
                 self.starting.release()
 
-    def dismiss_warm(self) -> None:
+    def _dismiss_warm(self) -> None:
         with self.starting:
             if self._warm:
                 self._warm.close()
+
+    def stand_down(self) -> None:
+        """Let warm interpreters go now, and the listener once the last child has ended."""
+        self._dismiss_warm()
+        if listener := self._listener:
+            listener.call_soon(self._close_idle_listener)
+
+    def _close_idle_listener(self) -> None:
+        if (listener := self._listener) is None or this_process.installation is not None:
+            return
+        if self.starting.acquire(blocking=False):
+            try:
+                if not (listener.watchers or self.running):
+                    self._listener = self._warm = None
+                    listener.close()
+            finally:
+                self.starting.release()
+        listener.call_soon(self._close_idle_listener, _IDLE_CHECK_SECONDS)
 
     def _close(self) -> None:
         self.board.viewers.clear()
         self.supplies.tidy(has_readers=False)
         self.temp.remove()  # before any wait, since Jupyter kills a kernel that is slow to go
-        self.dismiss_warm()
+        self._dismiss_warm()
         if listener := self._listener:
             # Python 3.12 does not exit while a child holds the resource tracker's pipe.
             for watcher in list(listener.watchers):

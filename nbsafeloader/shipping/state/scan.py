@@ -17,7 +17,7 @@ from nbsafeloader.shipping.state.places import ATTRIBUTE, BEHIND_PROXY, ELEMENT,
 NOT_INHERITED = tuple(
     """
     IPython ipykernel ipywidgets comm traitlets zmq tornado jedi debugpy pydevd _pydevd_bundle
-    _pydev_bundle pdb bdb _pytest pytest pluggy hypothesis unittest
+    _pydev_bundle _pydevd_sys_monitoring pdb bdb _pytest pytest pluggy hypothesis unittest
     nbsafeloader cloudpickle dill multiprocessing multiprocess concurrent asyncio threading
     sys gc weakref linecache logging warnings typing site
     importlib _frozen_importlib _frozen_importlib_external
