@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
+from nbsafeloader.objects import paths
 from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping.messages import ToRunningProcess
 from nbsafeloader.shipping.pickler import Pickler
@@ -50,5 +51,5 @@ def _definitions_in(values: Iterable[Any]) -> Iterator[Any]:
             yield from _definitions_in([value.func, *value.args, *value.keywords.values()])
         elif type(value) is MethodType:
             yield from _definitions_in([value.__func__, value.__self__])
-        else:
+        elif type(value) not in paths.ATOMS:
             yield value if issubclass(type(value), (FunctionType, type)) else type(value)
