@@ -22,9 +22,10 @@ class Sender:
     def send(self, rebind=False):
         if rebind:
             self.module.TABLE = [bytes(300_000)]
-        return pickle.loads(
-            pickle.dumps(self.supplies.source(self.module.size, self.module.size, False))
-        )
+        supply = self.supplies.current(self.module.size, self.module.size, homeward=False)
+        if supply.spill:
+            supply.spill.count_message()
+        return pickle.loads(pickle.dumps(supply.step))
 
     def files(self):
         return len(list(self.root.rglob("*.supply")))
