@@ -19,7 +19,7 @@ SAMPLE = [
     "faults/kernel_killed",
     "state/environment_and_folder",
 ]
-
+SYSTEMS = {"POSIX": sys.platform != "win32", "Linux": sys.platform == "linux"}
 
 # These change or end their kernel, or need a new one. The rest share one, unless --isolated is given.
 ALONE = re.compile(
@@ -30,10 +30,10 @@ ALONE = re.compile(
 def play(name, start_kernel):
     text = (CASES / f"{name}.ipy").read_text(encoding="utf-8")
     header, *parts = re.split(r"^# %% ?(.*)\n", text, flags=re.MULTILINE)
-    for module in " ".join(re.findall(r"^# needs: (.*)", header, re.MULTILINE)).split():
-        if module == "resource" and sys.platform == "win32":
-            pytest.skip("about POSIX only")
-        assert importlib.util.find_spec(module), f"install {module}"
+    for need in " ".join(re.findall(r"^# needs: (.*)", header, re.MULTILINE)).split():
+        if not SYSTEMS.get(need, True):
+            pytest.skip(f"about {need} only")
+        assert need in SYSTEMS or importlib.util.find_spec(need), f"install {need}"
     if UNDER_WINE and re.search(r"join_group|\.launch\(|private_megabytes", text):
         pytest.skip("Wine has neither gloo nor memory_full_info")
     kernel = start_kernel()
