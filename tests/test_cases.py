@@ -22,9 +22,10 @@ SAMPLE = [
 SYSTEMS = {"POSIX": sys.platform != "win32", "Linux": sys.platform == "linux"}
 
 # These change or end their kernel, or need a new one. The rest share one, unless --isolated is given.
-ALONE = re.compile(
-    r"unload|multiprocess_|main_without|kernel_killed|library_[rs]|kept_b|many_small|output_|status_|lifetimes|promises|ecosystem"
-)
+ALONE = """
+    unload multiprocess_ main_without kernel_killed library_registry library_settings kept_batches
+    many_small output_ status_ interrupt_while too_many temp_f promises/ ecosystem/
+""".split()
 
 
 def play(name, start_kernel):
@@ -56,7 +57,7 @@ def play(name, start_kernel):
 @pytest.mark.parametrize("name", ALL)
 def test_case(name, new_kernel, request, tmp_path):
     def start_kernel():
-        if ALONE.search(name) or request.config.getoption("--isolated"):
+        if any(part in name for part in ALONE) or request.config.getoption("--isolated"):
             return new_kernel(prelude=False)
         kernel = request.getfixturevalue("module_kernel")
         kernel.clear(tmp_path)

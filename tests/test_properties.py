@@ -24,8 +24,8 @@ steps = st.one_of(
     shape=st.tuples(st.integers(1, 40), st.integers(1, 300)),
     chain=st.lists(steps, max_size=3),
 )
-def test_memmap_views(notebook, dtype, order, offset, mode, shape, chain):
-    notebook.run(f"""
+def collect_memmap_views(sources, dtype, order, offset, mode, shape, chain):
+    sources.append(f"""
         import uuid
         path = pathlib.Path(uuid.uuid4().hex)
         content = np.random.default_rng(0).bytes({offset} + 16 * {shape[0] * shape[1]})
@@ -39,6 +39,11 @@ def test_memmap_views(notebook, dtype, order, offset, mode, shape, chain):
         assert path.read_bytes() == content
         assert {mode!r} == "c" or nbsafeloader.check(view).size < 2000
     """)
+
+
+def test_memmap_views(notebook):
+    collect_memmap_views(sources := [])
+    notebook.run("".join(sources))  # in one cell, since a cell's first start is the slow one
 
 
 GRAPH = """
@@ -91,18 +96,21 @@ KINDS = [
 
 
 def test_object_graphs_keep_their_aliases_and_cycles(notebook):
-    notebook.run(GRAPH)
+    graphs = []
 
     @settings(max_examples=40)
     @given(
         st.lists(st.sampled_from(KINDS), min_size=1, max_size=8),
         st.lists(st.tuples(st.integers(0, 7), st.integers(0, 7)), min_size=4, max_size=24),
     )
-    def there_and_back(kinds, edges):
-        notebook.run(f"""
-            root = build({kinds}, {edges})
-            same_in_worker(lambda: outline(root))
-            assert outline(in_worker(lambda: root)) == outline(root)
-        """)
+    def collect(kinds, edges):
+        graphs.append((kinds, edges))
 
-    there_and_back()
+    collect()
+    notebook.run(GRAPH)
+    notebook.run(f"""
+        for graph in {graphs}:
+            root = build(*graph)
+            there, back = in_worker(lambda: (outline(root), root))
+            assert there == outline(root) == outline(back), graph
+    """)
