@@ -46,10 +46,11 @@ class Destination:
 
     def reduce_definition(self, definition: Any) -> Reduced:
         """A function or class that no import would find."""
+        job = received.current()
         if isinstance(definition, type):
-            return self.definitions.reduce_class(definition)
-        token = received.current().definitions.token_of(definition)
-        return self.definitions.reduce_function(definition, token)
+            is_only_here = job.is_spawned and job.definitions.is_made_here(definition)
+            return self.definitions.reduce_class(definition, is_only_here)
+        return self.definitions.reduce_function(definition, job.definitions.token_of(definition))
 
     def reduce_module(self, module: ModuleType) -> Reduced:
         return self.definitions.reduce_module(module)

@@ -20,7 +20,6 @@ from typing import Any
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects import names, origins, paths
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, last, then
-from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import bindings, classes, functions, modules
 from nbsafeloader.shipping.standins import StandIn
 
@@ -73,7 +72,8 @@ class Definitions:
         arguments = token, self.code(code), space.reference, self.closure(function)
         return then(functions.make_function, arguments, fill, self._open())
 
-    def reduce_class(self, cls: type) -> Reduced:
+    def reduce_class(self, cls: type, is_only_here: bool) -> Reduced:
+        """If it `is_only_here`, no reader has its data, which then goes whatever its size."""
         attributes = classes.attributes_of(cls)
         self._announce(cls)
         if space := self._home_of(cls):
@@ -83,8 +83,7 @@ class Definitions:
             for name, value in attributes.items()
             if type(value) in (FunctionType, property, classmethod, staticmethod, *paths.ATOMS)
         }
-        job = received.current()
-        is_new = job.is_spawned and job.definitions.is_made_here(cls)  # so nobody else has its data
+        send = self._watched if is_only_here else self._watched_unless_large
         self._open_classes.add(id(cls))
         return then(
             classes.make_class,
@@ -92,9 +91,7 @@ class Definitions:
             space and space.reference,
             Call(classes.set_attributes, cls, simple),
             [
-                Call(
-                    classes.set_attribute, cls, name, *self._watched(value, cls.__module__, is_new)
-                )
+                Call(classes.set_attribute, cls, name, *send(value, cls.__module__))
                 for name, value in attributes.items()
                 if name not in simple
             ],
@@ -219,20 +216,18 @@ class Definitions:
                 return None
             value = space.sent[name] = space.namespace[name]
             stamp = self._stamps.of(space.namespace, name) if self._stamps else None
-            return Call(
-                bindings.bind, space.reference, name, stamp, *self._watched(value, space.module)
-            )
+            steps = self._watched_unless_large(value, space.module)
+            return Call(bindings.bind, space.reference, name, stamp, *steps)
 
         return Later(produce)
 
-    def _watched(self, value: Any, module: str | None, any_size: bool = False) -> tuple[Any, Any]:
-        """The value, and a step after it that says whether all of it travelled."""
-        if (
-            self.small_values_only
-            and not any_size
-            and paths.weigh(value, SMALL_BYTES) > SMALL_BYTES
-        ):
+    def _watched_unless_large(self, value: Any, module: str | None) -> tuple[Any, Any]:
+        if self.small_values_only and paths.weigh(value, SMALL_BYTES) > SMALL_BYTES:
             return Call(StandIn, Obstacle.of(type(value), _TOO_LARGE)), False
+        return self._watched(value, module)
+
+    def _watched(self, value: Any, module: str | None) -> tuple[Any, Any]:
+        """The value, and a step after it that says whether all of it travelled."""
         if type(value) in paths.ATOMS or paths.is_code(value):
             return value, True
         start = 0
