@@ -24,7 +24,7 @@ SYSTEMS = {"POSIX": sys.platform != "win32", "Linux": sys.platform == "linux"}
 # These change or end their kernel, or need a new one. The rest share one, unless --isolated is given.
 ALONE = """
     unload multiprocess_ main_without kernel_killed library_registry library_settings kept_batches
-    many_small output_ status_ interrupt_while too_many temp_f promises/ ecosystem/
+    many_small output_ status_ interrupt_while too_many temp_folder temp_files promises/ ecosystem/
 """.split()
 
 

@@ -148,7 +148,7 @@ def test_output_comes_in_whole_lines_and_a_bar_stays_in_place(notebook):
 
 def test_a_flood_is_cut_short(notebook):
     printed = notebook.run(
-        "assert in_worker(lambda: len([print(n) for n in range(10**5)])) == 10**5"
+        "assert in_worker(lambda: len([print(n) for n in range(10**6)])) == 10**6"
     )
     assert printed.startswith("0\n1\n") and "left out" in printed and len(printed) < 100_000
 

@@ -10,6 +10,7 @@ import pytest
 
 from nbsafeloader import NotShippableError
 from nbsafeloader.base import temp
+from nbsafeloader.shipping.messages import ToRunningProcess
 from nbsafeloader.shipping.supplies import Supplies
 
 
@@ -22,10 +23,8 @@ class Sender:
     def send(self, rebind=False):
         if rebind:
             self.module.TABLE = [bytes(300_000)]
-        supply = self.supplies.current(self.module.size, self.module.size, homeward=False)
-        if supply.spill:
-            supply.spill.count_message()
-        return pickle.loads(pickle.dumps(supply.step))
+        source = ToRunningProcess(self.supplies).source(self.module.size, self.module.size)
+        return pickle.loads(pickle.dumps(source))
 
     def files(self):
         return len(list(self.root.rglob("*.supply")))
