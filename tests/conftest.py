@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -46,6 +47,10 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     wanted = config.getoption("--ecosystem")
     items[:] = [item for item in items if ("ecosystem" in item.nodeid) == wanted]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a test's gc.collect() skips all that has been imported
 
 
 @pytest.fixture

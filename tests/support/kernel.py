@@ -31,7 +31,7 @@ class Outcome:
 
 class Kernel:
     def __init__(self, folder, method="spawn", extension=True, search_first="", **variables):
-        self.folder, self.owner = Path(folder), uuid.uuid4().hex
+        self.folder, self.owner, self._is_frozen = Path(folder), uuid.uuid4().hex, False
         folders = str(search_first), str(Path(__file__).parent), os.environ.get("PYTHONPATH")
         search_path = filter(None, folders)
         environment = {**os.environ, OWNER: self.owner, "PYTHONPATH": os.pathsep.join(search_path)}
@@ -62,7 +62,9 @@ class Kernel:
         return outcome.error
 
     def clear(self, folder):
-        self.folder = folder
+        if not self._is_frozen:  # or each reset walks all of torch's objects twice
+            self.run("import casekit, gc; gc.collect(); gc.freeze()")
+        self.folder, self._is_frozen = folder, True
         self.run(f"%reset -f\n__import__('os').chdir({str(folder)!r})")
 
     def write(self, name, source):
