@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import site
 import sys
@@ -90,8 +91,9 @@ def user_modules() -> list[str]:
     return [name for name in cache.listed[1] if name in sys.modules]
 
 
-def libraries_imported_since(count: int) -> list[str]:
-    return [name for name in list(sys.modules)[count:] if not is_user_module(name)]
+def imported_since(count: int) -> list[str]:
+    """It leaves the earlier ones untouched: a fork copies each page where it counts a reference."""
+    return list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - count, 0)))[::-1]
 
 
 def main_globals() -> dict[str, Any]:

@@ -12,6 +12,7 @@ from nbsafeloader.base import interrupts
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
+from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import ending, fork_server, reuse, runner
 from nbsafeloader.processes.child.uplink import Uplink
@@ -43,9 +44,10 @@ class BySpawn:
         code = runner.run(uplink.only_job(), uplink, is_warm=False)
         ending.wind_up(atexit._run_exitfuncs)
         if self.method == "forkserver":
-            ending.free_objects()
+            ending.free_objects(origins.user_modules())
         else:
-            ending.drop_job()  # or Python would blank its globals before any __del__ had run
+            # Or Python would blank its globals before any __del__ had run.
+            ending.drop_job(origins.user_modules())
         return code
 
 

@@ -31,27 +31,30 @@ def wind_up(run_exit_handlers: Callable[[], object]) -> None:
     warnings.simplefilter("ignore", ResourceWarning)  # it was not for the job to close its files
 
 
-def drop_job() -> list[str]:
-    """Leave all that it received to the next collection. Returns its modules."""
-    own_modules = [name for name in origins.user_modules() if name not in origins.MAIN_NAMES]
+def drop_job(own_modules: Iterable[str]) -> None:
+    """Leave its modules, and all else that it received, to the next collection."""
+    dropped = [name for name in own_modules if name not in origins.MAIN_NAMES]
     received.end()
-    for name in own_modules:
+    for name in dropped:
         sys.modules.pop(name, None)
     for backend in BACKENDS:
         getattr(sys.modules.get(f"{backend}.spawn"), "old_main_modules", []).clear()
+    clear_typing_caches()
+
+
+def clear_typing_caches() -> None:
+    """They would keep a job's classes. A server clears them too, or each fork would free them."""
     for clear_cache in getattr(typing, "_cleanups", ()):
         clear_cache()
-    return own_modules
 
 
-def free_objects() -> list[str]:
+def free_objects(own_modules: Iterable[str]) -> None:
     """For a process that is kept, or ends in os._exit(), and so would never collect them."""
-    own_modules = drop_job()
+    drop_job(own_modules)
     # A collection closes a file's layers in any order, and a library may hold a file for good.
     _flush([each for each in gc.get_objects() if type(each) in _BUFFERING])
     gc.collect()
     streams.release_unfinished_lines()
-    return own_modules
 
 
 def spare_existing_objects() -> None:

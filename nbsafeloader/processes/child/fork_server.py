@@ -18,6 +18,7 @@ from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import ending, runner
 from nbsafeloader.processes.child.uplink import Uplink
+from nbsafeloader.shipping.code import modules
 
 
 def serve(channel: Channel, parent_sentinel: int | None) -> NoReturn:
@@ -91,10 +92,11 @@ class _Server:
             uplink, loaded = Uplink(channel, True, self._parent_sentinel), len(sys.modules)
             code = runner.run(uplink.only_job(), uplink, is_warm=True)
             ending.wind_up(atexit._run_exitfuncs)
-            imported = origins.libraries_imported_since(loaded)
-            ending.free_objects()
+            imported = origins.imported_since(loaded)
+            libraries = modules.libraries_among(imported)
+            ending.free_objects(set(imported).difference(libraries))
             # The parent need not wait while the system frees our memory.
-            uplink.send(protocol.Ended(code, imported))
+            uplink.send(protocol.Ended(code, libraries))
         except BaseException:
             traceback.print_exc()
         finally:

@@ -22,6 +22,7 @@ from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import ending, runner
 from nbsafeloader.processes.child.uplink import Uplink
+from nbsafeloader.shipping.code import modules
 from nbsafeloader.shipping.state import logs, scan
 
 _MOST_JOBS = 500
@@ -72,7 +73,7 @@ def serve(uplink: Uplink) -> NoReturn:
         jobs, loaded = jobs + 1, len(sys.modules)
         code, is_spotless = _run(order, uplink)
         del order
-        now, imported = Vitals.measure(), origins.libraries_imported_since(loaded)
+        now, imported = Vitals.measure(), modules.libraries_among(origins.imported_since(loaded))
         if code or not is_spotless or not is_fit_for_more(clean, now, jobs):
             ending.wind_up(atexit._run_exitfuncs)
             uplink.send(protocol.Ended(code, imported))
@@ -94,7 +95,8 @@ def _run(job: protocol.Job, uplink: Uplink) -> tuple[int, bool]:
         ending.wind_up(handlers.run)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     canary = weakref.ref(origins.main_globals().setdefault("__canary__", _Canary()))
-    own_modules = ending.free_objects()
+    own_modules = origins.user_modules()
+    ending.free_objects(own_modules)
     for name in set(linecache.cache) - sources:
         del linecache.cache[name]
     os.chdir(os.path.abspath(os.sep) if system.locks_working_folder else folder)

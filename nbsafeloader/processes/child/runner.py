@@ -26,7 +26,7 @@ from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
-from nbsafeloader.processes.child import streams
+from nbsafeloader.processes.child import ending, streams
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.protocol import Job, Preload, Reporting, Role
 from nbsafeloader.shipping import parcel, received
@@ -103,6 +103,7 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
             if spoiled():
                 return name
     _rehearse(order.patterns)
+    ending.clear_typing_caches()
     gc.collect()
     gc.freeze()  # so a collection in a job neither looks at these objects nor copies their pages
     return None

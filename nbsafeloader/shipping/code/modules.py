@@ -55,6 +55,12 @@ def ran_its_file(name: str) -> bool:
     )
 
 
+def libraries_among(names: list[str]) -> list[str]:
+    """Those that were rebuilt need no verdict, which would look at every module."""
+    imported = (n for n in names if _REBUILT not in origins.namespace_of(sys.modules.get(n)))
+    return [name for name in imported if not origins.is_user_module(name)]
+
+
 def import_libraries(names: list[str]) -> None:
     for name in names:
         if name not in sys.modules:
