@@ -29,6 +29,7 @@ class _Verdicts:
     excluded: tuple[str, ...] = ()
     by_value: tuple[str, ...] = ()
     by_name: dict[str, tuple[int, bool]] = field(default_factory=dict, compare=False)
+    imports: object = field(default=None, compare=False)
     listed: tuple[object, list[str]] = field(default=(None, []), compare=False)
 
 
@@ -41,7 +42,16 @@ def refresh() -> None:
     by_value = tuple(sorted(cloudpickle.list_registry_pickle_by_value()))
     if (now := _Verdicts(this_process.settings.excluded_modules(), by_value)) != _verdicts:
         _verdicts = now
-    user_modules()
+    _take_in_imports(_verdicts)
+
+
+def _take_in_imports(cache: _Verdicts) -> object:
+    """Returns a new object whenever modules have come or gone since the last call."""
+    if cache.imports != (imports := (len(sys.modules), next(reversed(sys.modules)))):
+        for name in [name for name, (_, own) in list(cache.by_name.items()) if own]:
+            cache.by_name.pop(name, None)  # its package may have loaded an extension module since
+        cache.imports = imports
+    return cache.imports
 
 
 def namespace_of(module: object) -> dict[str, Any]:
@@ -83,11 +93,9 @@ def is_user_module(name: object) -> bool:
 
 
 def user_modules() -> list[str]:
-    cache, imported = _verdicts, (len(sys.modules), next(reversed(sys.modules)))
-    if cache.listed[0] != imported:
-        for name in [name for name, (_, own) in list(cache.by_name.items()) if own]:
-            cache.by_name.pop(name, None)  # its package may have loaded an extension module since
-        cache.listed = imported, [name for name in list(sys.modules) if is_user_module(name)]
+    cache = _verdicts
+    if cache.listed[0] is not (imports := _take_in_imports(cache)):
+        cache.listed = imports, [name for name in list(sys.modules) if is_user_module(name)]
     return [name for name in cache.listed[1] if name in sys.modules]
 
 

@@ -60,7 +60,8 @@ def reduces(
 
 
 def registered_for(kind: type) -> Callable[[Any], Reduced] | None:
-    registered = received.current().reducers
+    if not (registered := received.current().reducers):
+        return None
     return next((registered[base] for base in kind.__mro__ if base in registered), None)
 
 

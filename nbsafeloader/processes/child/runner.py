@@ -112,6 +112,7 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
 def _rehearse(patterns: list[tuple[str, int]]) -> None:
     """Fill the caches that each worker would otherwise fill for itself."""
     origins.refresh()
+    origins.user_modules()
     for pattern in patterns:
         re.compile(*pattern)
     if torch := sys.modules.get("torch"):
