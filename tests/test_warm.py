@@ -33,6 +33,24 @@ def test_the_same_interpreter_or_server_serves_again(notebook):
     """)
 
 
+def test_a_folder_that_was_missing_at_an_earlier_epoch_is_searched(notebook):
+    notebook.run("""
+        import importlib.util, sched
+        class Finder:
+            library = sched  # new to the server, which searches the path for it
+            def __len__(self): return 1
+            def __getitem__(self, index): return importlib.util.find_spec("latecomer") is not None
+        folder = pathlib.Path("later").resolve()
+        sys.path.insert(0, str(folder))
+        try:
+            assert values(Finder(), 1) == [False]
+            folder.mkdir(); (folder / "latecomer.py").touch()
+            assert values(Finder(), 1) == [True]
+        finally:
+            sys.path.remove(str(folder))
+    """)
+
+
 def test_workers_that_end_together_all_end_well(notebook):
     assert not notebook.run("""
         import warnings

@@ -43,6 +43,7 @@ class _Server:
         signal.set_wakeup_fd(self._ringer, warn_on_full_buffer=False)
 
     def run(self) -> None:
+        _prepare_to_fork()
         while self._is_open or self._serials:
             ready = system.wait_for([self._channel.pipe, self._bell], None)
             if self._bell in ready:
@@ -59,7 +60,7 @@ class _Server:
                 if culprit := runner.preload(order, _is_unfit_to_fork):
                     self._channel.send(protocol.UnfitToFork(culprit))
                     self._is_open = False
-                ending.spare_existing_objects()
+                _prepare_to_fork()
             case protocol.Retire():
                 self._is_open = False
 
@@ -101,6 +102,11 @@ class _Server:
             traceback.print_exc()
         finally:
             os._exit(code)
+
+
+def _prepare_to_fork() -> None:
+    ending.spare_existing_objects()
+    runner.forget_missing_folders()
 
 
 def _is_unfit_to_fork() -> bool:

@@ -87,6 +87,7 @@ def serve(uplink: Uplink) -> NoReturn:
 def _run(job: protocol.Job, uplink: Uplink) -> tuple[int, bool]:
     """The exit code, and whether all trace of the job has gone."""
     folder, sources = os.getcwd(), set(linecache.cache)
+    runner.forget_missing_folders()
     with Rollback() as patches:
         handlers = ending.JobExitHandlers(patches)
         _survive_bootstrap(patches)

@@ -109,6 +109,12 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
     return None
 
 
+def forget_missing_folders() -> None:
+    """Imports remember which folders did not exist, and the notebook may make them later."""
+    for missing in [path for path, finder in sys.path_importer_cache.items() if not finder]:
+        del sys.path_importer_cache[missing]
+
+
 def _rehearse(patterns: list[tuple[str, int]]) -> None:
     """Fill the caches that each worker would otherwise fill for itself."""
     origins.refresh()
@@ -129,9 +135,6 @@ def _prepare(job: Job, sent: Received, is_warm: bool) -> None:
     this_process.settings.override(job.settings)
     if is_warm or this_process.interactive:
         sent.give_blank_main()
-    if is_warm:
-        for missing in [path for path, finder in sys.path_importer_cache.items() if not finder]:
-            del sys.path_importer_cache[missing]  # the folder may exist by now
     for backend, preparation in job.preparation.items():
         importlib.import_module(f"{backend}.spawn").prepare(preparation)
     origins.refresh()
