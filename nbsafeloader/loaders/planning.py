@@ -38,10 +38,12 @@ def plan(process: Any, method: str) -> Plan | None:
     status, (ours, theirs) = SharedStatus.create(), Channel.pair()
     process._args, process._kwargs = (process._target, common, own, theirs, status), {}
     process._target = worker.run
+    destination = ToWorker()
+    destination.handlers = group.handlers
     return Plan(
         f"DataLoader worker {own['worker_id']}",
         Role.WORKER,
-        ToWorker(),
+        destination,
         shared=shared,
         group=group.pipes,
         status=status,

@@ -74,6 +74,7 @@ class WorkerGroup:
     def __init__(self, results: Any, entry: LoaderEntry, count: int, done_event: Any) -> None:
         self.entry, self.pipes = entry, Pipes(entry, count, done_event)
         self.parcel: Parcel | None = None  # until the last worker has started
+        self.handlers: dict[type, Any] = {}  # every worker's own arguments have the same types
         self._failure: tuple[type[Exception], str] | None = None
         self._results = weakref.ref(results)
         self._ready: collections.deque[Any] = collections.deque()
