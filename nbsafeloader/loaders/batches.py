@@ -12,6 +12,7 @@ from nbsafeloader.memory.recycling import BatchMemory
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.processes.parent.supervisor import supervisor
+from nbsafeloader.processes.protocol import Batch
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.messages import ToParent, explain_failure
 from nbsafeloader.shipping.pickler import Pickler
@@ -48,10 +49,19 @@ class ResultPacker:
             self.made_for_sending.clear()
 
 
+def _small_tensor(content: bytearray, dtype: str, layout: tuple[Any, ...]) -> Any:
+    """Most tensors in most batches, so in as few calls as can be."""
+    torch = sys.modules["torch"]
+    return torch.frombuffer(
+        content, dtype=getattr(torch, dtype.removeprefix("torch."))
+    ).as_strided_(*layout)
+
+
 class ToLoader(ToParent):
     """The loader or launch() that started us. It has all that it sent. Tensors are copied."""
 
     protocol = 5
+    by_name = frozenset(map(id, (Batch, _small_tensor)))
 
     def __init__(self, packer: ResultPacker) -> None:
         super().__init__(packer.supplies)
@@ -104,23 +114,16 @@ def _reduce_tensor(tensor: Any, destination: ToLoader) -> Reduced:
     if not tensors.is_plain(tensor):
         on_device = tensor.device.type not in ("cpu", "meta")
         return tensors.reduce_by_copy(tensor) if on_device else tensors.reduce_special(tensor)
-    is_slice = tensor.untyped_storage().nbytes() > 2 * tensor.nbytes + 1024
-    data = tensor.detach().clone() if is_slice else tensor
-    storage = data.untyped_storage()
+    data, storage = tensor, tensor.untyped_storage()
+    if storage.nbytes() > 2 * tensor.nbytes + 1024:  # a slice
+        data = tensor.detach().clone()
+        storage = data.untyped_storage()
     bare = type(tensor).__name__ == "Tensor" and not tensor.requires_grad and not vars(tensor)
     whole_items = storage.nbytes() % data.element_size() == 0
     if bare and whole_items and (content := destination.inline(storage)):
         layout = tuple(data.shape), data.stride(), data.storage_offset()
         return _small_tensor, (content, str(data.dtype), layout)
     return tensors.reduce_layout(tensor, data, destination.pack_storage)
-
-
-def _small_tensor(content: bytearray, dtype: str, layout: tuple[Any, ...]) -> Any:
-    """Most tensors in most batches, so in as few calls as can be."""
-    torch = sys.modules["torch"]
-    return torch.frombuffer(
-        content, dtype=getattr(torch, dtype.removeprefix("torch."))
-    ).as_strided_(*layout)
 
 
 def _within_budget(storage: Any) -> Any:

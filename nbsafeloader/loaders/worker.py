@@ -97,14 +97,14 @@ class _Outlet:
     ) -> None:
         self._channel, self._status, self._packer = channel, status, packer
         self._is_spawned, self._failed = is_spawned, False
+        self._signs = [kind.find() for kind in _NOT_BATCHES]
         self._waiting: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._send_all, daemon=True)
         self._thread.start()
 
     def put(self, item: tuple[Any, Any]) -> None:
         batch = Batch(*item)
-        is_sign = any(kind.is_type_of(batch.content) for kind in _NOT_BATCHES)
-        if isinstance(batch.index, int) and not is_sign:
+        if isinstance(batch.index, int) and type(batch.content) not in self._signs:
             self._status.count_batch()
         if not self._is_spawned:
             self._waiting.put(lambda: self._send_as_stock(batch))

@@ -6,7 +6,7 @@ import contextlib
 import pickle
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nbsafeloader.base import interrupts
@@ -28,7 +28,7 @@ class Packet(NamedTuple):
     handles: list[int]
 
     def load(self) -> Message:
-        with handles.delivering(self.handles):
+        with handles.delivering(self.handles) if self.handles else contextlib.nullcontext():
             message: Message = pickle.loads(self.data)
         return message
 
@@ -70,19 +70,26 @@ class Channel:
             if not numbers and len(frame) <= _ONE_WRITE_BYTES:
                 self.pipe.send_bytes(frame)
                 return
-            with interrupts.deferred(), self._torn_unless_finished():
-                self.pipe.send_bytes(frame)
-                if numbers:
-                    system.send_handles(self.pipe, numbers, self.peer_pid)
+            with interrupts.deferred():
+                try:
+                    self.pipe.send_bytes(frame)
+                    if numbers:
+                        system.send_handles(self.pipe, numbers, self.peer_pid)
+                except BaseException as error:
+                    self._stop_midway(error)
+                    raise
 
     def receive(self) -> Packet:
         """Raises EOFError or OSError at the end, also if that comes inside a message."""
         self._check()
-        with self._torn_unless_finished():
+        try:
             frame = memoryview(self.pipe.recv_bytes())
             (count,) = _COUNT.unpack_from(frame)
             numbers = system.receive_handles(self.pipe, count) if count else []
             return Packet(frame[_COUNT.size :], numbers)
+        except BaseException as error:
+            self._stop_midway(error)
+            raise
 
     def close(self) -> None:
         self.pipe.close()
@@ -97,15 +104,9 @@ class Channel:
         if self.is_torn or self.pipe.closed:
             raise BrokenPipeError("the channel has ended")
 
-    @contextlib.contextmanager
-    def _torn_unless_finished(self) -> Iterator[None]:
-        try:
-            yield
-        except ConnectionError:  # the peer has gone, and what it sent can still be read
-            raise
-        except BaseException:
+    def _stop_midway(self, error: BaseException) -> None:
+        if not isinstance(error, ConnectionError):  # what a peer sent before it went can be read
             self._tear()
-            raise
 
     def _tear(self) -> None:
         self.is_torn = True

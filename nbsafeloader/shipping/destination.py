@@ -28,6 +28,7 @@ class Destination:
     copies_tensors = False  # even those in shared memory
     gets_stand_ins = True  # or else what cannot travel raises
     gets_resources = True  # files, locks and the like
+    by_name: frozenset[int] = frozenset()  # ids of our own definitions that need no decision
 
     def __init__(
         self, passed_tensors: frozenset[int] = frozenset(), stamps: Stamps | None = None

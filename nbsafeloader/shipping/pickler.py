@@ -102,6 +102,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._replace(stand_in, standins.obstacle_of(stand_in))
 
     def _reduce_class(self, cls: type) -> Reduced:
+        if id(cls) in self.destination.by_name:
+            return NotImplemented
         module = cls.__module__
         if derived := classes.reduce_derived_c_type(cls):
             return derived
@@ -122,6 +124,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.destination.reduce_definition(cls)
 
     def _reduce_function(self, function: types.FunctionType) -> Reduced:
+        if id(function) in self.destination.by_name:
+            return NotImplemented
         if (
             id(function) in self.destination.by_value
             or origins.is_user_namespace(function.__globals__)

@@ -40,7 +40,7 @@ def is_plain(tensor: Any) -> bool:
     import torch
 
     special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return tensor.layout is torch.strided and tensor.device.type == "cpu" and not special
+    return tensor.layout is torch.strided and tensor.is_cpu and not special
 
 
 def reduce_special(tensor: Any) -> Reduced:
