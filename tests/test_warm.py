@@ -176,6 +176,38 @@ def test_a_librarys_own_exit_handler_runs_when_its_interpreter_goes(notebook):
     """)
 
 
+def test_that_handler_also_runs_if_the_interpreter_is_dismissed_while_it_imports(notebook):
+    notebook.write(
+        f"site-packages/gauge_{notebook.mode}.py",
+        """
+        import atexit, os
+        notes = []
+        atexit.register(lambda: notes and os.mkdir(notes[0]))
+        """,
+    )
+    notebook.write(
+        f"site-packages/slow_{notebook.mode}.py",
+        f"""
+        import multiprocessing, pathlib, time
+        class Rows(list): pass
+        if multiprocessing.current_process().name != "MainProcess":
+            pathlib.Path({str(notebook.folder / "importing")!r}).touch()
+            time.sleep(1)
+        """,
+    )
+    notebook.run(f"""
+        sys.path.append(os.path.abspath("site-packages"))
+        %reload_ext nbsafeloader
+        import gauge_{notebook.mode} as gauge
+        in_worker(lambda: gauge.notes.append(os.path.abspath("noted")))
+        import slow_{notebook.mode} as slow
+        DataLoader(slow.Rows([1]), num_workers=1)
+        assert eventually(lambda: os.path.exists("importing"))
+        %reload_ext nbsafeloader
+        assert eventually(lambda: os.path.exists("noted"))
+    """)
+
+
 def test_an_interrupt_at_any_step_of_a_start_leaves_nothing(notebook):
     notebook.run("""
         import random, signal

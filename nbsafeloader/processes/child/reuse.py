@@ -71,7 +71,9 @@ def serve(uplink: Uplink) -> NoReturn:
             continue
         assert isinstance(order, protocol.Job)
         jobs, loaded = jobs + 1, len(sys.modules)
+        uplink.is_between_jobs = False
         code, is_spotless = _run(order, uplink)
+        uplink.is_between_jobs = True
         del order
         now, imported = Vitals.measure(), modules.libraries_among(origins.imported_since(loaded))
         if code or not is_spotless or not is_fit_for_more(clean, now, jobs):

@@ -28,9 +28,9 @@ class Uplink:
         """`tied`: this process must not outlive its parent."""
         self.parent_sentinel = parent_sentinel
         self.reporting = Reporting()  # the running job's
+        self.is_between_jobs = False  # and so has exit handlers to run when it is dismissed
         self._channel, self._tied = channel.kept_from_forks(), tied
         self._orders: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
-        self._is_idle = False
         if tied:
             system.die_with(parent_sentinel)
         threading.Thread(target=self._attend, name="nbsafeloader-uplink", daemon=True).start()
@@ -41,10 +41,7 @@ class Uplink:
 
     def next_order(self) -> Packet | None:
         """None if the parent has hung up."""
-        self._is_idle = True
-        order = self._orders.get()
-        self._is_idle = order is None
-        return order
+        return self._orders.get()
 
     def only_job(self) -> Job:
         if (order := self.next_order()) is None:
@@ -64,10 +61,11 @@ class Uplink:
                     self._orders.put(self._channel.receive())
                 else:
                     self._beat()
-        may_leave_by_itself = self._is_idle and self._orders.empty()
         self._orders.put(None)
         if self._tied:
-            time.sleep(_LEAVING_SECONDS * may_leave_by_itself)
+            deadline = time.monotonic() + _LEAVING_SECONDS
+            while self.is_between_jobs and time.monotonic() < deadline:
+                time.sleep(0.01)
             os._exit(1)
 
     def _beat(self) -> None:
