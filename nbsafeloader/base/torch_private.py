@@ -52,7 +52,7 @@ class Attribute(Name):
         return getattr(owner, self.path, None) if self.find() else None
 
     def clear(self, owner: Any) -> None:
-        if self.find():
+        if hasattr(owner, self.path):  # reading the source would slow each forked worker
             setattr(owner, self.path, None)
 
 

@@ -61,6 +61,9 @@ def spare_existing_objects() -> None:
     """Forks share what a server's imports made, such as a temp folder. None may clean that up."""
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
+    # torch makes dozens of these. They hold no records, and a fork copies each page to close them.
+    logs: list[Any] = logging._handlerList  # type: ignore[attr-defined]
+    logs[:] = [held for held in logs if type(held()) is not logging.StreamHandler]
 
 
 class JobExitHandlers:
