@@ -113,6 +113,15 @@ def report_missing() -> None:
             say_once(f"this release of torch lacks {names}, so {losses}.")
 
 
+def look_up_ahead() -> None:
+    """Fill the caches below, so that neither a start nor each forked worker has to."""
+    for name in ALL:
+        if name.module in sys.modules:
+            name.find()
+    if loop := WORKER_LOOP.find():
+        _parameters(loop)
+
+
 def worker_arguments(process: Any) -> dict[str, Any] | None:
     """By name, if the process runs torch's worker loop, or torchdata's copy of it."""
     loop = getattr(process, "_target", None)

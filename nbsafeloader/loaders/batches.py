@@ -28,7 +28,8 @@ class ResultPacker:
 
     def __init__(self, memory: BatchMemory | None = None) -> None:
         self.memory, self.supplies = memory, supervisor().supplies
-        self.handlers: dict[type, Any] = {}  # choosing them takes longer than a batch does
+        # Choosing them takes longer than a batch does. Our own message needs none.
+        self.handlers: dict[type, Any] = {Batch: None}
         self.made_for_sending: set[Any] = set()
 
     def new_storage(self, size: int) -> Any:

@@ -54,6 +54,9 @@ def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Non
         owner, terms = supervisor(), start.terms_for(Role.WORKER)
         with owner.starting, contextlib.suppress(OSError):  # the start will say what is short
             owner.warm().prepare(loader.num_workers, _likely_libraries(loader), terms)
+        # While the interpreters boot, fill the caches that the first start needs.
+        origins.user_modules()
+        torch_private.look_up_ahead()
 
 
 def _iterate(original: Any, loader: Any) -> Any:

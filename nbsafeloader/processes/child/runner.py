@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.import_hooks import when_imported
@@ -122,6 +123,7 @@ def _rehearse(patterns: list[tuple[str, int]]) -> None:
     for pattern in patterns:
         re.compile(*pattern)
     if torch := sys.modules.get("torch"):
+        torch_private.look_up_ahead()
         Pickler(ToWorker()).dumps(torch.zeros(1))
         torch.seed()  # seeding formats the stack, which reads these files
         for name in ("multiprocessing.process", *(n for n in sys.modules if n.endswith(".worker"))):
