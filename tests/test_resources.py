@@ -304,3 +304,22 @@ def test_a_scripted_function_can_be_scripted_into_another(notebook):
             return clip(x) * 2
         assert in_worker(lambda: torch.jit.script(twice)(torch.tensor(9.0)).item()) == 6
     """)
+
+
+def test_a_container_that_changes_as_it_is_sent_is_sent_again_or_explained(notebook):
+    notebook.run("""
+        import collections, threading
+        class Interrupting:
+            "Lets another thread append while the log is being pickled."
+            def __init__(self, times): self.times = times
+            def __reduce__(self):
+                if self.times:
+                    self.times -= 1
+                    thread = threading.Thread(target=log.append, args=[7])
+                    thread.start(), thread.join()
+                return int, (1,)
+        log = collections.deque([0, Interrupting(2), 0, 0])
+        assert in_worker(lambda: list(log)) == [0, 1, 0, 0, 7, 7]
+        log = collections.deque([0, Interrupting(1000), 0, 0])
+    """)
+    assert "Pause the thread" in notebook.fail("in_worker(lambda: list(log))")

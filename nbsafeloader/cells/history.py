@@ -142,7 +142,7 @@ class DefinitionHistory:
             assigned = {name for _, name in cell.stores}
             recipe.members = {
                 member: id(content)
-                for member, content in vars(value).items()
+                for member, content in vars(value).copy().items()
                 if f"{recipe.statement.name}.{member}" not in assigned
             }
         self._recipes = {
@@ -205,7 +205,7 @@ def _is_own_class(value: Any, name: str) -> bool:
 
 
 def _code_of(value: Any) -> Iterator[CodeType]:
-    for member in vars(value).values() if isinstance(value, type) else [value]:
+    for member in list(vars(value).values()) if isinstance(value, type) else [value]:
         if callable(member) and type(inner := inspect.unwrap(member)) is FunctionType:
             yield inner.__code__
 

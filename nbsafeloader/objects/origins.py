@@ -47,7 +47,7 @@ def refresh() -> None:
 
 def _take_in_imports(cache: _Verdicts) -> object:
     """Returns a new object whenever modules have come or gone since the last call."""
-    if cache.imports != (imports := (len(sys.modules), next(reversed(sys.modules)))):
+    if cache.imports != (imports := (len(sys.modules), _latest_imports(1))):
         for name in [name for name, (_, own) in list(cache.by_name.items()) if own]:
             cache.by_name.pop(name, None)  # its package may have loaded an extension module since
         cache.imports = imports
@@ -100,8 +100,14 @@ def user_modules() -> list[str]:
 
 
 def imported_since(count: int) -> list[str]:
+    return _latest_imports(max(len(sys.modules) - count, 0))[::-1]
+
+
+def _latest_imports(count: int) -> list[str]:
     """It leaves the earlier ones untouched: a fork copies each page where it counts a reference."""
-    return list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - count, 0)))[::-1]
+    # Begun and read in one call into C, since another thread may be importing.
+    names = itertools.chain.from_iterable(map(reversed, [sys.modules]))
+    return list(itertools.islice(names, count))
 
 
 def main_globals() -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""Walk an object graph without running its code, and name where things sit in it."""
+"""Walk an object graph without running its code, and name where things sit in it.
+
+Another thread may be changing the graph. So each container is copied in one call into C, and only
+a list, which bears changes, is read in place.
+"""
 
 from __future__ import annotations
 
@@ -143,12 +147,13 @@ def is_code(value: Any) -> bool:
 
 def _contents(owner: Any, kind: type) -> Iterator[tuple[Step, Any]]:
     if issubclass(kind, dict):
-        for key, value in list(dict.items(owner)):
+        for key, value in zip(list(dict.keys(owner)), list(dict.values(owner)), strict=False):
             yield ("key", key), value
             yield (".keys()", None), key
     elif issubclass(kind, SEQUENCES):
         base: Any = next(base for base in SEQUENCES if issubclass(kind, base))
-        for index, item in enumerate(base.__iter__(owner)):
+        items = itertools.chain.from_iterable(map(base.__iter__, [owner]))  # begun when first read
+        for index, item in enumerate(list(items) if base is collections.deque else items):
             yield ("[{}]", index), item
     elif issubclass(kind, (set, frozenset, property, staticmethod, classmethod)):
         yield from ((("", None), item) for item in gc.get_referents(owner))
@@ -158,12 +163,12 @@ def _contents(owner: Any, kind: type) -> Iterator[tuple[Step, Any]]:
 
 def _attributes(owner: Any) -> Iterator[tuple[Step, Any]]:
     namespace = vars(owner) if issubclass(type(owner), type) else origins.namespace_of(owner)
-    for name, value in list(namespace.items()):
+    for name, value in namespace.copy().items():
         if name not in ("__builtins__", "__spec__", "__loader__"):
             yield (".{}", name), value
     for kind in type(owner).__mro__:
         if "__slots__" in vars(kind):
-            for name, slot in vars(kind).items():
+            for name, slot in vars(kind).copy().items():
                 if type(slot) is types.MemberDescriptorType:
                     with contextlib.suppress(AttributeError):
                         yield (".{}", name), slot.__get__(owner)

@@ -27,7 +27,7 @@ def _tensors_in(value: Any, depth: int) -> Iterator[Any]:
     elif issubclass(kind, torch.nn.Module):
         yield from (each for each in (*value.parameters(), *value.buffers()) if not _lazy(each))
     elif depth and kind in (tuple, list, dict):
-        for part in value.values() if kind is dict else value:
+        for part in list(value.values()) if kind is dict else value:
             yield from _tensors_in(part, depth - 1)
 
 

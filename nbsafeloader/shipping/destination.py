@@ -41,6 +41,10 @@ class Destination:
         self.scratch: dict[Any, Any] = {}  # for reducers
         self.handlers: dict[type, Any] = {}  # the pickler's choice for each type
 
+    def anew(self) -> Destination:
+        """For another attempt."""
+        return type(self)(self.passed_tensors, self.stamps)
+
     @functools.cached_property
     def definitions(self) -> Definitions:
         return Definitions(self.obstacles.__len__, self.stamps)

@@ -35,6 +35,7 @@ _INLINE_BYTES = 4096
 _ALIGNMENT = 64
 _HUGE_GLOBAL_BYTES = 500_000_000
 _LINK_SPACING = 20
+_ATTEMPTS = 5
 
 
 @dataclass
@@ -72,10 +73,9 @@ def pack(value: Any, roots: dict[str, Any], destination: Destination, with_state
     origins.refresh()
     try:
         try:
-            return _pack(value, destination, with_state, [])
+            return _pack_beside_threads(value, destination, with_state, [])
         except RecursionError:
-            anew = type(destination)(destination.passed_tensors, destination.stamps)
-            return _pack(value, anew, with_state, _links(roots))
+            return _pack_beside_threads(value, destination.anew(), with_state, _links(roots))
     except RecursionError:
         raise NotShippableError(
             f"{' or '.join(roots)} is nested too deeply to be sent to another process. "
@@ -85,6 +85,23 @@ def pack(value: Any, roots: dict[str, Any], destination: Destination, with_state
         raise NotShippableError(
             f"{' or '.join(roots)} cannot be sent to another process ({describe(error)})."
         ) from error
+
+
+def _pack_beside_threads(
+    value: Any, destination: Destination, with_state: bool, links: list[Any]
+) -> Packed:
+    """A fork takes all at one instant. A pickler must start again if a container changes."""
+    for _ in range(_ATTEMPTS):
+        try:
+            return _pack(value, destination, with_state, links)
+        except RuntimeError as error:
+            if not str(error).endswith("during iteration"):
+                raise
+            destination, reason = destination.anew(), str(error)
+    raise NotShippableError(
+        f"A container kept changing as it was being sent to another process ({reason}). "
+        "Pause the thread that changes it until the process has started."
+    )
 
 
 def _pack(value: Any, destination: Destination, with_state: bool, links: list[Any]) -> Packed:

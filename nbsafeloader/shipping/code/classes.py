@@ -62,7 +62,7 @@ def creation_arguments(cls: type) -> tuple[Any, ...]:
 def attributes_of(cls: type) -> dict[str, Any]:
     attributes = {
         name: value
-        for name, value in vars(cls).items()
+        for name, value in vars(cls).copy().items()
         if name not in (*_AT_CREATION, *_MADE_BY_PYTHON, "__dict__")
         and not (type(value) in _SLOT_TYPES and value.__objclass__ is cls)
         and type(value).__name__ != "CField"  # ctypes makes them again from _fields_

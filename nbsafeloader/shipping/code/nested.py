@@ -30,7 +30,7 @@ def _pickles(state: Any, depth: int) -> Iterator[bytes]:
         if state[:1] == b"\x80" and state[-1:] == b".":
             yield state
     elif depth and type(state) in (tuple, list, dict) and len(state) < 100:
-        for part in state.values() if type(state) is dict else state:
+        for part in list(state.values()) if type(state) is dict else state:
             if type(part) in (bytes, tuple, list, dict):
                 yield from _pickles(part, depth - 1)
 

@@ -105,7 +105,7 @@ def _update(survey: Survey) -> None:
             places = (assignments.place_of(chain, namespace) for chain in found.targets)
             survey.assigned += filter(None, places)
             named += found.imports
-        held = (value for value in namespace.values() if type(value) is types.ModuleType)
+        held = (value for value in list(namespace.values()) if type(value) is types.ModuleType)
         named += (module.__name__ for module in list(held))
     survey.public_data = {
         name: _public_data(sys.modules[name])

@@ -1,3 +1,4 @@
+import collections
 import functools
 from types import SimpleNamespace
 
@@ -46,3 +47,24 @@ def test_the_nearest_path_is_spelled_as_a_user_would(root, path):
 def test_weighing_counts_a_shared_part_once():
     array = np.zeros(10**6, "u1")
     assert 10**6 < paths.weigh([array, {"again": array}]) < 10**6 + 1000
+
+
+@pytest.mark.parametrize("kind", [collections.deque, type("Log", (collections.deque,), {}), list])
+def test_a_sequence_may_change_while_it_is_walked(kind):
+    changing = kind([object(), TARGET])
+    found = []
+    for _, part in paths.walk({"data": changing}, through_code=False):
+        found.append(part)
+        changing.append(0)
+    assert TARGET in found
+
+
+def test_a_class_may_gain_an_attribute_while_an_instance_is_walked():
+    kind = type("Pair", (), {"__slots__": ("first", "second")})
+    pair = kind()
+    pair.first, pair.second = object(), TARGET
+    found = []
+    for _, part in paths.walk({"data": pair}, through_code=False):
+        found.append(part)
+        setattr(kind, f"note{len(found)}", 0)  # as pickle adds __slotnames__
+    assert TARGET in found
