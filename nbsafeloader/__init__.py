@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from nbsafeloader.shim import install, uninstall
     from nbsafeloader.shipping.per_worker import per_worker
     from nbsafeloader.shipping.reducers import register
+    from nbsafeloader.shipping.start_hooks import on_child_start
 
 __all__ = [
     "NotShippableError",
@@ -26,6 +27,7 @@ __all__ = [
     "install",
     "launch",
     "load_ipython_extension",
+    "on_child_start",
     "per_worker",
     "register",
     "uninstall",
@@ -43,6 +45,7 @@ _HOMES = {
     "shim": ("install", "uninstall"),
     "shipping.per_worker": ("per_worker",),
     "shipping.reducers": ("register",),
+    "shipping.start_hooks": ("on_child_start",),
     "diagnosis.check": ("check",),
     "processes.parent.supervisor": ("workers",),
 }

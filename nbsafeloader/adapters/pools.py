@@ -23,7 +23,6 @@ from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping import arguments, received
 from nbsafeloader.shipping.destination import ToPool
-from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.tasks import AsSubmitted
 from nbsafeloader.status.shared_status import SharedStatus
 
@@ -38,7 +37,7 @@ def plan(process: Any, method: str) -> Plan | None:
     tasks, results, initializer, initargs, *rest = process._args
     roots, stamps = {"initializer": initializer, "initargs": initargs}, supervisor().supplies.stamps
     destination = ToPool(arguments.share_tensors(initargs), stamps)
-    shared, status = Parcel(roots, roots, destination, with_state=True), SharedStatus.create()
+    shared, status = supervisor().first_parcel(roots, roots, destination), SharedStatus.create()
     process._target, process._args = _serve, (loop, status, tasks, results, *rest)
     group = vars(tasks).get("_nbsafeloader") or _PoolWorkers(tasks, results)
     return Plan(process.name, Role.POOL_WORKER, ToPool(), shared=shared, group=group, status=status)

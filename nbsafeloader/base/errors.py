@@ -50,14 +50,19 @@ class Obstacle(NotShippableError):
         return self.explain("A value")
 
 
+def is_new_notice(text: str) -> bool:
+    is_new = text not in this_process.notices_given
+    this_process.notices_given.add(text)
+    return is_new
+
+
 def say(text: str) -> None:
     # Not warnings.warn: a filter set to "error" must not break our threads.
     print(f"nbsafeloader: {text}", file=sys.stderr, flush=True)
 
 
 def say_once(text: str) -> None:
-    if text not in this_process.notices_given:
-        this_process.notices_given.add(text)
+    if is_new_notice(text):
         say(text)
 
 

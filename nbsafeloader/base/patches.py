@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, MutableMapping
+from types import FunctionType
 from typing import Any
 
 from nbsafeloader.base.errors import say_once
@@ -72,6 +73,13 @@ class Rollback(Patches):
 
     def _may_restore(self, present: Any, ours: Any) -> bool:
         return True
+
+
+def beneath_ours(value: Any) -> Any:
+    """What `wrap` found in the place where it put `value`. Anything else is itself."""
+    if type(value) is FunctionType and value.__globals__ is globals():
+        return beneath_ours(value.__wrapped__) if vars(value) else value  # type: ignore[attr-defined]
+    return value
 
 
 def ignore(*_args: Any, **_kwargs: Any) -> None:

@@ -25,6 +25,7 @@ class ThisProcess:
     notebook_above: bool = False
     forked: bool = False
     cell_number: int = 0
+    cell: str = ""  # the front end's id for the running cell, or else its text
     hash_seed: str = ""  # one for all children, at any depth
     lock: threading.RLock = field(default_factory=threading.RLock)
     installation: ExitStack | None = None

@@ -90,13 +90,21 @@ SPARSE_VALUES = Name("torch", "Tensor._values", _SPARSE_PILES_UP)
 SET_DETERMINISTIC = Name(
     "torch._C", "_set_deterministic_algorithms", "deterministic workers start slowly"
 )
-PRINT_OPTIONS = Name("torch._tensor_str", "PRINT_OPTS", "children do not get torch's print options")
 PIPE_WRAPPER = Name(_PIPES, "_DataPipeSerializationWrapper", _OWN_PICKLING)
 WRAPPED_PIPE = Attribute(_PIPES, "_datapipe", _OWN_PICKLING)
 SCRIPT_SOURCE = Attribute(
     "torch.jit._script", "_torchdynamo_inline", "a child's scripts cannot call scripted functions"
 )
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Name))
+
+# Compilers, and books on this process or its dispatcher. They are named, and never looked up.
+MACHINERY = tuple(
+    f"torch.{name}"
+    for name in """
+    _dynamo _inductor _jit_internal _functorch _export _subclasses _higher_order_ops _decomp _refs
+    _prims _meta_registrations _library _ops _classes utils.data._utils.worker
+    """.split()
+)
 
 _WORKER_PARAMETERS = frozenset(
     "dataset collate_fn init_fn index_queue data_queue done_event worker_id num_workers".split()

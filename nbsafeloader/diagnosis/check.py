@@ -26,7 +26,7 @@ def check_named(value: Any, name: str) -> Report:
         sent = ("dataset", "collate_fn", "worker_init_fn")
         roots = {f"{name}.{part}": getattr(value, part, None) for part in sent}
     try:
-        packed = parcel.pack(roots, roots, ToWorker(), with_state=False)
+        packed = parcel.pack(roots, roots, ToWorker())
     except NotShippableError as error:
         why, _, fix = str(error).partition(". ")
         whole = Problem(name, type(value).__qualname__, why, fix)

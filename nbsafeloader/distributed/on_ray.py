@@ -30,7 +30,7 @@ from nbsafeloader.distributed.rank import ProcessGroup
 from nbsafeloader.processes.child import streams
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Message, Output, Raised
-from nbsafeloader.shipping import parcel, received
+from nbsafeloader.shipping import parcel, received, start_hooks
 from nbsafeloader.shipping.destination import ToMachine
 
 _POLL_SECONDS = 0.1
@@ -73,7 +73,8 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> l
         raise ImportError('backend="ray" needs Ray Train: pip install "ray[train]"') from error
 
     roots = {"fn": fn, "args": args}
-    packed = parcel.pack(roots, roots, ToMachine(), with_state=True)
+    with supervisor().survey(destination := ToMachine()) as survey:
+        packed = parcel.pack(roots, roots, destination, survey)
     parcel.refuse_if_strict(roots, packed)
     buffers = [bytearray(buffer.raw()) for buffer in packed.buffers]
     shared = default_start_method(), this_process.settings.overrides()
@@ -181,4 +182,5 @@ def _unpack(order: _Order) -> Any:
     job.definitions.mark_all_inherited()
     parcel.raise_load_failures()
     job.alarm = say
+    start_hooks.run_all()
     return job.roots

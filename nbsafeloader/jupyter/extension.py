@@ -52,7 +52,8 @@ def _on(shell: Any, event: str, callback: Any, patches: Patches) -> None:
     patches.callback(shell.events.unregister, event, callback)
 
 
-def _before_cell(_info: Any) -> None:
+def _before_cell(info: Any) -> None:
+    this_process.cell = getattr(info, "cell_id", None) or getattr(info, "raw_cell", "")
     this_process.cell_number += 1
     supervisor().output.begin_cell()
 

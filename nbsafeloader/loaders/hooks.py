@@ -53,6 +53,7 @@ def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Non
     if (method or default_start_method()) in ("spawn", "forkserver"):
         owner, terms = supervisor(), start.terms_for(Role.WORKER)
         with owner.starting, contextlib.suppress(OSError):  # the start will say what is short
+            owner.libraries().prepare()
             owner.warm().prepare(loader.num_workers, _likely_libraries(loader), terms)
         # While the interpreters boot, fill the caches that the first start needs.
         origins.user_modules()

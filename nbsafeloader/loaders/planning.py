@@ -14,7 +14,6 @@ from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.destination import ToWorker
-from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.status.entries import LoaderEntry
 from nbsafeloader.status.shared_status import SharedStatus
 
@@ -30,7 +29,7 @@ def plan(process: Any, method: str) -> Plan | None:
         group = WorkerGroup(results, entry, own["num_workers"], own["done_event"])
     if method != "fork":
         if group.parcel is None:
-            group.share(Parcel(common, common, ToWorker(), with_state=True))
+            group.share(supervisor().first_parcel(common, common, ToWorker()))
         common = Call(received.shared_value)
     shared, still_to_start = group.parcel, own["num_workers"] - own["worker_id"]
     if still_to_start == 1:

@@ -77,6 +77,11 @@ def exclusions() -> tuple[str, ...]:
     return _verdicts.excluded
 
 
+def rules() -> object:
+    """Equal for as long as each module is judged the same."""
+    return _verdicts.excluded, _verdicts.by_value
+
+
 def is_excluded(name: str) -> bool:
     return within(name, _verdicts.excluded)
 
@@ -158,10 +163,10 @@ def _judge(name: str, module: ModuleType) -> bool:
         made_by_hand = type(module) is ModuleType and namespace.get("__spec__") is None
         internal = package.startswith(("_", "cython_")) or package in sys.stdlib_module_names
         return made_by_hand and not internal
-    return not _is_installed(location) and not _has_extension_modules(package)
+    return not is_installed(location) and not _has_extension_modules(package)
 
 
-def _is_installed(location: str) -> bool:
+def is_installed(location: str) -> bool:
     path = os.path.normcase(os.path.realpath(location))
     in_site = {"site-packages", "dist-packages"}.intersection(path.split(os.sep))
     return bool(in_site) or path.startswith(_library_folders())

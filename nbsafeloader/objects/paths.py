@@ -14,7 +14,7 @@ import itertools
 import reprlib
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nbsafeloader.objects import names, origins
@@ -141,6 +141,11 @@ def own_size(value: Any) -> int:
     return sys.getsizeof(value) if plain else object.__sizeof__(value)
 
 
+def listed(iterate: Callable[[Any], Iterable[Any]], owner: Any) -> list[Any]:
+    """`list(iterate(owner))`, with no step between the two at which another thread could run."""
+    return list(itertools.chain.from_iterable(map(iterate, [owner])))
+
+
 def is_code(value: Any) -> bool:
     return issubclass(type(value), (type, types.FunctionType, types.ModuleType))
 
@@ -152,8 +157,8 @@ def _contents(owner: Any, kind: type) -> Iterator[tuple[Step, Any]]:
             yield (".keys()", None), key
     elif issubclass(kind, SEQUENCES):
         base: Any = next(base for base in SEQUENCES if issubclass(kind, base))
-        items = itertools.chain.from_iterable(map(base.__iter__, [owner]))  # begun when first read
-        for index, item in enumerate(list(items) if base is collections.deque else items):
+        items = listed(base.__iter__, owner) if base is collections.deque else base.__iter__(owner)
+        for index, item in enumerate(items):
             yield ("[{}]", index), item
     elif issubclass(kind, (set, frozenset, property, staticmethod, classmethod)):
         yield from ((("", None), item) for item in gc.get_referents(owner))

@@ -1,9 +1,11 @@
 """Every message that our processes send each other.
 
 parent to child         Preload, Job
-child to parent         Output, Loaded, LoadFailed, StandInUsed, RankStatus, Ended
+child to parent         Output, Notice, Loaded, LoadFailed, StandInUsed, RankStatus, Ended
 parent to fork server   Preload, Fork, Retire
 fork server to parent   Forked, Exited, UnfitToFork
+parent to reference     Describe
+reference to parent     Importing, Described
 worker to its loader    Batch, BatchFailed
 rank to launch()        Returned, Raised
 """
@@ -17,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.shipping.parcel import Ticket
+from nbsafeloader.shipping.state.baseline import Baseline
 from nbsafeloader.shipping.state.process import ProcessState
 from nbsafeloader.status.records import Snapshot
 from nbsafeloader.status.shared_status import SharedStatus
@@ -81,6 +84,13 @@ class Output(Message):
 
 
 @dataclass
+class Notice(Message):
+    """The parent says it once, however many children find the same."""
+
+    text: str
+
+
+@dataclass
 class Loaded(Message):
     """The parent may let go of the parcels."""
 
@@ -135,6 +145,28 @@ class Exited(Message):
 @dataclass
 class UnfitToFork(Message):
     library: str  # whose import started a thread or opened a GPU
+
+
+@dataclass
+class Describe(Message):
+    """Import these as well, and tell what is new."""
+
+    modules: list[str]
+    state: ProcessState
+    search_path: list[str]
+    settings: dict[str, Any]
+
+
+@dataclass
+class Importing(Message):
+    module: str | None  # to blame, should the reference die now
+
+
+@dataclass
+class Described(Message):
+    baseline: Baseline
+    files: dict[str, str]  # by module
+    variables: dict[str, str | None]  # of the environment, which the imports read
 
 
 @dataclass

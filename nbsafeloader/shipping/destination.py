@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import ModuleType
 from typing import Any
 
@@ -37,7 +37,9 @@ class Destination:
         self.passed_tensors, self.stamps = passed_tensors, stamps
         self.handles = Handles() if self.is_starting else None
         self.obstacles: list[tuple[Any, Obstacle]] = []  # each value that was replaced, and why
-        self.by_value: set[int] = set()  # ids of functions whose name leads elsewhere
+        self.by_value: set[int] = set()  # ids of definitions whose name leads elsewhere
+        self.library_kinds: Container[int] = ()  # ids of the types that `reference_to` may know
+        self.reference_to: Any = None  # reduces a library's own instance
         self.scratch: dict[Any, Any] = {}  # for reducers
         self.handlers: dict[type, Any] = {}  # the pickler's choice for each type
 

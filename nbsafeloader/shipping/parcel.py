@@ -28,7 +28,8 @@ from nbsafeloader.shipping.code.definitions import Definitions
 from nbsafeloader.shipping.destination import Destination, ToPool
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.standins import explain, explain_all
-from nbsafeloader.shipping.state import ambient
+from nbsafeloader.shipping.state import ambient, incoming
+from nbsafeloader.shipping.state.comparison import Survey
 from nbsafeloader.shipping.state.process import ProcessState
 
 _INLINE_BYTES = 4096
@@ -65,17 +66,19 @@ class Packed:
         return self.graph.nbytes + sum(buffer.raw().nbytes for buffer in self.buffers)
 
 
-def pack(value: Any, roots: dict[str, Any], destination: Destination, with_state: bool) -> Packed:
+def pack(
+    value: Any, roots: dict[str, Any], destination: Destination, survey: Survey | None = None
+) -> Packed:
     """`roots` names the parts of `value` for messages.
 
-    A child's first parcel goes `with_state`: the settings of this process and its libraries.
+    A child's first parcel has a `survey`, and takes the state of this process and its libraries.
     """
     origins.refresh()
     try:
         try:
-            return _pack_beside_threads(value, destination, with_state, [])
+            return _pack_beside_threads(value, destination, survey, [])
         except RecursionError:
-            return _pack_beside_threads(value, destination.anew(), with_state, _links(roots))
+            return _pack_beside_threads(value, destination.anew(), survey, _links(roots))
     except RecursionError:
         raise NotShippableError(
             f"{' or '.join(roots)} is nested too deeply to be sent to another process. "
@@ -88,12 +91,12 @@ def pack(value: Any, roots: dict[str, Any], destination: Destination, with_state
 
 
 def _pack_beside_threads(
-    value: Any, destination: Destination, with_state: bool, links: list[Any]
+    value: Any, destination: Destination, survey: Survey | None, links: list[Any]
 ) -> Packed:
     """A fork takes all at one instant. A pickler must start again if a container changes."""
     for _ in range(_ATTEMPTS):
         try:
-            return _pack(value, destination, with_state, links)
+            return _pack(value, destination, survey, links)
         except RuntimeError as error:
             if not str(error).endswith("during iteration"):
                 raise
@@ -104,7 +107,7 @@ def _pack_beside_threads(
     )
 
 
-def _pack(value: Any, destination: Destination, with_state: bool, links: list[Any]) -> Packed:
+def _pack(value: Any, destination: Destination, survey: Survey | None, links: list[Any]) -> Packed:
     buffers: list[pickle.PickleBuffer] = []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -122,14 +125,17 @@ def _pack(value: Any, destination: Destination, with_state: bool, links: list[An
     def implicit() -> list[Any]:
         return implicit_globals.steps(definitions, isinstance(destination, ToPool))
 
-    early, late = ambient.capture(destination) if with_state else (None, None)
-    rest = [ambient.registrations(), Later(implicit)] if with_state else None
+    state = survey and ambient.Ambience(survey, destination)
+    late, rest = (
+        (state.first_step(), [state.last_step(), Later(implicit)]) if state else (None, None)
+    )
     with collected.collecting() if collected else contextlib.nullcontext():
         graph = pickler.dumps([late, Later(mark), links, value, Later(mark), rest])
     incomplete = {} if destination.is_remote else definitions.incomplete
     from_files = list(filter(modules.importable_unchanged, incomplete))
     mended = {position for name in from_files for span in incomplete[name] for position in span}
     obstacles = [destination.obstacles[at] for at in range(*marks) if at not in mended]
+    early = state and state.early()
     manifest = Manifest(list(definitions.libraries), from_files, early)
     return Packed(manifest, graph, buffers, obstacles, pickler)
 
@@ -154,9 +160,13 @@ class Parcel:
     """
 
     def __init__(
-        self, value: Any, roots: dict[str, Any], destination: Destination, with_state: bool
+        self,
+        value: Any,
+        roots: dict[str, Any],
+        destination: Destination,
+        survey: Survey | None = None,
     ) -> None:
-        packed = pack(value, roots, destination, with_state)
+        packed = pack(value, roots, destination, survey)
         definitions = packed.pickler.destination.definitions
         refuse_if_strict(roots, packed)
         self.size = packed.size
@@ -250,10 +260,10 @@ class Ticket:
 
 def unpack(manifest: Manifest, graph: Any, buffers: list[Any]) -> Any:
     job = received.current()
-    modules.import_libraries(manifest.libraries)
+    incoming.inheritance().imports.import_as_one(manifest.libraries)
     modules.import_from_files(manifest.from_files)
     if manifest.state:
-        manifest.state.apply(job.changes)
+        manifest.state.apply()
     loader = unpickler.Unpickler(_Reader(graph), buffers=buffers)
     _, _, _, value, _, _ = loader.load()
     job.kept.append(loader)  # as under fork, nothing that was inherited is freed during the job

@@ -21,6 +21,10 @@ def per_worker(factory: Callable[[], Value]) -> Value:
     return _PerWorker(factory)  # type: ignore[return-value]
 
 
+def is_per_worker(value: Any) -> bool:
+    return type(value) is _PerWorker
+
+
 # wrapt's lazy proxy builds once for good, but a forked child must build again.
 class _PerWorker:
     __slots__ = ("__weakref__", "_per_worker")

@@ -82,6 +82,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             chain.append(_reduce_standard_stream)
         if _names_of_singletons(kind):
             chain.append(_reduce_singleton)
+        if id(kind) in self.destination.library_kinds:
+            chain.append(lambda value, destination: destination.reference_to(value))
         if issubclass(kind, enum.Enum):
             chain.append(lambda member, destination: destination.definitions.reduce_member(member))
         if resource and (resource.messages or self.destination.gets_resources):
@@ -113,7 +115,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._checked_by_name(cls, super().reducer_override(cls))
         if reducer := self.dispatch_table.get(type(cls)):
             return reducer(cls)
-        if not origins.is_user_module(module):
+        if not origins.is_user_module(module) and id(cls) not in self.destination.by_value:
             found = origins.look_up(module, cls.__qualname__)
             if found is cls:
                 return self._by_name(module)

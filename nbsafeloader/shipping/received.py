@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from nbsafeloader.base.errors import NotShippableError, Obstacle
+from nbsafeloader.base.errors import NotShippableError, Obstacle, say_once
 from nbsafeloader.base.patches import Rollback
 from nbsafeloader.base.this_process import after_fork
 from nbsafeloader.objects import origins
@@ -47,7 +47,9 @@ class Received:
     stamps: dict[Global, Stamp | None] = field(default_factory=dict)
     made_by_import: dict[Global, Any] = field(default_factory=dict)
     supplies: dict[bytes, Any] = field(default_factory=dict)
-    library_survey: Any = None  # see state/libraries.py
+    start_hooks: list[Any] = field(default_factory=list)
+    inheritance: Any = None  # see state/incoming.py
+    notify: Callable[[str], object] = say_once
 
     # Values
     roots: dict[str, Any] = field(default_factory=dict)  # by the names that messages use

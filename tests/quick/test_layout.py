@@ -22,9 +22,8 @@ def test_only_the_system_room_asks_for_the_platform():
 
 
 def test_torchs_private_names_are_in_one_file():
-    # The scan only lists modules to leave alone, and looks none of them up.
     found = files_that_match(r"\btorch(\.\w+)*[.:]_[a-zA-Z]|\._cdata")
-    assert found == {"base/torch_private.py", "shipping/state/scan.py"}
+    assert found == {"base/torch_private.py"}
 
 
 def test_module_variables_are_owners_or_caches():

@@ -97,6 +97,10 @@ class Posix(System):
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
+    def cancel_timers(self) -> None:
+        for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):
+            signal.setitimer(timer, 0)
+
     def hear_interrupts(self) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 

@@ -14,20 +14,20 @@ from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.child import ending, fork_server, reuse, runner
+from nbsafeloader.processes.child import ending, fork_server, reference, reuse, runner
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.protocol import Reporting, Terms
 
 
 @dataclass
 class BySpawn:
-    """Becomes a fork server, a kept interpreter, or the runner of one job."""
+    """Becomes a fork server, a kept interpreter, the reference, or the runner of one job."""
 
     _name: str
     channel: Channel
     terms: Terms
     method: str
-    mode: str  # the warm mode, or "off" for a single job
+    mode: str  # the warm mode, "reference", or "off" for a single job
 
     def _bootstrap(self, parent_sentinel: int | None = None) -> int:
         this_process.notebook_above = self.terms.interactive
@@ -35,6 +35,8 @@ class BySpawn:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the whole group
             system.hear_interrupts()
             system.lift_handle_limit()  # each job brings its own
+        if self.mode == "reference":
+            return reference.serve(Uplink(self.channel, True, parent_sentinel))
         importlib.import_module("nbsafeloader").install()  # a rank's own workers need it
         if self.mode == "fork":
             return fork_server.serve(self.channel, parent_sentinel)

@@ -51,6 +51,10 @@ def clear_typing_caches() -> None:
 def free_objects(own_modules: Iterable[str]) -> None:
     """For a process that is kept, or ends in os._exit(), and so would never collect them."""
     drop_job(own_modules)
+    collect()
+
+
+def collect() -> None:
     # A collection closes a file's layers in any order, and a library may hold a file for good.
     _flush([each for each in gc.get_objects() if type(each) in _BUFFERING])
     gc.collect()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import contextvars
+import gc
 import linecache
 import multiprocessing.util
 import os
 import signal
 import sys
 import threading
-import weakref
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -23,7 +24,8 @@ from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import ending, runner
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.shipping.code import modules
-from nbsafeloader.shipping.state import logs, scan
+from nbsafeloader.shipping.state import logs
+from nbsafeloader.shipping.state.snapshot import Snapshot
 
 _MOST_JOBS = 500
 _MOST_GROWTH_BYTES = 200_000_000
@@ -59,7 +61,8 @@ def is_fit_for_more(clean: Vitals, now: Vitals, jobs: int) -> bool:
 def serve(uplink: Uplink) -> NoReturn:
     multiprocessing.util._close_stdin()  # type: ignore[attr-defined]
     clean: Vitals | None = None
-    jobs = 0
+    jobs, snapshot = 0, Snapshot()
+    snapshot.take_in_imports()
     while packet := uplink.next_order():
         if clean is None:  # not straight after a preload, when a job's handles may be arriving
             clean = Vitals.measure()
@@ -67,12 +70,14 @@ def serve(uplink: Uplink) -> NoReturn:
         order = packet.load()
         if isinstance(order, protocol.Preload):
             runner.preload(order, lambda: False)
+            snapshot.take_in_imports()
+            gc.freeze()
             clean = None
             continue
         assert isinstance(order, protocol.Job)
         jobs, loaded = jobs + 1, len(sys.modules)
         uplink.is_between_jobs = False
-        code, is_spotless = _run(order, uplink)
+        code, is_spotless = _run(order, uplink, snapshot)
         uplink.is_between_jobs = True
         del order
         now, imported = Vitals.measure(), modules.libraries_among(origins.imported_since(loaded))
@@ -86,7 +91,7 @@ def serve(uplink: Uplink) -> NoReturn:
     os._exit(0)
 
 
-def _run(job: protocol.Job, uplink: Uplink) -> tuple[int, bool]:
+def _run(job: protocol.Job, uplink: Uplink, snapshot: Snapshot) -> tuple[int, bool]:
     """The exit code, and whether all trace of the job has gone."""
     folder, sources = os.getcwd(), set(linecache.cache)
     runner.forget_missing_folders()
@@ -94,26 +99,20 @@ def _run(job: protocol.Job, uplink: Uplink) -> tuple[int, bool]:
         handlers = ending.JobExitHandlers(patches)
         _survive_bootstrap(patches)
         logs.restore_later(patches)
-        code = runner.run(job, uplink, is_warm=True)
+        code = contextvars.copy_context().run(runner.run, job, uplink, True, snapshot)
         ending.wind_up(handlers.run)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    canary = weakref.ref(origins.main_globals().setdefault("__canary__", _Canary()))
-    own_modules = origins.user_modules()
-    ending.free_objects(own_modules)
+    ending.drop_job(origins.user_modules())
+    is_restored = snapshot.restore()
+    ending.collect()
     for name in set(linecache.cache) - sources:
         del linecache.cache[name]
     os.chdir(os.path.abspath(os.sep) if system.locks_working_folder else folder)
     system.lift_handle_limit()
     status = job.reporting.status
     has_shut_down = handlers.shut_down_a_library or vars(threading).get("_SHUTTING_DOWN")
-    if has_shut_down or (status and status.state != "finished"):
-        return code, False
-    # Something still holds the job's code. A compiler's cache is harmless, and a patch is not.
-    return code, canary() is None or not scan.find(own_modules)
-
-
-class _Canary:
-    """Lives in the job's `__main__`, and so for as long as any of the job's functions."""
+    has_failed = status and status.state != "finished"
+    return code, is_restored and not (has_shut_down or has_failed)
 
 
 def _survive_bootstrap(patches: Rollback) -> None:
@@ -126,6 +125,7 @@ def _survive_bootstrap(patches: Rollback) -> None:
             patches.wrap(f"{backend}.util:_exit_function", _stop_sharing_first)
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     patches.callback(_restore_signals, handlers)
+    patches.callback(system.cancel_timers)
 
 
 def _only_if_threads_are_left(shut_down: Any) -> None:

@@ -15,7 +15,7 @@ import re
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbsafeloader.base import torch_private
@@ -30,24 +30,34 @@ from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import ending, streams
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.protocol import Job, Preload, Reporting, Role
-from nbsafeloader.shipping import parcel, received
+from nbsafeloader.shipping import parcel, received, start_hooks
 from nbsafeloader.shipping.code import bindings
 from nbsafeloader.shipping.destination import ToWorker
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.received import Received
+from nbsafeloader.shipping.state import incoming
+from nbsafeloader.shipping.state.snapshot import Snapshot
 
 _DEBUGGERS = ("pdb", "IPython.core.debugger", "ipdb")
 
 
-def run(job: Job, uplink: Uplink, is_warm: bool) -> int:
+def run(job: Job, uplink: Uplink, is_warm: bool, snapshot: Snapshot | None = None) -> int:
     """Begins a Received, which `ending.free_objects` ends. Returns the exit code."""
     sent = received.begin(job.parent_pid)
+    sent.notify = lambda text: uplink.send(protocol.Notice(text))
+    if snapshot:
+        snapshot.follow(incoming.inheritance().imports)
     attend(job.reporting, uplink, sent.changes)
     current: Any = multiprocessing.current_process()
     current._inheriting = True  # as in stock spawn, where it stops a script from starting itself
     try:
         _prepare(job, sent, is_warm)
         process = _unpack(job, sent)
+        sent.alarm = functools.cache(
+            lambda text: uplink.send(protocol.StandInUsed(text))
+        )  # once each
+        with _failing_tasks_instead(job, sent):
+            start_hooks.run_all()
     except KeyboardInterrupt:
         if job.reporting.status:
             job.reporting.status.enter("interrupted")
@@ -57,7 +67,6 @@ def run(job: Job, uplink: Uplink, is_warm: bool) -> int:
         return 1
     finally:
         del current._inheriting
-    sent.alarm = functools.cache(lambda text: uplink.send(protocol.StandInUsed(text)))  # once each
     uplink.send(protocol.Loaded())
     for backend in BACKENDS:  # these will hold the process, and so all of its arguments
         if module := sys.modules.get(f"{backend}.process"):
@@ -145,16 +154,22 @@ def _prepare(job: Job, sent: Received, is_warm: bool) -> None:
             bindings.mark_from_file(origins.namespace_of(sys.modules[name]))
 
 
-def _unpack(job: Job, sent: Received) -> Any:
+@contextlib.contextmanager
+def _failing_tasks_instead(job: Job, sent: Received) -> Iterator[None]:
+    """A Pool would replace a worker that cannot start for ever, so that one stays."""
     try:
-        sent.shared = job.shared.open() if job.shared else {}
-        sent.roots.update(sent.shared)
-        parcel.raise_load_failures()
+        yield
     except Exception as error:
         if job.role is not Role.POOL_WORKER:
             raise
-        # A Pool would replace a worker that cannot start for ever, so it stays, and fails tasks.
         sent.shared = NotShippableError(f"A pool worker could not start:\n{explain(error)}")
+
+
+def _unpack(job: Job, sent: Received) -> Any:
+    with _failing_tasks_instead(job, sent):
+        sent.shared = job.shared.open() if job.shared else {}
+        sent.roots.update(sent.shared)
+        parcel.raise_load_failures()
     process, own = job.own.open()
     sent.roots.update(own)
     parcel.raise_load_failures()

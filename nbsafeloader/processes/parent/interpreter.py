@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from nbsafeloader.base.errors import is_new_notice
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
@@ -72,6 +73,9 @@ class Interpreter:
     def hear(self, message: protocol.Message) -> None:
         if isinstance(message, protocol.Output):
             self._output.show(self.pid, message)
+        elif isinstance(message, protocol.Notice):
+            if is_new_notice(message.text):
+                self._output.notify(message.text)
         elif self.child:
             self.child.hear(message)
 

@@ -18,12 +18,13 @@ from nbsafeloader.processes.protocol import Terms
 
 
 def launch(backend: str, method: str, name: str, terms: Terms, mode: str) -> tuple[Channel, Any]:
-    """Our end of its channel, and its Popen. `mode` is the warm mode, or "off" for a single job."""
+    """Our end of its channel, and its Popen. `mode` is as in `arrival.BySpawn`."""
     module = system.spawn_module if method == "spawn" else f"popen_{method}"
     stock = importlib.import_module(f"{backend}.{module}").Popen
     ours, theirs = Channel.pair()
     with contextlib.closing(theirs), Patches() as patches:
-        patches.set_item(os.environ, "PYTHONHASHSEED", hash_seed())
+        if mode != "reference":  # which must disagree with a child on all that hashes decide
+            patches.set_item(os.environ, "PYTHONHASHSEED", hash_seed())
         if mode != "off":  # it must survive an interrupt that comes while it is starting
             patches.enter_context(system.deaf_children())
         if mode != "off" or terms.interactive:  # the job brings the rest

@@ -71,7 +71,8 @@ def start(process: Any, backend: str, method: str, plan: Plan) -> Any:
 def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Plan) -> Child:
     backends = dict.fromkeys(("multiprocessing", backend))
     preparation = {each: launching.preparation(each, process.name) for each in backends}
-    own = Parcel((process, plan.roots), plan.roots, plan.destination, with_state=not plan.shared)
+    pack = Parcel if plan.shared else owner.first_parcel
+    own = pack((process, plan.roots), plan.roots, plan.destination)
     if plan.role is not Role.WORKER:
         owner.supplies.invalidate()
     envelope, terms = Handles(), terms_for(plan.role)

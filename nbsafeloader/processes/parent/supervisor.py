@@ -15,8 +15,12 @@ from nbsafeloader.processes.parent import child
 from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
+from nbsafeloader.processes.parent.reference import LibraryState
 from nbsafeloader.processes.parent.warm import WarmInterpreters
 from nbsafeloader.processes.protocol import Role
+from nbsafeloader.shipping.destination import Destination, ToWorker
+from nbsafeloader.shipping.parcel import Parcel
+from nbsafeloader.shipping.state.comparison import Survey
 from nbsafeloader.shipping.supplies import Supplies
 from nbsafeloader.status.board import Board
 from nbsafeloader.status.records import Snapshot, Worker
@@ -27,7 +31,7 @@ _IDLE_CHECK_SECONDS = 0.5
 
 
 class Supervisor:
-    """The listener, the running children, warm interpreters, the status board and temp files.
+    """The listener, the running children, warm interpreters, baselines, status and temp files.
 
     It is made on first use, and closed when multiprocessing winds the process up, which in a kept
     interpreter is after each job. A forked child starts with none.
@@ -47,19 +51,40 @@ class Supervisor:
         self.closing = multiprocessing.util.Finalize(None, self._close, (), {}, _AFTER_ALL_ELSE)
         self._listener: Listener | None = None
         self._warm: WarmInterpreters | None = None
+        self._libraries: LibraryState | None = None
 
     def listener(self) -> Listener:
         with self.starting:
             if self._listener is None or self._listener.failure:
-                self._listener, self._warm = Listener(), None
+                self._listener, self._warm, self._libraries = Listener(), None, None
             return self._listener
 
     def warm(self) -> WarmInterpreters:
         with self.starting:
             listener = self.listener()
             if self._warm is None:
-                self._warm = WarmInterpreters(listener, self.output, self.running, self.starting)
+                self._warm = WarmInterpreters(
+                    listener, self.output, self.running, self.starting, self.libraries()
+                )
             return self._warm
+
+    def libraries(self) -> LibraryState:
+        with self.starting:
+            listener = self.listener()
+            if self._libraries is None:
+                self._libraries = LibraryState(listener, self.output, self.starting)
+            return self._libraries
+
+    @contextlib.contextmanager
+    def survey(self, destination: Destination) -> Iterator[Survey]:
+        """What has changed in this process's libraries, for a child's first parcel."""
+        is_warm = isinstance(destination, ToWorker) and this_process.settings.read("warm") != "off"
+        with self.starting, self.libraries().survey(is_warm) as found:
+            yield found
+
+    def first_parcel(self, value: Any, roots: dict[str, Any], destination: Destination) -> Parcel:
+        with self.survey(destination) as found:
+            return Parcel(value, roots, destination, found)
 
     def seat(self, new: Child) -> None:
         new.seat.callback(self.tidy)
@@ -100,6 +125,8 @@ class Supervisor:
         with self.starting:
             if self._warm:
                 self._warm.close()
+            if self._libraries:
+                self._libraries.close()
 
     def stand_down(self) -> None:
         """Let warm interpreters go now, and the listener once the last child has ended."""
@@ -113,7 +140,7 @@ class Supervisor:
         if self.starting.acquire(blocking=False):
             try:
                 if not (listener.watchers or self.running):
-                    self._listener = self._warm = None
+                    self._listener = self._warm = self._libraries = None
                     listener.close()
             finally:
                 self.starting.release()

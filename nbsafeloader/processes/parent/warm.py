@@ -12,13 +12,14 @@ from nbsafeloader.base import interrupts
 from nbsafeloader.base.errors import say_once
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
 from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
+from nbsafeloader.processes.parent.reference import LibraryState
 from nbsafeloader.processes.parent.warm_pools import ForkPool, Libraries, ReusePool
 from nbsafeloader.processes.protocol import Role, Terms
+from nbsafeloader.shipping import start_hooks
 from nbsafeloader.shipping.parcel import Parcel
 
 # Read once, when a process starts or a library loads, so a change needs a new process.
@@ -53,10 +54,15 @@ class WarmInterpreters:
     """
 
     def __init__(
-        self, listener: Listener, output: CellOutput, running: set[Child], starting: threading.RLock
+        self,
+        listener: Listener,
+        output: CellOutput,
+        running: set[Child],
+        starting: threading.RLock,
+        state: LibraryState,
     ) -> None:
         self._listener, self._output = listener, output
-        self._running, self._starting = running, starting
+        self._running, self._starting, self._state = running, starting, state
         self._libraries = Libraries()
         self._pool: ReusePool | None = None
         self._fits: object = None
@@ -90,7 +96,8 @@ class WarmInterpreters:
 
     def _pool_for(self, terms: Terms, environment: Mapping[str, str]) -> ReusePool | None:
         mode = choose_mode(this_process.settings.read("warm"), system.can_serve_forks)
-        fits = mode, read_at_start(environment), terms, origins.exclusions()
+        hooks = start_hooks.serials() if mode == "reuse" else None  # what they set up in C stays
+        fits = mode, read_at_start(environment), terms, self._state.generation, hooks
         if self._pool and (self._pool.is_closed or self._fits != fits):
             self.close()
         if self._pool is None and mode != "off":

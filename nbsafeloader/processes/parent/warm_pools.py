@@ -105,9 +105,7 @@ class ReusePool:
 
     def take_back(self, used: _WarmInterpreter, ended: protocol.Ended, is_sound: bool) -> None:
         self.last_used = time.monotonic()
-        # What the notebook has not imported, a forked worker would import anew each time.
-        here_too = (name for name in ended.imported if name.partition(".")[0] in sys.modules)
-        self.libraries.wanted.update(dict.fromkeys(here_too))
+        self.libraries.wanted.update(dict.fromkeys(self._worth_preloading(ended.imported)))
         self._idle_bytes = ended.idle_bytes or self._idle_bytes
         if is_sound and ended.idle_bytes and not self.is_closed and self._has_room():
             used.libraries.update(ended.imported)
@@ -121,6 +119,9 @@ class ReusePool:
     def close(self) -> None:
         self.is_closed = True
         self.listener.call_soon(self._dismiss_idle)  # there, since one may be just coming back
+
+    def _worth_preloading(self, imported: list[str]) -> list[str]:
+        return imported
 
     def _dismiss_idle(self) -> None:
         with contextlib.suppress(IndexError):
@@ -162,6 +163,10 @@ class ForkPool(ReusePool):
     def close(self) -> None:
         super().close()
         self._server.send(protocol.Retire())
+
+    def _worth_preloading(self, imported: list[str]) -> list[str]:
+        """What the notebook has not imported, a forked worker would import anew each time."""
+        return [name for name in imported if name.partition(".")[0] in sys.modules]
 
 
 class _ForkServer(_WarmInterpreter):

@@ -116,7 +116,7 @@ def make_class(
 def set_attribute(cls: type, name: str, value: Any, whole: bool = True) -> None:
     known = received.current().definitions
     if id(cls) in known.blank or (id(cls) in known.adopted and whole and _is_setting(name, value)):
-        _native_metaclass(type(cls), "__setattr__").__setattr__(cls, name, value)
+        assign(cls, name, value)
 
 
 def set_attributes(cls: type, attributes: dict[str, Any]) -> None:
@@ -191,10 +191,13 @@ def _create_bare(
 
 
 def swap_hook(owner: type, name: str, substitute: Any, patches: Patches) -> None:
-    """Past any __setattr__ of a metaclass."""
-    assign = _native_metaclass(type(owner), "__setattr__").__setattr__
     patches.callback(assign, owner, name, vars(owner)[name])
     assign(owner, name, substitute)
+
+
+def assign(cls: type, name: str, value: Any) -> None:
+    """Past any __setattr__ of a metaclass."""
+    _native_metaclass(type(cls), "__setattr__").__setattr__(cls, name, value)
 
 
 def _native_metaclass(metaclass: type, method: str) -> Any:

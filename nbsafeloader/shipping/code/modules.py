@@ -11,6 +11,7 @@ import os
 import sys
 import tokenize
 from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -92,10 +93,27 @@ def importable_unchanged(name: str) -> bool:
         return False  # loaded by path, under an invented name
     try:
         with tokenize.open(file) as source:
-            on_disk = set(_nested(compile(source.read(), file, "exec", dont_inherit=True)))
+            on_disk = set(nested_code(compile(source.read(), file, "exec", dont_inherit=True)))
     except (OSError, SyntaxError, ValueError):
         return False
     return all(code in on_disk for code in _live_code(namespace) if code.co_filename == file)
+
+
+def differs_from_its_file(name: str) -> bool:
+    """Whether a library holds code that its loader would no longer give."""
+    namespace = origins.namespace_of(sys.modules.get(name))
+    if type(loader := namespace.get("__loader__")) is not SourceFileLoader:
+        return False
+    try:
+        code: Any = loader.get_code(name)
+    except (ImportError, OSError, SyntaxError, ValueError):
+        return True
+    on_disk = set(nested_code(code))
+    return any(
+        each not in on_disk
+        for each in _live_code(namespace)
+        if each.co_filename == code.co_filename
+    )
 
 
 def cell_source(filename: str) -> list[str] | None:
@@ -109,11 +127,11 @@ def add_cell_source(filename: str, lines: list[str]) -> None:
     linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _live_code(namespace: dict[str, Any]) -> Iterator[CodeType]:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import types
+import functools
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects.steps import Call
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.destination import Destination, ToWorker
-from nbsafeloader.shipping.state import libraries, logs, native
-from nbsafeloader.shipping.state.places import Place
+from nbsafeloader.shipping.state import incoming, logs, native, scope
+from nbsafeloader.shipping.state.comparison import Survey
+from nbsafeloader.shipping.state.outgoing import Sender
 
 
 @dataclass
@@ -19,36 +19,62 @@ class Early:
     """Holds none of the user's code, and is applied before any is loaded."""
 
     native: dict[str, bytes]
-    plain: dict[str, libraries.PlainData]
+    packages: dict[str, bytes]
 
-    def apply(self, patches: Patches) -> None:
-        native.apply(self.native, patches)
-        libraries.apply_plain(self.plain, patches)
-
-
-def capture(destination: Destination) -> tuple[Early, Call]:
-    """The early part, and a step for the start of the parcel's pickle."""
-    remote = destination.is_remote
-    plain, places = libraries.capture(remote)
-    for place, value in places:
-        destination.definitions.libraries[place.module] = None
-        if hasattr(value, "__wrapped__") or type(value) is types.FunctionType:
-            destination.by_value.add(id(value))  # its name may lead to what it replaced
-    early = Early(native.capture(remote, isinstance(destination, ToWorker)), plain)
-    return early, Call(_apply_late, places, None if remote else logs.capture())
+    def apply(self) -> None:
+        waiting = incoming.inheritance()
+        for name, value in self.native.items():
+            actions = waiting.on_import.setdefault(native.SETTINGS[name].module, [])
+            actions.append(functools.partial(native.apply, name, value))
+        waiting.packages.update(self.packages)
+        waiting.catch_up()
 
 
-def registrations() -> Call:
-    """A step that repeats each register(), for the child's own children and for its results."""
-    return Call(_register_all, list(received.current().reducers.items()))
+class Ambience:
+    """The state of this process, for one packing."""
+
+    def __init__(self, survey: Survey, destination: Destination) -> None:
+        self._destination = destination
+        sender = Sender(survey.comparison, survey.differences, destination)
+        self._changes = sender.changes()
+        destination.library_kinds, destination.reference_to = (
+            survey.comparison.kinds,
+            sender.reference_to,
+        )
+
+    def first_step(self) -> Call:
+        entries = self._changes.with_users_code
+        homes = list(dict.fromkeys(change.place[0] for change, _, _ in entries))
+        self._destination.definitions.libraries.update(dict.fromkeys(homes))
+        return Call(_apply_late, entries, None if self._destination.is_remote else logs.capture())
+
+    def last_step(self) -> Call:
+        """Each register() and on_child_start(), which its own children get in turn."""
+        job = received.current()
+        return Call(_register_all, list(job.reducers.items()), job.start_hooks)
+
+    def early(self) -> Early:
+        """Call it once the pickle is complete."""
+        destination, job = self._destination, received.current()
+        libraries = destination.definitions.libraries
+        for package in {*map(scope.package_of, libraries)} & self._changes.modules.keys():
+            libraries.update(
+                dict.fromkeys(self._changes.modules[package])
+            )  # a warm one preloads them
+        not_imported_here = job.inheritance.packages if job.inheritance else {}
+        settings = native.capture(destination.is_remote, isinstance(destination, ToWorker))
+        destination.reference_to = None
+        return Early(settings, {**not_imported_here, **self._changes.packages})
 
 
-def _apply_late(places: list[tuple[Place, Any]], logging: tuple[Any, ...] | None) -> None:
-    libraries.apply_places(places, received.current().changes)
+def _apply_late(entries: list[incoming.Entry], logging: tuple[Any, ...] | None) -> None:
+    incoming.inheritance().apply(entries)
     if logging:
         logs.apply(logging)
 
 
-def _register_all(pairs: list[tuple[Any, Any]]) -> None:
+def _register_all(reducers: list[tuple[Any, Any]], start_hooks: list[Any]) -> None:
+    job = received.current()
     # A class that cannot be imported here has become a stand-in.
-    received.current().reducers.update(pair for pair in pairs if issubclass(type(pair[0]), type))
+    job.reducers.update(pair for pair in reducers if issubclass(type(pair[0]), type))
+    job.start_hooks = start_hooks

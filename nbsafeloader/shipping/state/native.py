@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import pickle
 import sys
 import warnings
@@ -13,8 +12,6 @@ from typing import Any
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import describe, say_once
-from nbsafeloader.base.import_hooks import when_imported
-from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects import origins
 
 
@@ -53,8 +50,34 @@ def _set_deterministic(torch: Any, mode: tuple[bool, bool]) -> None:
     setter(mode[0], warn_only=mode[1])
 
 
-def _print_options() -> dict[str, Any]:
-    return origins.namespace_of(torch_private.PRINT_OPTIONS.find())
+def _autocast(torch: Any) -> list[tuple[str, bool, str]]:
+    return [
+        (on, torch.is_autocast_enabled(on), _dtype_name(torch.get_autocast_dtype(on)))
+        for on in ("cpu", "cuda")
+    ]
+
+
+def _set_autocast(torch: Any, modes: list[tuple[str, bool, str]]) -> None:
+    for device, is_enabled, dtype in modes:
+        torch.set_autocast_enabled(device, is_enabled)
+        torch.set_autocast_dtype(device, getattr(torch, dtype))
+
+
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _flushes_denormals(_torch: Any) -> bool:
+    """There is no getter, but it is the processor's mode, and so holds for Python's floats too."""
+    return sys.float_info.min / 2 == 0
+
+
+def _bit_generator(random: Any) -> Any:
+    return type(random.get_bit_generator())
+
+
+def _set_bit_generator(random: Any, kind: Any) -> None:
+    random.set_bit_generator(kind())
 
 
 def _rank(dist: Any) -> tuple[int, int] | None:
@@ -70,7 +93,7 @@ def _set_rank(dist: Any, place: tuple[int, int] | None) -> None:
 SETTINGS = {
     "default dtype": Setting(
         "torch",
-        lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda torch: _dtype_name(torch.get_default_dtype()),
         lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
     ),
     "default device": Setting(
@@ -90,8 +113,9 @@ SETTINGS = {
         lambda torch: bytes(torch.get_rng_state().tolist()),
         lambda torch, state: torch.set_rng_state(torch.ByteTensor(list(state))),
     ),
-    "torch printing": Setting(
-        "torch", lambda _: dict(_print_options()), lambda _, given: _print_options().update(given)
+    "autocast": Setting("torch", _autocast, _set_autocast),
+    "flush denormal": Setting(
+        "torch", _flushes_denormals, lambda torch, mode: torch.set_flush_denormal(mode)
     ),
     "cudnn benchmark": _attribute("torch.backends.cudnn", "benchmark"),
     "cudnn deterministic": _attribute("torch.backends.cudnn", "deterministic"),
@@ -100,7 +124,12 @@ SETTINGS = {
         "torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy"
     ),
     "rank": Setting("torch.distributed", _rank, _set_rank, local=True),
-    "numpy seed": _pair("numpy.random", "get_state", "set_state"),
+    "numpy bit generator": Setting("numpy.random", _bit_generator, _set_bit_generator),
+    "numpy seed": Setting(
+        "numpy.random",
+        lambda random: random.get_state(legacy=False),
+        lambda random, state: random.set_state(state),
+    ),
     "numpy errors": _keywords("numpy", "geterr", "seterr"),
     "numpy printing": Setting(
         "numpy",
@@ -109,7 +138,13 @@ SETTINGS = {
     ),
     "opencv threads": _pair("cv2", "getNumThreads", "setNumThreads", local=True),
     "opencv optimisations": _pair("cv2", "useOptimized", "setUseOptimized"),
-    "scikit-learn": _keywords("sklearn", "get_config", "set_config"),
+    "collector": Setting(
+        "gc", lambda gc: gc.isenabled(), lambda gc, on: gc.enable() if on else gc.disable()
+    ),
+    "collector's thresholds": Setting(
+        "gc", lambda gc: gc.get_threshold(), lambda gc, limits: gc.set_threshold(*limits)
+    ),
+    "switch interval": _pair("sys", "getswitchinterval", "setswitchinterval"),
     "decimal context": _pair("decimal", "getcontext", "setcontext"),
     "csv field limit": _pair("csv", "field_size_limit", "field_size_limit"),
     "socket timeout": _pair("socket", "getdefaulttimeout", "setdefaulttimeout"),
@@ -136,12 +171,7 @@ def capture(remote: bool, for_loader: bool) -> dict[str, bytes]:
     return values
 
 
-def apply(values: dict[str, bytes], patches: Patches) -> None:
-    for name, value in values.items():
-        when_imported(SETTINGS[name].module, functools.partial(_apply_one, name, value), patches)
-
-
-def _apply_one(name: str, value: bytes) -> None:
+def apply(name: str, value: bytes) -> None:
     setting = SETTINGS[name]
     module = sys.modules[setting.module]
     with warnings.catch_warnings(), _optional(name):

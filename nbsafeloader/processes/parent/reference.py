@@ -1,0 +1,231 @@
+"""Keep a baseline of every library that this process has imported, from a clean interpreter."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from nbsafeloader.base import interrupts
+from nbsafeloader.base.errors import WorkerError, say_once
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.objects import origins
+from nbsafeloader.processes import protocol
+from nbsafeloader.processes.parent import launching
+from nbsafeloader.processes.parent.child import send_signal
+from nbsafeloader.processes.parent.interpreter import Interpreter
+from nbsafeloader.processes.parent.listener import Listener
+from nbsafeloader.processes.parent.output import CellOutput
+from nbsafeloader.processes.parent.warm_pools import has_room
+from nbsafeloader.shipping.state import scope
+from nbsafeloader.shipping.state.comparison import Comparison, Survey
+from nbsafeloader.shipping.state.process import ProcessState
+from nbsafeloader.shipping.state.versions import Versions
+
+_LONGEST_IMPORT_SECONDS = 180
+_USUAL_BYTES = 400_000_000
+
+
+class _Reference(Interpreter):
+    """The listener adds to `answers`, and a starting thread takes from it."""
+
+    def __init__(self, listener: Listener, output: CellOutput) -> None:
+        terms = protocol.Terms(interactive=False, tied=True)
+        launched = launching.launch(
+            "multiprocessing", "spawn", "nbsafeloader-reference", terms, "reference"
+        )
+        super().__init__(listener, output, *launched)
+        self.answers: collections.deque[protocol.Described] = collections.deque()
+        self.importing: str | None = None
+        self.last_used = time.monotonic()
+        self.is_dismissed = False
+        self._news = threading.Event()
+        self.listen()
+
+    def hear(self, message: protocol.Message) -> None:
+        if isinstance(message, protocol.Importing):
+            self.importing = message.module
+        elif isinstance(message, protocol.Described):
+            self.answers.append(message)
+        self._news.set()
+
+    def next_answer(self) -> protocol.Described | None:
+        """None if it has died, or hangs in an import."""
+        while not self.answers and not self.is_gone:
+            if not self._listener.wait(self._news, _LONGEST_IMPORT_SECONDS) and self.importing:
+                send_signal(self.pid, self._popen, "kill")
+            self._news.clear()
+        return self.answers[0] if self.answers else None
+
+    def dismiss(self) -> None:
+        self.is_dismissed = True
+        super().dismiss()
+
+    def _end_job(self, code: int) -> None:
+        self._news.set()
+
+
+class _Edition:
+    """One reference interpreter's account. It outlasts that process, until more is imported."""
+
+    def __init__(self, reference: _Reference) -> None:
+        self.reference, self.comparison, self.versions = reference, Comparison(), Versions()
+        self.rules = origins.rules()
+        self.module_ids: list[int] = []
+        self.unanswered = 0
+        self.variables: dict[str, str | None] = {}  # those that imports read, as they were
+        self.cell_checked = this_process.cell_number
+
+    def is_true(self) -> bool:
+        same_variables = all(os.environ.get(name) == was for name, was in self.variables.items())
+        return (
+            same_variables
+            and self.rules == origins.rules()
+            and not self.versions.any_was_reloaded()
+        )
+
+
+class LibraryState:
+    """How this process's libraries differ from clean ones. Callers hold `Supervisor.starting`."""
+
+    def __init__(self, listener: Listener, output: CellOutput, starting: threading.RLock) -> None:
+        self.generation = 0  # rises when what a warm interpreter has imported is no longer true
+        self._listener, self._output, self._starting = listener, output, starting
+        self._edition: _Edition | None = None
+        self._unimportable: set[str] = set()
+
+    def prepare(self) -> _Edition:
+        """Have all that is imported here described, in the background."""
+        origins.refresh()
+        loaded = sys.modules.copy()
+        edition, new = self._edition, self._new_among(loaded)
+        if edition and (
+            not edition.is_true()
+            or any(edition.versions.is_replaced(*entry) for entry in new.items())
+        ):
+            self.generation += 1
+            edition = None
+        if edition is None or (
+            new and (edition.reference.is_gone or edition.reference.is_dismissed)
+        ):
+            self.close()
+            with interrupts.deferred():
+                edition = self._edition = _Edition(_Reference(self._listener, self._output))
+                self._dismiss_when_unused(edition.reference)
+            new = self._new_among(loaded)
+        if new:
+            self._ask(edition, new)
+        edition.module_ids, edition.reference.last_used = (
+            [*map(id, loaded.values())],
+            time.monotonic(),
+        )
+        return edition
+
+    @contextlib.contextmanager
+    def survey(self, is_warm_start: bool) -> Iterator[Survey]:
+        edition = self.prepare()
+        while not (self._hear_out(edition) and edition.is_true()):
+            edition = self.prepare()
+        # A warm interpreter has read the files already, and a look at thousands takes a while.
+        if not is_warm_start or edition.cell_checked != this_process.cell_number:
+            edition.versions.check_files()
+            edition.cell_checked = this_process.cell_number
+        _report_outdated(edition.versions)
+        if not has_room(1, _USUAL_BYTES, system.free_memory()):
+            edition.reference.dismiss()
+        with edition.comparison.survey(left_out=edition.versions.other_code) as found:
+            yield found
+
+    def close(self) -> None:
+        edition, self._edition = self._edition, None
+        if edition:
+            edition.reference.dismiss()
+
+    def _new_among(self, loaded: dict[str, Any]) -> dict[str, Any]:
+        edition = self._edition
+        if edition and edition.module_ids == [*map(id, loaded.values())]:
+            return {}
+        known = edition.versions if edition else Versions()
+        return {
+            name: module
+            for name, module in loaded.items()
+            if (name not in known.known or known.is_replaced(name, module))
+            and scope.is_library(name, module)
+            and name.partition(".")[0] not in self._unimportable
+        }
+
+    def _ask(self, edition: _Edition, new: dict[str, Any]) -> None:
+        state, settings = ProcessState.capture(), this_process.settings.overrides()
+        try:
+            edition.reference.send(
+                protocol.Describe([*new], state, launching.search_path(), settings)
+            )
+            edition.unanswered += 1
+            for name, module in new.items():
+                edition.versions.add(name, module)
+        except BaseException:
+            self.close()
+            raise
+
+    def _hear_out(self, edition: _Edition) -> bool:
+        """Whether every question was answered."""
+        reference = edition.reference
+        while edition.unanswered:
+            if (answer := reference.next_answer()) is None:
+                was_dismissed = reference.is_dismissed
+                self.close()
+                if not was_dismissed:
+                    self._note_death(reference)
+                return False
+            with interrupts.deferred():
+                edition.unanswered -= 1
+                edition.comparison.take_in(reference.answers.popleft().baseline)
+                edition.versions.check_sources(answer.files)
+                edition.variables = {**answer.variables, **edition.variables}
+        return True
+
+    def _note_death(self, reference: _Reference) -> None:
+        if reference.importing:
+            package = reference.importing.partition(".")[0]
+            self._unimportable.add(package)
+            say_once(
+                f"a new interpreter crashed or hung as it imported {reference.importing}, so "
+                f"changes to {package} do not reach children. Make them in a function that you "
+                "give to nbsafeloader.on_child_start."
+            )
+        else:
+            raise WorkerError(
+                "The process that reads what libraries hold when they are clean ended with code "
+                f"{reference.exit_code}. Is memory short? Run the cell again."
+            )
+
+    def _dismiss_when_unused(self, reference: _Reference, patience: float = 1) -> None:
+        with contextlib.suppress(ValueError):  # the next start says what is wrong with it
+            patience = this_process.settings.read("idle_seconds")
+
+        def check() -> None:
+            if time.monotonic() - reference.last_used >= patience and self._starting.acquire(
+                blocking=False
+            ):
+                try:
+                    reference.dismiss()
+                finally:
+                    self._starting.release()
+            elif not (reference.is_gone or reference.is_dismissed):
+                self._dismiss_when_unused(reference, patience)
+
+        self._listener.call_soon(check, min(max(patience / 4, 0.1), 5))
+
+
+def _report_outdated(versions: Versions) -> None:
+    for package in sorted(versions.outdated):
+        say_once(
+            f"{package} has changed on disk since it was imported, so children may run other code "
+            "than this process does. Save your work and restart the kernel."
+        )

@@ -1,0 +1,257 @@
+"""Walk this process's libraries in step with a baseline, and find what differs.
+
+Each open object here is paired with its counterpart there, one to one. A part differs if its token
+does, or if it is not paired with the baseline's part. After that, a pair is only watched.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import types
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+from nbsafeloader.shipping.state import differences, parts, scope
+from nbsafeloader.shipping.state.baseline import Baseline, Node
+from nbsafeloader.shipping.state.differences import Difference
+from nbsafeloader.shipping.state.parts import ABSENT
+from nbsafeloader.shipping.state.places import WHOLE, Place
+from nbsafeloader.shipping.state.tokens import Key, Reader
+from nbsafeloader.shipping.state.watch import Watch
+
+_MOST_NEW_ITEMS = 1000  # a container with more goes whole
+_ANCHORS = (type, types.ModuleType)
+
+
+class _Pair:
+    """An object, its node, and where it was first met. A module's key is its name."""
+
+    __slots__ = ("holder", "key", "node", "owner")
+
+    def __init__(self, owner: Any, node: Node, holder: _Pair | None, key: Key) -> None:
+        self.owner, self.node, self.holder, self.key = owner, node, holder, key
+
+    @property
+    def place(self) -> Place:
+        keys, pair = [self.key], self.holder
+        while pair:
+            keys.append(pair.key)
+            pair = pair.holder
+        return tuple(reversed(keys))
+
+
+class Survey(NamedTuple):
+    comparison: Comparison
+    differences: list[Difference]
+
+
+class Comparison:
+    """It lasts as long as its baseline is true. One thread at a time calls it.
+
+    It keeps none of the user's objects alive. A pair that may lead to one is let go after each
+    pass, and is found again from its module or class.
+    """
+
+    def __init__(self) -> None:
+        self.baseline = Baseline()
+        self._packages: dict[str, list[str]] = {}
+        self._contributors: dict[str, list[str]] = {}
+        self._begin()
+
+    def _begin(self) -> None:
+        self.kinds: set[int] = set()  # ids of the types that have been paired
+        self._pairs: dict[Node, _Pair] = {}
+        self._by_id: dict[int, _Pair] = {}
+        self._watch: Watch[_Pair] = Watch()
+        self._suspects: dict[_Pair, None] = {}
+        self._new_modules = dict(self.baseline.modules)
+        self._found: dict[_Pair, list[Difference]] = {}
+        self._restless: set[Node] = set()  # watched singly, to spare their neighbours
+        self._released: dict[Node, int] = {}  # with the id that each had
+        # For one pass.
+        self._reader = Reader()
+        self._differing: dict[_Pair, set[Key]] = {}
+        self._edges: collections.deque[tuple[_Pair, Key, Any, Node]] = collections.deque()
+        self._doubtful: collections.deque[tuple[_Pair, Key, Any, Node]] = collections.deque()
+
+    def take_in(self, news: Baseline) -> None:
+        self._new_modules.update(news.modules)
+        self.baseline.modules.update(news.modules)
+        self.baseline.nodes.update(news.nodes)
+        self._suspects.update((self._pairs[n], None) for n in news.nodes if n in self._pairs)
+        self._contributors.clear()
+        for name in news.modules:
+            self._packages.setdefault(scope.package_of(name), []).append(name)
+
+    def modules_of(self, package: str) -> list[str]:
+        return [
+            name
+            for name in self._packages.get(package, ())
+            if self.baseline.modules[name] in self._pairs
+        ]
+
+    def contributors(self, module: str) -> list[str]:
+        if module not in self._contributors:
+            self._contributors[module] = self.baseline.contributors(module)
+        return self._contributors[module]
+
+    def place_of(self, value: Any) -> Place | None:
+        """Where a clean interpreter has its counterpart."""
+        pair = self._by_id.get(id(value))
+        return pair.place if pair and not issubclass(type(value), parts.FROZEN) else None
+
+    @contextlib.contextmanager
+    def survey(self, left_out: Container[str]) -> Iterator[Survey]:
+        """`left_out` are top-level packages."""
+        with self._whole_or_anew():
+            found = self._differences()
+        try:
+            yield Survey(
+                self, [each for each in found if each.place[0].partition(".")[0] not in left_out]
+            )
+        finally:
+            with self._whole_or_anew():
+                self._let_go()
+
+    @contextlib.contextmanager
+    def _whole_or_anew(self) -> Iterator[None]:
+        was_collecting = gc.isenabled()
+        gc.disable()  # a first pass makes many objects, and no garbage
+        try:
+            yield
+        except BaseException:
+            self._begin()
+            raise
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def _differences(self) -> list[Difference]:
+        self._explore([*self._suspects, *self._watch.take_suspects()])
+        for name, module in scope.compared_modules().items() if self._new_modules else ():
+            if (node := self._new_modules.get(name)) and node not in self._pairs:
+                self._explore([self._pair(module, node, None, name)])
+        if any(
+            self._by_id.get(was) is not self._pairs.get(n, n) for n, was in self._released.items()
+        ):
+            self._explore(self._watch.take_all())  # they may still hold the one that was replaced
+        self._watch.add_functions(self._reader.plain_functions)
+        self._conclude()
+        self._new_modules, self._released, self._reader = {}, {}, Reader()
+        return [difference for found in self._found.values() for difference in found]
+
+    def _let_go(self) -> None:
+        exposed: dict[_Pair, None] = {}
+        for pair, found in self._found.items():
+            if not all(difference.is_harmless(self._by_id) for difference in found):
+                while pair.holder and not issubclass(type(pair.owner), _ANCHORS):
+                    exposed[pair], pair = None, pair.holder
+                exposed[pair] = None
+        for pair in exposed:
+            self._found.pop(pair, None)
+            self._restless.add(pair.node)
+            if pair.holder and not issubclass(type(pair.owner), _ANCHORS):
+                self._released[pair.node] = id(pair.owner)
+                del self._by_id[id(pair.owner)]
+                pair.owner = ABSENT
+            else:
+                self._suspects[pair] = None
+        self._suspects.update(dict.fromkeys(self._watch.drop(exposed.keys())))
+
+    def _pair(self, owner: Any, node: Node, holder: _Pair | None, key: Key) -> _Pair:
+        pair = self._pairs.setdefault(node, _Pair(owner, node, holder, key))
+        pair.owner, pair.holder, pair.key = owner, holder, key
+        self._by_id[id(owner)] = pair
+        self.kinds.add(id(type(owner)))
+        return pair
+
+    def _explore(self, suspects: list[_Pair]) -> None:
+        """Objects that agree with their counterparts are paired first.
+
+        Otherwise `library.mode = modes.B` could pair B with the baseline's A, and edit A to match.
+        """
+        for pair in dict.fromkeys(suspects):
+            self._suspects.pop(pair, None)
+            if pair.owner is not ABSENT:
+                self._examine(pair)
+            while self._edges or self._doubtful:
+                is_last_call = not self._edges
+                self._follow(*(self._edges or self._doubtful).popleft(), is_last_call)
+
+    def _follow(self, holder: _Pair, key: Key, value: Any, node: Node, is_last_call: bool) -> None:
+        pair, rival = self._by_id.get(id(value)), self._pairs.get(node)
+        if pair and pair is rival:
+            if not holder.holder and pair.holder and _is_defined_in(holder, value):
+                pair.holder, pair.key = holder, key  # it was met in another library's registry
+        elif pair or (rival and rival.owner is not ABSENT):
+            self._differing.setdefault(holder, set()).add(key)
+        else:
+            is_sure = is_last_call or issubclass(type(value), type)
+            pair = self._pair(value, node, holder, key)
+            if not self._examine(pair, only_if_alike=not is_sure):
+                pair.owner = ABSENT
+                del self._by_id[id(value)]
+                if self._is_another_value(value, node):
+                    self._differing.setdefault(holder, set()).add(key)
+                else:
+                    self._doubtful.append((holder, key, value, node))
+
+    def _examine(self, pair: _Pair, only_if_alike: bool = False) -> bool:
+        owner, (before, nodes) = pair.owner, self.baseline.read(pair.node)
+        self._found.pop(pair, None)
+        self._differing.pop(pair, None)
+        if type(owner) in (dict, list, set) and len(owner) > len(before) + _MOST_NEW_ITEMS:
+            if not only_if_alike:
+                self._differing[pair] = {WHOLE}
+            return not only_if_alike
+        self._watch.add(pair, owner, singly=pair.node in self._restless)
+        seen = self._reader.describe(owner)
+        is_ordered = issubclass(type(owner), parts.ORDERED)
+        is_alike = seen.tokens == before and not (is_ordered and [*seen.tokens] != [*before])
+        if only_if_alike and not is_alike:
+            self._watch.drop_last()
+            return False
+        if seen.is_per_thread:
+            self._watch.drop_last()
+            self._suspects[pair] = None
+        else:
+            self._watch.add_to_last(seen.natives)
+        if not is_alike:
+            keys = seen.tokens.keys() | before.keys()
+            self._differing[pair] = {
+                k for k in keys if seen.tokens.get(k, ABSENT) != before.get(k, ABSENT)
+            }
+        for key in seen.open:
+            if key in nodes and (is_alike or seen.tokens[key] == before[key]):
+                self._edges.append((pair, key, seen.parts[key], nodes[key]))
+        return True
+
+    def _is_another_value(self, value: Any, node: Node) -> bool:
+        """What hashes by its contents is replaced, not edited. It may only have filled caches."""
+        if type(value).__hash__ in (None, object.__hash__):
+            return False
+        now, (before, _) = self._reader.describe(value).tokens, self.baseline.read(node)
+        return any(
+            now.get(key, token) != token for key, token in before.items() if token is not None
+        )
+
+    def _conclude(self) -> None:
+        differing, self._differing = self._differing, {}
+        for pair in list(differing):
+            while pair.holder and issubclass(type(pair.owner), parts.FROZEN):
+                differing.pop(pair, None)  # another must take the place of a tuple
+                self._suspects[pair] = None
+                earlier = (found.place[-1] for found in self._found.get(pair.holder, ()))
+                differing.setdefault(pair.holder, set(earlier)).add(pair.key)
+                pair = pair.holder
+        for pair, keys in differing.items():
+            self._restless.add(pair.node)
+            before, _ = self.baseline.read(pair.node)
+            self._found[pair] = differences.at(pair.place, pair.owner, keys, before, self._reader)
+
+
+def _is_defined_in(module: _Pair, value: Any) -> bool:
+    definition = value if issubclass(type(value), (type, types.FunctionType)) else type(value)
+    return bool(module.key == definition.__module__)

@@ -1,0 +1,121 @@
+"""One way in which a library here differs from a clean one, less those that mean nothing."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+from nbsafeloader.base import patches
+from nbsafeloader.objects import origins, paths
+from nbsafeloader.shipping.state import parts, scope
+from nbsafeloader.shipping.state.parts import ABSENT
+from nbsafeloader.shipping.state.places import WHOLE, Place
+from nbsafeloader.shipping.state.tokens import ADDRESS, Key, Reader, Token
+
+_MOST_HARMLESS_PARTS = 50
+_MOST_HARMLESS_BYTES = 10_000
+
+
+@dataclass
+class Order:
+    """The keys of a list, which are its elements' labels, or of an OrderedDict."""
+
+    before: list[Key]
+    now: list[Key]
+
+
+@dataclass(eq=False)
+class Difference:
+    """At a WHOLE place, `value` is the contents, or the new elements if there is an `order`."""
+
+    place: Place
+    owner: Any
+    before: Token  # or ABSENT
+    value: Any  # or ABSENT
+    item_key: Any = None  # what a mapping or a set knows it by
+    order: Order | None = None
+
+    @property
+    def contents(self) -> list[Any]:
+        return [*self.value.values()] if self.order else [self.item_key, self.value]
+
+    def is_harmless(self, libraries_own: Container[int]) -> bool:
+        """Whether holding it keeps nothing of the user's alive."""
+        waiting, count = self.contents, itertools.count()
+        for value in waiting:
+            if is_users(value) or paths.own_size(value) > _MOST_HARMLESS_BYTES:
+                return False
+            if type(value) in paths.ATOMS or id(value) in libraries_own or is_front_ends(value):
+                continue
+            if next(count) > _MOST_HARMLESS_PARTS or hasattr(type(value), "__array__"):
+                return False
+            waiting += (part for _, part in paths.all_parts(value))
+        return self.place[-1] != WHOLE or bool(self.order)
+
+
+def at(
+    place: Place, owner: Any, keys: set[Key], before: dict[Key, Token], reader: Reader
+) -> list[Difference]:
+    """The differences in `owner`, at these keys. What has gone comes first."""
+    if WHOLE in keys:
+        return [Difference((*place, WHOLE), owner, ABSENT, owner.copy())]
+    now = reader.parts(owner)
+    items = reader.items(owner) if issubclass(type(owner), parts.CONTAINERS) else {}
+    is_sequence = issubclass(type(owner), parts.SEQUENCES)
+    found = []
+    for key in [*(key for key in before if key not in now), *now]:
+        if key in keys and not (is_sequence and type(key) is tuple):
+            value = patches.beneath_ours(now.get(key, ABSENT))
+            item_key, _ = items.get(key, (None, None))
+            found.append(Difference((*place, key), owner, before.get(key, ABSENT), value, item_key))
+            if _means_nothing(found[-1]) or (
+                value is not now.get(key, ABSENT) and reader.token(value) == before.get(key)
+            ):
+                found.pop()
+    if issubclass(type(owner), parts.ORDERED):
+        order = Order([key for key in before if type(key) is tuple], [*items])
+        new = {key: value for key, (_, value) in items.items() if key in keys and is_sequence}
+        if new or order.before != order.now:
+            found.append(Difference((*place, WHOLE), owner, ABSENT, new, order=order))
+    return found
+
+
+def is_users(value: Any) -> bool:
+    """Whether it is the user's function, class or module, or an instance of such a class."""
+    return any(map(origins.is_user_module, _modules_of(value)))
+
+
+def is_front_ends(value: Any) -> bool:
+    value = value.__func__ if type(value) is types.MethodType else value
+    return any(map(scope.is_front_end, _modules_of(value)))
+
+
+def _modules_of(value: Any) -> tuple[Any, ...]:
+    if type(value) is types.FunctionType:
+        return value.__globals__.get("__name__"), value.__module__
+    if issubclass(type(value), types.ModuleType):
+        return (origins.namespace_of(value).get("__name__"),)
+    return (getattr(value if issubclass(type(value), type) else type(value), "__module__", None),)
+
+
+def _means_nothing(found: Difference) -> bool:
+    if any(type(key) is tuple and key[0] == ADDRESS for key in found.place):
+        return True  # a table by id()
+    if found.before is not ABSENT:
+        return False
+    if issubclass(type(found.owner), parts.WEAK):  # a list of what is alive, or a registry of code
+        return not any(map(paths.is_code, found.contents))
+    return _is_a_lazy_export(found)
+
+
+def _is_a_lazy_export(found: Difference) -> bool:
+    """A module's __getattr__ has kept what it imported. The child's will do the same."""
+    if not (issubclass(type(found.owner), types.ModuleType) and paths.is_code(found.value)):
+        return False
+    is_lazy = "__getattr__" in {*parts.namespace(found.owner), *parts.namespace(type(found.owner))}
+    package, home = found.place[0].partition(".")[0], str(_modules_of(found.value)[-1])
+    is_namesake = found.value.__name__.rpartition(".")[2] == found.place[-1]
+    return is_lazy and is_namesake and home != found.place[0] and origins.within(home, (package,))

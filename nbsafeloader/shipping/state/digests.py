@@ -1,0 +1,57 @@
+"""Short signs of what text, buffers and objects written in C hold."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+import sys
+import zlib
+from typing import Any
+
+from nbsafeloader.objects import origins
+
+# torch seeds these in a worker, and they travel as native settings otherwise.
+_GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
+
+
+def of_text(text: str) -> int:
+    return zlib.crc32(text.encode(errors="surrogatepass"))
+
+
+def of_bytes(content: Any) -> int:
+    return zlib.crc32(content)
+
+
+def of_native(value: Any) -> Any:
+    """By its buffer, or else its pickle. None if it shows neither."""
+    if any(value is _held_at(home) for home in _GLOBAL_GENERATORS):
+        return None
+    with contextlib.suppress(Exception):  # however it refuses
+        return _of_content(value.detach().numpy() if _is_a_tensor(value) else value)
+    return None
+
+
+def may_change(value: Any) -> bool:
+    return type(value).__hash__ in (None, object.__hash__) or _is_a_tensor(value)
+
+
+def _of_content(value: Any) -> Any:
+    with contextlib.suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
+        if view.format != "O":
+            return view.format, view.shape, of_bytes(view if view.c_contiguous else view.tobytes())
+    if isinstance(type(value).__reduce_ex__(value, 4), str):
+        return None
+    pickler = pickle.Pickler(file := io.BytesIO(), 4)
+    pickler.fast = True  # or equal values would differ in what they share
+    pickler.dump(value)
+    return of_bytes(file.getbuffer())
+
+
+def _is_a_tensor(value: Any) -> bool:
+    return issubclass(type(value), _held_at("torch:Tensor") or ())
+
+
+def _held_at(home: str) -> Any:
+    module, _, name = home.partition(":")
+    return origins.namespace_of(sys.modules.get(module)).get(name)

@@ -1,0 +1,194 @@
+"""A child's side: make the parent's changes in each library, as it is imported."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nbsafeloader.base.errors import describe
+from nbsafeloader.objects import origins
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.standins import StandIn, obstacle_of
+from nbsafeloader.shipping.state import parts, places, tokens
+from nbsafeloader.shipping.state.differences import Order
+from nbsafeloader.shipping.state.imports import Imports
+from nbsafeloader.shipping.state.parts import ABSENT
+from nbsafeloader.shipping.state.places import WHOLE, Place
+from nbsafeloader.shipping.state.tokens import Key, Reader, Token
+
+_LOW_ADDRESS = 2**22
+
+
+@dataclass
+class Change:
+    place: Place
+    before: Token
+    order: Order | None
+
+
+Entry = tuple[Change, Any, Any]  # with the item's key, and the value
+
+
+@dataclass
+class Package:
+    modules: list[str]  # to import first
+    plain: list[Entry]  # numbers and text, which always load
+    pickled: bytes  # the other entries
+    is_pickled: list[bool]  # for each entry, in their order
+
+
+class Inheritance:
+    """What one job has yet to change in its libraries. Any thread that imports may call it."""
+
+    def __init__(self, job: received.Received) -> None:
+        self.packages: dict[str, bytes] = {}
+        self.imports = Imports(job.changes)
+        self.imports.after.append(self.catch_up)
+        self.on_import: dict[str, list[Callable[[], object]]] = {}
+        self._job = job
+        self._unsettled: list[Entry] = []  # a later import may make their place, or overwrite it
+        self._written: set[int] = set()
+        self._originals: dict[tuple[int, Key], Any] = {}
+
+    def catch_up(self) -> None:
+        for name in list(filter(_is_imported, list(self.on_import))):
+            for action in self.on_import.pop(name, ()):
+                action()
+        for name in list(filter(_is_imported, list(self.packages))):
+            if packed := self.packages.pop(name, None):
+                self._take_on(name, pickle.loads(packed))
+        entries, self._unsettled = self._unsettled, []
+        self.apply(entries)
+
+    def apply(self, entries: list[Entry]) -> None:
+        reader = Reader()
+        for entry in entries:
+            try:
+                if not self._settle(entry, reader):
+                    self._unsettled.append(entry)
+            except Exception as error:
+                self._give_notice(places.spell(entry[0].place), describe(error))
+
+    def original_at(self, place: Place, reader: Reader) -> Any:
+        """What was there before any change of ours. ABSENT if no import has made it yet."""
+        found = sys.modules.get(place[0], ABSENT)
+        for key in place[1:]:
+            if found is not ABSENT:
+                found = (
+                    self._originals.get((id(found), key))
+                    if (id(found), key) in self._originals
+                    else places.part_of(found, key, reader)
+                )
+        return found
+
+    def _take_on(self, name: str, package: Package) -> None:
+        self.imports.import_as_one(package.modules)
+        entries = package.plain
+        try:
+            if package.pickled:
+                sources = iter(entries), iter(_Unpickler(io.BytesIO(package.pickled)).load())
+                entries = [next(sources[is_pickled]) for is_pickled in package.is_pickled]
+        except Exception as error:
+            self._give_notice(f"something in {name}", describe(error))
+        self.apply(entries)
+
+    def _settle(self, entry: Entry, reader: Reader) -> bool:
+        change, item_key, value = entry
+        (*way, key) = change.place
+        if (owner := self.original_at(tuple(way), reader)) is ABSENT:
+            return False
+        for part in [item_key, *(value.values() if change.order else [value])]:
+            if type(part) is StandIn:
+                raise obstacle_of(part)
+        if key == WHOLE:
+            contents = parts.items(owner)
+            self._job.changes.callback(parts.refill, owner, contents)
+            parts.refill(
+                owner,
+                _in_order(reader.items(owner), change.order, value)
+                if change.order
+                else parts.items(value),
+            )
+            return True
+        own_key, own = (
+            places.item_at(owner, key, reader)
+            if type(key) is tuple
+            else (key, places.part_of(owner, key, reader))
+        )
+        is_clean = (ABSENT if own is ABSENT else reader.token(own)) == change.before
+        if not is_clean and (id(change) in self._written or _is_of_one_process(key, own, value)):
+            return False
+        self._written.add(id(change))
+        self._job.kept.append(entry)  # so that its id stays its own
+        if own is not ABSENT:
+            self._originals[id(owner), key] = own
+        if own is not value:
+            write = parts.set_item if type(key) is tuple else parts.set_attribute
+            target = item_key if type(key) is tuple and own is ABSENT else own_key
+            write(owner, target, value)
+            self._job.changes.callback(_undo, write, owner, target, own)
+        return is_clean
+
+    def _give_notice(self, what: str, why: str) -> None:
+        self._job.notify(
+            f"{what} was changed in the parent, but could not be changed in a child ({why}). "
+            "Make the change again in a function that you give to nbsafeloader.on_child_start."
+        )
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, place: Place) -> Any:
+        return original_at(place)
+
+
+def inheritance() -> Inheritance:
+    job = received.current()
+    found: Inheritance = job.inheritance or Inheritance(job)
+    job.inheritance = found
+    return found
+
+
+def original_at(place: Place) -> Any:
+    inheritance().imports.import_as_one([place[0]])
+    if (found := inheritance().original_at(place, Reader())) is ABSENT:
+        raise LookupError(f"{places.spell(place)} does not exist there")
+    return found
+
+
+def _is_imported(name: str) -> bool:
+    spec = origins.namespace_of(sys.modules.get(name)).get("__spec__")
+    return name in sys.modules and not getattr(spec, "_initializing", False)
+
+
+def _is_of_one_process(key: Key, own: Any, value: Any) -> bool:
+    """For a place where two clean interpreters disagree: whether the parent's is just a third.
+
+    Such are a time, a temp folder's name and an address. A seed of 42 is not.
+    """
+    if type(own) is type(value) is int:
+        return all(tokens.is_arbitrary(number, _LOW_ADDRESS) for number in (own, value))
+    is_alike = type(own) is type(value) and type(key) is str
+    if is_alike and type(value) is float:
+        return bool(own / 2 < value < own * 2)
+    return is_alike and type(value) in (str, bytes) and len(own) == len(value)
+
+
+def _in_order(own: dict[Key, Any], order: Order, new: dict[Key, Any]) -> list[tuple[Any, Any]]:
+    """What the parent lacks, and no clean interpreter had, another import has put here."""
+    known = {*order.before, *order.now}
+    # As many of those as are missing stand for a clean interpreter's, such as its own temp folder.
+    missing = sum(key not in own and key not in order.now for key in order.before)
+    others = [item for key, item in own.items() if key not in known][missing:]
+    sent = {**own, **{key: (value, value) for key, value in new.items()}}
+    return [sent[key] for key in order.now if key in sent] + others
+
+
+def _undo(write: Callable[[Any, Any, Any], None], owner: Any, key: Any, own: Any) -> None:
+    try:
+        write(owner, key, own)
+    except (LookupError, AttributeError):
+        return  # the job has removed it too

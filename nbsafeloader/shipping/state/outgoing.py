@@ -1,0 +1,211 @@
+"""Decide which differences a child gets, and pack them.
+
+Those that hold only libraries' things wait, by package, until the child imports that package.
+Those that hold the user's code go in the parcel's own pickle, so that it stays one copy.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import pickle
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbsafeloader.base.errors import describe, say_once
+from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects.steps import Reduced
+from nbsafeloader.shipping.code import classes
+from nbsafeloader.shipping.destination import Destination
+from nbsafeloader.shipping.state import authors, incoming, parts, places, scope
+from nbsafeloader.shipping.state.comparison import Comparison
+from nbsafeloader.shipping.state.differences import Difference, is_front_ends, is_users
+from nbsafeloader.shipping.state.incoming import Change, Package
+from nbsafeloader.shipping.state.parts import ABSENT
+from nbsafeloader.shipping.state.trial import Trial
+
+_LARGE_CACHE_BYTES = 1_000_000
+_SEARCHED_PARTS = 200
+_NUMBERS = (bool, int, float)
+
+
+@dataclass
+class Changes:
+    packages: dict[str, bytes] = field(default_factory=dict)
+    with_users_code: list[tuple[Change, Any, Any]] = field(default_factory=list)
+    modules: dict[str, list[str]] = field(default_factory=dict)  # what each package imports first
+
+
+class Sender:
+    """For one packing, while the comparison holds its pairs."""
+
+    def __init__(
+        self, comparison: Comparison, found: list[Difference], destination: Destination
+    ) -> None:
+        self._comparison, self._destination = comparison, destination
+        self._found = [each for each in found if not any(map(is_front_ends, each.contents))]
+        if destination.is_remote:
+            self._found = list(filter(_may_leave_the_machine(), self._found))
+        # Their names lead to what they replaced, or to nothing.
+        self._by_value = {
+            id(v) for each in self._found for v in each.contents if self._is_new_code(v)
+        }
+        destination.by_value |= self._by_value
+
+    def changes(self) -> Changes:
+        sent, direct = self._sort()
+        changes, by_package = Changes(), collections.defaultdict(list)
+        for each in sent:
+            change = Change(each.place, each.before, each.order), each.item_key, each.value
+            by_package[scope.package_of(each.place[0])] += [] if each in direct else [change]
+            changes.with_users_code += [change] if each in direct else []
+        for package, waiting in by_package.items():
+            changes.modules[package] = self._imported_first(package, sent)
+            plain = [entry for entry in waiting if _is_plain(*entry[1:])]
+            rest = [entry for entry in waiting if not _is_plain(*entry[1:])]
+            order = [not _is_plain(*entry[1:]) for entry in waiting]
+            pickled = bytes(self._trial().dumps(rest)) if rest else b""
+            changes.packages[package] = pickle.dumps(
+                Package(changes.modules[package], plain, pickled, order)
+            )
+        return changes
+
+    def reference_to(self, value: Any) -> Reduced:
+        """A library's own instance stays that one, if all that it holds is compared."""
+        place = self._comparison.place_of(value)
+        if place and not self._destination.is_remote and all(type(key) is str for key in place):
+            with contextlib.suppress(Exception):  # then its stand-ins will say why
+                self._trial(opened=value).dumps(value)
+                return incoming.original_at, (place,)
+        return NotImplemented
+
+    def _sort(self) -> tuple[list[Difference], set[Difference]]:
+        """Those that travel, and which of them go in the parcel's own pickle."""
+        direct, stayed = set(), []
+        for each in self._found:
+            try:
+                if _is_cache(each) and (is_users(each.item_key) or _is_large(each)):
+                    stayed.append(each)
+                elif not _is_plain(*each.contents) and self._needs_the_parcel(each):
+                    direct.add(each)
+            except Exception as error:
+                stayed.append(each)
+                if not _is_cache(each) and _is_deliberate(each):
+                    _give_notice(each, error)
+        left = {*stayed, *authors.notes_on(stayed, self._found)}
+        sent = [each for each in self._found if each not in left]
+        # A container's entries stay together, and so in their order.
+        shared = {id(each.owner) for each in direct if type(each.place[-1]) is tuple}
+        return sent, direct | {each for each in sent if id(each.owner) in shared}
+
+    def _needs_the_parcel(self, found: Difference) -> bool:
+        """Raises if it cannot travel at all."""
+        trial = self._trial()
+        try:
+            trial.dumps(found.contents)
+        except Exception:
+            if _is_cache(found) or not _is_deliberate(found):
+                raise
+            self._trial(with_handles=True).dumps(found.contents)
+            return True
+        return trial.met_users_code
+
+    def _trial(self, opened: Any = ABSENT, with_handles: bool = False) -> Trial:
+        trial = Trial(self._comparison, opened, with_handles and not self._destination.is_remote)
+        trial.destination.by_value = self._by_value
+        return trial
+
+    def _is_new_code(self, value: Any) -> bool:
+        if issubclass(type(value), type):
+            is_generated = classes.is_made_in_python(value) and scope.is_compared(
+                str(value.__module__)
+            )
+            return (
+                is_generated
+                and value.__module__ in self._comparison.baseline.modules
+                and not self._comparison.place_of(value)
+            )
+        is_routine = type(value) is types.FunctionType or "__wrapped__" in parts.namespace(value)
+        return is_routine and self._is_a_changed_name(value)
+
+    def _is_a_changed_name(self, routine: Any) -> bool:
+        name = str(getattr(routine, "__name__", ""))
+        return any(each.place[-1] == name and each.value is routine for each in self._found)
+
+    def _imported_first(self, package: str, sent: list[Difference]) -> list[str]:
+        """A note that start-up has happened must not come without the modules that it imported."""
+        if package == "torch":
+            return []
+        own = self._comparison.modules_of(package)
+        noted = {
+            each.place[0]
+            for each in sent
+            if scope.package_of(each.place[0]) == package and authors.may_be_a_note(each)
+        }
+        return [
+            *own,
+            *(
+                name
+                for module in noted
+                if "torch" not in package
+                for name in self._comparison.contributors(module)
+            ),
+        ]
+
+
+def _is_plain(*values: Any) -> bool:
+    return all(
+        value is ABSENT or (type(value) in paths.ATOMS and not Trial.is_address(value))
+        for value in values
+    )
+
+
+def _is_cache(found: Difference) -> bool:
+    is_a_table = type(found.place[-1]) is tuple or issubclass(type(found.value), parts.CONTAINERS)
+    return is_a_table and any(
+        word in places.name_at(found.place).lower() for word in ("cache", "memo")
+    )
+
+
+def _is_large(found: Difference) -> bool:
+    return paths.weigh(found.contents, _LARGE_CACHE_BYTES) > _LARGE_CACHE_BYTES
+
+
+def _is_deliberate(found: Difference) -> bool:
+    """As opposed to machinery that the library has set up for itself."""
+    named = {id(value) for value in list(origins.main_globals().values())}
+    if any(id(value) in named for value in found.contents if not _is_plain(value)):
+        return True
+    name = found.place[-1]
+    is_public = type(name) is str and not name.startswith("_") and paths.is_code(found.owner)
+    was_blank = found.before in (None, ABSENT)
+    if is_public and not (was_blank and authors.is_assigned_by_its_library(found)):
+        return True
+    nearby = zip(paths.walk({"": found.contents}), range(_SEARCHED_PARTS), strict=False)
+    return any(is_users(part) for (_, part), _ in nearby)
+
+
+def _give_notice(found: Difference, error: Exception) -> None:
+    say_once(
+        f"{places.spell(found.place)} was changed here, but that cannot be sent to another "
+        f"process ({getattr(error, 'reason', None) or describe(error)}), so children keep the "
+        "library's own. Make the change again in a function that you give to "
+        "nbsafeloader.on_child_start."
+    )
+
+
+def _may_leave_the_machine() -> Any:
+    """A library's text is often a local path or a token."""
+    assigned = authors.names_assigned_by_the_user()
+
+    def may_leave(found: Difference) -> bool:
+        key = found.place[-1]
+        if (key if type(key) is str else found.item_key) in assigned or type(
+            found.value
+        ) in _NUMBERS:
+            return True
+        nearby = zip(paths.walk({"": found.contents}), range(_SEARCHED_PARTS), strict=False)
+        return any(is_users(part) for (_, part), _ in nearby)
+
+    return may_leave

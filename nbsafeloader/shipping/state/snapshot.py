@@ -1,0 +1,187 @@
+"""Put a kept interpreter's libraries back as their imports left them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from typing import Any, NamedTuple
+
+from nbsafeloader.shipping.state import digests, native, parts, scope
+from nbsafeloader.shipping.state.imports import Imports
+from nbsafeloader.shipping.state.parts import ABSENT
+from nbsafeloader.shipping.state.tokens import Nature, Reader
+from nbsafeloader.shipping.state.watch import Watch, are_identical
+
+_MOST_IMPORTS = 30  # in one job. Each costs two looks, and a new interpreter would preload them.
+_CACHE = type(functools.cache(len))
+
+
+class _Contents(NamedTuple):
+    attributes: dict[str, Any]
+    items: list[tuple[Any, Any]]
+
+    @classmethod
+    def of(cls, owner: Any) -> _Contents:
+        items = parts.items(owner) if issubclass(type(owner), parts.CONTAINERS) else []
+        return cls({} if type(owner) in (dict, list, set) else parts.attributes(owner), items)
+
+    def changed_names(self, other: _Contents) -> list[str]:
+        names = {**self.attributes, **other.attributes}
+        return [
+            n
+            for n in names
+            if self.attributes.get(n, ABSENT) is not other.attributes.get(n, ABSENT)
+        ]
+
+    def has_items_of(self, other: _Contents) -> bool:
+        return are_identical(
+            *([part for item in each.items for part in item] for each in (self, other))
+        )
+
+    def is_same(self, other: _Contents) -> bool:
+        return not self.changed_names(other) and self.has_items_of(other)
+
+    def with_edits(self, before: _Contents, after: _Contents) -> _Contents:
+        attributes = {
+            **self.attributes,
+            **{n: after.attributes.get(n, ABSENT) for n in before.changed_names(after)},
+        }
+        had, has = ({(id(k), id(v)) for k, v in each.items} for each in (before, after))
+        gone = had - has
+        kept = [(k, v) for k, v in self.items if (id(k), id(v)) not in gone]
+        new = [(k, v) for k, v in after.items if (id(k), id(v)) not in had]
+        items = after.items if self.has_items_of(before) else kept + new
+        return _Contents({n: v for n, v in attributes.items() if v is not ABSENT}, items)
+
+
+class Snapshot:
+    """All that the libraries held, and their native settings. It lasts as long as the interpreter.
+
+    What an import changes is kept, even in the middle of a job. Only the main thread is followed.
+    """
+
+    def __init__(self) -> None:
+        self._clean: dict[int, _Contents] = {}
+        self._natives: dict[int, tuple[Any, Any, Any]] = {}  # each with its digest and its state
+        self._caches: dict[int, Any] = {}  # those that imports have left empty
+        self._settings: dict[str, bytes] = {}
+        self._watch: Watch[Any] = Watch()
+        self._unwatched: list[Any] = []
+        self._module_ids: list[int] = []
+        self._before_import: dict[int, _Contents] | None = None
+        self._imports = 0
+        self._is_whole = True
+
+    def follow(self, imports: Imports) -> None:
+        self._imports = 0
+        imports.before.append(self._note_changes)
+        imports.after.insert(0, self._after_import)
+
+    def take_in_imports(self, before: dict[int, _Contents] | None = None) -> None:
+        """`before` has what a job had changed when they began."""
+        changed = self._take_changed()
+        for owner in changed:
+            clean = self._clean[id(owner)]
+            self._clean[id(owner)] = clean.with_edits(
+                (before or {}).get(id(owner), clean), _Contents.of(owner)
+            )
+        self._caches = {
+            key: each for key, each in self._caches.items() if not each.cache_info().currsize
+        }
+        self._enrol([*changed, *self._new_modules()], before or {})
+        self._settings = {**native.capture(remote=False, for_loader=True), **self._settings}
+
+    def restore(self) -> bool:
+        """Whether all trace of the job has gone."""
+        if not self._is_whole or self._new_modules():
+            return False
+        for name, value in self._settings.items():
+            native.apply(name, value)
+        changed = self._take_changed()
+        for owner in changed:
+            clean, now = self._clean[id(owner)], _Contents.of(owner)
+            for name in clean.changed_names(now):
+                parts.set_attribute(owner, name, clean.attributes.get(name, ABSENT))
+            if not clean.has_items_of(now):
+                parts.refill(owner, clean.items)
+        for cache in self._caches.values():
+            cache.cache_clear()
+        self._enrol(changed, {})
+        return self._is_whole and all(_wind_back(*saved) for saved in self._natives.values())
+
+    def _note_changes(self) -> None:
+        self._imports += 1
+        self._is_whole &= (
+            threading.current_thread() is threading.main_thread() and self._imports <= _MOST_IMPORTS
+        )
+        if self._is_whole:
+            changed = self._take_changed()
+            self._before_import = {id(owner): _Contents.of(owner) for owner in changed}
+            self._unwatched = changed
+
+    def _after_import(self) -> None:
+        before, self._before_import = self._before_import, None
+        if before is not None:
+            self.take_in_imports(before)
+
+    def _take_changed(self) -> list[Any]:
+        """With some that have not. None of them is watched until it is enrolled again."""
+        self._is_whole &= self._watch.functions_still_hold()
+        taken, self._unwatched = [*self._unwatched, *self._watch.take_changed()], []
+        return taken
+
+    def _new_modules(self) -> list[Any]:
+        if self._module_ids == (ids := [*map(id, list(sys.modules.values()))]):
+            return []
+        self._module_ids = ids
+        return [each for each in scope.compared_modules().values() if id(each) not in self._clean]
+
+    def _enrol(self, owners: list[Any], in_use: dict[int, _Contents]) -> None:
+        """Watch these, and all that they hold when they are clean."""
+        reader, met = Reader(), {*map(id, owners)}
+        for owner in owners:
+            if id(owner) not in self._clean:
+                self._clean[id(owner)] = _Contents.of(owner)
+            clean = self._clean[id(owner)]
+            if issubclass(type(owner), parts.PER_THREAD) or (
+                id(owner) in in_use and not clean.is_same(_Contents.of(owner))
+            ):
+                self._unwatched.append(owner)
+            else:
+                self._watch.add(owner, owner)
+            held = [*clean.attributes.values(), *(value for _, value in clean.items)]
+            for part in held:
+                if id(part) not in met and id(part) not in self._clean:
+                    met.add(id(part))
+                    if (nature := reader.nature(part)) is Nature.OPEN:
+                        owners.append(part)
+                    elif nature is Nature.NATIVE and id(part) not in self._natives:
+                        self._natives[id(part)] = part, digests.of_native(part), _state_of(part)
+                    elif (
+                        type(part) is _CACHE
+                        and not part.cache_info().currsize
+                        and scope.has_settings(str(part.__module__))
+                    ):
+                        self._caches[id(part)] = part
+        self._watch.add_functions(reader.plain_functions)
+
+
+def _state_of(value: Any) -> Any:
+    """That of a generator of random numbers. Nothing else in C is wound back."""
+    is_generator = scope.makes_random_numbers(str(type(value).__module__))
+    return (
+        _engine(value).__reduce__()[2]
+        if is_generator and hasattr(_engine(value), "__setstate__")
+        else None
+    )
+
+
+def _engine(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
+
+
+def _wind_back(value: Any, digest: Any, state: Any) -> bool:
+    if state is not None and digests.of_native(value) != digest:
+        _engine(value).__setstate__(state)
+    return bool(digests.of_native(value) == digest)

@@ -1,0 +1,241 @@
+"""Describe objects in terms that can be compared between processes."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nbsafeloader.objects import origins, paths
+from nbsafeloader.shipping.code import classes
+from nbsafeloader.shipping.state import digests, parts, scope
+
+Token = Any  # None, a whole number, text, or a tuple of tokens
+Key = Any  # an attribute's name, or an item's label and how many before it have the same
+_OWN_TOKENS = frozenset({str, type(None)})
+_BARE = frozenset({dict, list, set})
+_DEEPEST_TUPLE = 20
+_HUGE = 2**40
+ADDRESS = ("address",)  # or a hash, on which no two processes agree
+
+
+class Nature(enum.Enum):
+    CLOSED = enum.auto()  # its token says all that we can know
+    OPEN = enum.auto()  # it has parts, which may change
+    NATIVE = enum.auto()  # C code may change it, and then its token changes
+
+
+CLOSED, OPEN, NATIVE = Nature
+Verdict = tuple[Token, Nature]
+
+
+class Description(NamedTuple):
+    """One object, down to the parts that it holds directly."""
+
+    parts: dict[Key, Any]
+    tokens: dict[Key, Token]
+    open: list[Key]
+    natives: list[tuple[Any, Any]]  # each with its digest
+    is_per_thread: bool
+
+
+class Reader:
+    """For one pass over the libraries. It holds all that it has seen, so do not keep it."""
+
+    def __init__(self) -> None:
+        self.plain_functions: list[types.FunctionType] = []
+        self._judges: dict[int, Callable[[Any], Verdict]] = {}
+        self._verdicts: dict[int, Verdict] = {}
+        self._held: list[Any] = []  # so that no id is used twice
+        self._depth = 0
+
+    def describe(self, owner: Any) -> Description:
+        """This loop meets every part of every library."""
+        found = self.parts(owner)
+        tokens, opened, natives, known = found.copy(), [], [], self._verdicts
+        for key, value in found.items():
+            if type(value) not in _OWN_TOKENS:
+                tokens[key], nature = known.get(id(value)) or self._verdict(value)
+                if nature is OPEN:
+                    opened.append(key)
+                elif nature is NATIVE:
+                    native = value.__self__ if type(value) is types.BuiltinFunctionType else value
+                    natives.append((native, self.token(native)[-1]))
+        return Description(
+            found, tokens, opened, natives, issubclass(type(owner), parts.PER_THREAD)
+        )
+
+    def parts(self, owner: Any) -> dict[Key, Any]:
+        kind = type(owner)
+        if kind in _BARE and not owner:
+            return {}
+        if kind is dict and {*map(type, copy := owner.copy())} == {str}:
+            return {(name, 0): value for name, value in copy.items()}
+        found: dict[Key, Any] = {} if kind in _BARE else parts.attributes(owner)
+        if issubclass(kind, parts.CONTAINERS):
+            found.update((key, value) for key, (_, value) in self.items(owner).items())
+        return found
+
+    def items(self, owner: Any) -> dict[Key, tuple[Any, Any]]:
+        found: dict[Key, tuple[Any, Any]] = {}
+        counts: dict[Token, int] = {}
+        for item in parts.items(owner):
+            label = item[0] if type(item[0]) in _OWN_TOKENS else self._label(item[0])
+            counts[label] = before = counts.get(label, -1) + 1
+            found[label, before] = item
+        return found
+
+    def token(self, value: Any) -> Token:
+        if type(value) in _OWN_TOKENS:
+            return value
+        return (self._verdicts.get(id(value)) or self._verdict(value))[0]
+
+    def nature(self, value: Any) -> Nature:
+        return (
+            CLOSED
+            if type(value) in paths.ATOMS
+            else (self._verdicts.get(id(value)) or self._verdict(value))[1]
+        )
+
+    def _label(self, value: Any) -> Token:
+        """A token that also tells most instances of one class apart."""
+        token, nature = self._verdicts.get(id(value)) or self._verdict(value)
+        if nature is not OPEN or paths.is_code(value) or issubclass(type(value), parts.FROZEN):
+            return token
+        held = value.copy() if type(value) is dict else parts.attributes(value)
+        plain = [(name, self.token(part)) for name, part in held.items() if type(name) is str]
+        return token, digests.of_text(repr(plain))
+
+    def _verdict(self, value: Any) -> Verdict:
+        judge = self._judges.get(id(type(value))) or self._judge_of(type(value))
+        found = self._verdicts[id(value)] = judge(value)
+        self._held.append(value)
+        return found
+
+    def _judge_of(self, kind: type) -> Callable[[Any], Verdict]:
+        judge = self._judges[id(kind)] = self._choose(kind)
+        return judge
+
+    def _choose(self, kind: type) -> Callable[[Any], Verdict]:
+        if kind is types.FunctionType:
+            return self._of_function
+        if issubclass(kind, type):
+            return _of_class
+        if issubclass(kind, types.ModuleType):
+            return lambda module: (("module", _module_name(origins.namespace_of(module))), CLOSED)
+        name = _name_of(kind)
+        if kind is int:
+            return lambda number: (ADDRESS if is_arbitrary(number, _HUGE) else number, CLOSED)
+        if kind in (dict, collections.defaultdict):
+            return lambda table: (
+                name,
+                CLOSED if is_of_a_module(table) or id(table) in scope.pythons_books() else OPEN,
+            )
+        if kind is list:
+            return lambda each: (name, CLOSED if id(each) in scope.pythons_books() else OPEN)
+        if kind is types.CodeType:
+            return lambda code: ((*name, code.co_name, code.co_firstlineno), CLOSED)
+        if kind in (bool, float, complex):
+            return lambda number: ((*name, repr(number)), CLOSED)
+        if kind is bytes:
+            return lambda content: ((*name, digests.of_bytes(content)), CLOSED)
+        if kind in (*parts.WEAK, *parts.PER_THREAD):
+            return lambda _: (name, OPEN)
+        if kind in _OWN_TOKENS:
+            return lambda value: (value, CLOSED)
+        if not scope.has_settings(name[0]):
+            return lambda value: ((*name, _text(parts.namespace(value).get("name"))), CLOSED)
+        if issubclass(kind, parts.FROZEN):
+            return lambda value: self._of_frozen(value, name)
+        if issubclass(kind, (*parts.CONTAINERS, *parts.PER_THREAD)) or parts.are_all_seen(kind):
+            return lambda _: (name, OPEN)
+        if kind is types.BuiltinFunctionType:
+            return self._of_builtin
+        if any(use in vars(base) for base in kind.__mro__ for use in ("__call__", "__get__")):
+            return lambda routine: ((*name, _text(_own_name(routine))), CLOSED)
+        return lambda value: _of_native(value, name)
+
+    def _of_function(self, function: types.FunctionType) -> Verdict:
+        module, code = _module_name(function.__globals__), function.__code__
+        token = "def", module, code.co_name, code.co_firstlineno
+        if not scope.is_compared(module):
+            return token, CLOSED
+        if function.__closure__ or vars(function):
+            return token, CLOSED if origins.is_user_module(function.__module__) else OPEN
+        self.plain_functions.append(function)
+        if not (function.__defaults__ or function.__kwdefaults__):
+            return token, CLOSED
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        return (*token, repr([each for each in defaults if type(each) in paths.ATOMS])), CLOSED
+
+    def _of_builtin(self, routine: Any) -> Verdict:
+        """A method of a generator of random numbers changes with it."""
+        if not scope.makes_random_numbers(_name_of(type(owner := routine.__self__))[0]):
+            return ("builtin", routine.__name__, _text(routine.__module__)), CLOSED
+        token, nature = self._verdicts.get(id(owner)) or self._verdict(owner)
+        return ("builtin", routine.__name__, token), NATIVE if nature is NATIVE else CLOSED
+
+    def _of_frozen(self, value: Any, name: Token) -> Verdict:
+        """Its token holds those of its parts, since another must take its place if one differs."""
+        if self._depth > _DEEPEST_TUPLE:
+            return name, CLOSED
+        self._depth += 1
+        try:
+            if issubclass(type(value), frozenset):
+                labels = (repr(self._label(each)) for each in frozenset.__iter__(value))
+                return (*name, digests.of_text(repr(sorted(labels)))), CLOSED
+            inside = self.describe(value)
+        finally:
+            self._depth -= 1
+        return (*name, *inside.tokens.values()), OPEN if inside.open or inside.natives else CLOSED
+
+
+def is_arbitrary(number: int, least: int) -> bool:
+    """Whether it is large, and no limit that a person would choose."""
+    size = abs(number)
+    return size >= least and all(
+        near % unit for near in (size, size + 1) for unit in (2**20, 10**6)
+    )
+
+
+def is_of_a_module(table: dict[Any, Any]) -> bool:
+    return table is sys.modules or (
+        "__name__" in table and bool(origins.module_with_globals(table))
+    )
+
+
+def _of_class(cls: type) -> Verdict:
+    name = _name_of(cls)
+    is_open = classes.is_made_in_python(cls) and scope.is_compared(name[0])
+    return ("class", *name), OPEN if is_open else CLOSED
+
+
+def _of_native(value: Any, name: Token) -> Verdict:
+    """An array, a generator of random numbers, a pattern or a date."""
+    if (digest := digests.of_native(value)) is None:
+        return name, OPEN if parts.namespace(value) else CLOSED
+    return (*name, digest), NATIVE if digests.may_change(value) else CLOSED
+
+
+def _own_name(routine: Any) -> Any:
+    try:
+        return object.__getattribute__(routine, "__name__")
+    except AttributeError:
+        return None
+
+
+def _name_of(cls: type) -> tuple[str, str]:
+    module = _text(parts.namespace(cls).get("__module__") or getattr(cls, "__module__", None))
+    return "__main__" if module == "__mp_main__" else module, cls.__qualname__
+
+
+def _module_name(namespace: dict[str, Any]) -> str:
+    name = namespace.get("__name__")
+    return "__main__" if name == "__mp_main__" else name if type(name) is str else ""
+
+
+def _text(name: Any) -> str:
+    return name if type(name) is str else ""

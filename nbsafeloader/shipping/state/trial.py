@@ -1,0 +1,77 @@
+"""Pickle what a library holds, as far as the user's code, and never with a stand-in."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from typing import Any
+
+from nbsafeloader.base.errors import Obstacle
+from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects.steps import Reduced
+from nbsafeloader.shipping import unpickler
+from nbsafeloader.shipping.destination import Destination
+from nbsafeloader.shipping.per_worker import is_per_worker
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.state import tokens
+from nbsafeloader.shipping.state.comparison import Comparison
+from nbsafeloader.shipping.state.differences import is_front_ends, is_users
+
+_MOST_BYTES = 200_000_000
+_LOWEST_ADDRESS, _NEAR = 2**32, 2**38
+
+
+class _ToLibrary(Destination):
+    is_starting = gets_stand_ins = False
+
+
+class Trial(Pickler):
+    """What the child's library has already goes as its place.
+
+    The pickle can be loaded unless it `met_users_code`, or was made `with_handles`.
+    """
+
+    def __init__(self, comparison: Comparison, opened: Any, with_handles: bool) -> None:
+        super().__init__(Destination() if with_handles else _ToLibrary())
+        self.met_users_code = False
+        self._comparison, self._opened = comparison, opened
+
+    @staticmethod
+    def is_address(value: Any) -> bool:
+        """Whether it is a number that points into one of this process's heaps."""
+        if type(value) is not int or value % 8 or not tokens.is_arbitrary(value, _LOWEST_ADDRESS):
+            return False
+        return any(abs(value - id(sample)) < _NEAR for sample in (object(), bytes(4096), int))
+
+    def dumps(self, value: Any) -> memoryview:
+        handles = self.destination.handles
+        with handles.collecting() if handles else contextlib.nullcontext():
+            pickled = super().dumps(value)
+        if pickled.nbytes > _MOST_BYTES:
+            raise Obstacle("it is too large to copy at every start")
+        return pickled
+
+    def persistent_id(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in paths.ATOMS:
+            if self.is_address(value):
+                raise Obstacle("it is an address in this process")
+            return None
+        if kind is tuple or value is self._opened:
+            return None
+        if is_users(value) or is_per_worker(value):
+            self.met_users_code = True
+            return ""
+        if is_front_ends(value):
+            raise Obstacle("it belongs to the kernel")
+        if kind is dict and tokens.is_of_a_module(value):
+            raise Obstacle("it is a module's whole namespace")
+        is_named = issubclass(kind, (type, types.FunctionType)) and origins.found_by_name(value)
+        if place := not is_named and self._comparison.place_of(value):
+            return place
+        if unpickler.has_finalizer(kind) and not self.destination.handles:
+            raise Obstacle("it cleans up after itself")
+        return None
+
+    def _replace(self, value: Any, obstacle: Obstacle) -> Reduced:
+        raise obstacle

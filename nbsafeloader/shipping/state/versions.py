@@ -1,0 +1,76 @@
+"""Whether a new interpreter would import the very code that is running here."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from nbsafeloader.objects import origins
+from nbsafeloader.shipping.code import modules
+
+_CLOCK_SLACK_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class _Version:
+    namespace: dict[str, Any]
+    spec: Any  # a reload makes a new one
+    file: str | None
+    stamp: tuple[int, int] | None
+
+
+class Versions:
+    """The libraries' modules as they were when a clean interpreter was asked to import them."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, _Version] = {}
+        self.outdated: set[str] = set()  # top-level packages whose files have changed
+        self.other_code: set[str] = set()  # those of them that did so before the baseline
+        self._began = psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
+
+    def add(self, name: str, module: Any) -> None:
+        namespace = origins.namespace_of(module)
+        file = namespace.get("__file__") if type(namespace.get("__file__")) is str else None
+        status = _status(file)
+        self.known[name] = _Version(namespace, namespace.get("__spec__"), file, _stamp(status))
+        # It may have changed before or after it was imported, and only its code can tell.
+        if status and status.st_ctime > self._began and modules.differs_from_its_file(name):
+            self._note_other_code(name)
+
+    def any_was_reloaded(self) -> bool:
+        return any(each.namespace.get("__spec__") is not each.spec for each in self.known.values())
+
+    def is_replaced(self, name: str, module: Any) -> bool:
+        return name in self.known and self.known[name].namespace is not origins.namespace_of(module)
+
+    def check_files(self) -> None:
+        self.outdated.update(
+            name.partition(".")[0]
+            for name, each in self.known.items()
+            if _stamp(_status(each.file)) != each.stamp
+        )
+
+    def check_sources(self, files: dict[str, str]) -> None:
+        """`files` are those that the clean interpreter found."""
+        for name, file in files.items():
+            own = self.known[name].file if name in self.known else None
+            if own and own != file and os.path.realpath(own) != os.path.realpath(file):
+                self._note_other_code(name)
+
+    def _note_other_code(self, module: str) -> None:
+        self.other_code.add(module.partition(".")[0])
+        self.outdated |= self.other_code
+
+
+def _status(file: str | None) -> os.stat_result | None:
+    try:
+        return os.stat(file) if file else None
+    except OSError:  # it is in an archive, or has been uninstalled
+        return None
+
+
+def _stamp(status: os.stat_result | None) -> tuple[int, int] | None:
+    return status and (status.st_mtime_ns, status.st_size)

@@ -1,0 +1,140 @@
+"""Tell quickly which of very many objects may hold something else than they did."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import operator
+from collections.abc import Iterable, Set
+from types import FunctionType, ModuleType
+from typing import Any, Generic, TypeVar
+
+from nbsafeloader.shipping.state import digests, parts
+
+Entry = TypeVar("Entry")
+_SIZED = (dict, list, set)
+_BLOCK = 100
+_read_function = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
+
+
+class Watch(Generic[Entry]):
+    """It keeps alive all that the objects held, so identity is an exact test.
+
+    They are watched in blocks, so that a look at all of them is a few loops in C.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[_Block[Entry]] = []
+        self._functions: dict[FunctionType, tuple[Any, ...]] = {}
+
+    def add(self, entry: Entry, owner: Any, singly: bool = False) -> None:
+        """Call it before reading `owner`, which another thread may be changing."""
+        if singly or not self._blocks or len(self._blocks[-1].entries) >= self._blocks[-1].room:
+            self._blocks.append(_Block(1 if singly else _BLOCK))
+        self._blocks[-1].add(entry, owner)
+
+    def drop_last(self) -> None:
+        self._blocks[-1].drop_last()
+        if not self._blocks[-1].entries:
+            self._blocks.pop()
+
+    def drop(self, entries: Set[Entry]) -> list[Entry]:
+        """Let go of what these held. Returns their neighbours, which are watched no longer."""
+        if not entries:
+            return []
+        apart = [entries.isdisjoint(block.entries) for block in self._blocks]
+        return [entry for entry in self._keep_only(apart) if entry not in entries]
+
+    def add_to_last(self, natives: list[tuple[Any, Any]]) -> None:
+        """Parts that C code may change, each with its digest."""
+        self._blocks[-1].natives += natives
+
+    def add_functions(self, functions: Iterable[FunctionType]) -> None:
+        """Those that are too plain to have entries. If one changes, all entries are suspect."""
+        empty: dict[str, Any] = {}
+        for each in functions:
+            code, defaults, keywords, _ = _read_function(each)
+            self._functions[each] = code, defaults, keywords and keywords.copy(), empty
+
+    def take_suspects(self) -> list[Entry]:
+        """All that have changed, and their neighbours. They are watched no longer."""
+        if not self.functions_still_hold():
+            return self.take_all()
+        return self.take_changed()
+
+    def take_changed(self) -> list[Entry]:
+        """The same, but for changes to plain functions."""
+        return self._keep_only([block.still_holds() for block in self._blocks])
+
+    def take_all(self) -> list[Entry]:
+        self._functions = {}
+        return self._keep_only([False] * len(self._blocks))
+
+    def _keep_only(self, chosen: list[bool]) -> list[Entry]:
+        others = itertools.compress(self._blocks, map(operator.not_, chosen))
+        self._blocks = list(itertools.compress(self._blocks, chosen))
+        return [entry for block in others for entry in block.entries]
+
+    def functions_still_hold(self) -> bool:
+        now = map(_read_function, self._functions)
+        try:
+            return all(map(operator.eq, now, self._functions.values()))
+        except Exception:  # a new default, such as an array, that refuses to be compared
+            return False
+
+
+class _Block(Generic[Entry]):
+    def __init__(self, room: int) -> None:
+        self.entries: list[Entry] = []
+        self._stores: list[Any] = []
+        self._held: list[Any] = []
+        self._sized: list[Any] = []
+        self._sizes: list[int] = []
+        # The collector skips keys that are text. In a namespace, a new name comes last.
+        self._tables: list[Any] = []
+        self._keys: list[Any] = []
+        self._namespaces: list[dict[str, Any]] = []
+        self._last_names: list[str] = []
+        self._lists = tuple(vars(self).values())
+        self._before_last: list[int] = []
+        self.room = room
+        self.natives: list[tuple[Any, Any]] = []
+
+    def add(self, entry: Entry, owner: Any) -> None:
+        self._before_last = [*map(len, self._lists)]
+        self.entries.append(entry)
+        for store in parts.stores(owner):
+            self._stores.append(store)
+            self._held += gc.get_referents(store)
+            if type(store) in _SIZED:
+                self._sized.append(store)
+                self._sizes.append(len(store))
+            if not (issubclass(type(store), dict) and dict.__len__(store)):
+                continue
+            if issubclass(type(owner), (type, ModuleType, FunctionType)):
+                self._namespaces.append(store)
+                self._last_names += _last_keys([store])
+            else:
+                self._tables.append(dict.keys(store))
+                self._keys += self._tables[-1]
+
+    def drop_last(self) -> None:
+        for each, length in zip(self._lists, self._before_last, strict=True):
+            del each[length:]
+
+    def still_holds(self) -> bool:
+        return (
+            [*map(len, self._sized)] == self._sizes
+            and are_identical(gc.get_referents(*self._stores), self._held)
+            and are_identical([*itertools.chain.from_iterable(self._tables)], self._keys)
+            and _last_keys(self._namespaces) == self._last_names
+            and all(digests.of_native(value) == digest for value, digest in self.natives)
+        )
+
+
+def are_identical(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _last_keys(tables: list[dict[str, Any]]) -> list[str]:
+    return [*map(next, map(reversed, tables))]
