@@ -19,14 +19,18 @@ from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, after, last
-from nbsafeloader.shipping import reducers, standins, unpickler
-from nbsafeloader.shipping.code import classes, nested
+from nbsafeloader.shipping import reducers, standins, subclasses, unpickler
+from nbsafeloader.shipping.code import classes, native_classes, nested
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.standins import StandIn
 
 # Their values always load, and come in millions, so they go without a guard.
 _RELIABLE_MODULES = {"collections", "datetime", "decimal", "fractions", "numpy", "pathlib", "uuid"}
 _NOT_GENERIC = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getattr__")
+_HOMELESS = Obstacle(
+    "it is a native class that no imported module holds",
+    "Get the class in the function that uses it, as in type(instance).",
+)
 # A cache, which must not keep a class alive.
 _singleton_names: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
 
@@ -68,7 +72,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return lambda self, code: (last, (self.destination.definitions.code(code),))
         if kind is StandIn:
             return Pickler._reduce_stand_in
-        return functools.partial(Pickler._reduce_instance, chain=self._reducers_for(kind))
+        return functools.partial(
+            Pickler._reduce_instance,
+            chain=self._reducers_for(kind),
+            may_lose_state=subclasses.is_pickled_by_a_library(kind),
+        )
 
     def _reducers_for(self, kind: type) -> list[reducers.Reducer]:
         """Tried in order, until one does not answer NotImplemented."""
@@ -94,12 +102,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _replace(self, value: Any, obstacle: Obstacle) -> Reduced:
         self.destination.obstacles.append((value, obstacle))
-        return StandIn, (obstacle,)
+        return StandIn, (obstacle, standins.bases_of(type(value)))
 
     def _reduce_stand_in(self, stand_in: StandIn) -> Reduced:
         if not self.destination.gets_stand_ins:
             standins.trip(stand_in)
-        return self._replace(stand_in, standins.obstacle_of(stand_in))
+        self.destination.obstacles.append((stand_in, standins.obstacle_of(stand_in)))
+        return StandIn, (standins.obstacle_of(stand_in), object.__getattribute__(stand_in, "bases"))
 
     def _reduce_class(self, cls: type) -> Reduced:
         if id(cls) in self.destination.by_name:
@@ -108,9 +117,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if derived := classes.reduce_derived_c_type(cls):
             return derived
         if not classes.is_made_in_python(cls):
-            if origins.found_by_name(cls):
-                return self._by_name(module)
-            return self._checked_by_name(cls, super().reducer_override(cls))
+            return self._by_name(module) if origins.found_by_name(cls) else self._reduce_native(cls)
         if reducer := self.dispatch_table.get(type(cls)):
             return reducer(cls)
         if not origins.is_user_module(module):
@@ -121,7 +128,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 # A cell has replaced it. The child looks before it applies that patch.
                 self._by_name(module)
                 return origins.look_up, (module, cls.__qualname__)
+            if native_classes.is_native(cls) or native_classes.home_in_an_extension(cls):
+                return self._reduce_native(cls)
         return self.destination.reduce_definition(cls)
+
+    def _reduce_native(self, value: Any, why: Obstacle = _HOMELESS) -> Reduced:
+        """A class or function in C whose own name leads nowhere."""
+        guarded = self.destination.gets_stand_ins
+        if home := native_classes.home_of(value):
+            self._by_name(home[0])
+            reduced = native_classes.import_name, home
+            return unpickler.guard(type(value), reduced) if guarded else reduced
+        if not guarded:
+            raise Obstacle.of(type(value), why)
+        return self._replace(value, Obstacle.of(type(value), why))
 
     def _reduce_function(self, function: types.FunctionType) -> Reduced:
         if id(function) in self.destination.by_name:
@@ -145,16 +165,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.destination.definitions.libraries[str(module)] = None
         return NotImplemented
 
-    def _checked_by_name(self, value: Any, reduced: Reduced = NotImplemented) -> Reduced:
+    def _checked_by_name(self, value: Any) -> Reduced:
         """A name that leads nowhere would fail the whole pickle, so try it alone."""
-        if reduced is NotImplemented and self.destination.gets_stand_ins:
+        if self.destination.gets_stand_ins:
             try:
                 pickle.dumps(value)
             except Exception as error:
-                return self._replace(value, Obstacle.of(type(value), error))
-        return reduced
+                return self._reduce_native(value, Obstacle.of(type(value), error))
+        return NotImplemented
 
-    def _reduce_instance(self, value: Any, chain: list[reducers.Reducer]) -> Reduced:
+    def _reduce_instance(
+        self, value: Any, chain: list[reducers.Reducer], may_lose_state: bool
+    ) -> Reduced:
         kind: Any = type(value)
         destination = self.destination
         guarded = destination.gets_stand_ins
@@ -163,6 +185,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if (reduced := reducer(value, destination)) is not NotImplemented:
                     if not guarded and type(reduced) is tuple and len(reduced) == 2:
                         return reduced
+                    may_lose_state = False  # that reducer answers for all of it
                     break
             else:
                 reduced = kind.__reduce_ex__(value, destination.protocol)
@@ -184,6 +207,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not chain and str(kind.__module__).partition(".")[0] in _RELIABLE_MODULES:
             return reduced
         reduced = nested.with_names_bound(reduced, destination.definitions)
+        if may_lose_state:
+            reduced = subclasses.completed(value, reduced, destination)
         if first := destination.definitions.ahead_of_instance(kind):
             reduced = after(first, reduced)
         return unpickler.guard(kind, reduced) if guarded else _without_lookups(kind, reduced)

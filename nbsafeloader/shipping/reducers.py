@@ -17,7 +17,7 @@ from nbsafeloader.shipping import received
 from nbsafeloader.shipping.destination import Destination
 
 Reducer = Callable[[Any, Destination], Reduced]
-_PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
+PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,17 @@ class Resource:
     messages: bool
 
 
-_DECLARED: dict[type | str, Resource] = {}  # filled as the files in resources/ are imported
+@dataclass(frozen=True)
+class Family:
+    """Classes that no one name covers, and their subclasses. Nothing is asked of `includes`
+    until `module` has been imported."""
+
+    module: str
+    includes: Callable[[type], object]
+
+
+# Filled as the files in resources/ are imported.
+_DECLARED: dict[type | str | Family, Resource] = {}
 
 
 def register(cls: type, reducer: Callable[[Any], Any]) -> None:
@@ -44,7 +54,7 @@ def register(cls: type, reducer: Callable[[Any], Any]) -> None:
 
 
 def reduces(
-    *kinds: type | str, subclasses: bool = False, messages: bool = False
+    *kinds: type | str | Family, subclasses: bool = False, messages: bool = False
 ) -> Callable[[Reducer], Reducer]:
     """Declare the reducer for a kind of resource.
 
@@ -66,17 +76,25 @@ def registered_for(kind: type) -> Callable[[Any], Reduced] | None:
 
 
 def resource_for(kind: type) -> Resource | None:
-    resources = _resources(len(sys.modules))
+    resources, families = _resources(len(sys.modules))
     for base in kind.__mro__:
         if resource := resources.get(base):
             return resource if base is kind or resource.subclasses else None
+        for family, resource in families:
+            if family.includes(base):
+                return resource
         if origins.is_user_module(base.__module__) and pickles_itself(base):
             break
     return None
 
 
 def pickles_itself(kind: type) -> bool:
-    return any(method in vars(kind) for method in _PICKLING_METHODS)
+    return any(method in vars(kind) for method in PICKLING_METHODS)
+
+
+def reduces_itself(kind: type) -> bool:
+    """As opposed to one that has only a __getstate__."""
+    return any(getattr(kind, name) is not getattr(object, name) for name in PICKLING_METHODS[:2])
 
 
 def forking_reducer(kind: type) -> Callable[[Any], Reduced] | None:
@@ -88,13 +106,18 @@ def forking_reducer(kind: type) -> Callable[[Any], Reduced] | None:
 
 
 @functools.lru_cache(maxsize=1)
-def _resources(_imported: int) -> dict[type, Resource]:
+def _resources(_imported: int) -> tuple[dict[type, Resource], list[tuple[Family, Resource]]]:
     """Those whose library has been imported."""
     _discover()
-    return {
-        origins.look_up(*kind.split(":")) if isinstance(kind, str) else kind: resource
-        for kind, resource in list(_DECLARED.items())
-    }
+    by_class, families = {}, []
+    for kind, resource in list(_DECLARED.items()):
+        if not isinstance(kind, Family):
+            by_class[origins.look_up(*kind.split(":")) if isinstance(kind, str) else kind] = (
+                resource
+            )
+        elif kind.module in sys.modules:
+            families.append((kind, resource))
+    return by_class, families
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from nbsafeloader.base.errors import Obstacle, describe
 from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import received
+from nbsafeloader.shipping import received, standins
 from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.standins import StandIn
 
@@ -83,16 +83,21 @@ def restore(target: Any, packed: tuple[Callable[..., Any] | None, Any]) -> None:
     if type(target) is StandIn:
         return
     try:
-        # Looked up on the class: an instance's __getattr__ cannot answer before it has state.
-        (setter or getattr(type(target), "__setstate__", set_plain_state))(target, state)
+        set_state(target, setter, state)
     except Exception as error:
-        obstacle = _obstacle(*_label(type(target)), error)
+        kind = type(target)
+        obstacle = _obstacle(*_label(kind), error)
         with contextlib.suppress(TypeError):  # it may have slots, or a base written in C
             object.__setattr__(target, "__class__", StandIn)
-            StandIn.__init__(target, obstacle)
+            StandIn.__init__(target, obstacle, standins.bases_of(kind))
             _noted(target)
             return
         received.current().half_built.append((target, obstacle))
+
+
+def set_state(target: Any, setter: Callable[..., Any] | None, state: Any) -> None:
+    # Looked up on the class: an instance's __getattr__ cannot answer before it has state.
+    (setter or getattr(type(target), "__setstate__", set_plain_state))(target, state)
 
 
 def set_plain_state(target: Any, state: Any) -> None:

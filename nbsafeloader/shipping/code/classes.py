@@ -20,6 +20,8 @@ from nbsafeloader.shipping.standins import StandIn
 
 _AT_CREATION = ("__module__", "__doc__", "__slots__", "__firstlineno__")
 _C_TYPES, _C_LAYOUT = (ctypes.Array, ctypes._Pointer, ctypes._SimpleCData), ("_type_", "_length_")
+_BYTE_ORDERS = ("__ctype_le__", "__ctype_be__")
+_OWN_ORDER, _OTHER_ORDER = _BYTE_ORDERS if sys.byteorder == "little" else _BYTE_ORDERS[::-1]
 _MADE_BY_PYTHON = {
     "__weakref__",
     "_abc_impl",
@@ -36,7 +38,9 @@ def is_made_in_python(cls: type) -> bool:
 
 
 def reduce_derived_c_type(cls: Any) -> Reduced | None:
-    """ctypes makes array and pointer types on demand, and compares them by identity."""
+    """ctypes makes array, pointer and byte-swapped types itself, and compares them by identity."""
+    if issubclass(cls, ctypes._SimpleCData) and vars(cls).get(_OWN_ORDER, cls) is not cls:
+        return getattr, (vars(cls)[_OWN_ORDER], _OTHER_ORDER)
     if cls.__base__ is ctypes.Array and cls is cls._type_ * cls._length_:
         return operator.mul, (cls._type_, cls._length_)
     target = vars(cls).get("_type_") if cls.__base__ is ctypes._Pointer else None
@@ -63,7 +67,7 @@ def attributes_of(cls: type) -> dict[str, Any]:
     attributes = {
         name: value
         for name, value in vars(cls).copy().items()
-        if name not in (*_AT_CREATION, *_MADE_BY_PYTHON, "__dict__")
+        if name not in (*_AT_CREATION, *_MADE_BY_PYTHON, *_BYTE_ORDERS, "__dict__")
         and not (type(value) in _SLOT_TYPES and value.__objclass__ is cls)
         and type(value).__name__ != "CField"  # ctypes makes them again from _fields_
     }

@@ -172,7 +172,9 @@ class Definitions:
 
     def ahead_of_instance(self, kind: type) -> list[Later]:
         """An instance inside a definition cannot wait: rebuilding it may run its class's code."""
-        if not self._depth or not origins.is_user_module(kind.__module__):
+        if not self._depth:
+            return []
+        if not origins.is_user_module(kind.__module__) and origins.found_by_name(kind):
             return []
         wanted = classes.globals_read_while_loading(kind)
         spaces = [(self.space(namespace), name) for namespace, name in wanted]

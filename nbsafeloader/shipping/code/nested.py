@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickletools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbsafeloader.objects import origins
@@ -13,9 +13,11 @@ from nbsafeloader.objects.steps import Reduced, after
 from nbsafeloader.shipping.code.definitions import Definitions
 
 
-def with_names_bound(reduced: tuple[Any, ...], definitions: Definitions) -> Reduced:
-    """`reduced`, preceded by the definitions that any pickle inside it will look up."""
-    words = {word for inner in _pickles(reduced[1:3], 3) for word in _words(inner)}
+def with_names_bound(
+    reduced: tuple[Any, ...], definitions: Definitions, pickles: Iterable[bytes] | None = None
+) -> Reduced:
+    """`reduced`, preceded by the definitions that `pickles`, or any near its top, will look up."""
+    words = {word for inner in pickles or _pickles(reduced[1:3], 3) for word in _words(inner)}
     modules = [word for word in words if origins.is_user_module(word)]
     if not modules:
         return reduced

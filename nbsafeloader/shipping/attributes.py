@@ -1,0 +1,37 @@
+"""Read and write what an instance holds, past any hook or property of its class."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from typing import Any
+
+from nbsafeloader.objects import origins
+
+
+def held_by(instance: Any) -> dict[str, Any]:
+    """Its dictionary and its filled slots."""
+    held = dict(origins.namespace_of(instance))
+    for name, slot in _slots(type(instance)).items():
+        with contextlib.suppress(AttributeError):  # it is empty
+            held[name] = slot.__get__(instance)
+    return held
+
+
+def put(instance: Any, attributes: dict[str, Any]) -> None:
+    slots, namespace = _slots(type(instance)), origins.namespace_of(instance)
+    for name, value in attributes.items():
+        if name in slots:
+            slots[name].__set__(instance, value)
+        else:
+            namespace[name] = value
+
+
+def _slots(kind: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in reversed(kind.__mro__)
+        if vars(base).get("__slots__")
+        for name, member in vars(base).copy().items()
+        if type(member) is types.MemberDescriptorType
+    }
