@@ -61,6 +61,7 @@ _PIPES = "torch.utils.data.datapipes.datapipe"
 _UNTIMED = "the panel does not time loaders"
 _STOCK_COLLATE = "large batches are copied once more"
 _OWN_PICKLING = "DataPipes use their own pickling"
+_PARAMETRIZE, _NO_PARAMETRIZED = "torch.nn.utils.parametrize", "parametrized modules do not travel"
 _SPARSE_PILES_UP = "sparse batches are not freed"
 
 ITERATOR_INIT = Name(_LOADER, "_BaseDataLoaderIter.__init__", _UNTIMED)
@@ -93,6 +94,8 @@ SET_DETERMINISTIC = Name(
 PRINT_OPTIONS = Name("torch._tensor_str", "PRINT_OPTS", "children do not get torch's print options")
 PIPE_WRAPPER = Name(_PIPES, "_DataPipeSerializationWrapper", _OWN_PICKLING)
 WRAPPED_PIPE = Attribute(_PIPES, "_datapipe", _OWN_PICKLING)
+PARAMETRIZE_CLASS = Name(_PARAMETRIZE, "_inject_new_class", _NO_PARAMETRIZED)
+PARAMETRIZE_TENSOR = Name(_PARAMETRIZE, "_inject_property", _NO_PARAMETRIZED)
 SCRIPT_SOURCE = Attribute(
     "torch.jit._script", "_torchdynamo_inline", "a child's scripts cannot call scripted functions"
 )
