@@ -15,7 +15,7 @@ CONDA = {"venv_backend": "micromamba|mamba|conda"}
 ONLY_LOOPBACK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 LIBRARIES = """
     torch==2.14.1 torchvision==0.29.1 accelerate albumentations dagster datasets fastai lightning
-    numba torchdata transformers webdataset
+    numba rdkit requests rtree safetensors sqlalchemy torchdata transformers webdataset
 """.split()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from nbsafeloader.base.errors import NotShippableError, Obstacle
@@ -27,7 +28,7 @@ def reduce_connection(connection: Any, destination: Destination) -> Reduced:
         if connection.execute("select 1 from sqlite_temp_master").fetchone():
             raise Obstacle("it has temporary tables, which no other connection can see")
         databases.pop("temp", None)
-        main = databases.pop("main")
+        main = file_or_nothing(databases.pop("main"))
         if not all(databases.values()):
             raise Obstacle("it has attached a database in memory")
         if main and connection.in_transaction:
@@ -43,6 +44,11 @@ def reduce_connection(connection: Any, destination: Destination) -> Reduced:
     finally:
         connection.row_factory = settings["row_factory"]
         connection.text_factory = settings["text_factory"]
+
+
+def file_or_nothing(listed: str) -> str:
+    """A copy in memory is listed under a name, where a file has its whole path."""
+    return listed if os.path.isabs(listed) else ""
 
 
 def _snapshot(connection: Any) -> bytes | str:
