@@ -144,11 +144,16 @@ def test_rtree_containers_limits_and_refusals(notebook):
 
 MODELS = """
     import enum
+    from unittest import mock
     import sqlalchemy as sa
     from sqlalchemy import event, orm, select, text
     from sqlalchemy.ext.associationproxy import association_proxy
     from sqlalchemy.ext.hybrid import hybrid_property
     from sqlalchemy.orm import Mapped, Session, mapped_column, relationship
+
+    def wholly_in_worker(function):
+        with mock.patch.dict("os.environ", NBSAFELOADER_STRICT="1"):  # so no part is a stand-in
+            return same_in_worker(function)
 
     class Base(orm.DeclarativeBase): pass
     Mood = enum.Enum("Mood", "GOOD BAD")
@@ -226,13 +231,13 @@ def test_models_read_the_same_rows(notebook, arguments):
     notebook.run(f"""
         engine = fill(sa.create_engine({arguments}))
         for _ in range(2):  # the second time, the notebook's caches are full
-            assert len(same_in_worker(lambda: read(Session(engine)))[0]) == 2
+            assert len(wholly_in_worker(lambda: read(Session(engine)))[0]) == 2
     """)
 
 
 def test_models_that_the_notebook_has_never_used(notebook):
     notebook.run(MODELS)
-    notebook.run("same_in_worker(lambda: read(Session(fill(sa.create_engine('sqlite://')))))")
+    notebook.run("wholly_in_worker(lambda: read(Session(fill(sa.create_engine('sqlite://')))))")
 
 
 def test_engine_options_and_listeners(notebook):
@@ -255,7 +260,7 @@ def test_engine_options_and_listeners(notebook):
                 row = connection.execute(text("select answer(), SHARD, 'a' like 'A', 'a' regexp 'a', * from pragma_busy_timeout")).one()
                 return tuple(row), connection.connection.isolation_level, [review.extra for review in sessions.query(Review)]
         try:
-            assert same_in_worker(use) == ((42, 3, 0, 1, 7000), None, ["decoded"])
+            assert wholly_in_worker(use) == ((42, 3, 0, 1, 7000), None, ["decoded"])
         finally:
             event.remove(sa.Engine, "connect", strict)
         assert same_in_worker(lambda: sa.create_engine("sqlite://").connect().scalar(text("select 'a' like 'A'")))
@@ -273,7 +278,7 @@ def test_rows_statements_sessions_and_connections_that_a_dataset_holds(notebook,
         def use():
             assert session.scalars(query.limit(5)).all() == rows and Session(engine).get(Review, 1) is not rows[0]
             return list(map(describe, rows)), connection.scalars(select(reflected.c.id)).all()
-        same_in_worker(use)
+        wholly_in_worker(use)
         assert [(type(row), row.id) for row in values(rows)] == [(Review, 1), (Long, 2)]
     """)
 
@@ -336,7 +341,7 @@ def test_other_ways_to_map_a_class(notebook):
                 session.commit()
                 item, author = session.get(Item, 1), session.get(found.classes.authors, 1)
                 return dict(item.notes), item.next_id, session.get(Shelf, 1).corner, session.get(Plain, 1).id, len(author.reviews_collection)
-        assert same_in_worker(use) == ({"seen": True}, 2, Point(2, 3), 1, 2)
+        assert wholly_in_worker(use) == ({"seen": True}, 2, Point(2, 3), 1, 2)
     """)
 
 
@@ -353,7 +358,7 @@ def test_a_long_chain_of_models(notebook):
 
 
 REFUSED = {
-    "Call its commit() first": "session = Session(fill(sa.create_engine('sqlite:///a.db'))); session.add(Tag(id=7)); session.flush()",
+    "it is in a transaction": "session = Session(fill(sa.create_engine('sqlite:///a.db'))); session.add(Tag(id=7)); session.flush()",
     "several connections share": "session = Session(fill(sa.create_engine('sqlite:///file:a?mode=memory&cache=shared&uri=true')))",
     "StaticPool": "session = Session(fill(sa.create_engine('sqlite://', poolclass=sa.QueuePool))); session.get(Tag, 0)",
     "No such file": "session = Session(fill(sa.create_engine('sqlite:///a.db'))); os.remove('a.db')",

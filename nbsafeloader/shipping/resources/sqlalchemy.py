@@ -62,6 +62,8 @@ def reduce_part(part: Any, destination: Destination) -> Reduced:
         return getattr, place
     if _is(part, "util:OrderedSet", "util:IdentitySet"):
         return kind, (list(part),)
+    if _is(part, "util:symbol") and int(part) == hash(part.name):
+        return kind, (part.name,)  # its own pickle insists on that hash, which differs in a child
     is_row = hasattr(kind, "_sa_class_manager")  # its state is a part, and the rest is plain
     if is_row or issubclass(kind, enum.Enum) or _is(part, *_VALUES):
         return NotImplemented
