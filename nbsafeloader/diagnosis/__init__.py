@@ -1,1 +1,1 @@
-"""check(): try a value without starting a process."""
+"""check() tries a value without starting a process. compare() tries a loader in real workers."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import html
 from dataclasses import dataclass
-from typing import Any
 
 from nbsafeloader.base.errors import format_size
+from nbsafeloader.diagnosis.markup import code, page, table
 
 _PROBLEMS_SHOWN = 50
 
@@ -50,14 +50,14 @@ class Report:
 
     def _repr_html_(self) -> str:
         problems = [
-            (_code(each.path), _code(each.type), html.escape(each.reason), html.escape(each.fix))
+            (code(each.path), code(each.type), html.escape(each.reason), html.escape(each.fix))
             for each in self.problems[:_PROBLEMS_SHOWN]
         ]
-        largest = [(_code(part.path), format_size(part.size)) for part in self.largest]
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><b>{html.escape(self._headline())}</b>'
-            f"{_table(('Path', 'Type', 'Why', 'Fix'), problems)}"
-            f"{_table(('Largest parts', 'Size'), largest)}</div>"
+        largest = [(code(part.path), format_size(part.size)) for part in self.largest]
+        return page(
+            self._headline(),
+            table(("Path", "Type", "Why", "Fix"), problems),
+            table(("Largest parts", "Size"), largest),
         )
 
     def _headline(self) -> str:
@@ -77,17 +77,3 @@ class Report:
         for problem in self.problems[:_PROBLEMS_SHOWN]:
             groups.setdefault(problem.fix, []).append(problem)
         return groups
-
-
-def _code(text: str) -> str:
-    return f"<code>{html.escape(text)}</code>"
-
-
-def _table(headings: tuple[str, ...], rows: list[Any]) -> str:
-    def row(tag: str, cells: tuple[str, ...]) -> str:
-        return (
-            "<tr>" + "".join(f'<{tag} style="text-align:left">{c}</{tag}>' for c in cells) + "</tr>"
-        )
-
-    body = "".join(row("td", cells) for cells in rows)
-    return f"<table>{row('th', headings)}{body}</table>" if rows else ""
