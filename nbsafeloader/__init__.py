@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from nbsafeloader.base.errors import NotShippableError, WorkerError
     from nbsafeloader.contexts import get_context
     from nbsafeloader.diagnosis.check import check
+    from nbsafeloader.diagnosis.compare import compare
     from nbsafeloader.distributed.launch import launch
     from nbsafeloader.jupyter.extension import load_ipython_extension, unload_ipython_extension
     from nbsafeloader.jupyter.panel import dashboard
@@ -21,6 +22,7 @@ __all__ = [
     "NotShippableError",
     "WorkerError",
     "check",
+    "compare",
     "dashboard",
     "get_context",
     "install",
@@ -44,6 +46,7 @@ _HOMES = {
     "shipping.per_worker": ("per_worker",),
     "shipping.reducers": ("register",),
     "diagnosis.check": ("check",),
+    "diagnosis.compare": ("compare",),
     "processes.parent.supervisor": ("workers",),
 }
 

@@ -76,6 +76,7 @@ REMOVE_WORKER_PIDS = Name(
 )
 WORKER_LOOP = Name(f"{_UTILS}.worker", "_worker_loop", "workers are not kept warm")
 WORKER_INFO = Attribute(f"{_UTILS}.worker", "_worker_info", "idle workers hold their last dataset")
+WORKER_INFO_TYPE = Name(f"{_UTILS}.worker", "WorkerInfo", "compare() cannot play a worker")
 END_OF_DATA = Name(f"{_UTILS}.worker", "_IterableDatasetStopIteration", "batch counts may be high")
 ERROR_IN_WORKER = Name("torch._utils", "ExceptionWrapper", "the panel does not show exceptions")
 COLLATE_TABLE = Name(f"{_UTILS}.collate", "default_collate_fn_map", _STOCK_COLLATE)
@@ -143,6 +144,15 @@ def run_worker_loop(loop: Callable[..., None], dataset: Any, **arguments: Any) -
         loop(dataset_holder=[dataset], **arguments)
     else:
         loop(dataset=dataset, **arguments)
+
+
+def pose_as_worker(patches: Patches, **info: Any) -> None:
+    """Make get_worker_info() answer here. Batches stay out of shared memory, which may be short."""
+    if kind := WORKER_INFO_TYPE.find():
+        patches.set(sys.modules[WORKER_INFO.module], WORKER_INFO.path, kind(**info))
+    if NEW_SHARED.find():
+        storage = sys.modules["torch"].UntypedStorage
+        patches.set(storage, NEW_SHARED.path.rpartition(".")[2], staticmethod(storage))
 
 
 def rank_arguments(process: Any) -> tuple[Any, ...] | None:

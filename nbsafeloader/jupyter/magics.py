@@ -13,6 +13,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import MagicArgumentParser
 
+from nbsafeloader.base.errors import describe
 from nbsafeloader.cells.spawnable import BadRequest, SpawnableModules
 from nbsafeloader.diagnosis.check import check_named
 
@@ -32,6 +33,8 @@ class Commands(Magics):
             Show a live panel of loaders, workers and ranks.
         %nbsafeloader check EXPR
             List what in EXPR cannot be sent to a worker, and its largest parts.
+        %nbsafeloader compare EXPR
+            Load a few batches of the DataLoader EXPR in workers and here, and list what differs.
         %nbsafeloader export FILE [--force] [--name MODULE]
             Write the %%spawnable definitions, with all that they need, as a Python file.
         """
@@ -40,6 +43,7 @@ class Commands(Magics):
         commands: dict[str, Callable[[Any, str], Any]] = {
             "status": _status,
             "check": _check,
+            "compare": _compare,
             "export": export,
         }
         if command in ("help", "-h", "--help"):
@@ -62,11 +66,30 @@ def _status(_shell: Any, rest: str) -> None:
 def _check(shell: Any, expression: str) -> Any:
     if not expression:
         raise UsageError("Say what to check, as in %nbsafeloader check dataset.")
+    return check_named(_evaluate(shell, expression), expression)
+
+
+def _compare(shell: Any, expression: str) -> None:
+    from IPython.display import display
+
+    from nbsafeloader.diagnosis.compare import compare, require_loader  # it imports torch
+
+    if not expression:
+        raise UsageError("Say what to compare, as in %nbsafeloader compare loader.")
+    loader = _evaluate(shell, expression)
     try:
-        value = shell.ev(expression)
-    except (NameError, SyntaxError) as error:
-        raise UsageError(f"Cannot evaluate {expression}: {error}") from None
-    return check_named(value, expression)
+        require_loader(loader)
+    except TypeError as error:
+        raise UsageError(str(error)) from None
+    display(compare(loader))  # it shows wherever in the cell the line is
+
+
+def _evaluate(shell: Any, expression: str) -> Any:
+    try:
+        return shell.ev(expression)
+    except Exception as error:
+        why = describe(error).splitlines()[0]
+        raise UsageError(f"Cannot evaluate {expression}: {why}") from None
 
 
 def _export(modules: SpawnableModules, shell: Any, rest: str) -> None:

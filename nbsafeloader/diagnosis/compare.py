@@ -1,0 +1,134 @@
+"""compare(): load a few batches in real workers and in the notebook, and see what differs."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from nbsafeloader.base import torch_private
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.diagnosis import differences, generators
+from nbsafeloader.diagnosis.comparison import Comparison
+from nbsafeloader.diagnosis.rehearsal import Rehearsal
+from nbsafeloader.diagnosis.snapshot import Snapshot
+from nbsafeloader.diagnosis.trial import Load, Trial, sent_parts
+from nbsafeloader.diagnosis.verdict import judge, listed
+
+_MOST_RELOADS = 6  # an unseeded coin may well fall the same way twice
+
+
+def compare(loader: Any, batches: int = 4) -> Comparison:
+    """Load a DataLoader's first batches in workers and here, with the same indices and seeds.
+
+    The report has `.ok`, `.differences` and `.notes`. This runs the dataset, `collate_fn` and
+    `worker_init_fn` in this process too, and then puts generators and your objects back.
+    """
+    require_loader(loader)
+    if isinstance(batches, bool) or not isinstance(batches, numbers.Integral):
+        raise TypeError(f"batches is of type {type(batches).__name__}, but must be an integer.")
+    if batches < 1:
+        raise ValueError(f"batches is {batches}, but must be at least 1.")
+    drawing = {name: getattr(loader, name) for name in ("sampler", "batch_sampler", "generator")}
+    snapshot = Snapshot(sent_parts(loader) | drawing)
+    try:
+        trial = Trial(loader, int(batches))
+        snapshot.restore()
+        # Workers go first, so that nothing that running here leaves behind can reach them.
+        in_workers, starts = trial.load_in_workers(trial.count)
+        if len(starts) == 1 and (loader.worker_init_fn or generators.private(sent_parts(loader))):
+            # It takes two workers to tell a fresh seed from one that was lost on the way.
+            starts |= {trial.workers + n: each for n, each in trial.load_in_workers(1)[1].items()}
+    finally:
+        snapshot.restore()
+    rehearsal = Rehearsal(trial, snapshot, starts)
+    is_fatal = in_workers.failure and in_workers.failure.is_fatal
+    count = len(in_workers.batches) if is_fatal else trial.count
+    in_notebook = rehearsal.load(count) if count else Load()
+    unsteady = _unsteady(in_workers, in_notebook, rehearsal)
+    notes = [*_on_generators(trial, rehearsal, is_fatal=bool(is_fatal)), *_on_workers(trial)]
+    if in_notebook.batches or in_notebook.failure:
+        notes.append(_on_running_here(snapshot))
+    return judge(in_workers, in_notebook, unsteady, notes)
+
+
+def require_loader(value: Any) -> None:
+    if not isinstance(value, DataLoader):
+        raise TypeError(
+            f"compare needs a torch DataLoader, but got a value of type {type(value).__name__}. "
+            "Pass one such as DataLoader(dataset, num_workers=2)."
+        )
+
+
+def _unsteady(in_workers: Load, in_notebook: Load, rehearsal: Rehearsal) -> list[differences.Place]:
+    """Load again while differences remain, to see which of them the notebook has with itself."""
+    found = differences.between(in_workers.batches, in_notebook.batches)
+    unsteady: dict[differences.Place, Any] = {}
+    for _ in range(_MOST_RELOADS):
+        if not differences.steady(found, unsteady):
+            break
+        again = rehearsal.load(min(len(in_workers.batches), len(in_notebook.batches)))
+        unsteady |= differences.between(again.batches, in_notebook.batches)
+    return list(unsteady)
+
+
+def _on_generators(trial: Trial, rehearsal: Rehearsal, is_fatal: bool) -> Iterator[str]:
+    if rehearsal.seeded_afresh:
+        yield (
+            f"Each worker seeds {listed(rehearsal.seeded_afresh)} in a way of its own, "
+            "so the notebook took on the workers' states."
+        )
+    if is_fatal or not rehearsal.has_private_generators:
+        return
+    others = {}
+    if trial.workers > 1:
+        others["workers"] = rehearsal.trace(worker=1, epoch=0)
+    if not trial.loader.persistent_workers:
+        others["epochs"] = rehearsal.trace(worker=0, epoch=1)
+    first, across = rehearsal.trace(worker=0, epoch=0), dict[str, list[str]]()
+    for what, other in others.items():
+        for path in generators.repeated(first, other):
+            if path not in rehearsal.seeded_afresh:
+                across.setdefault(path, []).append(what)
+    for where in dict.fromkeys(map(tuple, across.values())):
+        held = listed(path for path in across if tuple(across[path]) == where)
+        yield (
+            f"Augmentations repeat across {' and '.join(where)}, as they do under fork, because "
+            f"a private generator starts from the same state each time: {held}. "
+            "Seed it in worker_init_fn, from torch.utils.data.get_worker_info().seed."
+        )
+
+
+def _on_workers(trial: Trial) -> Iterator[str]:
+    """Where the workers that ran are not quite the loader's own, or prove less than it seems."""
+    loader = trial.loader
+    if not loader.num_workers:
+        yield f"The loader has num_workers=0, so it was tried with {trial.workers} workers."
+    if trial.start_method == "fork":
+        yield (
+            "The workers were forked, so nothing had to travel. "
+            'To try spawned ones, give the loader multiprocessing_context="spawn".'
+        )
+    elif this_process.installation is None and not trial.has_our_context:
+        yield "These were stock workers. Run %load_ext nbsafeloader, or nbsafeloader.install()."
+    if loader.persistent_workers and torch_private.KEPT_ITERATOR.of(loader):
+        yield (
+            "New workers were compared. The loader's persistent ones were left alone, "
+            "and still have the dataset as it was when they started."
+        )
+    if trial.spares_sampler:
+        yield "The sampler can be read only once, so the dataset's first indices were used instead."
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        yield f"Only the workers' part was compared, without {type(loader).__name__}.__iter__."
+
+
+def _on_running_here(snapshot: Snapshot) -> str:
+    note = (
+        "This ran the dataset in the notebook, with any collate_fn and worker_init_fn. Random "
+        "generators and your own objects were put back, but not files or the state of libraries."
+    )
+    if snapshot.uncovered:
+        note += f" Too large to put back, if it is changed in place: {listed(snapshot.uncovered)}."
+    return note

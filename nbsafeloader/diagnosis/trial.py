@@ -1,0 +1,172 @@
+"""A few of a loader's batches, set up so that they can be loaded again and again."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import re
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from nbsafeloader.base.backends import default_start_method
+from nbsafeloader.base.errors import NotShippableError, describe
+from nbsafeloader.diagnosis import contents, generators
+from nbsafeloader.objects import origins
+
+_WORKERS_IF_NONE = 2
+_RAISED_IN_WORKER = re.compile(r"Caught (\w+) in DataLoader worker")
+
+
+@dataclass(frozen=True)
+class Failure:
+    type: str
+    text: str
+    is_fatal: bool = False  # a worker died or hung, and so might the notebook
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        return cls(type(error).__name__, describe(error))
+
+    @classmethod
+    def of_workers(cls, error: Exception) -> Failure:
+        """torch raises a worker's error again, with the whole traceback for a message."""
+        if not (caught := _RAISED_IN_WORKER.match(message := str(error))):
+            is_fatal = not isinstance(error, NotShippableError)
+            return cls(type(error).__name__, describe(error), is_fatal)
+        last_line = re.split(rf"^(?:\S+\.)?(?={caught[1]}\b)", message, flags=re.MULTILINE)[-1]
+        return cls(caught[1], last_line.strip())
+
+
+@dataclass
+class Load:
+    """The batches that arrived, and the error that ended them."""
+
+    batches: list[contents.Content] = field(default_factory=list)
+    failure: Failure | None = None
+
+
+class Trial:
+    """It iterates over loaders of its own, so the user's keeps its workers and its place."""
+
+    def __init__(self, loader: Any, count: int) -> None:
+        """This draws on the loader's sampler."""
+        self.loader, self.count = loader, count
+        self.workers: int = loader.num_workers or _WORKERS_IF_NONE
+        self.context = loader.multiprocessing_context or default_start_method()
+        self.is_batched = loader.batch_sampler is not None
+        self.indices: list[Any] | None = None  # an iterable dataset has none
+        self.spares_sampler = False
+        if not isinstance(loader.dataset, IterableDataset):
+            self.spares_sampler = _is_single_use(loader.sampler, loader.batch_sampler)
+            drawn = itertools.islice(self._sampler(), count)
+            self.indices = list(map(copy.deepcopy, drawn))  # a sampler may refill one list
+
+    @property
+    def start_method(self) -> str:
+        return self.context if isinstance(self.context, str) else self.context.get_start_method()
+
+    @property
+    def has_our_context(self) -> bool:
+        process = getattr(self.context, "Process", object)
+        return origins.within(process.__module__, ("nbsafeloader",))
+
+    def worker_seed(self, worker: int, epoch: int) -> int:
+        """As torch draws it, which for a DataPipe comes after the seed of its shuffling."""
+        generator, drawn = _generator(epoch), torch.empty((), dtype=torch.int64)
+        for _ in range(1 + isinstance(self.loader.dataset, torch.utils.data.IterDataPipe)):
+            drawn.random_(generator=generator)
+        return int(drawn) + worker
+
+    def new_loader(self, indices: list[Any] | None, epoch: int = 0, **options: Any) -> Any:
+        if indices is None:
+            options = {
+                "batch_size": self.loader.batch_size,
+                "drop_last": self.loader.drop_last,
+            } | options
+        elif self.is_batched:
+            options["batch_sampler"] = copy.deepcopy(indices)
+        else:
+            options.update(sampler=copy.deepcopy(indices), batch_size=None)
+        return DataLoader(self.loader.dataset, generator=_generator(epoch), **options)
+
+    def load_in_workers(self, count: int) -> tuple[Load, dict[int, generators.States]]:
+        """With the states of each worker's generators as it began."""
+        witness, load, starts = _Witness(self.loader), Load(), {}
+        loader = self.new_loader(
+            self.indices,
+            collate_fn=witness.collate,
+            worker_init_fn=witness.begin,
+            num_workers=self.workers,
+            multiprocessing_context=self.context,
+            timeout=self.loader.timeout,
+            prefetch_factor=1,
+        )
+        arrived: list[Any] = []
+        try:
+            arrived.extend(itertools.islice(loader, count))
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the iterator, and its workers
+            if not isinstance(error, Exception):
+                raise
+            load.failure = Failure.of_workers(error)
+        for start, batch in arrived:
+            starts.update(start)
+            load.batches.append(contents.read(batch))
+        return load, starts
+
+    def _sampler(self) -> Any:
+        loader = self.loader
+        if not self.spares_sampler:
+            return loader.batch_sampler if self.is_batched else loader.sampler
+        in_order = range(len(loader.dataset))
+        if not self.is_batched:
+            return in_order
+        return torch.utils.data.BatchSampler(in_order, loader.batch_size or 1, False)
+
+
+def sent_parts(loader: Any) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+
+
+def begin_worker(worker: int, seed: int, init: Callable[[int], object] | None) -> None:
+    generators.seed_shared(seed)  # torch has done so in a worker, but NumPy's in a private way
+    if init is not None:
+        init(worker)
+
+
+class _Witness:
+    """Goes to each worker, and sends the states that it began with along with its first batch."""
+
+    def __init__(self, loader: Any) -> None:
+        self.collate_fn, self.worker_init_fn = loader.collate_fn, loader.worker_init_fn
+        self._start: dict[int, generators.States] = {}
+
+    def begin(self, worker: int) -> None:
+        info: Any = torch.utils.data.get_worker_info()
+        begin_worker(worker, info.seed, self.worker_init_fn)
+        parts = types.SimpleNamespace(**vars(self), dataset=info.dataset)
+        found = generators.shared() | generators.private(sent_parts(parts))
+        self._start = {worker: generators.states_of(found)}
+
+    def collate(self, samples: Any) -> tuple[dict[int, generators.States], Any]:
+        start, self._start = self._start, {}
+        return start, self.collate_fn(samples)
+
+
+def _generator(epoch: int) -> torch.Generator:
+    return torch.Generator(torch.get_default_device()).manual_seed(epoch)
+
+
+def _is_single_use(*samplers: Any) -> bool:
+    """Whether they draw on an iterator whose place is kept in C, where nothing can put it back."""
+    held = [part for each in samplers for part in origins.namespace_of(each).values()]
+    return any(
+        issubclass(type(each), Iterator) and not hasattr(each, "__dict__")
+        for each in (*samplers, *held)
+    )

@@ -1,0 +1,55 @@
+"""From the loads on both sides to a Comparison."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from nbsafeloader.diagnosis import differences
+from nbsafeloader.diagnosis.comparison import Comparison
+from nbsafeloader.diagnosis.differences import Difference, Place
+from nbsafeloader.diagnosis.trial import Load
+
+_ERROR_SHOWN = 600
+_PATHS_SHOWN = 5
+
+
+def judge(
+    workers: Load, notebook: Load, unsteady: Collection[Place] = (), notes: Iterable[str] = ()
+) -> Comparison:
+    """`unsteady` has the places that differ between two loads in the notebook."""
+    count = min(len(workers.batches), len(notebook.batches))
+    found = differences.steady(differences.between(workers.batches, notebook.batches), unsteady)
+    there, here = _outcome(workers, count), _outcome(notebook, count)
+    inconclusive = ""
+    if workers.failure and workers.failure.is_fatal and not notebook.failure:
+        here = "", "not loaded, in case it does the same to the notebook"
+    if there[0] != here[0]:
+        found.append(Difference(differences.ROOT, count, there[1], here[1]))
+    elif workers.failure:
+        inconclusive = f"on both sides, batch {count} {here[1]}"
+    elif not count:
+        inconclusive = "the loader gave no batches."
+    elif not differences.has_steady_value(notebook.batches, unsteady):
+        inconclusive = "types and shapes agree, but the batches hold no value that can be compared."
+    if unsteady:
+        varying = (
+            f"Not compared, since two loads in the notebook with the same seeds differ there: "
+            f"{listed(path for path, _ in unsteady)}."
+        )
+        notes = [varying, *notes]
+    return Comparison(count, tuple(found), tuple(notes), inconclusive)
+
+
+def listed(paths: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(paths))
+    more = len(distinct) - _PATHS_SHOWN
+    return ", ".join(distinct[:_PATHS_SHOWN]) + f" and {more} more" * (more > 0)
+
+
+def _outcome(load: Load, number: int) -> tuple[str, str]:
+    """What came of asking for that batch: a word to compare, and text to show."""
+    if number < len(load.batches):
+        return "batch", "loaded"
+    if load.failure:
+        return load.failure.type, f"raised {differences.shorten(load.failure.text, _ERROR_SHOWN)}"
+    return "end", "no more batches"

@@ -1,0 +1,58 @@
+import html
+import re
+
+import pytest
+
+from nbsafeloader.diagnosis import contents, differences
+from nbsafeloader.diagnosis.rehearsal import in_turn
+from nbsafeloader.diagnosis.trial import Failure, Load
+from nbsafeloader.diagnosis.verdict import judge
+
+
+def load(*batches, error=None):
+    return Load(list(map(contents.read, batches)), error and Failure.of(error))
+
+
+@pytest.mark.parametrize(
+    ("workers", "notebook", "count", "words"),
+    [
+        (load(), load(), 0, "no batches"),
+        (load({}), load({}), 0, "no value"),
+        (load(1, error=OSError("gone")), load(1, error=OSError("gone")), 0, "batch 1 raised OSE"),
+        (load(error=OSError("gone")), load(error=KeyError(3)), 1, "KeyError: 3"),
+        (load(1), load(error=OSError("x" * 10**6)), 1, "notebook: raised OSError"),
+        (load(1), load(1, 2), 1, "worker:   no more batches"),
+        (load(1, 2, 3), load(1, 0, 0), 1, "batch, in batch 1"),
+        (load([1] * 30), load([2] * 30), 30, "first 20"),
+    ],
+)
+def test_what_is_not_ok(workers, notebook, count, words):
+    report = judge(workers, notebook)
+    assert not report.ok and len(report.differences) == count
+    assert words in repr(report) and len(repr(report)) < 2000
+
+
+def test_chance_is_a_note_unless_nothing_else_is_left():
+    def report(*rest):
+        unsteady = differences.between(load([1, *rest]).batches, load([2, *rest]).batches)
+        return judge(load([3, *rest]), load([2, *rest]), unsteady)
+
+    assert report("label").ok and "batch[0]" in report("label").notes[0]
+    assert not report().ok and not report().differences
+
+
+def test_text_stays_text():
+    text = "<img src=x onerror=f()>"
+    failed = load(error=OSError(text))
+    for report in judge(load({text: text}), load({text: 0}), notes=[text]), judge(failed, failed):
+        page = report._repr_html_()
+        assert "<img" not in page and text in html.unescape(re.sub("<[^>]*>", "", page))
+
+
+def test_workers_take_turns_until_an_error():
+    def values(merged):
+        return [batch.value for batch in merged.batches], bool(merged.failure)
+
+    assert values(in_turn([load(1, 3, 4, 5), load(), load(2)], 4)) == ([1, 2, 3, 4], False)
+    assert values(in_turn([load(1, 3, 4), load(2, error=OSError())], 4)) == ([1, 2, 3], True)
+    assert values(in_turn([load(1), load(2, error=OSError())], 2)) == ([1, 2], False)
