@@ -130,5 +130,5 @@ def _on_running_here(snapshot: Snapshot) -> str:
         "generators and your own objects were put back, but not files or the state of libraries."
     )
     if snapshot.uncovered:
-        note += f" Too large to put back, if it is changed in place: {listed(snapshot.uncovered)}."
+        note += f" Nor could these be, had they changed: {listed(snapshot.uncovered)}."
     return note

@@ -47,11 +47,15 @@ class Snapshot:
     """
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        self.uncovered: list[str] = []  # the paths of what was too large
+        self.uncovered: list[str] = []  # the paths of what is too large, or cannot go back
         self.objects: dict[int, Any] = {}  # by address
         self._built_per_worker: list[dict[Any, Any]] = []
         self._room = _MOST_ARRAY_BYTES
-        self._undos = [*_keep_process(), *map(_keep_generator, generators.shared().values())]
+        self._undos = [
+            *_keep_process(),
+            _keep_modules(),
+            *map(_keep_generator, generators.shared().values()),
+        ]
         own_trails: dict[int, Any] = {id(None): None}  # None is the trail that leads to a root
         walk = paths.walk(roots)
         for trail, part in itertools.islice(walk, _MOST_OBJECTS):
@@ -92,10 +96,17 @@ class Snapshot:
                 yield _keep_array(part)
         elif issubclass(kind, io.IOBase) and is_held:
             yield from _keep_position(part)
+        elif is_held and is_single_use(part):
+            self.uncovered.append(paths.spell(trail))
         elif is_own:
             yield from _keep_own(part)
         elif not paths.is_code(part) and (namespace := origins.namespace_of(part)):
             yield functools.partial(_undo_if_random, namespace, _keep_collection(namespace))
+
+
+def is_single_use(value: Any) -> bool:
+    """Whether it is an iterator whose place is kept in C, where nothing can put it back."""
+    return issubclass(type(value), Iterator) and not type(value).__dictoffset__
 
 
 def _is_own(value: Any) -> bool:
@@ -159,6 +170,20 @@ def _keep_process() -> Iterator[Undo]:
     yield undo_variables
     if hasattr(me, "cpu_affinity"):
         yield functools.partial(me.cpu_affinity, me.cpu_affinity())
+
+
+def _keep_modules() -> Undo:
+    """What a module of the user's registered as it was imported is undone, so it must run again."""
+    loaded = set(sys.modules)
+
+    def undo() -> None:
+        for name in filter(origins.is_user_module, sys.modules.keys() - loaded):
+            if origins.namespace_of(sys.modules[name]).get("__spec__"):  # it can be imported
+                del sys.modules[name]
+                package, _, last = name.rpartition(".")
+                origins.namespace_of(sys.modules.get(package)).pop(last, None)
+
+    return undo
 
 
 def _keep_generator(generator: Any) -> Undo:

@@ -7,7 +7,7 @@ import itertools
 import re
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.errors import NotShippableError, describe
 from nbsafeloader.diagnosis import contents, generators
+from nbsafeloader.diagnosis.snapshot import is_single_use
 from nbsafeloader.objects import origins
 
 _WORKERS_IF_NONE = 2
@@ -63,7 +64,7 @@ class Trial:
         self.indices: list[Any] | None = None  # an iterable dataset has none
         self.spares_sampler = False
         if not isinstance(loader.dataset, IterableDataset):
-            self.spares_sampler = _is_single_use(loader.sampler, loader.batch_sampler)
+            self.spares_sampler = _is_used_up_by_reading(loader.sampler, loader.batch_sampler)
             drawn = itertools.islice(self._sampler(), count)
             self.indices = list(map(copy.deepcopy, drawn))  # a sampler may refill one list
 
@@ -163,10 +164,6 @@ def _generator(epoch: int) -> torch.Generator:
     return torch.Generator(torch.get_default_device()).manual_seed(epoch)
 
 
-def _is_single_use(*samplers: Any) -> bool:
-    """Whether they draw on an iterator whose place is kept in C, where nothing can put it back."""
+def _is_used_up_by_reading(*samplers: Any) -> bool:
     held = [part for each in samplers for part in origins.namespace_of(each).values()]
-    return any(
-        issubclass(type(each), Iterator) and not hasattr(each, "__dict__")
-        for each in (*samplers, *held)
-    )
+    return any(map(is_single_use, (*samplers, *held)))

@@ -1,3 +1,4 @@
+import importlib
 import io
 import os
 
@@ -56,7 +57,17 @@ def test_a_librarys_object_is_not_wound_back(tmp_path):
     assert rows.image.getpixel((0, 0)) == 7
 
 
-def test_what_is_too_large_is_named(monkeypatch):
+def test_what_cannot_be_put_back_is_named(monkeypatch):
     monkeypatch.setattr(snapshot, "_MOST_ARRAY_BYTES", 100)
-    rows = Rows(small=np.zeros(2), large=np.zeros(200))
-    assert snapshot.Snapshot({"rows": rows}).uncovered == ["rows.large"]
+    rows = Rows(small=np.zeros(2), large=np.zeros(200), stream=iter([1]))
+    assert snapshot.Snapshot({"rows": rows}).uncovered == ["rows.large", "rows.stream"]
+
+
+def test_a_module_whose_effects_are_undone_is_imported_again(tmp_path, monkeypatch):
+    (tmp_path / "late_plugin.py").write_text(f"import {__name__} as home\nhome.CALLS += 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    kept = snapshot.Snapshot({"rows": Rows()})
+    for _ in range(2):
+        importlib.import_module("late_plugin")
+        assert CALLS == 1
+        kept.restore()
