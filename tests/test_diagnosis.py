@@ -273,6 +273,7 @@ def test_compare_reports_what_stops_a_worker(comparing):
 
 def test_compare_puts_things_back_after_an_interrupt(comparing):
     comparing.run("""
+        random.seed()
         here, before = os.getpid(), random.getstate()
         def sample(index):
             if os.getpid() == here: signal.raise_signal(signal.SIGINT)
