@@ -5,9 +5,11 @@ import contextlib
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from conftest import PRELUDE
+from edits import EDITS
 from kernel import UNDER_WINE, Kernel
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -84,6 +86,27 @@ def test_nothing_leaks_into_the_next_worker(notebook, change, probe):
         import logging, string, threading
         in_worker(lambda: {change})
         same_in_worker(lambda: {probe})
+    """)
+
+
+def test_no_change_to_a_library_reaches_the_next_job(notebook):
+    """The first job also imports the library, between two changes of its own."""
+    retiring = {"defaults", "keyword default", "function attribute", "array in place"}
+    notebook.run(f"""
+        import string
+        sys.path.append({str(Path(__file__).parent / "support" / "site-packages")!r})
+        def job(edits):
+            digits, string.digits = string.digits, "changed"
+            import unheard.state as lib
+            names = dict(lib=lib, settings=sys.modules["unheard"].settings, sys=sys)
+            found = repr([digits, *(eval(probe, names) for _, probe in {[*EDITS.values()]!r})])
+            for edit in edits:
+                exec(edit, names)
+            return found, lib.first_gain(), os.getpid()
+        first, gain, pid = in_worker(lambda: job({[edit for name, (edit, _) in EDITS.items() if name not in retiring]!r}))
+        second = in_worker(lambda: job({[EDITS[name][0] for name in sorted(retiring)]!r}))
+        assert gain == 7 and second[:2] == in_worker(lambda: job([]))[:2] == (first, 1)
+        assert second[2] == pid or {notebook.mode!r} == "fork"
     """)
 
 

@@ -155,6 +155,7 @@ class Describe(Message):
     state: ProcessState
     search_path: list[str]
     settings: dict[str, Any]
+    shell: tuple[str, str, bool] | None  # the parent's, as `jupyter.lookalike` takes it
 
 
 @dataclass

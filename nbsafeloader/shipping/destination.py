@@ -37,7 +37,7 @@ class Destination:
         self.passed_tensors, self.stamps = passed_tensors, stamps
         self.handles = Handles() if self.is_starting else None
         self.obstacles: list[tuple[Any, Obstacle]] = []  # each value that was replaced, and why
-        self.by_value: set[int] = set()  # ids of definitions whose name leads elsewhere
+        self.by_value: set[int] = set()  # ids of those whose name leads elsewhere
         self.library_kinds: Container[int] = ()  # ids of the types that `reference_to` may know
         self.reference_to: Any = None  # reduces a library's own instance
         self.scratch: dict[Any, Any] = {}  # for reducers

@@ -267,11 +267,14 @@ def _is_per_process(kind: type) -> bool:
     return origins.within(kind.__module__, (*BACKENDS, "threading", "logging"))
 
 
-def _reduce_singleton(value: Any, _destination: Destination) -> Reduced:
+def _reduce_singleton(value: Any, destination: Destination) -> Reduced:
     """A copy would not follow the library's own, which torch reseeds in each worker."""
     module = sys.modules[type(value).__module__]
     for name in _names_of_singletons(type(value)):
-        if origins.namespace_of(module).get(name) is value:
+        if (
+            origins.namespace_of(module).get(name) is value
+            and id(value) not in destination.by_value
+        ):
             return getattr, (module, name)
     return NotImplemented
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import builtins
 import contextlib
 import gc
 import importlib
@@ -56,6 +57,8 @@ def _import_all(order: protocol.Describe, uplink: Uplink) -> dict[str, str | Non
     importlib.invalidate_caches()
     this_process.settings.override(order.settings)
     origins.refresh()
+    if order.shell and not hasattr(builtins, "__IPYTHON__"):
+        importlib.import_module("nbsafeloader.jupyter.lookalike").start(*order.shell)
     variables = set()
 
     def read(original: Any, environment: Any, name: str) -> Any:

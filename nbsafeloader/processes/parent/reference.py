@@ -164,7 +164,7 @@ class LibraryState:
         state, settings = ProcessState.capture(), this_process.settings.overrides()
         try:
             edition.reference.send(
-                protocol.Describe([*new], state, launching.search_path(), settings)
+                protocol.Describe([*new], state, launching.search_path(), settings, _shell())
             )
             edition.unanswered += 1
             for name, module in new.items():
@@ -221,6 +221,11 @@ class LibraryState:
                 self._dismiss_when_unused(reference, patience)
 
         self._listener.call_soon(check, min(max(patience / 4, 0.1), 5))
+
+
+def _shell() -> tuple[str, str, bool] | None:
+    shell = origins.look_up("IPython.core.interactiveshell", "InteractiveShell._instance")
+    return shell and (type(shell).__module__, type(shell).__name__, hasattr(shell, "kernel"))
 
 
 def _report_outdated(versions: Versions) -> None:

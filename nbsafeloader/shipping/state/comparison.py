@@ -72,6 +72,7 @@ class Comparison:
         self._released: dict[Node, int] = {}  # with the id that each had
         # For one pass.
         self._reader = Reader()
+        self._fresh: list[_Pair] = []  # whose differences it has found
         self._differing: dict[_Pair, set[Key]] = {}
         self._edges: collections.deque[tuple[_Pair, Key, Any, Node]] = collections.deque()
         self._doubtful: collections.deque[tuple[_Pair, Key, Any, Node]] = collections.deque()
@@ -140,12 +141,15 @@ class Comparison:
         self._watch.add_functions(self._reader.plain_functions)
         self._conclude()
         self._new_modules, self._released, self._reader = {}, {}, Reader()
-        return [difference for found in self._found.values() for difference in found]
+        return differences.without_hash_order(
+            [each for found in self._found.values() for each in found]
+        )
 
     def _let_go(self) -> None:
         exposed: dict[_Pair, None] = {}
-        for pair, found in self._found.items():
-            if not all(difference.is_harmless(self._by_id) for difference in found):
+        fresh, self._fresh = self._fresh, []
+        for pair in fresh:
+            if not all(difference.is_harmless(self._by_id) for difference in self._found[pair]):
                 while pair.holder and not issubclass(type(pair.owner), _ANCHORS):
                     exposed[pair], pair = None, pair.holder
                 exposed[pair] = None
@@ -246,6 +250,7 @@ class Comparison:
                 earlier = (found.place[-1] for found in self._found.get(pair.holder, ()))
                 differing.setdefault(pair.holder, set(earlier)).add(pair.key)
                 pair = pair.holder
+        self._fresh = [*differing]
         for pair, keys in differing.items():
             self._restless.add(pair.node)
             before, _ = self.baseline.read(pair.node)

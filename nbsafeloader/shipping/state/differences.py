@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
+import re
 import types
 from collections.abc import Container
 from dataclasses import dataclass
@@ -10,12 +12,14 @@ from typing import Any
 
 from nbsafeloader.base import patches
 from nbsafeloader.objects import origins, paths
-from nbsafeloader.shipping.state import parts, scope
+from nbsafeloader.shipping.state import digests, parts, scope
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.places import WHOLE, Place
-from nbsafeloader.shipping.state.tokens import ADDRESS, Key, Reader, Token
+from nbsafeloader.shipping.state.tokens import ADDRESS, Key, Reader, Token, is_address
 
-_MOST_HARMLESS_PARTS = 50
+_ID = re.compile(r"0x[0-9a-f]{10,16}|[1-9]\d{11,17}")
+_MOST_REORDERED = 20
+_MOST_HARMLESS_PARTS = 200
 _MOST_HARMLESS_BYTES = 10_000
 
 
@@ -37,6 +41,7 @@ class Difference:
     value: Any  # or ABSENT
     item_key: Any = None  # what a mapping or a set knows it by
     order: Order | None = None
+    travelled_early: bool = False  # last time, so it need not be tried alone
 
     @property
     def contents(self) -> list[Any]:
@@ -71,9 +76,9 @@ def at(
             value = patches.beneath_ours(now.get(key, ABSENT))
             item_key, _ = items.get(key, (None, None))
             found.append(Difference((*place, key), owner, before.get(key, ABSENT), value, item_key))
-            if _means_nothing(found[-1]) or (
-                value is not now.get(key, ABSENT) and reader.token(value) == before.get(key)
-            ):
+            token = ABSENT if value is ABSENT else reader.token(value)
+            is_only_ours = value is not now.get(key, ABSENT) and token == found[-1].before
+            if is_only_ours or _means_nothing(found[-1], token):
                 found.pop()
     if issubclass(type(owner), parts.ORDERED):
         order = Order([key for key in before if type(key) is tuple], [*items])
@@ -89,8 +94,12 @@ def is_users(value: Any) -> bool:
 
 
 def is_front_ends(value: Any) -> bool:
-    value = value.__func__ if type(value) is types.MethodType else value
-    return any(map(scope.is_front_end, _modules_of(value)))
+    """Whether the kernel made it, or it is a patch of ours."""
+    if type(value) in (types.MethodType, property, staticmethod, classmethod):
+        value = next(iter(parts.attributes(value).values()))
+    return (
+        any(map(scope.is_front_end, _modules_of(value))) or patches.beneath_ours(value) is not value
+    )
 
 
 def _modules_of(value: Any) -> tuple[Any, ...]:
@@ -101,14 +110,41 @@ def _modules_of(value: Any) -> tuple[Any, ...]:
     return (getattr(value if issubclass(type(value), type) else type(value), "__module__", None),)
 
 
-def _means_nothing(found: Difference) -> bool:
-    if any(type(key) is tuple and key[0] == ADDRESS for key in found.place):
-        return True  # a table by id()
+def without_hash_order(found: list[Difference]) -> list[Difference]:
+    """Nobody reorders dozens of a package's lists. They were made from sets."""
+    reordered = [
+        each
+        for each in found
+        if each.order and not each.value and len(each.order.before) == len(each.order.now)
+    ]
+    counts = collections.Counter(scope.package_of(each.place[0]) for each in reordered)
+    left = {each for each in reordered if counts[scope.package_of(each.place[0])] > _MOST_REORDERED}
+    return [each for each in found if each not in left]
+
+
+def _means_nothing(found: Difference, token: Token) -> bool:
+    if any(
+        type(key) is tuple and _has_an_id(key[:1], found.value is ABSENT) for key in found.place
+    ):
+        return True
+    if type(token) is type(found.before) is str and _has_an_id(token, False):
+        return _ID.sub("", token) == _ID.sub("", found.before)
+    if token == ADDRESS and "hash" in str(found.place[-1]):
+        return True
+    if digests.is_unseeded(found.value):  # a copy would repeat itself in every worker and epoch
+        return found.before not in (None, ABSENT)
     if found.before is not ABSENT:
         return False
     if issubclass(type(found.owner), parts.WEAK):  # a list of what is alive, or a registry of code
         return not any(map(paths.is_code, found.contents))
     return _is_a_lazy_export(found)
+
+
+def _has_an_id(token: Token, is_anothers: bool) -> bool:
+    if type(token) is tuple:
+        return token == ADDRESS or any(_has_an_id(part, is_anothers) for part in token)
+    numbers = [int(digits, 0) for digits in _ID.findall(token)] if type(token) is str else []
+    return any(number % 8 == 0 if is_anothers else is_address(number) for number in numbers)
 
 
 def _is_a_lazy_export(found: Difference) -> bool:

@@ -7,12 +7,14 @@ import io
 import pickle
 import sys
 import zlib
+from types import BuiltinFunctionType
 from typing import Any
 
 from nbsafeloader.objects import origins
 
 # torch seeds these in a worker, and they travel as native settings otherwise.
 _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
+_OF_DATA = ("numpy", "torch")
 
 
 def of_text(text: str) -> int:
@@ -24,7 +26,7 @@ def of_bytes(content: Any) -> int:
 
 
 def of_native(value: Any) -> Any:
-    """By its buffer, or else its pickle. None if it shows neither."""
+    """None unless it is known to be data. The pickle of a handle would mean nothing."""
     if any(value is _held_at(home) for home in _GLOBAL_GENERATORS):
         return None
     with contextlib.suppress(Exception):  # however it refuses
@@ -36,11 +38,22 @@ def may_change(value: Any) -> bool:
     return type(value).__hash__ in (None, object.__hash__) or _is_a_tensor(value)
 
 
+def is_unseeded(value: Any) -> bool:
+    """Whether it is a NumPy generator that the system has seeded, or a method of one."""
+    generator = value.__self__ if type(value) is BuiltinFunctionType else value
+    if not str(type(generator).__module__).startswith("numpy.random"):
+        return False
+    engine = getattr(generator, "_bit_generator", generator)
+    entropy = getattr(getattr(engine, "_seed_seq", None), "entropy", None)
+    return type(entropy) is int and entropy > 2**64
+
+
 def _of_content(value: Any) -> Any:
     with contextlib.suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
         if view.format != "O":
             return view.format, view.shape, of_bytes(view if view.c_contiguous else view.tobytes())
-    if isinstance(type(value).__reduce_ex__(value, 4), str):
+    package = str(type(value).__module__).partition(".")[0]
+    if package not in (*_OF_DATA, *sys.stdlib_module_names) or type(value.__reduce_ex__(4)) is str:
         return None
     pickler = pickle.Pickler(file := io.BytesIO(), 4)
     pickler.fast = True  # or equal values would differ in what they share

@@ -66,6 +66,7 @@ class Inheritance:
 
     def apply(self, entries: list[Entry]) -> None:
         reader = Reader()
+        reader.pid = 0  # or a number in a list could pass for it
         for entry in entries:
             try:
                 if not self._settle(entry, reader):

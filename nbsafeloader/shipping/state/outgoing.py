@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import pickle
-import types
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafeloader.base.errors import describe, say_once
+from nbsafeloader.base.errors import Obstacle, describe, say_once
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.destination import Destination
-from nbsafeloader.shipping.state import authors, incoming, parts, places, scope
+from nbsafeloader.shipping.state import authors, incoming, parts, places, scope, tokens
 from nbsafeloader.shipping.state.comparison import Comparison
 from nbsafeloader.shipping.state.differences import Difference, is_front_ends, is_users
 from nbsafeloader.shipping.state.incoming import Change, Package
@@ -47,29 +46,44 @@ class Sender:
         self._found = [each for each in found if not any(map(is_front_ends, each.contents))]
         if destination.is_remote:
             self._found = list(filter(_may_leave_the_machine(), self._found))
-        # Their names lead to what they replaced, or to nothing.
-        self._by_value = {
-            id(v) for each in self._found for v in each.contents if self._is_new_code(v)
-        }
-        destination.by_value |= self._by_value
+        self._by_value = {id(each.value) for each in self._found if self._has_a_new_name(each)}
 
     def changes(self) -> Changes:
-        sent, direct = self._sort()
-        changes, by_package = Changes(), collections.defaultdict(list)
-        for each in sent:
-            change = Change(each.place, each.before, each.order), each.item_key, each.value
-            by_package[scope.package_of(each.place[0])] += [] if each in direct else [change]
-            changes.with_users_code += [change] if each in direct else []
-        for package, waiting in by_package.items():
-            changes.modules[package] = self._imported_first(package, sent)
-            plain = [entry for entry in waiting if _is_plain(*entry[1:])]
-            rest = [entry for entry in waiting if not _is_plain(*entry[1:])]
-            order = [not _is_plain(*entry[1:]) for entry in waiting]
-            pickled = bytes(self._trial().dumps(rest)) if rest else b""
-            changes.packages[package] = pickle.dumps(
-                Package(changes.modules[package], plain, pickled, order)
-            )
+        by_package = collections.defaultdict(list)
+        for each in self._found:
+            by_package[scope.package_of(each.place[0])].append(each)
+        changes = Changes()
+        for name, found in by_package.items():
+            try:
+                package, direct = self._pack(name, found)
+            except Exception:  # one of them no longer travels as it did
+                for each in found:
+                    each.travelled_early = False
+                package, direct = self._pack(name, found)
+            changes.packages[name], changes.modules[name] = pickle.dumps(package), package.modules
+            changes.with_users_code += map(_entry, direct)
         return changes
+
+    def _pack(self, name: str, found: list[Difference]) -> tuple[Package, list[Difference]]:
+        early, direct = self._sort(found)
+        is_pickled = [not _is_plain(*each.contents) for each in early]
+        pickled = b""
+        if any(is_pickled):
+            trial = self._trial()
+            pickled = bytes(trial.dumps([*map(_entry, itertools.compress(early, is_pickled))]))
+            if trial.met_users_code:
+                raise Obstacle("it has come to hold the user's code")
+        for each in early:
+            each.travelled_early = True
+        self._destination.by_value |= {
+            id(each.value) for each in found if not each.travelled_early
+        } & self._by_value
+        plain = [
+            _entry(each) for each, pickles in zip(early, is_pickled, strict=True) if not pickles
+        ]
+        return Package(
+            self._imported_first(name, early + direct), plain, pickled, is_pickled
+        ), direct
 
     def reference_to(self, value: Any) -> Reduced:
         """A library's own instance stays that one, if all that it holds is compared."""
@@ -80,24 +94,29 @@ class Sender:
                 return incoming.original_at, (place,)
         return NotImplemented
 
-    def _sort(self) -> tuple[list[Difference], set[Difference]]:
-        """Those that travel, and which of them go in the parcel's own pickle."""
+    def _sort(self, found: list[Difference]) -> tuple[list[Difference], list[Difference]]:
+        """Those that wait with their package, and those that go in the parcel's own pickle."""
         direct, stayed = set(), []
-        for each in self._found:
+        for each in found:
+            if _is_plain(*each.contents):
+                continue
             try:
                 if _is_cache(each) and (is_users(each.item_key) or _is_large(each)):
                     stayed.append(each)
-                elif not _is_plain(*each.contents) and self._needs_the_parcel(each):
+                elif not each.travelled_early and self._needs_the_parcel(each):
                     direct.add(each)
             except Exception as error:
                 stayed.append(each)
                 if not _is_cache(each) and _is_deliberate(each):
                     _give_notice(each, error)
-        left = {*stayed, *authors.notes_on(stayed, self._found)}
-        sent = [each for each in self._found if each not in left]
+        left = {*stayed, *authors.notes_on(stayed, found)}
+        sent = [each for each in found if each not in left]
         # A container's entries stay together, and so in their order.
         shared = {id(each.owner) for each in direct if type(each.place[-1]) is tuple}
-        return sent, direct | {each for each in sent if id(each.owner) in shared}
+        direct.update(each for each in sent if id(each.owner) in shared)
+        return [each for each in sent if each not in direct], [
+            each for each in sent if each in direct
+        ]
 
     def _needs_the_parcel(self, found: Difference) -> bool:
         """Raises if it cannot travel at all."""
@@ -116,47 +135,35 @@ class Sender:
         trial.destination.by_value = self._by_value
         return trial
 
-    def _is_new_code(self, value: Any) -> bool:
-        if issubclass(type(value), type):
-            is_generated = classes.is_made_in_python(value) and scope.is_compared(
-                str(value.__module__)
-            )
-            return (
-                is_generated
-                and value.__module__ in self._comparison.baseline.modules
-                and not self._comparison.place_of(value)
-            )
-        is_routine = type(value) is types.FunctionType or "__wrapped__" in parts.namespace(value)
-        return is_routine and self._is_a_changed_name(value)
-
-    def _is_a_changed_name(self, routine: Any) -> bool:
-        name = str(getattr(routine, "__name__", ""))
-        return any(each.place[-1] == name and each.value is routine for each in self._found)
+    def _has_a_new_name(self, found: Difference) -> bool:
+        """Whether a child would find something else, or nothing, by the value's own name."""
+        value = found.value
+        if _is_plain(value) or self._comparison.place_of(value):
+            return False
+        if not (paths.is_code(value) or "__wrapped__" in parts.namespace(value)):
+            return type(value).__module__ == found.place[0]
+        is_home = getattr(value, "__module__", None) == found.place[0]
+        is_namesake = getattr(value, "__name__", None) == found.place[-1]
+        return is_namesake and (is_home or issubclass(type(found.owner), type))
 
     def _imported_first(self, package: str, sent: list[Difference]) -> list[str]:
         """A note that start-up has happened must not come without the modules that it imported."""
-        if package == "torch":
+        if package == "torch" or not sent:
             return []
         own = self._comparison.modules_of(package)
-        noted = {
-            each.place[0]
-            for each in sent
-            if scope.package_of(each.place[0]) == package and authors.may_be_a_note(each)
-        }
-        return [
-            *own,
-            *(
-                name
-                for module in noted
-                if "torch" not in package
-                for name in self._comparison.contributors(module)
-            ),
-        ]
+        if package.startswith("torch."):  # whose registries name half of what is installed
+            return own
+        noted = {each.place[0] for each in sent if authors.may_be_a_note(each)}
+        return [*own, *itertools.chain.from_iterable(map(self._comparison.contributors, noted))]
+
+
+def _entry(found: Difference) -> incoming.Entry:
+    return Change(found.place, found.before, found.order), found.item_key, found.value
 
 
 def _is_plain(*values: Any) -> bool:
     return all(
-        value is ABSENT or (type(value) in paths.ATOMS and not Trial.is_address(value))
+        value is ABSENT or (type(value) in paths.ATOMS and not tokens.is_address(value))
         for value in values
     )
 
@@ -178,7 +185,7 @@ def _is_deliberate(found: Difference) -> bool:
     if any(id(value) in named for value in found.contents if not _is_plain(value)):
         return True
     name = found.place[-1]
-    is_public = type(name) is str and not name.startswith("_") and paths.is_code(found.owner)
+    is_public = type(name) is str and name[:1].isalpha() and paths.is_code(found.owner)
     was_blank = found.before in (None, ABSENT)
     if is_public and not (was_blank and authors.is_assigned_by_its_library(found)):
         return True

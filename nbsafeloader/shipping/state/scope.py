@@ -30,7 +30,8 @@ _UNSEEN = torch_private.MACHINERY + tuple(
 # Their data belongs to a device or a process, or travels another way. They can still be patched.
 _CODE_ONLY = tuple(
     """
-    torch.cuda torch.xpu torch.mps torch.mtia torch.distributed torch.multiprocessing ray
+    torch.cuda torch.xpu torch.mps torch.mtia torch.distributed torch.multiprocessing
+    accelerate.state deepspeed.comm ray cupy mpi4py
     os posix nt io _io subprocess signal socket ctypes _ctypes queue encodings re inspect tokenize
     logging warnings _warnings _py_warnings random numpy.random
     """.split()

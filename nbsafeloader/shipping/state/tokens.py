@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -18,7 +19,8 @@ Key = Any  # an attribute's name, or an item's label and how many before it have
 _OWN_TOKENS = frozenset({str, type(None)})
 _BARE = frozenset({dict, list, set})
 _DEEPEST_TUPLE = 20
-_HUGE = 2**40
+_HUGE, _LOWEST_ADDRESS, _NEAR = 2**40, 2**32, 2**38
+_PID = ("this process",)
 ADDRESS = ("address",)  # or a hash, on which no two processes agree
 
 
@@ -46,6 +48,7 @@ class Reader:
     """For one pass over the libraries. It holds all that it has seen, so do not keep it."""
 
     def __init__(self) -> None:
+        self.pid = os.getpid()
         self.plain_functions: list[types.FunctionType] = []
         self._judges: dict[int, Callable[[Any], Verdict]] = {}
         self._verdicts: dict[int, Verdict] = {}
@@ -128,7 +131,7 @@ class Reader:
             return lambda module: (("module", _module_name(origins.namespace_of(module))), CLOSED)
         name = _name_of(kind)
         if kind is int:
-            return lambda number: (ADDRESS if is_arbitrary(number, _HUGE) else number, CLOSED)
+            return self._of_number
         if kind in (dict, collections.defaultdict):
             return lambda table: (
                 name,
@@ -154,9 +157,16 @@ class Reader:
             return lambda _: (name, OPEN)
         if kind is types.BuiltinFunctionType:
             return self._of_builtin
+        if base := parts.base_among(kind, (int, float, str, bytes)):
+            return lambda value: ((*name, self.token(base.__getnewargs__(value)[0])), CLOSED)
         if any(use in vars(base) for base in kind.__mro__ for use in ("__call__", "__get__")):
             return lambda routine: ((*name, _text(_own_name(routine))), CLOSED)
         return lambda value: _of_native(value, name)
+
+    def _of_number(self, number: int) -> Verdict:
+        return ADDRESS if is_arbitrary(
+            number, _HUGE
+        ) else _PID if number == self.pid else number, CLOSED
 
     def _of_function(self, function: types.FunctionType) -> Verdict:
         module, code = _module_name(function.__globals__), function.__code__
@@ -164,7 +174,8 @@ class Reader:
         if not scope.is_compared(module):
             return token, CLOSED
         if function.__closure__ or vars(function):
-            return token, CLOSED if origins.is_user_module(function.__module__) else OPEN
+            is_users = origins.is_user_module(function.__module__)
+            return (*token, "with parts"), CLOSED if is_users else OPEN
         self.plain_functions.append(function)
         if not (function.__defaults__ or function.__kwdefaults__):
             return token, CLOSED
@@ -199,6 +210,13 @@ def is_arbitrary(number: int, least: int) -> bool:
     return size >= least and all(
         near % unit for near in (size, size + 1) for unit in (2**20, 10**6)
     )
+
+
+def is_address(value: Any) -> bool:
+    """Whether it is a number that points into one of this process's heaps."""
+    if type(value) is not int or value % 8 or not is_arbitrary(value, _LOWEST_ADDRESS):
+        return False
+    return any(abs(value - id(sample)) < _NEAR for sample in (object(), bytes(4096), int))
 
 
 def is_of_a_module(table: dict[Any, Any]) -> bool:

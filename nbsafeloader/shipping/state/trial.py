@@ -8,7 +8,7 @@ from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects import origins, paths
-from nbsafeloader.objects.steps import Reduced
+from nbsafeloader.objects.steps import Call, Each, Later, Reduced
 from nbsafeloader.shipping import unpickler
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.per_worker import is_per_worker
@@ -17,8 +17,8 @@ from nbsafeloader.shipping.state import tokens
 from nbsafeloader.shipping.state.comparison import Comparison
 from nbsafeloader.shipping.state.differences import is_front_ends, is_users
 
+_STEPS = (Call, Each, Later)
 _MOST_BYTES = 200_000_000
-_LOWEST_ADDRESS, _NEAR = 2**32, 2**38
 
 
 class _ToLibrary(Destination):
@@ -36,13 +36,6 @@ class Trial(Pickler):
         self.met_users_code = False
         self._comparison, self._opened = comparison, opened
 
-    @staticmethod
-    def is_address(value: Any) -> bool:
-        """Whether it is a number that points into one of this process's heaps."""
-        if type(value) is not int or value % 8 or not tokens.is_arbitrary(value, _LOWEST_ADDRESS):
-            return False
-        return any(abs(value - id(sample)) < _NEAR for sample in (object(), bytes(4096), int))
-
     def dumps(self, value: Any) -> memoryview:
         handles = self.destination.handles
         with handles.collecting() if handles else contextlib.nullcontext():
@@ -54,10 +47,10 @@ class Trial(Pickler):
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
         if kind in paths.ATOMS:
-            if self.is_address(value):
+            if tokens.is_address(value):
                 raise Obstacle("it is an address in this process")
             return None
-        if kind is tuple or value is self._opened:
+        if kind is tuple or kind in _STEPS or value is self._opened:
             return None
         if is_users(value) or is_per_worker(value):
             self.met_users_code = True

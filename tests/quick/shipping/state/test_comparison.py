@@ -1,0 +1,104 @@
+"""Three copies of one library in this process: the clean one, the notebook's and a child's."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+from edits import EDITS
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.destination import Destination, ToMachine
+from nbsafeloader.shipping.state import incoming, places, scope
+from nbsafeloader.shipping.state.baseline import Describer
+from nbsafeloader.shipping.state.comparison import Comparison
+from nbsafeloader.shipping.state.outgoing import Sender
+
+NAMES = ("unheard.state", "unheard")
+
+
+class Copy:
+    def __init__(self):
+        for name in NAMES:
+            sys.modules.pop(name, None)
+        self.modules = {name: importlib.import_module(name) for name in NAMES}
+        self.names = {
+            "lib": self.modules[NAMES[0]],
+            "settings": self.modules[NAMES[1]].settings,
+            "sys": sys,
+        }
+
+    def run(self, source, how=exec):
+        sys.modules.update(self.modules)
+        return how(source, self.names)
+
+    def look(self):
+        return {name: repr(self.run(probe, eval)) for name, (_, probe) in EDITS.items()}
+
+
+class Notebook(Copy):
+    def __init__(self):
+        Copy()
+        self.comparison = Comparison()
+        self.comparison.take_in(Describer().news())
+        super().__init__()
+
+    def places(self):
+        self.run("")
+        with self.comparison.survey(()) as survey:
+            return [places.spell(each.place) for each in survey.differences]
+
+    def child(self, destination=Destination):
+        self.run("")
+        with self.comparison.survey(()) as survey:
+            changes = Sender(*survey, destination()).changes()
+        child = Copy()
+        received.begin(0).notify = pytest.fail
+        try:
+            incoming.inheritance().packages.update(changes.packages)
+            incoming.inheritance().catch_up()
+            return child.look()
+        finally:
+            received.end()
+
+
+@pytest.fixture(autouse=True)
+def only_that_library(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "support" / "site-packages")
+    monkeypatch.setattr(
+        scope, "compared_modules", lambda: {name: sys.modules[name] for name in NAMES}
+    )
+    yield
+    for name in NAMES:
+        sys.modules.pop(name, None)
+
+
+def test_an_untouched_library_has_no_difference():
+    assert Notebook().places() == []
+
+
+@settings(max_examples=40)
+@given(st.lists(st.lists(st.sampled_from(sorted(EDITS)), max_size=6), min_size=1, max_size=4))
+def test_a_child_has_every_change_whenever_it_was_made(rounds):
+    notebook = Notebook()
+    for names in rounds:
+        for name in names:
+            notebook.run(EDITS[name][0])
+        assert notebook.child() == notebook.look()
+
+
+def test_a_change_that_is_taken_back_is_no_difference():
+    notebook = Notebook()
+    notebook.run("settings.nested['levels'][0] = 5; kept, lib.steps = lib.steps, []")
+    assert len(notebook.places()) > 1
+    notebook.run("settings.nested['levels'][0] = 1; lib.steps = kept")
+    assert notebook.child() == Copy().look()
+
+
+def test_another_machine_gets_numbers_but_not_a_librarys_text():
+    notebook = Notebook()
+    notebook.run("lib.switch('/a/local/path'); settings.gain = 3")
+    seen = notebook.child(ToMachine)
+    assert (seen["closure"], seen["singleton"]) == ("'off'", "(3, True)")

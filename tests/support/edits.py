@@ -1,0 +1,38 @@
+"""Changes to the library `unheard`, each with an expression that shows it."""
+
+EDITS = {
+    "private global": ("lib.set_private('set')", "lib.get_private()"),
+    "an equal number of another type": ("lib.set_private(False)", "repr(lib.get_private())"),
+    "class attribute": ("lib.Settings.default = 5", "lib.Settings().default"),
+    "singleton": (
+        "settings.gain = 3",
+        "settings.gain, settings is sys.modules['unheard'].settings",
+    ),
+    "deep in a singleton": ("settings.nested['levels'].append(3)", "settings.nested"),
+    "slot": ("lib.slotted.gain = 2", "getattr(lib.slotted, 'gain', None)"),
+    "entry behind a proxy": ("lib.private['gain'] = 7", "dict(lib.table)"),
+    "renamed key": ("lib.pair[0]['right'] = lib.pair[0].pop('left', 1)", "lib.pair"),
+    "deleted name": ("vars(lib).pop('flavour', None)", "hasattr(lib, 'flavour')"),
+    "order of a list": ("lib.steps.reverse(); lib.steps.insert(1, 'blur')", "lib.steps"),
+    "set": ("lib.tags.discard('a'); lib.tags.add('b')", "sorted(lib.tags)"),
+    "order of hooks": ("lib.hooks['c'] = 3; lib.hooks.move_to_end('c', False)", "list(lib.hooks)"),
+    "tuple": ("lib.size = (3, 4)", "lib.size"),
+    "sentinel": ("lib.method = lib.LINEAR", "lib.method is lib.LINEAR, lib.method is lib.NEAREST"),
+    "enum": ("lib.mode = lib.Mode.EXACT", "lib.mode.name, lib.Mode.FAST.value"),
+    "frozen value": ("lib.limits = lib.Limits(9)", "lib.limits.most"),
+    "closure": ("lib.switch('on')", "lib.switch()"),
+    "defaults": ("lib.scale.__defaults__ = (4,)", "lib.scale(1)"),
+    "keyword default": ("lib.scale.__kwdefaults__['shift'] = 10", "lib.scale(0)"),
+    "function attribute": ("lib.generate.calls = 2", "vars(lib.generate)"),
+    "context variable": ("lib.variable.set(6)", "lib.variable.get()"),
+    "thread's own": ("lib.local.gain = 8", "vars(lib.local)"),
+    "array in place": ("lib.mean[1] = 0.5", "lib.mean.tolist()"),
+    "seeded generator": ("lib.generator.seed(4)", "lib.generator.getstate()[1][:3]"),
+    "dispatch": ("lib.kind_of.register(int, str)", "lib.kind_of(1)"),
+    "weak registry": ("lib.by_class[lib.Slotted] = 'kept'", "list(lib.by_class.values())"),
+    "generated class": ("lib.generate('Tides')", "getattr(lib, 'Tides', lib.Settings)().default"),
+    "large table": (
+        "lib.settings_table = dict.fromkeys(range(3000), 1); lib.private.update(lib.settings_table)",
+        "len(lib.table)",
+    ),
+}

@@ -1,0 +1,245 @@
+"""Whatever a cell has changed in a library that we have never heard of, a child has."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+from conftest import PRELUDE
+from edits import EDITS
+from kernel import Kernel
+
+INSTALLED = Path(__file__).parent / "support" / "site-packages"
+LIBRARY = "import unheard.state as lib\nfrom unheard import machinery, settings"
+
+
+@pytest.fixture(scope="module")
+def module_kernel(tmp_path_factory, pytestconfig):
+    folder, method = tmp_path_factory.mktemp("kernel"), pytestconfig.getoption("--method")
+    with contextlib.closing(Kernel(folder, method, False, INSTALLED)) as kernel:
+        kernel.run(f"{LIBRARY}\nlib.set_private('before the extension')\n%load_ext nbsafeloader")
+        kernel.run(PRELUDE + "assert in_worker(lib.get_private) == 'before the extension'")
+        yield kernel
+
+
+@pytest.fixture
+def notebook(notebook):
+    notebook.run(LIBRARY)
+    return notebook
+
+
+def test_each_change_arrives_between_two_starts_of_one_cell(notebook):
+    assert not notebook.run(f"""
+        for name, (edit, probe) in {EDITS!r}.items():
+            look = eval(f"lambda: ({{probe}})")
+            before = repr(look())
+            exec(edit)
+            assert repr(same_in_worker(look)) != before, name
+    """)
+
+
+def test_all_of_them_reach_a_pool_and_the_workers_of_a_rank(notebook):
+    assert not notebook.run(f"""
+        for edit, _ in {EDITS!r}.values():
+            exec(edit)
+        del lib, machinery, settings
+        def look():
+            import unheard.state as lib
+            from unheard import settings
+            return repr([{", ".join(f"({probe})" for _, probe in EDITS.values())}])
+        def rank(_):
+            assert "unheard" not in sys.modules
+            pathlib.Path("seen").write_text(in_worker(look))
+        torch.multiprocessing.start_processes(rank, start_method=mp.get_start_method())
+        with mp.Pool(1) as pool:
+            assert pool.apply(look) == pathlib.Path("seen").read_text() == look()
+    """)
+
+
+def test_a_patch_is_added_moved_and_removed_in_one_cell(notebook):
+    notebook.run("""
+        look = lambda: (lib.get_private.__name__, lib.first_gain.__name__)
+        def patch(): pass
+        originals = lib.get_private, lib.first_gain
+        for lib.get_private, lib.first_gain in [(patch, originals[1]), (originals[0], patch), originals]:
+            same_in_worker(look)
+    """)
+
+
+def test_a_registered_object_is_the_very_one_that_the_dataset_has(notebook):
+    notebook.run("""
+        class Hook: pass
+        hook = lib.hooks["mine"] = Hook()
+        lib.kind_of.register(Hook, lambda _: "hook")
+        assert in_worker(lambda: (lib.hooks["mine"] is hook, lib.kind_of(hook))) == (True, "hook")
+        del lib.hooks["mine"]
+    """)
+
+
+@pytest.mark.parametrize("holder", ["lib.private", "settings.nested"])
+def test_the_comparison_keeps_nothing_of_the_users_alive(notebook, holder):
+    notebook.run(f"""
+        import weakref
+        class Hook: pass
+        original = {holder}
+        for make in (Hook, lambda: np.zeros(3)):
+            {holder} = {{**original, "mine": make()}}
+            alive = weakref.ref({holder}["mine"])
+            assert [in_worker(lambda: "mine" in {holder}) for _ in range(2)] == [True, True]
+            {holder} = original
+            assert alive() is None
+            assert not in_worker(lambda: "mine" in {holder})
+    """)
+
+
+def test_what_belongs_to_one_process_stays_and_settings_beside_it_go(notebook):
+    assert not notebook.run("""
+        import ctypes
+        assert machinery.run(os.getpid) == os.getpid() and machinery.read() == b"opened"
+        machinery._result_cache["open"] = (n for n in ())
+        machinery.set_strict(True)
+        machinery.seed = 42
+        assert in_worker(lambda: (machinery._is_strict, machinery.seed)) == (True, 42)
+        assert in_worker(lambda: machinery.run(os.getpid) == os.getpid())
+        assert in_worker(lambda: (machinery.read(), ctypes.string_at(machinery.ADDRESS))) == (b"opened", b"import time")
+        assert in_worker(lambda: machinery.FOLDER) != machinery.FOLDER
+    """)
+
+
+def test_a_note_of_start_up_comes_with_its_effects(notebook):
+    notebook.run(
+        "assert machinery.known_formats() == in_worker(machinery.known_formats) == ['strip']"
+    )
+
+
+def test_a_change_that_cannot_travel_gets_one_notice(notebook):
+    printed = notebook.run("""
+        machinery.backend = (n for n in ())
+        assert [in_worker(lambda: machinery.backend) for _ in range(2)] == ["plain"] * 2
+        machinery.backend = "plain"
+    """)
+    assert printed.count("nbsafeloader:") == 1
+    assert "unheard.machinery.backend" in printed and "on_child_start" in printed
+
+
+def test_a_change_that_cannot_load_gets_one_notice(notebook):
+    printed = notebook.run("""
+        class Fragile:
+            def __reduce__(self): return int, ("no number",)
+        machinery.backend = Fragile()
+        assert values(Calls(lambda _: machinery.backend)) == ["plain"] * 2
+        machinery.backend = "plain"
+    """)
+    assert printed.count("nbsafeloader:") == 1 and "unheard.machinery.backend" in printed
+
+
+def test_an_excluded_library_is_left_clean(notebook):
+    notebook.run("""
+        lib.set_private("set")
+        %config NBSafeLoader.exclude = "unheard"
+        try:
+            assert in_worker(lib.get_private) == 0
+        finally:
+            %config NBSafeLoader.exclude = None
+    """)
+
+
+@pytest.fixture
+def light(new_kernel):
+    """A kernel without torch, whose children start quickly."""
+    kernel = new_kernel(prelude=False)
+    kernel.run("""
+        import concurrent.futures, importlib, os, pathlib, sys
+        sys.dont_write_bytecode = True
+        os.mkdir("site-packages"); sys.path.append(os.path.abspath("site-packages"))
+        def install(name, source):
+            pathlib.Path(f"site-packages/{name}.py").write_text(source)
+            importlib.invalidate_caches()
+        def in_child(function):
+            with concurrent.futures.ProcessPoolExecutor(1) as pool:
+                return pool.submit(function).result()
+    """)
+    return kernel
+
+
+def test_libraries_that_change_on_disk_or_read_the_environment(light):
+    assert not light.run("""
+        install("scaler", "import os\\nflavour = os.environ.get('FLAVOUR')\\ndef scale(): return 1")
+        import scaler
+        look = lambda: (scaler.scale(), scaler.flavour)
+        assert in_child(look) == (1, None)
+        os.environ["FLAVOUR"] = "too late"
+        assert in_child(look) == (1, None)
+        install("scaler", "flavour = None\\ndef scale(): return 20")
+        importlib.reload(scaler)
+        assert in_child(look) == (20, None)
+        del sys.modules["scaler"]
+        install("scaler", "flavour = 3\\ndef scale(): return 300")
+        import scaler
+        assert in_child(look) == (300, 3)
+    """)
+    printed = light.run(
+        "install('scaler', 'flavour = 3\\ndef scale(): return 4')\nin_child(look); in_child(look);"
+    )
+    assert printed.count("scaler has changed on disk") == 1 and "restart" in printed
+
+
+def test_what_one_import_did_to_another_library_is_not_copied(light):
+    assert not light.run("""
+        install("host", "entries, level = [], 0")
+        install("guest", "import host\\nhost.entries.append('guest')\\nhost.level = 1")
+        import host
+        importlib.import_module("guest")
+        host.entries.insert(0, "mine"); host.level = 2
+        def look():
+            before = list(host.entries)
+            importlib.import_module("guest")
+            return before, host.entries, host.level
+        assert in_child(look) == (["mine"], ["mine", "guest"], 2)
+    """)
+
+
+def test_a_library_that_crashes_a_new_interpreter_is_named(light):
+    printed = light.run("""
+        install("brittle", f"import os\\nif os.getpid() != {os.getpid()}: os._exit(3)")
+        importlib.import_module("brittle")
+        import string
+        string.digits = "changed"
+        assert [in_child(lambda: string.digits) for _ in range(2)] == ["changed"] * 2
+    """)
+    assert printed.count("imported brittle") == 1
+
+
+def test_an_interrupt_ends_the_wait_for_a_baseline(light):
+    light.run("""
+        install("slow", f"import os, time\\nif os.getpid() != {os.getpid()}: open('ready', 'w').close(); time.sleep(3)")
+        importlib.import_module("slow").level = 2
+    """)
+    assert light.execute("in_child(int)", when_ready=light.interrupt).error.startswith(
+        "KeyboardInterrupt"
+    )
+    light.run("assert in_child(lambda: importlib.import_module('slow').level) == 2")
+
+
+def test_start_hooks_are_replaced_and_their_errors_fail_the_start(light):
+    light.run("import multiprocessing, nbsafeloader\nran = []")
+    for _ in range(2):
+        light.run("for n in range(2): nbsafeloader.on_child_start(lambda n=n: ran.append(n))")
+    for version in ("old", "new"):
+        light.run(f"@nbsafeloader.on_child_start\ndef set_up(): ran.append({version!r})")
+    light.run("assert in_child(lambda: ran) == [0, 1, 'new'] and not ran")
+    assert "takes no arguments" in light.fail("nbsafeloader.on_child_start(lambda worker: 0)")
+    light.run("@nbsafeloader.on_child_start\ndef set_up(): return 1 / 0")
+    error = light.fail("with multiprocessing.Pool(1) as pool: pool.apply(int)")
+    assert "on_child_start" in error and "return 1 / 0" in error and "ZeroDivisionError" in error
+
+
+def test_a_start_hook_that_raises_fails_a_loader(notebook):
+    error = notebook.fail("""
+        @nbsafeloader.on_child_start
+        def set_up(): return 1 / 0
+        try:
+            in_worker(int)
+        finally:
+            sys.modules["nbsafeloader.shipping.received"].current().start_hooks = []
+    """)
+    assert "on_child_start" in error and "return 1 / 0" in error
