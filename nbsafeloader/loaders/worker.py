@@ -158,11 +158,15 @@ def _collate_where_batches_are_sent_from(packer: ResultPacker, patches: Patches)
         if first.is_nested or first.layout is not torch.strided:
             return stock(batch, **options)  # which refuses, in torch's words
         size = first.nbytes * len(batch)
-        if size < SHARED_FROM_BYTES or type(first) is not torch.Tensor or not first.is_cpu:
-            return torch.stack(batch)
-        if (storage := packer.new_storage(size)) is None:
-            return torch.stack(batch)
-        return torch.stack(batch, out=first.new_empty(0).set_(storage).view(-1, *first.shape))
+        is_large = size >= SHARED_FROM_BYTES and type(first) is torch.Tensor and first.is_cpu
+        if is_large and (storage := packer.new_storage(size)) is not None:
+            return torch.stack(batch, out=first.new_empty(0).set_(storage).view(-1, *first.shape))
+        # torch stacks into a contiguous tensor of the first sample's dtype, which autograd refuses.
+        # Naming `out` doubles the time, so do that only where it makes a difference.
+        stacked = torch.stack(batch)
+        if stacked.dtype is first.dtype and not stacked.requires_grad:
+            return stacked.contiguous()
+        return torch.stack(batch, out=first.new_empty(stacked.shape))
 
     if stock and table and table.get(torch.Tensor) is stock:
         patches.set_item(table, torch.Tensor, stack)
