@@ -7,16 +7,19 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from nbsafeloader.loaders import inline, slices
+from nbsafeloader.loaders.inline import Sent
+from nbsafeloader.memory import deferred
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.memory.recycling import BatchMemory
 from nbsafeloader.objects import origins
-from nbsafeloader.objects.steps import Call, Reduced
+from nbsafeloader.objects.steps import Call, Reduced, last
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Batch
-from nbsafeloader.shipping import received
+from nbsafeloader.shipping import received, reducers
 from nbsafeloader.shipping.messages import ToParent, explain_failure
 from nbsafeloader.shipping.pickler import Pickler
-from nbsafeloader.shipping.resources import tensors
+from nbsafeloader.shipping.resources import arrays, tensors
 
 # Below this, a copy through the pipe is quicker than making and mapping a segment.
 SHARED_FROM_BYTES = 128 * 1024
@@ -43,30 +46,26 @@ class ResultPacker:
         """Keep the destination until its envelope has been sent: it holds the memory open."""
         destination = ToLoader(self)
         try:
-            return bytes(Pickler(destination).dumps(value)), destination
+            return destination.with_slices(bytes(Pickler(destination).dumps(value))), destination
         except Exception as error:
             raise explain_failure(roots, error, self.supplies) from error
         finally:
             self.made_for_sending.clear()
 
 
-def _small_tensor(content: bytearray, dtype: str, layout: tuple[Any, ...]) -> Any:
-    """Most tensors in most batches, so in as few calls as can be."""
-    torch = sys.modules["torch"]
-    return torch.frombuffer(
-        content, dtype=getattr(torch, dtype.removeprefix("torch."))
-    ).as_strided_(*layout)
-
-
 class ToLoader(ToParent):
     """The loader or launch() that started us. It has all that it sent. Tensors are copied."""
 
     protocol = 5
-    by_name = frozenset(map(id, (Batch, _small_tensor)))
+    by_name = frozenset(map(id, (Batch, inline.small_tensor, inline.small_array, deferred.take)))
 
     def __init__(self, packer: ResultPacker) -> None:
         super().__init__(packer.supplies)
         self.envelope, self.handlers, self._packer = Handles(), packer.handlers, packer
+        self.slices = slices.Slices()
+        # By the id of each storage that is sent whole: the storage, and its bytes or its step.
+        self.wholes: dict[int, tuple[Any, Sent]] = {}
+        self._shared: list[Any] = []
 
     def reduce_definition(self, definition: Any) -> Reduced:
         is_closure = getattr(definition, "__closure__", None)
@@ -79,52 +78,80 @@ class ToLoader(ToParent):
         if reducer is tensors.reduce_typed_storage:
             return reducer
         if reducer is tensors.reduce_storage:
-            return lambda storage, destination: destination.pack_storage(storage).__reduce__()
+            return lambda storage, destination: (last, (destination.pack_storage(storage),))
+        if reducer is arrays.reduce_array:
+            return _reduce_array
         return _reduce_tensor if reducer is tensors.reduce_tensor else None
 
-    def inline(self, storage: Any) -> bytearray | None:
-        """One copy for all the tensors over a small storage, which therefore still share memory."""
-        if self._packer.memory is None or not 0 < storage.nbytes() < SHARED_FROM_BYTES:
-            return None
-        key = "bytes", id(storage)
-        if key not in self.scratch:
-            self.scratch[key] = bytearray(tensors.bytes_of(storage)), storage
-        return self.scratch[key][0]  # type: ignore[no-any-return]
+    def with_slices(self, pickled: bytes) -> bytes:
+        """The last step of packing."""
+        if not self.slices.waiting:
+            return pickled
+        steps = self.slices.settle(self.whole, self._copy)
+        return pickle.dumps(Call(deferred.load, pickled, steps), self.protocol)
 
     def pack_storage(self, storage: Any) -> Call:
-        key = "storage", id(storage)
-        if key not in self.scratch:
-            sent, size, ours = storage, storage.nbytes(), self._packer.made_for_sending
-            if size >= SHARED_FROM_BYTES and _weak(storage) not in ours:
-                # A copy, since the dataset may write to its own tensor again.
-                sent = self._packer.new_storage(size)
-                sent = storage if sent is None else sent.copy_(storage)
-            if _weak(sent) in ours:
-                from torch.multiprocessing.reductions import reduce_storage
+        if id(storage) in self.slices.waiting:
+            return Call(deferred.take, self.slices.defer(storage))
+        return inline.as_storage(self.whole(storage))
 
-                with self.envelope.collecting():
-                    rebuild, arguments = reduce_storage(sent)
-                step = Call(_within_budget, Call(rebuild, *arguments))
-            else:
-                step = Call(tensors.storage_from, pickle.PickleBuffer(tensors.bytes_of(sent)), size)
-            self.scratch[key] = step, storage, sent
-        return self.scratch[key][0]  # type: ignore[no-any-return]
+    def whole(self, storage: Any) -> Sent:
+        """One copy for all the tensors over a storage, which therefore still share memory."""
+        if id(storage) not in self.wholes:
+            ours = self._packer.made_for_sending
+            is_ready = ours and storage.nbytes() >= SHARED_FROM_BYTES and _weak(storage) in ours
+            # Or else a copy, since the dataset may write to its own tensor again.
+            sent = self._share(storage) if is_ready else self._copy(tensors.bytes_of(storage))
+            self.wholes[id(storage)] = storage, sent
+        return self.wholes[id(storage)][1]
+
+    def _copy(self, memory: Any) -> Sent:
+        """`memory` must last until the batch has been pickled."""
+        if len(memory) < SHARED_FROM_BYTES:
+            if memory and self._packer.memory:
+                return bytearray(memory)
+        elif (storage := self._packer.new_storage(len(memory))) is not None:
+            tensors.bytes_of(storage)[:] = memory
+            return self._share(storage)
+        return Call(tensors.storage_from, pickle.PickleBuffer(memory))
+
+    def _share(self, storage: Any) -> Call:
+        from torch.multiprocessing.reductions import reduce_storage
+
+        self._shared.append(storage)
+        with self.envelope.collecting():
+            rebuild, arguments = reduce_storage(storage)
+        return Call(_within_budget, Call(rebuild, *arguments))
 
 
 def _reduce_tensor(tensor: Any, destination: ToLoader) -> Reduced:
-    if not tensors.is_plain(tensor):
-        on_device = tensor.device.type not in ("cpu", "meta")
+    kind = type(tensor)
+    is_exact = kind is sys.modules["torch"].Tensor
+    if not is_exact and (registered := reducers.registered_for(kind)):
+        return registered(tensor)
+    if (data := tensor if is_exact else tensors.data_of(tensor)) is None:
+        stock = reducers.forking_reducer(kind)
+        return stock(tensor) if stock else NotImplemented
+    if not tensors.is_plain(data):
+        on_device = data.device.type not in ("cpu", "meta")
         return tensors.reduce_by_copy(tensor) if on_device else tensors.reduce_special(tensor)
-    data, storage = tensor, tensor.untyped_storage()
-    if storage.nbytes() > 2 * tensor.nbytes + 1024:  # a slice
-        data = tensor.detach().clone()
-        storage = data.untyped_storage()
-    bare = type(tensor).__name__ == "Tensor" and not tensor.requires_grad and not vars(tensor)
-    whole_items = storage.nbytes() % data.element_size() == 0
-    if bare and whole_items and (content := destination.inline(storage)):
-        layout = tuple(data.shape), data.stride(), data.storage_offset()
-        return _small_tensor, (content, str(data.dtype), layout)
-    return tensors.reduce_layout(tensor, data, destination.pack_storage)
+    storage = data.untyped_storage()
+    is_bare = is_exact and not tensor.requires_grad and not vars(tensor)
+    if id(storage) in destination.wholes or not destination.slices.must_wait(data, storage):
+        layout = data.storage_offset(), tuple(data.shape), data.stride()
+        make, arguments = inline.tensor_over(destination.whole(storage), data, layout)
+    elif not data.numel():
+        return tensors.reduce_empty(tensor, data)
+    else:
+        make, arguments = deferred.take, (destination.slices.defer(storage, data),)
+    return (make, arguments) if is_bare else tensors.reduce_over(tensor, make, *arguments)
+
+
+def _reduce_array(array: Any, destination: ToLoader) -> Reduced:
+    kind = type(array)
+    if own := reducers.registered_for(kind) or reducers.forking_reducer(kind):
+        return own(array)
+    return inline.reduce_array(array, destination.protocol)
 
 
 def _within_budget(storage: Any) -> Any:

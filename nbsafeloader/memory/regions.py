@@ -22,6 +22,10 @@ _SEGMENTS = {
     **{(f"{backend}.heap", "Arena"): "buffer" for backend in BACKENDS},
 }
 _WORTH_A_SEARCH_BYTES = 2**20
+_VIEW_OF_MEMORY = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
+_WRITABLE = 0x200  # PyBUF_WRITE
 
 
 class Region(NamedTuple):
@@ -49,6 +53,14 @@ class Region(NamedTuple):
 
 def at(address: int, length: int, scratch: dict[Any, Any]) -> Region | None:
     """`scratch` keeps the list of maps for further calls."""
+    if (whole := around(address, length, scratch)) is None:
+        return None
+    offset = whole.offset + address - whole.address
+    return whole._replace(address=address, length=length, offset=offset)
+
+
+def around(address: int, length: int, scratch: dict[Any, Any]) -> Region | None:
+    """All of the map that holds these bytes."""
     if "maps" not in scratch:
         listed = system.maps() if system.lists_maps else _found_among_objects()
         scratch["maps"] = [Region(*each) for each in listed]
@@ -56,13 +68,13 @@ def at(address: int, length: int, scratch: dict[Any, Any]) -> Region | None:
     position = bisect.bisect(maps, address, key=lambda region: region.address) - 1
     if position < 0 or address >= (whole := maps[position]).address + whole.length:
         return None
-    offset = whole.offset + address - whole.address
-    return whole._replace(address=address, length=length, offset=offset)
+    # The system lists a map in pieces once it has been advised on a part of it.
+    return whole._replace(length=max(whole.length, address + length - whole.address))
 
 
 def is_worth_a_search(length: int) -> bool:
-    """Small memory that may not be mapped at all is copied, unless it could be a segment's."""
-    return length >= _WORTH_A_SEARCH_BYTES or bool(_segment_types())
+    """Where a search is slow, small memory is copied, unless it could be a segment's."""
+    return system.lists_maps or length >= _WORTH_A_SEARCH_BYTES or bool(_segment_types())
 
 
 def of_mmap(mapped: mmap.mmap, path: str = "") -> Region:
@@ -87,7 +99,9 @@ def address_of(memory: Any) -> int:
 
 
 def memory_at(address: int, length: int) -> memoryview:
-    return memoryview((ctypes.c_char * length).from_address(address)).cast("B")
+    """An array of ctypes would need a new class for each length."""
+    view: memoryview = _VIEW_OF_MEMORY(address, length, _WRITABLE) if length else memoryview(b"")
+    return view
 
 
 def _found_among_objects() -> list[Region]:

@@ -22,7 +22,7 @@ from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import files, handles
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.steps import Call, Later
-from nbsafeloader.shipping import received, unpickler
+from nbsafeloader.shipping import contents, received, unpickler
 from nbsafeloader.shipping.code import implicit_globals, modules
 from nbsafeloader.shipping.code.definitions import Definitions
 from nbsafeloader.shipping.destination import Destination, ToPool
@@ -113,6 +113,7 @@ def _pack(value: Any, destination: Destination, with_state: bool, links: list[An
         buffers.append(buffer)
         return False
 
+    claims = contents.Contents(destination)
     pickler, marks = Pickler(destination, keep_inline), list[int]()
     definitions, collected = destination.definitions, destination.handles
 
@@ -131,7 +132,7 @@ def _pack(value: Any, destination: Destination, with_state: bool, links: list[An
     mended = {position for name in from_files for span in incomplete[name] for position in span}
     obstacles = [destination.obstacles[at] for at in range(*marks) if at not in mended]
     manifest = Manifest(list(definitions.libraries), from_files, early)
-    return Packed(manifest, graph, buffers, obstacles, pickler)
+    return Packed(manifest, graph, buffers + claims.settle(), obstacles, pickler)
 
 
 def _links(roots: dict[str, Any]) -> list[Any]:
@@ -255,7 +256,8 @@ def unpack(manifest: Manifest, graph: Any, buffers: list[Any]) -> Any:
     if manifest.state:
         manifest.state.apply(job.changes)
     loader = unpickler.Unpickler(_Reader(graph), buffers=buffers)
-    _, _, _, value, _, _ = loader.load()
+    with contents.delivering(buffers):
+        _, _, _, value, _, _ = loader.load()
     job.kept.append(loader)  # as under fork, nothing that was inherited is freed during the job
     return value
 

@@ -14,6 +14,7 @@ import functools
 import hashlib
 import io
 import os
+import pickle
 import threading
 import uuid
 import weakref
@@ -28,7 +29,7 @@ from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Later
-from nbsafeloader.shipping import received
+from nbsafeloader.shipping import contents, received
 from nbsafeloader.shipping.code import implicit_globals, modules
 from nbsafeloader.shipping.code.bindings import Stamps
 from nbsafeloader.shipping.destination import Destination
@@ -56,7 +57,9 @@ class Source:
             if self.digest not in job.supplies:
                 modules.import_libraries(self.libraries)
                 modules.import_from_files(self.from_files)
-                content = Unpickler(io.BytesIO(self._read())).load()[0]
+                graph, *buffers = pickle.loads(self._read())
+                with contents.delivering(buffers):
+                    content = Unpickler(io.BytesIO(graph)).load()[0]
                 _drop_earlier_versions(job.supplies, content)
                 job.supplies[self.digest] = content
             return job.supplies[self.digest]
@@ -186,7 +189,9 @@ class Supplies:
             wanted = definitions.looks_up_by_name
             return implicit_globals.steps(definitions, takes_tasks=False) if wanted else []
 
-        data = bytes(pickler.dumps([content, Later(implicit)]))
+        claims = contents.Contents(destination)
+        graph = bytes(pickler.dumps([content, Later(implicit)]))
+        data = pickle.dumps([graph, *claims.settle()], destination.protocol)
         pickler.clear_memo()
         digest = hashlib.blake2b(data, digest_size=16).digest()
         from_files = list(filter(modules.importable_unchanged, definitions.incomplete))

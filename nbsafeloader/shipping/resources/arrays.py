@@ -8,13 +8,18 @@ from typing import Any
 
 from nbsafeloader.base.system import system
 from nbsafeloader.memory import filerefs, regions
+from nbsafeloader.memory.blocks import Footprint
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Reduced, RiskyCall
+from nbsafeloader.shipping import contents
+from nbsafeloader.shipping.contents import Contents
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.resources import reopening
 
-_SMALL_BASE_BYTES = 2**20
+_PICKLING_HOOKS = ("__reduce__", "__reduce_ex__", "__setstate__")
+
+Form = tuple[Any, tuple[int, ...], Any, bool]  # type, shape, dtype, and whether it is writable
 
 
 @reduces("numpy:ndarray", "numpy:memmap", subclasses=True)
@@ -22,31 +27,63 @@ def reduce_array(array: Any, destination: Destination) -> Reduced:
     import numpy as np
 
     kind = type(array)
-    own_pickling = any("__reduce__" in vars(base) for base in kind.__mro__[:-2])
-    if array.size == 0 or array.dtype.hasobject or array.base is None or own_pickling:
+    if kind is not np.ndarray and _pickles_itself(kind):
         return NotImplemented
-    root = _root_of(array)
-    memory = _mapped(root, destination)
-    if memory is not None:
-        remapped, start = memory
-        place = _place(array, start)
-        return _view_of_map, (kind, remapped, place, array.flags.writeable, _labels(array))
-    over_tensor = isinstance(root.base, origins.look_up("torch", "Tensor") or ())
-    if kind is np.ndarray and over_tensor and root.base.is_shared():
-        storage = root.base.untyped_storage()
-        place = _place(array, storage.data_ptr())
-        return _view_of_array, (RiskyCall(_array_over, storage), place, array.flags.writeable)
-    # A small view of a large array is cheaper to copy than the array is to send.
-    worth_it = root.nbytes <= max(_SMALL_BASE_BYTES, 4 * array.nbytes)
-    if root is not array and kind is type(root) is np.ndarray and root.flags.forc and worth_it:
-        return _view_of_array, (root, _place(array, _address(root)), array.flags.writeable)
-    if kind is np.memmap:  # no longer a map, and only plain arrays go out of band
-        return np.ndarray.view, (np.array(array), kind)
-    return NotImplemented
+    plain = array if kind is np.ndarray else np.ndarray.view(array, np.ndarray)
+    if plain.dtype.hasobject:
+        return NotImplemented
+    form = kind, plain.shape, plain.dtype, plain.flags.writeable
+    if not plain.nbytes:
+        return _with_labels(array, (_array, (form, bytearray(), 0, None)))
+    if array.base is not None and (reduced := _reduce_view(array, plain, form, destination)):
+        return reduced
+    if (claims := Contents.of(destination)) is None:
+        return NotImplemented
+    flags = plain.flags
+    if flags.forc:
+        number, strides = claims.claim_all(array, _address(plain), plain.nbytes), plain.strides
+    else:
+        number, strides = claims.claim(array, _footprint(plain), plain, _copy_into), None
+    return _with_labels(
+        array, (_claimed, (form, number, strides, flags.owndata and plain is array))
+    )
 
 
-def _place(array: Any, start: int) -> tuple[Any, ...]:
-    return _address(array) - start, array.shape, array.strides, array.dtype
+def _reduce_view(array: Any, plain: Any, form: Form, destination: Destination) -> Reduced:
+    """As a view of what it looks into, or None if that stays behind."""
+    root, start, strides = _root_of(array), _address(plain), plain.strides
+    if root.base is not None:
+        if remapped := _mapped(root, destination):
+            mapped, first = remapped
+            return _view_of_map, (form, mapped, start - first, strides, _labels(array))
+        over_tensor = isinstance(root.base, origins.look_up("torch", "Tensor") or ())
+        if over_tensor and root.base.is_shared():
+            storage = root.base.untyped_storage()
+            over = RiskyCall(_array_over, storage), start - storage.data_ptr()
+            return _with_labels(array, (_view_of_array, (form, *over, strides)))
+    if root is not array and _goes_along(root, plain):
+        return _with_labels(array, (_view_of_array, (form, root, start - _address(root), strides)))
+    return None
+
+
+def _pickles_itself(kind: type) -> bool:
+    """A masked array's hooks only copy its parts, which are all among its attributes."""
+    ordinary = origins.look_up("numpy", "ndarray"), origins.look_up("numpy.ma", "MaskedArray")
+    bases = (base for base in kind.__mro__[:-1] if base not in ordinary)
+    return any(hook in vars(base) for base in bases for hook in _PICKLING_HOOKS)
+
+
+def _goes_along(root: Any, view: Any) -> bool:
+    """Whether the view's base is sent too, and so is its base in the child."""
+    import numpy as np
+
+    used = view.nbytes if view.flags.forc else _footprint(view).nbytes()
+    can_hold_it = type(root) is np.ndarray and root.flags.forc and not root.dtype.hasobject
+    return (
+        can_hold_it
+        and root.flags.writeable >= view.flags.writeable
+        and contents.is_worth_sending_whole(root.nbytes, used)
+    )
 
 
 def _root_of(array: Any) -> Any:
@@ -63,24 +100,19 @@ def _root_of(array: Any) -> Any:
 def _mapped(root: Any, destination: Destination) -> tuple[Call, int] | None:
     """How the map under `root` travels, and the address here of that map's first byte."""
     source = root.base.obj if isinstance(root.base, memoryview) else root.base
-    if not isinstance(source, mmap.mmap | ctypes.Array) or not root.flags.forc:
+    if not isinstance(source, mmap.mmap | ctypes.Array):
         return None
-    key = "map", id(root)
-    if key not in destination.scratch:
-        declared = None if system.lists_maps else _declared_region(root)  # which spares a search
-        region = declared or regions.at(_address(root), root.nbytes, destination.scratch)
-        remapped = region and reopening.of_region(region, destination)
-        if not remapped and getattr(root, "mode", None) in ("r+", "w+") and destination.handles:
-            raise filerefs.gone()  # a copy would lose the workers' writes in silence
-        destination.scratch[key] = (
-            root,
-            region and remapped and (remapped, region.address - region.lead),
-        )
-    return destination.scratch[key][1]  # type: ignore[no-any-return]
+    low, high = _footprint(root).span()
+    declared = None if system.lists_maps else _declared_region(root)  # which spares a search
+    region = declared or regions.around(low, high - low, destination.scratch)
+    remapped = region and reopening.of_map(region, destination)
+    if not remapped and getattr(root, "mode", None) in ("r+", "w+") and destination.handles:
+        raise filerefs.gone()  # a copy would lose the workers' writes in silence
+    return remapped or None
 
 
 def _declared_region(root: Any) -> regions.Region | None:
-    if getattr(root, "filename", None) is None:
+    if getattr(root, "filename", None) is None or getattr(root, "_mmap", None) is None:
         return None
     access = {"r": mmap.ACCESS_READ, "c": mmap.ACCESS_COPY}.get(root.mode, mmap.ACCESS_WRITE)
     return regions.Region(_address(root), root.nbytes, str(root.filename), root.offset, access)
@@ -90,27 +122,71 @@ def _address(array: Any) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def _footprint(array: Any) -> Footprint:
+    return Footprint(_address(array), array.itemsize, array.shape, array.strides)
+
+
 def _labels(array: Any) -> dict[str, Any]:
     return {name: value for name, value in origins.namespace_of(array).items() if name != "_mmap"}
 
 
+def _with_labels(array: Any, reduced: tuple[Any, ...]) -> Reduced:
+    """NumPy's own pickling drops the attributes of a subclass."""
+    labels = _labels(array) if type(array).__dictoffset__ else None
+    return (*reduced, labels, None, None, _set_labels) if labels else reduced
+
+
+def _set_labels(array: Any, labels: dict[str, Any]) -> None:
+    origins.namespace_of(array).update(labels)
+
+
+def _copy_into(view: Any, memory: Any, place: Footprint) -> None:
+    import numpy as np
+
+    # As opaque items, and with each that a broadcast repeats written once.
+    once = tuple(slice(None if stride else 1) for stride in place.strides)
+    raw = np.dtype((np.void, view.itemsize))
+    np.ndarray(place.shape, raw, memory, place.start, place.strides)[once] = view.view(raw)[once]
+
+
+def _array(form: Form, memory: Any, offset: int, strides: Any) -> Any:
+    import numpy as np
+
+    kind, shape, dtype, writeable = form
+    array: Any = np.ndarray.__new__(kind, shape, dtype, memory, offset, strides)
+    if not writeable:
+        array.flags.writeable = False
+    return array
+
+
+def _claimed(form: Form, number: int, strides: Any, owned_its_data: bool) -> Any:
+    """Only a contiguous array is sure to keep its `strides`."""
+    area, offset, given = contents.arrived(number)
+    array = _array(form, area.memory, offset, strides or given)
+    if owned_its_data and area.may_copy:
+        array = array.copy("K")
+        array.flags.writeable = form[-1]
+    return array
+
+
+def _view_of_array(form: Form, root: Any, offset: int, strides: Any) -> Any:
+    return _array(form, root.ravel("K").view("u1"), offset, strides)
+
+
 def _view_of_map(
-    kind: Any, mapped: mmap.mmap, place: tuple[Any, ...], writeable: bool, labels: dict[str, Any]
+    form: Form, mapped: mmap.mmap, offset: int, strides: Any, labels: dict[str, Any]
 ) -> Any:
     import numpy as np
 
-    start, shape, strides, dtype = place
     # One flat array under every view, so that they can travel on from here.
-    is_memmap = issubclass(kind, np.memmap)
+    is_memmap = issubclass(form[0], np.memmap)
     flat: Any = np.ndarray.__new__(
         np.memmap if is_memmap else np.ndarray, len(mapped), "u1", mapped
     )
     if is_memmap:
         vars(flat).update(labels, _mmap=mapped, offset=regions.of_mmap(mapped).offset)
-    view: Any = np.ndarray.__new__(kind, shape, dtype, flat, start, strides)
-    origins.namespace_of(view).update(labels, **({"_mmap": mapped} if is_memmap else {}))
-    if not writeable:
-        view.flags.writeable = False
+    view = _array(form, flat, offset, strides)
+    _set_labels(view, {**labels, "_mmap": mapped} if is_memmap else labels)
     return view
 
 
@@ -118,13 +194,3 @@ def _array_over(storage: Any) -> Any:
     import torch
 
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-
-
-def _view_of_array(root: Any, place: tuple[Any, ...], writeable: bool) -> Any:
-    import numpy as np
-
-    offset, shape, strides, dtype = place
-    view: Any = np.ndarray(shape, dtype, root.ravel("K").view("u1"), offset, strides)
-    if not writeable:
-        view.flags.writeable = False
-    return view

@@ -32,7 +32,16 @@ def of_descriptor(fd: int, name: object, flags: int, destination: Destination) -
     return RiskyCall(filerefs.FileRef.at(path, destination.is_remote).open, flags)
 
 
-def of_region(region: Region, destination: Destination) -> Call | None:
+def of_map(region: Region, destination: Destination) -> tuple[Call, int] | None:
+    """One step for all that lie in a map, and the address here of the first byte it gives."""
+    key = "map", region.address, region.length
+    if key not in destination.scratch:
+        remapped = of_region(region, destination, within_file=True)
+        destination.scratch[key] = remapped and (remapped, region.address - region.lead)
+    return destination.scratch[key]  # type: ignore[no-any-return]
+
+
+def of_region(region: Region, destination: Destination, within_file: bool = False) -> Call | None:
     """Arrives as an mmap with the region at its `lead`. None if only a copy can travel."""
     if region.is_inherited_only and not (destination.handles or destination.is_remote):
         raise started_without()
@@ -47,6 +56,9 @@ def of_region(region: Region, destination: Destination) -> Call | None:
         descriptor = of_descriptor(fd, None, flags, destination)
     else:
         return None
+    # A listed map ends on a page, and may reach far beyond its file.
+    if within_file and 0 < (length := os.stat(source).st_size - region.offset) < region.length:
+        region = region._replace(length=length)
     if not system.lists_maps and not mappings.starts_alike(region):
         return None
     edits = mappings.edits_of(region, source) if region.access == mmap.ACCESS_COPY else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import pickle
 import warnings
 from typing import Any
@@ -9,31 +10,60 @@ from typing import Any
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.system import system
+from nbsafeloader.base.system.interface import DELETED
 from nbsafeloader.memory import regions
+from nbsafeloader.memory.blocks import Footprint
 from nbsafeloader.objects.steps import Call, Reduced
+from nbsafeloader.shipping import contents, reducers
+from nbsafeloader.shipping.contents import Contents
 from nbsafeloader.shipping.destination import Destination, ToWorker
 from nbsafeloader.shipping.reducers import reduces
 from nbsafeloader.shipping.resources import reopening
 
-_SMALL_STORAGE_BYTES = 2**20
+_OWN_WAYS = ("__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__torch_dispatch__")
 
 
-@reduces("torch:Tensor", "torch.nn:Parameter")
+@reduces("torch:Tensor", "torch.nn:Parameter", subclasses=True)
 def reduce_tensor(tensor: Any, destination: Destination) -> Reduced:
+    if (data := data_of(tensor)) is None:
+        return NotImplemented
     if tensor.requires_grad and not tensor.is_leaf:
+        if data is not tensor:  # as_subclass() alone makes it so, and torch pickles that
+            return NotImplemented
         raise Obstacle(
             "it is part of an autograd graph", "Keep tensor.detach() in place of the tensor."
         )
-    if tensor.device.type not in ("cpu", "meta"):
+    if data.device.type not in ("cpu", "meta"):
         return _reduce_on_device(tensor, destination)
-    if not is_plain(tensor):
+    if not is_plain(data):
         return reduce_special(tensor)
-    storage = tensor.untyped_storage()
-    # A small view of a large tensor is cheaper to copy than the tensor is to send.
-    sparing = storage.nbytes() > max(_SMALL_STORAGE_BYTES, 4 * tensor.nbytes)
-    if sparing and not storage.is_shared() and not _mapped(storage, destination):
-        return reduce_layout(tensor, tensor.detach().clone(), lambda copy: copy)
-    return reduce_layout(tensor, tensor, lambda kept: _canonical(kept, destination))
+    storage, claims = data.untyped_storage(), Contents.of(destination)
+    if (
+        claims is None
+        or contents.is_worth_sending_whole(storage.nbytes(), bytes_used(data))
+        or storage.is_shared()
+        or _mapped(storage, destination)
+    ):
+        return reduce_layout(tensor, data, storage)
+    if not data.numel():
+        return reduce_empty(tensor, data)
+    number = claims.claim(storage, footprint(data, storage.data_ptr()), data, copy_into)
+    return reduce_over(tensor, _slice, number, storage.resizable(), data.dtype, tuple(data.shape))
+
+
+def data_of(tensor: Any) -> Any:
+    """The tensor, as one whose methods are torch's own. None if its subclass must pickle it."""
+    import torch
+
+    kind, ordinary = type(tensor), (torch.Tensor, torch.nn.Parameter)
+    if kind in ordinary:
+        return tensor
+    added = (base for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__)
+    if any(vars(base).get(name) for base in added for name in _OWN_WAYS):
+        return None
+    if reducers.forking_reducer(kind) or not is_plain(tensor):
+        return None
+    return torch.Tensor.as_subclass(tensor, torch.Tensor)
 
 
 def is_plain(tensor: Any) -> bool:
@@ -64,19 +94,27 @@ def _sparse_parts(tensor: Any) -> tuple[Any, ...] | None:
     return (indices(tensor), values(tensor)) if tensor.is_sparse and indices and values else None
 
 
-def reduce_layout(tensor: Any, data: Any, pack_storage: Any) -> Reduced:
-    """`tensor`'s type and attributes, over the storage of `data`."""
+def reduce_layout(tensor: Any, data: Any, storage: Any) -> Reduced:
+    """`tensor`, over what `storage` arrives as."""
     layout = data.storage_offset(), tuple(data.shape), data.stride()
-    storage = pack_storage(data.untyped_storage())
-    arguments = type(tensor), storage, tensor.dtype, layout, tensor.requires_grad
-    return _with_state(tensor, (_tensor, arguments))
+    return reduce_over(tensor, over, storage, data.dtype, layout)
+
+
+def reduce_empty(tensor: Any, data: Any) -> Reduced:
+    layout = 0, tuple(data.shape), data.stride()
+    return reduce_over(tensor, over, Call(storage_from, b""), data.dtype, layout)
+
+
+def reduce_over(tensor: Any, make: Any, *arguments: Any) -> Reduced:
+    """`tensor`'s type and attributes, on the plain tensor that `make(*arguments)` gives."""
+    return _with_state(tensor, (_tensor, (type(tensor), tensor.requires_grad, make, *arguments)))
 
 
 def _with_state(tensor: Any, reduced: tuple[Any, ...]) -> Reduced:
-    state = dict(vars(tensor))
-    if tensor.is_leaf and tensor.grad is not None:
-        state["grad"] = tensor.grad
-    return (*reduced, state, None, None, _set_all) if state else reduced
+    state = vars(tensor), tensor.grad if tensor.is_leaf else None
+    return (
+        (*reduced, state, None, None, _set_state) if state[0] or state[1] is not None else reduced
+    )
 
 
 @reduces("torch:UntypedStorage")
@@ -91,8 +129,10 @@ def reduce_storage(storage: Any, destination: Destination) -> Reduced:
         if destination.handles is None:
             raise reopening.started_without()
         return destination.handles.for_each_child(share, storage)
-    destination.scratch.setdefault("storages", []).append(storage)  # the buffer does not hold it
-    return storage_from, (pickle.PickleBuffer(bytes_of(storage)), storage.nbytes())
+    if (claims := Contents.of(destination)) is None or not storage.nbytes():
+        return storage_from, (bytes(bytes_of(storage)),)
+    number = claims.claim_all(storage, storage.data_ptr(), storage.nbytes())
+    return _claimed_storage, (number, storage.resizable() or storage.is_shared())
 
 
 @reduces("torch:TypedStorage")
@@ -116,37 +156,72 @@ def bytes_of(storage: Any) -> memoryview:
     return regions.memory_at(storage.data_ptr(), storage.nbytes())
 
 
-def storage_from(buffer: Any, size: int) -> Any:
+def storage_from(buffer: Any) -> Any:
+    """A copy, which can be resized."""
     import torch
 
-    if isinstance(buffer, memoryview):  # part of a parcel's map, and used in place
-        return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-    storage = torch.UntypedStorage(size, device="cpu")
-    if size:
+    storage = torch.UntypedStorage(len(buffer), device="cpu")
+    if len(buffer):
         bytes_of(storage)[:] = buffer
     return storage
 
 
-def _canonical(storage: Any, destination: Destination) -> Any:
-    """One object for each storage, so that views of it still share memory."""
-    return destination.scratch.setdefault(("storage", id(storage)), storage)
+def storage_over(buffer: Any) -> Any:
+    import torch
+
+    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+
+
+def over(storage: Any, dtype: Any, layout: tuple[Any, ...]) -> Any:
+    import torch
+
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+
+
+def footprint(tensor: Any, storage_address: int) -> Footprint:
+    size = tensor.element_size()
+    strides = tuple([stride * size for stride in tensor.stride()])
+    start = storage_address + tensor.storage_offset() * size
+    return Footprint(start, size, tuple(tensor.shape), strides)
+
+
+def bytes_used(tensor: Any) -> int:
+    return int(tensor.nbytes) if tensor.is_contiguous() else footprint(tensor, 0).nbytes()
+
+
+def layout_at(place: Footprint) -> tuple[Any, ...]:
+    size = place.itemsize
+    return place.start // size, place.shape, tuple([stride // size for stride in place.strides])
+
+
+def without_repeats(tensor: Any) -> Any:
+    """What an expanded tensor was expanded from."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.detach().as_strided([n if stride else 1 for n, stride in axes], tensor.stride())
+
+
+def copy_into(tensor: Any, memory: Any, place: Footprint) -> None:
+    import torch
+
+    items, count = without_repeats(tensor), (len(memory) - place.start) // place.itemsize
+    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=count, offset=place.start)
+    flat.as_strided(items.shape, layout_at(place)[2]).copy_(items)
 
 
 def _mapped(storage: Any, destination: Destination) -> tuple[Call, int] | None:
-    """Such as torch.from_numpy(memmap), or torch.load(mmap=True)."""
-    if (
-        storage.resizable()
-        or not storage.nbytes()
-        or not regions.is_worth_a_search(storage.nbytes())
-    ):
+    """Such as torch.from_numpy(memmap), or torch.load(mmap=True). With its offset in the map."""
+    size = storage.nbytes()
+    if storage.resizable() or not size or not regions.is_worth_a_search(size):
         return None
-    key = "map", id(storage)
-    if key not in destination.scratch:
-        region = regions.at(storage.data_ptr(), storage.nbytes(), destination.scratch)
-        named = region and not region.path.startswith(("/memfd:", "/dev/shm/torch_"))
-        remapped = region and named and reopening.of_region(region, destination)
-        destination.scratch[key] = storage, region and remapped and (remapped, region.lead)
-    return destination.scratch[key][1] or None
+    if (region := regions.around(storage.data_ptr(), size, destination.scratch)) is None:
+        return None
+    if region.access != mmap.ACCESS_COPY:
+        if region.path.startswith(("/memfd:", "/dev/shm/torch_")):  # torch shares these itself
+            return None
+    elif size < contents.SMALL_BYTES and not region.path.endswith(DELETED):
+        return None  # no write is shared, and each of many small files would take a descriptor
+    remapped = reopening.of_map(region, destination)
+    return remapped and (remapped[0], storage.data_ptr() - remapped[1])
 
 
 def _reduce_on_device(tensor: Any, destination: Destination) -> Reduced:
@@ -172,14 +247,25 @@ def _storage_of_map(mapped: Any, lead: int, size: int) -> Any:
     len(mapped)  # a stand-in trips here, and so gives the tensor its reason
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it is read-only, as the notebook was told
-        return storage_from(memoryview(mapped)[lead : lead + size], size)
+        return storage_over(memoryview(mapped)[lead : lead + size])
 
 
-def _tensor(kind: Any, storage: Any, dtype: Any, layout: Any, requires_grad: bool) -> Any:
-    import torch
+def _claimed_storage(number: int, was_resizable: bool) -> Any:
+    area = contents.arrived(number)[0]
+    if area.storage is None:
+        is_copied = was_resizable and area.may_copy
+        area.storage = storage_from(area.memory) if is_copied else storage_over(area.memory)
+    return area.storage
 
-    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
-    return _dressed(kind, tensor, requires_grad)
+
+def _slice(number: int, was_resizable: bool, dtype: Any, shape: tuple[int, ...]) -> Any:
+    _, offset, strides = contents.arrived(number)
+    place = Footprint(offset, dtype.itemsize, shape, strides)
+    return over(_claimed_storage(number, was_resizable), dtype, layout_at(place))
+
+
+def _tensor(kind: Any, requires_grad: bool, make: Any, *arguments: Any) -> Any:
+    return _dressed(kind, make(*arguments), requires_grad)
 
 
 def _sparse(
@@ -200,14 +286,18 @@ def _to_device(kind: Any, tensor: Any, device: Any, requires_grad: bool) -> Any:
 
 
 def _dressed(kind: Any, tensor: Any, requires_grad: bool) -> Any:
-    if kind is not type(tensor):
-        return kind(tensor, requires_grad)  # a Parameter
+    import torch
+
+    if kind is not type(tensor):  # this makes a leaf of any subclass, and runs none of its code
+        return torch.nn.Parameter.__new__(kind, tensor, requires_grad)
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def _set_all(tensor: Any, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        setattr(tensor, name, value)
+def _set_state(tensor: Any, state: tuple[dict[str, Any], Any]) -> None:
+    attributes, grad = state
+    vars(tensor).update(attributes)
+    if grad is not None:
+        tensor.grad = grad
 
 
 def _generator(device: str, state: bytes) -> Any:
