@@ -114,3 +114,22 @@ def test_object_graphs_keep_their_aliases_and_cycles(notebook):
             there, back = in_worker(lambda: (outline(root), root))
             assert there == outline(root) == outline(back), graph
     """)
+
+
+def test_views_reach_a_worker_as_they_are_in_the_notebook(notebook):
+    notebook.run("""
+        from viewkit import behaviour, family
+        families = [family(seed) for seed in range(200)]
+        there = in_worker(lambda: list(map(behaviour, families)))
+        for seed, views in enumerate(families):
+            assert there[seed] == behaviour(views), seed
+    """)
+
+
+def test_views_come_home_as_from_a_forked_worker(notebook):
+    notebook.run("""
+        from viewkit import as_fork_returns, behaviour, family
+        loader = DataLoader(Calls(family, 200), None, num_workers=1, collate_fn=unchanged)
+        for seed, views in enumerate(loader):
+            assert behaviour(views) == behaviour(as_fork_returns(family(seed))), seed
+    """)

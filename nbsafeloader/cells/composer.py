@@ -256,7 +256,9 @@ def _changed_members(recipe: Recipe, cls: Any) -> list[tuple[str, Any]]:
         mutable = name in in_body and type(content) in (list, dict, set)
         return mutable and not name.startswith("__") and repr(content) != repr(literals.get(name))
 
-    return [(name, content) for name, content in vars(cls).copy().items() if has_changed(name, content)]
+    return [
+        (name, content) for name, content in vars(cls).copy().items() if has_changed(name, content)
+    ]
 
 
 def _grouped(imports: set[str]) -> list[str]:

@@ -91,7 +91,9 @@ class Literal:
             raise NotLiteral
         self._containers.add(id(value))
         if kind is dict:
-            items = [f"{self.write(k, inner)}: {self.write(v, inner)}" for k, v in list(value.items())]
+            items = [
+                f"{self.write(k, inner)}: {self.write(v, inner)}" for k, v in list(value.items())
+            ]
         else:
             items = [self.write(item, inner) for item in value]
         if kind in (set, frozenset):
