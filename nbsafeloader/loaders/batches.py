@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 from nbsafeloader.loaders import inline, slices
 from nbsafeloader.loaders.inline import Sent
-from nbsafeloader.memory import deferred
+from nbsafeloader.memory import deferred, regions
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.memory.recycling import BatchMemory
 from nbsafeloader.objects import origins
@@ -31,9 +32,10 @@ class ResultPacker:
 
     def __init__(self, memory: BatchMemory | None = None) -> None:
         self.memory, self.supplies = memory, supervisor().supplies
-        # Choosing them takes longer than a batch does. Our own message needs none.
-        self.handlers: dict[type, Any] = {Batch: None}
+        # Choosing them takes longer than a batch does. Our own message needs no choice.
+        self.handlers: dict[type, Any] = {Batch: _reduce_batch}
         self.made_for_sending: set[Any] = set()
+        self.reducer_given_for: Callable[[Any], Any] = functools.cache(_reducer_given_for)
 
     def new_storage(self, size: int) -> Any:
         """A shared one that the next result can take along with no copy, or None."""
@@ -53,6 +55,16 @@ class ResultPacker:
             self.made_for_sending.clear()
 
 
+def _reduce_batch(_pickler: Pickler, batch: Batch) -> Reduced:
+    return Batch, (batch.index, batch.content)
+
+
+def _reducer_given_for(kind: Any) -> Callable[[Any], Reduced] | None:
+    """By the user or by a library, for a kind of array or a subclass of Tensor. It comes first."""
+    is_torchs = kind is origins.look_up("torch.nn", "Parameter")  # whose own would share it
+    return reducers.registered_for(kind) or (None if is_torchs else reducers.forking_reducer(kind))
+
+
 class ToLoader(ToParent):
     """The loader or launch() that started us. It has all that it sent. Tensors are copied."""
 
@@ -61,7 +73,7 @@ class ToLoader(ToParent):
 
     def __init__(self, packer: ResultPacker) -> None:
         super().__init__(packer.supplies)
-        self.envelope, self.handlers, self._packer = Handles(), packer.handlers, packer
+        self.envelope, self.handlers, self.packer = Handles(), packer.handlers, packer
         self.slices = slices.Slices()
         # By the id of each storage that is sent whole: the storage, and its bytes or its step.
         self.wholes: dict[int, tuple[Any, Sent]] = {}
@@ -97,20 +109,22 @@ class ToLoader(ToParent):
 
     def whole(self, storage: Any) -> Sent:
         """One copy for all the tensors over a storage, which therefore still share memory."""
-        if id(storage) not in self.wholes:
-            ours = self._packer.made_for_sending
-            is_ready = ours and storage.nbytes() >= SHARED_FROM_BYTES and _weak(storage) in ours
-            # Or else a copy, since the dataset may write to its own tensor again.
-            sent = self._share(storage) if is_ready else self._copy(tensors.bytes_of(storage))
-            self.wholes[id(storage)] = storage, sent
-        return self.wholes[id(storage)][1]
+        if known := self.wholes.get(id(storage)):
+            return known[1]
+        size = storage.nbytes()
+        if size >= SHARED_FROM_BYTES and _weak(storage) in self.packer.made_for_sending:
+            sent: Sent = self._share(storage)
+        else:  # a copy, since the dataset may write to its own tensor again
+            sent = self._copy(regions.memory_at(storage.data_ptr(), size))
+        self.wholes[id(storage)] = storage, sent
+        return sent
 
     def _copy(self, memory: Any) -> Sent:
         """`memory` must last until the batch has been pickled."""
         if len(memory) < SHARED_FROM_BYTES:
-            if memory and self._packer.memory:
+            if memory and self.packer.memory:
                 return bytearray(memory)
-        elif (storage := self._packer.new_storage(len(memory))) is not None:
+        elif (storage := self.packer.new_storage(len(memory))) is not None:
             tensors.bytes_of(storage)[:] = memory
             return self._share(storage)
         return Call(tensors.storage_from, pickle.PickleBuffer(memory))
@@ -127,19 +141,20 @@ class ToLoader(ToParent):
 def _reduce_tensor(tensor: Any, destination: ToLoader) -> Reduced:
     kind = type(tensor)
     is_exact = kind is sys.modules["torch"].Tensor
-    if not is_exact and (registered := reducers.registered_for(kind)):
-        return registered(tensor)
+    if not is_exact and (given := destination.packer.reducer_given_for(kind)):
+        return given(tensor)
     if (data := tensor if is_exact else tensors.data_of(tensor)) is None:
-        stock = reducers.forking_reducer(kind)
-        return stock(tensor) if stock else NotImplemented
+        return NotImplemented
     if not tensors.is_plain(data):
         on_device = data.device.type not in ("cpu", "meta")
         return tensors.reduce_by_copy(tensor) if on_device else tensors.reduce_special(tensor)
     storage = data.untyped_storage()
     is_bare = is_exact and not tensor.requires_grad and not vars(tensor)
-    if id(storage) in destination.wholes or not destination.slices.must_wait(data, storage):
+    key = id(storage)
+    must_wait = key in destination.slices.waiting or slices.is_slice(data, storage)
+    if not must_wait or key in destination.wholes:
         layout = data.storage_offset(), tuple(data.shape), data.stride()
-        make, arguments = inline.tensor_over(destination.whole(storage), data, layout)
+        make, arguments = inline.tensor_over(destination.whole(storage), data.dtype, layout)
     elif not data.numel():
         return tensors.reduce_empty(tensor, data)
     else:
@@ -148,9 +163,8 @@ def _reduce_tensor(tensor: Any, destination: ToLoader) -> Reduced:
 
 
 def _reduce_array(array: Any, destination: ToLoader) -> Reduced:
-    kind = type(array)
-    if own := reducers.registered_for(kind) or reducers.forking_reducer(kind):
-        return own(array)
+    if given := destination.packer.reducer_given_for(type(array)):
+        return given(array)
     return inline.reduce_array(array, destination.protocol)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -18,17 +19,23 @@ def as_storage(sent: Sent) -> Call:
     return sent if isinstance(sent, Call) else Call(tensors.storage_over, sent)
 
 
-def tensor_over(sent: Sent, tensor: Any, layout: tuple[Any, ...]) -> Reduced:
-    """A plain tensor of `tensor`'s dtype."""
-    if type(sent) is bytearray and len(sent) % tensor.element_size() == 0:
-        return small_tensor, (sent, str(tensor.dtype), *layout)
-    return tensors.over, (as_storage(sent), tensor.dtype, layout)
+def tensor_over(sent: Sent, dtype: Any, layout: tuple[Any, ...]) -> Reduced:
+    name, itemsize = _name_and_size(dtype)
+    if type(sent) is bytearray and len(sent) % itemsize == 0:
+        offset, shape, strides = layout
+        arguments = sent, name, shape, strides
+        return small_tensor, (*arguments, offset) if offset else arguments  # quicker to parse
+    return tensors.over, (as_storage(sent), dtype, layout)
 
 
-def small_tensor(content: bytearray, dtype: str, offset: int, shape: Any, strides: Any) -> Any:
+def small_tensor(content: bytearray, dtype: str, *layout: Any) -> Any:
     torch = sys.modules["torch"]
-    flat = torch.frombuffer(content, dtype=getattr(torch, dtype.removeprefix("torch.")))
-    return flat.as_strided_(shape, strides, offset)
+    return torch.frombuffer(content, dtype=getattr(torch, dtype)).as_strided_(*layout)
+
+
+@functools.cache
+def _name_and_size(dtype: Any) -> tuple[str, int]:
+    return str(dtype).removeprefix("torch."), dtype.itemsize
 
 
 def reduce_array(array: Any, protocol: int) -> Reduced:

@@ -24,9 +24,6 @@ class Slices:
         # By the id of each storage: the storage, and by number its tensors, or None for itself.
         self.waiting: dict[int, tuple[Any, dict[int, Any]]] = {}
 
-    def must_wait(self, tensor: Any, storage: Any) -> bool:
-        return id(storage) in self.waiting or _is_slice(tensor, storage)
-
     def defer(self, storage: Any, tensor: Any = None) -> int:
         """The number of what arrives as a plain tensor, or with no `tensor` as the storage."""
         self.waiting.setdefault(id(storage), (storage, {}))[1][self._count] = tensor
@@ -42,7 +39,7 @@ class Slices:
                 for number, view in views.items()
                 if view is not None
             }
-            if any(view is None or not _is_slice(view, storage) for view in views.values()):
+            if any(view is None or not is_slice(view, storage) for view in views.values()):
                 sent = whole(storage)
                 steps.update(dict.fromkeys(views, as_storage(sent)))
                 parts = [(sent, places)]
@@ -51,12 +48,14 @@ class Slices:
                 parts = [(_send(block, storage, views, copy), block.views) for block in found]
             for sent, inside in parts:
                 for number, place in inside.items():
-                    make, arguments = tensor_over(sent, views[number], tensors.layout_at(place))
+                    make, arguments = tensor_over(
+                        sent, views[number].dtype, tensors.layout_at(place)
+                    )
                     steps[number] = Call(make, *arguments)
         return [steps[number] for number in range(self._count)]
 
 
-def _is_slice(tensor: Any, storage: Any) -> bool:
+def is_slice(tensor: Any, storage: Any) -> bool:
     """Whether its storage is too large to be sent for its sake."""
     return bool(storage.nbytes() > 2 * tensors.bytes_used(tensor) + _SLACK_BYTES)
 
