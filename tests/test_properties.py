@@ -118,8 +118,8 @@ def test_object_graphs_keep_their_aliases_and_cycles(notebook):
 
 def test_views_reach_a_worker_as_they_are_in_the_notebook(notebook):
     notebook.run("""
-        from viewkit import behaviour, family
-        families = [family(seed) for seed in range(200)]
+        from viewkit import behaviour, draw_views
+        families = [draw_views(seed) for seed in range(200)]
         there = in_worker(lambda: list(map(behaviour, families)))
         for seed, views in enumerate(families):
             assert there[seed] == behaviour(views), seed
@@ -128,8 +128,8 @@ def test_views_reach_a_worker_as_they_are_in_the_notebook(notebook):
 
 def test_views_come_home_as_from_a_forked_worker(notebook):
     notebook.run("""
-        from viewkit import as_fork_returns, behaviour, family
-        loader = DataLoader(Calls(family, 200), None, num_workers=1, collate_fn=unchanged)
+        from viewkit import as_fork_returns, behaviour, draw_views
+        loader = DataLoader(Calls(draw_views, 200), None, num_workers=1, collate_fn=unchanged)
         for seed, views in enumerate(loader):
-            assert behaviour(views) == behaviour(as_fork_returns(family(seed))), seed
+            assert behaviour(views) == behaviour(as_fork_returns(draw_views(seed))), seed
     """)

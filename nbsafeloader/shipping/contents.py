@@ -87,7 +87,7 @@ class Contents:
                 if (whole := block.views.get(self._wholes.get(owner, -1))) is not None:
                     start, end = whole.start, whole.start + whole.itemsize
                 else:  # torch counts a view's offset in items
-                    start, end = view.start % view.itemsize, block.size
+                    start, end = view.span()[0] % view.itemsize, block.size
                 if (area := areas.setdefault((owner, start, end), len(bounds))) == len(bounds):
                     bounds.append((position, lead + start, lead + end))
                 places[number] = area, view.start - start, view.strides

@@ -24,7 +24,7 @@ class TaggedArray(np.ndarray):
     pass
 
 
-def family(seed: int) -> list[Any]:
+def draw_views(seed: int) -> list[Any]:
     """Views of one piece of memory, in any order, with or without their base."""
     chance = random.Random(seed)
     of_tensors = chance.random() < 0.6

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import pickle
+import sys
 import warnings
 from typing import Any
 
@@ -67,10 +68,8 @@ def data_of(tensor: Any) -> Any:
 
 
 def is_plain(tensor: Any) -> bool:
-    import torch
-
     special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return tensor.layout is torch.strided and tensor.is_cpu and not special
+    return tensor.layout is sys.modules["torch"].strided and tensor.is_cpu and not special
 
 
 def reduce_special(tensor: Any) -> Reduced:
