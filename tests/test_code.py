@@ -261,3 +261,10 @@ def test_ctypes_values_keep_their_types(notebook):
         same_in_worker(lambda: (name.value, list(triple), grid[1][0], type(grid) is ctypes.c_int * 2 * 2))
         same_in_worker(lambda: list(Node(next=ctypes.pointer(Node((0.5, 2)))).next[0].gains))
     """)
+
+
+def test_a_librarys_class_whose_module_was_never_imported_goes_by_name(notebook):
+    notebook.run("""
+        rows = np.zeros(2, [("id", "i4")]).view(np.recarray)
+        assert in_worker(lambda: type(rows) is np.recarray)
+    """)

@@ -105,10 +105,13 @@ def test_what_belongs_to_one_process_stays_and_settings_beside_it_go(notebook):
     """)
 
 
-def test_a_note_of_start_up_comes_with_its_effects(notebook):
-    notebook.run(
-        "assert machinery.known_formats() == in_worker(machinery.known_formats) == ['strip']"
-    )
+def test_a_note_of_start_up_comes_with_its_effects_or_not_at_all(notebook):
+    notebook.run("""
+        look = lambda: (machinery.known_formats(), machinery.dialect(), machinery.defaults(), machinery.is_fast())
+        machinery.defaults()["gain"] = 2
+        machinery.go_fast()
+        assert look() == in_worker(look) == (["strip"], ";", {"gain": 2}, True)
+    """)
 
 
 def test_a_change_that_cannot_travel_gets_one_notice(notebook):

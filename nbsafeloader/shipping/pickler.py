@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import enum
 import functools
+import importlib
 import io
 import pickle
 import sys
@@ -118,6 +120,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         module = cls.__module__
         if derived := classes.reduce_derived_c_type(cls):
             return derived
+        _import_home(module)
         if not classes.is_made_in_python(cls):
             return self._by_name(module) if origins.found_by_name(cls) else self._reduce_native(cls)
         if reducer := self.dispatch_table.get(type(cls)):
@@ -214,6 +217,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if first := destination.definitions.ahead_of_instance(kind):
             reduced = after(first, reduced)
         return unpickler.guard(kind, reduced) if guarded else _without_lookups(kind, reduced)
+
+
+def _import_home(module: Any) -> None:
+    """A library's class may name a module of that library which nothing has imported yet."""
+    package = str(module).partition(".")[0]
+    if module not in sys.modules and package in sys.modules and not origins.is_user_module(package):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
 
 
 def _is_generic(kind: Any) -> bool:

@@ -140,7 +140,8 @@ class Comparison:
             self._explore(self._watch.take_all())  # they may still hold the one that was replaced
         self._watch.add_functions(self._reader.plain_functions)
         self._conclude()
-        self._new_modules, self._released, self._reader = {}, {}, Reader()
+        self._reader.forget()
+        self._new_modules, self._released = {}, {}
         return differences.without_hash_order(
             [each for found in self._found.values() for each in found]
         )

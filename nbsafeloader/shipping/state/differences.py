@@ -41,6 +41,7 @@ class Difference:
     value: Any  # or ABSENT
     item_key: Any = None  # what a mapping or a set knows it by
     order: Order | None = None
+    writers: Any = None  # a cache for notes.py
     travelled_early: bool = False  # last time, so it need not be tried alone
 
     @property

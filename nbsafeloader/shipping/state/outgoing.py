@@ -9,24 +9,31 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import linecache
 import pickle
+import re
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle, describe, say_once
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.steps import Reduced
+from nbsafeloader.shipping.code import modules
 from nbsafeloader.shipping.destination import Destination
-from nbsafeloader.shipping.state import authors, incoming, parts, places, scope, tokens
+from nbsafeloader.shipping.state import incoming, notes, parts, places, scope, tokens
 from nbsafeloader.shipping.state.comparison import Comparison
 from nbsafeloader.shipping.state.differences import Difference, is_front_ends, is_users
 from nbsafeloader.shipping.state.incoming import Change, Package
 from nbsafeloader.shipping.state.parts import ABSENT
+from nbsafeloader.shipping.state.tokens import OPEN, Reader
 from nbsafeloader.shipping.state.trial import Trial
 
 _LARGE_CACHE_BYTES = 1_000_000
 _SEARCHED_PARTS = 200
 _NUMBERS = (bool, int, float)
+_ASSIGNMENT = re.compile(r"""(?:\.(\w+)|\[["']([^"']+)["']\])\s*[-+*/|]?=(?!=)""")
 
 
 @dataclass
@@ -45,7 +52,10 @@ class Sender:
         self._comparison, self._destination = comparison, destination
         self._found = [each for each in found if not any(map(is_front_ends, each.contents))]
         if destination.is_remote:
-            self._found = list(filter(_may_leave_the_machine(), self._found))
+            assigned = _names_assigned_by_the_user()
+            self._found = [
+                each for each in self._found if self._may_leave_the_machine(each, assigned)
+            ]
         self._by_value = {id(each.value) for each in self._found if self._has_a_new_name(each)}
 
     def changes(self) -> Changes:
@@ -107,9 +117,9 @@ class Sender:
                     direct.add(each)
             except Exception as error:
                 stayed.append(each)
-                if not _is_cache(each) and _is_deliberate(each):
+                if not _is_cache(each) and self._is_deliberate(each):
                     _give_notice(each, error)
-        left = {*stayed, *authors.notes_on(stayed, found)}
+        left = {*stayed, *notes.without_effects(found, stayed)}
         sent = [each for each in found if each not in left]
         # A container's entries stay together, and so in their order.
         shared = {id(each.owner) for each in direct if type(each.place[-1]) is tuple}
@@ -124,11 +134,38 @@ class Sender:
         try:
             trial.dumps(found.contents)
         except Exception:
-            if _is_cache(found) or not _is_deliberate(found):
+            if _is_cache(found) or not self._is_deliberate(found):
                 raise
             self._trial(with_handles=True).dumps(found.contents)
             return True
         return trial.met_users_code
+
+    def _is_deliberate(self, found: Difference) -> bool:
+        """As opposed to machinery that the library has set up for itself."""
+        named = {*map(id, list(origins.main_globals().values()))}
+        if any(id(value) in named for value in found.contents if not _is_plain(value)):
+            return True
+        name = found.place[-1]
+        is_public = type(name) is str and name[:1].isalpha() and paths.is_code(found.owner)
+        was_blank = found.before in (None, ABSENT)
+        if is_public and not (was_blank and notes.writers_of(found).reaches):
+            return True
+        return self._holds_users_code(found)
+
+    def _may_leave_the_machine(self, found: Difference, assigned: set[str]) -> bool:
+        """A library's text is often a local path or a token."""
+        name = found.item_key if type(found.item_key) is str else found.place[-1]
+        return name in assigned or type(found.value) in _NUMBERS or self._holds_users_code(found)
+
+    def _holds_users_code(self, found: Difference) -> bool:
+        """Nearby, and not by way of a thread or the like, which lead to everything."""
+        reader, waiting = Reader(), found.contents
+        for value in itertools.islice(waiting, _SEARCHED_PARTS):
+            if is_users(value):
+                return True
+            if reader.nature(value) is OPEN and not self._comparison.place_of(value):
+                waiting += (part for part in reader.parts(value).values() if not _is_plain(part))
+        return False
 
     def _trial(self, opened: Any = ABSENT, with_handles: bool = False) -> Trial:
         trial = Trial(self._comparison, opened, with_handles and not self._destination.is_remote)
@@ -153,7 +190,7 @@ class Sender:
         own = self._comparison.modules_of(package)
         if package.startswith("torch."):  # whose registries name half of what is installed
             return own
-        noted = {each.place[0] for each in sent if authors.may_be_a_note(each)}
+        noted = {each.place[0] for each in sent if notes.may_be_a_note(each)}
         return [*own, *itertools.chain.from_iterable(map(self._comparison.contributors, noted))]
 
 
@@ -179,20 +216,6 @@ def _is_large(found: Difference) -> bool:
     return paths.weigh(found.contents, _LARGE_CACHE_BYTES) > _LARGE_CACHE_BYTES
 
 
-def _is_deliberate(found: Difference) -> bool:
-    """As opposed to machinery that the library has set up for itself."""
-    named = {id(value) for value in list(origins.main_globals().values())}
-    if any(id(value) in named for value in found.contents if not _is_plain(value)):
-        return True
-    name = found.place[-1]
-    is_public = type(name) is str and name[:1].isalpha() and paths.is_code(found.owner)
-    was_blank = found.before in (None, ABSENT)
-    if is_public and not (was_blank and authors.is_assigned_by_its_library(found)):
-        return True
-    nearby = zip(paths.walk({"": found.contents}), range(_SEARCHED_PARTS), strict=False)
-    return any(is_users(part) for (_, part), _ in nearby)
-
-
 def _give_notice(found: Difference, error: Exception) -> None:
     say_once(
         f"{places.spell(found.place)} was changed here, but that cannot be sent to another "
@@ -202,17 +225,12 @@ def _give_notice(found: Difference, error: Exception) -> None:
     )
 
 
-def _may_leave_the_machine() -> Any:
-    """A library's text is often a local path or a token."""
-    assigned = authors.names_assigned_by_the_user()
-
-    def may_leave(found: Difference) -> bool:
-        key = found.place[-1]
-        if (key if type(key) is str else found.item_key) in assigned or type(
-            found.value
-        ) in _NUMBERS:
-            return True
-        nearby = zip(paths.walk({"": found.contents}), range(_SEARCHED_PARTS), strict=False)
-        return any(is_users(part) for (_, part), _ in nearby)
-
-    return may_leave
+def _names_assigned_by_the_user() -> set[str]:
+    """The last attribute or key of each target in their source."""
+    files = (
+        origins.namespace_of(sys.modules[name]).get("__file__") for name in origins.user_modules()
+    )
+    sources = [linecache.getlines(file) for file in files if isinstance(file, str)]
+    if this_process.interactive:
+        sources += filter(None, map(modules.cell_source, list(linecache.cache)))
+    return {"".join(match) for lines in sources for match in _ASSIGNMENT.findall("".join(lines))}

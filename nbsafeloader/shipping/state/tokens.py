@@ -55,6 +55,10 @@ class Reader:
         self._held: list[Any] = []  # so that no id is used twice
         self._depth = 0
 
+    def forget(self) -> None:
+        """Its judges make a cycle, which would hold all that it has seen until a collection."""
+        self._judges, self._verdicts, self._held, self.plain_functions = {}, {}, [], []
+
     def describe(self, owner: Any) -> Description:
         """This loop meets every part of every library."""
         found = self.parts(owner)

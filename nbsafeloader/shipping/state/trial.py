@@ -38,8 +38,11 @@ class Trial(Pickler):
 
     def dumps(self, value: Any) -> memoryview:
         handles = self.destination.handles
-        with handles.collecting() if handles else contextlib.nullcontext():
-            pickled = super().dumps(value)
+        try:
+            with handles.collecting() if handles else contextlib.nullcontext():
+                pickled = super().dumps(value)
+        finally:
+            self.clear_memo()  # it is part of a cycle
         if pickled.nbytes > _MOST_BYTES:
             raise Obstacle("it is too large to copy at every start")
         return pickled
