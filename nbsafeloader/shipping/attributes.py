@@ -12,22 +12,22 @@ from nbsafeloader.objects import origins
 def held_by(instance: Any) -> dict[str, Any]:
     """Its dictionary and its filled slots."""
     held = dict(origins.namespace_of(instance))
-    for name, slot in _slots(type(instance)).items():
+    for name, slot in slots(type(instance)).items():
         with contextlib.suppress(AttributeError):  # it is empty
             held[name] = slot.__get__(instance)
     return held
 
 
 def put(instance: Any, attributes: dict[str, Any]) -> None:
-    slots, namespace = _slots(type(instance)), origins.namespace_of(instance)
+    members, namespace = slots(type(instance)), origins.namespace_of(instance)
     for name, value in attributes.items():
-        if name in slots:
-            slots[name].__set__(instance, value)
+        if name in members:
+            members[name].__set__(instance, value)
         else:
             namespace[name] = value
 
 
-def _slots(kind: type) -> dict[str, Any]:
+def slots(kind: type) -> dict[str, Any]:
     return {
         name: member
         for base in reversed(kind.__mro__)

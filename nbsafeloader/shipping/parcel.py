@@ -29,8 +29,8 @@ from nbsafeloader.shipping.destination import Destination, ToPool
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.standins import explain, explain_all
 from nbsafeloader.shipping.state import ambient, incoming
-from nbsafeloader.shipping.state.comparison import Survey
 from nbsafeloader.shipping.state.process import ProcessState
+from nbsafeloader.shipping.state.surveyor import Survey
 
 _INLINE_BYTES = 4096
 _ALIGNMENT = 64
@@ -126,7 +126,7 @@ def _pack(value: Any, destination: Destination, survey: Survey | None, links: li
     def implicit() -> list[Any]:
         return implicit_globals.steps(definitions, isinstance(destination, ToPool))
 
-    state = survey and ambient.Ambience(survey, destination)
+    state = ambient.Ambience(survey, destination) if survey else None
     late, rest = (
         (state.first_step(), [state.last_step(), Later(implicit)]) if state else (None, None)
     )
@@ -136,7 +136,7 @@ def _pack(value: Any, destination: Destination, survey: Survey | None, links: li
     from_files = list(filter(modules.importable_unchanged, incomplete))
     mended = {position for name in from_files for span in incomplete[name] for position in span}
     obstacles = [destination.obstacles[at] for at in range(*marks) if at not in mended]
-    early = state and state.early()
+    early = state.early() if state else None
     manifest = Manifest(list(definitions.libraries), from_files, early)
     return Packed(manifest, graph, buffers + claims.settle(), obstacles, pickler)
 

@@ -25,7 +25,7 @@ from nbsafeloader.processes.child import ending, runner
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.shipping.code import modules
 from nbsafeloader.shipping.state import logs
-from nbsafeloader.shipping.state.snapshot import Snapshot
+from nbsafeloader.shipping.state.clean_state import CleanState
 
 _MOST_JOBS = 500
 _MOST_GROWTH_BYTES = 200_000_000
@@ -61,8 +61,8 @@ def is_fit_for_more(clean: Vitals, now: Vitals, jobs: int) -> bool:
 def serve(uplink: Uplink) -> NoReturn:
     multiprocessing.util._close_stdin()  # type: ignore[attr-defined]
     clean: Vitals | None = None
-    jobs, snapshot = 0, Snapshot()
-    snapshot.take_in_imports()
+    jobs, libraries = 0, CleanState()
+    libraries.take_in_imports()
     while packet := uplink.next_order():
         if clean is None:  # not straight after a preload, when a job's handles may be arriving
             clean = Vitals.measure()
@@ -70,14 +70,14 @@ def serve(uplink: Uplink) -> NoReturn:
         order = packet.load()
         if isinstance(order, protocol.Preload):
             runner.preload(order, lambda: False)
-            snapshot.take_in_imports()
+            libraries.take_in_imports()
             gc.freeze()
             clean = None
             continue
         assert isinstance(order, protocol.Job)
         jobs, loaded = jobs + 1, len(sys.modules)
         uplink.is_between_jobs = False
-        code, is_spotless = _run(order, uplink, snapshot)
+        code, is_spotless = _run(order, uplink, libraries)
         uplink.is_between_jobs = True
         del order
         now, imported = Vitals.measure(), modules.libraries_among(origins.imported_since(loaded))
@@ -91,7 +91,7 @@ def serve(uplink: Uplink) -> NoReturn:
     os._exit(0)
 
 
-def _run(job: protocol.Job, uplink: Uplink, snapshot: Snapshot) -> tuple[int, bool]:
+def _run(job: protocol.Job, uplink: Uplink, libraries: CleanState) -> tuple[int, bool]:
     """The exit code, and whether all trace of the job has gone."""
     folder, sources = os.getcwd(), set(linecache.cache)
     runner.forget_missing_folders()
@@ -99,11 +99,11 @@ def _run(job: protocol.Job, uplink: Uplink, snapshot: Snapshot) -> tuple[int, bo
         handlers = ending.JobExitHandlers(patches)
         _survive_bootstrap(patches)
         logs.restore_later(patches)
-        code = contextvars.copy_context().run(runner.run, job, uplink, True, snapshot)
+        code = contextvars.copy_context().run(runner.run, job, uplink, True, libraries)
         ending.wind_up(handlers.run)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     ending.drop_job(origins.user_modules())
-    is_restored = snapshot.restore()
+    is_restored = libraries.restore()
     ending.collect()
     for name in set(linecache.cache) - sources:
         del linecache.cache[name]

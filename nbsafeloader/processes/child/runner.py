@@ -36,17 +36,17 @@ from nbsafeloader.shipping.destination import ToWorker
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.received import Received
 from nbsafeloader.shipping.state import incoming
-from nbsafeloader.shipping.state.snapshot import Snapshot
+from nbsafeloader.shipping.state.clean_state import CleanState
 
 _DEBUGGERS = ("pdb", "IPython.core.debugger", "ipdb")
 
 
-def run(job: Job, uplink: Uplink, is_warm: bool, snapshot: Snapshot | None = None) -> int:
+def run(job: Job, uplink: Uplink, is_warm: bool, libraries: CleanState | None = None) -> int:
     """Begins a Received, which `ending.free_objects` ends. Returns the exit code."""
     sent = received.begin(job.parent_pid)
     sent.notify = lambda text: uplink.send(protocol.Notice(text))
-    if snapshot:
-        snapshot.follow(incoming.inheritance().imports)
+    if libraries:
+        libraries.follow(incoming.inheritance().imports)
     attend(job.reporting, uplink, sent.changes)
     current: Any = multiprocessing.current_process()
     current._inheriting = True  # as in stock spawn, where it stops a script from starting itself

@@ -24,8 +24,8 @@ from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
 from nbsafeloader.processes.parent.warm_pools import has_room
 from nbsafeloader.shipping.state import scope
-from nbsafeloader.shipping.state.comparison import Comparison, Survey
 from nbsafeloader.shipping.state.process import ProcessState
+from nbsafeloader.shipping.state.surveyor import Survey, Surveyor
 from nbsafeloader.shipping.state.versions import Versions
 
 _LONGEST_IMPORT_SECONDS = 180
@@ -75,7 +75,7 @@ class _Edition:
     """One reference interpreter's account. It outlasts that process, until more is imported."""
 
     def __init__(self, reference: _Reference) -> None:
-        self.reference, self.comparison, self.versions = reference, Comparison(), Versions()
+        self.reference, self.surveyor, self.versions = reference, Surveyor(), Versions()
         self.rules = origins.rules()
         self.module_ids: list[int] = []
         self.unanswered = 0
@@ -139,7 +139,7 @@ class LibraryState:
         _report_outdated(edition.versions)
         if not has_room(1, _USUAL_BYTES, system.free_memory()):
             edition.reference.dismiss()
-        with edition.comparison.survey(left_out=edition.versions.other_code) as found:
+        with edition.surveyor.survey(left_out=edition.versions.other_code) as found:
             yield found
 
     def close(self) -> None:
@@ -185,7 +185,7 @@ class LibraryState:
                 return False
             with interrupts.deferred():
                 edition.unanswered -= 1
-                edition.comparison.take_in(reference.answers.popleft().baseline)
+                edition.surveyor.take_in(reference.answers.popleft().baseline)
                 edition.versions.check_sources(answer.files)
                 edition.variables = {**answer.variables, **edition.variables}
         return True

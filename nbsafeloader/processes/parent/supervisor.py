@@ -20,7 +20,7 @@ from nbsafeloader.processes.parent.warm import WarmInterpreters
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping.destination import Destination, ToWorker
 from nbsafeloader.shipping.parcel import Parcel
-from nbsafeloader.shipping.state.comparison import Survey
+from nbsafeloader.shipping.state.surveyor import Survey
 from nbsafeloader.shipping.supplies import Supplies
 from nbsafeloader.status.board import Board
 from nbsafeloader.status.records import Snapshot, Worker

@@ -10,8 +10,8 @@ from nbsafeloader.objects.steps import Call
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.destination import Destination, ToWorker
 from nbsafeloader.shipping.state import incoming, logs, native, scope
-from nbsafeloader.shipping.state.comparison import Survey
 from nbsafeloader.shipping.state.outgoing import Sender
+from nbsafeloader.shipping.state.surveyor import Survey
 
 
 @dataclass
@@ -35,10 +35,10 @@ class Ambience:
 
     def __init__(self, survey: Survey, destination: Destination) -> None:
         self._destination = destination
-        sender = Sender(survey.comparison, survey.differences, destination)
+        sender = Sender(survey.surveyor, survey.differences, destination)
         self._changes = sender.changes()
         destination.library_kinds, destination.reference_to = (
-            survey.comparison.kinds,
+            survey.surveyor.kinds,
             sender.reference_to,
         )
 

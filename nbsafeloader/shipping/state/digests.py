@@ -35,7 +35,12 @@ def of_native(value: Any) -> Any:
 
 
 def may_change(value: Any) -> bool:
-    return type(value).__hash__ in (None, object.__hash__) or _is_a_tensor(value)
+    return not hashes_by_value(value) or _is_a_tensor(value)
+
+
+def hashes_by_value(value: Any) -> bool:
+    method: Any = type(value).__hash__
+    return method not in (None, object.__hash__)
 
 
 def is_unseeded(value: Any) -> bool:

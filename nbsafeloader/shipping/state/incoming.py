@@ -132,7 +132,7 @@ class Inheritance:
             target = item_key if type(key) is tuple and own is ABSENT else own_key
             write(owner, target, value)
             self._job.changes.callback(_undo, write, owner, target, own)
-        return is_clean
+        return bool(is_clean)
 
     def _give_notice(self, what: str, why: str) -> None:
         self._job.notify(

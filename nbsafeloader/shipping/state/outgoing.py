@@ -23,12 +23,12 @@ from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.code import modules
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.state import incoming, notes, parts, places, scope, tokens
-from nbsafeloader.shipping.state.comparison import Comparison
 from nbsafeloader.shipping.state.differences import Difference, is_front_ends, is_users
 from nbsafeloader.shipping.state.incoming import Change, Package
+from nbsafeloader.shipping.state.library_pickler import LibraryPickler
 from nbsafeloader.shipping.state.parts import ABSENT
+from nbsafeloader.shipping.state.surveyor import Surveyor
 from nbsafeloader.shipping.state.tokens import OPEN, Reader
-from nbsafeloader.shipping.state.trial import Trial
 
 _LARGE_CACHE_BYTES = 1_000_000
 _SEARCHED_PARTS = 200
@@ -47,9 +47,9 @@ class Sender:
     """For one packing, while the comparison holds its pairs."""
 
     def __init__(
-        self, comparison: Comparison, found: list[Difference], destination: Destination
+        self, surveyor: Surveyor, found: list[Difference], destination: Destination
     ) -> None:
-        self._comparison, self._destination = comparison, destination
+        self._surveyor, self._destination = surveyor, destination
         self._found = [each for each in found if not any(map(is_front_ends, each.contents))]
         if destination.is_remote:
             assigned = _names_assigned_by_the_user()
@@ -79,9 +79,9 @@ class Sender:
         is_pickled = [not _is_plain(*each.contents) for each in early]
         pickled = b""
         if any(is_pickled):
-            trial = self._trial()
-            pickled = bytes(trial.dumps([*map(_entry, itertools.compress(early, is_pickled))]))
-            if trial.met_users_code:
+            pickler = self._pickler()
+            pickled = bytes(pickler.dumps([*map(_entry, itertools.compress(early, is_pickled))]))
+            if pickler.met_users_code:
                 raise Obstacle("it has come to hold the user's code")
         for each in early:
             each.travelled_early = True
@@ -97,10 +97,10 @@ class Sender:
 
     def reference_to(self, value: Any) -> Reduced:
         """A library's own instance stays that one, if all that it holds is compared."""
-        place = self._comparison.place_of(value)
+        place = self._surveyor.place_of(value)
         if place and not self._destination.is_remote and all(type(key) is str for key in place):
             with contextlib.suppress(Exception):  # then its stand-ins will say why
-                self._trial(opened=value).dumps(value)
+                self._pickler(opened=value).dumps(value)
                 return incoming.original_at, (place,)
         return NotImplemented
 
@@ -130,15 +130,15 @@ class Sender:
 
     def _needs_the_parcel(self, found: Difference) -> bool:
         """Raises if it cannot travel at all."""
-        trial = self._trial()
+        pickler = self._pickler()
         try:
-            trial.dumps(found.contents)
+            pickler.dumps(found.contents)
         except Exception:
             if _is_cache(found) or not self._is_deliberate(found):
                 raise
-            self._trial(with_handles=True).dumps(found.contents)
+            self._pickler(with_handles=True).dumps(found.contents)
             return True
-        return trial.met_users_code
+        return pickler.met_users_code
 
     def _is_deliberate(self, found: Difference) -> bool:
         """As opposed to machinery that the library has set up for itself."""
@@ -163,22 +163,24 @@ class Sender:
         for value in itertools.islice(waiting, _SEARCHED_PARTS):
             if is_users(value):
                 return True
-            if reader.nature(value) is OPEN and not self._comparison.place_of(value):
+            if reader.nature(value) is OPEN and not self._surveyor.place_of(value):
                 waiting += (part for part in reader.parts(value).values() if not _is_plain(part))
         return False
 
-    def _trial(self, opened: Any = ABSENT, with_handles: bool = False) -> Trial:
-        trial = Trial(self._comparison, opened, with_handles and not self._destination.is_remote)
-        trial.destination.by_value = self._by_value
-        return trial
+    def _pickler(self, opened: Any = ABSENT, with_handles: bool = False) -> LibraryPickler:
+        pickler = LibraryPickler(
+            self._surveyor, opened, with_handles and not self._destination.is_remote
+        )
+        pickler.destination.by_value = self._by_value
+        return pickler
 
     def _has_a_new_name(self, found: Difference) -> bool:
         """Whether a child would find something else, or nothing, by the value's own name."""
         value = found.value
-        if _is_plain(value) or self._comparison.place_of(value):
+        if _is_plain(value) or self._surveyor.place_of(value):
             return False
         if not (paths.is_code(value) or "__wrapped__" in parts.namespace(value)):
-            return type(value).__module__ == found.place[0]
+            return bool(type(value).__module__ == found.place[0])
         is_home = getattr(value, "__module__", None) == found.place[0]
         is_namesake = getattr(value, "__name__", None) == found.place[-1]
         return is_namesake and (is_home or issubclass(type(found.owner), type))
@@ -187,11 +189,11 @@ class Sender:
         """A note that start-up has happened must not come without the modules that it imported."""
         if package == "torch" or not sent:
             return []
-        own = self._comparison.modules_of(package)
+        own = self._surveyor.modules_of(package)
         if package.startswith("torch."):  # whose registries name half of what is installed
             return own
         noted = {each.place[0] for each in sent if notes.may_be_a_note(each)}
-        return [*own, *itertools.chain.from_iterable(map(self._comparison.contributors, noted))]
+        return [*own, *itertools.chain.from_iterable(map(self._surveyor.contributors, noted))]
 
 
 def _entry(found: Difference) -> incoming.Entry:

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.objects import origins, paths
+from nbsafeloader.shipping.attributes import slots
 from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.state import scope
 
@@ -47,14 +48,6 @@ _BOOKKEEPING = frozenset(
     """.split()
 )
 _OF_A_SHELL = frozenset("__IPYTHON__ _ __ ___ exit quit help copyright credits license".split())
-
-
-@functools.cache
-def _members(kind: type) -> tuple[tuple[str, Any], ...]:
-    """Only libraries' classes come here, and they last."""
-    slotted = (vars(base).copy() for base in kind.__mro__ if "__slots__" in vars(base))
-    found = (entry for namespace in slotted for entry in namespace.items())
-    return tuple(entry for entry in found if type(entry[1]) is types.MemberDescriptorType)
 
 
 def base_among(kind: type, bases: tuple[type, ...]) -> Any:
@@ -97,9 +90,9 @@ def attributes(owner: Any) -> dict[str, Any]:
         del found[name]
     if issubclass(kind, types.ModuleType):
         return _of_module(found)
-    for name, member in () if issubclass(kind, type) else _members(kind):
+    for name, slot in {} if issubclass(kind, type) else slots(kind).items():
         with contextlib.suppress(AttributeError):
-            found[name] = member.__get__(owner)
+            found[name] = slot.__get__(owner)
     return found
 
 
@@ -122,7 +115,7 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     elif kind is types.FunctionType and name.startswith(_CLOSURE):
         cell = dict(_cells(owner))[name]
         delattr(cell, "cell_contents") if value is ABSENT else setattr(cell, "cell_contents", value)
-    elif member := dict(_members(kind)).get(name):
+    elif member := slots(kind).get(name):
         member.__delete__(owner) if value is ABSENT else member.__set__(owner, value)
     elif value is ABSENT:
         del namespace(owner)[name]

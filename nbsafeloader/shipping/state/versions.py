@@ -16,6 +16,7 @@ _CLOCK_SLACK_SECONDS = 2
 
 @dataclass(frozen=True)
 class _Version:
+    module: Any
     namespace: dict[str, Any]
     spec: Any  # a reload makes a new one
     file: str | None
@@ -35,7 +36,9 @@ class Versions:
         namespace = origins.namespace_of(module)
         file = namespace.get("__file__") if type(namespace.get("__file__")) is str else None
         status = _status(file)
-        self.known[name] = _Version(namespace, namespace.get("__spec__"), file, _stamp(status))
+        self.known[name] = _Version(
+            module, namespace, namespace.get("__spec__"), file, _stamp(status)
+        )
         # It may have changed before or after it was imported, and only its code can tell.
         if status and status.st_ctime > self._began and modules.differs_from_its_file(name):
             self._note_other_code(name)
@@ -44,7 +47,7 @@ class Versions:
         return any(each.namespace.get("__spec__") is not each.spec for each in self.known.values())
 
     def is_replaced(self, name: str, module: Any) -> bool:
-        return name in self.known and self.known[name].namespace is not origins.namespace_of(module)
+        return name in self.known and self.known[name].module is not module
 
     def check_files(self) -> None:
         self.outdated.update(

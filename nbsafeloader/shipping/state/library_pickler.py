@@ -14,8 +14,8 @@ from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.per_worker import is_per_worker
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.state import tokens
-from nbsafeloader.shipping.state.comparison import Comparison
 from nbsafeloader.shipping.state.differences import is_front_ends, is_users
+from nbsafeloader.shipping.state.surveyor import Surveyor
 
 _STEPS = (Call, Each, Later)
 _MOST_BYTES = 200_000_000
@@ -25,16 +25,16 @@ class _ToLibrary(Destination):
     is_starting = gets_stand_ins = False
 
 
-class Trial(Pickler):
+class LibraryPickler(Pickler):
     """What the child's library has already goes as its place.
 
     The pickle can be loaded unless it `met_users_code`, or was made `with_handles`.
     """
 
-    def __init__(self, comparison: Comparison, opened: Any, with_handles: bool) -> None:
+    def __init__(self, surveyor: Surveyor, opened: Any, with_handles: bool) -> None:
         super().__init__(Destination() if with_handles else _ToLibrary())
         self.met_users_code = False
-        self._comparison, self._opened = comparison, opened
+        self._surveyor, self._opened = surveyor, opened
 
     def dumps(self, value: Any) -> memoryview:
         handles = self.destination.handles
@@ -63,7 +63,7 @@ class Trial(Pickler):
         if kind is dict and tokens.is_of_a_module(value):
             raise Obstacle("it is a module's whole namespace")
         is_named = issubclass(kind, (type, types.FunctionType)) and origins.found_by_name(value)
-        if place := not is_named and self._comparison.place_of(value):
+        if place := not is_named and self._surveyor.place_of(value):
             return place
         if unpickler.has_finalizer(kind) and not self.destination.handles:
             raise Obstacle("it cleans up after itself")

@@ -13,8 +13,8 @@ from nbsafeloader.shipping import received
 from nbsafeloader.shipping.destination import Destination, ToMachine
 from nbsafeloader.shipping.state import incoming, places, scope
 from nbsafeloader.shipping.state.baseline import Describer
-from nbsafeloader.shipping.state.comparison import Comparison
 from nbsafeloader.shipping.state.outgoing import Sender
+from nbsafeloader.shipping.state.surveyor import Surveyor
 
 NAMES = ("unheard.state", "unheard")
 
@@ -41,18 +41,18 @@ class Copy:
 class Notebook(Copy):
     def __init__(self):
         Copy()
-        self.comparison = Comparison()
-        self.comparison.take_in(Describer().news())
+        self.surveyor = Surveyor()
+        self.surveyor.take_in(Describer().news())
         super().__init__()
 
     def places(self):
         self.run("")
-        with self.comparison.survey(()) as survey:
+        with self.surveyor.survey(()) as survey:
             return [places.spell(each.place) for each in survey.differences]
 
     def child(self, destination=Destination):
         self.run("")
-        with self.comparison.survey(()) as survey:
+        with self.surveyor.survey(()) as survey:
             changes = Sender(*survey, destination()).changes()
         child = Copy()
         received.begin(0).notify = pytest.fail

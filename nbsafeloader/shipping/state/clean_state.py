@@ -55,7 +55,7 @@ class _Contents(NamedTuple):
         return _Contents({n: v for n, v in attributes.items() if v is not ABSENT}, items)
 
 
-class Snapshot:
+class CleanState:
     """All that the libraries held, and their native settings. It lasts as long as the interpreter.
 
     What an import changes is kept, even in the middle of a job. Only the main thread is followed.

@@ -13,7 +13,7 @@ import types
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
-from nbsafeloader.shipping.state import differences, parts, scope
+from nbsafeloader.shipping.state import differences, digests, parts, scope
 from nbsafeloader.shipping.state.baseline import Baseline, Node
 from nbsafeloader.shipping.state.differences import Difference
 from nbsafeloader.shipping.state.parts import ABSENT
@@ -43,11 +43,11 @@ class _Pair:
 
 
 class Survey(NamedTuple):
-    comparison: Comparison
+    surveyor: Surveyor
     differences: list[Difference]
 
 
-class Comparison:
+class Surveyor:
     """It lasts as long as its baseline is true. One thread at a time calls it.
 
     It keeps none of the user's objects alive. A pair that may lead to one is let go after each
@@ -235,7 +235,7 @@ class Comparison:
 
     def _is_another_value(self, value: Any, node: Node) -> bool:
         """What hashes by its contents is replaced, not edited. It may only have filled caches."""
-        if type(value).__hash__ in (None, object.__hash__):
+        if not digests.hashes_by_value(value):
             return False
         now, (before, _) = self._reader.describe(value).tokens, self.baseline.read(node)
         return any(
