@@ -9,6 +9,11 @@ EDITS = {
         "settings.gain, settings is sys.modules['unheard'].settings",
     ),
     "deep in a singleton": ("settings.nested['levels'].append(3)", "settings.nested"),
+    "cached singleton": ("lib.shared_settings().gain = 4", "lib.shared_settings().gain"),
+    "object in a list": (
+        "lib.stages[1].gain = 2; lib.stages[1].bias = 3",
+        "[*map(vars, lib.stages)]",
+    ),
     "slot": ("lib.slotted.gain = 2", "getattr(lib.slotted, 'gain', None)"),
     "entry behind a proxy": ("lib.private['gain'] = 7", "dict(lib.table)"),
     "renamed key": ("lib.pair[0]['right'] = lib.pair[0].pop('left', 1)", "lib.pair"),

@@ -35,7 +35,7 @@ class Ambience:
 
     def __init__(self, survey: Survey, destination: Destination) -> None:
         self._destination = destination
-        sender = Sender(survey.surveyor, survey.differences, destination)
+        sender = Sender(survey, destination)
         self._changes = sender.changes()
         destination.library_kinds, destination.reference_to = (
             survey.surveyor.kinds,
@@ -43,7 +43,7 @@ class Ambience:
         )
 
     def first_step(self) -> Call:
-        entries = self._changes.with_users_code
+        entries = self._changes.late
         homes = list(dict.fromkeys(change.place[0] for change, _, _ in entries))
         self._destination.definitions.libraries.update(dict.fromkeys(homes))
         return Call(_apply_late, entries, None if self._destination.is_remote else logs.capture())
@@ -64,7 +64,7 @@ class Ambience:
         not_imported_here = job.inheritance.packages if job.inheritance else {}
         settings = native.capture(destination.is_remote, isinstance(destination, ToWorker))
         destination.reference_to = None
-        return Early(settings, {**not_imported_here, **self._changes.packages})
+        return Early(settings, {**not_imported_here, **self._changes.early})
 
 
 def _apply_late(entries: list[incoming.Entry], logging: tuple[Any, ...] | None) -> None:

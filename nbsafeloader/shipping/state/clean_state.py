@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import threading
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from nbsafeloader.shipping.state.tokens import Nature, Reader
 from nbsafeloader.shipping.state.watch import Watch, are_identical
 
 _MOST_IMPORTS = 30  # in one job. Each costs two looks, and a new interpreter would preload them.
-_CACHE = type(functools.cache(len))
 
 
 class _Contents(NamedTuple):
@@ -150,31 +148,28 @@ class CleanState:
                 self._unwatched.append(owner)
             else:
                 self._watch.add(owner, owner)
-            held = [*clean.attributes.values(), *(value for _, value in clean.items)]
-            for part in held:
+            for part in [*clean.attributes.values(), *(value for _, value in clean.items)]:
                 if id(part) not in met and id(part) not in self._clean:
                     met.add(id(part))
-                    if (nature := reader.nature(part)) is Nature.OPEN:
-                        owners.append(part)
-                    elif nature is Nature.NATIVE and id(part) not in self._natives:
-                        self._natives[id(part)] = part, digests.of_native(part), _state_of(part)
-                    elif (
-                        type(part) is _CACHE
-                        and not part.cache_info().currsize
-                        and scope.has_settings(str(part.__module__))
-                    ):
-                        self._caches[id(part)] = part
+                    nature = reader.nature(part)
+                    owners += [part] if nature is Nature.OPEN else []
+                    self._note_if_native(part, nature)
         self._watch.add_functions(reader.plain_functions)
+
+    def _note_if_native(self, part: Any, nature: Nature) -> None:
+        if nature is Nature.NATIVE and id(part) not in self._natives:
+            self._natives[id(part)] = part, digests.of_native(part), _state_of(part)
+        is_empty_cache = type(part) is parts.CACHED and not part.cache_info().currsize
+        if is_empty_cache and scope.has_settings(str(part.__module__)):
+            self._caches[id(part)] = part
 
 
 def _state_of(value: Any) -> Any:
     """That of a generator of random numbers. Nothing else in C is wound back."""
-    is_generator = scope.makes_random_numbers(str(type(value).__module__))
-    return (
-        _engine(value).__reduce__()[2]
-        if is_generator and hasattr(_engine(value), "__setstate__")
-        else None
-    )
+    if not scope.makes_random_numbers(str(type(value).__module__)):
+        return None
+    engine = _engine(value)
+    return engine.__reduce__()[2] if hasattr(engine, "__setstate__") else None
 
 
 def _engine(generator: Any) -> Any:

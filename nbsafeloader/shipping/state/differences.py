@@ -42,7 +42,7 @@ class Difference:
     item_key: Any = None  # what a mapping or a set knows it by
     order: Order | None = None
     writers: Any = None  # a cache for notes.py
-    travelled_early: bool = False  # last time, so it need not be tried alone
+    went_early: bool = False  # last time, so it need not be tried alone
 
     @property
     def contents(self) -> list[Any]:
@@ -84,9 +84,21 @@ def at(
     if issubclass(type(owner), parts.ORDERED):
         order = Order([key for key in before if type(key) is tuple], [*items])
         new = {key: value for key, (_, value) in items.items() if key in keys and is_sequence}
-        if new or order.before != order.now:
+        new = {key: value for key, value in new.items() if not is_front_ends(value)}
+        kept = [key for key in items if key in before or key in new or not is_sequence]
+        is_spoilt = len(kept) < len(items) and not items.keys() >= {
+            *order.before
+        }  # one took a place
+        if (new or order.before != kept) and not is_spoilt:
             found.append(Difference((*place, WHOLE), owner, ABSENT, new, order=order))
     return found
+
+
+def is_plain(*values: Any) -> bool:
+    """Whether they are numbers or text, or are gone. These always travel."""
+    return all(
+        each is ABSENT or (type(each) in paths.ATOMS and not is_address(each)) for each in values
+    )
 
 
 def is_users(value: Any) -> bool:
@@ -124,6 +136,8 @@ def without_hash_order(found: list[Difference]) -> list[Difference]:
 
 
 def _means_nothing(found: Difference, token: Token) -> bool:
+    if any(map(is_front_ends, found.contents)):
+        return True
     if any(
         type(key) is tuple and _has_an_id(key[:1], found.value is ABSENT) for key in found.place
     ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafeloader.base.errors import describe
+from nbsafeloader.base.errors import Obstacle, describe
 from nbsafeloader.objects import origins
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.standins import StandIn, obstacle_of
@@ -51,8 +52,8 @@ class Inheritance:
         self.on_import: dict[str, list[Callable[[], object]]] = {}
         self._job = job
         self._unsettled: list[Entry] = []  # a later import may make their place, or overwrite it
-        self._written: set[int] = set()
-        self._originals: dict[tuple[int, Key], Any] = {}
+        self._written: set[Place] = set()
+        self._originals: dict[Place, Any] = {}
 
     def catch_up(self) -> None:
         for name in list(filter(_is_imported, list(self.on_import))):
@@ -72,19 +73,18 @@ class Inheritance:
                 if not self._settle(entry, reader):
                     self._unsettled.append(entry)
             except Exception as error:
-                self._give_notice(places.spell(entry[0].place), describe(error))
+                self._give_notice(places.spell(entry[0].place), error)
 
     def original_at(self, place: Place, reader: Reader) -> Any:
         """What was there before any change of ours. ABSENT if no import has made it yet."""
-        found = sys.modules.get(place[0], ABSENT)
-        for key in place[1:]:
-            if found is not ABSENT:
-                found = (
-                    self._originals.get((id(found), key))
-                    if (id(found), key) in self._originals
-                    else places.part_of(found, key, reader)
-                )
-        return found
+        if len(place) == 1:
+            return sys.modules.get(place[0], ABSENT)
+        if place not in self._originals:
+            owner = self.original_at(place[:-1], reader)
+            if owner is ABSENT or (found := places.part_of(owner, place[-1], reader)) is ABSENT:
+                return ABSENT
+            self._originals[place] = found
+        return self._originals[place]
 
     def _take_on(self, name: str, package: Package) -> None:
         self.imports.import_as_one(package.modules)
@@ -94,47 +94,49 @@ class Inheritance:
                 sources = iter(entries), iter(_Unpickler(io.BytesIO(package.pickled)).load())
                 entries = [next(sources[is_pickled]) for is_pickled in package.is_pickled]
         except Exception as error:
-            self._give_notice(f"something in {name}", describe(error))
+            self._give_notice(f"something in {name}", error)
         self.apply(entries)
 
     def _settle(self, entry: Entry, reader: Reader) -> bool:
+        """Whether it is done with."""
         change, item_key, value = entry
-        (*way, key) = change.place
-        if (owner := self.original_at(tuple(way), reader)) is ABSENT:
+        if (owner := self.original_at(change.place[:-1], reader)) is ABSENT:
             return False
         for part in [item_key, *(value.values() if change.order else [value])]:
             if type(part) is StandIn:
                 raise obstacle_of(part)
-        if key == WHOLE:
-            contents = parts.items(owner)
-            self._job.changes.callback(parts.refill, owner, contents)
-            parts.refill(
-                owner,
-                _in_order(reader.items(owner), change.order, value)
-                if change.order
-                else parts.items(value),
-            )
-            return True
-        own_key, own = (
-            places.item_at(owner, key, reader)
-            if type(key) is tuple
-            else (key, places.part_of(owner, key, reader))
-        )
-        is_clean = (ABSENT if own is ABSENT else reader.token(own)) == change.before
-        if not is_clean and (id(change) in self._written or _is_of_one_process(key, own, value)):
+        if change.place[-1] != WHOLE:
+            return self._write(owner, entry, reader)
+        self._job.changes.callback(parts.refill, owner, parts.items(owner))
+        if change.order:
+            parts.refill(owner, _in_order(reader.items(owner), change.order, value))
+        else:
+            parts.refill(owner, parts.items(value))
+        return True
+
+    def _write(self, owner: Any, entry: Entry, reader: Reader) -> bool:
+        """Whether the place held the clean value. If not, an import has yet to put that there."""
+        change, new_key, value = entry
+        place, key = change.place, change.place[-1]
+        write: Callable[[Any, Any, Any], None] = parts.set_attribute
+        if type(key) is tuple:
+            write, (target, own) = parts.set_item, places.item_at(owner, key, reader)
+            target = new_key if own is ABSENT else target
+        else:
+            target, own = key, places.part_of(owner, key, reader)
+        is_clean: bool = (ABSENT if own is ABSENT else reader.token(own)) == change.before
+        if not is_clean and (place in self._written or _is_of_one_process(key, own, value)):
             return False
-        self._written.add(id(change))
-        self._job.kept.append(entry)  # so that its id stays its own
-        if own is not ABSENT:
-            self._originals[id(owner), key] = own
+        self._written.add(place)
+        if own is not ABSENT and is_clean:
+            self._originals.setdefault(place, own)
         if own is not value:
-            write = parts.set_item if type(key) is tuple else parts.set_attribute
-            target = item_key if type(key) is tuple and own is ABSENT else own_key
             write(owner, target, value)
             self._job.changes.callback(_undo, write, owner, target, own)
-        return bool(is_clean)
+        return is_clean
 
-    def _give_notice(self, what: str, why: str) -> None:
+    def _give_notice(self, what: str, error: Exception) -> None:
+        why = error.reason if isinstance(error, Obstacle) else describe(error)
         self._job.notify(
             f"{what} was changed in the parent, but could not be changed in a child ({why}). "
             "Make the change again in a function that you give to nbsafeloader.on_child_start."
@@ -189,7 +191,5 @@ def _in_order(own: dict[Key, Any], order: Order, new: dict[Key, Any]) -> list[tu
 
 
 def _undo(write: Callable[[Any, Any, Any], None], owner: Any, key: Any, own: Any) -> None:
-    try:
+    with contextlib.suppress(LookupError, AttributeError):  # the job has removed it too
         write(owner, key, own)
-    except (LookupError, AttributeError):
-        return  # the job has removed it too

@@ -18,7 +18,6 @@ from nbsafeloader.shipping.state.differences import is_front_ends, is_users
 from nbsafeloader.shipping.state.surveyor import Surveyor
 
 _STEPS = (Call, Each, Later)
-_MOST_BYTES = 200_000_000
 
 
 class _ToLibrary(Destination):
@@ -40,12 +39,9 @@ class LibraryPickler(Pickler):
         handles = self.destination.handles
         try:
             with handles.collecting() if handles else contextlib.nullcontext():
-                pickled = super().dumps(value)
+                return super().dumps(value)
         finally:
             self.clear_memo()  # it is part of a cycle
-        if pickled.nbytes > _MOST_BYTES:
-            raise Obstacle("it is too large to copy at every start")
-        return pickled
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)

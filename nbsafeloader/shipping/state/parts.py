@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import functools
 import gc
+import inspect
 import threading
 import types
 import weakref
@@ -38,7 +39,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 }
 FROZEN = (tuple, frozenset, types.MappingProxyType, *_FIELDS)
 _OF_A_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__")
-_VALUE, _CLOSURE = "get()", "<closure>."
+CACHED = type(functools.cache(len))
+_VALUE, _RESULT, _CLOSURE = "get()", "()", "<closure>."
 # Python's own notes, and what only describes code.
 _BOOKKEEPING = frozenset(
     """
@@ -65,6 +67,16 @@ def are_all_seen(kind: type) -> bool:
     return classes.is_made_in_python(kind) and types.BuiltinFunctionType not in map(type, makers)
 
 
+def makes_a_singleton(cached: Any) -> bool:
+    """Whether it is the cache of a function that takes no arguments, as `get_settings()` is."""
+    function = vars(cached).get("__wrapped__")
+    if type(function) is not types.FunctionType or not scope.has_settings(str(function.__module__)):
+        return False
+    code = function.__code__
+    takes_any = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return not (takes_any or code.co_argcount or code.co_kwonlyargcount)
+
+
 def namespace(owner: Any) -> dict[str, Any]:
     """The very dictionary. That of a class must not be written to."""
     if issubclass(type(owner), type):
@@ -83,6 +95,12 @@ def attributes(owner: Any) -> dict[str, Any]:
         return _of_frozen(owner, base_among(kind, FROZEN))
     if kind is contextvars.ContextVar:
         return {} if (value := owner.get(ABSENT)) is ABSENT else {_VALUE: value}
+    if kind is CACHED:
+        result = owner() if owner.cache_info().currsize else None
+        is_fixed = (
+            type(result) in paths.ATOMS or issubclass(type(result), FROZEN) or paths.is_code(result)
+        )
+        return {} if is_fixed else {_RESULT: result}
     if issubclass(kind, WEAK):
         return {}
     found = dict.copy(namespace(owner))
@@ -110,6 +128,8 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     elif kind is contextvars.ContextVar:
         if value is not ABSENT:  # there is no way to unset one
             owner.set(value)
+    elif kind is CACHED:
+        _set_result(owner, value)
     elif kind is types.FunctionType and name in _OF_A_FUNCTION:
         setattr(owner, name, value)
     elif kind is types.FunctionType and name.startswith(_CLOSURE):
@@ -156,11 +176,28 @@ def stores(owner: Any) -> list[Any]:
         return [owner, vars(owner), *(owner.__closure__ or ())]
     if issubclass(kind, (type, types.ModuleType)):
         return [namespace(owner)]
+    if kind is CACHED:
+        return [owner, *(each for each in gc.get_referents(owner) if type(each) is dict)]
     if issubclass(kind, WEAK):
         return [owner.data]
     if issubclass(kind, FROZEN):
         return []
     return [owner, namespace(owner)]
+
+
+def _set_result(cached: Any, value: Any) -> None:
+    """A cache has no setter, so its function returns `value` for one call."""
+    cached.cache_clear()
+    if value is ABSENT:
+        return
+    function, identity = cached.__wrapped__, (lambda result: result).__code__
+    own = function.__code__, function.__defaults__
+    try:
+        function.__code__ = identity.replace(co_freevars=own[0].co_freevars)
+        function.__defaults__ = (value,)
+        cached()
+    finally:
+        function.__code__, function.__defaults__ = own
 
 
 def _twice(base: Any, owner: Any) -> list[tuple[Any, Any]]:

@@ -41,5 +41,5 @@ def item_at(owner: Any, key: Key, reader: Reader) -> tuple[Any, Any]:
 
 def _spell_key(key: Key) -> str:
     if type(key) is str:
-        return key if key[:1] in ("", "[") else f".{key}"
+        return key if key[:1] in ("", "[", "(") else f".{key}"
     return "" if key == WHOLE else f"[{key[0]!r}]" if type(key[0]) in (str, int) else "[...]"

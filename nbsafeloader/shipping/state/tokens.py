@@ -161,6 +161,11 @@ class Reader:
             return lambda _: (name, OPEN)
         if kind is types.BuiltinFunctionType:
             return self._of_builtin
+        if kind is parts.CACHED:
+            return lambda cached: (
+                (*name, self.token(vars(cached).get("__wrapped__"))),
+                OPEN if parts.makes_a_singleton(cached) else CLOSED,
+            )
         if base := parts.base_among(kind, (int, float, str, bytes)):
             return lambda value: ((*name, self.token(base.__getnewargs__(value)[0])), CLOSED)
         if any(use in vars(base) for base in kind.__mro__ for use in ("__call__", "__get__")):

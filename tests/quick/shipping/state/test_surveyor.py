@@ -53,11 +53,11 @@ class Notebook(Copy):
     def child(self, destination=Destination):
         self.run("")
         with self.surveyor.survey(()) as survey:
-            changes = Sender(*survey, destination()).changes()
+            changes = Sender(survey, destination()).changes()
         child = Copy()
         received.begin(0).notify = pytest.fail
         try:
-            incoming.inheritance().packages.update(changes.packages)
+            incoming.inheritance().packages.update(changes.early)
             incoming.inheritance().catch_up()
             return child.look()
         finally:
