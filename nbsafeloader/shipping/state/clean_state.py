@@ -106,7 +106,7 @@ class CleanState:
         for cache in self._caches.values():
             cache.cache_clear()
         self._enrol(changed, {})
-        return self._is_whole and all(_wind_back(*saved) for saved in self._natives.values())
+        return all(_wind_back(*saved) for saved in self._natives.values())
 
     def _note_changes(self) -> None:
         self._imports += 1
@@ -125,8 +125,13 @@ class CleanState:
 
     def _take_changed(self) -> list[Any]:
         """With some that have not. None of them is watched until it is enrolled again."""
-        self._is_whole &= self._watch.functions_still_hold()
-        taken, self._unwatched = [*self._unwatched, *self._watch.take_changed()], []
+        for function, was in self._watch.take_changed_functions().items():
+            if id(function) not in self._clean:
+                self._clean[id(function)] = _Contents(
+                    dict(zip(parts.OF_A_FUNCTION, was, strict=True)), []
+                )
+                self._unwatched.append(function)
+        taken, self._unwatched = [*self._unwatched, *self._watch.take_suspects()], []
         return taken
 
     def _new_modules(self) -> list[Any]:

@@ -38,7 +38,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
 }
 FROZEN = (tuple, frozenset, types.MappingProxyType, *_FIELDS)
-_OF_A_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__")
+OF_A_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__")
 CACHED = type(functools.cache(len))
 _VALUE, _RESULT, _CLOSURE = "get()", "()", "<closure>."
 # Python's own notes, and what only describes code.
@@ -130,7 +130,7 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
             owner.set(value)
     elif kind is CACHED:
         _set_result(owner, value)
-    elif kind is types.FunctionType and name in _OF_A_FUNCTION:
+    elif kind is types.FunctionType and name in OF_A_FUNCTION:
         setattr(owner, name, value)
     elif kind is types.FunctionType and name.startswith(_CLOSURE):
         cell = dict(_cells(owner))[name]

@@ -14,6 +14,7 @@ from nbsafeloader.shipping.state import digests, parts
 Entry = TypeVar("Entry")
 _SIZED = (dict, list, set)
 _BLOCK = 100
+_DEEPEST_WRAPPING = 3
 _read_function = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
@@ -50,21 +51,30 @@ class Watch(Generic[Entry]):
         self._blocks[-1].natives += natives
 
     def add_functions(self, functions: Iterable[FunctionType]) -> None:
-        """Those that are too plain to have entries. If one changes, all entries are suspect."""
+        """Those that are too plain to have entries of their own."""
         empty: dict[str, Any] = {}
         for each in functions:
             code, defaults, keywords, _ = _read_function(each)
             self._functions[each] = code, defaults, keywords and keywords.copy(), empty
 
     def take_suspects(self) -> list[Entry]:
-        """All that have changed, and their neighbours. They are watched no longer."""
-        if not self.functions_still_hold():
-            return self.take_all()
-        return self.take_changed()
+        """All that have changed or hold a changed function, and their neighbours.
 
-    def take_changed(self) -> list[Entry]:
-        """The same, but for changes to plain functions."""
-        return self._keep_only([block.still_holds() for block in self._blocks])
+        They are watched no longer.
+        """
+        functions = {*map(id, self.take_changed_functions())}
+        return self._keep_only(
+            [each.still_holds() and not each.leads_to(functions) for each in self._blocks]
+        )
+
+    def take_changed_functions(self) -> dict[FunctionType, tuple[Any, ...]]:
+        """Each with the code, defaults and keyword defaults that it had."""
+        if _are_as_they_were(self._functions):
+            return {}
+        changed = [
+            each for each, was in self._functions.items() if not _are_as_they_were({each: was})
+        ]
+        return {each: self._functions.pop(each)[:3] for each in changed}
 
     def take_all(self) -> list[Entry]:
         self._functions = {}
@@ -74,13 +84,6 @@ class Watch(Generic[Entry]):
         others = itertools.compress(self._blocks, map(operator.not_, chosen))
         self._blocks = list(itertools.compress(self._blocks, chosen))
         return [entry for block in others for entry in block.entries]
-
-    def functions_still_hold(self) -> bool:
-        now = map(_read_function, self._functions)
-        try:
-            return all(map(operator.eq, now, self._functions.values()))
-        except Exception:  # a new default, such as an array, that refuses to be compared
-            return False
 
 
 class _Block(Generic[Entry]):
@@ -130,6 +133,22 @@ class _Block(Generic[Entry]):
             and _last_keys(self._namespaces) == self._last_names
             and all(digests.of_native(value) == digest for value, digest in self.natives)
         )
+
+    def leads_to(self, functions: set[int]) -> bool:
+        """Directly, or through the likes of a property or a tuple."""
+        held = self._held if functions else []
+        for _ in range(_DEEPEST_WRAPPING):
+            if not functions.isdisjoint(map(id, held)):
+                return True
+            held = gc.get_referents(*(each for each in held if type(each) in parts.FROZEN))
+        return False
+
+
+def _are_as_they_were(functions: dict[FunctionType, tuple[Any, ...]]) -> bool:
+    try:
+        return all(map(operator.eq, map(_read_function, functions), functions.values()))
+    except Exception:  # a new default, such as an array, that refuses to be compared
+        return False
 
 
 def are_identical(these: list[Any], those: list[Any]) -> bool:
