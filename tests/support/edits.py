@@ -21,6 +21,10 @@ EDITS = {
     "order of a list": ("lib.steps.reverse(); lib.steps.insert(1, 'blur')", "lib.steps"),
     "set": ("lib.tags.discard('a'); lib.tags.add('b')", "sorted(lib.tags)"),
     "order of hooks": ("lib.hooks['c'] = 3; lib.hooks.move_to_end('c', False)", "list(lib.hooks)"),
+    "set of objects": (
+        "lib.units.add(lib.Settings())",
+        "sorted(str(vars(getattr(each, 'inside', each))) for each in lib.units)",
+    ),
     "tuple": ("lib.size = (3, 4)", "lib.size"),
     "sentinel": ("lib.method = lib.LINEAR", "lib.method is lib.LINEAR, lib.method is lib.NEAREST"),
     "enum": ("lib.mode = lib.Mode.EXACT", "lib.mode.name, lib.Mode.FAST.value"),

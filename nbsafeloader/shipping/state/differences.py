@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import pickle
 import re
 import types
 from collections.abc import Container
@@ -33,7 +34,7 @@ class Order:
 
 @dataclass(eq=False)
 class Difference:
-    """At a WHOLE place, `value` is the contents, or the new elements if there is an `order`."""
+    """At a WHOLE place, `value` is a copy or its pickle, or, with an `order`, the new elements."""
 
     place: Place
     owner: Any
@@ -50,16 +51,20 @@ class Difference:
 
     def is_harmless(self, libraries_own: Container[int]) -> bool:
         """Whether holding it keeps nothing of the user's alive."""
+        if self.place[-1] == WHOLE and not self.order:
+            return False
         waiting, count = self.contents, itertools.count()
         for value in waiting:
+            if id(value) in libraries_own:
+                continue
             if is_users(value) or paths.own_size(value) > _MOST_HARMLESS_BYTES:
                 return False
-            if type(value) in paths.ATOMS or id(value) in libraries_own or is_front_ends(value):
+            if type(value) in paths.ATOMS or is_front_ends(value):
                 continue
             if next(count) > _MOST_HARMLESS_PARTS or hasattr(type(value), "__array__"):
                 return False
             waiting += (part for _, part in paths.all_parts(value))
-        return self.place[-1] != WHOLE or bool(self.order)
+        return True
 
 
 def at(
@@ -67,7 +72,12 @@ def at(
 ) -> list[Difference]:
     """The differences in `owner`, at these keys. What has gone comes first."""
     if WHOLE in keys:
-        return [Difference((*place, WHOLE), owner, ABSENT, owner.copy())]
+        whole = owner.copy()
+        held = itertools.chain(whole, whole.values() if type(whole) is dict else ())
+        are_atoms = paths.ATOMS.issuperset(map(type, held))  # which need none of our pickler's care
+        return [
+            Difference((*place, WHOLE), owner, ABSENT, pickle.dumps(whole) if are_atoms else whole)
+        ]
     now = reader.parts(owner)
     items = reader.items(owner) if issubclass(type(owner), parts.CONTAINERS) else {}
     is_sequence = issubclass(type(owner), parts.SEQUENCES)

@@ -91,7 +91,7 @@ class Inheritance:
         entries = package.plain
         try:
             if package.pickled:
-                sources = iter(entries), iter(_Unpickler(io.BytesIO(package.pickled)).load())
+                sources = iter(entries), iter(_Unpickler(package.pickled).load())
                 entries = [next(sources[is_pickled]) for is_pickled in package.is_pickled]
         except Exception as error:
             self._give_notice(f"something in {name}", error)
@@ -107,11 +107,12 @@ class Inheritance:
                 raise obstacle_of(part)
         if change.place[-1] != WHOLE:
             return self._write(owner, entry, reader)
-        self._job.changes.callback(parts.refill, owner, parts.items(owner))
         if change.order:
+            self._job.changes.callback(parts.refill, owner, parts.items(owner))
             parts.refill(owner, _in_order(reader.items(owner), change.order, value))
         else:
-            parts.refill(owner, parts.items(value))
+            self._job.changes.callback(_copy_into, owner, owner.copy())
+            _copy_into(owner, pickle.loads(value) if type(value) is bytes else value)
         return True
 
     def _write(self, owner: Any, entry: Entry, reader: Reader) -> bool:
@@ -144,8 +145,12 @@ class Inheritance:
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._reader = Reader()
+
     def persistent_load(self, place: Place) -> Any:
-        return original_at(place)
+        return original_at(place, self._reader)
 
 
 def inheritance() -> Inheritance:
@@ -155,9 +160,9 @@ def inheritance() -> Inheritance:
     return found
 
 
-def original_at(place: Place) -> Any:
+def original_at(place: Place, reader: Reader | None = None) -> Any:
     inheritance().imports.import_as_one([place[0]])
-    if (found := inheritance().original_at(place, Reader())) is ABSENT:
+    if (found := inheritance().original_at(place, reader or Reader())) is ABSENT:
         raise LookupError(f"{places.spell(place)} does not exist there")
     return found
 
@@ -188,6 +193,11 @@ def _in_order(own: dict[Key, Any], order: Order, new: dict[Key, Any]) -> list[tu
     others = [item for key, item in own.items() if key not in known][missing:]
     sent = {**own, **{key: (value, value) for key, value in new.items()}}
     return [sent[key] for key in order.now if key in sent] + others
+
+
+def _copy_into(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if type(container) is list else container.update)(contents)
 
 
 def _undo(write: Callable[[Any, Any, Any], None], owner: Any, key: Any, own: Any) -> None:

@@ -90,12 +90,10 @@ class Sender:
         """Those that travel, and which of them are late."""
         late, stayed = set(), []
         for each in found:
-            if is_plain(*each.contents):
-                continue
             try:
                 if intent.is_costly_cache(each):
                     stayed.append(each)
-                elif not each.went_early and self._is_late(each):
+                elif not (each.went_early or self._always_travels(each)) and self._is_late(each):
                     late.add(each)
             except Exception as error:
                 stayed.append(each)
@@ -106,6 +104,9 @@ class Sender:
         # A container's entries stay together, and so in their order.
         containers = {id(each.owner) for each in late if type(each.place[-1]) is tuple}
         return sent, late.union(each for each in sent if id(each.owner) in containers)
+
+    def _always_travels(self, found: Difference) -> bool:
+        return all(is_plain(each) or self._surveyor.is_paired(each) for each in found.contents)
 
     def _is_late(self, found: Difference) -> bool:
         """Raises if it cannot travel at all."""

@@ -147,7 +147,7 @@ def set_item(owner: Any, key: Any, value: Any) -> None:
     """Of a mapping or a set. To ABSENT deletes it."""
     base = base_among(type(owner), CONTAINERS)
     if base in _SETS:
-        (base.discard if value is ABSENT else base.add)(owner, key)
+        base.discard(owner, key) if value is ABSENT else base.add(owner, value)
     elif value is ABSENT:
         base.__delitem__(owner, key)
     else:

@@ -36,7 +36,7 @@ def item_at(owner: Any, key: Key, reader: Reader) -> tuple[Any, Any]:
         return None, parts.ABSENT
     if type(owner) is dict and type(key[0]) is str and key[0] in owner:
         return key[0], owner[key[0]]
-    return reader.items(owner).get(key, (None, parts.ABSENT))
+    return reader.first_items(owner).get(key, (None, parts.ABSENT))
 
 
 def _spell_key(key: Key) -> str:

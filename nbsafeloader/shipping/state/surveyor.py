@@ -18,7 +18,7 @@ from nbsafeloader.shipping.state.baseline import Baseline, Node
 from nbsafeloader.shipping.state.differences import Difference
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.places import WHOLE, Place
-from nbsafeloader.shipping.state.tokens import Key, Reader
+from nbsafeloader.shipping.state.tokens import Key, Reader, Token
 from nbsafeloader.shipping.state.watch import Watch
 
 _MOST_NEW_ITEMS = 1000  # a container with more goes whole
@@ -98,10 +98,12 @@ class Surveyor:
             self._contributors[module] = self.baseline.contributors(module)
         return self._contributors[module]
 
+    def is_paired(self, value: Any) -> bool:
+        return id(value) in self._by_id and not issubclass(type(value), parts.FROZEN)
+
     def place_of(self, value: Any) -> Place | None:
         """Where a clean interpreter has its counterpart."""
-        pair = self._by_id.get(id(value))
-        return pair.place if pair and not issubclass(type(value), parts.FROZEN) else None
+        return self._by_id[id(value)].place if self.is_paired(value) else None
 
     @contextlib.contextmanager
     def survey(self, left_out: Container[str]) -> Iterator[Survey]:
@@ -188,8 +190,8 @@ class Surveyor:
     def _follow(self, holder: _Pair, key: Key, value: Any, node: Node, is_last_call: bool) -> None:
         pair, rival = self._by_id.get(id(value)), self._pairs.get(node)
         if pair and pair is rival:
-            if not holder.holder and pair.holder and _is_defined_in(holder, value):
-                pair.holder, pair.key = holder, key  # it was met in another library's registry
+            if not holder.holder and pair.holder and _is_a_better_home(holder, pair):
+                pair.holder, pair.key = holder, key
         elif pair or (rival and rival.owner is not ABSENT):
             self._differing.setdefault(holder, set()).add(key)
         else:
@@ -230,7 +232,11 @@ class Surveyor:
             }
         for key in seen.open:
             if key in nodes and (is_alike or seen.tokens[key] == before[key]):
-                self._edges.append((pair, key, seen.parts[key], nodes[key]))
+                edge = pair, key, seen.parts[key], nodes[key]
+                if not _has_namesakes(key, before, seen.tokens):
+                    self._edges.append(edge)
+                elif issubclass(type(owner), parts.SEQUENCES):  # elsewhere, hashes decide the order
+                    self._doubtful.append(edge)
         return True
 
     def _is_another_value(self, value: Any, node: Node) -> bool:
@@ -254,10 +260,37 @@ class Surveyor:
         self._fresh = [*differing]
         for pair, keys in differing.items():
             self._restless.add(pair.node)
-            before, _ = self.baseline.read(pair.node)
+            before, nodes = self.baseline.read(pair.node)
+            if WHOLE not in keys and not issubclass(type(pair.owner), parts.SEQUENCES):
+                keys = self._true_keys(pair.owner, keys, before, nodes)
             self._found[pair] = differences.at(pair.place, pair.owner, keys, before, self._reader)
 
+    def _true_keys(
+        self, owner: Any, keys: set[Key], before: dict[Key, Token], nodes: dict[Key, Node]
+    ) -> set[Key]:
+        """Labels can mislead where the members of a set, or the keys of a table, are objects."""
+        if not issubclass(type(owner), parts.CONTAINERS):
+            return keys
+        now = self._reader.items(owner)
+        unsure = {key for key in keys if _has_namesakes(key, before, now) and (key[0], 0) in before}
+        grown = {key[0] for key in unsure if key not in before}
+        if type(owner) is not set:
+            return keys - (unsure & before.keys())
+        pairs = {key: self._by_id.get(id(member)) for key, (member, _) in now.items()}
+        gone = {nodes[key]: key for key in keys - now.keys() if key in nodes}
+        # One that has changed inside is the same member still.
+        kept = {key: gone[pair.node] for key, pair in pairs.items() if pair and pair.node in gone}
+        new = {key for key, pair in pairs.items() if key[0] in grown and not pair}
+        return keys - unsure - {*kept, *kept.values()} | new
 
-def _is_defined_in(module: _Pair, value: Any) -> bool:
+
+def _has_namesakes(key: Key, before: Container[Key], now: Container[Key]) -> bool:
+    return type(key) is tuple and ((key[0], 1) in before or (key[0], 1) in now)
+
+
+def _is_a_better_home(module: _Pair, pair: _Pair) -> bool:
+    """Than another library's registry, or a place that only a label leads to."""
+    value = pair.owner
     definition = value if issubclass(type(value), (type, types.FunctionType)) else type(value)
-    return bool(module.key == definition.__module__)
+    by_label = any(type(key) is tuple and type(key[0]) is tuple for key in pair.place)
+    return by_label or bool(module.key == definition.__module__)

@@ -19,6 +19,7 @@ Key = Any  # an attribute's name, or an item's label and how many before it have
 _OWN_TOKENS = frozenset({str, type(None)})
 _BARE = frozenset({dict, list, set})
 _DEEPEST_TUPLE = 20
+_GLIMPSED_ITEMS = 10
 _HUGE, _LOWEST_ADDRESS, _NEAR = 2**40, 2**32, 2**38
 _PID = ("this process",)
 ADDRESS = ("address",)  # or a hash, on which no two processes agree
@@ -52,12 +53,15 @@ class Reader:
         self.plain_functions: list[types.FunctionType] = []
         self._judges: dict[int, Callable[[Any], Verdict]] = {}
         self._verdicts: dict[int, Verdict] = {}
+        self._labels: dict[int, Token] = {}
+        self._first_items: dict[int, dict[Key, tuple[Any, Any]]] = {}
         self._held: list[Any] = []  # so that no id is used twice
         self._depth = 0
 
     def forget(self) -> None:
         """Its judges make a cycle, which would hold all that it has seen until a collection."""
         self._judges, self._verdicts, self._held, self.plain_functions = {}, {}, [], []
+        self._labels, self._first_items = {}, {}
 
     def describe(self, owner: Any) -> Description:
         """This loop meets every part of every library."""
@@ -95,6 +99,13 @@ class Reader:
             found[label, before] = item
         return found
 
+    def first_items(self, owner: Any) -> dict[Key, tuple[Any, Any]]:
+        """As they were when first asked for, since a table may get thousands of writes."""
+        if id(owner) not in self._first_items:
+            self._first_items[id(owner)] = self.items(owner)
+            self._held.append(owner)
+        return self._first_items[id(owner)]
+
     def token(self, value: Any) -> Token:
         if type(value) in _OWN_TOKENS:
             return value
@@ -112,9 +123,20 @@ class Reader:
         token, nature = self._verdicts.get(id(value)) or self._verdict(value)
         if nature is not OPEN or paths.is_code(value) or issubclass(type(value), parts.FROZEN):
             return token
-        held = value.copy() if type(value) is dict else parts.attributes(value)
-        plain = [(name, self.token(part)) for name, part in held.items() if type(name) is str]
-        return token, digests.of_text(repr(plain))
+        if id(value) not in self._labels:
+            held = value.copy() if type(value) is dict else parts.attributes(value)
+            plain = [
+                (name, self._glimpse(part)) for name, part in held.items() if type(name) is str
+            ]
+            self._labels[id(value)] = token, digests.of_text(repr(plain))
+        return self._labels[id(value)]
+
+    def _glimpse(self, part: Any) -> Any:
+        """Its token, and for a short list or table the text in it, which is often a name."""
+        if type(part) not in (list, dict) or len(part) > _GLIMPSED_ITEMS:
+            return self.token(part)
+        held = list(part.values()) if type(part) is dict else part
+        return sorted(each for each in held if type(each) is str)
 
     def _verdict(self, value: Any) -> Verdict:
         judge = self._judges.get(id(type(value))) or self._judge_of(type(value))
