@@ -14,9 +14,9 @@ CONDA = {"venv_backend": "micromamba|mamba|conda"}
 # Ray and torch's TCP store listen on every interface, so give them only loopback.
 ONLY_LOOPBACK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 LIBRARIES = """
-    torch==2.14.1 torchvision==0.29.1 absl-py accelerate albumentations astropy dagster dask datasets
-    faker fastai gin-config gymnasium jieba lightning monai numba omegaconf pydicom rdkit requests
-    rtree safetensors sqlalchemy timm torchdata transformers webdataset xarray
+    torch==2.14.1 torchvision==0.29.1 absl-py accelerate albumentations astropy dagster dask
+    datasets faker fastai gin-config gymnasium jieba lightning monai numba omegaconf pydicom rdkit
+    requests rtree safetensors sqlalchemy timm torchdata transformers webdataset xarray
 """.split()
 
 

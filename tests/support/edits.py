@@ -25,6 +25,10 @@ EDITS = {
         "lib.units.add(lib.Settings())",
         "sorted(str(vars(getattr(each, 'inside', each))) for each in lib.units)",
     ),
+    "list with a zero and a value of one process": (
+        "lib.offsets.append(1)",
+        "[each for each in lib.offsets if type(each) is int], type(lib.offsets[1])",
+    ),
     "tuple": ("lib.size = (3, 4)", "lib.size"),
     "sentinel": ("lib.method = lib.LINEAR", "lib.method is lib.LINEAR, lib.method is lib.NEAREST"),
     "enum": ("lib.mode = lib.Mode.EXACT", "lib.mode.name, lib.Mode.FAST.value"),

@@ -66,8 +66,7 @@ class Inheritance:
         self.apply(entries)
 
     def apply(self, entries: list[Entry]) -> None:
-        reader = Reader()
-        reader.pid = 0  # or a number in a list could pass for it
+        reader = Reader(knows_pid=False)
         for entry in entries:
             try:
                 if not self._settle(entry, reader):
@@ -147,7 +146,7 @@ class Inheritance:
 class _Unpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes) -> None:
         super().__init__(io.BytesIO(pickled))
-        self._reader = Reader()
+        self._reader = Reader(knows_pid=False)
 
     def persistent_load(self, place: Place) -> Any:
         return original_at(place, self._reader)
@@ -162,7 +161,7 @@ def inheritance() -> Inheritance:
 
 def original_at(place: Place, reader: Reader | None = None) -> Any:
     inheritance().imports.import_as_one([place[0]])
-    if (found := inheritance().original_at(place, reader or Reader())) is ABSENT:
+    if (found := inheritance().original_at(place, reader or Reader(knows_pid=False))) is ABSENT:
         raise LookupError(f"{places.spell(place)} does not exist there")
     return found
 
@@ -186,13 +185,16 @@ def _is_of_one_process(key: Key, own: Any, value: Any) -> bool:
 
 
 def _in_order(own: dict[Key, Any], order: Order, new: dict[Key, Any]) -> list[tuple[Any, Any]]:
-    """What the parent lacks, and no clean interpreter had, another import has put here."""
+    """Elements that neither the parent nor the baseline has are this process's own.
+
+    They stand for the baseline's that are missing here. Any more, another import has added.
+    """
     known = {*order.before, *order.now}
-    # As many of those as are missing stand for a clean interpreter's, such as its own temp folder.
-    missing = sum(key not in own and key not in order.now for key in order.before)
-    others = [item for key, item in own.items() if key not in known][missing:]
-    sent = {**own, **{key: (value, value) for key, value in new.items()}}
-    return [sent[key] for key in order.now if key in sent] + others
+    strangers = iter([item for key, item in own.items() if key not in known])
+    missing = [key for key in order.before if key not in own]
+    items = {**dict(zip(missing, strangers, strict=False)), **own}
+    items.update((key, (value, value)) for key, value in new.items())
+    return [*(items[key] for key in order.now if key in items), *strangers]
 
 
 def _copy_into(container: Any, contents: Any) -> None:

@@ -48,8 +48,9 @@ class Description(NamedTuple):
 class Reader:
     """For one pass over the libraries. It holds all that it has seen, so do not keep it."""
 
-    def __init__(self) -> None:
-        self.pid = os.getpid()
+    def __init__(self, knows_pid: bool = True) -> None:
+        """A child must not know it, or a number in a list could pass for it."""
+        self._pid = os.getpid() if knows_pid else None
         self.plain_functions: list[types.FunctionType] = []
         self._judges: dict[int, Callable[[Any], Verdict]] = {}
         self._verdicts: dict[int, Verdict] = {}
@@ -197,7 +198,7 @@ class Reader:
     def _of_number(self, number: int) -> Verdict:
         return ADDRESS if is_arbitrary(
             number, _HUGE
-        ) else _PID if number == self.pid else number, CLOSED
+        ) else _PID if number == self._pid else number, CLOSED
 
     def _of_function(self, function: types.FunctionType) -> Verdict:
         module, code = _module_name(function.__globals__), function.__code__
