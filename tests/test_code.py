@@ -268,3 +268,13 @@ def test_a_librarys_class_whose_module_was_never_imported_goes_by_name(notebook)
         rows = np.zeros(2, [("id", "i4")]).view(np.recarray)
         assert in_worker(lambda: type(rows) is np.recarray)
     """)
+
+
+def test_a_class_stays_registered_with_a_librarys_abstract_class(notebook):
+    notebook.run("""
+        from collections.abc import Sequence
+        class Window: pass
+        assert not in_worker(lambda: isinstance(Window(), Sequence))
+        Sequence.register(Window)
+        assert in_worker(lambda: isinstance(Window(), Sequence))
+    """)

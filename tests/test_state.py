@@ -74,6 +74,8 @@ def test_a_setting_made_by_a_helper_file(notebook):
     "setting, probe",
     [
         ("torch.no_grad()", "torch.is_grad_enabled()"),
+        ("torch.autocast('cpu')", "(torch.ones(1, 1) @ torch.ones(1, 1)).dtype"),
+        ("torch.backends.mkldnn.flags(enabled=False)", "torch.backends.mkldnn.enabled"),
         ("np.errstate(divide='raise')", "np.geterr()"),
         ("np.printoptions(precision=2)", "str(np.array([1 / 3]))"),
         ("sklearn.config_context(assume_finite=True)", "sklearn.get_config()['assume_finite']"),

@@ -29,6 +29,11 @@ EDITS = {
         "lib.offsets.append(1)",
         "[each for each in lib.offsets if type(each) is int], type(lib.offsets[1])",
     ),
+    "member of an enum": ("lib.Mode.EXACT.weight = 2", "lib.Mode.EXACT.weight"),
+    "new context variable": (
+        "lib.variables.setdefault('a', lib.contextvars.ContextVar('a')).set(2)",
+        "[each.get() for each in lib.variables.values()]",
+    ),
     "tuple": ("lib.size = (3, 4)", "lib.size"),
     "sentinel": ("lib.method = lib.LINEAR", "lib.method is lib.LINEAR, lib.method is lib.NEAREST"),
     "enum": ("lib.mode = lib.Mode.EXACT", "lib.mode.name, lib.Mode.FAST.value"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import ctypes
 import enum
+import functools
 import operator
 import sys
 import types
@@ -82,6 +83,30 @@ def virtual_subclasses(cls: type) -> list[type]:
     return [found for reference in abc._get_dump(cls)[0] if (found := reference())]
 
 
+def virtual_bases(cls: type) -> list[type]:
+    """Libraries' abstract classes that it is registered with, as by `Sequence.register(cls)`."""
+    return [
+        base
+        for base in _with_registrations(abc.get_cache_token())
+        if id(cls) in map(id, virtual_subclasses(base))
+    ]
+
+
+@functools.lru_cache(maxsize=1)
+def _with_registrations(_token: object) -> list[type]:
+    """Those that have one of the user's classes."""
+    waiting: list[type] = [object]
+    for cls in waiting:
+        subclasses: list[type] = type.__subclasses__(cls)
+        waiting += (each for each in subclasses if each.__base__ is cls)  # so each comes once
+    return [
+        base
+        for base in waiting
+        if any(origins.is_user_module(each.__module__) for each in virtual_subclasses(base))
+        and not origins.is_user_module(base.__module__)
+    ]
+
+
 def globals_read_while_loading(cls: type) -> list[tuple[dict[str, Any], str]]:
     """What the hooks that rebuild an instance name, and the helpers that those call."""
     hooks = [getattr(cls, name, None) for name in ("__new__", "__init__", "__setstate__")]
@@ -128,11 +153,13 @@ def set_attributes(cls: type, attributes: dict[str, Any]) -> None:
         set_attribute(cls, name, value)
 
 
-def finish_class(cls: Any, virtual: list[type]) -> None:
+def finish_class(cls: Any, virtual: list[type], abstract: list[Any]) -> None:
     known = received.current().definitions
     if id(cls) in known.blank:
         for subclass in virtual:
             abc.ABCMeta.register(cls, subclass)
+        for base in abstract:
+            abc.ABCMeta.register(base, cls)
     known.blank.discard(id(cls))
     known.adopted.discard(id(cls))
 

@@ -95,7 +95,12 @@ class Definitions:
                 for name, value in attributes.items()
                 if name not in simple
             ],
-            Call(classes.finish_class, cls, classes.virtual_subclasses(cls)),
+            Call(
+                classes.finish_class,
+                cls,
+                classes.virtual_subclasses(cls),
+                classes.virtual_bases(cls),
+            ),
             Later(lambda: self._open_classes.discard(id(cls))),
             self._open(),
         )

@@ -120,6 +120,8 @@ SETTINGS = {
     "cudnn benchmark": _attribute("torch.backends.cudnn", "benchmark"),
     "cudnn deterministic": _attribute("torch.backends.cudnn", "deterministic"),
     "cudnn enabled": _attribute("torch.backends.cudnn", "enabled"),
+    "mkldnn enabled": _attribute("torch.backends.mkldnn", "enabled"),
+    "quantized engine": _attribute("torch.backends.quantized", "engine"),
     "sharing strategy": _pair(
         "torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy"
     ),

@@ -71,7 +71,8 @@ class Sender:
     def _add(self, name: str, found: list[Difference], changes: Changes) -> None:
         sent, late = self._sort(found)
         early = [each for each in sent if each not in late]
-        plain, pickled, is_pickled = [], [], [not is_plain(*each.contents) for each in early]
+        is_pickled = [not is_plain(*each.contents) for each in early]
+        plain, pickled = list[Entry](), list[Entry]()
         for each, pickles in zip(early, is_pickled, strict=True):
             (pickled if pickles else plain).append(_entry(each))
         pickler = self._pickler()

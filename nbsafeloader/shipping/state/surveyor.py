@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import enum
 import gc
 import types
 from collections.abc import Container, Iterator
@@ -241,7 +242,7 @@ class Surveyor:
 
     def _is_another_value(self, value: Any, node: Node) -> bool:
         """What hashes by its contents is replaced, not edited. It may only have filled caches."""
-        if not digests.hashes_by_value(value):
+        if not digests.hashes_by_value(value) or issubclass(type(value), enum.Enum):
             return False
         now, (before, _) = self._reader.describe(value).tokens, self.baseline.read(node)
         return any(

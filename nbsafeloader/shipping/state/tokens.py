@@ -178,6 +178,8 @@ class Reader:
             return lambda value: (value, CLOSED)
         if not scope.has_settings(name[0]):
             return lambda value: ((*name, _text(parts.namespace(value).get("name"))), CLOSED)
+        if issubclass(kind, enum.Enum):
+            return lambda member: ((*name, str(member._name_)), OPEN)
         if issubclass(kind, parts.FROZEN):
             return lambda value: self._of_frozen(value, name)
         if issubclass(kind, (*parts.CONTAINERS, *parts.PER_THREAD)) or parts.are_all_seen(kind):
