@@ -54,12 +54,15 @@ def test_a_folder_that_was_missing_at_an_earlier_epoch_is_searched(notebook):
 
 
 def test_workers_that_end_together_all_end_well(notebook):
-    assert not notebook.run("""
+    assert not notebook.run(f"""
         import warnings
+        pids = []
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that there are more workers than cores
             for _ in range(20):
                 assert values(range(8), 3) == list(range(8))
+                pids.append(sorted(worker.pid for worker in nbsafeloader.workers()[-3:]))
+        assert {notebook.mode!r} == "fork" or pids[-1] == pids[-2], "they were not kept"
     """)
 
 

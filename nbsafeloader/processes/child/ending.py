@@ -70,6 +70,18 @@ def spare_existing_objects() -> None:
     logs[:] = [held for held in logs if type(held()) is not logging.StreamHandler]
 
 
+def libraries_exit_handlers() -> list[Any]:
+    """A list that gains each one from now on. A job's own never get this far."""
+    handlers = []
+
+    def register(original: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        handlers.append(handler)
+        return original(handler, *args, **kwargs)
+
+    Patches().wrap("atexit:register", register)
+    return handlers
+
+
 class JobExitHandlers:
     """The exit handlers of one job in a kept interpreter.
 

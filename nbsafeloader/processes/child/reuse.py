@@ -61,7 +61,7 @@ def is_fit_for_more(clean: Vitals, now: Vitals, jobs: int) -> bool:
 def serve(uplink: Uplink) -> NoReturn:
     multiprocessing.util._close_stdin()  # type: ignore[attr-defined]
     clean: Vitals | None = None
-    jobs, libraries = 0, CleanState()
+    jobs, libraries = 0, CleanState(ending.libraries_exit_handlers())
     libraries.take_in_imports()
     while packet := uplink.next_order():
         if clean is None:  # not straight after a preload, when a job's handles may be arriving

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import sys
 import threading
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from nbsafeloader.objects import names, paths
 from nbsafeloader.shipping.state import digests, native, parts, scope
 from nbsafeloader.shipping.state.imports import Imports
 from nbsafeloader.shipping.state.parts import ABSENT
@@ -25,10 +27,10 @@ class _Contents(NamedTuple):
         return cls({} if type(owner) in (dict, list, set) else parts.attributes(owner), items)
 
     def changed_names(self, other: _Contents) -> list[str]:
-        names = {**self.attributes, **other.attributes}
+        either = {**self.attributes, **other.attributes}
         return [
             n
-            for n in names
+            for n in either
             if self.attributes.get(n, ABSENT) is not other.attributes.get(n, ABSENT)
         ]
 
@@ -59,7 +61,8 @@ class CleanState:
     What an import changes is kept, even in the middle of a job. Only the main thread is followed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, exit_handlers: list[Any]) -> None:
+        self._exit_handlers = exit_handlers
         self._clean: dict[int, _Contents] = {}
         self._natives: dict[int, tuple[Any, Any, Any]] = {}  # each with its digest and its state
         self._caches: dict[int, Any] = {}  # those that imports have left empty
@@ -78,6 +81,8 @@ class CleanState:
 
     def take_in_imports(self, before: dict[int, _Contents] | None = None) -> None:
         """`before` has what a job had changed when they began."""
+        # First, since a getter may import.
+        self._settings = {**native.capture(remote=False, for_loader=True), **self._settings}
         changed = self._take_changed()
         for owner in changed:
             clean = self._clean[id(owner)]
@@ -88,15 +93,16 @@ class CleanState:
             key: each for key, each in self._caches.items() if not each.cache_info().currsize
         }
         self._enrol([*changed, *self._new_modules()], before or {})
-        self._settings = {**native.capture(remote=False, for_loader=True), **self._settings}
 
     def restore(self) -> bool:
-        """Whether all trace of the job has gone."""
+        """Whether all trace of the job has gone. It stays if a library's exit handler needs it."""
         if not self._is_whole or self._new_modules():
             return False
         for name, value in self._settings.items():
             native.apply(name, value)
         changed = self._take_changed()
+        if any(map(self._has_work, self._exit_handlers)):
+            return False
         for owner in changed:
             clean, now = self._clean[id(owner)], _Contents.of(owner)
             for name in clean.changed_names(now):
@@ -107,6 +113,21 @@ class CleanState:
             cache.cache_clear()
         self._enrol(changed, {})
         return all(_wind_back(*saved) for saved in self._natives.values())
+
+    def _has_work(self, handler: Any) -> bool:
+        """Whether the job has changed something that it names, such as a buffer to flush."""
+        function, held = getattr(handler, "__func__", handler), []
+        if type(handler) is MethodType:
+            held += [handler.__self__, *parts.attributes(handler.__self__).values()]
+        if type(function) is FunctionType:
+            module = sys.modules.get(function.__globals__.get("__name__", ""))
+            clean = self._clean.get(id(module), _Contents(function.__globals__, [])).attributes
+            named = [name for name in names.used_by(function.__code__).globals if name in clean]
+            if any(function.__globals__.get(name) is not clean[name] for name in named):
+                return True
+            held += [*map(clean.get, named), *parts.attributes(function).values()]
+        data = (each for each in held if id(each) in self._clean and not paths.is_code(each))
+        return not all(self._clean[id(each)].is_same(_Contents.of(each)) for each in data)
 
     def _note_changes(self) -> None:
         self._imports += 1

@@ -15,7 +15,7 @@ Entry = TypeVar("Entry")
 _SIZED = (dict, list, set)
 _BLOCK = 100
 _DEEPEST_WRAPPING = 3
-_read_function = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
+_OF_A_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
 class Watch(Generic[Entry]):
@@ -54,7 +54,7 @@ class Watch(Generic[Entry]):
         """Those that are too plain to have entries of their own."""
         empty: dict[str, Any] = {}
         for each in functions:
-            code, defaults, keywords, _ = _read_function(each)
+            code, defaults, keywords, _ = _OF_A_FUNCTION(each)
             self._functions[each] = code, defaults, keywords and keywords.copy(), empty
 
     def take_suspects(self) -> list[Entry]:
@@ -146,7 +146,7 @@ class _Block(Generic[Entry]):
 
 def _are_as_they_were(functions: dict[FunctionType, tuple[Any, ...]]) -> bool:
     try:
-        return all(map(operator.eq, map(_read_function, functions), functions.values()))
+        return all(map(operator.eq, map(_OF_A_FUNCTION, functions), functions.values()))
     except Exception:  # a new default, such as an array, that refuses to be compared
         return False
 
