@@ -165,6 +165,8 @@ def _reduce_tensor(tensor: Any, destination: ToLoader) -> Reduced:
 def _reduce_array(array: Any, destination: ToLoader) -> Reduced:
     if given := destination.packer.reducer_given_for(type(array)):
         return given(array)
+    if origins.is_user_module(type(array).__module__):
+        return NotImplemented  # the pickler keeps what a subclass adds
     return inline.reduce_array(array, destination.protocol)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import describe, say_once
 from nbsafeloader.objects import origins
+from nbsafeloader.shipping.state import torch_flags
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,6 @@ def _keywords(module: str, getter: str, setter: str) -> Setting:
     return Setting(
         module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(**value)
     )
-
-
-def _attribute(module: str, name: str) -> Setting:
-    return Setting(module, lambda m: getattr(m, name), lambda m, value: setattr(m, name, value))
 
 
 def _deterministic(torch: Any) -> tuple[bool, bool]:
@@ -104,9 +101,7 @@ SETTINGS = {
     "deterministic algorithms": Setting("torch", _deterministic, _set_deterministic),
     "grad mode": _pair("torch", "is_grad_enabled", "set_grad_enabled"),
     "anomaly mode": _pair("torch", "is_anomaly_enabled", "set_anomaly_enabled"),
-    "matmul precision": _pair(
-        "torch", "get_float32_matmul_precision", "set_float32_matmul_precision"
-    ),
+    "back ends' flags": Setting("torch", torch_flags.read, torch_flags.write),
     "torch threads": _pair("torch", "get_num_threads", "set_num_threads", local=True),
     "torch seed": Setting(
         "torch",
@@ -117,11 +112,6 @@ SETTINGS = {
     "flush denormal": Setting(
         "torch", _flushes_denormals, lambda torch, mode: torch.set_flush_denormal(mode)
     ),
-    "cudnn benchmark": _attribute("torch.backends.cudnn", "benchmark"),
-    "cudnn deterministic": _attribute("torch.backends.cudnn", "deterministic"),
-    "cudnn enabled": _attribute("torch.backends.cudnn", "enabled"),
-    "mkldnn enabled": _attribute("torch.backends.mkldnn", "enabled"),
-    "quantized engine": _attribute("torch.backends.quantized", "engine"),
     "sharing strategy": _pair(
         "torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy"
     ),
