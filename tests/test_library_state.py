@@ -96,6 +96,7 @@ def test_what_belongs_to_one_process_stays_and_settings_beside_it_go(notebook):
         import ctypes
         assert machinery.run(os.getpid) == os.getpid() and machinery.read() == b"opened"
         machinery._result_cache["open"] = (n for n in ())
+        machinery.Interned("key")
         machinery.set_strict(True)
         machinery.seed = 42
         assert in_worker(lambda: (machinery._is_strict, machinery.seed)) == (True, 42)

@@ -40,6 +40,7 @@ class Package:
     plain: list[Entry]  # numbers and text, which always load
     pickled: bytes  # the other entries
     is_pickled: list[bool]  # for each entry, in their order
+    caches: bytes  # apart, since nothing is lost if they fail to load
 
 
 class Inheritance:
@@ -94,6 +95,8 @@ class Inheritance:
                 entries = [next(sources[is_pickled]) for is_pickled in package.is_pickled]
         except Exception as error:
             self._give_notice(f"something in {name}", error)
+        with contextlib.suppress(Exception):  # the library fills them again
+            entries = entries + (_Unpickler(package.caches).load() if package.caches else [])
         self.apply(entries)
 
     def _settle(self, entry: Entry, reader: Reader) -> bool:

@@ -71,21 +71,30 @@ class Sender:
     def _add(self, name: str, found: list[Difference], changes: Changes) -> None:
         sent, late = self._sort(found)
         early = [each for each in sent if each not in late]
-        is_pickled = [not is_plain(*each.contents) for each in early]
-        plain, pickled = list[Entry](), list[Entry]()
-        for each, pickles in zip(early, is_pickled, strict=True):
-            (pickled if pickles else plain).append(_entry(each))
-        pickler = self._pickler()
-        data = bytes(pickler.dumps(pickled)) if pickled else b""
-        if pickler.met_users_code:
-            raise Obstacle("it has come to hold the user's code")
+        caches = {each for each in early if intent.is_cache(each) and not is_plain(*each.contents)}
+        settings = [each for each in early if each not in caches]
+        package = Package(
+            modules=self._imported_first(name, sent),
+            plain=[_entry(each) for each in settings if is_plain(*each.contents)],
+            pickled=self._dumps([each for each in settings if not is_plain(*each.contents)]),
+            is_pickled=[not is_plain(*each.contents) for each in settings],
+            caches=self._dumps([each for each in early if each in caches]),
+        )
         for each in found:
             each.went_early = False
         for each in early:
             each.went_early = True
-        changes.modules[name] = self._imported_first(name, sent)
-        changes.early[name] = pickle.dumps(Package(changes.modules[name], plain, data, is_pickled))
+        changes.early[name], changes.modules[name] = pickle.dumps(package), package.modules
         changes.late += [_entry(each) for each in sent if each in late]
+
+    def _dumps(self, early: list[Difference]) -> bytes:
+        if not early:
+            return b""
+        pickler = self._pickler()
+        pickled = bytes(pickler.dumps([*map(_entry, early)]))
+        if pickler.met_users_code:
+            raise Obstacle("it has come to hold the user's code")
+        return pickled
 
     def _sort(self, found: list[Difference]) -> tuple[list[Difference], set[Difference]]:
         """Those that travel, and which of them are late."""
