@@ -34,6 +34,10 @@ EDITS = {
         "lib.variables.setdefault('a', lib.contextvars.ContextVar('a')).set(2)",
         "[each.get() for each in lib.variables.values()]",
     ),
+    "object that refuses pickle": (
+        "lib.flags['scale'] = lib.Flag(7)",
+        "[each.value for each in lib.flags.values()]",
+    ),
     "tuple": ("lib.size = (3, 4)", "lib.size"),
     "sentinel": ("lib.method = lib.LINEAR", "lib.method is lib.LINEAR, lib.method is lib.NEAREST"),
     "enum": ("lib.mode = lib.Mode.EXACT", "lib.mode.name, lib.Mode.FAST.value"),

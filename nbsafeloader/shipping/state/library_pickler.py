@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import types
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced
-from nbsafeloader.shipping import unpickler
+from nbsafeloader.shipping import attributes, unpickler
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.per_worker import is_per_worker
 from nbsafeloader.shipping.pickler import Pickler
-from nbsafeloader.shipping.state import tokens
+from nbsafeloader.shipping.state import parts, scope, tokens
 from nbsafeloader.shipping.state.differences import is_front_ends, is_users
 from nbsafeloader.shipping.state.surveyor import Surveyor
 
@@ -33,6 +34,7 @@ class LibraryPickler(Pickler):
     def __init__(self, surveyor: Surveyor, opened: Any, with_handles: bool) -> None:
         super().__init__(Destination() if with_handles else _ToLibrary())
         self.met_users_code = False
+        self.refusal: Exception | None = None  # by an object that was then copied as it stands
         self._surveyor, self._opened = surveyor, opened
 
     def dumps(self, value: Any) -> memoryview:
@@ -42,6 +44,17 @@ class LibraryPickler(Pickler):
                 return super().dumps(value)
         finally:
             self.clear_memo()  # it is part of a cycle
+
+    def reducer_override(self, value: Any) -> Reduced:
+        """An object that is only its attributes is copied as a fork would, though it refuses."""
+        try:
+            return super().reducer_override(value)
+        except (TypeError, pickle.PicklingError, NotImplementedError) as error:
+            kind = type(value)
+            if not (parts.are_all_seen(kind) and scope.has_settings(str(kind.__module__))):
+                raise
+            self.refusal = error.with_traceback(None)
+            return object.__new__, (kind,), attributes.held_by(value), None, None, attributes.put
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)

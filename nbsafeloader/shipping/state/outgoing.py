@@ -122,13 +122,15 @@ class Sender:
         """Raises if it cannot travel at all."""
         pickler = self._pickler()
         try:
-            size = pickler.dumps(found.contents).nbytes
+            is_late = pickler.dumps(found.contents).nbytes > _MOST_EARLY_BYTES
         except Exception:
             if not intent.is_deliberate(found, self._surveyor):
                 raise
-            self._pickler(with_handles=not self._destination.is_remote).dumps(found.contents)
-            return True
-        return pickler.met_users_code or size > _MOST_EARLY_BYTES
+            is_late, pickler = True, self._pickler(with_handles=not self._destination.is_remote)
+            pickler.dumps(found.contents)
+        if (is_late or pickler.met_users_code) and pickler.refusal:
+            raise pickler.refusal  # the parcel's pickler would put a stand-in there
+        return is_late or pickler.met_users_code
 
     def _pickler(self, opened: Any = ABSENT, with_handles: bool = False) -> LibraryPickler:
         pickler = LibraryPickler(self._surveyor, opened, with_handles)
