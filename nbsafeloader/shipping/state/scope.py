@@ -31,7 +31,7 @@ _UNSEEN = torch_private.MACHINERY + tuple(
 _CODE_ONLY = tuple(
     """
     torch.cuda torch.xpu torch.mps torch.mtia torch.distributed torch.multiprocessing
-    accelerate.state deepspeed.comm ray cupy mpi4py
+    accelerate.state deepspeed.comm ray cupy mpi4py sqlalchemy.event sqlalchemy.orm
     os posix nt io _io subprocess signal socket ctypes _ctypes queue encodings re inspect tokenize
     logging warnings _warnings _py_warnings random numpy.random
     """.split()
