@@ -35,7 +35,7 @@ class _SavedFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rest = {name: value for name, exists, value in self.defaults[len(args) :] if exists}
-        return self.module(*args, **rest | kwargs)
+        return self.module.forward(*args, **rest | kwargs)  # past the hooks on all modules
 
 
 def _load_function(saved: bytes, defaults: Any, source: Any, code: str) -> Any:
