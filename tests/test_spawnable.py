@@ -152,6 +152,10 @@ def test_misuse_is_a_usage_error(notebook, cell, named):
     notebook.run("assert 'ran' not in globals()")
 
 
+def test_check_shows_an_error_in_the_users_expression_as_it_is(notebook):
+    assert notebook.fail("%nbsafeloader check 1 / 0").startswith("ZeroDivisionError")
+
+
 def test_help(notebook):
     assert "export FILE" in notebook.run("%nbsafeloader")
     notebook.run("assert '--name' in get_ipython().object_inspect_text('%%spawnable')")

@@ -66,7 +66,7 @@ def _status(_shell: Any, rest: str) -> None:
 def _check(shell: Any, expression: str) -> Any:
     if not expression:
         raise UsageError("Say what to check, as in %nbsafeloader check dataset.")
-    return check_named(_evaluate(shell, expression), expression)
+    return check_named(_evaluate(shell, expression, NameError, SyntaxError), expression)
 
 
 def _compare(shell: Any, expression: str) -> None:
@@ -76,7 +76,7 @@ def _compare(shell: Any, expression: str) -> None:
 
     if not expression:
         raise UsageError("Say what to compare, as in %nbsafeloader compare loader.")
-    loader = _evaluate(shell, expression)
+    loader = _evaluate(shell, expression, Exception)
     try:
         require_loader(loader)
     except TypeError as error:
@@ -84,10 +84,10 @@ def _compare(shell: Any, expression: str) -> None:
     display(compare(loader))  # it shows wherever in the cell the line is
 
 
-def _evaluate(shell: Any, expression: str) -> Any:
+def _evaluate(shell: Any, expression: str, *in_one_line: type[Exception]) -> Any:
     try:
         return shell.ev(expression)
-    except Exception as error:
+    except in_one_line as error:
         why = describe(error).splitlines()[0]
         raise UsageError(f"Cannot evaluate {expression}: {why}") from None
 
