@@ -115,6 +115,29 @@ def test_a_note_of_start_up_comes_with_its_effects_or_not_at_all(notebook):
     """)
 
 
+def test_an_assigned_property_that_is_kept_in_c_arrives(notebook):
+    assert not notebook.run("""
+        look = lambda: machinery.options.delimiter
+        for machinery.options.delimiter in "|,":
+            same_in_worker(look)
+    """)
+
+
+def test_a_child_passes_on_settings_that_it_has_no_use_for(light):
+    assert not light.run("""
+        install("tuned", "import csv\\nclass Tuner: limit = property(lambda _: csv.list_dialects()[-1], lambda _, name: csv.register_dialect(name))\\ntuner = Tuner()")
+        import decimal, tuned
+        tuned.tuner.limit, decimal.getcontext().prec = "tight", 5
+        del decimal
+        def look():
+            return importlib.import_module("tuned").tuner.limit, importlib.import_module("decimal").getcontext().prec
+        def child():
+            assert "decimal" not in sys.modules
+            return in_child(look)
+        assert in_child(child) == ("tight", 5)
+    """)
+
+
 def test_a_change_that_cannot_travel_gets_one_notice(notebook):
     printed = notebook.run("""
         machinery.backend = (n for n in ())

@@ -9,8 +9,9 @@ from typing import Any
 from nbsafeloader.objects.steps import Call
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.destination import Destination, ToWorker
-from nbsafeloader.shipping.state import incoming, logs, native, scope
+from nbsafeloader.shipping.state import assigned, incoming, logs, native, scope
 from nbsafeloader.shipping.state.outgoing import Sender
+from nbsafeloader.shipping.state.places import Place
 from nbsafeloader.shipping.state.surveyor import Survey
 
 
@@ -26,6 +27,7 @@ class Early:
         for name, value in self.native.items():
             actions = waiting.on_import.setdefault(native.SETTINGS[name].module, [])
             actions.append(functools.partial(native.apply, name, value))
+        waiting.settings = self.native
         waiting.packages.update(self.packages)
         waiting.catch_up()
 
@@ -37,16 +39,17 @@ class Ambience:
         self._destination = destination
         sender = Sender(survey, destination)
         self._changes = sender.changes()
-        destination.library_kinds, destination.reference_to = (
-            survey.surveyor.kinds,
-            sender.reference_to,
-        )
+        parents = received.current().inheritance
+        self._properties = assigned.properties(parents.properties if parents else [])
+        destination.library_kinds = survey.surveyor.kinds
+        destination.reference_to = sender.reference_to
 
     def first_step(self) -> Call:
-        entries = self._changes.late
-        homes = list(dict.fromkeys(change.place[0] for change, _, _ in entries))
-        self._destination.definitions.libraries.update(dict.fromkeys(homes))
-        return Call(_apply_late, entries, None if self._destination.is_remote else logs.capture())
+        entries, destination = self._changes.late, self._destination
+        changed = [*(change.place for change, _, _ in entries), *self._properties]
+        destination.definitions.libraries.update(dict.fromkeys(place[0] for place in changed))
+        logging = None if destination.is_remote else logs.capture()
+        return Call(_apply_late, entries, self._properties, logging)
 
     def last_step(self) -> Call:
         """Each register() and on_child_start(), which its own children get in turn."""
@@ -55,20 +58,24 @@ class Ambience:
 
     def early(self) -> Early:
         """Call it once the pickle is complete."""
-        destination, job = self._destination, received.current()
-        libraries = destination.definitions.libraries
-        for package in {*map(scope.package_of, libraries)} & self._changes.modules.keys():
-            libraries.update(
-                dict.fromkeys(self._changes.modules[package])
-            )  # a warm one preloads them
-        not_imported_here = job.inheritance.packages if job.inheritance else {}
-        settings = native.capture(destination.is_remote, isinstance(destination, ToWorker))
+        destination, parents = self._destination, received.current().inheritance
+        preloaded = destination.definitions.libraries
+        for package in {*map(scope.package_of, preloaded)} & self._changes.modules.keys():
+            preloaded.update(dict.fromkeys(self._changes.modules[package]))
         destination.reference_to = None
-        return Early(settings, {**not_imported_here, **self._changes.early})
+        # What this process was sent, and has not imported, goes on as it came.
+        settings, packages = (parents.settings, parents.packages) if parents else ({}, {})
+        return Early(
+            native.capture(destination.is_remote, isinstance(destination, ToWorker), settings),
+            {**packages, **self._changes.early},
+        )
 
 
-def _apply_late(entries: list[incoming.Entry], logging: tuple[Any, ...] | None) -> None:
+def _apply_late(
+    entries: list[incoming.Entry], properties: dict[Place, Any], logging: tuple[Any, ...] | None
+) -> None:
     incoming.inheritance().apply(entries)
+    incoming.inheritance().assign(properties)
     if logging:
         logs.apply(logging)
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle, describe
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import origins, paths
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.standins import StandIn, obstacle_of
-from nbsafeloader.shipping.state import parts, places, tokens
+from nbsafeloader.shipping.state import assigned, parts, places, tokens
 from nbsafeloader.shipping.state.differences import Order
 from nbsafeloader.shipping.state.imports import Imports
 from nbsafeloader.shipping.state.parts import ABSENT
@@ -51,6 +51,8 @@ class Inheritance:
         self.imports = Imports(job.changes)
         self.imports.after.append(self.catch_up)
         self.on_import: dict[str, list[Callable[[], object]]] = {}
+        self.settings: dict[str, bytes] = {}  # these two are for its own children
+        self.properties: list[Place] = []
         self._job = job
         self._unsettled: list[Entry] = []  # a later import may make their place, or overwrite it
         self._written: set[Place] = set()
@@ -75,6 +77,14 @@ class Inheritance:
             except Exception as error:
                 self._give_notice(places.spell(entry[0].place), error)
 
+    def assign(self, properties: dict[Place, Any]) -> None:
+        self.properties = [*properties]
+        for place, value in properties.items():
+            try:
+                self._assign(place, value)
+            except Exception as error:
+                self._give_notice(places.spell(place), error)
+
     def original_at(self, place: Place, reader: Reader) -> Any:
         """What was there before any change of ours. ABSENT if no import has made it yet."""
         if len(place) == 1:
@@ -98,6 +108,19 @@ class Inheritance:
         with contextlib.suppress(Exception):  # the library fills them again
             entries = entries + (_Unpickler(package.caches).load() if package.caches else [])
         self.apply(entries)
+
+    def _assign(self, place: Place, value: Any) -> None:
+        if type(value) is StandIn:
+            raise obstacle_of(value)
+        self.imports.import_as_one(place[:1])
+        owner, name = assigned.owner_of(place), place[-1]
+        try:
+            own = assigned.read(owner, name)
+        except AttributeError:
+            own = ABSENT
+        if not (own is value or (type(own) is type(value) in paths.ATOMS and own == value)):
+            setattr(owner, name, value)
+            self._job.changes.callback(_undo, _set_or_delete, owner, name, own)
 
     def _settle(self, entry: Entry, reader: Reader) -> bool:
         """Whether it is done with."""
@@ -203,6 +226,10 @@ def _in_order(own: dict[Key, Any], order: Order, new: dict[Key, Any]) -> list[tu
 def _copy_into(container: Any, contents: Any) -> None:
     container.clear()
     (container.extend if type(container) is list else container.update)(contents)
+
+
+def _set_or_delete(owner: Any, name: str, value: Any) -> None:
+    delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
 
 
 def _undo(write: Callable[[Any, Any, Any], None], owner: Any, key: Any, own: Any) -> None:

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import linecache
 import re
-import sys
 from collections.abc import Callable
 
-from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins, paths
-from nbsafeloader.shipping.code import modules
-from nbsafeloader.shipping.state import notes, parts, places
+from nbsafeloader.shipping.state import assigned, notes, parts, places
 from nbsafeloader.shipping.state.differences import Difference, is_plain, is_users
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.surveyor import Surveyor
@@ -20,7 +16,6 @@ from nbsafeloader.shipping.state.tokens import OPEN, Reader
 _SEARCHED_PARTS = 200
 _LARGE_CACHE_BYTES = 1_000_000
 _CACHE_NAME = re.compile("cache|memo(?!ry)", re.IGNORECASE)
-_ASSIGNMENT = re.compile(r"""(?:\.(\w+)|\[["']([^"']+)["']\])\s*[-+*/|]?=(?!=)""")
 
 
 def is_cache(found: Difference) -> bool:
@@ -54,12 +49,12 @@ def is_deliberate(found: Difference, surveyor: Surveyor) -> bool:
 
 def for_another_machine(surveyor: Surveyor) -> Callable[[Difference], bool]:
     """Numbers, the user's code and what they assigned. Other text may be a path or a token."""
-    assigned = _names_assigned_by_the_user()
+    names = assigned.names()
 
     def may_go(found: Difference) -> bool:
         name = found.item_key if type(found.item_key) is str else found.place[-1]
         is_a_number = type(found.value) in (bool, int, float)
-        return is_a_number or name in assigned or _holds_users_code(found, surveyor)
+        return is_a_number or name in names or _holds_users_code(found, surveyor)
 
     return may_go
 
@@ -76,13 +71,3 @@ def _holds_users_code(found: Difference, surveyor: Surveyor) -> bool:
         return False
     finally:
         reader.forget()
-
-
-def _names_assigned_by_the_user() -> set[str]:
-    """The last attribute or key of each target in their source."""
-    namespaces = (origins.namespace_of(sys.modules[name]) for name in origins.user_modules())
-    files = [each["__file__"] for each in namespaces if isinstance(each.get("__file__"), str)]
-    sources = [*map(linecache.getlines, files)]
-    if this_process.interactive:
-        sources += filter(None, map(modules.cell_source, list(linecache.cache)))
-    return {"".join(match) for lines in sources for match in _ASSIGNMENT.findall("".join(lines))}

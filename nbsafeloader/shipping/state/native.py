@@ -151,15 +151,20 @@ SETTINGS = {
 _SEEDS = ("torch seed", "numpy seed")
 
 
-def capture(remote: bool, for_loader: bool) -> dict[str, bytes]:
+def capture(
+    remote: bool, for_loader: bool, inherited: dict[str, bytes] | None = None
+) -> dict[str, bytes]:
     """Pickled one by one, so that reading a value imports nothing before its library."""
     skipped = (*_SEEDS, "torch threads") if for_loader else ("rank",)  # torch sets a worker's
     values = {}
     for name, setting in SETTINGS.items():
-        wanted = name not in skipped and not (remote and setting.local)
-        if wanted and setting.module in sys.modules and not origins.is_excluded(setting.module):
+        if name in skipped or (remote and setting.local) or origins.is_excluded(setting.module):
+            continue
+        if setting.module in sys.modules:
             with _optional(name):
                 values[name] = pickle.dumps(setting.get(sys.modules[setting.module]))
+        elif inherited and name in inherited:
+            values[name] = inherited[name]
     return values
 
 
