@@ -10,7 +10,6 @@ import contextlib
 import functools
 import io
 import itertools
-import operator
 import os
 import sys
 import types
@@ -22,8 +21,9 @@ import psutil
 from nbsafeloader.base import interrupts
 from nbsafeloader.diagnosis import generators
 from nbsafeloader.diagnosis.contents import is_a
-from nbsafeloader.objects import names, origins, paths
+from nbsafeloader.objects import attributes, names, origins, paths
 from nbsafeloader.shipping.per_worker import _PerWorker
+from nbsafeloader.shipping.state import parts
 
 _MOST_OBJECTS = 50_000
 _MOST_ARRAY_BYTES = 256 * 10**6
@@ -153,9 +153,7 @@ def _keep_own(part: Any) -> Iterator[Undo]:
         for cell in part.__closure__ or ():
             yield _keep_slot(cell, vars(types.CellType)["cell_contents"])
     yield _keep_collection(origins.namespace_of(part))
-    for base in kind.__mro__:
-        members = vars(base).values() if "__slots__" in vars(base) else ()
-        yield from (_keep_slot(part, m) for m in members if type(m) is types.MemberDescriptorType)
+    yield from (_keep_slot(part, slot) for slot in attributes.slots(kind).values())
 
 
 def _keep_process() -> Iterator[Undo]:
@@ -191,23 +189,11 @@ def _keep_generator(generator: Any) -> Undo:
 
 
 def _keep_collection(collection: Any) -> Undo:
-    # The base's methods, since a subclass's may do more, or refuse.
-    base: Any = next(kind for kind in type(collection).__mro__ if kind in _COLLECTIONS)
-    base = base if base is collections.OrderedDict or base not in _MAPPINGS else dict
-    keys = list(base.__iter__(collection))
-    values = list(base.values(collection)) if base in _MAPPINGS else None
+    saved = parts.items(collection)
 
     def undo() -> None:
-        if _are_identical(keys, list(base.__iter__(collection))) and (
-            values is None or _are_identical(values, list(base.values(collection)))
-        ):
-            return
-        base.clear(collection)
-        if values is not None:
-            for key, value in zip(keys, values, strict=False):
-                base.__setitem__(collection, key, value)
-        else:
-            (set.update if base is set else base.extend)(collection, keys)
+        if not parts.are_same_items(saved, parts.items(collection)):
+            parts.refill(collection, saved)
 
     return undo
 
@@ -277,7 +263,3 @@ def _undo_if_random(namespace: dict[str, Any], undo: Undo) -> None:
     """A library's transform is seeded by giving it a new generator."""
     if any(generators.behind(value) is not None for value in list(namespace.values())):
         undo()
-
-
-def _are_identical(one: list[Any], other: list[Any]) -> bool:
-    return len(one) == len(other) and all(map(operator.is_, one, other))

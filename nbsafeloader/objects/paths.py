@@ -17,7 +17,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nbsafeloader.objects import names, origins
+from nbsafeloader.objects import attributes, names, origins
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 SEQUENCES = (list, tuple, collections.deque)
@@ -171,12 +171,8 @@ def _attributes(owner: Any) -> Iterator[tuple[Step, Any]]:
     for name, value in namespace.copy().items():
         if name not in ("__builtins__", "__spec__", "__loader__"):
             yield (".{}", name), value
-    for kind in type(owner).__mro__:
-        if "__slots__" in vars(kind):
-            for name, slot in vars(kind).copy().items():
-                if type(slot) is types.MemberDescriptorType:
-                    with contextlib.suppress(AttributeError):
-                        yield (".{}", name), slot.__get__(owner)
+    for name, value in attributes.in_slots(owner).items():
+        yield (".{}", name), value
 
 
 def _function_parts(function: types.FunctionType) -> Iterator[tuple[Step, Any]]:

@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import attributes, origins
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import attributes, reducers, unpickler
+from nbsafeloader.shipping import reducers, unpickler
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.standins import StandIn
 

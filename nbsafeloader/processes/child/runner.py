@@ -53,9 +53,8 @@ def run(job: Job, uplink: Uplink, is_warm: bool, libraries: CleanState | None = 
     try:
         _prepare(job, sent, is_warm)
         process = _unpack(job, sent)
-        sent.alarm = functools.cache(
-            lambda text: uplink.send(protocol.StandInUsed(text))
-        )  # once each
+        # The cache makes it once for each stand-in.
+        sent.alarm = functools.cache(lambda text: uplink.send(protocol.StandInUsed(text)))
         with _failing_tasks_instead(job, sent):
             start_hooks.run_all()
     except KeyboardInterrupt:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -19,6 +20,7 @@ from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.parent import launching
 from nbsafeloader.processes.parent.child import send_signal
+from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
@@ -44,7 +46,8 @@ class _Reference(Interpreter):
         self.answers: collections.deque[protocol.Described] = collections.deque()
         self.importing: str | None = None
         self.last_used = time.monotonic()
-        self.is_dismissed = False
+        self.is_closed = False  # it takes no more questions
+        self.was_dismissed = False
         self._news = threading.Event()
         self.listen()
 
@@ -64,10 +67,13 @@ class _Reference(Interpreter):
         return self.answers[0] if self.answers else None
 
     def dismiss(self) -> None:
-        self.is_dismissed = True
+        self.is_closed = self.was_dismissed = True
         super().dismiss()
 
+    close = dismiss
+
     def _end_job(self, code: int) -> None:
+        self.is_closed = True
         self._news.set()
 
 
@@ -82,12 +88,13 @@ class _Edition:
         self.variables: dict[str, str | None] = {}  # those that imports read, as they were
         self.cell_checked = this_process.cell_number
 
-    def is_true(self) -> bool:
-        same_variables = all(os.environ.get(name) == was for name, was in self.variables.items())
+    def is_true(self, new: dict[str, Any]) -> bool:
+        """`new` are the modules that it has yet to be told of."""
         return (
-            same_variables
+            all(os.environ.get(name) == was for name, was in self.variables.items())
             and self.rules == origins.rules()
             and not self.versions.any_was_reloaded()
+            and not any(itertools.starmap(self.versions.is_replaced, new.items()))
         )
 
 
@@ -105,32 +112,22 @@ class LibraryState:
         origins.refresh()
         loaded = sys.modules.copy()
         edition, new = self._edition, self._new_among(loaded)
-        if edition and (
-            not edition.is_true()
-            or any(edition.versions.is_replaced(*entry) for entry in new.items())
-        ):
+        if edition and not edition.is_true(new):
             self.generation += 1
             edition = None
-        if edition is None or (
-            new and (edition.reference.is_gone or edition.reference.is_dismissed)
-        ):
-            self.close()
-            with interrupts.deferred():
-                edition = self._edition = _Edition(_Reference(self._listener, self._output))
-                self._dismiss_when_unused(edition.reference)
+        if edition is None or (new and edition.reference.is_closed):
+            edition = self._begin_edition()
             new = self._new_among(loaded)
         if new:
             self._ask(edition, new)
-        edition.module_ids, edition.reference.last_used = (
-            [*map(id, loaded.values())],
-            time.monotonic(),
-        )
+        edition.module_ids = [*map(id, loaded.values())]
+        edition.reference.last_used = time.monotonic()
         return edition
 
     @contextlib.contextmanager
     def survey(self, is_warm_start: bool) -> Iterator[Survey]:
         edition = self.prepare()
-        while not (self._hear_out(edition) and edition.is_true()):
+        while edition.unanswered and not (self._hear_out(edition) and edition.is_true({})):
             edition = self.prepare()
         # A warm interpreter has read the files already, and a look at thousands takes a while.
         if not is_warm_start or edition.cell_checked != this_process.cell_number:
@@ -146,6 +143,13 @@ class LibraryState:
         edition, self._edition = self._edition, None
         if edition:
             edition.reference.dismiss()
+
+    def _begin_edition(self) -> _Edition:
+        self.close()
+        with interrupts.deferred():
+            self._edition = _Edition(_Reference(self._listener, self._output))
+            close_when_unused(self._edition.reference, self._listener, self._starting)
+        return self._edition
 
     def _new_among(self, loaded: dict[str, Any]) -> dict[str, Any]:
         edition = self._edition
@@ -178,7 +182,7 @@ class LibraryState:
         reference = edition.reference
         while edition.unanswered:
             if (answer := reference.next_answer()) is None:
-                was_dismissed = reference.is_dismissed
+                was_dismissed = reference.was_dismissed
                 self.close()
                 if not was_dismissed:
                     self._note_death(reference)
@@ -204,23 +208,6 @@ class LibraryState:
                 "The process that reads what libraries hold when they are clean ended with code "
                 f"{reference.exit_code}. Is memory short? Run the cell again."
             )
-
-    def _dismiss_when_unused(self, reference: _Reference, patience: float = 1) -> None:
-        with contextlib.suppress(ValueError):  # the next start says what is wrong with it
-            patience = this_process.settings.read("idle_seconds")
-
-        def check() -> None:
-            if time.monotonic() - reference.last_used >= patience and self._starting.acquire(
-                blocking=False
-            ):
-                try:
-                    reference.dismiss()
-                finally:
-                    self._starting.release()
-            elif not (reference.is_gone or reference.is_dismissed):
-                self._dismiss_when_unused(reference, patience)
-
-        self._listener.call_soon(check, min(max(patience / 4, 0.1), 5))
 
 
 def _shell() -> tuple[str, str, bool] | None:

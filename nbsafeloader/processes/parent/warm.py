@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import time
@@ -13,12 +12,13 @@ from nbsafeloader.base.errors import say_once
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
 from nbsafeloader.processes.parent.reference import LibraryState
 from nbsafeloader.processes.parent.warm_pools import ForkPool, Libraries, ReusePool
-from nbsafeloader.processes.protocol import Role, Terms
+from nbsafeloader.processes.protocol import Terms
 from nbsafeloader.shipping import start_hooks
 from nbsafeloader.shipping.parcel import Parcel
 
@@ -101,28 +101,11 @@ class WarmInterpreters:
         if self._pool and (self._pool.is_closed or self._fits != fits):
             self.close()
         if self._pool is None and mode != "off":
-            patience = this_process.settings.read("idle_seconds")
+            this_process.settings.read("idle_seconds")  # raises if it is bad
             kind = ForkPool if mode == "fork" else ReusePool
             self._pool = kind(terms, self._libraries, self._listener, self._output)
             self._fits = fits
-            self._close_when_unused(self._pool, patience)
+            close_when_unused(self._pool, self._listener, self._starting, self._running)
         if self._pool:
             self._pool.last_used = time.monotonic()
         return self._pool
-
-    def _close_when_unused(self, pool: ReusePool, patience: float) -> None:
-        with contextlib.suppress(ValueError):  # the next start says what is wrong with it
-            patience = this_process.settings.read("idle_seconds")
-
-        def check() -> None:
-            in_use = any(each.role is Role.WORKER for each in list(self._running))
-            unused = not in_use and time.monotonic() - pool.last_used >= patience
-            if unused and self._starting.acquire(blocking=False):
-                try:
-                    pool.close()
-                finally:
-                    self._starting.release()
-            elif not pool.is_closed:
-                self._close_when_unused(pool, patience)
-
-        self._listener.call_soon(check, min(max(patience / 4, 0.1), 5))

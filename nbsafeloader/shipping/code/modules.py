@@ -10,7 +10,7 @@ import linecache
 import os
 import sys
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -62,7 +62,7 @@ def libraries_among(names: list[str]) -> list[str]:
     return [name for name in imported if not origins.is_user_module(name)]
 
 
-def import_libraries(names: list[str]) -> None:
+def import_libraries(names: Iterable[str]) -> None:
     for name in names:
         if name not in sys.modules:
             with contextlib.suppress(ImportError):  # if it matters, loading will say so

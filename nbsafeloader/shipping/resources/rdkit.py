@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import attributes, origins
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import attributes
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import Family, reduces
 

@@ -13,9 +13,9 @@ import struct
 from typing import Any, NamedTuple
 
 from nbsafeloader.base.errors import Obstacle
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import attributes, origins
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import attributes, unpickler
+from nbsafeloader.shipping import unpickler
 from nbsafeloader.shipping.code import nested
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import Family, reduces, reduces_itself

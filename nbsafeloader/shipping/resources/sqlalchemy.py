@@ -18,9 +18,9 @@ from typing import Any, Generic
 
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.memory.filerefs import FileRef
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import attributes, origins
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, then
-from nbsafeloader.shipping import attributes, received, unpickler
+from nbsafeloader.shipping import received, unpickler
 from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import Family, reduces

@@ -12,7 +12,7 @@ from nbsafeloader.shipping.state import digests, native, parts, scope
 from nbsafeloader.shipping.state.imports import Imports
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.tokens import Nature, Reader
-from nbsafeloader.shipping.state.watch import Watch, are_identical
+from nbsafeloader.shipping.state.watch import Watch
 
 _MOST_IMPORTS = 30  # in one job. Each costs two looks, and a new interpreter would preload them.
 
@@ -35,9 +35,7 @@ class _Contents(NamedTuple):
         ]
 
     def has_items_of(self, other: _Contents) -> bool:
-        return are_identical(
-            *([part for item in each.items for part in item] for each in (self, other))
-        )
+        return parts.are_same_items(self.items, other.items)
 
     def is_same(self, other: _Contents) -> bool:
         return not self.changed_names(other) and self.has_items_of(other)

@@ -72,12 +72,7 @@ def at(
 ) -> list[Difference]:
     """The differences in `owner`, at these keys. What has gone comes first."""
     if WHOLE in keys:
-        whole = owner.copy()
-        held = itertools.chain(whole, whole.values() if type(whole) is dict else ())
-        are_atoms = paths.ATOMS.issuperset(map(type, held))  # which need none of our pickler's care
-        return [
-            Difference((*place, WHOLE), owner, ABSENT, pickle.dumps(whole) if are_atoms else whole)
-        ]
+        return [Difference((*place, WHOLE), owner, ABSENT, _copy_of(owner))]
     now = reader.parts(owner)
     items = reader.items(owner) if issubclass(type(owner), parts.CONTAINERS) else {}
     is_sequence = issubclass(type(owner), parts.SEQUENCES)
@@ -86,22 +81,33 @@ def at(
         if key in keys and not (is_sequence and type(key) is tuple):
             value = patches.beneath_ours(now.get(key, ABSENT))
             item_key, _ = items.get(key, (None, None))
-            found.append(Difference((*place, key), owner, before.get(key, ABSENT), value, item_key))
+            each = Difference((*place, key), owner, before.get(key, ABSENT), value, item_key)
             token = ABSENT if value is ABSENT else reader.token(value)
-            is_only_ours = value is not now.get(key, ABSENT) and token == found[-1].before
-            if is_only_ours or _means_nothing(found[-1], token):
-                found.pop()
+            is_only_ours = value is not now.get(key, ABSENT) and token == each.before
+            if not (is_only_ours or _means_nothing(each, token)):
+                found.append(each)
     if issubclass(type(owner), parts.ORDERED):
         order = Order([key for key in before if type(key) is tuple], [*items])
         new = {key: value for key, (_, value) in items.items() if key in keys and is_sequence}
-        new = {key: value for key, value in new.items() if not is_front_ends(value)}
-        kept = [key for key in items if key in before or key in new or not is_sequence]
-        is_spoilt = len(kept) < len(items) and not items.keys() >= {
-            *order.before
-        }  # one took a place
-        if (new or order.before != kept) and not is_spoilt:
-            found.append(Difference((*place, WHOLE), owner, ABSENT, new, order=order))
+        found += _rearrangement((*place, WHOLE), owner, new, order)
     return found
+
+
+def _copy_of(container: Any) -> Any:
+    whole = container.copy()
+    held = itertools.chain(whole, whole.values() if type(whole) is dict else ())
+    are_atoms = paths.ATOMS.issuperset(map(type, held))  # which need none of our pickler's care
+    return pickle.dumps(whole) if are_atoms else whole
+
+
+def _rearrangement(place: Place, owner: Any, new: dict[Key, Any], order: Order) -> list[Difference]:
+    """The kernel's elements do not count, and nor does a list where one has ousted another."""
+    sent = {key: value for key, value in new.items() if not is_front_ends(value)}
+    kernels = new.keys() - sent.keys() - {*order.before}
+    if kernels and not {*order.now}.issuperset(order.before):
+        return []
+    is_reordered = order.before != [key for key in order.now if key not in kernels]
+    return [Difference(place, owner, ABSENT, sent, order=order)] if sent or is_reordered else []
 
 
 def is_plain(*values: Any) -> bool:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects import origins
+from nbsafeloader.shipping.code import modules
 
 
 class _Progress(threading.local):
@@ -34,10 +32,7 @@ class Imports:
     def import_as_one(self, names: Iterable[str]) -> None:
         self._progress.depth += 1
         try:
-            for name in names:
-                if name not in sys.modules:
-                    with contextlib.suppress(ImportError):  # if it matters, its use will say so
-                        importlib.import_module(name)
+            modules.import_libraries(names)
         finally:
             self._progress.depth -= 1
             self._end()

@@ -8,9 +8,9 @@ import types
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
-from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects import attributes, origins, paths
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced
-from nbsafeloader.shipping import attributes, unpickler
+from nbsafeloader.shipping import unpickler
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.per_worker import is_per_worker
 from nbsafeloader.shipping.pickler import Pickler

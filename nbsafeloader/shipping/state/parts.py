@@ -11,6 +11,8 @@ import contextvars
 import functools
 import gc
 import inspect
+import itertools
+import operator
 import threading
 import types
 import weakref
@@ -18,7 +20,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.objects import origins, paths
-from nbsafeloader.shipping.attributes import slots
+from nbsafeloader.objects.attributes import in_slots, slots
 from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.state import scope
 
@@ -108,16 +110,22 @@ def attributes(owner: Any) -> dict[str, Any]:
         del found[name]
     if issubclass(kind, types.ModuleType):
         return _of_module(found)
-    for name, slot in {} if issubclass(kind, type) else slots(kind).items():
-        with contextlib.suppress(AttributeError):
-            found[name] = slot.__get__(owner)
-    return found
+    return found if issubclass(kind, type) else found | in_slots(owner)
 
 
 def items(owner: Any) -> list[tuple[Any, Any]]:
     """Each with what it is known by: its key in a mapping, and otherwise itself."""
     base = base_among(type(owner), CONTAINERS)
     return paths.listed(base.items, owner) if base in _MAPPINGS else _twice(base, owner)
+
+
+def are_identical(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def are_same_items(these: list[tuple[Any, Any]], those: list[tuple[Any, Any]]) -> bool:
+    flatten = itertools.chain.from_iterable
+    return are_identical([*flatten(these)], [*flatten(those)])
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:

@@ -128,8 +128,8 @@ class _Block(Generic[Entry]):
     def still_holds(self) -> bool:
         return (
             [*map(len, self._sized)] == self._sizes
-            and are_identical(gc.get_referents(*self._stores), self._held)
-            and are_identical([*itertools.chain.from_iterable(self._tables)], self._keys)
+            and parts.are_identical(gc.get_referents(*self._stores), self._held)
+            and parts.are_identical([*itertools.chain.from_iterable(self._tables)], self._keys)
             and _last_keys(self._namespaces) == self._last_names
             and all(digests.of_native(value) == digest for value, digest in self.natives)
         )
@@ -149,10 +149,6 @@ def _are_as_they_were(functions: dict[FunctionType, tuple[Any, ...]]) -> bool:
         return all(map(operator.eq, map(_OF_A_FUNCTION, functions), functions.values()))
     except Exception:  # a new default, such as an array, that refuses to be compared
         return False
-
-
-def are_identical(these: list[Any], those: list[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _last_keys(tables: list[dict[str, Any]]) -> list[str]:

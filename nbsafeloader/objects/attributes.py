@@ -10,8 +10,11 @@ from nbsafeloader.objects import origins
 
 
 def held_by(instance: Any) -> dict[str, Any]:
-    """Its dictionary and its filled slots."""
-    held = dict(origins.namespace_of(instance))
+    return {**origins.namespace_of(instance), **in_slots(instance)}
+
+
+def in_slots(instance: Any) -> dict[str, Any]:
+    held = {}
     for name, slot in slots(type(instance)).items():
         with contextlib.suppress(AttributeError):  # it is empty
             held[name] = slot.__get__(instance)

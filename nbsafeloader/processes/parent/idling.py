@@ -1,0 +1,45 @@
+"""Let kept processes go once they have been unused for `idle_seconds`."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable
+from typing import Protocol
+
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent.listener import Listener
+from nbsafeloader.processes.protocol import Role
+
+
+class Kept(Protocol):
+    last_used: float
+    is_closed: bool
+
+    def close(self) -> None: ...
+
+
+def close_when_unused(
+    kept: Kept, listener: Listener, starting: threading.RLock, users: Iterable[Child] = ()
+) -> None:
+    """The listener closes it, but not while a worker is among `users` or `starting` is held."""
+
+    def check(patience: float) -> None:
+        in_use = any(each.role is Role.WORKER for each in list(users))
+        is_due = not in_use and time.monotonic() - kept.last_used >= patience
+        if is_due and starting.acquire(blocking=False):
+            try:
+                kept.close()
+            finally:
+                starting.release()
+        elif not kept.is_closed:
+            check_later(patience)
+
+    def check_later(patience: float) -> None:
+        with contextlib.suppress(ValueError):  # a loader's next start says what is wrong with it
+            patience = this_process.settings.read("idle_seconds")
+        listener.call_soon(lambda: check(patience), min(max(patience / 4, 0.1), 5))
+
+    check_later(1)
