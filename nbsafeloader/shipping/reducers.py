@@ -123,5 +123,5 @@ def _resources(_imported: int) -> tuple[dict[type, Resource], list[tuple[Family,
 @functools.cache
 def _discover() -> None:
     package = importlib.import_module("nbsafeloader.shipping.resources")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)

@@ -1,0 +1,1 @@
+"""SQLAlchemy's engines, sessions, tables and models. web.py has the reducer."""
