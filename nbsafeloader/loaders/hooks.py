@@ -55,9 +55,10 @@ def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Non
         with owner.starting, contextlib.suppress(OSError):  # the start will say what is short
             owner.libraries().prepare()
             owner.warm().prepare(loader.num_workers, _likely_libraries(loader), terms)
-        # While the interpreters boot, fill the caches that the first start needs.
-        origins.user_modules()
-        torch_private.look_up_ahead()
+            # While the interpreters boot, fill the caches that the first start needs.
+            origins.user_modules()
+            torch_private.look_up_ahead()
+            owner.libraries().prepare()  # for what all that has imported
 
 
 def _iterate(original: Any, loader: Any) -> Any:

@@ -29,7 +29,9 @@ def plan(process: Any, method: str) -> Plan | None:
         group = WorkerGroup(results, entry, own["num_workers"], own["done_event"])
     if method != "fork":
         if group.parcel is None:
-            group.share(supervisor().first_parcel(common, common, ToWorker()))
+            with (owner := supervisor()).starting, owner.all_or_none(Role.WORKER):
+                owner.warm().expect(own["num_workers"])
+                group.share(owner.first_parcel(common, common, ToWorker()))
         common = Call(received.shared_value)
     shared, still_to_start = group.parcel, own["num_workers"] - own["worker_id"]
     if still_to_start == 1:

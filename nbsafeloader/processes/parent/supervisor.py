@@ -13,9 +13,9 @@ from nbsafeloader.base.temp import TempFolder
 from nbsafeloader.base.this_process import after_fork, this_process
 from nbsafeloader.processes.parent import child
 from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent.library_state import LibraryState
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
-from nbsafeloader.processes.parent.reference import LibraryState
 from nbsafeloader.processes.parent.warm import WarmInterpreters
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping.destination import Destination, ToWorker

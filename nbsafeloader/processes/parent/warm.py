@@ -14,9 +14,9 @@ from nbsafeloader.base.this_process import this_process
 from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.interpreter import Interpreter
+from nbsafeloader.processes.parent.library_state import LibraryState
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
-from nbsafeloader.processes.parent.reference import LibraryState
 from nbsafeloader.processes.parent.warm_pools import ForkPool, Libraries, ReusePool
 from nbsafeloader.processes.protocol import Terms
 from nbsafeloader.shipping import start_hooks
@@ -73,6 +73,12 @@ class WarmInterpreters:
         with interrupts.deferred():
             if pool := self._pool_for(terms, os.environ):
                 pool.fill(count, needed_now=False)
+
+    def expect(self, count: int) -> None:
+        """Have workers forked while their parcel is being packed."""
+        if self._pool and not self._pool.is_closed:
+            with interrupts.deferred():
+                self._pool.expect(count)
 
     def acquire(self, count: int, parcel: Parcel, terms: Terms) -> Interpreter | None:
         """For the first of `count` workers that are about to start. None means: start cold."""

@@ -64,7 +64,8 @@ class _WarmInterpreter(Interpreter):
             finally:
                 child.end(message.code)
 
-    def preload(self) -> None:
+    def preload(self) -> bool:
+        """Whether it had anything to import."""
         known = self.pool.libraries
         left_out = (*known.unfit_to_fork, *origins.exclusions())
         new = [name for name in list(known.wanted) if name not in self.libraries]
@@ -74,6 +75,7 @@ class _WarmInterpreter(Interpreter):
             patterns = [(each.pattern, each.flags) for each in parts if type(each) is re.Pattern]
             state = ProcessState.capture()
             self.send(protocol.Preload(new, state, launching.search_path(), patterns))
+        return bool(new)
 
 
 class ReusePool:
@@ -113,6 +115,9 @@ class ReusePool:
         else:
             used.dismiss()
 
+    def expect(self, count: int) -> None:
+        """A start has begun, though it may turn out to need another pool."""
+
     def cancel_start(self) -> None:
         """The workers that it was filled for will not come."""
 
@@ -146,7 +151,8 @@ class ForkPool(ReusePool):
         self._server.listen()
 
     def fill(self, count: int, needed_now: bool) -> None:
-        self._server.preload()
+        if self._server.preload():
+            self._dismiss_idle()  # each would have to import those for itself
         while len(self.idle) < count and needed_now and not self.is_closed:
             self.idle.append(self._server.fork())
 
@@ -156,6 +162,9 @@ class ForkPool(ReusePool):
             chosen = self.idle.popleft()
             return chosen if chosen.pid and not chosen.is_gone else None
         return None
+
+    def expect(self, count: int) -> None:
+        self.fill(count, needed_now=True)
 
     def cancel_start(self) -> None:
         self._dismiss_idle()

@@ -60,10 +60,15 @@ def import_name(module: str, name: str) -> Any:
 
 
 def _holder(value: Any, name: str, modules: tuple[str, ...]) -> Home | None:
-    for module in modules:
+    for module in _having(name, modules):
         if origins.namespace_of(sys.modules.get(module)).get(name) is value:
             return module, name
     return None
+
+
+@functools.lru_cache(maxsize=64)
+def _having(name: str, modules: tuple[str, ...]) -> list[str]:
+    return [each for each in modules if name in origins.namespace_of(sys.modules.get(each))]
 
 
 @functools.lru_cache(maxsize=1)

@@ -11,7 +11,7 @@ import contextlib
 import enum
 import gc
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 from nbsafeloader.shipping.state import differences, digests, parts, scope
@@ -59,6 +59,7 @@ class Surveyor:
         self.baseline = Baseline()
         self._packages: dict[str, list[str]] = {}
         self._contributors: dict[str, list[str]] = {}
+        self._is_ahead = False
         self._begin()
 
     def _begin(self) -> None:
@@ -119,10 +120,25 @@ class Surveyor:
             with self._whole_or_anew():
                 self._let_go()
 
+    def pair_ahead(self, is_still_true: Callable[[], bool]) -> None:
+        """A pass on a thread of its own, so that the next survey is quick.
+
+        It is thrown away unless the baseline `is_still_true` at its end.
+        """
+        self._is_ahead = True
+        try:
+            with self.survey(()):
+                pass
+        finally:
+            self._is_ahead = False
+        if not is_still_true():
+            self._begin()
+
     @contextlib.contextmanager
     def _whole_or_anew(self) -> Iterator[None]:
-        was_collecting = gc.isenabled()
-        gc.disable()  # a first pass makes many objects, and no garbage
+        was_collecting = gc.isenabled() and not self._is_ahead  # the user's code would notice
+        if was_collecting:
+            gc.disable()  # a first pass makes many objects, and no garbage
         try:
             yield
         except BaseException:
@@ -210,6 +226,9 @@ class Surveyor:
         owner, (before, nodes) = pair.owner, self.baseline.read(pair.node)
         self._found.pop(pair, None)
         self._differing.pop(pair, None)
+        if self._is_ahead and issubclass(type(owner), parts.PER_THREAD):
+            self._suspects[pair] = None  # only the starting thread's values count
+            return True
         if type(owner) in (dict, list, set) and len(owner) > len(before) + _MOST_NEW_ITEMS:
             if not only_if_alike:
                 self._differing[pair] = {WHOLE}

@@ -21,6 +21,7 @@ _BARE = frozenset({dict, list, set})
 _DEEPEST_TUPLE = 20
 _GLIMPSED_ITEMS = 10
 _HUGE, _LOWEST_ADDRESS, _NEAR = 2**40, 2**32, 2**38
+_NO_ATTRIBUTES: dict[str, Any] = {}
 _PID = ("this process",)
 ADDRESS = ("address",)  # or a hash, on which no two processes agree
 
@@ -51,7 +52,7 @@ class Reader:
     def __init__(self, knows_pid: bool = True) -> None:
         """A child must not know it, or a number in a list could pass for it."""
         self._pid = os.getpid() if knows_pid else None
-        self.plain_functions: list[types.FunctionType] = []
+        self.plain_functions: dict[types.FunctionType, tuple[Any, ...]] = {}  # as they were read
         self._judges: dict[int, Callable[[Any], Verdict]] = {}
         self._verdicts: dict[int, Verdict] = {}
         self._labels: dict[int, Token] = {}
@@ -61,7 +62,7 @@ class Reader:
 
     def forget(self) -> None:
         """Its judges make a cycle, which would hold all that it has seen until a collection."""
-        self._judges, self._verdicts, self._held, self.plain_functions = {}, {}, [], []
+        self._judges, self._verdicts, self._held, self.plain_functions = {}, {}, [], {}
         self._labels, self._first_items = {}, {}
 
     def describe(self, owner: Any) -> Description:
@@ -210,10 +211,16 @@ class Reader:
         if function.__closure__ or vars(function):
             is_users = origins.is_user_module(function.__module__)
             return (*token, "with parts"), CLOSED if is_users else OPEN
-        self.plain_functions.append(function)
-        if not (function.__defaults__ or function.__kwdefaults__):
+        positional, keywords = function.__defaults__, function.__kwdefaults__
+        self.plain_functions[function] = (
+            code,
+            positional,
+            keywords and keywords.copy(),
+            _NO_ATTRIBUTES,
+        )
+        if not (positional or keywords):
             return token, CLOSED
-        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        defaults = *(positional or ()), *(keywords or {}).values()
         return (*token, repr([each for each in defaults if type(each) in paths.ATOMS])), CLOSED
 
     def _of_builtin(self, routine: Any) -> Verdict:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import operator
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from types import FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
@@ -50,12 +50,9 @@ class Watch(Generic[Entry]):
         """Parts that C code may change, each with its digest."""
         self._blocks[-1].natives += natives
 
-    def add_functions(self, functions: Iterable[FunctionType]) -> None:
-        """Those that are too plain to have entries of their own."""
-        empty: dict[str, Any] = {}
-        for each in functions:
-            code, defaults, keywords, _ = _OF_A_FUNCTION(each)
-            self._functions[each] = code, defaults, keywords and keywords.copy(), empty
+    def add_functions(self, functions: dict[FunctionType, tuple[Any, ...]]) -> None:
+        """Those that are too plain to have entries of their own, from `Reader.plain_functions`."""
+        self._functions.update(functions)
 
     def take_suspects(self) -> list[Entry]:
         """All that have changed or hold a changed function, and their neighbours.

@@ -1,0 +1,92 @@
+"""What one reference interpreter has said, and whether that still holds."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+from typing import Any
+
+from nbsafeloader.base import interrupts
+from nbsafeloader.base.errors import WorkerError
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.objects import origins
+from nbsafeloader.processes.parent.reference import Reference
+from nbsafeloader.shipping.state import scope
+from nbsafeloader.shipping.state.surveyor import Surveyor
+from nbsafeloader.shipping.state.versions import Versions
+
+_SLICE_SECONDS = 0.1  # Windows does not interrupt a wait
+
+
+class Edition:
+    """One reference interpreter's account. It outlasts that process, until more is imported.
+
+    While the thread of `work_ahead` lives, it alone hears answers and calls the surveyor.
+    """
+
+    def __init__(self, reference: Reference) -> None:
+        self.reference, self.surveyor, self.versions = reference, Surveyor(), Versions()
+        self.rules = origins.rules()
+        self.module_ids: list[int] = []
+        self.asked = self.heard = 0
+        self.variables: dict[str, str | None] = {}  # those that imports read, as they were
+        self.cell_checked = this_process.cell_number
+        self._ahead: threading.Thread | None = None
+        self._imported: set[str] = set()
+        self._is_awaited = False
+
+    def is_true(self, new: dict[str, Any]) -> bool:
+        """`new` are the modules that it has yet to be told of."""
+        return (
+            self.has_true_variables()
+            and self.rules == origins.rules()
+            and not self.versions.any_was_reloaded()
+            and not any(itertools.starmap(self.versions.is_replaced, new.items()))
+        )
+
+    def has_true_variables(self) -> bool:
+        return all(os.environ.get(name) == was for name, was in self.variables.items())
+
+    def work_ahead(self) -> None:
+        """Compare as soon as the answers come, so that the first start need not."""
+        self._imported = set(sys.modules)
+        if self.heard < self.asked and not (self._ahead and self._ahead.is_alive()):
+            ahead = threading.Thread(target=self._compare, name="nbsafeloader-ahead", daemon=True)
+            self._is_awaited = False
+            with interrupts.deferred(), contextlib.suppress(RuntimeError):  # no room for a thread
+                ahead.start()
+                self._ahead = ahead
+
+    def hear_out(self) -> bool:
+        """Whether every question was answered. The caller then has the surveyor to itself."""
+        self._is_awaited = True
+        while self._ahead and self._ahead.is_alive():
+            interrupts.checkpoint()
+            self._ahead.join(_SLICE_SECONDS)
+        return self._take_answers()
+
+    def _take_answers(self) -> bool:
+        while self.heard < self.asked:
+            if (answer := self.reference.next_answer()) is None:
+                return False
+            with interrupts.deferred():
+                self.heard += 1
+                self.surveyor.take_in(self.reference.answers.popleft().baseline)
+                self.versions.check_sources(answer.files)
+                self.variables = {**answer.variables, **self.variables}
+        return True
+
+    def _compare(self) -> None:
+        """Whatever goes wrong, the start will meet it again, and say so."""
+        with contextlib.suppress(WorkerError):
+            if self._take_answers() and self._is_complete() and not self._is_awaited:
+                with contextlib.suppress(Exception):
+                    self.surveyor.pair_ahead(self._is_complete)
+
+    def _is_complete(self) -> bool:
+        """An import that the baseline lacks would pair objects with the wrong counterparts."""
+        new = sys.modules.copy().keys() - self._imported
+        return not any(map(scope.is_compared, new)) and self.heard == self.asked
