@@ -210,6 +210,37 @@ def test_libraries_that_change_on_disk_or_read_the_environment(light):
     assert printed.count("scaler has changed on disk") == 1 and "restart" in printed
 
 
+def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(new_kernel):
+    kernel = new_kernel()
+    assert not kernel.run("""
+        import importlib, threading
+        from nbsafeloader.shipping.state.surveyor import Surveyor
+        os.mkdir("site-packages"); sys.path.append(os.path.abspath("site-packages"))
+        def install(name, source):
+            pathlib.Path(f"site-packages/{name}.py").write_text(source)
+            importlib.invalidate_caches()
+        install("host", "class Engine: lock = None\\nengine, level = [Engine()], 0")
+        install("plugin", "import host, mmap\\nhost.engine = [mmap.mmap(-1, 1)]")
+        import host
+        is_over = lambda: not any("ahead" in each.name for each in threading.enumerate())
+        def build():
+            return DataLoader(Calls(lambda _: (host.level, len(host.engine[0]))), None, num_workers=1)
+        passes, first_pass = [], Surveyor._explore
+        def spy(surveyor, suspects):
+            if not passes:  # in the middle of the work, which must then count for nothing
+                passes.append(threading.current_thread().name)
+                importlib.import_module("plugin")
+            first_pass(surveyor, suspects)
+        Surveyor._explore = spy
+        loader = build()
+        assert eventually(is_over, 120) and passes == ["nbsafeloader-ahead"]
+        import plugin
+        host.level = 3
+        loader.worker_init_fn = lambda _: plugin
+        assert list(loader) == [[3, 1]] * 2
+    """)
+
+
 def test_what_one_import_did_to_another_library_is_not_copied(light):
     assert not light.run("""
         install("host", "entries, level = [], 0")

@@ -1,7 +1,9 @@
 """Three copies of one library in this process: the clean one, the notebook's and a child's."""
 
+import gc
 import importlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from nbsafeloader.shipping.state import incoming, places, scope
 from nbsafeloader.shipping.state.baseline import Describer
 from nbsafeloader.shipping.state.outgoing import Sender
 from nbsafeloader.shipping.state.surveyor import Surveyor
+from nbsafeloader.shipping.state.watch import Watch
 
 NAMES = ("unheard.state", "unheard")
 
@@ -49,6 +52,11 @@ class Notebook(Copy):
         self.run("")
         with self.surveyor.survey(()) as survey:
             return [places.spell(each.place) for each in survey.differences]
+
+    def work_ahead(self, is_still_true=lambda: True):
+        self.run("")
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self.surveyor.pair_ahead, is_still_true).result()
 
     def child(self, destination=Destination):
         self.run("")
@@ -87,6 +95,36 @@ def test_a_child_has_every_change_whenever_it_was_made(rounds):
         for name in names:
             notebook.run(EDITS[name][0])
         assert notebook.child() == notebook.look()
+
+
+@settings(max_examples=25)
+@given(*[st.lists(st.sampled_from(sorted(EDITS)), max_size=6)] * 2, st.booleans())
+def test_work_done_ahead_loses_no_change(earlier, later, is_kept):
+    notebook = Notebook()
+    notebook.run("\n".join(EDITS[name][0] for name in earlier))
+    notebook.work_ahead(lambda: is_kept)
+    notebook.run("\n".join(EDITS[name][0] for name in later))
+    assert notebook.child() == notebook.look()
+
+
+def test_a_change_in_the_middle_of_that_work_arrives(monkeypatch):
+    notebook, conclude, collecting = Notebook(), Watch.add_functions, []
+
+    def after_all_was_read(*args):
+        collecting.append(gc.isenabled())
+        notebook.run(f"{EDITS['defaults'][0]}; {EDITS['class attribute'][0]}")
+        conclude(*args)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Watch, "add_functions", after_all_was_read)
+        notebook.work_ahead()
+    assert notebook.child() == notebook.look() != Copy().look() and collecting == [True]
+
+
+def test_that_threads_own_values_are_not_taken_for_the_notebooks():
+    notebook = Notebook()
+    notebook.work_ahead()
+    assert notebook.places() == ["unheard.state.offsets"]
 
 
 def test_a_change_that_is_taken_back_is_no_difference():
