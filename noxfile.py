@@ -15,8 +15,10 @@ CONDA = {"venv_backend": "micromamba|mamba|conda"}
 ONLY_LOOPBACK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 LIBRARIES = """
     torch==2.14.1 torchvision==0.29.1 absl-py accelerate albumentations astropy dagster dask
-    datasets faker fastai gin-config gymnasium jieba lightning monai numba omegaconf pydicom rdkit
-    requests rtree safetensors sqlalchemy timm torchdata transformers webdataset xarray
+    datasets duckdb faker fastai fugashi gin-config gymnasium jieba lightning matplotlib monai
+    netCDF4 numba omegaconf onnx onnxruntime openslide-bin openslide-python pandas pyarrow pydicom
+    pysam rasterio rdkit requests rtree safetensors scikit-learn SimpleITK sqlalchemy tifffile timm
+    torchdata transformers unidic-lite webdataset xarray
 """.split()
 
 

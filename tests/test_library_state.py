@@ -219,12 +219,12 @@ def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(
         def install(name, source):
             pathlib.Path(f"site-packages/{name}.py").write_text(source)
             importlib.invalidate_caches()
-        install("host", "class Engine: lock = None\\nengine, level = [Engine()], 0")
-        install("plugin", "import host, mmap\\nhost.engine = [mmap.mmap(-1, 1)]")
+        install("host", "engine, level = [], 0")
+        install("plugin", "import host\\nhost.engine = [(n for n in ())]")
         import host
         is_over = lambda: not any("ahead" in each.name for each in threading.enumerate())
         def build():
-            return DataLoader(Calls(lambda _: (host.level, len(host.engine[0]))), None, num_workers=1)
+            return DataLoader(Calls(lambda _: (host.level, len(host.engine))), None, num_workers=1)
         passes, first_pass = [], Surveyor._explore
         def spy(surveyor, suspects):
             if not passes:  # in the middle of the work, which must then count for nothing

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable
+from types import FunctionType
 
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.shipping.state import assigned, notes, parts, places
 from nbsafeloader.shipping.state.differences import Difference, is_plain, is_users
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.surveyor import Surveyor
-from nbsafeloader.shipping.state.tokens import OPEN, Reader
+from nbsafeloader.shipping.state.tokens import OPEN, Reader, of_plain_function
 
 _SEARCHED_PARTS = 200
 _LARGE_CACHE_BYTES = 1_000_000
@@ -36,6 +37,8 @@ def is_deliberate(found: Difference, surveyor: Surveyor) -> bool:
     """As opposed to a cache, or machinery that the library has set up for itself."""
     if is_cache(found):
         return False
+    if _has_only_private_notes(found):
+        return _holds_users_code(found, surveyor)
     named = {*map(id, list(origins.main_globals().values()))}
     if any(id(value) in named for value in found.contents if not is_plain(value)):
         return True
@@ -57,6 +60,13 @@ def for_another_machine(surveyor: Surveyor) -> Callable[[Difference], bool]:
         return is_a_number or name in names or _holds_users_code(found, surveyor)
 
     return may_go
+
+
+def _has_only_private_notes(found: Difference) -> bool:
+    """Whether it is the library's function still, and has gained no public attribute."""
+    function = found.value
+    is_the_same = type(function) is FunctionType and of_plain_function(function) == found.before
+    return is_the_same and all(name.startswith("_") for name in list(vars(function)))
 
 
 def _holds_users_code(found: Difference, surveyor: Surveyor) -> bool:

@@ -204,24 +204,15 @@ class Reader:
         ) else _PID if number == self._pid else number, CLOSED
 
     def _of_function(self, function: types.FunctionType) -> Verdict:
-        module, code = _module_name(function.__globals__), function.__code__
-        token = "def", module, code.co_name, code.co_firstlineno
-        if not scope.is_compared(module):
+        token = _definition_of(function)
+        if not scope.is_compared(token[1]):
             return token, CLOSED
         if function.__closure__ or vars(function):
             is_users = origins.is_user_module(function.__module__)
             return (*token, "with parts"), CLOSED if is_users else OPEN
-        positional, keywords = function.__defaults__, function.__kwdefaults__
-        self.plain_functions[function] = (
-            code,
-            positional,
-            keywords and keywords.copy(),
-            _NO_ATTRIBUTES,
-        )
-        if not (positional or keywords):
-            return token, CLOSED
-        defaults = *(positional or ()), *(keywords or {}).values()
-        return (*token, repr([each for each in defaults if type(each) in paths.ATOMS])), CLOSED
+        code, positional, named = function.__code__, function.__defaults__, function.__kwdefaults__
+        self.plain_functions[function] = code, positional, named and named.copy(), _NO_ATTRIBUTES
+        return of_plain_function(function), CLOSED
 
     def _of_builtin(self, routine: Any) -> Verdict:
         """A method of a generator of random numbers changes with it."""
@@ -243,6 +234,24 @@ class Reader:
         finally:
             self._depth -= 1
         return (*name, *inside.tokens.values()), OPEN if inside.open or inside.natives else CLOSED
+
+
+def of_plain_function(function: types.FunctionType) -> Token:
+    """Its token for as long as it has no attributes."""
+    token, positional, named = (
+        _definition_of(function),
+        function.__defaults__,
+        function.__kwdefaults__,
+    )
+    if not (positional or named):
+        return token
+    defaults = *(positional or ()), *(named or {}).values()
+    return *token, repr([each for each in defaults if type(each) in paths.ATOMS])
+
+
+def _definition_of(function: types.FunctionType) -> Token:
+    code = function.__code__
+    return "def", _module_name(function.__globals__), code.co_name, code.co_firstlineno
 
 
 def is_arbitrary(number: int, least: int) -> bool:

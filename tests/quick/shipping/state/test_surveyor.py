@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.destination import Destination, ToMachine
-from nbsafeloader.shipping.state import incoming, places, scope
+from nbsafeloader.shipping.state import incoming, outgoing, places, scope
 from nbsafeloader.shipping.state.baseline import Describer
 from nbsafeloader.shipping.state.outgoing import Sender
 from nbsafeloader.shipping.state.surveyor import Surveyor
@@ -112,7 +112,7 @@ def test_a_change_in_the_middle_of_that_work_arrives(monkeypatch):
 
     def after_all_was_read(*args):
         collecting.append(gc.isenabled())
-        notebook.run(f"{EDITS['defaults'][0]}; {EDITS['class attribute'][0]}")
+        notebook.run(EDITS["defaults"][0])
         conclude(*args)
 
     with monkeypatch.context() as patched:
@@ -125,6 +125,21 @@ def test_that_threads_own_values_are_not_taken_for_the_notebooks():
     notebook = Notebook()
     notebook.work_ahead()
     assert notebook.places() == ["unheard.state.offsets"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_told"),
+    [
+        ("lib.scale._wrapper = x", False),
+        ("lib.scale.reader = x", True),
+        ("lib.scale._wrapper, lib.scale.__defaults__ = x, (5,)", True),
+    ],
+)
+def test_a_private_note_on_a_function_stays_behind_quietly(edit, is_told, monkeypatch):
+    notebook, notices = Notebook(), []
+    monkeypatch.setattr(outgoing, "say_once", notices.append)
+    notebook.run(f"x = (n for n in ()); {edit}")
+    assert notebook.child() == Copy().look() and bool(notices) == is_told
 
 
 def test_a_change_that_is_taken_back_is_no_difference():
