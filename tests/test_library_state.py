@@ -214,12 +214,13 @@ def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(
     kernel = new_kernel()
     assert not kernel.run("""
         import importlib, threading
+        from nbsafeloader.processes.parent.supervisor import supervisor
         from nbsafeloader.shipping.state.surveyor import Surveyor
         os.mkdir("site-packages"); sys.path.append(os.path.abspath("site-packages"))
         def install(name, source):
             pathlib.Path(f"site-packages/{name}.py").write_text(source)
             importlib.invalidate_caches()
-        install("host", "engine, level = [], 0")
+        install("host", "engine, level = [(n for n in ())], 0")
         install("plugin", "import host\\nhost.engine = [(n for n in ())]")
         import host
         is_over = lambda: not any("ahead" in each.name for each in threading.enumerate())
@@ -234,10 +235,10 @@ def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(
         Surveyor._explore = spy
         loader = build()
         assert eventually(is_over, 120) and passes == ["nbsafeloader-ahead"]
-        import plugin
         host.level = 3
-        loader.worker_init_fn = lambda _: plugin
         assert list(loader) == [[3, 1]] * 2
+        with supervisor().libraries().survey(True) as found:
+            assert [each.place[1] for each in found.differences if each.place[0] == "host"] == ["level"]
     """)
 
 
