@@ -20,6 +20,14 @@ from nbsafeloader.base.this_process import this_process
 MAIN_NAMES = ("__main__", "__mp_main__")
 # Marks a module that, like `__main__`, travels only as far as shipped code names it.
 PARTIAL = "__spawnable__"
+# Found now, since sysconfig imports a module, and we are asked in the middle of imports.
+_LIBRARY_FOLDERS = tuple(
+    os.path.normcase(os.path.realpath(folder)) + os.sep
+    for folder in (
+        *map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")),
+        site.getusersitepackages(),
+    )
+)
 
 
 @dataclass
@@ -169,14 +177,7 @@ def _judge(name: str, module: ModuleType) -> bool:
 def is_installed(location: str) -> bool:
     path = os.path.normcase(os.path.realpath(location))
     in_site = {"site-packages", "dist-packages"}.intersection(path.split(os.sep))
-    return bool(in_site) or path.startswith(_library_folders())
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib")]
-    folders.append(site.getusersitepackages())
-    return tuple(os.path.normcase(os.path.realpath(folder)) + os.sep for folder in folders)
+    return bool(in_site) or path.startswith(_LIBRARY_FOLDERS)
 
 
 def _has_extension_modules(package: str) -> bool:
