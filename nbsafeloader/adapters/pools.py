@@ -23,6 +23,7 @@ from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping import arguments, received
 from nbsafeloader.shipping.destination import ToPool
+from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.tasks import AsSubmitted
 from nbsafeloader.status.shared_status import SharedStatus
 
@@ -31,15 +32,19 @@ _MODULES = (_EXECUTOR, *(f"{backend}.pool" for backend in BACKENDS))
 
 
 def plan(process: Any, method: str) -> Plan | None:
-    loop = getattr(process, "_target", None)
+    loop: Any = getattr(process, "_target", None)
     if method == "fork" or getattr(loop, "__module__", None) not in _MODULES:
         return None
     tasks, results, initializer, initargs, *rest = process._args
-    roots, stamps = {"initializer": initializer, "initargs": initargs}, supervisor().supplies.stamps
-    destination = ToPool(arguments.share_tensors(initargs), stamps)
-    shared, status = supervisor().first_parcel(roots, roots, destination), SharedStatus.create()
+    group = vars(tasks).get("_nbsafeloader")
+    if (shared := group and group.parcel) is None:
+        roots = {"initializer": initializer, "initargs": initargs}
+        destination = ToPool(arguments.share_tensors(initargs), supervisor().supplies.stamps)
+        shared = supervisor().first_parcel(roots, roots, destination)
+    group, status = group or _PoolWorkers(tasks, results), SharedStatus.create()
+    if loop.__module__ == _EXECUTOR:  # it spawns workers as it needs them, and forks all at once
+        group.parcel = shared
     process._target, process._args = _serve, (loop, status, tasks, results, *rest)
-    group = vars(tasks).get("_nbsafeloader") or _PoolWorkers(tasks, results)
     return Plan(process.name, Role.POOL_WORKER, ToPool(), shared=shared, group=group, status=status)
 
 
@@ -50,6 +55,7 @@ class _PoolWorkers(Group):
     """
 
     def __init__(self, tasks: Any, results: Any) -> None:
+        self.parcel: Parcel | None = None  # for workers that must start as the first one did
         self._results = results
         self._vacant: list[Child] = []
         tasks._nbsafeloader = self
@@ -63,7 +69,8 @@ class _PoolWorkers(Group):
         status = child.entry.status
         self._vacant.append(child)
         if child.signalled or not status or status.state == "finished":
-            self._free_seats()  # the pool is closing
+            self.parcel = None  # the pool is closing
+            self._free_seats()
         elif status.line:
             self._fail_task(child, *map(int, status.line.split()))
 
