@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
 import warnings
@@ -9,26 +10,37 @@ from typing import Any
 
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects import origins
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.state import incoming, parts
 
 _BLANK = {"level": logging.NOTSET, "propagate": True, "disabled": False}
 
 
 def capture() -> tuple[Any, ...]:
-    described = {name: _describe(name, logger) for name, logger in _loggers().items()}
+    loggers = _loggers()
+    described = {name: _describe(name, logger) for name, logger in loggers.items()}
     # By name, so that a filter for a library's warning does not import that library.
     filters = [
         (action, text, (kind.__module__, kind.__qualname__), module, line)
         for action, text, kinds, module, line in warnings.filters
         for kind in (kinds if isinstance(kinds, tuple) else [kinds])
     ]
-    used = {name: setup for name, setup in described.items() if setup}
-    return used, logging.root.manager.disable, filters
+    used = [
+        (name, _maker(name, loggers[name]), setup) for name, setup in described.items() if setup
+    ]
+    return used, logging.root.manager.disable, dict(logging._levelToName), filters
 
 
 def apply(captured: tuple[Any, ...]) -> None:
-    loggers, disabled_below, filters = captured
-    for name, setup in loggers.items():
-        vars(logging.getLogger(name)).update(setup)
+    loggers, disabled_below, level_names, filters = captured
+    for name, maker, setup in loggers:
+        if maker is None or maker in sys.modules:
+            _set_up(name, setup)
+        else:  # its import may need a logger of its own class, or set the level again
+            action = functools.partial(_set_up, name, setup, is_late=True)
+            incoming.inheritance().on_import.setdefault(maker, []).append(action)
+    for level, name in level_names.items():
+        logging.addLevelName(level, name)
     logging.disable(disabled_below)  # also clears what loggers have cached of their levels
     warnings.resetwarnings()
     for action, text, kind, module, line in filters:
@@ -48,6 +60,23 @@ def restore_later(patches: Patches) -> None:
         warnings.simplefilter("ignore")  # such as of the job's files, as they are freed
 
     patches.callback(restore)
+    for table in (logging._levelToName, logging._nameToLevel):
+        patches.callback(parts.refill, table, parts.items(table))
+
+
+def _set_up(name: str, setup: dict[str, Any], is_late: bool = False) -> None:
+    for key, value in setup.items():
+        received.current().changes.set(logging.getLogger(name), key, value)
+    if is_late:
+        logging.disable(logging.root.manager.disable)
+
+
+def _maker(name: str, logger: logging.Logger) -> str | None:
+    """The module whose import makes it, if it is a library's."""
+    if not _is_a_librarys(name):
+        return None
+    package, home = name.partition(".")[0], type(logger).__module__
+    return home if origins.within(home, (package,)) else package
 
 
 def _loggers() -> dict[str, logging.Logger]:
