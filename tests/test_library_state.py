@@ -242,6 +242,47 @@ def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(
     """)
 
 
+def test_a_librarys_logger_is_made_by_its_import_and_has_the_notebooks_level(light):
+    light.write(
+        "site-packages/chatty.py",
+        """
+        import logging
+        class Own(logging.Logger):
+            def reset(self): self.setLevel("ERROR"); self.isEnabledFor(17)
+        logging.setLoggerClass(Own)
+        log = logging.getLogger("chatty")
+        logging.setLoggerClass(logging.Logger)
+        log.reset()
+        """,
+    )
+    assert not light.run("""
+        importlib.invalidate_caches()
+        import chatty, logging
+        chatty.log.setLevel(17); logging.addLevelName(17, "DETAIL")
+        def look():
+            log = importlib.import_module("chatty").log
+            return type(log).__name__, logging.getLevelName(log.level), log.isEnabledFor(17)
+        assert in_child(look) == look() == ("Own", "DETAIL", True)
+    """)
+
+
+def test_an_executors_workers_all_start_from_one_moment(light):
+    assert not light.run("""
+        install("dial", "level = 1")
+        import dial, time
+        def look(wait):
+            pathlib.Path(f"busy-{os.getpid()}").touch()
+            while wait and len([*pathlib.Path().glob("busy-*")]) < 2:
+                time.sleep(0.01)
+            return dial.level
+        with concurrent.futures.ProcessPoolExecutor(2) as pool:
+            dial.level = 2
+            first = pool.submit(look, True)
+            dial.level = 3
+            assert [pool.submit(look, False).result(), first.result()] == [2, 2]
+    """)
+
+
 def test_what_one_import_did_to_another_library_is_not_copied(light):
     assert not light.run("""
         install("host", "entries, level = [], 0")

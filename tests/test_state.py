@@ -76,6 +76,7 @@ def test_a_setting_made_by_a_helper_file(notebook):
         ("torch.no_grad()", "torch.is_grad_enabled()"),
         ("torch.autocast('cpu')", "(torch.ones(1, 1) @ torch.ones(1, 1)).dtype"),
         ("torch.backends.mkldnn.flags(enabled=False)", "torch.backends.mkldnn.enabled"),
+        ("sdpa_kernel(SDPBackend.MATH)", "torch.backends.cuda.flash_sdp_enabled()"),
         ("np.errstate(divide='raise')", "np.geterr()"),
         ("np.printoptions(precision=2)", "str(np.array([1 / 3]))"),
         ("sklearn.config_context(assume_finite=True)", "sklearn.get_config()['assume_finite']"),
@@ -85,10 +86,21 @@ def test_a_setting_made_by_a_helper_file(notebook):
 def test_native_settings_hold_and_then_pass(notebook, setting, probe):
     notebook.run(f"""
         import decimal, sklearn
+        from torch.nn.attention import SDPBackend, sdpa_kernel
         with {setting}:
             inside = same_in_worker(lambda: {probe})
         assert same_in_worker(lambda: {probe}) != inside
     """)
+
+
+def test_an_active_torch_mode_is_named_once(notebook):
+    printed = notebook.run("""
+        class Tracing(torch.overrides.BaseTorchFunctionMode): pass
+        with torch.device("cpu"), Tracing():
+            assert [in_worker(int), in_worker(int)] == [0, 0]
+    """)
+    (notice,) = printed.splitlines()
+    assert "Tracing" in notice and "on_child_start" in notice
 
 
 def test_warning_filters_and_log_files(notebook):

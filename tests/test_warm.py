@@ -76,6 +76,16 @@ def test_workers_that_end_together_all_end_well(notebook):
         ("setattr(string, 'capwords', lambda _: 'left')", "string.capwords('a')"),
         ("setattr(string, 'digits', 'left')", "string.digits"),
         ("logging.getLogger('left').setLevel(5)", "logging.getLogger('left').level"),
+        ("logging.addLevelName(17, 'left')", "logging.getLevelName(17)"),
+        (
+            "(os.environ.update(TZ='JST-9'), getattr(time, 'tzset', int)())",
+            "time.localtime(0).tm_hour",
+        ),
+        ("sys.set_int_max_str_digits(9999)", "sys.get_int_max_str_digits()"),
+        (
+            "bool(type('Left', (torch.overrides.BaseTorchFunctionMode,), {})().__enter__())",
+            "torch.overrides.has_torch_function([torch.ones(1)])",
+        ),
         ("sys.path.append('left')", "'left' in sys.path"),
         ("os.umask(0o77)", "(mask := os.umask(0), os.umask(mask))[0]"),
         (
@@ -280,6 +290,20 @@ def test_a_thread_variable_reaches_native_libraries(notebook):
             assert in_worker(count) == {1}
         finally:
             del os.environ["OPENBLAS_NUM_THREADS"]
+    """)
+
+
+def test_a_library_that_only_workers_import_reads_todays_environment(notebook):
+    notebook.write(
+        "site-packages/taster.py", "import os\nflavour = os.environ.copy().get('FLAVOUR')"
+    )
+    notebook.run("""
+        sys.path.append(os.path.abspath("site-packages"))
+        taste = lambda: __import__("taster").flavour
+        os.environ["FLAVOUR"] = "mint"
+        assert in_worker(taste) == "mint"
+        del os.environ["FLAVOUR"]
+        assert in_worker(taste) is None
     """)
 
 

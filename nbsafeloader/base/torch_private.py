@@ -63,6 +63,7 @@ _STOCK_COLLATE = "large batches are copied once more"
 _OWN_PICKLING = "DataPipes use their own pickling"
 _PARAMETRIZE, _NO_PARAMETRIZED = "torch.nn.utils.parametrize", "parametrized modules do not travel"
 _SPARSE_PILES_UP = "sparse batches are not freed"
+_UNSEEN_MODES = "an active mode goes unnoticed"
 
 ITERATOR_INIT = Name(_LOADER, "_BaseDataLoaderIter.__init__", _UNTIMED)
 ITERATOR_RESET = Name(_LOADER, "_BaseDataLoaderIter._reset", _UNTIMED)
@@ -99,6 +100,10 @@ PARAMETRIZE_TENSOR = Name(_PARAMETRIZE, "_inject_property", _NO_PARAMETRIZED)
 SCRIPT_SOURCE = Attribute(
     "torch.jit._script", "_torchdynamo_inline", "a child's scripts cannot call scripted functions"
 )
+FUNCTION_MODES = Name("torch.overrides", "_get_current_function_mode_stack", _UNSEEN_MODES)
+DISPATCH_MODES = Name(
+    "torch.utils._python_dispatch", "_get_current_dispatch_mode_stack", _UNSEEN_MODES
+)
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Name))
 
 # Compilers, and books on this process or its dispatcher. They are named, and never looked up.
@@ -123,6 +128,13 @@ def report_missing() -> None:
             names = ", ".join(name.path for name in missing)
             losses = ", and ".join(dict.fromkeys(name.loss for name in missing))
             say_once(f"this release of torch lacks {names}, so {losses}.")
+
+
+def active_modes() -> list[str]:
+    """The names of this thread's function and dispatch modes, but for the default device's."""
+    stacks = (name.find() for name in (FUNCTION_MODES, DISPATCH_MODES) if "torch" in sys.modules)
+    kinds = (type(mode) for stack in stacks if stack for mode in stack())
+    return [kind.__name__ for kind in kinds if kind.__module__ != "torch.utils._device"]
 
 
 def look_up_ahead() -> None:

@@ -182,6 +182,9 @@ class System(abc.ABC):
         """A process started in here gets no interrupt until it calls `hear_interrupts`."""
         return contextlib.nullcontext()
 
+    def read_time_zone(self) -> None:
+        return None
+
     def cancel_timers(self) -> None:
         """Those that would send this process a signal."""
         return

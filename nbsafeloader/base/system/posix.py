@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from multiprocessing import connection, resource_tracker
 from typing import Any
@@ -96,6 +97,9 @@ class Posix(System):
             yield
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def read_time_zone(self) -> None:
+        time.tzset()
 
     def cancel_timers(self) -> None:
         for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):

@@ -104,7 +104,8 @@ class WarmInterpreters:
         mode = choose_mode(this_process.settings.read("warm"), system.can_serve_forks)
         hooks = start_hooks.serials() if mode == "reuse" else None  # what they set up in C stays
         fits = mode, read_at_start(environment), terms, self._state.generation, hooks
-        if self._pool and (self._pool.is_closed or self._fits != fits):
+        pool = self._pool
+        if pool and (pool.is_closed or self._fits != fits or not pool.can_serve(environment)):
             self.close()
         if self._pool is None and mode != "off":
             this_process.settings.read("idle_seconds")  # raises if it is bad

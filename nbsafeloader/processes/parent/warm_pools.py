@@ -9,11 +9,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import os
 import re
 import sys
 import threading
 import time
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +44,11 @@ class Libraries:
 
 def has_room(count: int, bytes_each: int, free_bytes: int) -> bool:
     return count * bytes_each <= _SHARE_OF_FREE_MEMORY * free_bytes
+
+
+def _is_only_in_workers(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package not in sys.modules and package not in sys.stdlib_module_names
 
 
 class _WarmInterpreter(Interpreter):
@@ -89,6 +96,14 @@ class ReusePool:
         self.last_used = time.monotonic()
         self.is_closed = False
         self._idle_bytes = _USUAL_IDLE_BYTES
+        self._environment: dict[str, str] | None = dict(os.environ)  # None once it has varied
+        self._has_own_imports = any(map(_is_only_in_workers, list(libraries.wanted)))
+
+    def can_serve(self, environment: Mapping[str, str]) -> bool:
+        """A fork would import anew what the notebook has not, and that may read any variable."""
+        if self._environment != dict(environment):
+            self._environment = None
+        return self._environment is not None or not self._has_own_imports
 
     def fill(self, count: int, needed_now: bool) -> None:
         while len(self.idle) < count and (needed_now or self._has_room()):
@@ -107,7 +122,9 @@ class ReusePool:
 
     def take_back(self, used: _WarmInterpreter, ended: protocol.Ended, is_sound: bool) -> None:
         self.last_used = time.monotonic()
-        self.libraries.wanted.update(dict.fromkeys(self._worth_preloading(ended.imported)))
+        kept = self._worth_preloading(ended.imported)
+        self.libraries.wanted.update(dict.fromkeys(kept))
+        self._has_own_imports |= any(map(_is_only_in_workers, kept))
         self._idle_bytes = ended.idle_bytes or self._idle_bytes
         if is_sound and ended.idle_bytes and not self.is_closed and self._has_room():
             used.libraries.update(ended.imported)

@@ -6,6 +6,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafeloader.base import torch_private
+from nbsafeloader.base.errors import say_once
 from nbsafeloader.objects.steps import Call
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.destination import Destination, ToWorker
@@ -43,6 +45,11 @@ class Ambience:
         self._properties = assigned.properties(parents.properties if parents else [])
         destination.library_kinds = survey.surveyor.kinds
         destination.reference_to = sender.reference_to
+        for mode in torch_private.active_modes():
+            say_once(
+                f"the torch mode {mode} is active here, but not in children. If they need it, "
+                "enter it in a function that you give to nbsafeloader.on_child_start."
+            )
 
     def first_step(self) -> Call:
         entries, destination = self._changes.late, self._destination

@@ -7,6 +7,7 @@ import threading
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.objects import names, paths
 from nbsafeloader.shipping.state import digests, native, parts, scope
 from nbsafeloader.shipping.state.imports import Imports
@@ -94,7 +95,7 @@ class CleanState:
 
     def restore(self) -> bool:
         """Whether all trace of the job has gone. It stays if a library's exit handler needs it."""
-        if not self._is_whole or self._new_modules():
+        if not self._is_whole or self._new_modules() or torch_private.active_modes():
             return False
         for name, value in self._settings.items():
             native.apply(name, value)

@@ -148,6 +148,8 @@ SETTINGS = {
         local=True,
     ),
 }
+if hasattr(sys, "get_int_max_str_digits"):  # from Python 3.10.7
+    SETTINGS["digit limit"] = _pair("sys", "get_int_max_str_digits", "set_int_max_str_digits")
 _SEEDS = ("torch seed", "numpy seed")
 
 

@@ -29,6 +29,7 @@ class ProcessState:
         for name in present.keys() - self.environment.keys():
             del os.environ[name]
         os.environ.update(self.environment.items() - present.items())
+        system.read_time_zone()  # an earlier job may have set another
         system.set_limits(self.limits)
         if self.cores:
             system.set_cores(self.cores)

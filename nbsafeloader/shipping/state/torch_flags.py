@@ -6,7 +6,13 @@ import contextlib
 import operator
 from typing import Any
 
-_MATMUL = "float32 matmul precision"
+_GETTERS_AND_SETTERS = {
+    "get_float32_matmul_precision": "set_float32_matmul_precision",
+    **{
+        f"backends.cuda.{kernel}_sdp_enabled": f"backends.cuda.enable_{kernel}_sdp"
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    },
+}
 # In the order in which to set them: an old flag also sets new ones, and a parent its children.
 _FLAGS = """
     cudnn.benchmark cudnn.deterministic cudnn.enabled mkldnn.enabled mkldnn.deterministic
@@ -20,7 +26,7 @@ _FLAGS = """
 
 
 def read(torch: Any) -> dict[str, Any]:
-    found = {name: _read(torch, name) for name in (_MATMUL, *_FLAGS)}
+    found = {name: _read(torch, name) for name in (*_GETTERS_AND_SETTERS, *_FLAGS)}
     return {name: value for name, value in found.items() if value is not None}
 
 
@@ -28,8 +34,8 @@ def write(torch: Any, flags: dict[str, Any]) -> None:
     for name, value in flags.items():
         if _read(torch, name) == value:
             continue
-        if name == _MATMUL:
-            torch.set_float32_matmul_precision(value)
+        if name in _GETTERS_AND_SETTERS:
+            operator.attrgetter(_GETTERS_AND_SETTERS[name])(torch)(value)
         else:
             owner, _, last = f"backends.{name}".rpartition(".")
             setattr(operator.attrgetter(owner)(torch), last, value)
@@ -38,7 +44,7 @@ def write(torch: Any, flags: dict[str, Any]) -> None:
 def _read(torch: Any, name: str) -> Any:
     """None if this release lacks it. An old flag also refuses once a new one contradicts it."""
     with contextlib.suppress(AttributeError, AssertionError, RuntimeError):
-        if name == _MATMUL:
-            return torch.get_float32_matmul_precision()
+        if name in _GETTERS_AND_SETTERS:
+            return operator.attrgetter(name)(torch)()
         return operator.attrgetter(name)(torch.backends)
     return None
