@@ -247,10 +247,12 @@ def test_that_handler_also_runs_if_the_interpreter_is_dismissed_while_it_imports
 def test_an_interrupt_at_any_step_of_a_start_leaves_nothing(notebook):
     notebook.run("""
         import random, signal
-        def count_down(frame, event, _):
+        def count_down(frame, event, called):
             global steps_left
             # Python acts on a signal at these two. Packing has no side effects, and most of them.
             where = {"call": frame.f_back, "c_return": frame}.get(event)
+            if getattr(called, "__name__", "") == "__enter__":
+                return  # only 3.14 stops here, and then no `with` releases its lock
             if where and any(room in where.f_code.co_filename for room in ("processes", "loaders", "dataloader")):
                 if (steps_left := steps_left - 1) == 0:
                     signal.raise_signal(signal.SIGINT)
@@ -401,7 +403,7 @@ def test_idle_children_hold_no_files_and_then_go(notebook):
         held = [f.path for p in idle() for f in p.open_files()]
         assert idle() and not [path for path in held if path.startswith(os.getcwd())], held
         %config NBSafeLoader.idle_seconds = 0.2
-        assert eventually(lambda: not idle())
+        assert eventually(lambda: not idle()), [p.as_dict(["pid", "status", "cmdline"]) for p in idle()]
         %config NBSafeLoader.idle_seconds = None
         assert in_worker(lambda: 1) == 1
     """)
