@@ -57,7 +57,8 @@ def free_objects(own_modules: Iterable[str]) -> None:
 def collect() -> None:
     # A collection closes a file's layers in any order, and a library may hold a file for good.
     _flush([each for each in gc.get_objects() if type(each) in _BUFFERING])
-    gc.collect()
+    if gc.collect():  # what weak references' callbacks let go of then needs another
+        gc.collect()
     streams.release_unfinished_lines()
 
 
