@@ -9,13 +9,12 @@ import weakref
 from typing import Any
 
 from nbsafeloader.base import interrupts
-from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.backends import BACKENDS, EXECUTOR
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.processes.parent import child
 
-_EXECUTOR = "concurrent.futures.process"
 _GRACE_SECONDS = 0.5
 
 
@@ -28,12 +27,12 @@ def _patch_pool(module: str, patches: Patches) -> None:
 
 
 def _patch_executor(patches: Patches) -> None:
-    patches.wrap(f"{_EXECUTOR}:_ExecutorManagerThread.join", _join_thread)
-    patches.wrap(f"{_EXECUTOR}:ProcessPoolExecutor.__exit__", _leave_executor)
+    patches.wrap(f"{EXECUTOR}:_ExecutorManagerThread.join", _join_thread)
+    patches.wrap(f"{EXECUTOR}:ProcessPoolExecutor.__exit__", _leave_executor)
 
 
 PATCHES = {
-    _EXECUTOR: _patch_executor,
+    EXECUTOR: _patch_executor,
     **{f"{each}.pool": functools.partial(_patch_pool, f"{each}.pool") for each in BACKENDS},
 }
 

@@ -8,13 +8,14 @@ import importlib
 import itertools
 import multiprocessing.util
 import pickletools
+import re
 import threading
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from nbsafeloader.adapters import pool_waits
-from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.backends import BACKENDS, EXECUTOR
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.processes.child import runner
@@ -25,11 +26,12 @@ from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping import arguments, received
 from nbsafeloader.shipping.destination import ToPool
 from nbsafeloader.shipping.parcel import Parcel
-from nbsafeloader.shipping.tasks import AsSubmitted
+from nbsafeloader.shipping.tasks import as_submitted
 from nbsafeloader.status.shared_status import SharedStatus
 
-_EXECUTOR = "concurrent.futures.process"
-_MODULES = (_EXECUTOR, *(f"{backend}.pool" for backend in BACKENDS))
+# The protocol, a frame, the mark of a long tuple, and two numbers of 1, 2 or 4 bytes.
+_USUAL_BEGINNING = re.compile(rb"\x80.(?:\x95.{8})?\(?" + rb"(K.|M..|J...[\0-\x7f])" * 2, re.DOTALL)
+_MODULES = (EXECUTOR, *(f"{backend}.pool" for backend in BACKENDS))
 
 
 def plan(process: Any, method: str) -> Plan | None:
@@ -43,7 +45,8 @@ def plan(process: Any, method: str) -> Plan | None:
         destination = ToPool(arguments.share_tensors(initargs), supervisor().supplies.stamps)
         shared = supervisor().first_parcel(roots, roots, destination)
     group, status = group or _PoolWorkers(tasks, results), SharedStatus.create()
-    if loop.__module__ == _EXECUTOR:  # it spawns workers as it needs them, and forks all at once
+    # An executor spawns workers as it needs them, but would fork all at once.
+    if loop.__module__ == EXECUTOR or hasattr(tasks, "_nbsafeloader_filling"):
         group.parcel = shared
     process._target, process._args = _serve, (loop, status, tasks, results, *rest)
     return Plan(process.name, Role.POOL_WORKER, ToPool(), shared=shared, group=group, status=status)
@@ -94,7 +97,7 @@ class _PoolWorkers(Group):
 def _serve(
     loop: Callable[..., None], status: SharedStatus, tasks: Any, results: Any, *rest: Any
 ) -> None:
-    shared, is_executor = received.shared_value(), loop.__module__ == _EXECUTOR
+    shared, is_executor = received.shared_value(), loop.__module__ == EXECUTOR
     failure = shared if isinstance(shared, Exception) else None
     if failure and is_executor:
         raise failure  # the executor then fails its futures
@@ -152,19 +155,40 @@ def _patch(backend: str, patches: Patches) -> None:
         pool._quick_get = functools.partial(_next_result, pool._outqueue._reader, loads)
 
     patches.wrap(f"{backend}.pool:Pool._setup_queues", set_up_queues)
+    patches.wrap(f"{backend}.pool:Pool._repopulate_pool", _start_from_one_parcel)
+    patches.wrap(f"{backend}.pool:Pool._get_sentinels", _without_results)
     patches.wrap(f"{backend}.pool:Pool.apply_async", _apply_async)
     for method in ("map_async", "starmap_async", "imap", "imap_unordered"):
         patches.wrap(f"{backend}.pool:Pool.{method}", _map_async)
 
 
 def _patch_executor(patches: Patches) -> None:
-    patches.wrap(f"{_EXECUTOR}:ProcessPoolExecutor.submit", _submit)
+    patches.wrap(f"{EXECUTOR}:ProcessPoolExecutor.submit", _submit)
 
 
 PATCHES = {
-    _EXECUTOR: _patch_executor,
+    EXECUTOR: _patch_executor,
     **{f"{backend}.pool": functools.partial(_patch, backend) for backend in BACKENDS},
 }
+
+
+def _start_from_one_parcel(original: Any, pool: Any) -> None:
+    """Only its constructor calls this. A later worker gets the globals of its own time."""
+    __tracebackhide__ = True
+    notes = getattr(pool._inqueue, "__dict__", {})  # a ThreadPool's has none
+    notes["_nbsafeloader_filling"] = True
+    try:
+        original(pool)
+    finally:
+        del notes["_nbsafeloader_filling"]
+        if group := notes.get("_nbsafeloader"):
+            group.parcel = None
+
+
+def _without_results(original: Any, pool: Any) -> list[Any]:
+    """The thread that replaces workers would spin for as long as any result waits."""
+    is_spawned = hasattr(pool._inqueue, "_nbsafeloader")
+    return [each for each in original(pool) if not (is_spawned and each is pool._outqueue._reader)]
 
 
 def _apply_async(
@@ -180,12 +204,12 @@ def _map_async(original: Any, pool: Any, func: Any, *rest: Any, **more: Any) -> 
 
 def _for_pool(pool: Any, function: Any, given: Iterable[Any]) -> Any:
     is_spawned = hasattr(pool._inqueue, "_nbsafeloader")
-    return AsSubmitted(function, given, supervisor().supplies) if is_spawned else function
+    return as_submitted(function, given, supervisor().supplies) if is_spawned else function
 
 
 def _submit(original: Any, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if executor._mp_context.get_start_method() in ("spawn", "forkserver"):
-        function = AsSubmitted(function, [*args, *kwargs.values()], supervisor().supplies)
+        function = as_submitted(function, [*args, *kwargs.values()], supervisor().supplies)
     return pool_waits.answering_stop(original(executor, function, *args, **kwargs))
 
 
@@ -201,6 +225,8 @@ def _next_result(reader: Any, loads: Callable[[bytes], Any]) -> Any:
 
 def leading_integers(pickled: bytes, count: int) -> list[int]:
     """A Pool's messages begin with a job and a position, and an executor's task with its id."""
+    if count == 2 and (usual := _USUAL_BEGINNING.match(pickled)):  # parsing costs more than a task
+        return [int.from_bytes(number[1:], "little") for number in usual.groups()]
     steps = pickletools.genops(pickled)
     found = (value for step, value, _ in steps if step.name.startswith(("BININT", "LONG1")))
     return list(itertools.islice(found, count))  # type: ignore[arg-type]

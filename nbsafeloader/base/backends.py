@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 
 BACKENDS = ("multiprocessing", "multiprocess")
+EXECUTOR = "concurrent.futures.process"
 
 
 def default_start_method(backend: str = "multiprocessing") -> str:

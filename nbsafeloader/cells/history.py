@@ -35,7 +35,7 @@ class Recipe:
 
 @dataclass
 class Before:
-    """The namespace as a cell began. It holds next to nothing, so that `del` still frees."""
+    """A cell's names as it began. It holds next to nothing, so that `del` still frees."""
 
     ids: dict[str, int]
     values: dict[str, Any]
@@ -74,8 +74,8 @@ class DefinitionHistory:
             for name in (each.name, *each.needs_now)
             if first_stores.get(name, 0) >= each.span[0]
         }
-        present = read & self.namespace.keys() - cell.deletions
-        ids = {name: id(value) for name, value in list(self.namespace.items())}
+        present = {name for name in read - cell.deletions if name in self.namespace}
+        ids = {each.name: id(self.namespace.get(each.name, UNKNOWN)) for each in cell.statements}
         return Before(ids, {name: self.namespace[name] for name in present})
 
     def record(self, source: str, before: Before | None, succeeded: bool) -> list[str]:
@@ -145,10 +145,9 @@ class DefinitionHistory:
                 for member, content in vars(value).copy().items()
                 if f"{recipe.statement.name}.{member}" not in assigned
             }
-        self._recipes = {
-            key: kept for key, kept in self._recipes.items() if kept[0]() is not UNKNOWN
-        }
         self._recipes[id(value)] = weakly(value), recipe
+        with contextlib.suppress(TypeError):  # then it is held for good
+            weakref.finalize(value, self._recipes.pop, id(value), None).atexit = False
 
     def _context(
         self, statement: Statement, reader: Callable[[], Any], cell: Cell, before: Before | None

@@ -27,7 +27,8 @@ class Reading:
     def __init__(self, name: str, value: Any, reader: Callable[[], Any]) -> None:
         """`reader` gives the definition that read the value."""
         self.name, self._reader = name, reader
-        self.is_held = not paths.is_code(value) and not type(value).__weakrefoffset__
+        is_slight = paths.is_code(value) or (type(value) in paths.ATOMS and _is_trifling(value))
+        self.is_held = not (is_slight or type(value).__weakrefoffset__)
         self._find: Callable[[], Any] = (lambda: value) if paths.is_code(value) else weakly(value)
 
     def value(self) -> Any:

@@ -47,7 +47,8 @@ class SpawnableModules:
 
     def before_cell(self, source: str) -> Before:
         cell = statements.parse(source)
-        self._let_go(cell.deletions | cell.rebindings)
+        if going := cell.deletions | cell.rebindings:
+            self._let_go(going)
         return self.history.before(source)
 
     def after_cell(self, source: str, before: Before, module: str | None, succeeded: bool) -> None:

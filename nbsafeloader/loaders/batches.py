@@ -34,6 +34,8 @@ class ResultPacker:
         self.memory, self.supplies = memory, supervisor().supplies
         # Choosing them takes longer than a batch does. Our own message needs no choice.
         self.handlers: dict[type, Any] = {Batch: _reduce_batch}
+        ours = Batch, inline.small_tensor, inline.small_array, deferred.take
+        self.by_name: dict[int, Any] = {id(each): each for each in ours}
         self.made_for_sending: set[Any] = set()
         self.reducer_given_for: Callable[[Any], Any] = functools.cache(_reducer_given_for)
 
@@ -69,11 +71,11 @@ class ToLoader(ToParent):
     """The loader or launch() that started us. It has all that it sent. Tensors are copied."""
 
     protocol = 5
-    by_name = frozenset(map(id, (Batch, inline.small_tensor, inline.small_array, deferred.take)))
 
     def __init__(self, packer: ResultPacker) -> None:
         super().__init__(packer.supplies)
-        self.envelope, self.handlers, self.packer = Handles(), packer.handlers, packer
+        self.envelope, self.packer = Handles(), packer
+        self.handlers, self.by_name = packer.handlers, packer.by_name
         self.slices = slices.Slices()
         # By the id of each storage that is sent whole: the storage, and its bytes or its step.
         self.wholes: dict[int, tuple[Any, Sent]] = {}

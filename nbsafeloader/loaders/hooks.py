@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import multiprocessing
 import queue
 import sys
@@ -183,7 +182,7 @@ def _likely_libraries(loader: Any) -> list[str]:
     origins.refresh()
     roots = {"": (loader.dataset, loader.collate_fn, loader.worker_init_fn)}
     found = [*_ALWAYS_NEEDED, *implicit_globals.plugins()]
-    for _, part in itertools.islice(paths.walk(roots), _SEARCHED_PARTS):
+    for part in paths.nearby(roots, _SEARCHED_PARTS):
         if issubclass(type(part), types.ModuleType):
             found.append(origins.namespace_of(part).get("__name__", ""))
         elif paths.is_code(part):

@@ -37,7 +37,12 @@ def parts(owner: Any) -> Iterator[tuple[Step, Any]]:
     return ((step, part) for step, part in all_parts(owner) if type(part) not in ATOMS)
 
 
-def all_parts(owner: Any) -> Iterator[tuple[Step, Any]]:
+def first_parts(owner: Any, most: int) -> Iterator[tuple[Step, Any]]:
+    """The same, but a container is read no further than its first items."""
+    return ((step, part) for step, part in all_parts(owner, most) if type(part) not in ATOMS)
+
+
+def all_parts(owner: Any, most_items: int | None = None) -> Iterator[tuple[Step, Any]]:
     kind = type(owner)
     if kind is types.FunctionType:
         yield from _function_parts(owner)
@@ -54,7 +59,7 @@ def all_parts(owner: Any) -> Iterator[tuple[Step, Any]]:
     elif kind is functools.partial:
         yield from (((".{}", name), getattr(owner, name)) for name in ("func", "args", "keywords"))
     else:
-        yield from _contents(owner, kind)
+        yield from _contents(owner, kind, most_items)
         yield from _attributes(owner)
         if kind.__module__ != "builtins":
             yield ("", None), kind
@@ -68,7 +73,11 @@ def few_parts(owner: Any, most: int) -> list[tuple[Step, Any]] | None:
     return found if len(found) <= most or is_code(owner) else None
 
 
-def walk(roots: dict[str, Any], through_code: bool = True) -> Iterator[tuple[Trail, Any]]:
+def walk(
+    roots: dict[str, Any],
+    through_code: bool = True,
+    opening: Callable[[Any], Iterable[tuple[Step, Any]]] = parts,
+) -> Iterator[tuple[Trail, Any]]:
     """Every object once, nearest first, except that crowded containers are opened last."""
     near: collections.deque[tuple[Any, Any]] = collections.deque(
         ((None, ("{}", name)), root) for name, root in roots.items()
@@ -78,13 +87,19 @@ def walk(roots: dict[str, Any], through_code: bool = True) -> Iterator[tuple[Tra
     yield from list(near)
     while near or far:
         trail, owner = (near or far).popleft()
-        for step, part in parts(owner):
+        for step, part in opening(owner):
             if id(part) not in seen and (through_code or not is_code(part)):
                 seen[id(part)] = part
                 entry = (trail, step), part
                 yield entry
                 crowded = type(part) in (list, tuple, dict, set) and len(part) > _CROWDED
                 (far if crowded else near).append(entry)
+
+
+def nearby(roots: dict[str, Any], most: int, **rules: Any) -> list[Any]:
+    """The nearest objects, in a time that no container's size decides. `rules` are `walk`'s."""
+    found = walk(roots, **{"opening": functools.partial(first_parts, most=most), **rules})
+    return [part for _, part in itertools.islice(found, most)]
 
 
 def routes(roots: dict[str, Any], wanted: set[int], most: int | None = None) -> dict[int, Route]:
@@ -145,29 +160,37 @@ def own_size(value: Any) -> int:
     return sys.getsizeof(value) if plain else object.__sizeof__(value)
 
 
-def listed(iterate: Callable[[Any], Iterable[Any]], owner: Any) -> list[Any]:
+def listed(
+    iterate: Callable[[Any], Iterable[Any]], owner: Any, most: int | None = None
+) -> list[Any]:
     """`list(iterate(owner))`, with no step between the two at which another thread could run."""
-    return list(itertools.chain.from_iterable(map(iterate, [owner])))
+    return list(itertools.islice(itertools.chain.from_iterable(map(iterate, [owner])), most))
 
 
 def is_code(value: Any) -> bool:
     return issubclass(type(value), (type, types.FunctionType, types.ModuleType))
 
 
-def _contents(owner: Any, kind: type) -> Iterator[tuple[Step, Any]]:
+def _contents(owner: Any, kind: type, most: int | None) -> Iterator[tuple[Step, Any]]:
     if issubclass(kind, dict):
-        for key, value in zip(list(dict.keys(owner)), list(dict.values(owner)), strict=False):
+        keys, values = listed(dict.keys, owner, most), listed(dict.values, owner, most)
+        for key, value in zip(keys, values, strict=False):
             yield ("key", key), value
             yield (".keys()", None), key
     elif issubclass(kind, SEQUENCES):
         base: Any = next(base for base in SEQUENCES if issubclass(kind, base))
-        items = listed(base.__iter__, owner) if base is collections.deque else base.__iter__(owner)
-        for index, item in enumerate(items):
+        is_deque = base is collections.deque
+        items = listed(base.__iter__, owner, most) if is_deque else base.__iter__(owner)
+        for index, item in enumerate(itertools.islice(items, most)):
             yield ("[{}]", index), item
-    elif issubclass(kind, (set, frozenset, property, staticmethod, classmethod)):
+    elif issubclass(kind, (set, frozenset)):
+        base = set if issubclass(kind, set) else frozenset
+        yield from ((("", None), item) for item in listed(base.__iter__, owner, most))
+    elif issubclass(kind, (property, staticmethod, classmethod)):
         yield from ((("", None), item) for item in gc.get_referents(owner))
     elif kind.__name__ == "ndarray" and owner.dtype == object:
-        yield from (((".flat[{}]", index), item) for index, item in enumerate(owner.flat))
+        items = itertools.islice(owner.flat, most)
+        yield from (((".flat[{}]", index), item) for index, item in enumerate(items))
 
 
 def _attributes(owner: Any) -> Iterator[tuple[Step, Any]]:

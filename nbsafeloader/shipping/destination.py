@@ -29,7 +29,6 @@ class Destination:
     gets_stand_ins = True  # or else what cannot travel raises
     gets_fixes = True  # for its stand-ins, with the pickle
     gets_resources = True  # files, locks and the like
-    by_name: frozenset[int] = frozenset()  # ids of our own definitions that need no decision
 
     def __init__(
         self, passed_tensors: frozenset[int] = frozenset(), stamps: Stamps | None = None
@@ -43,6 +42,7 @@ class Destination:
         self.reference_to: Any = None  # reduces a library's own instance
         self.scratch: dict[Any, Any] = {}  # for reducers
         self.handlers: dict[type, Any] = {}  # the pickler's choice for each type
+        self.by_name: dict[int, Any] = {}  # definitions that need no decision, by id
 
     def anew(self) -> Destination:
         """For another attempt."""

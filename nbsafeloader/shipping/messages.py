@@ -11,7 +11,7 @@ from typing import Any
 from nbsafeloader.base.errors import NotShippableError, describe
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Reduced, then
-from nbsafeloader.shipping import findings, received
+from nbsafeloader.shipping import findings, received, reducers
 from nbsafeloader.shipping.code import functions, modules
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.pickler import Pickler
@@ -86,6 +86,15 @@ class _ToParentInTrial(ToParent):
     """Goes past the first obstacle, and so lists them all."""
 
     gets_stand_ins = True
+
+
+def dumps(value: Any, destination: ToRunningProcess) -> memoryview:
+    """Choosing how each type goes takes longer than a message does, so the choices are kept."""
+    choices, mark = received.current().choices, reducers.tables_mark()
+    if (kept := choices.get(destination.gets_resources)) is None or kept[0] != mark:
+        kept = choices[destination.gets_resources] = mark, {}, {}
+    _, destination.handlers, destination.by_name = kept
+    return Pickler(destination).dumps(value)
 
 
 def explain_failure(

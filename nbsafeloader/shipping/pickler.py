@@ -40,6 +40,9 @@ _singleton_names: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDi
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Writes one value for `destination`. Its memo keeps alive all that the pickle refers to."""
 
+    # Handlers consult cloudpickle's table once for each type. A look in it is slow.
+    dispatch_table = copyreg.dispatch_table
+
     def __init__(
         self,
         destination: Destination,
@@ -48,12 +51,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.file = io.BytesIO()
         super().__init__(self.file, destination.protocol, buffer_callback)
         self.destination, self._handlers = destination, destination.handlers
+        self._named = destination.by_name
 
     def dumps(self, value: Any) -> memoryview:
         pickle.Pickler.dump(self, value)
         return self.file.getbuffer()
 
     def reducer_override(self, value: Any) -> Reduced:
+        if id(value) in self._named:
+            return NotImplemented
         kind = type(value)
         try:
             handler = self._handlers[kind]
@@ -74,10 +80,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return lambda self, code: (last, (self.destination.definitions.code(code),))
         if kind is StandIn:
             return Pickler._reduce_stand_in
+        chain = self._reducers_for(kind)
+        if not (chain or self.destination.gets_stand_ins) and _is_reliable(kind):
+            return None
+        may_lose_state = subclasses.is_pickled_by_a_library(kind)
         return functools.partial(
-            Pickler._reduce_instance,
-            chain=self._reducers_for(kind),
-            may_lose_state=subclasses.is_pickled_by_a_library(kind),
+            Pickler._reduce_instance, chain=chain, may_lose_state=may_lose_state
         )
 
     def _reducers_for(self, kind: type) -> list[reducers.Reducer]:
@@ -98,8 +106,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             chain.append(lambda member, destination: destination.definitions.reduce_member(member))
         if resource and (resource.messages or self.destination.gets_resources):
             chain.append(resource.reducer)
-        if stock := reducers.forking_reducer(kind) or self.dispatch_table.get(kind):
-            chain.append(lambda value, _: stock(value))
+        if _stock_reducer(kind):
+            chain.append(lambda value, _: _stock_reducer(kind)(value))
         if type(kind.__getattribute__) is types.FunctionType and _is_generic(kind):
             chain.append(_reduce_without_asking)
         return chain
@@ -116,15 +124,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return StandIn, (obstacle, object.__getattribute__(stand_in, "bases"))
 
     def _reduce_class(self, cls: type) -> Reduced:
-        if id(cls) in self.destination.by_name:
-            return NotImplemented
         module = cls.__module__
         if derived := classes.reduce_derived_c_type(cls):
             return derived
         _import_home(module)
         if not classes.is_made_in_python(cls):
-            return self._by_name(module) if origins.found_by_name(cls) else self._reduce_native(cls)
-        if reducer := self.dispatch_table.get(type(cls)):
+            if not origins.found_by_name(cls):
+                return self._reduce_native(cls)
+            self._named[id(cls)] = cls
+            return self._by_name(module)
+        if reducer := cloudpickle.Pickler.dispatch_table.get(type(cls)):
             return reducer(cls)
         if not origins.is_user_module(module) and id(cls) not in self.destination.by_value:
             found = origins.look_up(module, cls.__qualname__)
@@ -150,8 +159,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._replace(value, Obstacle.of(type(value), why))
 
     def _reduce_function(self, function: types.FunctionType) -> Reduced:
-        if id(function) in self.destination.by_name:
-            return NotImplemented
         if (
             id(function) in self.destination.by_value
             or origins.is_user_namespace(function.__globals__)
@@ -210,7 +217,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if not guarded:
                 raise
             return self._replace(value, Obstacle.of(kind, error))
-        if not chain and str(kind.__module__).partition(".")[0] in _RELIABLE_MODULES:
+        if not chain and _is_reliable(kind):
             return reduced
         reduced = nested.with_names_bound(reduced, destination.definitions)
         if may_lose_state:
@@ -218,6 +225,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if first := destination.definitions.ahead_of_instance(kind):
             reduced = after(first, reduced)
         return unpickler.guard(kind, reduced) if guarded else _without_lookups(kind, reduced)
+
+
+def _stock_reducer(kind: type) -> Any:
+    return reducers.forking_reducer(kind) or cloudpickle.Pickler.dispatch_table.get(kind)
+
+
+def _is_reliable(kind: type) -> bool:
+    is_in_c = kind is types.BuiltinFunctionType
+    return is_in_c or str(kind.__module__).partition(".")[0] in _RELIABLE_MODULES
 
 
 def _import_home(module: Any) -> None:

@@ -45,6 +45,7 @@ class Received:
     reducers: weakref.WeakKeyDictionary[type, Any] = field(
         default_factory=weakref.WeakKeyDictionary
     )
+    choices: dict[Any, Any] = field(default_factory=dict)  # see messages.dumps
     stamps: dict[Global, Stamp | None] = field(default_factory=dict)
     made_by_import: dict[Global, Any] = field(default_factory=dict)
     supplies: dict[bytes, Any] = field(default_factory=dict)

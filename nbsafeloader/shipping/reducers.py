@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import importlib
+import multiprocessing.reduction
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -51,6 +53,7 @@ def register(cls: type, reducer: Callable[[Any], Any]) -> None:
     if not callable(reducer):
         raise TypeError("register() needs a function second, such as lambda x: (cls, (x.path,)).")
     received.current().reducers[cls] = reducer
+    received.current().choices.clear()
 
 
 def reduces(
@@ -73,6 +76,12 @@ def registered_for(kind: type) -> Callable[[Any], Reduced] | None:
     if not (registered := received.current().reducers):
         return None
     return next((registered[base] for base in kind.__mro__ if base in registered), None)
+
+
+def tables_mark() -> tuple[int, ...]:
+    """It changes when a library may have given some type a reducer."""
+    forking = multiprocessing.reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    return len(sys.modules), len(copyreg.dispatch_table), len(forking)
 
 
 def resource_for(kind: type) -> Resource | None:

@@ -168,6 +168,7 @@ class Supplies:
 
     def tidy(self, has_readers: bool) -> None:
         """Let go of all that no running child, and no waiting message, can need."""
+        received.current().choices.clear()  # they hold classes
         if has_readers:
             self.stamps.drop_rebound()
         else:

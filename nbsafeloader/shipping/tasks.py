@@ -14,26 +14,28 @@ from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping.messages import ToRunningProcess
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.supplies import Supplies
+from nbsafeloader.shipping.supplies import Supplies, Supply
 
 
-class AsSubmitted:
+def as_submitted(function: Any, arguments: Iterable[Any], supplies: Supplies) -> Any:
     """Arrives as the task's function. Its code and globals are those of this moment."""
+    pickler = Pickler(destination := _Preparing(supplies))
+    for definition in _definitions_in([function, *arguments]):
+        with contextlib.suppress(Exception):  # it fails again, and the task's result says so
+            pickler.reducer_override(definition)
+    return _Submitted(function, destination.prepared) if destination.prepared else function
 
-    def __init__(self, function: Any, arguments: Iterable[Any], supplies: Supplies) -> None:
-        self.function, destination = function, _Preparing(supplies)
-        pickler = Pickler(destination)
-        for definition in _definitions_in([function, *arguments]):
-            with contextlib.suppress(Exception):  # it fails again, and the task's result says so
-                pickler.reducer_override(definition)
-        self.prepared = destination.prepared
+
+class _Submitted:
+    def __init__(self, function: Any, prepared: dict[int, Supply]) -> None:
+        self.function, self.prepared = function, prepared
 
     def __reduce__(self) -> Reduced:
         return operator.getitem, ([self.function], 0)
 
 
-@reduces(AsSubmitted, messages=True)
-def _reduce_as_submitted(task: AsSubmitted, destination: Any) -> Reduced:
+@reduces(_Submitted, messages=True)
+def _reduce_submitted(task: _Submitted, destination: Any) -> Reduced:
     destination.prepared.update(task.prepared)
     return task.__reduce__()
 

@@ -15,9 +15,8 @@ from nbsafeloader.base.this_process import this_process
 from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
-from nbsafeloader.shipping import received
+from nbsafeloader.shipping import messages, received
 from nbsafeloader.shipping.messages import ToParent, ToRunningProcess
-from nbsafeloader.shipping.pickler import Pickler
 
 
 @contextlib.contextmanager
@@ -50,7 +49,7 @@ def _dumps(backend: str, original: Any, cls: type, value: Any, *args: Any, **kwa
     destination = (ToParent if homeward else ToRunningProcess)(owner.supplies)
     # multiprocess's own pickler takes locks and files, so what worked there must still work.
     destination.gets_resources = backend == "multiprocess"
-    return Pickler(destination).dumps(value)
+    return messages.dumps(value, destination)
 
 
 def _may_spawn(backend: str) -> bool:

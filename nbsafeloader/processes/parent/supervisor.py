@@ -117,7 +117,7 @@ class Supervisor:
                 self.warm().top_up(count)
 
     def catch_up(self) -> None:
-        if listener := self._listener:
+        if self.running and (listener := self._listener):
             listener.catch_up()
 
     def tidy(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import re
 import sys
 from types import ModuleType
@@ -88,10 +87,11 @@ def plugins() -> list[str]:
 
 def _is_inherited_only(value: Any, scratch: dict[Any, Any]) -> bool:
     """Whether it holds a lock, shared memory or open log, which no later task could bring."""
-    if paths.is_code(value) or origins.within(type(value).__module__, _OWNERS):
+    kind = type(value)
+    if kind in paths.ATOMS or paths.is_code(value) or origins.within(kind.__module__, _OWNERS):
         return False
-    nearby = itertools.islice(paths.walk({"": value}, through_code=False), _SEARCHED_PARTS)
-    return any(_is_shared(part, scratch) for _, part in nearby)
+    nearby = paths.nearby({"": value}, _SEARCHED_PARTS, through_code=False)
+    return any(_is_shared(part, scratch) for part in nearby)
 
 
 def _is_shared(part: Any, scratch: dict[Any, Any]) -> bool:
