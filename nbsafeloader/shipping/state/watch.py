@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import itertools
 import operator
@@ -15,6 +16,8 @@ Entry = TypeVar("Entry")
 _SIZED = (dict, list, set)
 _BLOCK = 100
 _DEEPEST_WRAPPING = 3
+_ID_BYTES = ctypes.sizeof(ctypes.c_void_p)
+_ITEMS_AT = list.__basicsize__ - 2 * _ID_BYTES  # a list ends with its items' address, and a size
 _OF_A_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
@@ -27,6 +30,7 @@ class Watch(Generic[Entry]):
     def __init__(self) -> None:
         self._blocks: list[_Block[Entry]] = []
         self._functions: dict[FunctionType, tuple[Any, ...]] = {}
+        self._glances: list[_Glance] = []  # at the same functions, which is quicker
 
     def add(self, entry: Entry, owner: Any, singly: bool = False) -> None:
         """Call it before reading `owner`, which another thread may be changing."""
@@ -52,7 +56,11 @@ class Watch(Generic[Entry]):
 
     def add_functions(self, functions: dict[FunctionType, tuple[Any, ...]]) -> None:
         """Those that are too plain to have entries of their own, from `Reader.plain_functions`."""
+        new = [each for each in functions if each not in self._functions]
         self._functions.update(functions)
+        if self._glances and len(self._glances[-1].functions) < _BLOCK and new:
+            new += self._glances.pop().functions
+        self._glances += (_Glance(new[at : at + _BLOCK]) for at in range(0, len(new), _BLOCK))
 
     def take_suspects(self) -> list[Entry]:
         """All that have changed or hold a changed function, and their neighbours.
@@ -66,15 +74,17 @@ class Watch(Generic[Entry]):
 
     def take_changed_functions(self) -> dict[FunctionType, tuple[Any, ...]]:
         """Each with the code, defaults and keyword defaults that it had."""
-        if _are_as_they_were(self._functions):
-            return {}
-        changed = [
-            each for each, was in self._functions.items() if not _are_as_they_were({each: was})
-        ]
-        return {each: self._functions.pop(each)[:3] for each in changed}
+        changed = {}
+        for glance in self._glances:
+            if not glance.still_holds():
+                glance.renew()  # first, since another thread may be changing them
+                found = [f for f in glance.functions if not _is_as_it_was(f, self._functions[f])]
+                changed.update({each: self._functions.pop(each)[:3] for each in found})
+                glance.leave_out(found)
+        return changed
 
     def take_all(self) -> list[Entry]:
-        self._functions = {}
+        self._functions, self._glances = {}, []
         return self._keep_only([False] * len(self._blocks))
 
     def _keep_only(self, chosen: list[bool]) -> list[Entry]:
@@ -97,11 +107,12 @@ class _Block(Generic[Entry]):
         self._last_names: list[str] = []
         self._lists = tuple(vars(self).values())
         self._before_last: list[int] = []
+        self._identities: bytes | None = None  # of all that is held, once no more is added
         self.room = room
         self.natives: list[tuple[Any, Any]] = []
 
     def add(self, entry: Entry, owner: Any) -> None:
-        self._before_last = [*map(len, self._lists)]
+        self._before_last, self._identities = [*map(len, self._lists)], None
         self.entries.append(entry)
         for store in parts.stores(owner):
             self._stores.append(store)
@@ -119,14 +130,18 @@ class _Block(Generic[Entry]):
                 self._keys += self._tables[-1]
 
     def drop_last(self) -> None:
+        self._identities = None
         for each, length in zip(self._lists, self._before_last, strict=True):
             del each[length:]
 
     def still_holds(self) -> bool:
+        if self._identities is None:
+            self._identities = _identities(self._held + self._keys)
+        now = gc.get_referents(*self._stores)
+        now += itertools.chain.from_iterable(self._tables)
         return (
             [*map(len, self._sized)] == self._sizes
-            and parts.are_identical(gc.get_referents(*self._stores), self._held)
-            and parts.are_identical([*itertools.chain.from_iterable(self._tables)], self._keys)
+            and _identities(now) == self._identities
             and _last_keys(self._namespaces) == self._last_names
             and all(digests.of_native(value) == digest for value, digest in self.natives)
         )
@@ -141,9 +156,46 @@ class _Block(Generic[Entry]):
         return False
 
 
-def _are_as_they_were(functions: dict[FunctionType, tuple[Any, ...]]) -> bool:
+class _Glance:
+    """All that some functions refer to. If that is the same, so are they."""
+
+    def __init__(self, functions: list[FunctionType]) -> None:
+        self.functions = functions
+        self._identities: bytes | None = None  # they may have changed since they were read
+
+    def renew(self) -> None:
+        self._attributes = [*map(vars, self.functions)]
+        self._tables = [*filter(None, (each.__kwdefaults__ for each in self.functions))]
+        self._held = self._look()
+        self._identities = _identities(self._held)
+
+    def leave_out(self, changed: list[FunctionType]) -> None:
+        if changed:
+            self.functions = [each for each in self.functions if each not in changed]
+            self._identities, self._held, self._attributes, self._tables = None, [], [], []
+
+    def still_holds(self) -> bool:
+        return (
+            self._identities is not None
+            and _identities(self._look()) == self._identities
+            and not any(self._attributes)
+        )
+
+    def _look(self) -> list[Any]:
+        now = gc.get_referents(*self.functions, *self._tables)
+        now += itertools.chain.from_iterable(self._tables)
+        return now
+
+
+def _identities(objects: list[Any]) -> bytes:
+    """The id of each, copied from the list in one piece. No other thread may have that list."""
+    first = ctypes.c_void_p.from_address(id(objects) + _ITEMS_AT).value or 0
+    return ctypes.string_at(first, len(objects) * _ID_BYTES)
+
+
+def _is_as_it_was(function: FunctionType, was: tuple[Any, ...]) -> bool:
     try:
-        return all(map(operator.eq, map(_OF_A_FUNCTION, functions), functions.values()))
+        return bool(_OF_A_FUNCTION(function) == was)
     except Exception:  # a new default, such as an array, that refuses to be compared
         return False
 
