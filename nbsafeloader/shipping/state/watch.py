@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import itertools
 import operator
@@ -10,14 +9,13 @@ from collections.abc import Set
 from types import FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
-from nbsafeloader.shipping.state import digests, parts
+from nbsafeloader.shipping.state import digests, parts, structs
 
 Entry = TypeVar("Entry")
 _SIZED = (dict, list, set)
 _BLOCK = 100
 _DEEPEST_WRAPPING = 3
-_ID_BYTES = ctypes.sizeof(ctypes.c_void_p)
-_ITEMS_AT = list.__basicsize__ - 2 * _ID_BYTES  # a list ends with its items' address, and a size
+_KEYWORD_DEFAULTS = operator.attrgetter("__kwdefaults__")
 _OF_A_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
@@ -31,6 +29,7 @@ class Watch(Generic[Entry]):
         self._blocks: list[_Block[Entry]] = []
         self._functions: dict[FunctionType, tuple[Any, ...]] = {}
         self._glances: list[_Glance] = []  # at the same functions, which is quicker
+        self._unglanced: list[FunctionType] = []
 
     def add(self, entry: Entry, owner: Any, singly: bool = False) -> None:
         """Call it before reading `owner`, which another thread may be changing."""
@@ -56,11 +55,8 @@ class Watch(Generic[Entry]):
 
     def add_functions(self, functions: dict[FunctionType, tuple[Any, ...]]) -> None:
         """Those that are too plain to have entries of their own, from `Reader.plain_functions`."""
-        new = [each for each in functions if each not in self._functions]
+        self._unglanced += (each for each in functions if each not in self._functions)
         self._functions.update(functions)
-        if self._glances and len(self._glances[-1].functions) < _BLOCK and new:
-            new += self._glances.pop().functions
-        self._glances += (_Glance(new[at : at + _BLOCK]) for at in range(0, len(new), _BLOCK))
 
     def take_suspects(self) -> list[Entry]:
         """All that have changed or hold a changed function, and their neighbours.
@@ -69,22 +65,30 @@ class Watch(Generic[Entry]):
         """
         functions = {*map(id, self.take_changed_functions())}
         return self._keep_only(
-            [each.still_holds() and not each.leads_to(functions) for each in self._blocks]
+            [b.still_holds() and not (functions and b.leads_to(functions)) for b in self._blocks]
         )
 
     def take_changed_functions(self) -> dict[FunctionType, tuple[Any, ...]]:
         """Each with the code, defaults and keyword defaults that it had."""
-        changed = {}
+        glances, doubtful, changed = [], [*self._unglanced], {}
         for glance in self._glances:
-            if not glance.still_holds():
-                glance.renew()  # first, since another thread may be changing them
-                found = [f for f in glance.functions if not _is_as_it_was(f, self._functions[f])]
-                changed.update({each: self._functions.pop(each)[:3] for each in found})
-                glance.leave_out(found)
+            if glance.still_holds():
+                glances.append(glance)
+            else:
+                doubtful += glance.functions
+        self._glances, self._unglanced = glances, []
+        for start in range(0, len(doubtful), _BLOCK):
+            glance = _Glance(doubtful[start : start + _BLOCK])  # first, as in `add`
+            found = [f for f in glance.functions if not _is_as_it_was(f, self._functions[f])]
+            changed.update({each: self._functions.pop(each)[:3] for each in found})
+            if found:
+                self._unglanced += (each for each in glance.functions if each not in changed)
+            else:
+                glances.append(glance)
         return changed
 
     def take_all(self) -> list[Entry]:
-        self._functions, self._glances = {}, []
+        self._functions, self._glances, self._unglanced = {}, [], []
         return self._keep_only([False] * len(self._blocks))
 
     def _keep_only(self, chosen: list[bool]) -> list[Entry]:
@@ -96,6 +100,12 @@ class Watch(Generic[Entry]):
 class _Block(Generic[Entry]):
     def __init__(self, room: int) -> None:
         self.entries: list[Entry] = []
+        # Stores whose structs show every change.
+        self._viewed: list[Any] = []
+        self._views: list[Any] = []
+        self._structs: list[bytes] = []
+        self._pointed_at: list[Any] = []  # so that no other object gets its address
+        # The others.
         self._stores: list[Any] = []
         self._held: list[Any] = []
         self._sized: list[Any] = []
@@ -107,48 +117,58 @@ class _Block(Generic[Entry]):
         self._last_names: list[str] = []
         self._lists = tuple(vars(self).values())
         self._before_last: list[int] = []
-        self._identities: bytes | None = None  # of all that is held, once no more is added
+        self._expected: tuple[bytes, bytes] | None = None  # worked out at the first look
         self.room = room
         self.natives: list[tuple[Any, Any]] = []
 
     def add(self, entry: Entry, owner: Any) -> None:
-        self._before_last, self._identities = [*map(len, self._lists)], None
+        self._before_last, self._expected = [*map(len, self._lists)], None
         self.entries.append(entry)
         for store in parts.stores(owner):
-            self._stores.append(store)
-            self._held += gc.get_referents(store)
-            if type(store) in _SIZED:
-                self._sized.append(store)
-                self._sizes.append(len(store))
-            if not (issubclass(type(store), dict) and dict.__len__(store)):
+            if (view := structs.view_of(store)) is None:
+                self._add_by_contents(store, owner)
                 continue
-            if issubclass(type(owner), (type, ModuleType, FunctionType)):
-                self._namespaces.append(store)
-                self._last_names += _last_keys([store])
-            else:
-                self._tables.append(dict.keys(store))
-                self._keys += self._tables[-1]
+            self._viewed.append(store)
+            self._views.append(view)
+            self._structs.append(view.raw)
+            if type(store) is not dict:
+                self._pointed_at += gc.get_referents(store)
+
+    def _add_by_contents(self, store: Any, owner: Any) -> None:
+        self._stores.append(store)
+        self._held += gc.get_referents(store)
+        if type(store) in _SIZED:
+            self._sized.append(store)
+            self._sizes.append(len(store))
+        if not (issubclass(type(store), dict) and dict.__len__(store)):
+            return
+        if issubclass(type(owner), (type, ModuleType, FunctionType)):
+            self._namespaces.append(store)
+            self._last_names += _last_keys([store])
+        else:
+            self._tables.append(dict.keys(store))
+            self._keys += self._tables[-1]
 
     def drop_last(self) -> None:
-        self._identities = None
+        self._expected = None
         for each, length in zip(self._lists, self._before_last, strict=True):
             del each[length:]
 
     def still_holds(self) -> bool:
-        if self._identities is None:
-            self._identities = _identities(self._held + self._keys)
+        if self._expected is None:
+            self._expected = b"".join(self._structs), structs.ids_in(self._held + self._keys)
         now = gc.get_referents(*self._stores)
         now += itertools.chain.from_iterable(self._tables)
         return (
-            [*map(len, self._sized)] == self._sizes
-            and _identities(now) == self._identities
+            (structs.read(self._views), structs.ids_in(now)) == self._expected
+            and [*map(len, self._sized)] == self._sizes
             and _last_keys(self._namespaces) == self._last_names
             and all(digests.of_native(value) == digest for value, digest in self.natives)
         )
 
     def leads_to(self, functions: set[int]) -> bool:
         """Directly, or through the likes of a property or a tuple."""
-        held = self._held if functions else []
+        held = self._held + gc.get_referents(*self._viewed)
         for _ in range(_DEEPEST_WRAPPING):
             if not functions.isdisjoint(map(id, held)):
                 return True
@@ -157,40 +177,22 @@ class _Block(Generic[Entry]):
 
 
 class _Glance:
-    """All that some functions refer to. If that is the same, so are they."""
+    """At a few plain functions. While it holds, none of them has changed."""
 
     def __init__(self, functions: list[FunctionType]) -> None:
         self.functions = functions
-        self._identities: bytes | None = None  # they may have changed since they were read
-
-    def renew(self) -> None:
-        self._attributes = [*map(vars, self.functions)]
-        self._tables = [*filter(None, (each.__kwdefaults__ for each in self.functions))]
-        self._held = self._look()
-        self._identities = _identities(self._held)
-
-    def leave_out(self, changed: list[FunctionType]) -> None:
-        if changed:
-            self.functions = [each for each in self.functions if each not in changed]
-            self._identities, self._held, self._attributes, self._tables = None, [], [], []
+        self._views = [*map(structs.view_of, functions)]
+        self._attributes = [*map(vars, functions)]
+        self._tables = [*filter(None, map(_KEYWORD_DEFAULTS, functions))]
+        self._pointed_at = gc.get_referents(*functions), self._in_tables()
+        self._expected = structs.read(self._views), structs.ids_in(self._pointed_at[1])
 
     def still_holds(self) -> bool:
-        return (
-            self._identities is not None
-            and _identities(self._look()) == self._identities
-            and not any(self._attributes)
-        )
+        now = structs.read(self._views), structs.ids_in(self._in_tables())
+        return now == self._expected and not any(self._attributes)
 
-    def _look(self) -> list[Any]:
-        now = gc.get_referents(*self.functions, *self._tables)
-        now += itertools.chain.from_iterable(self._tables)
-        return now
-
-
-def _identities(objects: list[Any]) -> bytes:
-    """The id of each, copied from the list in one piece. No other thread may have that list."""
-    first = ctypes.c_void_p.from_address(id(objects) + _ITEMS_AT).value or 0
-    return ctypes.string_at(first, len(objects) * _ID_BYTES)
+    def _in_tables(self) -> list[Any]:
+        return [*gc.get_referents(*self._tables), *itertools.chain.from_iterable(self._tables)]
 
 
 def _is_as_it_was(function: FunctionType, was: tuple[Any, ...]) -> bool:
