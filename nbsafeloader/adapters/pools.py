@@ -19,6 +19,7 @@ from nbsafeloader.base.backends import BACKENDS, EXECUTOR
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.processes.child import runner
+from nbsafeloader.processes.parent import start
 from nbsafeloader.processes.parent.child import Child, Group
 from nbsafeloader.processes.parent.start import Plan
 from nbsafeloader.processes.parent.supervisor import supervisor
@@ -43,7 +44,7 @@ def plan(process: Any, method: str) -> Plan | None:
     if (shared := group and group.parcel) is None:
         roots = {"initializer": initializer, "initargs": initargs}
         destination = ToPool(arguments.share_tensors(initargs), supervisor().supplies.stamps)
-        shared = supervisor().first_parcel(roots, roots, destination)
+        shared = start.first_parcel(roots, roots, destination, Role.POOL_WORKER)
     group, status = group or _PoolWorkers(tasks, results), SharedStatus.create()
     # An executor spawns workers as it needs them, but would fork all at once.
     if loop.__module__ == EXECUTOR or hasattr(tasks, "_nbsafeloader_filling"):
@@ -116,6 +117,7 @@ class _TaskReader:
         self.dismissed = False
         self._status, self._is_executor, self._failure = status, is_executor, failure
         self._numbers: list[int] = []
+        self._report_imports = received.current().report_imports
         self._get, self._receive = tasks.get, tasks._reader.recv_bytes
         tasks.get = self._next_task
         tasks._reader.recv_bytes = tasks._recv_bytes = self._next_pickle  # a SimpleQueue; a Queue
@@ -130,6 +132,7 @@ class _TaskReader:
     def _next_task(self, *args: Any, **kwargs: Any) -> Any:
         self._status.enter("waiting")
         self._numbers = []
+        self._report_imports()
         try:
             task = self._get(*args, **kwargs)
         except Exception as error:
@@ -138,6 +141,7 @@ class _TaskReader:
             explanation = f"A pool worker could not load its task:\n{runner.explain(error)}"
             return self._failing(NotShippableError(explanation))
         self.dismissed = task is None
+        self._report_imports()  # a pool ends its workers without notice
         return self._failing(self._failure) if self._failure and task else task
 
     def _failing(self, error: Exception) -> Any:

@@ -41,7 +41,7 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> l
     usable = torch.cuda.is_available() and torch.distributed.is_nccl_available()
     group = group.given(torch.cuda.device_count() if usable else 0)
     roots = {"fn": fn, "args": args}
-    parcel = supervisor().first_parcel(roots, roots, ToLaunchedRank())
+    parcel = start.first_parcel(roots, roots, ToLaunchedRank(), Role.RANK)
     # The ranks meet in a private file: torch's TCP store would listen on every interface.
     meeting = supervisor().temp.path() / f"rendezvous-{uuid.uuid4().hex}"
     details = group, _torchrun_variables(group.size), system.for_narrow_code(str(meeting))

@@ -75,8 +75,8 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> l
 
     roots = {"fn": fn, "args": args}
     lost_set_up.tell()
-    with supervisor().survey(destination := ToMachine()) as survey:
-        packed = parcel.pack(roots, roots, destination, survey)
+    with supervisor().survey() as survey:
+        packed = parcel.pack(roots, roots, ToMachine(), survey)
     parcel.refuse_if_strict(roots, packed)
     buffers = [bytearray(buffer.raw()) for buffer in packed.buffers]
     shared = default_start_method(), this_process.settings.overrides()

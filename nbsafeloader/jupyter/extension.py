@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from typing import Any
 
 from nbsafeloader import shim
+from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.cells.history import DefinitionHistory
@@ -12,6 +15,8 @@ from nbsafeloader.cells.spawnable import SpawnableModules
 from nbsafeloader.jupyter.magics import Commands
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
 from nbsafeloader.processes.parent.supervisor import supervisor
+
+_IMPORT_OF_TORCH = re.compile(r"^(from +|import +([\w. ]+, *)*)torch\b", re.MULTILINE)
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -29,6 +34,8 @@ def load_ipython_extension(shell: Any) -> None:
         shell.observe(_at_shutdown, "exit_now")
         patches.callback(shell.unobserve, _at_shutdown, "exit_now")
     _before_cell(None)
+    # torch imports this early on, also when another library imports torch.
+    when_imported("torch.version", lambda: supervisor().follow_imports(), patches)
     modules = shell.meta.setdefault(  # for the life of the shell, so %reload_ext loses nothing
         "nbsafeloader_modules",
         SpawnableModules(DefinitionHistory(shell.user_ns), supervisor().temp),
@@ -53,9 +60,12 @@ def _on(shell: Any, event: str, callback: Any, patches: Patches) -> None:
 
 
 def _before_cell(info: Any) -> None:
-    this_process.cell = getattr(info, "cell_id", None) or getattr(info, "raw_cell", "")
+    source = getattr(info, "raw_cell", "")
+    this_process.cell = getattr(info, "cell_id", None) or source
     this_process.cell_number += 1
     supervisor().output.begin_cell()
+    if "torch" in sys.modules or _IMPORT_OF_TORCH.search(source):
+        supervisor().follow_imports()
 
 
 def _after_cell(result: Any) -> None:
@@ -64,6 +74,8 @@ def _after_cell(result: Any) -> None:
         owner.stop_workers_and_ranks()
     elif error is not None:
         owner.make_up_for_held_workers()
+    elif "torch" in sys.modules:  # the cell may have chosen spawn
+        owner.follow_imports()
     owner.catch_up()
     owner.tidy()
     owner.board.refresh_viewers()  # Colab shows no update from a thread once the cell has ended

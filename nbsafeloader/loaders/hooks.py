@@ -8,7 +8,7 @@ import queue
 import sys
 import time
 import traceback
-import types
+import weakref
 from typing import Any
 
 from nbsafeloader.base import torch_private
@@ -17,8 +17,8 @@ from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.loaders import fallback
 from nbsafeloader.loaders.fallback import Epoch
-from nbsafeloader.loaders.worker_group import WorkerGroup
-from nbsafeloader.objects import origins, paths
+from nbsafeloader.loaders.worker_group import WorkerGroup, sent_parts
+from nbsafeloader.objects import origins
 from nbsafeloader.processes.parent import start
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
@@ -33,7 +33,6 @@ _ALWAYS_NEEDED = (
     "multiprocessing.queues",
     "multiprocessing.synchronize",
 )
-_SEARCHED_PARTS = 500
 
 
 def _patch(patches: Patches) -> None:
@@ -59,7 +58,8 @@ def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Non
         owner, terms = supervisor(), start.terms_for(Role.WORKER)
         with owner.starting, contextlib.suppress(OSError):  # the start will say what is short
             owner.libraries().prepare()
-            owner.warm().prepare(loader.num_workers, _likely_libraries(loader), terms)
+            libraries = implicit_globals.likely_libraries(sent_parts(loader), _ALWAYS_NEEDED)
+            owner.warm().prepare(Role.WORKER, loader.num_workers, libraries, terms)
             # While the interpreters boot, fill the caches that the first start needs.
             origins.user_modules()
             torch_private.look_up_ahead()
@@ -93,6 +93,7 @@ def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
         return None
     board = supervisor().board
     entry = board.starting.loader = board.entry_of(loader)
+    board.starting.owner = weakref.ref(loader)
     entry.name, entry.began = entry.name or _name_of(loader), time.monotonic()
     if entry.fallback and torch_private.INLINE_ITERATOR.is_type_of(iterator):
         fallback.without_workers(iterator)
@@ -175,18 +176,3 @@ def _name_of(loader: Any) -> str:
         if value is loader and not name.startswith("_"):
             return f"{name} ({kind})"
     return f"DataLoader({kind})"
-
-
-def _likely_libraries(loader: Any) -> list[str]:
-    """A quick guess. The first parcel tells for certain."""
-    origins.refresh()
-    roots = {"": (loader.dataset, loader.collate_fn, loader.worker_init_fn)}
-    found = [*_ALWAYS_NEEDED, *implicit_globals.plugins()]
-    for part in paths.nearby(roots, _SEARCHED_PARTS):
-        if issubclass(type(part), types.ModuleType):
-            found.append(origins.namespace_of(part).get("__name__", ""))
-        elif paths.is_code(part):
-            found.append(part.__module__)
-    return [
-        name for name in found if name and type(name) is str and not origins.is_user_module(name)
-    ]

@@ -9,11 +9,13 @@ from nbsafeloader.loaders import worker
 from nbsafeloader.loaders.worker_group import WorkerGroup
 from nbsafeloader.objects.steps import Call
 from nbsafeloader.processes.channel import Channel
+from nbsafeloader.processes.parent import start, warm
 from nbsafeloader.processes.parent.start import Plan
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.destination import ToWorker
+from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.status.entries import LoaderEntry
 from nbsafeloader.status.shared_status import SharedStatus
 
@@ -29,9 +31,7 @@ def plan(process: Any, method: str) -> Plan | None:
         group = WorkerGroup(results, entry, own["num_workers"], own["done_event"])
     if method != "fork":
         if group.parcel is None:
-            with (owner := supervisor()).starting, owner.all_or_none(Role.WORKER):
-                owner.warm().expect(own["num_workers"])
-                group.share(owner.first_parcel(common, common, ToWorker()), common)
+            group.share(_pack(common, own["num_workers"]), common)
         common = Call(received.shared_value)
     shared, still_to_start = group.parcel, own["num_workers"] - own["worker_id"]
     if still_to_start == 1:
@@ -49,5 +49,14 @@ def plan(process: Any, method: str) -> Plan | None:
         group=group.pipes,
         status=status,
         results=(ours, theirs),
-        warm_count=still_to_start,
+        count=still_to_start,
     )
+
+
+def _pack(common: dict[str, Any], count: int) -> Parcel:
+    with (owner := supervisor()).starting, owner.all_or_none(Role.WORKER):
+        loader = (held := owner.board.starting.owner) and held()
+        starts_again = warm.is_for(Role.WORKER) and not getattr(loader, "persistent_workers", True)
+        shelf = owner.kept().shelf_of(loader if starts_again else None)
+        owner.warm().expect(count, shelf.bulk)
+        return start.first_parcel(common, common, ToWorker(), Role.WORKER, shelf)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import IO, TypeVar
 
 from nbsafeloader.base import temp
@@ -12,6 +12,7 @@ from nbsafeloader.base.errors import NotShippableError, format_size, say_once
 from nbsafeloader.base.system import system
 
 Result = TypeVar("Result")
+_ALIGNMENT = 64
 _LARGE = 64 * 2**20
 _NO_ROOM = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
 
@@ -34,6 +35,15 @@ def create(size: int, fill: Callable[[IO[bytes]], Result]) -> tuple[IO[bytes], R
         f"There is no room for {format_size(size)} of data in shared memory or in "
         f"{tempfile.gettempdir()}. Point TMPDIR at a larger disk, or keep the data in an np.memmap."
     )
+
+
+def write_aligned(file: IO[bytes], chunks: Iterable[memoryview]) -> list[tuple[int, int]]:
+    """Into an empty file. Returns where each starts and ends."""
+    spans, position = [], 0
+    for chunk in chunks:
+        position += file.write(bytes(-position % _ALIGNMENT))
+        spans.append((position, position := position + file.write(chunk)))
+    return spans
 
 
 def _try(file: IO[bytes], fill: Callable[[IO[bytes]], Result]) -> tuple[IO[bytes], Result] | None:

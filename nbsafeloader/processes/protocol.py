@@ -2,10 +2,10 @@
 
 parent to child         Preload, Job
 child to parent         Output, Notice, Delivered, Loaded, LoadFailed, StandInUsed, RankStatus,
-                        Ended
-parent to fork server   Preload, Fork, Retire
-fork server to parent   Forked, Exited, UnfitToFork
-parent to reference     Describe
+                        Imported, UnfitToWait, Ended
+parent to fork server   Preload, Hold, Fork, Retire
+fork server to parent   Holding, Forked, Exited, UnfitToWait, HasThreads
+parent to reference     Follow, Describe
 reference to parent     Importing, Described
 worker to its loader    Batch, BatchFailed
 rank to launch()        Returned, Raised
@@ -119,11 +119,18 @@ class RankStatus(Message):
 
 
 @dataclass
+class Imported(Message):
+    """Libraries that a warm interpreter did not have ready."""
+
+    libraries: list[str]
+    is_for_exit: bool = False  # only exit handlers did so, which decide none of a job's values
+
+
+@dataclass
 class Ended(Message):
-    """A warm interpreter's job is over."""
+    """A DataLoader's warm worker is done. Any other job ends with its process."""
 
     code: int
-    imported: list[str]
     idle_bytes: int | None = None  # what it takes to keep, if it is fit for another job
     why_retired: str | None = None
 
@@ -132,6 +139,19 @@ class Ended(Message):
 class Fork(Message):
     serial: int
     channel: Any  # the new process's end
+    is_server: bool = False
+
+
+@dataclass
+class Hold(Message):
+    """Unpickle a loader's bulk, for all further forks to share."""
+
+    fd: Any
+
+
+@dataclass
+class Holding(Message):
+    added_bytes: int
 
 
 @dataclass
@@ -152,19 +172,29 @@ class Exited(Message):
 
 
 @dataclass
-class UnfitToFork(Message):
-    library: str  # whose import started a thread or opened a GPU
+class UnfitToWait(Message):
+    library: str  # whose import opened a GPU or, in a server, started a thread
 
 
 @dataclass
-class Describe(Message):
-    """Import these as well, and tell what is new."""
+class HasThreads(Message):
+    """An import ran a parallel operation. Only workers, which use one thread, may be forked."""
+
+
+@dataclass
+class Follow(Message):
+    """Import these as well."""
 
     modules: list[str]
     state: ProcessState
     search_path: list[str]
     settings: dict[str, Any]
     shell: tuple[str, str, bool] | None  # the parent's, as `jupyter.lookalike` takes it
+
+
+@dataclass
+class Describe(Follow):
+    """And then tell what is new."""
 
 
 @dataclass

@@ -5,14 +5,15 @@ from __future__ import annotations
 import mmap
 import os
 import pickle
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbsafeloader.base import collector
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import handles
-from nbsafeloader.shipping import contents, findings, received, rejections, standins, unpickler
+from nbsafeloader.memory.segments import Place
+from nbsafeloader.shipping import bulk, contents, findings, received, rejections, standins
 from nbsafeloader.shipping.appendix import Appendix
 from nbsafeloader.shipping.code import modules
 from nbsafeloader.shipping.findings import Finding
@@ -29,7 +30,9 @@ class Manifest:
     state: ambient.Early | None
     appendix: Appendix | None
     notes: StandInNotes | None = None
-    spans: list[tuple[int, int]] = field(default_factory=list)
+    own_memos: range = range(0)  # those that follow the bulk's
+    graph_end: int = 0
+    places: list[Place] = field(default_factory=list)  # of the buffers
 
 
 @dataclass
@@ -38,39 +41,55 @@ class Ticket:
 
     fd: Any
     manifest_at: int
+    bulk_fd: Any
+    segment_fds: list[Any]
     shared_handles: list[Any]
     single_use: bytes
     own_handles: list[Any]
 
-    def open(self) -> Any:
+    def open(self, held: bulk.Loaded | None = None) -> Any:
+        """`held` is this parcel's bulk, if the process that forked us has loaded it."""
         try:
             whole = memoryview(mmap.mmap(self.fd, 0, access=mmap.ACCESS_READ))
             manifest: Manifest = pickle.loads(whole[self.manifest_at :])
-            (_, graph_end), *spans = manifest.spans
-            # Windows counts such a view against its commit limit, so it leaves the pickle out.
-            first = graph_end - graph_end % mmap.ALLOCATIONGRANULARITY
-            rest = mmap.mmap(
-                self.fd, self.manifest_at - first, access=mmap.ACCESS_COPY, offset=first
-            )
+            graph, buffers = whole[: manifest.graph_end], self._map_buffers(manifest)
         finally:
-            os.close(self.fd)
-        graph, memory = whole[:graph_end], memoryview(rest)
-        buffers = [memory[start - first : end - first] for start, end in spans]
+            for fd in (self.fd, *self.segment_fds):
+                os.close(fd)
+        if held:
+            os.close(self.bulk_fd)
+            received.current().changes.callback(held.forget, manifest.own_memos)
+        elif self.bulk_fd is not None:
+            held = bulk.load(self.bulk_fd)
         with handles.delivering(self.own_handles):
             single_use = pickle.loads(self.single_use)
         until = received.current().changes if manifest.appendix else None
         with handles.delivering(self.shared_handles, single_use, until):
-            return unpack(manifest, graph, buffers)
+            return unpack(manifest, graph, buffers, held)
+
+    def _map_buffers(self, manifest: Manifest) -> list[memoryview]:
+        # Windows counts such a view against its commit limit, so it leaves the pickle out.
+        first = manifest.graph_end - manifest.graph_end % mmap.ALLOCATIONGRANULARITY
+        length = self.manifest_at - first
+        own = memoryview(mmap.mmap(self.fd, length, access=mmap.ACCESS_COPY, offset=first))
+        kept = [memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)) for fd in self.segment_fds]
+        return [
+            own[start - first : end - first] if segment is None else kept[segment][start:end]
+            for segment, start, end in manifest.places
+        ]
 
 
-def unpack(manifest: Manifest, graph: Any, buffers: list[Any]) -> Any:
+def unpack(
+    manifest: Manifest, graph: Any, buffers: list[Any], held: bulk.Loaded | None = None
+) -> Any:
     job = received.current()
     incoming.inheritance().imports.import_as_one(manifest.libraries)
     modules.import_from_files(manifest.from_files)
     if manifest.state:
         manifest.state.apply()
-    loader = unpickler.Unpickler(_Reader(graph), buffers=buffers)
-    with contents.delivering(buffers):
+    loader = held or bulk.Loaded()
+    loader.carry_on(graph, buffers)
+    with contents.delivering(buffers), collector.paused():
         _, _, _, value, _, _ = loader.load()
         if manifest.appendix:
             manifest.appendix.offer(loader)
@@ -100,18 +119,3 @@ def raise_load_failures() -> None:
     job.half_built, job.failed = [], []
     if found:
         raise LoadFailure(found)
-
-
-class _Reader:
-    """Feeds the unpickler from mapped memory, which BytesIO would copy whole."""
-
-    def __init__(self, memory: Any) -> None:
-        self._rest = memoryview(memory)
-
-    def read(self, count: int, /) -> bytes:
-        chunk, self._rest = self._rest[:count], self._rest[count:]
-        return bytes(chunk)
-
-    def readline(self) -> bytes:
-        newline = re.search(b"\n", self._rest)
-        return self.read(newline.end() if newline else len(self._rest))

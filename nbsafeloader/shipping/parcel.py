@@ -3,6 +3,7 @@
     [ pickle | large buffers, each aligned | manifest ]
 
 Children map the buffers copy-on-write, so arrays are held once and each child's edits stay its own.
+A loader's parcel leaves its large buffers and its bulk to segments, which outlast it.
 """
 
 from __future__ import annotations
@@ -18,9 +19,10 @@ from typing import IO, Any, NamedTuple
 from nbsafeloader.base.errors import NotShippableError, Obstacle, describe, format_size, say_once
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import files, handles
+from nbsafeloader.memory.segments import Place, Shelf
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.steps import Call, Later
-from nbsafeloader.shipping import contents, findings
+from nbsafeloader.shipping import bulk, contents, findings
 from nbsafeloader.shipping.advice import fixes
 from nbsafeloader.shipping.appendix import Appendix
 from nbsafeloader.shipping.code import implicit_globals, modules
@@ -34,7 +36,6 @@ from nbsafeloader.shipping.state.process import ProcessState
 from nbsafeloader.shipping.state.surveyor import Survey
 
 _INLINE_BYTES = 4096
-_ALIGNMENT = 64
 _HUGE_GLOBAL_BYTES = 500_000_000
 _LINK_SPACING = 20
 _ATTEMPTS = 5
@@ -51,6 +52,7 @@ class Kinds(NamedTuple):
 class Packed:
     manifest: Manifest
     graph: memoryview
+    bulk: memoryview | None  # the pickles that come before it
     buffers: list[pickle.PickleBuffer]
     obstacles: list[tuple[Any, Obstacle]]  # inside the value itself
     pickler: Pickler  # its memo keeps alive the locks and files that the pickle refers to
@@ -66,22 +68,27 @@ class Packed:
 
     @property
     def size(self) -> int:
-        return self.graph.nbytes + sum(buffer.raw().nbytes for buffer in self.buffers)
+        return len(self.graph) + len(self.bulk or b"") + sum(b.raw().nbytes for b in self.buffers)
 
 
 def pack(
-    value: Any, roots: dict[str, Any], destination: Destination, survey: Survey | None = None
+    value: Any,
+    roots: dict[str, Any],
+    destination: Destination,
+    survey: Survey | None = None,
+    with_bulk: bool = False,
 ) -> Packed:
     """`roots` names the parts of `value` for messages.
 
     A child's first parcel has a `survey`, and takes the state of this process and its libraries.
     """
     origins.refresh()
+    attempt = functools.partial(_pack, value, survey, roots if with_bulk else {})
     try:
         try:
-            packed = _pack_beside_threads(value, destination, survey, [])
+            packed = _pack_beside_threads(attempt, destination, [])
         except RecursionError:
-            packed = _pack_beside_threads(value, destination.anew(), survey, _links(roots))
+            packed = _pack_beside_threads(attempt, destination.anew(), _links(roots))
     except RecursionError:
         raise NotShippableError(
             f"{' or '.join(roots)} is nested too deeply to be sent to another process. "
@@ -97,12 +104,12 @@ def pack(
 
 
 def _pack_beside_threads(
-    value: Any, destination: Destination, survey: Survey | None, links: list[Any]
+    attempt: Callable[[Destination, list[Any]], Packed], destination: Destination, links: list[Any]
 ) -> Packed:
     """A fork takes all at one instant. A pickler must start again if a container changes."""
     for _ in range(_ATTEMPTS):
         try:
-            return _pack(value, destination, survey, links)
+            return attempt(destination, links)
         except RuntimeError as error:
             if not str(error).endswith("during iteration"):
                 raise
@@ -113,7 +120,13 @@ def _pack_beside_threads(
     )
 
 
-def _pack(value: Any, destination: Destination, survey: Survey | None, links: list[Any]) -> Packed:
+def _pack(
+    value: Any,
+    survey: Survey | None,
+    bulk_roots: dict[str, Any],
+    destination: Destination,
+    links: list[Any],
+) -> Packed:
     buffers: list[pickle.PickleBuffer] = []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -136,6 +149,7 @@ def _pack(value: Any, destination: Destination, survey: Survey | None, links: li
     late, rest = (
         (state.first_step(), [state.last_step(), Later(implicit)]) if state else (None, None)
     )
+    bulk_memos, bulk_end = bulk.write(pickler, bulk_roots), pickler.file.tell()
     with collected.collecting() if collected else contextlib.nullcontext():
         pickler.dumps([late, Later(mark), links, value, Later(mark), rest]).release()
         appendix = Appendix.write(pickler) if state else None
@@ -145,7 +159,10 @@ def _pack(value: Any, destination: Destination, survey: Survey | None, links: li
     obstacles = [destination.obstacles[at] for at in range(*marks) if at not in mended]
     early = state.early() if state else None
     manifest = Manifest(list(definitions.libraries), from_files, early, appendix)
-    return Packed(manifest, pickler.file.getbuffer(), buffers + claims.settle(), obstacles, pickler)
+    manifest.own_memos = range(bulk_memos, bulk.count_memos(pickler) if bulk_end else 0)
+    with pickler.file.getbuffer() as whole:
+        graph, ahead = whole[bulk_end:], whole[:bulk_end] if bulk_end else None
+    return Packed(manifest, graph, ahead, buffers + claims.settle(), obstacles, pickler)
 
 
 def _links(roots: dict[str, Any]) -> list[Any]:
@@ -173,19 +190,28 @@ class Parcel:
         roots: dict[str, Any],
         destination: Destination,
         survey: Survey | None = None,
+        shelf: Shelf | None = None,
     ) -> None:
-        packed = pack(value, roots, destination, survey)
+        packed = pack(value, roots, destination, survey, with_bulk=shelf is not None)
         definitions = packed.pickler.destination.definitions
         refuse_if_strict(roots, packed)
         self.size = packed.size
-        if self.size > _HUGE_GLOBAL_BYTES:
-            _warn_of_huge_globals(definitions, roots)
         self.libraries = packed.manifest.libraries
         self.definitions = definitions.shipped
         self.kinds = packed.kinds
         self._packed = packed
-        self._file, self._manifest_at = files.create(self.size, lambda f: _write(f, packed))
-        packed.graph.release()
+        buffers = [buffer.raw() for buffer in packed.buffers]
+        places: list[Any] = shelf.stock(packed.bulk, buffers) if shelf else [None] * len(buffers)
+        self.bulk, self._segments = (shelf.bulk, shelf.segments) if shelf else (None, [])
+        is_kept = shelf and shelf.keep_if_there_is_room()
+        if self.size > _HUGE_GLOBAL_BYTES and not is_kept:
+            _warn_of_huge_globals(definitions, roots)
+        own = [packed.graph, *(b for b, place in zip(buffers, places, strict=True) if not place)]
+        self._file, self._manifest_at = files.create(
+            sum(map(len, own)), lambda file: _write(file, own, places, packed.manifest)
+        )
+        for view in filter(None, (packed.graph, packed.bulk)):
+            view.release()
         packed.pickler.file.close()
 
     @functools.cached_property
@@ -202,6 +228,8 @@ class Parcel:
         return Ticket(
             envelope.descriptor(self._file.fileno()),
             self._manifest_at,
+            self.bulk and envelope.descriptor(self.bulk.fileno()),
+            [envelope.descriptor(segment.fileno()) for segment in self._segments],
             [envelope.duplicate_for_child(number) for number in shared.numbers],
             single_use,
             [envelope.duplicate_for_child(number) for number in own.numbers],
@@ -226,15 +254,14 @@ def _flat(reduced: tuple[Callable[..., Any], tuple[Any, ...]]) -> tuple[Any, ...
     return reduced[0], *reduced[1]
 
 
-def _write(file: IO[bytes], packed: Packed) -> int:
-    packed.manifest.spans = []
-    position = 0
-    for chunk in (packed.graph, *(buffer.raw() for buffer in packed.buffers)):
-        position += file.write(bytes(-position % _ALIGNMENT))
-        packed.manifest.spans.append((position, position + chunk.nbytes))
-        position += file.write(chunk)
-    pickle.dump(packed.manifest, file)
-    return position
+def _write(
+    file: IO[bytes], own: list[memoryview], places: list[Place | None], manifest: Manifest
+) -> int:
+    spans = files.write_aligned(file, own)
+    manifest.graph_end, in_own = spans[0][1], iter(spans[1:])
+    manifest.places = [place or Place(None, *next(in_own)) for place in places]
+    pickle.dump(manifest, file)
+    return spans[-1][1]
 
 
 def _warn_of_huge_globals(definitions: Definitions, roots: dict[str, Any]) -> None:

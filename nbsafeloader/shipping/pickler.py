@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copyreg
 import enum
@@ -56,6 +57,29 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def dumps(self, value: Any) -> memoryview:
         pickle.Pickler.dump(self, value)
         return self.file.getbuffer()
+
+    def dump_plain(self, value: Any) -> None:
+        """Raises PicklingError at the first object that is no built-in container or atom."""
+        self._handlers = collections.defaultdict(lambda: _refuse)
+        try:
+            pickle.Pickler.dump(self, value)
+        finally:
+            self._handlers = self.destination.handlers
+
+    def start_over(self) -> None:
+        self.clear_memo()
+        self.file.seek(0)
+        self.file.truncate()
+
+    def sends_all_attributes(self, kind: type) -> bool:
+        """Whether an instance is sure to go as it stands, with none of its code run here."""
+        hooks = any(map(reducers.pickles_itself, kind.__mro__[:-1]))
+        return not (
+            hooks
+            or reducers.resource_for(kind)
+            or reducers.registered_for(kind)
+            or _stock_reducer(kind)
+        )
 
     def reducer_override(self, value: Any) -> Reduced:
         if id(value) in self._named:
@@ -225,6 +249,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if first := destination.definitions.ahead_of_instance(kind):
             reduced = after(first, reduced)
         return unpickler.guard(kind, reduced) if guarded else _without_lookups(kind, reduced)
+
+
+def _refuse(_pickler: Pickler, _value: Any) -> Reduced:
+    raise pickle.PicklingError("it is not plain")
 
 
 def _stock_reducer(kind: type) -> Any:

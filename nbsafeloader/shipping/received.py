@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from nbsafeloader.base.errors import NotShippableError, Obstacle, say_once
-from nbsafeloader.base.patches import Rollback
+from nbsafeloader.base.patches import Rollback, ignore
 from nbsafeloader.base.this_process import after_fork
 from nbsafeloader.objects import origins
 from nbsafeloader.shipping.findings import Finding
@@ -52,6 +52,7 @@ class Received:
     start_hooks: list[Any] = field(default_factory=list)
     inheritance: Any = None  # see state/incoming.py
     notify: Callable[[str], object] = say_once
+    report_imports: Callable[..., object] = ignore
 
     # Values
     roots: dict[str, Any] = field(default_factory=dict)  # by the names that messages use

@@ -23,6 +23,7 @@ class Viewer(Protocol):
 
 class _Starting(threading.local):
     loader: LoaderEntry | None = None  # whose iterator this thread made last
+    owner: weakref.ref[Any] | None = None  # the DataLoader itself
 
 
 class Board:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import ctypes
 import mmap
 import os
 from collections.abc import Sequence
@@ -147,6 +148,9 @@ class System(abc.ABC):
     def free_memory(self) -> int:
         return psutil.virtual_memory().available
 
+    @abc.abstractmethod
+    def c_library(self) -> ctypes.CDLL: ...
+
     def map_shared(self, fd: int, size: int) -> memoryview:
         return memoryview(mmap.mmap(fd, size))
 
@@ -203,7 +207,15 @@ class System(abc.ABC):
     def set_cores(self, cores: set[int]) -> None:
         return None
 
+    @abc.abstractmethod
+    def lower_priority(self) -> int:
+        """For psutil: one that gives way to this process, but is never starved."""
+
     def has_opened_gpu(self) -> bool:
+        return False
+
+    def has_threads_that_a_fork_misses(self) -> bool:
+        """Native ones, such as OpenMP's pool. A fork would wait for them for ever."""
         return False
 
     def die_with(self, parent_sentinel: int | None) -> None:

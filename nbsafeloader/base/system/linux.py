@@ -126,6 +126,14 @@ class Linux(Posix):
     def has_opened_gpu(self) -> bool:
         return any(path.startswith(_GPU_DEVICES) for path in self.open_paths())
 
+    def has_threads_that_a_fork_misses(self) -> bool:
+        """OpenBLAS ends its own before each fork, so only those that outlast one count."""
+        if _other_threads():
+            if (pid := os.fork()) == 0:
+                os._exit(0)
+            os.waitpid(pid, 0)
+        return bool(_other_threads())
+
     def die_with(self, parent_sentinel: int | None) -> None:
         """The closing of the parent's pipe raises SIGKILL.
 
@@ -141,3 +149,13 @@ class Linux(Posix):
 
 def _descriptors() -> list[int]:
     return [int(name) for name in os.listdir("/proc/self/fd")]
+
+
+def _other_threads() -> set[str]:
+    """By name, less the allocator's, which a fork does without."""
+    names = set()
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            if int(task.name) != os.getpid():
+                names.add((task / "comm").read_text(errors="replace"))
+    return names - {"jemalloc_bg_thd\n"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import resource
 import signal
@@ -74,6 +75,9 @@ class Posix(System):
     def count_handles(self) -> int:
         return psutil.Process().num_fds()
 
+    def c_library(self) -> ctypes.CDLL:
+        return ctypes.CDLL(None)
+
     def pid_scope(self) -> object:
         return [socket.gethostname(), os.getuid()]
 
@@ -84,6 +88,9 @@ class Posix(System):
         for kind, limit in limits.items() - self.limits().items():
             with contextlib.suppress(ValueError, OSError):  # only root may raise a hard limit
                 resource.setrlimit(kind, limit)
+
+    def lower_priority(self) -> int:
+        return min(os.nice(0) + 5, 19)
 
     def lift_handle_limit(self) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

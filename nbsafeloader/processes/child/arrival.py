@@ -27,7 +27,7 @@ class BySpawn:
     channel: Channel
     terms: Terms
     method: str
-    mode: str  # the warm mode, "reference", or "off" for a single job
+    mode: str  # the warm mode, "reference", or for a single job "fresh" or "off"
 
     def _bootstrap(self, parent_sentinel: int | None = None) -> int:
         this_process.notebook_above = self.terms.interactive
@@ -43,7 +43,7 @@ class BySpawn:
         uplink = Uplink(self.channel, self.terms.tied, parent_sentinel)
         if self.mode == "reuse":
             return reuse.serve(uplink)
-        code = runner.run(uplink.only_job(), uplink, is_warm=False)
+        code = runner.run(runner.await_job(uplink), uplink, is_warm=self.mode == "fresh")
         ending.wind_up(atexit._run_exitfuncs)
         if self.method == "forkserver":
             ending.free_objects(origins.user_modules())

@@ -1,9 +1,10 @@
-"""The `fork` warm mode: a clean process with libraries loaded, which forks each worker."""
+"""The `fork` warm mode: a clean process with libraries loaded, which forks each child."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -12,12 +13,16 @@ import traceback
 from multiprocessing import resource_tracker
 from typing import NoReturn, cast
 
+import psutil
+
+from nbsafeloader.base import collector
 from nbsafeloader.base.system import system
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import ending, runner
 from nbsafeloader.processes.child.uplink import Uplink
+from nbsafeloader.shipping import bulk, received
 from nbsafeloader.shipping.code import modules
 
 
@@ -35,6 +40,7 @@ class _Server:
         self._channel, self._parent_sentinel = channel, parent_sentinel
         self._serials: dict[int, int] = {}  # by pid
         self._is_open = True
+        self._held: bulk.Loaded | None = None
         # Newer Pythons close it at a fork, and a worker's own tracker would unlink shared memory.
         self._tracker = os.dup(cast(int, resource_tracker.getfd()))
         self._bell, self._ringer = os.pipe()
@@ -54,24 +60,33 @@ class _Server:
 
     def _obey(self, order: protocol.Message) -> None:
         match order:
-            case protocol.Fork(serial, channel) if self._is_open:
-                self._fork(serial, channel)
+            case protocol.Fork() if self._is_open:
+                self._fork(order)
+            case protocol.Hold(fd):
+                before = psutil.Process().memory_info().rss
+                with collector.paused():
+                    self._held = bulk.load(fd)
+                    gc.freeze()
+                self._channel.send(protocol.Holding(psutil.Process().memory_info().rss - before))
             case protocol.Preload() if self._is_open:
                 if culprit := runner.preload(order, _is_unfit_to_fork):
-                    self._channel.send(protocol.UnfitToFork(culprit))
+                    self._channel.send(protocol.UnfitToWait(culprit))
                     self._is_open = False
+                elif system.has_threads_that_a_fork_misses():
+                    self._channel.send(protocol.HasThreads())
                 _prepare_to_fork()
             case protocol.Retire():
                 self._is_open = False
 
-    def _fork(self, serial: int, channel: Channel) -> None:
+    def _fork(self, order: protocol.Fork) -> None:
+        serial = order.serial
         try:
             pid = os.fork()
         except OSError:  # no room for a process. Those that are running must carry on.
             self._channel.send(protocol.Exited(serial, 1))
             return
         if pid == 0:
-            self._work(channel)
+            self._leave_for(order)
         self._serials[pid] = serial
         self._channel.send(protocol.Forked(serial, pid))
 
@@ -82,7 +97,7 @@ class _Server:
                 code = os.waitstatus_to_exitcode(status)
                 self._channel.send(protocol.Exited(self._serials.pop(pid), code))
 
-    def _work(self, channel: Channel) -> NoReturn:
+    def _leave_for(self, order: protocol.Fork) -> NoReturn:
         code = 1
         try:
             signal.set_wakeup_fd(-1)
@@ -90,18 +105,26 @@ class _Server:
             os.close(self._bell)
             os.close(self._ringer)
             resource_tracker._resource_tracker._fd = self._tracker  # type: ignore[attr-defined]
-            uplink, loaded = Uplink(channel, True, self._parent_sentinel), len(sys.modules)
-            code = runner.run(uplink.only_job(), uplink, is_warm=True)
-            ending.wind_up(atexit._run_exitfuncs)
-            imported = origins.imported_since(loaded)
-            libraries = modules.libraries_among(imported)
-            ending.free_objects(set(imported).difference(libraries))
-            # The parent need not wait while the system frees our memory.
-            uplink.send(protocol.Ended(code, libraries))
+            if order.is_server:
+                serve(order.channel, self._parent_sentinel)
+            code = _work(Uplink(order.channel, True, self._parent_sentinel), self._held)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(code)
+
+
+def _work(uplink: Uplink, held: bulk.Loaded | None) -> int:
+    loaded, job = len(sys.modules), runner.await_job(uplink)
+    code = runner.run(job, uplink, is_warm=True, held=held)
+    ending.wind_up(atexit._run_exitfuncs)
+    received.current().report_imports(is_for_exit=True)
+    imported = origins.imported_since(loaded)
+    ending.free_objects(set(imported).difference(modules.libraries_among(imported)))
+    system.c_library().fflush(None)  # os._exit() would drop what C code has written
+    if job.role is protocol.Role.WORKER:  # its loader need not wait while its memory is freed
+        uplink.send(protocol.Ended(code))
+    return code
 
 
 def _prepare_to_fork() -> None:

@@ -9,7 +9,7 @@ import gc
 import importlib
 import os
 import sys
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
@@ -22,22 +22,27 @@ from nbsafeloader.shipping.state.baseline import Describer
 _READING_ALL = ("copy", "__iter__")
 
 
+class _Read(NamedTuple):
+    """Of a variable of the environment."""
+
+    name: str
+    value: str | None
+    module: str
+
+
 def serve(uplink: Uplink) -> NoReturn:
     _silence()  # the parent has seen what they print
     gc.disable()  # all that it makes is kept
-    describer = Describer()
+    describer, reads = Describer(), set[_Read]()
     while packet := uplink.next_order():
         uplink.is_between_jobs = False
         order = packet.load()
-        assert isinstance(order, protocol.Describe)
-        variables = _import_all(order, uplink)
+        assert isinstance(order, protocol.Follow)
+        _import_all(order, uplink, reads)
         uplink.send(protocol.Importing(None))
-        files = {
-            name: origins.namespace_of(sys.modules.get(name)).get("__file__")
-            for name in order.modules
-        }
-        found = {name: file for name, file in files.items() if type(file) is str}
-        uplink.send(protocol.Described(describer.news(), found, variables))
+        if isinstance(order, protocol.Describe):
+            uplink.send(_describe(order, describer, reads))
+            reads.clear()
         uplink.is_between_jobs = True
     atexit._run_exitfuncs()
     os._exit(0)
@@ -49,8 +54,22 @@ def _silence() -> None:
             os.dup2(nowhere.fileno(), number)
 
 
-def _import_all(order: protocol.Describe, uplink: Uplink) -> dict[str, str | None]:
-    """Returns the environment variables that they read, as the parent has them."""
+def _describe(
+    order: protocol.Describe, describer: Describer, reads: set[_Read]
+) -> protocol.Described:
+    files = {
+        name: origins.namespace_of(sys.modules.get(name)).get("__file__") for name in order.modules
+    }
+    found = {name: file for name, file in files.items() if type(file) is str}
+    order.state.apply()  # an import may have set some
+    baseline = describer.news()
+    baseline.unsure = {each.module for each in reads if each.value != os.environ.get(each.name)}
+    return protocol.Described(
+        baseline, found, {each.name: os.environ.get(each.name) for each in reads}
+    )
+
+
+def _import_all(order: protocol.Follow, uplink: Uplink, reads: set[_Read]) -> None:
     order.state.apply()
     sys.path[:] = order.search_path
     runner.forget_missing_folders()
@@ -59,12 +78,14 @@ def _import_all(order: protocol.Describe, uplink: Uplink) -> dict[str, str | Non
     origins.refresh()
     if order.shell and not hasattr(builtins, "__IPYTHON__"):
         importlib.import_module("nbsafeloader.jupyter.lookalike").start(*order.shell)
-    variables = set()
 
     def read(original: Any, environment: Any, name: str) -> Any:
-        if sys._getframe(2).f_code.co_name not in _READING_ALL and type(name) is str:
-            variables.add(name)
-        return original(environment, name)
+        value, caller = None, sys._getframe(2)
+        try:
+            return (value := original(environment, name))
+        finally:
+            if caller.f_code.co_name not in _READING_ALL and type(name) is str:
+                reads.add(_Read(name, value, origins.module_being_imported(caller) or ""))
 
     with Patches() as patches:
         patches.wrap("os:_Environ.__getitem__", read)
@@ -74,5 +95,3 @@ def _import_all(order: protocol.Describe, uplink: Uplink) -> dict[str, str | Non
                 with contextlib.suppress(Exception, SystemExit):  # a child that needs it will say
                     importlib.import_module(name)
     origins.refresh()
-    order.state.apply()  # an import may have set some
-    return {name: os.environ.get(name) for name in variables}

@@ -14,6 +14,7 @@ import sys
 import threading
 from typing import Any, NoReturn
 
+from nbsafeloader.base import collector
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.patches import Rollback, ignore
 from nbsafeloader.base.system import system
@@ -22,7 +23,6 @@ from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import ending, leftovers, runner
 from nbsafeloader.processes.child.leftovers import Vitals
 from nbsafeloader.processes.child.uplink import Uplink
-from nbsafeloader.shipping.code import modules
 from nbsafeloader.shipping.state import logs
 from nbsafeloader.shipping.state.clean_state import CleanState
 
@@ -38,13 +38,14 @@ def serve(uplink: Uplink) -> NoReturn:
             first_paths = leftovers.open_paths(packet.handles)
         order = packet.load()
         if isinstance(order, protocol.Preload):
-            runner.preload(order, lambda: False)
-            libraries.take_in_imports()
-            gc.freeze()
+            with collector.paused():
+                runner.preload(order, lambda: False)
+                libraries.take_in_imports()
+                gc.freeze()
             clean = None
             continue
         assert isinstance(order, protocol.Job)
-        jobs, loaded = jobs + 1, len(sys.modules)
+        jobs += 1
         uplink.is_between_jobs = False
         users_threads: set[threading.Thread] = set()
         code, why = _run(order, uplink, libraries, users_threads)
@@ -53,14 +54,14 @@ def serve(uplink: Uplink) -> NoReturn:
         why = why or leftovers.why_by_threads(
             {*threading.enumerate()} - clean.threads, users_threads
         )
-        now, imported = Vitals.measure(), modules.libraries_among(origins.imported_since(loaded))
+        now = Vitals.measure()
         if not why and now.handles > last.handles:  # listing them is slow on Windows
             why = leftovers.why_by_files(leftovers.open_paths() - first_paths)
         if why := why or leftovers.why_worn_out(clean, now, jobs):
             ending.wind_up(atexit._run_exitfuncs)
-            uplink.send(protocol.Ended(code, imported, why_retired=why))
+            uplink.send(protocol.Ended(code, why_retired=why))
             os._exit(code)
-        uplink.send(protocol.Ended(code, imported, now.memory))
+        uplink.send(protocol.Ended(code, now.memory))
         last = now
     if jobs:
         atexit._run_exitfuncs()
@@ -72,7 +73,6 @@ def _run(
 ) -> tuple[int, str | None]:
     """The exit code, and why the interpreter cannot be used again."""
     folder, sources = os.getcwd(), set(linecache.cache)
-    runner.forget_missing_folders()
     with Rollback() as patches:
         handlers = ending.JobExitHandlers(patches, libraries.is_older)
         patches.wrap("threading:Thread.start", functools.partial(_note_thread, users_threads))

@@ -11,6 +11,7 @@ import importlib
 import linecache
 import multiprocessing.process
 import multiprocessing.util
+import os
 import re
 import signal
 import sys
@@ -18,7 +19,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbsafeloader.base import torch_private
+from nbsafeloader.base import collector, torch_private
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import NotShippableError, WorkerError, hint
 from nbsafeloader.base.import_hooks import when_imported
@@ -31,7 +32,8 @@ from nbsafeloader.processes.child import ending, streams
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.protocol import Job, Preload, Reporting, Role
 from nbsafeloader.shipping import opening, received, start_hooks
-from nbsafeloader.shipping.code import bindings
+from nbsafeloader.shipping.bulk import Loaded
+from nbsafeloader.shipping.code import bindings, modules
 from nbsafeloader.shipping.destination import ToWorker
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.received import Received
@@ -41,9 +43,17 @@ from nbsafeloader.shipping.state.clean_state import CleanState
 _DEBUGGERS = ("pdb", "IPython.core.debugger", "ipdb")
 
 
-def run(job: Job, uplink: Uplink, is_warm: bool, libraries: CleanState | None = None) -> int:
+def run(
+    job: Job,
+    uplink: Uplink,
+    is_warm: bool,
+    libraries: CleanState | None = None,
+    held: Loaded | None = None,
+) -> int:
     """Begins a Received, which `ending.free_objects` ends. Returns the exit code."""
     sent = received.begin(job.parent_pid)
+    if is_warm:
+        sent.report_imports = _ImportReporter(uplink)
     sent.notify = lambda text: uplink.send(protocol.Notice(text))
     if libraries:
         libraries.follow(incoming.inheritance().imports)
@@ -52,7 +62,7 @@ def run(job: Job, uplink: Uplink, is_warm: bool, libraries: CleanState | None = 
     current._inheriting = True  # as in stock spawn, where it stops a script from starting itself
     try:
         _prepare(job, sent, is_warm)
-        process = _unpack(job, sent)
+        process = _unpack(job, sent, held)
         tell_once = functools.cache(lambda text: uplink.send(protocol.StandInUsed(text)))
         sent.alarm = lambda finding: tell_once(str(finding))
         with _failing_tasks_instead(job, sent):
@@ -68,11 +78,38 @@ def run(job: Job, uplink: Uplink, is_warm: bool, libraries: CleanState | None = 
     finally:
         del current._inheriting
     uplink.send(protocol.Loaded())
+    sent.report_imports()
     for backend in BACKENDS:  # these will hold the process, and so all of its arguments
         if module := sys.modules.get(f"{backend}.process"):
             for name in ("_current_process", "_parent_process"):
                 sent.changes.set(module, name, getattr(module, name))
-    return bootstrap(process, uplink)
+    code = bootstrap(process, uplink)
+    sent.report_imports()
+    return code
+
+
+class _ImportReporter:
+    """Tells of each library once, so that the next interpreter has it ready."""
+
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink, self._count = uplink, len(sys.modules)
+
+    def __call__(self, is_for_exit: bool = False) -> None:
+        if self._count != len(sys.modules):
+            new, self._count = origins.imported_since(self._count), len(sys.modules)
+            if libraries := modules.libraries_among(new):
+                self._uplink.send(protocol.Imported(libraries, is_for_exit))
+
+
+def await_job(uplink: Uplink) -> Job:
+    """For an interpreter that runs one. Until then, it imports what it is told to."""
+    while packet := uplink.next_order():
+        if isinstance(order := packet.load(), Job):
+            return order
+        assert isinstance(order, Preload)
+        if culprit := preload(order, system.has_opened_gpu):
+            uplink.send(protocol.UnfitToWait(culprit))
+    os._exit(1)
 
 
 def attend(reporting: Reporting, uplink: Uplink, patches: Patches) -> None:
@@ -106,16 +143,16 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
     sys.path[:] = order.search_path
     if this_process.interactive:
         streams.redirect(ignore)  # the notebook has seen what they print
-    for name in order.libraries:
-        if name not in sys.modules:
-            with contextlib.suppress(Exception):  # the job that needs it will report this
-                importlib.import_module(name)
-            if spoiled():
-                return name
-    _rehearse(order.patterns)
-    ending.clear_typing_caches()
-    gc.collect()
-    gc.freeze()  # so a collection in a job neither looks at these objects nor copies their pages
+    with collector.paused():
+        for name in order.libraries:
+            if name not in sys.modules:
+                with contextlib.suppress(Exception):  # the job that needs it will report this
+                    importlib.import_module(name)
+                if spoiled():
+                    return name
+        _rehearse(order.patterns)
+        ending.clear_typing_caches()
+        gc.freeze()  # so a collection in a job neither looks at these nor copies their pages
     return None
 
 
@@ -144,6 +181,8 @@ def _prepare(job: Job, sent: Received, is_warm: bool) -> None:
     job.state.apply()
     this_process.hash_seed = job.hash_seed
     this_process.settings.override(job.settings)
+    if is_warm:
+        forget_missing_folders()
     if is_warm or this_process.interactive:
         sent.give_blank_main()
     for backend, preparation in job.preparation.items():
@@ -165,9 +204,9 @@ def _failing_tasks_instead(job: Job, sent: Received) -> Iterator[None]:
         sent.shared = NotShippableError(f"A pool worker could not start:\n{explain(error)}")
 
 
-def _unpack(job: Job, sent: Received) -> Any:
+def _unpack(job: Job, sent: Received, held: Loaded | None) -> Any:
     with _failing_tasks_instead(job, sent):
-        sent.shared = job.shared.open() if job.shared else {}
+        sent.shared = job.shared.open(held) if job.shared else {}
         sent.roots.update(sent.shared)
         opening.raise_load_failures()
     process, own = job.own.open()

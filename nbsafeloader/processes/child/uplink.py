@@ -14,7 +14,7 @@ from nbsafeloader.base.system import system
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel, Packet
 from nbsafeloader.processes.child import streams
-from nbsafeloader.processes.protocol import Delivered, Job, Message, RankStatus, Reporting
+from nbsafeloader.processes.protocol import Delivered, Message, RankStatus, Reporting
 
 _BEAT_SECONDS = 0.5
 _STUCK_SECONDS = 5
@@ -42,13 +42,6 @@ class Uplink:
     def next_order(self) -> Packet | None:
         """None if the parent has hung up."""
         return self._orders.get()
-
-    def only_job(self) -> Job:
-        if (order := self.next_order()) is None:
-            os._exit(1)
-        job = order.load()
-        assert isinstance(job, Job)
-        return job
 
     def report_status(self) -> None:
         if (look := self.reporting.own_children) and (snapshot := look()).loaders:

@@ -11,23 +11,21 @@ from typing import Any
 
 from nbsafeloader.base import interrupts
 from nbsafeloader.base.errors import WorkerError, say_once
-from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
+from nbsafeloader.memory import budget
 from nbsafeloader.objects import origins
-from nbsafeloader.processes import protocol
-from nbsafeloader.processes.parent import launching
+from nbsafeloader.processes.parent import follower
 from nbsafeloader.processes.parent.edition import Edition
+from nbsafeloader.processes.parent.follower import Follower
 from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
-from nbsafeloader.processes.parent.reference import Reference
-from nbsafeloader.processes.parent.warm_pools import has_room
+from nbsafeloader.processes.parent.reference import USUAL_BYTES, Reference
 from nbsafeloader.shipping.state import scope
-from nbsafeloader.shipping.state.process import ProcessState
 from nbsafeloader.shipping.state.surveyor import Survey
 from nbsafeloader.shipping.state.versions import Versions
 
-_USUAL_BYTES = 400_000_000
+_FOLLOWING_SECONDS = 0.1
 
 
 class LibraryState:
@@ -38,7 +36,19 @@ class LibraryState:
         self.why_anew = ""
         self._listener, self._output, self._starting = listener, output, starting
         self._edition: Edition | None = None
+        self._follower: Follower | None = None
         self._unimportable: set[str] = set()
+
+    @property
+    def is_unread(self) -> bool:
+        return self._edition is None
+
+    def follow(self) -> None:
+        """Have a reference import what this process does, until a baseline is needed."""
+        if not (self._edition or self._follower) and budget.has_room(USUAL_BYTES):
+            with interrupts.deferred():
+                ours = self._follower = Follower(self._new_reference())
+                self._listener.call_soon(lambda: self._keep_up(ours), _FOLLOWING_SECONDS)
 
     def prepare(self) -> None:
         """Have all that is imported here described and compared, in the background."""
@@ -54,7 +64,7 @@ class LibraryState:
             edition.versions.check_files()
             edition.cell_checked = this_process.cell_number
         _report_outdated(edition.versions)
-        if not has_room(1, _USUAL_BYTES, system.free_memory()):
+        if not budget.has_room(USUAL_BYTES):
             edition.reference.dismiss()
         with edition.surveyor.survey(left_out=edition.versions.other_code) as found:
             yield found
@@ -63,6 +73,32 @@ class LibraryState:
         edition, self._edition = self._edition, None
         if edition:
             edition.reference.dismiss()
+        self._dismiss_follower()
+
+    def _keep_up(self, ours: Follower) -> None:
+        """On the listener. A start will say what is wrong, and another thread may be setting it."""
+        if self._starting.acquire(blocking=False):
+            try:
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    if self._follower is ours and not ours.reference.is_closed:
+                        self._keep_up_or_replace(ours)
+            finally:
+                self._starting.release()
+        if self._follower is ours and not ours.reference.is_closed:
+            self._listener.call_soon(lambda: self._keep_up(ours), _FOLLOWING_SECONDS)
+
+    def _keep_up_or_replace(self, ours: Follower) -> None:
+        if (is_wanted := follower.is_wanted()) and ours.is_true():
+            ours.keep_up()
+            return
+        self._dismiss_follower()
+        if is_wanted:
+            self.follow()
+
+    def _dismiss_follower(self) -> None:
+        ours, self._follower = self._follower, None
+        if ours:
+            ours.reference.dismiss()
 
     def _prepare(self) -> Edition:
         origins.refresh()
@@ -81,11 +117,23 @@ class LibraryState:
         return edition
 
     def _begin_edition(self) -> Edition:
-        self.close()
         with interrupts.deferred():
-            self._edition = Edition(Reference(self._listener, self._output))
-            close_when_unused(self._edition.reference, self._listener, self._starting)
+            ours, reference = self._follower, None
+            if (
+                ours
+                and ours.is_true()
+                and not (ours.reference.is_closed or ours.has_missed_a_reload())
+            ):
+                ours.hurry()
+                self._follower, reference = None, ours.reference
+            self.close()
+            self._edition = Edition(reference or self._new_reference())
         return self._edition
+
+    def _new_reference(self) -> Reference:
+        reference = Reference(self._listener, self._output)
+        close_when_unused(reference, self._listener, self._starting)
+        return reference
 
     def _new_among(self, loaded: dict[str, Any]) -> dict[str, Any]:
         edition = self._edition
@@ -101,11 +149,8 @@ class LibraryState:
         }
 
     def _ask(self, edition: Edition, new: dict[str, Any]) -> None:
-        state, settings = ProcessState.capture(), this_process.settings.overrides()
         try:
-            edition.reference.send(
-                protocol.Describe([*new], state, launching.search_path(), settings, _shell())
-            )
+            edition.reference.describe([*new])
             for name, module in new.items():
                 edition.versions.add(name, module)
             edition.asked += 1
@@ -138,11 +183,6 @@ class LibraryState:
                 "The process that reads what libraries hold when they are clean ended with code "
                 f"{reference.exit_code}. Is memory short? Run the cell again."
             )
-
-
-def _shell() -> tuple[str, str, bool] | None:
-    shell = origins.look_up("IPython.core.interactiveshell", "InteractiveShell._instance")
-    return shell and (type(shell).__module__, type(shell).__name__, hasattr(shell, "kernel"))
 
 
 def _report_outdated(versions: Versions) -> None:

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 import time
+from typing import Any
 
+import psutil
+
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.parent import launching
 from nbsafeloader.processes.parent.child import send_signal
 from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
+from nbsafeloader.shipping.state.process import ProcessState
 
+USUAL_BYTES = 400_000_000
 _LONGEST_IMPORT_SECONDS = 180
 
 
@@ -30,12 +38,25 @@ class Reference(Interpreter):
         self.last_used = time.monotonic()
         self.is_closed = False  # it takes no more questions
         self.was_dismissed = False
+        self.is_busy = False  # with an order to follow
         self._news = threading.Event()
         self.listen()
 
+    def follow(self, modules: list[str]) -> None:
+        self.is_busy = True
+        self.send(protocol.Follow(modules, *_setting()))
+
+    def describe(self, modules: list[str]) -> None:
+        self.send(protocol.Describe(modules, *_setting()))
+
+    def memory(self) -> int:
+        with contextlib.suppress(psutil.Error):  # it has just ended
+            return int(psutil.Process(self.pid).memory_info().rss)
+        return 0
+
     def hear(self, message: protocol.Message) -> None:
         if isinstance(message, protocol.Importing):
-            self.importing = message.module
+            self.importing, self.is_busy = message.module, message.module is not None
         elif isinstance(message, protocol.Described):
             self.answers.append(message)
         self._news.set()
@@ -57,3 +78,11 @@ class Reference(Interpreter):
     def _end_job(self, code: int) -> None:
         self.is_closed = True
         self._news.set()
+
+
+def _setting() -> tuple[ProcessState, list[str], dict[str, Any], tuple[str, str, bool] | None]:
+    """What decides how a library imports here."""
+    shell = origins.look_up("IPython.core.interactiveshell", "InteractiveShell._instance")
+    kind = shell and (type(shell).__module__, type(shell).__name__, hasattr(shell, "kernel"))
+    state = ProcessState.capture(in_background=True)
+    return state, launching.search_path(), this_process.settings.overrides(), kind

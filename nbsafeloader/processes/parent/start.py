@@ -12,13 +12,15 @@ from nbsafeloader.base import interrupts
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory.handles import Handles
+from nbsafeloader.memory.segments import Shelf
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import arrival
-from nbsafeloader.processes.parent import launching, queues
+from nbsafeloader.processes.parent import launching, queues, warm
 from nbsafeloader.processes.parent.child import Child, Group
 from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.supervisor import Supervisor, snapshot, supervisor
 from nbsafeloader.processes.protocol import Job, Reporting, Role, Terms
+from nbsafeloader.shipping.code.implicit_globals import likely_libraries
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.status.entries import ChildEntry
@@ -38,7 +40,7 @@ class Plan:
     status: SharedStatus | None = None
     results: tuple[Channel, Channel] | None = None  # our end, and the one among its arguments
     rank: int | None = None
-    warm_count: int = 0  # how many warm workers are about to start, this one included
+    count: int = 1  # how many are known to be about to start, this one included
     patches_queues: bool = False  # for as long as it runs
 
     @property
@@ -59,6 +61,23 @@ def terms_for(role: Role) -> Terms:
     return Terms(interactive, interactive or role in (Role.WORKER, Role.RANK))
 
 
+def first_parcel(
+    value: Any,
+    roots: dict[str, Any],
+    destination: Destination,
+    role: Role,
+    shelf: Shelf | None = None,
+) -> Parcel:
+    """One that takes the state of this process along."""
+    owner, is_warm = supervisor(), warm.is_for(role)
+    with owner.starting:
+        if is_warm and role is not Role.WORKER and owner.libraries().is_unread:
+            # The first comparison takes seconds, in which an interpreter can import.
+            owner.warm().prepare(role, 1, likely_libraries(roots), terms_for(role))
+        with owner.survey(is_warm) as found:
+            return Parcel(value, roots, destination, found, shelf)
+
+
 def start(process: Any, backend: str, method: str, plan: Plan) -> Any:
     """Returns the process's Popen. If it raises, no process is left."""
     owner = supervisor()
@@ -71,8 +90,8 @@ def start(process: Any, backend: str, method: str, plan: Plan) -> Any:
 def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Plan) -> Child:
     backends = dict.fromkeys(("multiprocessing", backend))
     preparation = {each: launching.preparation(each, process.name) for each in backends}
-    pack = Parcel if plan.shared else owner.first_parcel
-    own = pack((process, plan.roots), plan.roots, plan.destination)
+    contents = (process, plan.roots), plan.roots, plan.destination
+    own = Parcel(*contents) if plan.shared else first_parcel(*contents, plan.role)
     if plan.role is not Role.WORKER:
         owner.supplies.invalidate()
     envelope, terms = Handles(), terms_for(plan.role)
@@ -93,9 +112,11 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Pla
     # Once an interpreter is chosen, nothing else knows of it until it has its child.
     with interrupts.deferred():
         interpreter = None
-        if plan.shared and plan.warm_count and backend == "multiprocessing":
-            interpreter = owner.warm().acquire(plan.warm_count, plan.shared, terms)
+        if warm.is_for(plan.role) and backend == "multiprocessing":
+            interpreter = owner.warm().acquire(plan.role, plan.count, plan.shared or own, terms)
         if interpreter:
+            if plan.role is not Role.WORKER:
+                child.seat.callback(owner.warm().restock_soon, plan.role)
             _enrol(owner, child, interpreter, plan)
         else:
             launched = launching.launch(backend, method, process.name, terms, "off")

@@ -11,15 +11,15 @@ from typing import Any
 
 from nbsafeloader.base.temp import TempFolder
 from nbsafeloader.base.this_process import after_fork, this_process
-from nbsafeloader.processes.parent import child
+from nbsafeloader.memory.segments import KeptData
+from nbsafeloader.processes.parent import child, follower
 from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.library_state import LibraryState
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
 from nbsafeloader.processes.parent.warm import WarmInterpreters
 from nbsafeloader.processes.protocol import Role
-from nbsafeloader.shipping.destination import Destination, ToWorker
-from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.state.surveyor import Survey
 from nbsafeloader.shipping.supplies import Supplies
 from nbsafeloader.status.board import Board
@@ -52,6 +52,8 @@ class Supervisor:
         self._listener: Listener | None = None
         self._warm: WarmInterpreters | None = None
         self._libraries: LibraryState | None = None
+        self._kept: KeptData | None = None
+        self._has_followed = False
 
     def listener(self) -> Listener:
         with self.starting:
@@ -75,16 +77,28 @@ class Supervisor:
                 self._libraries = LibraryState(listener, self.output, self.starting)
             return self._libraries
 
-    @contextlib.contextmanager
-    def survey(self, destination: Destination) -> Iterator[Survey]:
-        """What has changed in this process's libraries, for a child's first parcel."""
-        is_warm = isinstance(destination, ToWorker) and this_process.settings.read("warm") != "off"
-        with self.starting, self.libraries().survey(is_warm) as found:
-            yield found
+    def follow_imports(self) -> None:
+        """For a notebook that has torch, or is importing it. It happens once, and never waits."""
+        with contextlib.suppress(OSError, ValueError):  # a start will say what is wrong
+            if not self._has_followed and follower.is_wanted() and self.starting.acquire(False):
+                try:
+                    self._has_followed = True
+                    self.libraries().follow()
+                finally:
+                    self.starting.release()
 
-    def first_parcel(self, value: Any, roots: dict[str, Any], destination: Destination) -> Parcel:
-        with self.survey(destination) as found:
-            return Parcel(value, roots, destination, found)
+    def kept(self) -> KeptData:
+        with self.starting:
+            if self._kept is None or self._kept.is_closed:
+                self._kept = KeptData()
+                close_when_unused(self._kept, self.listener(), self.starting, self.running)
+            return self._kept
+
+    @contextlib.contextmanager
+    def survey(self, is_warm_start: bool = False) -> Iterator[Survey]:
+        """What has changed in this process's libraries, for a child's first parcel."""
+        with self.starting, self.libraries().survey(is_warm_start) as found:
+            yield found
 
     def seat(self, new: Child) -> None:
         new.seat.callback(self.tidy)
@@ -134,10 +148,13 @@ class Supervisor:
                 self._warm.close()
             if self._libraries:
                 self._libraries.close()
+            if self._kept:
+                self._kept.close()
 
     def stand_down(self) -> None:
         """Let warm interpreters go now, and the listener once the last child has ended."""
         self._dismiss_warm()
+        self._has_followed = False
         if listener := self._listener:
             listener.call_soon(self._close_idle_listener)
 

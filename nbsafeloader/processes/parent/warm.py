@@ -1,37 +1,42 @@
-"""Keep interpreters ready for DataLoader workers, and let them go when they are not used."""
+"""Keep interpreters ready for workers, ranks and pools, and let them go when they are not used."""
 
 from __future__ import annotations
 
+import builtins
+import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from nbsafeloader.base import interrupts
 from nbsafeloader.base.errors import say_once
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.processes.parent import warm_pools
+from nbsafeloader.memory.segments import Segment
+from nbsafeloader.processes.parent import variables
 from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent.fork_pool import ForkPool
 from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.library_state import LibraryState
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
-from nbsafeloader.processes.parent.warm_pools import ForkPool, Libraries, ReusePool
-from nbsafeloader.processes.protocol import Terms
+from nbsafeloader.processes.parent.warm_pools import Libraries, Pool, ReusePool
+from nbsafeloader.processes.protocol import Role, Terms
 from nbsafeloader.shipping import start_hooks
 from nbsafeloader.shipping.parcel import Parcel
 
-# Read once, when a process starts or a library loads, so a change needs a new process.
-_READ_AT_START = tuple(
-    """
-    OMP_ MKL_ OPENBLAS_ BLIS_ VECLIB_ NUMEXPR_ KMP_ GOMP_ NUMBA_ OPENCV_ RAYON_ ATEN_
-    CUDA_ NVIDIA_ HIP_ ROCR_ PYTORCH_ TORCH_ LD_ DYLD_ MALLOC_ PYTHON LC_ LANG TZ
-    """.split()
-)
 _ATTEMPTS = 5
+_RESTOCK_SECONDS = 0.2
+
+
+def is_for(role: Role) -> bool:
+    """A script's ranks and pools must run it again, as they do under stock spawn."""
+    is_a_notebook = hasattr(builtins, "__IPYTHON__") and not this_process.forked
+    is_eligible = role is Role.WORKER or (is_a_notebook and role is not Role.PROCESS)
+    return is_eligible and this_process.settings.read("warm") != "off"
 
 
 def choose_mode(wanted: str, can_fork: bool) -> str:
@@ -39,14 +44,6 @@ def choose_mode(wanted: str, can_fork: bool) -> str:
         say_once("warm='fork' needs Linux, so 'reuse' is used.")
         return "reuse"
     return wanted if wanted != "auto" else "fork" if can_fork else "reuse"
-
-
-def read_at_start(environment: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in environment.items()
-        if name.startswith(_READ_AT_START) and name != "PYTHONHASHSEED"
-    }
 
 
 class _Fit(NamedTuple):
@@ -58,10 +55,25 @@ class _Fit(NamedTuple):
     start_hooks: object
 
 
-class WarmInterpreters:
-    """The pool that fits the present settings. It is replaced when they change.
+class _Place:
+    """For one pool at a time, with what outlasts it."""
 
-    Callers hold `starting`. The listener closes an unused pool only if it finds that lock free.
+    def __init__(self) -> None:
+        self.libraries = Libraries()
+        self.pool: Pool | None = None
+        self.fit: _Fit | None = None
+        self.why_new = "workers import their libraries at the first start"
+
+    def close(self) -> None:
+        pool, self.pool = self.pool, None
+        if pool:
+            pool.close()
+
+
+class WarmInterpreters:
+    """The pools that fit the present settings. Each is replaced when they change.
+
+    Callers hold `starting`. The listener tends a pool only if it finds that lock free.
     """
 
     def __init__(
@@ -74,76 +86,105 @@ class WarmInterpreters:
     ) -> None:
         self._listener, self._output = listener, output
         self._running, self._starting, self._state = running, starting, state
-        self._libraries = Libraries()
-        self._pool: ReusePool | None = None
-        self._fit: _Fit | None = None
-        self._why_new = "workers import their libraries at the first start"
+        self._main, self._fresh = _Place(), _Place()
+        self._most_together: dict[Role, int] = {}  # in the last run of ranks, or of pools
 
-    def prepare(self, count: int, libraries: Iterable[str], terms: Terms) -> None:
-        """Get ready for `count` workers, in the background."""
-        self._libraries.wanted.update(dict.fromkeys(libraries))
+    def prepare(self, role: Role, count: int, libraries: Iterable[str], terms: Terms) -> None:
+        """Get ready for `count` children, in the background."""
         with interrupts.deferred():
-            if pool := self._pool_for(terms, os.environ):
-                pool.fill(count, needed_now=False)
+            if pool := self._pool_for(role, libraries, terms, os.environ):
+                pool.prepare(count)
 
     def top_up(self, count: int) -> None:
         """The same, for more workers like the last."""
-        if self._pool and not self._pool.is_closed:
-            with interrupts.deferred():
-                self._pool.fill(count, needed_now=False)
+        self._tell(self._main, lambda pool: pool.prepare(count))
 
-    def expect(self, count: int) -> None:
+    def expect(self, count: int, bulk: Segment | None) -> None:
         """Have workers forked while their parcel is being packed."""
-        if self._pool and not self._pool.is_closed:
-            with interrupts.deferred():
-                self._pool.expect(count)
+        self._tell(self._main, lambda pool: pool.expect(count, bulk))
 
-    def acquire(self, count: int, parcel: Parcel, terms: Terms) -> Interpreter | None:
-        """For the first of `count` workers that are about to start. None means: start cold."""
-        self._libraries.wanted.update(dict.fromkeys(parcel.libraries))
+    def acquire(self, role: Role, count: int, parcel: Parcel, terms: Terms) -> Interpreter | None:
+        """For the first of `count` children that are about to start. None means: start cold."""
+        alongside = self._count(role)
+        earlier = self._most_together.get(role, 0) if alongside else 0
+        self._most_together[role] = max(earlier, alongside + 1)
         for _ in range(_ATTEMPTS):
-            if (pool := self._pool_for(terms, parcel.process_state.environment)) is None:
+            pool = self._pool_for(role, parcel.libraries, terms, parcel.process_state.environment)
+            if pool is None:
                 break
-            pool.fill(count, needed_now=True)
-            if chosen := pool.take():
-                return chosen
+            if chosen := pool.take(count, parcel.bulk):
+                if self._may_serve(pool, role):  # which is known only once it has imported
+                    return chosen
+                chosen.dismiss()
         return None
 
+    def restock_soon(self, role: Role) -> None:
+        """Any thread may call it, as a rank or a pool's worker ends."""
+        self._listener.call_soon(lambda: self._restock(role), _RESTOCK_SECONDS)
+
     def cancel_start(self) -> None:
-        if self._pool:
-            self._pool.cancel_start()
+        self._tell(self._main, lambda pool: pool.cancel_start())
 
     def close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool:
-            pool.close()
+        self._main.close()
+        self._fresh.close()
 
-    def _pool_for(self, terms: Terms, environment: Mapping[str, str]) -> ReusePool | None:
-        mode = choose_mode(this_process.settings.read("warm"), system.can_serve_forks)
-        hooks = start_hooks.serials() if mode == "reuse" else None  # what they set up in C stays
-        chosen = warm_pools.as_the_user_set(environment)
-        fit = _Fit((mode, terms), read_at_start(chosen), self._state.generation, hooks)
+    def _restock(self, role: Role) -> None:
+        """Once the last has ended, so that imports take no core and no memory from them."""
+        if not self._starting.acquire(blocking=False):
+            return self.restock_soon(role)
+        try:
+            # A start will say what is wrong, and another thread may be setting a variable.
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                if not self._count(role) and (place := self._place_for(role)).pool:
+                    self._tell(place, lambda pool: pool.prepare(self._most_together[role]))
+        finally:
+            self._starting.release()
+
+    def _count(self, role: Role) -> int:
+        return sum(each.role is role and each.returncode is None for each in list(self._running))
+
+    def _tell(self, place: _Place, action: Callable[[Pool], None]) -> None:
+        if place.pool and not place.pool.is_closed:
+            with interrupts.deferred():
+                action(place.pool)
+
+    def _may_serve(self, pool: Pool | None, role: Role) -> bool:
+        return role is Role.WORKER or not (isinstance(pool, ForkPool) and pool.has_threads)
+
+    def _place_for(self, role: Role) -> _Place:
+        shares_the_server = _mode() == "fork" and self._may_serve(self._main.pool, role)
+        return self._main if role is Role.WORKER or shares_the_server else self._fresh
+
+    def _pool_for(
+        self, role: Role, libraries: Iterable[str], terms: Terms, environment: Mapping[str, str]
+    ) -> Pool | None:
+        mode, place = _mode(), self._place_for(role)
+        place.libraries.wanted.update(dict.fromkeys(libraries))
+        kind = Pool if place is self._fresh else ForkPool if mode == "fork" else ReusePool
+        hooks = start_hooks.serials() if kind is ReusePool else None  # what they set up in C stays
+        chosen = variables.as_the_user_set(environment)
+        fit = _Fit((mode, terms), variables.read_at_start(chosen), self._state.generation, hooks)
         if (
-            self._pool
-            and self._fit
-            and (why := self._why_unfit(self._pool, self._fit, fit, chosen))
+            place.pool
+            and place.fit
+            and (why := self._why_unfit(place.pool, place.fit, fit, chosen))
         ):
-            self._why_new = why
-            self.close()
-        if self._pool is None and mode != "off":
+            place.why_new = why
+            place.close()
+        if place.pool is None and mode != "off":
             this_process.settings.read("idle_seconds")  # raises if it is bad
-            kind = ForkPool if mode == "fork" else ReusePool
-            self._pool = kind(terms, self._libraries, self._listener, self._output, self._why_new)
-            self._fit = fit
-            close_when_unused(self._pool, self._listener, self._starting, self._running)
-        if self._pool:
-            self._pool.last_used = time.monotonic()
-        return self._pool
+            place.pool = kind(terms, place.libraries, self._listener, self._output, place.why_new)
+            place.fit = fit
+            close_when_unused(place.pool, self._listener, self._starting, self._running)
+        if place.pool:
+            place.pool.last_used = time.monotonic()
+        return place.pool
 
     def _why_unfit(
-        self, pool: ReusePool, was: _Fit, now: _Fit, environment: dict[str, str]
+        self, pool: Pool, was: _Fit, now: _Fit, environment: dict[str, str]
     ) -> str | None:
-        variable = warm_pools.first_difference(was.variables, now.variables)
+        variable = variables.first_difference(was.variables, now.variables)
         if variable := variable or pool.variable_against(environment):
             return f"the variable {variable} has changed. Set it before the first loader is built"
         if was.generation != now.generation:
@@ -157,3 +198,7 @@ class WarmInterpreters:
         if time.monotonic() - pool.last_used >= this_process.settings.read("idle_seconds"):
             return "the warm processes were unused for longer than the setting idle_seconds"
         return "the process that forks workers had to be replaced"
+
+
+def _mode() -> str:
+    return choose_mode(this_process.settings.read("warm"), system.can_serve_forks)

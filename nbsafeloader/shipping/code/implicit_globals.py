@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +17,7 @@ from nbsafeloader.objects.steps import Later
 from nbsafeloader.shipping.code.definitions import Definitions
 
 _SHELL_NAMES = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|__\w+__")
-_SEARCHED_PARTS = 300
+_SEARCHED_PARTS, _GUESSED_PARTS = 300, 500
 # Their locks are their own business.
 _OWNERS = (
     *(f"{name}.{part}" for name in BACKENDS for part in ("pool", "context", "managers")),
@@ -83,6 +84,20 @@ def plugins() -> list[str]:
         and sys.modules.get(name) is value
         and not (origins.is_user_module(name) or origins.is_front_end(name))
     ]
+
+
+def likely_libraries(roots: dict[str, Any], known: Iterable[str] = ()) -> list[str]:
+    """A quick guess at what a child will import. Its parcel tells for certain."""
+    origins.refresh()
+    found = [*known]
+    for part in paths.nearby(roots, _GUESSED_PARTS):
+        if issubclass(type(part), ModuleType):
+            found.append(origins.namespace_of(part).get("__name__", ""))
+        elif paths.is_code(part):
+            found.append(part.__module__)
+    found = [name for name in found if name and type(name) is str]
+    found += plugins() if any(origins.within(name, ("torch",)) for name in found) else ()
+    return [name for name in found if not origins.is_user_module(name)]
 
 
 def _is_inherited_only(value: Any, scratch: dict[Any, Any]) -> bool:

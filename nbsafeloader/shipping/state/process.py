@@ -18,14 +18,16 @@ class ProcessState:
     environment: dict[str, str]
     limits: dict[int, tuple[int, int]]
     cores: set[int] | None
-    umask: int
+    umask: int | None
     dll_folders: list[str]
     dlls: dict[str, int]
 
     @classmethod
-    def capture(cls) -> ProcessState:
-        umask = os.umask(0o077)  # the only way to read it
-        os.umask(umask)
+    def capture(cls, in_background: bool = False) -> ProcessState:
+        """Only setting the umask reads it, and the user's code may be making a file."""
+        umask = None
+        if not in_background:
+            os.umask(umask := os.umask(0o077))
         return cls(
             dict(os.environ),
             system.limits(),
@@ -36,7 +38,8 @@ class ProcessState:
         )
 
     def apply(self) -> None:
-        os.umask(self.umask)
+        if self.umask is not None:
+            os.umask(self.umask)
         present = dict(os.environ)
         for name in present.keys() - self.environment.keys():
             del os.environ[name]

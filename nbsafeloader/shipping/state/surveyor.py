@@ -9,14 +9,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import enum
-import gc
 import types
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
+from nbsafeloader.base import collector
 from nbsafeloader.shipping.state import differences, digests, parts, scope
 from nbsafeloader.shipping.state.baseline import Baseline, Node
-from nbsafeloader.shipping.state.differences import Difference
+from nbsafeloader.shipping.state.differences import Difference, is_plain
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.places import WHOLE, Place
 from nbsafeloader.shipping.state.tokens import Key, Reader, Token
@@ -83,6 +83,7 @@ class Surveyor:
         self._new_modules.update(news.modules)
         self.baseline.modules.update(news.modules)
         self.baseline.nodes.update(news.nodes)
+        self.baseline.unsure |= news.unsure
         self._suspects.update((self._pairs[n], None) for n in news.nodes if n in self._pairs)
         self._contributors.clear()
         for name in news.modules:
@@ -136,17 +137,13 @@ class Surveyor:
 
     @contextlib.contextmanager
     def _whole_or_anew(self) -> Iterator[None]:
-        was_collecting = gc.isenabled() and not self._is_ahead  # the user's code would notice
-        if was_collecting:
-            gc.disable()  # a first pass makes many objects, and no garbage
-        try:
-            yield
-        except BaseException:
-            self._begin()
-            raise
-        finally:
-            if was_collecting:
-                gc.enable()
+        # A first pass makes many objects, and no garbage. The user's code would notice a pause.
+        with contextlib.nullcontext() if self._is_ahead else collector.paused():
+            try:
+                yield
+            except BaseException:
+                self._begin()
+                raise
 
     def _differences(self) -> list[Difference]:
         self._explore([*self._suspects, *self._watch.take_suspects()])
@@ -250,6 +247,9 @@ class Surveyor:
             self._differing[pair] = {
                 k for k in keys if seen.tokens.get(k, ABSENT) != before.get(k, ABSENT)
             }
+        if not pair.holder and pair.key in self.baseline.unsure:
+            plain = (k for k, part in seen.parts.items() if k[:2] != "__" and is_plain(part))
+            self._differing.setdefault(pair, set()).update(plain)
         for key in seen.open:
             if key in nodes and (is_alike or seen.tokens[key] == before[key]):
                 edge = pair, key, seen.parts[key], nodes[key]

@@ -1,7 +1,8 @@
 import pytest
 
-from nbsafeloader.processes.parent.warm import choose_mode, read_at_start
-from nbsafeloader.processes.parent.warm_pools import has_room
+from nbsafeloader.memory import budget
+from nbsafeloader.processes.parent.variables import read_at_start
+from nbsafeloader.processes.parent.warm import choose_mode
 
 
 @pytest.mark.parametrize(
@@ -22,5 +23,6 @@ def test_only_variables_that_are_read_once_need_a_new_interpreter():
     assert read_at_start({**once, "DATA_ROOT": "data", "PYTHONHASHSEED": "3"}) == once
 
 
-def test_idle_interpreters_stay_within_a_quarter_of_free_memory():
-    assert [has_room(count, 250, 4000) for count in (4, 5)] == [True, False]
+def test_what_is_idle_stays_within_a_quarter_of_free_memory(monkeypatch):
+    monkeypatch.setattr(type(budget.system), "free_memory", lambda _: 4000)
+    assert [budget.has_room(size) for size in (1000, 1001)] == [True, False]

@@ -1,0 +1,151 @@
+"""A loader's large data, kept between epochs so that only what has changed is written again.
+
+Nothing is taken on trust: each start compares every byte. And nothing is changed in place, since
+the workers of an older iterator may have it mapped.
+"""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import functools
+import mmap
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from nbsafeloader.base.system import system
+from nbsafeloader.memory import budget, files, regions
+
+_WORTH_KEEPING_BYTES = 2**20
+_MOST_SEGMENTS = 4  # that a parcel goes on using. Each costs descriptors.
+
+
+class Place(NamedTuple):
+    segment: int | None  # its position among a parcel's, or None for the parcel's own file
+    start: int
+    end: int
+
+
+class Segment:
+    """A nameless file with some buffers in it. It closes with its last user."""
+
+    def __init__(self, buffers: list[memoryview], kept: KeptData) -> None:
+        self._kept, self.size = kept, sum(map(len, buffers))
+        self.cost = self.size  # in memory, with what has been unpickled from it
+        file, self.spans = files.create(self.size, lambda f: files.write_aligned(f, buffers))
+        weakref.finalize(self, file.close).atexit = False
+        self.fileno = file.fileno
+
+    def find(self, buffers: dict[int, memoryview]) -> Iterator[tuple[int, tuple[int, int]]]:
+        """The key of each that is here, and its span. No span serves two, which would be one then.
+
+        Buffers of one size come in the same order at each start, so each has one to be tried.
+        """
+        untried: dict[int, Any] = collections.defaultdict(collections.deque)
+        for span in self.spans:
+            untried[span[1] - span[0]].append(span)
+        for key, buffer in buffers.items():
+            if spans := untried.get(len(buffer)):
+                span, address = spans.popleft(), regions.address_of(buffer)
+                if not _compare()(self._address + span[0], address, len(buffer)):
+                    yield key, span
+
+    def note_unpickled(self, size: int) -> None:
+        self.cost += size
+        self._kept.make_room()
+
+    @functools.cached_property
+    def _address(self) -> int:
+        self._map = mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ)
+        return regions.address_of(self._map)
+
+
+class Shelf:
+    """What one loader's last parcel used. Loaders over the same data share their segments."""
+
+    def __init__(self, kept: KeptData) -> None:
+        self.bulk: Segment | None = None
+        self.segments: list[Segment] = []
+        self._kept = kept
+
+    def stock(self, bulk: memoryview | None, buffers: list[memoryview]) -> list[Place | None]:
+        """Where each buffer is now. The parcel itself must carry those that have no place."""
+        self.bulk = self._segment_of(bulk) if bulk else None
+        places: list[Place | None] = [None] * len(buffers)
+        segments: list[Segment] = []
+        left = {key: buffer for key, buffer in enumerate(buffers) if len(buffer)}
+
+        def use(segment: Segment, spans: dict[int, tuple[int, int]]) -> None:
+            for key, span in spans.items():
+                places[key] = Place(len(segments), *span)
+                del left[key]
+            segments.append(segment)
+
+        for old in sorted(self._kept.of_buffers, key=lambda each: each.size, reverse=True):
+            found = dict(old.find(left)) if len(segments) < _MOST_SEGMENTS else {}
+            if 2 * sum(len(left[key]) for key in found) >= old.size:  # or it is mostly waste
+                use(old, found)
+        self.segments = [*segments]  # what is out of date goes before more is written
+        if sum(map(len, left.values())) >= _WORTH_KEEPING_BYTES:
+            self._kept.of_buffers.add(new := Segment([*left.values()], self._kept))
+            use(new, dict(zip(left, new.spans, strict=True)))
+        self.segments = segments
+        return places
+
+    def keep_if_there_is_room(self) -> bool:
+        self._kept.make_room()
+        return self in self._kept.shelves.values()
+
+    def _segment_of(self, bulk: memoryview) -> Segment:
+        for old in list(self._kept.of_bulks):
+            if any(old.find({0: bulk})):
+                return old
+        self._kept.of_bulks.add(new := Segment([bulk], self._kept))
+        return new
+
+
+class KeptData:
+    """The shelves of the loaders that are alive. The Supervisor owns it.
+
+    A starting thread stocks a shelf. Any thread may drop one, which only lets go of it.
+    """
+
+    def __init__(self) -> None:
+        self.shelves: dict[int, Shelf] = {}  # by the id of the loader, last used last
+        self.of_buffers: weakref.WeakSet[Segment] = weakref.WeakSet()
+        self.of_bulks: weakref.WeakSet[Segment] = weakref.WeakSet()
+        self.last_used, self.is_closed = time.monotonic(), False
+        self._loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def shelf_of(self, loader: Any) -> Shelf:
+        """That of None is not kept."""
+        self.last_used, key = time.monotonic(), id(loader)
+        shelf = self.shelves.pop(key, None) or Shelf(self)
+        if loader is not None:
+            self.shelves[key] = shelf
+            if key not in self._loaders:
+                self._loaders[key] = loader
+                weakref.finalize(loader, self.shelves.pop, key, None).atexit = False
+        return shelf
+
+    def make_room(self) -> None:
+        """Drop those that were used longest ago, until the rest are within the budget."""
+        for key in list(self.shelves):
+            shelves = list(self.shelves.values())
+            held = {each for shelf in shelves for each in (shelf.bulk, *shelf.segments) if each}
+            if not held or budget.has_room(sum(each.cost for each in held)):
+                return
+            self.shelves.pop(key, None)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.shelves.clear()
+
+
+@functools.cache
+def _compare() -> Callable[[int, int, int], int]:
+    """Python's own comparison of two memoryviews goes item by item."""
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+    return signature(("memcmp", system.c_library()))

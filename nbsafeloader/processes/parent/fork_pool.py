@@ -1,0 +1,157 @@
+"""The `fork` mode, in which a server forks an interpreter for each job.
+
+    server ──┬─ worker, rank, pool's worker
+             └─ holder, with one loader's bulk unpickled ── worker
+
+The threads are as in warm_pools.py.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from typing import Any
+
+from nbsafeloader.memory.handles import Handles
+from nbsafeloader.memory.segments import Segment
+from nbsafeloader.processes import protocol
+from nbsafeloader.processes.channel import Channel
+from nbsafeloader.processes.parent.interpreter import KILLED
+from nbsafeloader.processes.parent.warm_pools import Pool, WarmInterpreter
+
+
+class ForkPool(Pool):
+    """Its idle interpreters are those of a start that is under way, and come from one server."""
+
+    mode = "fork"
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.has_threads = False
+        self._server = self._source = _Server(self, *self._launch("nbsafeloader-server"))
+        self._server.listen()
+        self._holders: weakref.WeakKeyDictionary[Segment, _Holder] = weakref.WeakKeyDictionary()
+
+    def prepare(self, count: int) -> None:
+        if self._server.preload():
+            self._dismiss_idle()  # each would have to import those for itself
+
+    def expect(self, count: int, bulk: Segment | None) -> None:
+        self.prepare(count)
+        source = self._server_with(bulk)
+        if source.preload() or source is not self._source:
+            self._dismiss_idle()
+        self._source = source
+        while len(self.idle) < count and source.is_open:
+            self.idle.append(source.fork(WarmInterpreter))
+
+    def take(self, count: int, bulk: Segment | None) -> WarmInterpreter | None:
+        self.expect(count, bulk)
+        with contextlib.suppress(IndexError):  # it stays in line, in case we are interrupted
+            self.listener.wait(self.idle[0].has_answered, None)
+            chosen = self.idle.popleft()
+            chosen.why_new, self._server.why_new = self._server.why_new, None
+            return chosen if chosen.pid and not chosen.is_gone else None
+        return None
+
+    def cancel_start(self) -> None:
+        self._dismiss_idle()
+
+    def give_up(self) -> None:
+        self.is_closed = True
+
+    def close(self) -> None:
+        super().close()
+        for server in (*self._holders.values(), self._server):
+            server.retire()
+
+    def _server_with(self, bulk: Segment | None) -> _Server:
+        """If a holder has died, each worker unpickles the bulk for itself."""
+        if bulk and bulk not in self._holders and self._server.is_open:
+            self._holders[bulk] = self._server.fork(_Holder)
+            self._holders[bulk].hold(bulk)
+        holder = self._holders.get(bulk) if bulk else None
+        return holder if holder and holder.is_open else self._server
+
+
+class _Server(WarmInterpreter):
+    """It runs no job. It reports the pid and the exit of each fork, as their parent."""
+
+    pool: ForkPool
+
+    def __init__(self, pool: Pool, channel: Channel, popen: Any = None) -> None:
+        super().__init__(pool, channel, popen)
+        self.is_open = True
+        self._forks: dict[int, WarmInterpreter] = {}
+        self._serials = itertools.count()
+
+    def fork(self, kind: Any) -> Any:
+        ours, theirs = Channel.pair()
+        new, serial = kind(self.pool, ours), next(self._serials)
+        if is_server := kind is _Holder:
+            new.libraries |= self.libraries
+        self._forks[serial] = new
+        new.listen()
+        try:
+            self.send(protocol.Fork(serial, theirs, is_server), Handles())
+        finally:
+            theirs.close()
+            if not self.is_open:
+                self._listener.call_soon(self._stop)
+        return new
+
+    def retire(self) -> None:
+        self.send(protocol.Retire())
+
+    def hear(self, message: protocol.Message) -> None:
+        match message:
+            case protocol.Forked(serial, pid) if fork := self._forks.get(serial):
+                fork.pid = pid
+                fork.has_answered.set()
+            case protocol.Exited(serial, code):
+                self._drop(serial, code)
+            case protocol.HasThreads():
+                self.pool.has_threads = True
+            case protocol.UnfitToWait():
+                super().hear(message)
+                self._stop()
+
+    def exited(self, code: int) -> None:
+        super().exited(code)
+        self._stop()
+
+    def lose(self, reason: str) -> None:
+        for fork in list(self._forks.values()):
+            self._listener.lose(fork, reason)
+        super().lose(reason)
+        self._stop()
+
+    def _stop(self) -> None:
+        """No more will be forked, and a fork does not outlive its server."""
+        self.is_open = False
+        if type(self) is _Server:
+            self.pool.give_up()
+        for serial, fork in list(self._forks.items()):
+            if not fork.pid or self.is_gone:
+                self._drop(serial, KILLED)
+
+    def _drop(self, serial: int, code: int) -> None:
+        if fork := self._forks.pop(serial, None):
+            fork.exited(code)
+            fork.has_answered.set()
+
+
+class _Holder(_Server):
+    """A fork of the server that lasts as long as its bulk does, and then as its workers do."""
+
+    def hold(self, bulk: Segment) -> None:
+        self._bulk, envelope = weakref.ref(bulk), Handles()
+        weakref.finalize(bulk, self._listener.call_soon, self.retire).atexit = False
+        self.send(protocol.Hold(envelope.descriptor(bulk.fileno())), envelope)
+
+    def hear(self, message: protocol.Message) -> None:
+        if not isinstance(message, protocol.Holding):
+            super().hear(message)
+        elif bulk := self._bulk():
+            bulk.note_unpickled(message.added_bytes)

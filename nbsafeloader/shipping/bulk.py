@@ -1,0 +1,138 @@
+"""A loader's *bulk*: its large built-in containers and texts, with nothing else inside.
+
+Loading them runs no code, so it can be done once, ahead of many workers. They are pickled first,
+and the rest of the parcel carries on with the same memo. So whatever else holds them or a part of
+them still does, and equal bytes mean that nothing in them has changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import mmap
+import os
+import pickle
+import pickletools
+import re
+import struct
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from nbsafeloader.base import collector
+from nbsafeloader.objects import paths
+from nbsafeloader.shipping.pickler import Pickler
+from nbsafeloader.shipping.unpickler import Unpickler
+
+_CONTAINERS = (list, tuple, dict, set, frozenset)
+_TEXTS = (str, bytes, bytearray)
+_LARGE_BYTES = 2**20
+_SEARCHED_PARTS, _SAMPLED_ITEMS, _SAMPLED_DEPTH = 300, 3, 5
+_FEW_ITEMS = 20  # so few may be of any kinds, and are looked at one by one
+_ATTEMPTS = 3
+_PUT = struct.Struct("<cI")
+
+
+def write(pickler: Pickler, roots: dict[str, Any]) -> int:
+    """The first thing that a pickler does. Returns how many objects its memo then has."""
+    chosen = _find(pickler, roots)
+    for _ in range(_ATTEMPTS):
+        if not chosen:
+            break
+        try:
+            for latest in chosen:
+                pickler.dump_plain(latest)
+            return count_memos(pickler)
+        except (pickle.PicklingError, RecursionError):
+            chosen = [each for each in chosen if each is not latest]
+            pickler.start_over()
+    return 0
+
+
+def count_memos(pickler: Pickler) -> int:
+    """A pickler tells only by how it refers to an object that it meets again."""
+    start, marker = pickler.file.tell(), bytearray()
+    with pickler.dumps((marker, marker)) as whole:
+        steps = pickletools.genops(bytes(whole[start:]))
+    return next(number for step, number, _ in steps if step.name.endswith("GET")) + 2  # type: ignore[operator]
+
+
+def load(fd: int) -> Loaded:
+    try:
+        memory = mmap.mmap(fd, 0, access=mmap.ACCESS_READ)
+    finally:
+        os.close(fd)
+    with collector.paused():
+        (loaded := Loaded()).load_all(memory)
+    return loaded
+
+
+class Loaded(Unpickler):
+    """Reads one pickle after another from mapped memory, with one memo."""
+
+    def __init__(self) -> None:
+        self._reader, self._buffers = _Reader(), list[Any]()
+        super().__init__(self._reader, buffers=self._buffers)
+
+    def carry_on(self, memory: Any, buffers: list[Any]) -> None:
+        self._reader.rest, self._buffers[:] = memoryview(memory), buffers
+
+    def load_all(self, memory: Any) -> None:
+        self.carry_on(memory, [])
+        while self._reader.rest:
+            self.load()
+        self.carry_on(b"", [])
+
+    def forget(self, memos: range) -> None:
+        """Let go of a job's objects. Touching the bulk's would make a fork copy their pages."""
+        puts = b"".join(map(functools.partial(_PUT.pack, pickle.LONG_BINPUT), memos))
+        frame = pickle.NONE + puts + pickle.STOP
+        self.load_all(pickle.FRAME + len(frame).to_bytes(8, "little") + frame)
+
+
+class _Reader:
+    """BytesIO would copy the memory whole."""
+
+    rest = memoryview(b"")
+
+    def read(self, count: int, /) -> bytes:
+        chunk, self.rest = self.rest[:count], self.rest[count:]
+        return bytes(chunk)
+
+    def readline(self) -> bytes:
+        newline = re.search(b"\n", self.rest)
+        return self.read(newline.end() if newline else len(self.rest))
+
+
+def _find(pickler: Pickler, roots: dict[str, Any]) -> list[Any]:
+    """A quick search, which keeps out of objects that choose what they send."""
+    sends_all: Any = functools.cache(pickler.sends_all_attributes)
+
+    def opening(owner: Any) -> Iterator[tuple[paths.Step, Any]]:
+        is_open = type(owner) in _CONTAINERS or paths.is_code(owner) or sends_all(type(owner))
+        if is_open and not _is_large_and_plain(owner):
+            for step, part in paths.all_parts(owner, _FEW_ITEMS):
+                if type(part) not in paths.ATOMS or _is_large_and_plain(part):
+                    yield step, part
+
+    return [*filter(_is_large_and_plain, paths.nearby(roots, _SEARCHED_PARTS, opening=opening))]
+
+
+def _is_large_and_plain(value: Any) -> bool:
+    """By its first items. Pickling it tells for certain."""
+    if type(value) in _TEXTS or (type(value) in _CONTAINERS and len(value) > _FEW_ITEMS):
+        with contextlib.suppress(pickle.PicklingError):
+            return _likely_size(value, _SAMPLED_DEPTH) >= _LARGE_BYTES
+    return False
+
+
+def _likely_size(value: Any, depth: int) -> float:
+    kind = type(value)
+    if kind not in _CONTAINERS and kind not in _TEXTS and kind not in paths.ATOMS:
+        raise pickle.PicklingError
+    if kind not in _CONTAINERS or not (depth and value):
+        return sys.getsizeof(value)
+    sample = paths.listed(dict.values if kind is dict else iter, value, _SAMPLED_ITEMS)
+    each = sum(map(_likely_size, sample, itertools.repeat(depth - 1))) / max(len(sample), 1)
+    return sys.getsizeof(value) + len(value) * each
