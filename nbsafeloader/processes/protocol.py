@@ -1,6 +1,6 @@
 """Every message that our processes send each other.
 
-parent to child         Preload, Job
+parent to child         Preload, Hold, Job
 child to parent         Output, Notice, Delivered, Loaded, LoadFailed, StandInUsed, RankStatus,
                         Imported, UnfitToWait, Ended
 parent to fork server   Preload, Hold, Fork, Retire
@@ -144,7 +144,7 @@ class Fork(Message):
 
 @dataclass
 class Hold(Message):
-    """Unpickle a loader's bulk, for all further forks to share."""
+    """Unpickle a loader's bulk, for all further forks or for the next job. None drops it."""
 
     fd: Any
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import mmap
 import os
@@ -27,6 +28,9 @@ from nbsafeloader.shipping.unpickler import Unpickler
 
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 _TEXTS = (str, bytes, bytearray)
+_NUMBERS = frozenset({type(None), bool, int, float})  # a pickle never keeps their identity
+_FIXED = frozenset({tuple, str, bytes})
+_ITEMS_AT_ONCE = 2000  # which fit the processor's cache
 _LARGE_BYTES = 2**20
 _SEARCHED_PARTS, _SAMPLED_ITEMS, _SAMPLED_DEPTH = 300, 3, 5
 _FEW_ITEMS = 20  # so few may be of any kinds, and are looked at one by one
@@ -40,7 +44,11 @@ def write(pickler: Pickler, roots: dict[str, Any]) -> int:
     for _ in range(_ATTEMPTS):
         if not chosen:
             break
+        unshared = {id(each): each for each in chosen if _shares_nothing(each)}
         try:
+            for latest in unshared.values():
+                _dump_without_memo(pickler, latest)
+            pickler.memo = dict(zip(unshared, enumerate(unshared.values()), strict=True))
             for latest in chosen:
                 pickler.dump_plain(latest)
             return count_memos(pickler)
@@ -50,12 +58,47 @@ def write(pickler: Pickler, roots: dict[str, Any]) -> int:
     return 0
 
 
+def _dump_without_memo(pickler: Pickler, rows: Any) -> None:
+    """Five times as fast. Only `rows` itself goes into the reader's memo."""
+    pickler.fast = True
+    try:
+        pickler.dump_plain(rows)
+    finally:
+        pickler.fast = False
+    pickler.file.seek(-len(pickle.STOP), os.SEEK_END)
+    pickler.file.write(pickle.MEMOIZE + pickle.STOP)
+
+
+def _shares_nothing(rows: Any) -> bool:
+    """Whether it is a sequence of numbers, and of texts and tuples that nothing else holds."""
+    if type(rows) not in (list, tuple):
+        return False
+    held_once = max(map(sys.getrefcount, [object()])) + 1  # by its container, and by `level`
+    for start in range(0, len(rows), _ITEMS_AT_ONCE):
+        level = list(rows[start : start + _ITEMS_AT_ONCE])
+        while level := [each for each in level if type(each) not in _NUMBERS]:
+            if max(map(sys.getrefcount, level)) > held_once or not _FIXED.issuperset(
+                map(type, level)
+            ):
+                return False
+            level = gc.get_referents(*level)
+    return True
+
+
 def count_memos(pickler: Pickler) -> int:
     """A pickler tells only by how it refers to an object that it meets again."""
     start, marker = pickler.file.tell(), bytearray()
     with pickler.dumps((marker, marker)) as whole:
         steps = pickletools.genops(bytes(whole[start:]))
     return next(number for step, number, _ in steps if step.name.endswith("GET")) + 2  # type: ignore[operator]
+
+
+def load_ahead(fd: int) -> Loaded:
+    """Before a job has begun. No collection will look at it, or at anything else that exists."""
+    with collector.paused():
+        loaded = load(fd)
+        gc.freeze()
+    return loaded
 
 
 def load(fd: int) -> Loaded:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import gc
 import os
 import signal
 import sys
@@ -15,7 +14,6 @@ from typing import NoReturn, cast
 
 import psutil
 
-from nbsafeloader.base import collector
 from nbsafeloader.base.system import system
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
@@ -64,9 +62,7 @@ class _Server:
                 self._fork(order)
             case protocol.Hold(fd):
                 before = psutil.Process().memory_info().rss
-                with collector.paused():
-                    self._held = bulk.load(fd)
-                    gc.freeze()
+                self._held = bulk.load_ahead(fd)
                 self._channel.send(protocol.Holding(psutil.Process().memory_info().rss - before))
             case protocol.Preload() if self._is_open:
                 if culprit := runner.preload(order, _is_unfit_to_fork):

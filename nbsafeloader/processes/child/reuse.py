@@ -23,13 +23,17 @@ from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import ending, leftovers, runner
 from nbsafeloader.processes.child.leftovers import Vitals
 from nbsafeloader.processes.child.uplink import Uplink
+from nbsafeloader.shipping import bulk
 from nbsafeloader.shipping.state import logs
 from nbsafeloader.shipping.state.clean_state import CleanState
+
+_STRAY_BLOCKS = 5000
 
 
 def serve(uplink: Uplink) -> NoReturn:
     multiprocessing.util._close_stdin()  # type: ignore[attr-defined]
     clean: Vitals | None = None
+    ahead = _Ahead()
     jobs, libraries = 0, CleanState(ending.libraries_exit_handlers())
     libraries.take_in_imports()
     while packet := uplink.next_order():
@@ -44,11 +48,17 @@ def serve(uplink: Uplink) -> NoReturn:
                 gc.freeze()
             clean = None
             continue
+        if isinstance(order, protocol.Hold):
+            ahead.drop()
+            if order.fd is not None:
+                ahead.load(order.fd)
+            continue
         assert isinstance(order, protocol.Job)
         jobs += 1
         uplink.is_between_jobs = False
         users_threads: set[threading.Thread] = set()
-        code, why = _run(order, uplink, libraries, users_threads)
+        code, why = _run(order, uplink, libraries, users_threads, ahead.loaded)
+        ahead.drop()
         uplink.is_between_jobs = True
         del order
         why = why or leftovers.why_by_threads(
@@ -69,7 +79,11 @@ def serve(uplink: Uplink) -> NoReturn:
 
 
 def _run(
-    job: protocol.Job, uplink: Uplink, libraries: CleanState, users_threads: set[threading.Thread]
+    job: protocol.Job,
+    uplink: Uplink,
+    libraries: CleanState,
+    users_threads: set[threading.Thread],
+    held: bulk.Loaded | None,
 ) -> tuple[int, str | None]:
     """The exit code, and why the interpreter cannot be used again."""
     folder, sources = os.getcwd(), set(linecache.cache)
@@ -78,7 +92,7 @@ def _run(
         patches.wrap("threading:Thread.start", functools.partial(_note_thread, users_threads))
         _survive_bootstrap(patches)
         logs.restore_later(patches)
-        code = contextvars.copy_context().run(runner.run, job, uplink, True, libraries)
+        code = contextvars.copy_context().run(runner.run, job, uplink, True, libraries, held)
         ending.wind_up(handlers.run)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     ending.drop_job(origins.user_modules())
@@ -96,6 +110,27 @@ def _run(
     if vars(threading).get("_SHUTTING_DOWN"):
         return code, "an earlier worker had to wait for a thread at its end"
     return code, why
+
+
+class _Ahead:
+    """A loader's bulk, loaded while the rest of its parcel is being packed. It serves one job."""
+
+    def __init__(self) -> None:
+        self.loaded: bulk.Loaded | None = None
+        self._blocks_before = 0
+
+    def load(self, fd: int) -> None:
+        self._blocks_before = sys.getallocatedblocks()
+        self.loaded = bulk.load_ahead(fd)
+
+    def drop(self) -> None:
+        if self.loaded:
+            self.loaded.memo.clear()
+            self.loaded = None
+            if sys.getallocatedblocks() > self._blocks_before + _STRAY_BLOCKS:  # it is in a cycle
+                gc.unfreeze()
+                ending.collect()
+                gc.freeze()
 
 
 def _note_thread(

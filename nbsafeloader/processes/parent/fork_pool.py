@@ -69,8 +69,9 @@ class ForkPool(Pool):
     def _server_with(self, bulk: Segment | None) -> _Server:
         """If a holder has died, each worker unpickles the bulk for itself."""
         if bulk and bulk not in self._holders and self._server.is_open:
-            self._holders[bulk] = self._server.fork(_Holder)
-            self._holders[bulk].hold(bulk)
+            new = self._holders[bulk] = self._server.fork(_Holder)
+            weakref.finalize(bulk, self.listener.call_soon, new.retire).atexit = False
+            new.hold(bulk)
         holder = self._holders.get(bulk) if bulk else None
         return holder if holder and holder.is_open else self._server
 
@@ -145,13 +146,8 @@ class _Server(WarmInterpreter):
 class _Holder(_Server):
     """A fork of the server that lasts as long as its bulk does, and then as its workers do."""
 
-    def hold(self, bulk: Segment) -> None:
-        self._bulk, envelope = weakref.ref(bulk), Handles()
-        weakref.finalize(bulk, self._listener.call_soon, self.retire).atexit = False
-        self.send(protocol.Hold(envelope.descriptor(bulk.fileno())), envelope)
-
     def hear(self, message: protocol.Message) -> None:
         if not isinstance(message, protocol.Holding):
             super().hear(message)
-        elif bulk := self._bulk():
+        elif bulk := self.bulk and self.bulk():
             bulk.note_unpickled(message.added_bytes)

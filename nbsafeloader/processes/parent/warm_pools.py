@@ -14,10 +14,12 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.memory import budget
+from nbsafeloader.memory.handles import Handles
 from nbsafeloader.memory.segments import Segment
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
@@ -55,6 +57,7 @@ class WarmInterpreter(Interpreter):
         self.pool = pool
         self.libraries: set[str] = set()
         self.why_new = pool.why_short
+        self.bulk: weakref.ref[Segment] | None = None  # that it has been told to hold
         self.has_answered = threading.Event()  # for a fork: its pid is known, or never will be
 
     def hear(self, message: protocol.Message) -> None:
@@ -67,7 +70,7 @@ class WarmInterpreter(Interpreter):
                 self.pool.give_up()
             case protocol.Ended(code) if child := self.child:
                 child.leave_interpreter()
-                self.child = self.why_new = None
+                self.child = self.why_new = self.bulk = None
                 try:
                     self.pool.take_back(self, message, is_sound=not child.signalled)
                 finally:
@@ -79,6 +82,11 @@ class WarmInterpreter(Interpreter):
         if self.child and self.child.role is protocol.Role.WORKER:
             self.pool.why_short = _ENDED_BADLY
         super().exited(code)
+
+    def hold(self, bulk: Segment | None) -> None:
+        if self.bulk != (wanted := weakref.ref(bulk) if bulk else None):
+            self.bulk, envelope = wanted, Handles()
+            self.send(protocol.Hold(bulk and envelope.descriptor(bulk.fileno())), envelope)
 
     def preload(self) -> bool:
         """Whether it had anything to import."""
@@ -188,6 +196,19 @@ class ReusePool(Pool):
     """For workers under `reuse`. Each interpreter comes back after its job."""
 
     mode = "reuse"
+
+    def expect(self, count: int, bulk: Segment | None) -> None:
+        for position, waiting in enumerate(list(self.idle)):
+            waiting.hold(bulk if position < count else None)
+
+    def take(self, count: int, bulk: Segment | None) -> WarmInterpreter | None:
+        if chosen := super().take(count, bulk):
+            chosen.hold(bulk)
+        self.expect(count - 1, bulk)
+        return chosen
+
+    def cancel_start(self) -> None:
+        self.expect(0, None)
 
     def note_imports(self, imported: protocol.Imported) -> None:
         self.libraries.wanted.update(dict.fromkeys(imported.libraries))
