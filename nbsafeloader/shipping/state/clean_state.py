@@ -68,6 +68,7 @@ class CleanState:
         self._settings: dict[str, bytes] = {}
         self._watch: Watch[Any] = Watch()
         self._unwatched: list[Any] = []
+        self._restless: set[int] = set()
         self._module_ids: list[int] = []
         self._before_import: dict[int, _Contents] | None = None
         self._imports = 0
@@ -110,13 +111,16 @@ class CleanState:
             return f"an earlier worker left work for an exit handler of {handler.__module__}"
         for owner in changed:
             clean, now = self._clean[id(owner)], _Contents.of(owner)
+            if not clean.is_same(now):
+                self._restless.add(id(owner))
             for name in clean.changed_names(now):
                 parts.set_attribute(owner, name, clean.attributes.get(name, ABSENT))
             if not clean.has_items_of(now):
                 parts.refill(owner, clean.items)
         for cache in self._caches.values():
             cache.cache_clear()
-        self._enrol(changed, {})
+        for owner in changed:
+            self._watch_if_possible(owner, is_clean=True)
         for saved in self._natives.values():
             if not _wind_back(*saved):
                 return f"an earlier worker changed a library's {type(saved[0]).__name__} in place"
@@ -176,12 +180,8 @@ class CleanState:
             if id(owner) not in self._clean:
                 self._clean[id(owner)] = _Contents.of(owner)
             clean = self._clean[id(owner)]
-            if issubclass(type(owner), parts.PER_THREAD) or (
-                id(owner) in in_use and not clean.is_same(_Contents.of(owner))
-            ):
-                self._unwatched.append(owner)
-            else:
-                self._watch.add(owner, owner)
+            is_clean = id(owner) not in in_use or clean.is_same(_Contents.of(owner))
+            self._watch_if_possible(owner, is_clean)
             for part in [*clean.attributes.values(), *(value for _, value in clean.items)]:
                 if id(part) not in met and id(part) not in self._clean:
                     met.add(id(part))
@@ -189,6 +189,12 @@ class CleanState:
                     owners += [part] if nature is Nature.OPEN else []
                     self._note_if_native(part, nature)
         self._watch.add_functions(reader.plain_functions)
+
+    def _watch_if_possible(self, owner: Any, is_clean: bool) -> None:
+        if is_clean and not issubclass(type(owner), parts.PER_THREAD):
+            self._watch.add(owner, owner, singly=id(owner) in self._restless)
+        else:
+            self._unwatched.append(owner)
 
     def _note_if_native(self, part: Any, nature: Nature) -> None:
         if nature is Nature.NATIVE and id(part) not in self._natives:

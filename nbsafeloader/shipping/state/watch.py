@@ -30,9 +30,14 @@ class Watch(Generic[Entry]):
         self._functions: dict[FunctionType, tuple[Any, ...]] = {}
         self._glances: list[_Glance] = []  # at the same functions, which is quicker
         self._unglanced: list[FunctionType] = []
+        self._restless: set[int] = set()  # ids of entries that were changed, if only back again
 
     def add(self, entry: Entry, owner: Any, singly: bool = False) -> None:
-        """Call it before reading `owner`, which another thread may be changing."""
+        """Call it before reading `owner`, which another thread may be changing.
+
+        One that changes often is watched `singly`, to spare its neighbours.
+        """
+        singly = singly or id(entry) in self._restless
         if singly or not self._blocks or len(self._blocks[-1].entries) >= self._blocks[-1].room:
             self._blocks.append(_Block(1 if singly else _BLOCK))
         self._blocks[-1].add(entry, owner)
@@ -64,9 +69,10 @@ class Watch(Generic[Entry]):
         They are watched no longer.
         """
         functions = {*map(id, self.take_changed_functions())}
-        return self._keep_only(
-            [b.still_holds() and not (functions and b.leads_to(functions)) for b in self._blocks]
-        )
+        hold = [b.still_holds() and not (functions and b.leads_to(functions)) for b in self._blocks]
+        for block in itertools.compress(self._blocks, map(operator.not_, hold)):
+            self._restless.update(map(id, block.with_changed_structs()))
+        return self._keep_only(hold)
 
     def take_changed_functions(self) -> dict[FunctionType, tuple[Any, ...]]:
         """Each with the code, defaults and keyword defaults that it had."""
@@ -102,6 +108,7 @@ class _Block(Generic[Entry]):
         self.entries: list[Entry] = []
         # Stores whose structs show every change.
         self._viewed: list[Any] = []
+        self._viewed_for: list[Entry] = []
         self._views: list[Any] = []
         self._structs: list[bytes] = []
         self._pointed_at: list[Any] = []  # so that no other object gets its address
@@ -129,6 +136,7 @@ class _Block(Generic[Entry]):
                 self._add_by_contents(store, owner)
                 continue
             self._viewed.append(store)
+            self._viewed_for.append(entry)
             self._views.append(view)
             self._structs.append(view.raw)
             if type(store) is not dict:
@@ -165,6 +173,10 @@ class _Block(Generic[Entry]):
             and _last_keys(self._namespaces) == self._last_names
             and all(digests.of_native(value) == digest for value, digest in self.natives)
         )
+
+    def with_changed_structs(self) -> list[Entry]:
+        seen = zip(self._viewed_for, self._views, self._structs, strict=True)
+        return [entry for entry, view, was in seen if view.raw != was]
 
     def leads_to(self, functions: set[int]) -> bool:
         """Directly, or through the likes of a property or a tuple."""
