@@ -10,39 +10,56 @@ import psutil
 import torch
 from workloads import WORKLOADS
 
-_FEWEST_EPOCHS, _MOST_EPOCHS, _SECONDS = 2, 30, 6
+_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 2, 30, 6
 _PANEL_SECONDS = 1.5
 
 
-def build_loader(workload_name, contender):
+def context_for(contender, libraries=()):
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    context = None
     if contender == "preload":
-        libraries = ["torch", "numpy.random", "torch.utils.data.graph_settings"]
-        multiprocessing.set_forkserver_preload(libraries)
+        needed = ["torch", "numpy.random", "torch.utils.data.graph_settings", *libraries]
+        multiprocessing.set_forkserver_preload(needed)
     if contender == "loky":
         import loky.backend
 
-        context = loky.backend.get_context("loky")
+        return loky.backend.get_context("loky")
+    return multiprocessing.get_context()
+
+
+def build_loader(workload_name, contender):
     workload = WORKLOADS[workload_name]
     return torch.utils.data.DataLoader(
         workload.dataset(),
         workload.batch_size,
         num_workers=workload.workers,
-        multiprocessing_context=context,
+        multiprocessing_context=context_for(contender),
     )
 
 
-def run_epochs(loader):
-    """The first epoch, then later ones: two at least, and more while they are quick."""
-    first, _, memory = epoch(loader, weigh=True)
-    later, started = [], time.perf_counter()
-    while len(later) < _FEWEST_EPOCHS or (
-        len(later) < _MOST_EPOCHS and time.perf_counter() - started < _SECONDS
+def seconds(run, clock=time.perf_counter):
+    started = clock()
+    run()
+    return clock() - started
+
+
+def again_and_again(run):
+    """Twice at least, and more while it is quick."""
+    results, started = [], time.perf_counter()
+    while len(results) < _FEWEST_RUNS or (
+        len(results) < _MOST_RUNS and time.perf_counter() - started < _SECONDS
     ):
-        later.append(epoch(loader))
-    seconds, rates, _ = zip(*later, strict=True)
-    return {"first": [first], "later": seconds, "rate": rates, "memory": [memory]}
+        results.append(run())
+    return results
+
+
+def repeat(run, clock=time.perf_counter):
+    return again_and_again(lambda: seconds(run, clock))
+
+
+def run_epochs(loader):
+    first, _, memory = epoch(loader, weigh=True)
+    later, rates, _ = zip(*again_and_again(lambda: epoch(loader)), strict=True)
+    return {"first": [first], "later": later, "rate": rates, "memory": [memory]}
 
 
 def compare_with_panel(loader, pairs=24):

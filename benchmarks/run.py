@@ -1,4 +1,4 @@
-"""Compare ways to start DataLoader workers, each in a fresh kernel, and draw the chart."""
+"""Compare ways to start workers, ranks and pools, each in a fresh kernel, and draw the chart."""
 
 import argparse
 import contextlib
@@ -8,6 +8,8 @@ import statistics
 import sys
 import tempfile
 from pathlib import Path
+
+import busy
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests/support"))
@@ -22,32 +24,59 @@ CONTENDERS = {  # label, start method, NBSAFELOADER_WARM
     "ours-reuse": ("nbsafeloader, reuse", "spawn", "reuse"),
 }
 FIGURES = [  # workload, figure, heading
-    ("start", "later", "Later epoch, 4 workers (s)"),
-    ("start", "first", "First epoch (s)"),
+    ("busy", "imports", "Busy notebook: the imports (s)"),
+    ("busy", "run_all", "Run All, to the end of an epoch (s)"),
+    ("busy", "same_cell", "Later epoch, busy notebook (s)"),
+    ("busy", "new_cell", "The same in a new cell (s)"),
+    ("busy", "fold", "With a new model and loader (s)"),
+    ("busy", "ranks", "Two ranks, a second time (s)"),
+    ("busy", "pool", "A pool, a second time (s)"),
+    ("start", "first", "Only torch: first epoch (s)"),
+    ("start", "later", "Only torch: later epoch (s)"),
+    ("files", "later", "Later epoch, 1.28 million tuples (s)"),
+    ("annotations", "later", "Later epoch, 300,000 annotations (s)"),
     ("gigabyte", "later", "Later epoch, 1 GB array (s)"),
     ("gigabyte", "memory", "Memory, 1 GB array (MB)"),
     ("rate", "rate", "Small batches a second"),
     ("images", "rate", "19 MB batches a second"),
     ("photos", "later", "Epoch of JPEG decoding (s)"),
+    ("overheads", "tasks", "5,000 pool tasks (s)"),
+    ("overheads", "messages", "5,000 messages on a pipe (CPU s)"),
+    ("overheads", "pool", "A pool beside a list of 10 million (s)"),
+    ("overheads", "cells", "100 cells after 2,000 (CPU s)"),
 ]
-CHARTED = [FIGURES[position] for position in (0, 3, 4, 6)]
+CHARTED = [FIGURES[position] for position in (1, 2, 5, 9, 12, 13)]
 WORKLOADS = [*dict.fromkeys(workload for workload, _, _ in FIGURES), "panel"]
+
+
+def cells_of(workload):
+    """They find `contender` and `pause`, and leave `result`."""
+    if workload == "busy":
+        return busy.CELLS
+    if workload == "overheads":
+        run = "overheads.measure_all(measure.context_for(contender), get_ipython(), measure.repeat)"
+        return ["import measure, overheads", f"result = {run}"]
+    dataset, action = (
+        ("rate", "compare_with_panel") if workload == "panel" else (workload, "run_epochs")
+    )
+    return [
+        f"import measure; loader = measure.build_loader({dataset!r}, contender)",
+        "time.sleep(pause)" if workload == "start" else "time.sleep(pause / 4)",
+        f"result = measure.{action}(loader)",
+    ]
 
 
 def measure(workload, contender, pause):
     _, method, warm = CONTENDERS[contender]
     variables = {"NBSAFELOADER_WARM": warm} if warm else {}
-    dataset, action = (
-        ("rate", "compare_with_panel") if workload == "panel" else (workload, "run_epochs")
-    )
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         contextlib.closing(Kernel(folder, method, bool(warm), **variables)) as kernel,
     ):
-        kernel.run(f"import json, sys, time; sys.path.append({str(HERE)!r}); import measure")
-        kernel.run(f"loader = measure.build_loader({dataset!r}, {contender!r})")
-        kernel.run(f"time.sleep({pause if warm else 0})")  # only nbsafeloader uses the time
-        kernel.run(f"result = measure.{action}(loader)")
+        kernel.run(f"import json, sys, time; sys.path.append({str(HERE)!r})")
+        kernel.run(f"contender, pause = {contender!r}, {pause if warm else 0}")  # only we use it
+        for cell in cells_of(workload):
+            kernel.run(cell)
         return json.loads(kernel.run("print(json.dumps(result))"))
 
 
@@ -71,7 +100,7 @@ def table(results, contenders):
 def draw(results, contenders, path):
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(2, 2, figsize=(9, 4.6), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(3, 2, figsize=(9.5, 6.6), sharey=True, layout="constrained")
     for axis, (workload, name, heading) in zip(axes.flat, CHARTED, strict=True):
         medians = [statistics.median(results[workload][each][name]) for each in contenders]
         colours = ["#1565c0" if CONTENDERS[each][2] else "#b0b7bf" for each in contenders]
@@ -91,14 +120,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--contenders", nargs="+", choices=possible, default=possible)
-    parser.add_argument("--pause", type=float, default=20, help="seconds before the first epoch")
+    parser.add_argument(
+        "--pause", type=float, default=20, help="seconds that a user reads or types"
+    )
     parser.add_argument("--chart", type=Path, default=HERE.parent / "docs/images/benchmark.png")
     options = parser.parse_args()
     results = {}
     for workload in options.workloads:
         for name in ["ours"] if workload == "panel" else options.contenders:
-            pause = options.pause if workload == "start" else options.pause / 4
-            found = results.setdefault(workload, {})[name] = measure(workload, name, pause)
+            found = measure(workload, name, options.pause)
+            results.setdefault(workload, {})[name] = found
             print(workload, name, {key: summary(v) for key, v in found.items()}, file=sys.stderr)
     print(table(results, options.contenders))
     if "panel" in results:

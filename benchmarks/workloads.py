@@ -19,6 +19,26 @@ class Rows:
         return torch.tensor(self.table[index, ::1024].sum())
 
 
+class Listed:
+    def __init__(self, make, count):
+        self.rows = [*map(make, range(count))]
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return len(self.rows[index])
+
+
+def file_and_label(number):
+    return f"train/{number % 1000:09}/{number:09}.jpeg", number % 1000
+
+
+def annotation(number):
+    outline = [float(number + step) for step in range(24)]
+    return {"id": number, "box": [number / 2, number / 4, 8.0, 8.0], "outlines": [outline]}
+
+
 class Repeated:
     def __init__(self, item, length):
         self.item, self.length = item, length
@@ -61,6 +81,8 @@ class Workload:
 WORKLOADS = {
     "start": Workload(lambda: Rows(1), 4),
     "gigabyte": Workload(lambda: Rows(1024), 4),
+    "files": Workload(lambda: Listed(file_and_label, 1_280_000), 4),
+    "annotations": Workload(lambda: Listed(annotation, 300_000), 4),
     "rate": Workload(lambda: Repeated({key: torch.arange(128) for key in "abcd"}, 6000), 2),
     "images": Workload(lambda: Repeated((torch.ones(8, 3, 224, 224), 0), 300), 2),
     "photos": Workload(Photos, 2, batch_size=16),

@@ -196,10 +196,12 @@ def test_sixteen_workers_within_the_descriptors_of_macos(new_kernel):
 
 
 @pytest.mark.skipif(UNDER_WINE, reason="takes minutes there")
-@pytest.mark.parametrize("is_attached", [False, True])
-def test_a_debugger_neither_gets_a_notice_nor_holds_up_a_start(new_kernel, is_attached):
-    kernel = new_kernel()
+@pytest.mark.parametrize("attached", ["never", "first", "after a start"])
+def test_a_debugger_neither_gets_a_notice_nor_holds_up_a_start(new_kernel, attached):
+    kernel, is_attached = new_kernel(), attached != "never"
     kernel.run("import debugpy, debugpy.server.api, pydevd, psutil")
+    if attached == "after a start":
+        kernel.run("in_worker(int); os.environ['OMP_NUM_THREADS'] = '1'  # which replaces the pool")
     if is_attached:
         kernel.ask_debugger("initialize", clientID="tests", adapterID="python", pathFormat="path")
         kernel.ask_debugger("attach")

@@ -152,18 +152,14 @@ def is_user_namespace(namespace: dict[str, Any]) -> bool:
     return is_user_module(namespace.get("__name__"))
 
 
-def module_being_imported(frame: FrameType) -> str | None:
-    """That of the innermost import around it. Text that `exec` runs has no spec."""
+def is_in_a_librarys_import(frame: FrameType) -> bool:
+    """Whether the innermost import around it is one. Text that `exec` runs has no spec."""
     for outer, _ in traceback.walk_stack(frame):
         if outer.f_code.co_name == "<module>" and outer.f_globals.get("__spec__") is not None:
-            return str(outer.f_globals.get("__name__"))
+            return not is_user_namespace(outer.f_globals)
         if outer.f_code.co_name == "<module>" and outer.f_globals is main_globals():
             break  # a cell, and beyond it the kernel's own start
-    return None
-
-
-def is_in_a_librarys_import(frame: FrameType) -> bool:
-    return (name := module_being_imported(frame)) is not None and not is_user_module(name)
+    return False
 
 
 def is_partial(namespace: dict[str, Any]) -> bool:

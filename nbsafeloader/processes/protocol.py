@@ -77,6 +77,7 @@ class Job(Message):
     reporting: Reporting
     shared: Ticket | None  # the user's part, if it was packed apart, as for a loader's workers
     own: Ticket
+    tracker: Any = None  # multiprocess's resource tracker, which no warm interpreter has inherited
 
 
 @dataclass

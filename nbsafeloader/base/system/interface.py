@@ -48,6 +48,7 @@ class System(abc.ABC):
     lists_maps = False
     shares_gpu_tensors = False
     opens_locks_by_name = False
+    has_resource_tracker = False  # multiprocessing's
     shares_a_socket_once = False  # so each child needs a pickle of its own
     locks_working_folder = False
     stop_reaches_children = True  # Jupyter's interrupt

@@ -23,7 +23,7 @@ _LIMITS = frozenset(value for name, value in vars(resource).items() if name.star
 
 class Posix(System):
     spawn_module = "popen_spawn_posix"
-    shares_gpu_tensors = opens_locks_by_name = True
+    shares_gpu_tensors = opens_locks_by_name = has_resource_tracker = True
 
     def pipe(self, buffer_bytes: int) -> tuple[Any, Any]:
         ends = socket.socketpair()

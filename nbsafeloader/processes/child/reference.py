@@ -9,7 +9,7 @@ import gc
 import importlib
 import os
 import sys
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
@@ -22,27 +22,19 @@ from nbsafeloader.shipping.state.baseline import Describer
 _READING_ALL = ("copy", "__iter__")
 
 
-class _Read(NamedTuple):
-    """Of a variable of the environment."""
-
-    name: str
-    value: str | None
-    module: str
-
-
 def serve(uplink: Uplink) -> NoReturn:
     _silence()  # the parent has seen what they print
     gc.disable()  # all that it makes is kept
-    describer, reads = Describer(), set[_Read]()
+    describer, variables = Describer(), set[str]()
     while packet := uplink.next_order():
         uplink.is_between_jobs = False
         order = packet.load()
         assert isinstance(order, protocol.Follow)
-        _import_all(order, uplink, reads)
+        _import_all(order, uplink, variables)
         uplink.send(protocol.Importing(None))
         if isinstance(order, protocol.Describe):
-            uplink.send(_describe(order, describer, reads))
-            reads.clear()
+            uplink.send(_describe(order, describer, variables))
+            variables.clear()
         uplink.is_between_jobs = True
     atexit._run_exitfuncs()
     os._exit(0)
@@ -55,21 +47,18 @@ def _silence() -> None:
 
 
 def _describe(
-    order: protocol.Describe, describer: Describer, reads: set[_Read]
+    order: protocol.Describe, describer: Describer, variables: set[str]
 ) -> protocol.Described:
     files = {
         name: origins.namespace_of(sys.modules.get(name)).get("__file__") for name in order.modules
     }
     found = {name: file for name, file in files.items() if type(file) is str}
     order.state.apply()  # an import may have set some
-    baseline = describer.news()
-    baseline.unsure = {each.module for each in reads if each.value != os.environ.get(each.name)}
-    return protocol.Described(
-        baseline, found, {each.name: os.environ.get(each.name) for each in reads}
-    )
+    return protocol.Described(describer.news(), found, {n: os.environ.get(n) for n in variables})
 
 
-def _import_all(order: protocol.Follow, uplink: Uplink, reads: set[_Read]) -> None:
+def _import_all(order: protocol.Follow, uplink: Uplink, variables: set[str]) -> None:
+    """`variables` gains those of the environment that the imports read."""
     order.state.apply()
     sys.path[:] = order.search_path
     runner.forget_missing_folders()
@@ -80,12 +69,9 @@ def _import_all(order: protocol.Follow, uplink: Uplink, reads: set[_Read]) -> No
         importlib.import_module("nbsafeloader.jupyter.lookalike").start(*order.shell)
 
     def read(original: Any, environment: Any, name: str) -> Any:
-        value, caller = None, sys._getframe(2)
-        try:
-            return (value := original(environment, name))
-        finally:
-            if caller.f_code.co_name not in _READING_ALL and type(name) is str:
-                reads.add(_Read(name, value, origins.module_being_imported(caller) or ""))
+        if sys._getframe(2).f_code.co_name not in _READING_ALL and type(name) is str:
+            variables.add(name)
+        return original(environment, name)
 
     with Patches() as patches:
         patches.wrap("os:_Environ.__getitem__", read)

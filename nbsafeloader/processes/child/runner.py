@@ -187,6 +187,8 @@ def _prepare(job: Job, sent: Received, is_warm: bool) -> None:
         sent.give_blank_main()
     for backend, preparation in job.preparation.items():
         importlib.import_module(f"{backend}.spawn").prepare(preparation)
+    if job.tracker is not None:  # one of its own would remove shared memory as this process ends
+        importlib.import_module("multiprocess.resource_tracker")._resource_tracker._fd = job.tracker
     origins.refresh()
     if not this_process.interactive:  # a script has been run again, with all that it imports
         for name in origins.user_modules():

@@ -21,7 +21,7 @@ from nbsafeloader.shipping.state import scope
 
 
 def is_wanted() -> bool:
-    """Whether children will be spawned, and there is a core and memory to spare."""
+    """Whether children will be spawned, and there is a core to spare."""
     if this_process.forked or default_start_method() not in ("spawn", "forkserver"):
         return False
     has_spare_core = (len(system.cores() or ()) or os.cpu_count() or 1) > 1
@@ -40,7 +40,7 @@ class Follower:
             psutil.Process(reference.pid).nice(system.lower_priority())
 
     def is_true(self) -> bool:
-        """Whether a new interpreter would import the same, under the same variables."""
+        """Whether a new interpreter would import the same, with the same variables and folder."""
         return self._premises in (None, _premises())
 
     def has_missed_a_reload(self) -> bool:
@@ -49,12 +49,18 @@ class Follower:
         )
 
     def keep_up(self) -> None:
-        """One order at a time, so that sending never waits."""
+        """One order at a time, so that sending it never waits."""
         if self.reference.is_busy or self._seen == (loaded := sys.modules.copy()).keys():
             return
         self._premises = self._premises or _premises()
-        new = [n for n in loaded if n not in self._seen and scope.will_be_library(n, loaded[n])]
-        self._seen = set(loaded)
+        unseen = [name for name in loaded if name not in self._seen]
+        # It stays behind, so that whatever an import locks, makes or sets, the notebook is first.
+        midway = tuple(name for name in unseen if scope.is_midway(loaded[name]))
+        ended = [name for name in unseen if not origins.within(name, midway)]
+        self._seen = self._seen.intersection(loaded).union(ended)
+        new = [name for name in ended if scope.is_library(name, loaded[name])]
+        if "torch" in midway and "torch" not in self._told and scope.is_compared("torch"):
+            new.append("torch")  # which does none of that
         if not budget.has_room(max(self.reference.memory(), USUAL_BYTES)):
             self.reference.dismiss()
         elif new:
@@ -70,7 +76,7 @@ class Follower:
 
 def _premises() -> object:
     origins.refresh()
-    return variables.as_the_user_set(os.environ.copy()), origins.rules()
+    return variables.as_the_user_set(os.environ.copy()), os.getcwd(), origins.rules()
 
 
 def _spec_of(name: str) -> Any:

@@ -24,10 +24,11 @@ class Kept(Protocol):
 def close_when_unused(
     kept: Kept, listener: Listener, starting: threading.RLock, users: Iterable[Child] = ()
 ) -> None:
-    """The listener closes it, but not while a worker is among `users` or `starting` is held."""
+    """The listener closes it, but not while `starting` is held. A worker or rank is a use."""
 
     def check(patience: float) -> None:
-        in_use = any(each.role is Role.WORKER for each in list(users))
+        if in_use := any(each.role in (Role.WORKER, Role.RANK) for each in list(users)):
+            kept.last_used = time.monotonic()
         is_due = not in_use and time.monotonic() - kept.last_used >= patience
         if is_due and starting.acquire(blocking=False):
             try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import threading
 import time
@@ -26,6 +27,7 @@ from nbsafeloader.shipping.state.surveyor import Survey
 from nbsafeloader.shipping.state.versions import Versions
 
 _FOLLOWING_SECONDS = 0.1
+_MOST_FOLLOWERS = 5  # one after another. A loop may be changing a variable.
 
 
 class LibraryState:
@@ -37,6 +39,7 @@ class LibraryState:
         self._listener, self._output, self._starting = listener, output, starting
         self._edition: Edition | None = None
         self._follower: Follower | None = None
+        self._followers = itertools.count(1)
         self._unimportable: set[str] = set()
 
     @property
@@ -92,7 +95,7 @@ class LibraryState:
             ours.keep_up()
             return
         self._dismiss_follower()
-        if is_wanted:
+        if is_wanted and next(self._followers) < _MOST_FOLLOWERS:
             self.follow()
 
     def _dismiss_follower(self) -> None:

@@ -106,13 +106,17 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Pla
         shared=plan.shared.ticket(envelope) if plan.shared else None,
         own=own.ticket(envelope),
     )
+    is_stock = backend == "multiprocessing"
+    is_warm = warm.is_for(plan.role) and (is_stock or plan.role is not Role.WORKER)
+    if is_warm and not is_stock and system.has_resource_tracker:
+        job.tracker = envelope.descriptor(_tracker_of(backend))
     child = _new_child(owner, method, plan)
     child.needs_until_loaded = own, plan.shared
     child.in_flight = system.hold_in_flight(envelope.numbers)
     # Once an interpreter is chosen, nothing else knows of it until it has its child.
     with interrupts.deferred():
         interpreter = None
-        if warm.is_for(plan.role) and backend == "multiprocessing":
+        if is_warm:
             interpreter = owner.warm().acquire(plan.role, plan.count, plan.shared or own, terms)
         if interpreter:
             if plan.role is not Role.WORKER:
@@ -129,6 +133,10 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Pla
         for earlier in [each for each in list(owner.running) if each.in_flight]:
             earlier.listener.wait(earlier.has_its_job, None)
     return child
+
+
+def _tracker_of(backend: str) -> int:
+    return int(importlib.import_module(f"{backend}.resource_tracker").getfd())
 
 
 def _fork(owner: Supervisor, process: Any, backend: str, plan: Plan) -> Any:

@@ -20,8 +20,6 @@ class Baseline:
 
     modules: dict[str, Node] = field(default_factory=dict)
     nodes: dict[Node, bytes] = field(default_factory=dict)  # a tenth of the size that way
-    # Modules that were imported before they had set a variable which a child will find set.
-    unsure: set[str] = field(default_factory=set)
 
     def read(self, node: Node) -> tuple[dict[Key, Token], dict[Key, Node]]:
         """The tokens of its parts, and the nodes of those that are open."""

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle, describe
-from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects import paths
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.standins import StandIn, obstacle_of
-from nbsafeloader.shipping.state import assigned, parts, places, tokens
+from nbsafeloader.shipping.state import assigned, parts, places, scope, tokens
 from nbsafeloader.shipping.state.differences import Order
 from nbsafeloader.shipping.state.imports import Imports
 from nbsafeloader.shipping.state.parts import ABSENT
@@ -194,8 +194,7 @@ def original_at(place: Place, reader: Reader | None = None) -> Any:
 
 
 def _is_imported(name: str) -> bool:
-    spec = origins.namespace_of(sys.modules.get(name)).get("__spec__")
-    return name in sys.modules and not getattr(spec, "_initializing", False)
+    return name in sys.modules and not scope.is_midway(sys.modules.get(name))
 
 
 def _is_of_one_process(key: Key, own: Any, value: Any) -> bool:

@@ -72,19 +72,20 @@ def package_of(module: str) -> str:
 
 def is_library(name: str, module: Any) -> bool:
     """Whether it has been imported whole, and a clean interpreter should import it too."""
-    spec = origins.namespace_of(module).get("__spec__")
-    return not getattr(spec, "_initializing", False) and will_be_library(name, module)
-
-
-def will_be_library(name: str, module: Any) -> bool:
-    """The same, if its import may still be under way."""
     namespace = origins.namespace_of(module)
     if not namespace or origins.is_front_end(name) or origins.within(name, ("nbsafeloader",)):
         return False
     if issubclass(type(module), ModuleType) and namespace.get("__name__") != name:
         return False  # another name for one
     is_lazy = type(module).__module__ == "importlib.util"
-    return not (is_lazy or origins.is_excluded(name) or origins.is_user_module(name))
+    return not (
+        is_lazy or is_midway(module) or origins.is_excluded(name) or origins.is_user_module(name)
+    )
+
+
+def is_midway(module: Any) -> bool:
+    """Whether its import is under way."""
+    return bool(getattr(origins.namespace_of(module).get("__spec__"), "_initializing", False))
 
 
 def compared_modules() -> dict[str, Any]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from nbsafeloader.base import collector
 from nbsafeloader.shipping.state import differences, digests, parts, scope
 from nbsafeloader.shipping.state.baseline import Baseline, Node
-from nbsafeloader.shipping.state.differences import Difference, is_plain
+from nbsafeloader.shipping.state.differences import Difference
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.places import WHOLE, Place
 from nbsafeloader.shipping.state.tokens import Key, Reader, Token
@@ -83,7 +83,6 @@ class Surveyor:
         self._new_modules.update(news.modules)
         self.baseline.modules.update(news.modules)
         self.baseline.nodes.update(news.nodes)
-        self.baseline.unsure |= news.unsure
         self._suspects.update((self._pairs[n], None) for n in news.nodes if n in self._pairs)
         self._contributors.clear()
         for name in news.modules:
@@ -247,9 +246,6 @@ class Surveyor:
             self._differing[pair] = {
                 k for k in keys if seen.tokens.get(k, ABSENT) != before.get(k, ABSENT)
             }
-        if not pair.holder and pair.key in self.baseline.unsure:
-            plain = (k for k, part in seen.parts.items() if k[:2] != "__" and is_plain(part))
-            self._differing.setdefault(pair, set()).update(plain)
         for key in seen.open:
             if key in nodes and (is_alike or seen.tokens[key] == before[key]):
                 edge = pair, key, seen.parts[key], nodes[key]

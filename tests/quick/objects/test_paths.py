@@ -69,3 +69,10 @@ def test_a_class_may_gain_an_attribute_while_an_instance_is_walked():
         found.append(part)
         setattr(kind, f"note{len(found)}", 0)  # as pickle adds __slotnames__
     assert TARGET in found
+
+
+@pytest.mark.parametrize("kind", [list, tuple, collections.deque, dict.fromkeys])
+def test_a_search_nearby_reads_only_the_beginning_of_a_large_container(kind):
+    first, last = object(), object()
+    found = paths.nearby({"": kind([first, *range(50), last])}, 10)
+    assert first in found and last not in found

@@ -1,0 +1,33 @@
+"""A notebook with many libraries, a model, two loaders, ranks and a pool. It holds the cells."""
+
+IMPORTS = """
+started = time.perf_counter()
+import numpy as np, pandas as pd, matplotlib.pyplot as plt, sklearn.model_selection
+import torch, torchvision, lightning, transformers
+from transformers import AutoModel, AutoTokenizer
+result = {"imports": [time.perf_counter() - started], "new_cell": []}
+"""
+FIRST_EPOCH = """
+import measure, training
+context = measure.context_for(contender, training.LIBRARIES)
+train, valid = training.new_loader(context), training.new_loader(context)
+model = training.new_model()
+training.fit(model, train)
+result["run_all"] = [time.perf_counter() - started]
+"""
+SAME_CELL = """
+loaders = __import__("itertools").cycle([valid, train])
+result["same_cell"] = measure.repeat(lambda: training.fit(model, next(loaders)))
+"""
+NEW_CELL = 'result["new_cell"].append(measure.seconds(lambda: training.fit(model, train)))'
+FOLDS = """
+fold = lambda: training.fit(training.new_model(), training.new_loader(context))
+result["fold"] = measure.repeat(fold)
+"""
+RANKS_AND_POOL = """
+for name, run in [("ranks", training.run_ranks), ("pool", training.run_pool)]:
+    run(context)
+    time.sleep(pause)
+    result[name] = [measure.seconds(lambda: run(context))]
+"""
+CELLS = [IMPORTS, FIRST_EPOCH, SAME_CELL, *[NEW_CELL] * 3, FOLDS, RANKS_AND_POOL]

@@ -1,0 +1,42 @@
+import mmap
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nbsafeloader.memory import segments
+from nbsafeloader.memory.segments import KeptData
+
+
+class Loader:
+    pass
+
+
+def read(shelf, place):
+    with mmap.mmap(shelf.segments[place.segment].fileno(), 0, access=mmap.ACCESS_READ) as memory:
+        return memory[place.start : place.end]
+
+
+contents = st.lists(st.sampled_from([b"a", b"b", b"aa", b"ab", b"a" * 9, b""]), max_size=8)
+
+
+@given(st.lists(contents, max_size=12))
+def test_each_buffer_has_a_place_of_its_own_with_its_bytes(epochs):
+    shelf = KeptData().shelf_of(loader := Loader())
+    for buffers in epochs:
+        buffers = [each * (segments._WORTH_KEEPING_BYTES // 2) for each in buffers]
+        places = shelf.stock(None, [*map(memoryview, buffers)])
+        kept = [(place, each) for place, each in zip(places, buffers, strict=True) if place]
+        assert all(read(shelf, place) == each for place, each in kept)
+        assert len({place for place, _ in kept}) == len(kept)
+        assert sum(each.size for each in shelf.segments) <= 2 * sum(map(len, buffers))
+        assert len(shelf.segments) <= segments._MOST_SEGMENTS + 1 and loader
+
+
+def test_the_loader_that_was_used_longest_ago_makes_room(monkeypatch):
+    monkeypatch.setattr(segments.budget, "has_room", lambda size: size <= 2**21)
+    kept, loaders = KeptData(), [Loader() for _ in range(3)]
+    for number in (0, 1, 0, 2):
+        shelf = kept.shelf_of(loaders[number])
+        shelf.stock(None, [memoryview(bytes([number]) * 2**20)])
+        assert shelf.keep_if_there_is_room()
+    assert [*kept.shelves] == [id(loaders[0]), id(loaders[2])]

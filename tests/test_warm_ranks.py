@@ -1,0 +1,175 @@
+"""Ranks, pools and executors start warm in a notebook, and are otherwise as under stock spawn."""
+
+import contextlib
+import subprocess
+import sys
+
+import pytest
+from conftest import PRELUDE
+from kernel import UNDER_WINE, Kernel
+
+LIBRARIES = {
+    "heavy": "import os, time\nimported_at, seen = time.time(), []",
+    "parallel": "import torch\ntorch.set_num_threads(2)\ntable = torch.ones(2**22).exp()",
+    "only_there": "import os\npid = os.getpid()",
+}
+HELPERS = """
+    import concurrent.futures, multiprocess, psutil
+    def in_rank(function):
+        results = mp.get_context("spawn").SimpleQueue()
+        torch.multiprocessing.spawn(lambda _: results.put(function()))
+        return results.get()
+    def in_pool(function, context=mp):
+        with context.Pool(1) as pool:
+            return pool.apply(function)
+    def in_multiprocess(function):
+        return in_pool(function, multiprocess.get_context("spawn"))
+    def in_executor(function):
+        with concurrent.futures.ProcessPoolExecutor(1) as executor:
+            return executor.submit(function).result()
+"""
+every_kind = pytest.mark.parametrize(
+    "run", ["in_rank", "in_pool", "in_multiprocess", "in_executor"]
+)
+
+
+@pytest.fixture(scope="module", params=["fork", "reuse"] if sys.platform == "linux" else ["reuse"])
+def module_kernel(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernel")
+    (site := folder / "site-packages").mkdir()
+    for name, source in LIBRARIES.items():
+        (site / f"{name}.py").write_text(source)
+    kernel = Kernel(folder, search_first=site, NBSAFELOADER_WARM=request.param)
+    with contextlib.closing(kernel):
+        kernel.run(PRELUDE)
+        yield kernel
+
+
+@pytest.fixture
+def notebook(notebook):
+    notebook.run(HELPERS)
+    return notebook
+
+
+@every_kind
+def test_a_later_one_has_its_libraries_already_and_nothing_of_an_earlier_ones(notebook, run):
+    notebook.run(f"""
+        import heavy
+        def look():
+            import only_there
+            heavy.seen.append(1)
+            born = psutil.Process().create_time(), psutil.Process(os.getppid()).create_time()
+            return os.getpid(), only_there.pid, heavy.seen, born
+        first, *_ = {run}(look)
+        assert eventually(lambda: len(family()) > 3)  # the tracker, the reference and one more
+        earlier = family()
+        pid, importer, seen, born = {run}(lambda: (*look()[:3], os.getppid()))
+        assert pid == importer != first and seen == [1] and not psutil.pid_exists(pid)
+        assert pid in earlier or born in earlier[1:], "it started cold"
+    """)
+
+
+def test_what_a_task_imported_is_ready_for_the_next_pool(notebook):
+    notebook.run("""
+        import importlib, colorsys
+        has = lambda: "colorsys" in __import__("sys").modules
+        with mp.Pool(1) as pool:
+            pool.apply(colorsys.rgb_to_hsv, (0, 0, 0))
+        assert eventually(lambda: in_pool(has), 60)
+    """)
+
+
+ENDING = """
+    import atexit, ctypes, gzip, os, pathlib, sys, threading, time
+
+    def work(_rank, folder):
+        global log, packed
+        log, packed = open(folder / "log", "w"), gzip.open(folder / "gz", "wt")
+        log.write("own"), packed.write("packed")
+        atexit.register(log.write, ", then the handler's")
+        atexit.register(packed.close)
+        threading.Timer(0.3, (folder / "thread").write_text, ["joined"]).start()
+        if os.name == "posix":
+            libc = ctypes.CDLL(None)
+            libc.fopen.restype = ctypes.c_void_p
+            libc.fputs(b"in C", ctypes.c_void_p(libc.fopen(bytes(folder / "c"), b"w")))
+
+    def leave(_rank): sys.exit(7)
+
+    def endings():
+        import multiprocessing, torch.multiprocessing
+        found = []
+        for name in ("rank", "pool"):
+            (folder := pathlib.Path(name).absolute()).mkdir()
+            if name == "rank":
+                torch.multiprocessing.spawn(work, (folder,))
+            else:
+                pool = multiprocessing.get_context("spawn").Pool(1)
+                pool.apply(work, (0, folder)), pool.close(), pool.join()
+            found.append({p.name: (gzip.open if p.name == "gz" else open)(p, "rt").read() for p in sorted(folder.iterdir())})
+        try:
+            torch.multiprocessing.spawn(leave)
+        except Exception as error:
+            return [*found, error.exit_code]
+
+    if __name__ == "__main__":
+        print(endings())
+"""
+
+
+def test_they_end_as_under_stock_spawn(notebook, tmp_path):
+    notebook.write("stock/ending.py", ENDING)
+    notebook.write("ending.py", ENDING)
+    stock = subprocess.check_output(
+        [sys.executable, "ending.py"], cwd=tmp_path / "stock", text=True
+    )
+    assert "own, then the handler's" in stock and "joined" in stock
+    notebook.run("in_rank(int); import ending")
+    assert notebook.run("print(ending.endings())").strip() == stock.strip()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the name goes with its last user elsewhere")
+@every_kind
+def test_shared_memory_that_one_makes_outlives_it(notebook, run):
+    notebook.run(f"""
+        import multiprocessing.shared_memory, multiprocess.shared_memory
+        backend = {"multiprocess" if run == "in_multiprocess" else "multiprocessing"}.shared_memory
+        name = {run}(lambda: backend.SharedMemory(create=True, size=8).name)
+        assert not eventually(lambda: not os.path.exists(f"/dev/shm/{{name}}"), 1)
+        backend.SharedMemory(name).unlink()
+    """)
+
+
+def test_a_variable_that_is_read_at_start_reaches_them(notebook):
+    notebook.run("""
+        import threadpoolctl
+        count = lambda: {p["num_threads"] for p in threadpoolctl.threadpool_info() if p["user_api"] == "blas"}
+        blas = lambda: (np.ones(1), count())[1]
+        in_pool(blas)
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        try:
+            assert in_pool(blas) == in_rank(blas) == {1}
+        finally:
+            del os.environ["OPENBLAS_NUM_THREADS"]
+    """)
+
+
+@pytest.mark.skipif(UNDER_WINE, reason="Wine cannot list a process's files")
+def test_those_that_wait_go_when_idle(notebook):
+    notebook.run("""
+        in_pool(int)
+        %config NBSafeLoader.idle_seconds = 1
+        gone = eventually(lambda: all("resource_tracker" in str(psutil.Process(pid).cmdline()) for pid in family()[1:]))
+        %config NBSafeLoader.idle_seconds = None
+        assert gone and in_pool(int) == 0
+    """)
+
+
+def test_an_import_that_runs_a_parallel_operation_hangs_none(notebook):
+    """Last, since it changes the kernel's threads."""
+    notebook.run("""
+        import parallel
+        total = lambda: (torch.set_num_threads(2), float(parallel.table.exp().max()))[1]
+        assert in_worker(lambda: float(parallel.table[0])) == float(parallel.table[0])
+        assert in_rank(total) == in_pool(total) == in_rank(total) == total()
+    """)
