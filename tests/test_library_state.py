@@ -49,7 +49,10 @@ def test_all_of_them_reach_a_pool_and_the_workers_of_a_rank(notebook):
         def rank(_):
             assert "unheard" not in sys.modules
             pathlib.Path("seen").write_text(in_worker(look))
+        # A warm rank might have the library.
+        %config NBSafeLoader.warm = "off"
         torch.multiprocessing.start_processes(rank, start_method=mp.get_start_method())
+        %config NBSafeLoader.warm = None
         with mp.Pool(1) as pool:
             assert pool.apply(look) == pathlib.Path("seen").read_text() == look()
     """)

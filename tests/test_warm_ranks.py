@@ -9,12 +9,18 @@ from conftest import PRELUDE
 from kernel import UNDER_WINE, Kernel
 
 LIBRARIES = {
-    "heavy": "import os, time\nimported_at, seen = time.time(), []",
+    "heavy": "seen = []",
     "parallel": "import torch\ntorch.set_num_threads(2)\ntable = torch.ones(2**22).exp()",
     "only_there": "import os\npid = os.getpid()",
 }
 HELPERS = """
     import concurrent.futures, multiprocess, psutil
+    def helpers():
+        found = psutil.Process().children()
+        try:
+            return [each.pid for each in found if "spawn_main" in str(each.cmdline())]
+        except psutil.NoSuchProcess:
+            return helpers()
     def in_rank(function):
         results = mp.get_context("spawn").SimpleQueue()
         torch.multiprocessing.spawn(lambda _: results.put(function()))
@@ -52,26 +58,25 @@ def notebook(notebook):
 
 
 @every_kind
-def test_a_later_one_has_its_libraries_already_and_nothing_of_an_earlier_ones(notebook, run):
+def test_a_later_one_is_warm_and_has_nothing_of_an_earlier_one(notebook, run):
     notebook.run(f"""
         import heavy
         def look():
             import only_there
             heavy.seen.append(1)
-            born = psutil.Process().create_time(), psutil.Process(os.getppid()).create_time()
-            return os.getpid(), only_there.pid, heavy.seen, born
+            return os.getpid(), only_there.pid, heavy.seen, os.getppid()
         first, *_ = {run}(look)
-        assert eventually(lambda: len(family()) > 3)  # the tracker, the reference and one more
-        earlier = family()
-        pid, importer, seen, born = {run}(lambda: (*look()[:3], os.getppid()))
+        assert eventually(lambda: len(helpers()) > 1)  # the reference is one
+        ready = helpers()
+        pid, importer, seen, parent = {run}(look)
         assert pid == importer != first and seen == [1] and not psutil.pid_exists(pid)
-        assert pid in earlier or born in earlier[1:], "it started cold"
+        assert pid in ready or parent in ready, "it started cold"
     """)
 
 
 def test_what_a_task_imported_is_ready_for_the_next_pool(notebook):
     notebook.run("""
-        import importlib, colorsys
+        import colorsys
         has = lambda: "colorsys" in __import__("sys").modules
         with mp.Pool(1) as pool:
             pool.apply(colorsys.rgb_to_hsv, (0, 0, 0))
@@ -159,7 +164,7 @@ def test_those_that_wait_go_when_idle(notebook):
     notebook.run("""
         in_pool(int)
         %config NBSafeLoader.idle_seconds = 1
-        gone = eventually(lambda: all("resource_tracker" in str(psutil.Process(pid).cmdline()) for pid in family()[1:]))
+        gone = eventually(lambda: not helpers())
         %config NBSafeLoader.idle_seconds = None
         assert gone and in_pool(int) == 0
     """)

@@ -24,7 +24,7 @@ class NBSafeLoader(Configurable):
         ["auto", "fork", "reuse", "off"],
         default_value=None,
         allow_none=True,
-        help="How DataLoader workers are kept warm.",
+        help="How workers, and a notebook's ranks and pools, are kept warm.",
     ).tag(config=True)
     strict = Bool(
         None, allow_none=True, help="Refuse to start a child if any value cannot travel."
@@ -38,7 +38,7 @@ class NBSafeLoader(Configurable):
         None, allow_none=True, help="Modules, comma-separated, that children import afresh."
     ).tag(config=True)
     idle_seconds = Float(
-        None, allow_none=True, min=0, help="How long an unused warm process is kept."
+        None, allow_none=True, min=0, help="How long unused warm processes and data are kept."
     ).tag(config=True)
 
     def read(self, name: str) -> Any:

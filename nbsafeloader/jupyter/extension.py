@@ -34,8 +34,7 @@ def load_ipython_extension(shell: Any) -> None:
         shell.observe(_at_shutdown, "exit_now")
         patches.callback(shell.unobserve, _at_shutdown, "exit_now")
     _before_cell(None)
-    # torch imports this early on, also when another library imports torch.
-    when_imported("torch.version", lambda: supervisor().follow_imports(), patches)
+    _follow_once_torch_comes(shell, patches)
     modules = shell.meta.setdefault(  # for the life of the shell, so %reload_ext loses nothing
         "nbsafeloader_modules",
         SpawnableModules(DefinitionHistory(shell.user_ns), supervisor().temp),
@@ -59,13 +58,25 @@ def _on(shell: Any, event: str, callback: Any, patches: Patches) -> None:
     patches.callback(shell.events.unregister, event, callback)
 
 
+def _follow_once_torch_comes(shell: Any, patches: Patches) -> None:
+    def before_cell(info: Any) -> None:
+        if "torch" not in sys.modules and _IMPORT_OF_TORCH.search(info.raw_cell):
+            supervisor().follow_imports()
+
+    def after_cell(_result: Any) -> None:
+        if "torch" in sys.modules:  # the cell may have chosen spawn
+            supervisor().follow_imports()
+
+    _on(shell, "pre_run_cell", before_cell, patches)
+    _on(shell, "post_run_cell", after_cell, patches)
+    if "torch" not in sys.modules:  # another library may import it, and it imports this early on
+        when_imported("torch.version", lambda: supervisor().follow_imports(), patches)
+
+
 def _before_cell(info: Any) -> None:
-    source = getattr(info, "raw_cell", "")
-    this_process.cell = getattr(info, "cell_id", None) or source
+    this_process.cell = getattr(info, "cell_id", None) or getattr(info, "raw_cell", "")
     this_process.cell_number += 1
     supervisor().output.begin_cell()
-    if "torch" in sys.modules or _IMPORT_OF_TORCH.search(source):
-        supervisor().follow_imports()
 
 
 def _after_cell(result: Any) -> None:
@@ -74,8 +85,6 @@ def _after_cell(result: Any) -> None:
         owner.stop_workers_and_ranks()
     elif error is not None:
         owner.make_up_for_held_workers()
-    elif "torch" in sys.modules:  # the cell may have chosen spawn
-        owner.follow_imports()
     owner.catch_up()
     owner.tidy()
     owner.board.refresh_viewers()  # Colab shows no update from a thread once the cell has ended

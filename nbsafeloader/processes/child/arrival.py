@@ -26,7 +26,6 @@ class BySpawn:
     _name: str
     channel: Channel
     terms: Terms
-    method: str
     mode: str  # the warm mode, "reference", or for a single job "fresh" or "off"
 
     def _bootstrap(self, parent_sentinel: int | None = None) -> int:
@@ -45,11 +44,7 @@ class BySpawn:
             return reuse.serve(uplink)
         code = runner.run(runner.await_job(uplink), uplink, is_warm=self.mode == "fresh")
         ending.wind_up(atexit._run_exitfuncs)
-        if self.method == "forkserver":
-            ending.free_objects(origins.user_modules())
-        else:
-            # Or Python would blank its globals before any __del__ had run.
-            ending.drop_job(origins.user_modules())
+        ending.free_objects(origins.user_modules())
         return code
 
 

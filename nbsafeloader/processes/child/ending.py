@@ -49,7 +49,7 @@ def clear_typing_caches() -> None:
 
 
 def free_objects(own_modules: Iterable[str]) -> None:
-    """For a process that is kept, or ends in os._exit(), and so would never collect them."""
+    """os._exit() would not, and Python's own exit may close a file before flushing it."""
     drop_job(own_modules)
     collect()
 

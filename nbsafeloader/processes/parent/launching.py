@@ -35,7 +35,7 @@ def launch(backend: str, method: str, name: str, terms: Terms, mode: str) -> tup
             patches.enter_context(system.deaf_children())
         if mode != "off" or terms.interactive:  # the job brings the rest
             patches.wrap(f"{backend}.spawn:get_preparation_data", _bare_preparation)
-        popen = stock(arrival.BySpawn(name, theirs, terms, method, mode))
+        popen = stock(arrival.BySpawn(name, theirs, terms, mode))
     if method == "spawn":
         system.spare_sentinel(popen)
     return ours, popen
