@@ -12,6 +12,7 @@ from typing import Any
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.system import system
 from nbsafeloader.loaders.batches import SHARED_FROM_BYTES, ResultPacker
 from nbsafeloader.loaders.unread import UnreadBatches
 from nbsafeloader.memory.recycling import BatchMemory
@@ -49,6 +50,7 @@ def run(
 
     with Patches() as patches:
         if job.is_spawned:
+            system.keep_freed_memory()
             patches.set(job, "alarm", outlet.fail)
             _collate_where_batches_are_sent_from(packer, patches)
         patches.callback(_forget_worker_info)

@@ -152,6 +152,10 @@ class System(abc.ABC):
     @abc.abstractmethod
     def c_library(self) -> ctypes.CDLL: ...
 
+    def keep_freed_memory(self) -> None:
+        """Have the allocator hold on to what one sample frees, for the next."""
+        return
+
     def map_shared(self, fd: int, size: int) -> memoryview:
         return memoryview(mmap.mmap(fd, size))
 

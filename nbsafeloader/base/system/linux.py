@@ -58,6 +58,13 @@ class Linux(Posix):
             free = min(free, room)
         return free
 
+    def keep_freed_memory(self) -> None:
+        """glibc gives back all but twice the largest block, under 32 MB, that it has seen freed.
+
+        A notebook has freed large ones, and its forks know that. This one is never touched.
+        """
+        bytes(31 * 2**20)
+
     def memory_file(self) -> IO[bytes] | None:
         """A container's small /dev/shm does not limit these."""
         if not hasattr(os, "memfd_create"):  # Python was built for an old C library
