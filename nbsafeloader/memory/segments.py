@@ -13,12 +13,14 @@ import mmap
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from nbsafeloader.base.system import system
 from nbsafeloader.memory import budget, files, regions
 
 _WORTH_KEEPING_BYTES = 2**20
+_PIECE_BYTES, _THREADS = 2**25, 4
 _MOST_SEGMENTS = 4  # that a parcel goes on using. Each costs descriptors.
 
 
@@ -49,7 +51,7 @@ class Segment:
         for key, buffer in buffers.items():
             if spans := untried.get(len(buffer)):
                 span, address = spans.popleft(), regions.address_of(buffer)
-                if not _compare()(self._address + span[0], address, len(buffer)):
+                if _are_equal(self._address + span[0], address, len(buffer)):
                     yield key, span
 
     def note_unpickled(self, size: int) -> None:
@@ -144,8 +146,23 @@ class KeptData:
         self.shelves.clear()
 
 
+def _are_equal(one: int, other: int, size: int) -> bool:
+    """Of the bytes at two addresses. One core cannot read as fast as memory delivers."""
+    if size <= _PIECE_BYTES:
+        return not _memcmp()(one, other, size)
+
+    def differs(at: int) -> int:
+        return _memcmp()(one + at, other + at, min(_PIECE_BYTES, size - at))
+
+    threads = ThreadPoolExecutor(_THREADS, "nbsafeloader-compare")
+    try:
+        return not any(threads.map(differs, range(0, size, _PIECE_BYTES)))
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
 @functools.cache
-def _compare() -> Callable[[int, int, int], int]:
+def _memcmp() -> Callable[[int, int, int], int]:
     """Python's own comparison of two memoryviews goes item by item."""
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
     return signature(("memcmp", system.c_library()))

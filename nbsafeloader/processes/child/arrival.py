@@ -42,6 +42,7 @@ class BySpawn:
         uplink = Uplink(self.channel, self.terms.tied, parent_sentinel)
         if self.mode == "reuse":
             return reuse.serve(uplink)
+        runner.forget_missing_folders()
         code = runner.run(runner.await_job(uplink), uplink, is_warm=self.mode == "fresh")
         ending.wind_up(atexit._run_exitfuncs)
         ending.free_objects(origins.user_modules())

@@ -87,6 +87,7 @@ def _run(
 ) -> tuple[int, str | None]:
     """The exit code, and why the interpreter cannot be used again."""
     folder, sources = os.getcwd(), set(linecache.cache)
+    runner.forget_missing_folders()
     with Rollback() as patches:
         handlers = ending.JobExitHandlers(patches, libraries.is_older)
         patches.wrap("threading:Thread.start", functools.partial(_note_thread, users_threads))

@@ -109,6 +109,7 @@ def await_job(uplink: Uplink) -> Job:
         assert isinstance(order, Preload)
         if culprit := preload(order, system.has_opened_gpu):
             uplink.send(protocol.UnfitToWait(culprit))
+        forget_missing_folders()
     os._exit(1)
 
 
@@ -181,8 +182,6 @@ def _prepare(job: Job, sent: Received, is_warm: bool) -> None:
     job.state.apply()
     this_process.hash_seed = job.hash_seed
     this_process.settings.override(job.settings)
-    if is_warm:
-        forget_missing_folders()
     if is_warm or this_process.interactive:
         sent.give_blank_main()
     for backend, preparation in job.preparation.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +18,6 @@ _CLOCK_SLACK_SECONDS = 2
 @dataclass(frozen=True)
 class _Version:
     module: Any
-    namespace: dict[str, Any]
-    spec: Any  # a reload makes a new one
     file: str | None
     stamp: tuple[int, int] | None
 
@@ -30,21 +29,24 @@ class Versions:
         self.known: dict[str, _Version] = {}
         self.outdated: set[str] = set()  # top-level packages whose files have changed
         self.other_code: set[str] = set()  # those of them that did so before the baseline
+        self._namespaces: list[dict[str, Any]] = []
+        self._specs: list[Any] = []  # a reload makes a new one
         self._began = psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
 
     def add(self, name: str, module: Any) -> None:
         namespace = origins.namespace_of(module)
         file = namespace.get("__file__") if type(namespace.get("__file__")) is str else None
         status = _status(file)
-        self.known[name] = _Version(
-            module, namespace, namespace.get("__spec__"), file, _stamp(status)
-        )
+        self.known[name] = _Version(module, file, _stamp(status))
+        self._namespaces.append(namespace)
+        self._specs.append(namespace.get("__spec__"))
         # It may have changed before or after it was imported, and only its code can tell.
         if status and status.st_ctime > self._began and modules.differs_from_its_file(name):
             self._note_other_code(name)
 
     def any_was_reloaded(self) -> bool:
-        return any(each.namespace.get("__spec__") is not each.spec for each in self.known.values())
+        specs = map(operator.methodcaller("get", "__spec__"), self._namespaces)
+        return any(map(operator.is_not, specs, self._specs))
 
     def is_replaced(self, name: str, module: Any) -> bool:
         return name in self.known and self.known[name].module is not module

@@ -49,9 +49,11 @@ class Watch(Generic[Entry]):
 
     def drop(self, entries: Set[Entry]) -> list[Entry]:
         """Let go of what these held. Returns their neighbours, which are watched no longer."""
-        if not entries:
-            return []
-        apart = [entries.isdisjoint(block.entries) for block in self._blocks]
+        apart, left = [True] * len(self._blocks), set(entries)
+        for position in reversed(range(len(apart))):  # they are mostly among the last
+            if left and (inside := left.intersection(self._blocks[position].entries)):
+                apart[position] = False
+                left -= inside
         return [entry for entry in self._keep_only(apart) if entry not in entries]
 
     def add_to_last(self, natives: list[tuple[Any, Any]]) -> None:

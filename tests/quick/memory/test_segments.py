@@ -1,4 +1,5 @@
 import mmap
+from unittest import mock
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -40,3 +41,14 @@ def test_the_loader_that_was_used_longest_ago_makes_room(monkeypatch):
         shelf.stock(None, [memoryview(bytes([number]) * 2**20)])
         assert shelf.keep_if_there_is_room()
     assert [*kept.shelves] == [id(loaders[0]), id(loaders[2])]
+
+
+@given(st.integers(0, 2**20))
+def test_one_byte_anywhere_in_a_large_buffer_counts(position):
+    with mock.patch.object(segments, "_PIECE_BYTES", 2**17):
+        shelf, buffer = KeptData().shelf_of(None), memoryview(bytearray(2**20 + 1))
+        shelf.stock(None, [buffer])
+        [first] = shelf.segments
+        assert shelf.stock(None, [buffer]) and shelf.segments == [first]
+        buffer[-position] = 1
+        assert read(shelf, *shelf.stock(None, [buffer])) == buffer
