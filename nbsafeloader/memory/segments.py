@@ -39,6 +39,7 @@ class Segment:
         file, self.spans = files.create(self.size, lambda f: files.write_aligned(f, buffers))
         weakref.finalize(self, file.close).atexit = False
         self.fileno = file.fileno
+        self._map: mmap.mmap | None = None
 
     def find(self, buffers: dict[int, memoryview]) -> Iterator[tuple[int, tuple[int, int]]]:
         """The key of each that is here, and its span. No span serves two, which would be one then.
@@ -51,16 +52,17 @@ class Segment:
         for key, buffer in buffers.items():
             if spans := untried.get(len(buffer)):
                 span, address = spans.popleft(), regions.address_of(buffer)
-                if _are_equal(self._address + span[0], address, len(buffer)):
+                if _are_equal(self.address() + span[0], address, len(buffer)):
                     yield key, span
 
     def note_unpickled(self, size: int) -> None:
         self.cost += size
         self._kept.make_room()
 
-    @functools.cached_property
-    def _address(self) -> int:
-        self._map = mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ)
+    def address(self) -> int:
+        """Where this process has it mapped, to compare with."""
+        if self._map is None:
+            self._map = system.map_for_reading(self.fileno())
         return regions.address_of(self._map)
 
 
@@ -98,7 +100,10 @@ class Shelf:
 
     def keep_if_there_is_room(self) -> bool:
         self._kept.make_room()
-        return self in self._kept.shelves.values()
+        if is_kept := self in self._kept.shelves.values():
+            for segment in self.segments:
+                segment.address()  # now, while the first start is slow anyway
+        return is_kept
 
     def _segment_of(self, bulk: memoryview) -> Segment:
         for old in list(self._kept.of_bulks):

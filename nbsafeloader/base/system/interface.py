@@ -156,6 +156,10 @@ class System(abc.ABC):
         """Have the allocator hold on to what one sample frees, for the next."""
         return
 
+    def map_for_reading(self, fd: int) -> mmap.mmap:
+        """All of a file, every page of which will be read."""
+        return mmap.mmap(fd, 0, access=mmap.ACCESS_READ)
+
     def map_shared(self, fd: int, size: int) -> memoryview:
         return memoryview(mmap.mmap(fd, size))
 

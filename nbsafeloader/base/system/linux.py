@@ -63,7 +63,12 @@ class Linux(Posix):
 
         A notebook has freed large ones, and its forks know that. This one is never touched.
         """
-        bytes(31 * 2**20)
+        libc = self.c_library()
+        libc.malloc.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(31 * 2**20))))
+
+    def map_for_reading(self, fd: int) -> mmap.mmap:
+        return mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
 
     def memory_file(self) -> IO[bytes] | None:
         """A container's small /dev/shm does not limit these."""

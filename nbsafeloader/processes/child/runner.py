@@ -153,6 +153,7 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
                     return name
         _rehearse(order.patterns)
         ending.clear_typing_caches()
+        gc.collect()
         gc.freeze()  # so a collection in a job neither looks at these nor copies their pages
     return None
 

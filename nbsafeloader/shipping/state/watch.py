@@ -15,7 +15,6 @@ Entry = TypeVar("Entry")
 _SIZED = (dict, list, set)
 _BLOCK = 100
 _DEEPEST_WRAPPING = 3
-_KEYWORD_DEFAULTS = operator.attrgetter("__kwdefaults__")
 _OF_A_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
@@ -112,7 +111,7 @@ class _Block(Generic[Entry]):
         self._viewed: list[Any] = []
         self._viewed_for: list[Entry] = []
         self._views: list[Any] = []
-        self._structs: list[bytes] = []
+        self._structs = bytearray()
         self._pointed_at: list[Any] = []  # so that no other object gets its address
         # The others.
         self._stores: list[Any] = []
@@ -126,12 +125,12 @@ class _Block(Generic[Entry]):
         self._last_names: list[str] = []
         self._lists = tuple(vars(self).values())
         self._before_last: list[int] = []
-        self._expected: tuple[bytes, bytes] | None = None  # worked out at the first look
+        self._ids: bytes | None = None  # of what the others held, worked out at the first look
         self.room = room
         self.natives: list[tuple[Any, Any]] = []
 
     def add(self, entry: Entry, owner: Any) -> None:
-        self._before_last, self._expected = [*map(len, self._lists)], None
+        self._before_last, self._ids = [*map(len, self._lists)], None
         self.entries.append(entry)
         for store in parts.stores(owner):
             if (view := structs.view_of(store)) is None:
@@ -140,7 +139,7 @@ class _Block(Generic[Entry]):
             self._viewed.append(store)
             self._viewed_for.append(entry)
             self._views.append(view)
-            self._structs.append(view.raw)
+            self._structs += view
             if type(store) is not dict:
                 self._pointed_at += gc.get_referents(store)
 
@@ -160,25 +159,27 @@ class _Block(Generic[Entry]):
             self._keys += self._tables[-1]
 
     def drop_last(self) -> None:
-        self._expected = None
+        self._ids = None
         for each, length in zip(self._lists, self._before_last, strict=True):
             del each[length:]
 
     def still_holds(self) -> bool:
-        if self._expected is None:
-            self._expected = b"".join(self._structs), structs.ids_in(self._held + self._keys)
+        if self._ids is None:
+            self._ids = structs.ids_in(self._held + self._keys)
         now = gc.get_referents(*self._stores)
         now += itertools.chain.from_iterable(self._tables)
         return (
-            (structs.read(self._views), structs.ids_in(now)) == self._expected
+            structs.read(self._views) == self._structs
+            and structs.ids_in(now) == self._ids
             and [*map(len, self._sized)] == self._sizes
             and _last_keys(self._namespaces) == self._last_names
             and all(digests.of_native(value) == digest for value, digest in self.natives)
         )
 
     def with_changed_structs(self) -> list[Entry]:
-        seen = zip(self._viewed_for, self._views, self._structs, strict=True)
-        return [entry for entry, view, was in seen if view.raw != was]
+        starts = itertools.accumulate(map(len, self._views), initial=0)
+        seen = zip(self._viewed_for, self._views, starts, strict=False)
+        return [entry for entry, view, at in seen if not self._structs.startswith(view, at)]
 
     def leads_to(self, functions: set[int]) -> bool:
         """Directly, or through the likes of a property or a tuple."""
@@ -197,9 +198,10 @@ class _Glance:
         self.functions = functions
         self._views = [*map(structs.view_of, functions)]
         self._attributes = [*map(vars, functions)]
-        self._tables = [*filter(None, map(_KEYWORD_DEFAULTS, functions))]
-        self._pointed_at = gc.get_referents(*functions), self._in_tables()
-        self._expected = structs.read(self._views), structs.ids_in(self._pointed_at[1])
+        self._tables = [f.__kwdefaults__ for f in functions if f.__kwdefaults__ is not None]
+        self._pointed_at = self._in_tables()
+        self._expected = structs.read(self._views), structs.ids_in(self._pointed_at)
+        self._pointed_at += (part for f in functions for part in (f.__code__, f.__defaults__))
 
     def still_holds(self) -> bool:
         now = structs.read(self._views), structs.ids_in(self._in_tables())
