@@ -78,6 +78,24 @@ def module_kernel(tmp_path_factory, pytestconfig):
     kernel.close()
 
 
+def kernel_in_each_warm_mode(libraries=None):
+    """A file's own `module_kernel`. `libraries` are the sources of modules to install, by name."""
+
+    @pytest.fixture(scope="module", params=["fork"] * (sys.platform == "linux") + ["reuse"])
+    def module_kernel(request, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("kernel")
+        (site := folder / "site-packages").mkdir()
+        for name, source in (libraries or {}).items():
+            (site / f"{name}.py").write_text(source)
+        kernel = Kernel(folder, search_first=site, NBSAFELOADER_WARM=request.param)
+        with contextlib.closing(kernel):
+            kernel.mode = request.param
+            kernel.run(PRELUDE)
+            yield kernel
+
+    return module_kernel
+
+
 @pytest.fixture
 def notebook(module_kernel, tmp_path):
     """The file's kernel, with an empty namespace and folder. Starting one takes seconds."""

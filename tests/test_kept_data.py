@@ -1,11 +1,9 @@
 """A loader's large data is kept between epochs, and each epoch still sees it as it is then."""
 
-import contextlib
 import sys
 
 import pytest
-from conftest import PRELUDE
-from kernel import Kernel
+from conftest import kernel_in_each_warm_mode
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 DATA = """
@@ -43,15 +41,7 @@ EDITS = [
     "data.tensor.numpy()[-1] = 4",
     "data.array, data.twin = data.twin, data.array",
 ]
-
-
-@pytest.fixture(scope="module", params=["fork", "reuse"] if sys.platform == "linux" else ["reuse"])
-def module_kernel(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kernel")
-    with contextlib.closing(Kernel(folder, NBSAFELOADER_WARM=request.param)) as kernel:
-        kernel.mode = request.param
-        kernel.run(PRELUDE)
-        yield kernel
+module_kernel = kernel_in_each_warm_mode()
 
 
 @pytest.fixture
@@ -200,4 +190,16 @@ def test_a_holder_that_is_killed_costs_no_epoch(notebook):
         holder.kill()
         assert eventually(lambda: holder.pid not in family())
         assert {look for _, look in loader} == {data.look()}
+    """)
+
+
+@linux
+def test_turning_warm_off_lets_all_go(notebook):
+    notebook.run("""
+        assert list(loader) and memory_files(family())
+        %config NBSafeLoader.warm = "off"
+        found = list(loader)
+        %config NBSafeLoader.warm = None
+        assert found == [data.look()] * 4
+        assert eventually(lambda: not memory_files(family()) and len(family()) <= 3)
     """)

@@ -1,27 +1,18 @@
 """Warm workers give what cold ones give, and nothing piles up."""
 
 import ast
-import contextlib
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
-from conftest import PRELUDE
+from conftest import kernel_in_each_warm_mode
 from edits import EDITS
-from kernel import UNDER_WINE, Kernel
+from kernel import UNDER_WINE
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-@pytest.fixture(scope="module", params=["fork", "reuse"] if sys.platform == "linux" else ["reuse"])
-def module_kernel(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kernel")
-    with contextlib.closing(Kernel(folder, NBSAFELOADER_WARM=request.param)) as kernel:
-        kernel.mode = request.param
-        kernel.run(PRELUDE)
-        yield kernel
+module_kernel = kernel_in_each_warm_mode()
 
 
 def test_the_same_interpreter_or_server_serves_again(notebook):

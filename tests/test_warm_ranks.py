@@ -1,16 +1,16 @@
 """Ranks, pools and executors start warm in a notebook, and are otherwise as under stock spawn."""
 
-import contextlib
 import subprocess
 import sys
 
 import pytest
-from conftest import PRELUDE
-from kernel import UNDER_WINE, Kernel
+from conftest import kernel_in_each_warm_mode
+from kernel import UNDER_WINE
 
 LIBRARIES = {
     "heavy": "seen = []",
     "parallel": "import torch\ntorch.set_num_threads(2)\ntable = torch.ones(2**22).exp()",
+    "tuned": "import os\nlevel = os.environ.get('TUNED_LEVEL')",
     "only_there": "import os\npid = os.getpid()",
 }
 HELPERS = """
@@ -37,18 +37,7 @@ HELPERS = """
 every_kind = pytest.mark.parametrize(
     "run", ["in_rank", "in_pool", "in_multiprocess", "in_executor"]
 )
-
-
-@pytest.fixture(scope="module", params=["fork", "reuse"] if sys.platform == "linux" else ["reuse"])
-def module_kernel(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kernel")
-    (site := folder / "site-packages").mkdir()
-    for name, source in LIBRARIES.items():
-        (site / f"{name}.py").write_text(source)
-    kernel = Kernel(folder, search_first=site, NBSAFELOADER_WARM=request.param)
-    with contextlib.closing(kernel):
-        kernel.run(PRELUDE)
-        yield kernel
+module_kernel = kernel_in_each_warm_mode(LIBRARIES)
 
 
 @pytest.fixture
@@ -156,6 +145,21 @@ def test_a_variable_that_is_read_at_start_reaches_them(notebook):
             assert in_pool(blas) == in_rank(blas) == {1}
         finally:
             del os.environ["OPENBLAS_NUM_THREADS"]
+    """)
+
+
+def test_one_that_is_set_only_between_two_runs_reaches_neither(notebook):
+    notebook.run("""
+        import tuned, threadpoolctl
+        blas = lambda: [p["num_threads"] for p in threadpoolctl.threadpool_info() if "numpy" in p["filepath"]]
+        look = lambda: (np.ones(1).item(), blas(), __import__("tuned").level)
+        for name in ("TUNED_LEVEL", "OPENBLAS_NUM_THREADS"):
+            with mp.Pool(1) as pool:
+                before = pool.apply(look)
+                os.environ[name] = "1"
+            time.sleep(1)  # in which the next would be made ready
+            del os.environ[name]
+            assert in_pool(look) == before == look(), name
     """)
 
 

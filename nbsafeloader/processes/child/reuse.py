@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextvars
+import dataclasses
 import functools
 import gc
 import linecache
@@ -36,17 +37,15 @@ def serve(uplink: Uplink) -> NoReturn:
     ahead = _Ahead()
     jobs, libraries = 0, CleanState(ending.libraries_exit_handlers())
     libraries.take_in_imports()
+    memory = Vitals.measure().memory
     while packet := uplink.next_order():
-        if clean is None:  # not straight after a preload, when a job's handles may be arriving
-            last = clean = Vitals.measure(packet.handles)
-            first_paths = leftovers.open_paths(packet.handles)
         order = packet.load()
         if isinstance(order, protocol.Preload):
             with collector.paused():
                 runner.preload(order, lambda: False)
                 libraries.take_in_imports()
                 gc.freeze()
-            clean = None
+            clean, memory = None, Vitals.measure().memory
             continue
         if isinstance(order, protocol.Hold):
             ahead.drop()
@@ -54,6 +53,9 @@ def serve(uplink: Uplink) -> NoReturn:
                 ahead.load(order.fd)
             continue
         assert isinstance(order, protocol.Job)
+        if clean is None:  # at any other moment, more handles may be arriving
+            last = clean = dataclasses.replace(Vitals.measure(packet.handles), memory=memory)
+            first_paths = leftovers.open_paths(packet.handles)
         jobs += 1
         uplink.is_between_jobs = False
         users_threads: set[threading.Thread] = set()

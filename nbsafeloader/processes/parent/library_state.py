@@ -36,6 +36,7 @@ class LibraryState:
     def __init__(self, listener: Listener, output: CellOutput, starting: threading.RLock) -> None:
         self.generation = 0  # rises when what a warm interpreter has imported is no longer true
         self.why_anew = ""
+        self.clean_bytes = 0  # what an interpreter takes with all of these libraries
         self._listener, self._output, self._starting = listener, output, starting
         self._edition: Edition | None = None
         self._follower: Follower | None = None
@@ -67,6 +68,7 @@ class LibraryState:
             edition.versions.check_files()
             edition.cell_checked = this_process.cell_number
         _report_outdated(edition.versions)
+        self.clean_bytes = edition.reference.memory() or self.clean_bytes
         if not budget.has_room(USUAL_BYTES):
             edition.reference.dismiss()
         with edition.surveyor.survey(left_out=edition.versions.other_code) as found:

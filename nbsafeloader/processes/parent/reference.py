@@ -50,8 +50,11 @@ class Reference(Interpreter):
         self.send(protocol.Describe(modules, *_setting()))
 
     def memory(self) -> int:
+        if self.is_closed:
+            return 0
         with contextlib.suppress(psutil.Error):  # it has just ended
-            return int(psutil.Process(self.pid).memory_info().rss)
+            memory = psutil.Process(self.pid).memory_info()
+            return int(memory.rss - getattr(memory, "shared", 0))
         return 0
 
     def hear(self, message: protocol.Message) -> None:

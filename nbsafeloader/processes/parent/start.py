@@ -71,7 +71,9 @@ def first_parcel(
     """One that takes the state of this process along."""
     owner, is_warm = supervisor(), warm.is_for(role)
     with owner.starting:
-        if is_warm and role is not Role.WORKER and owner.libraries().is_unread:
+        if this_process.settings.read("warm") == "off":
+            owner.dismiss_warm()
+        elif is_warm and role is not Role.WORKER and owner.libraries().is_unread:
             # The first comparison takes seconds, in which an interpreter can import.
             owner.warm().prepare(role, 1, likely_libraries(roots), terms_for(role))
         with owner.survey(is_warm) as found:

@@ -142,18 +142,22 @@ class Supervisor:
             finally:
                 self.starting.release()
 
-    def _dismiss_warm(self) -> None:
+    def dismiss_warm(self) -> None:
         with self.starting:
             if self._warm:
                 self._warm.close()
-            if self._libraries:
-                self._libraries.close()
             if self._kept:
                 self._kept.close()
 
+    def _dismiss_all(self) -> None:
+        with self.starting:
+            self.dismiss_warm()
+            if self._libraries:
+                self._libraries.close()
+
     def stand_down(self) -> None:
         """Let warm interpreters go now, and the listener once the last child has ended."""
-        self._dismiss_warm()
+        self._dismiss_all()
         self._has_followed = False
         if listener := self._listener:
             listener.call_soon(self._close_idle_listener)
@@ -174,7 +178,7 @@ class Supervisor:
         self.board.viewers.clear()
         self.supplies.tidy(has_readers=False)
         self.temp.remove()  # before any wait, since Jupyter kills a kernel that is slow to go
-        self._dismiss_warm()
+        self._dismiss_all()
         if listener := self._listener:
             # Python 3.12 does not exit while a child holds the resource tracker's pipe.
             for watcher in list(listener.watchers):

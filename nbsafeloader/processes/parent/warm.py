@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from nbsafeloader.base import interrupts
@@ -27,6 +27,7 @@ from nbsafeloader.processes.parent.warm_pools import Libraries, Pool, ReusePool
 from nbsafeloader.processes.protocol import Role, Terms
 from nbsafeloader.shipping import start_hooks
 from nbsafeloader.shipping.parcel import Parcel
+from nbsafeloader.shipping.state.process import ProcessState
 
 _ATTEMPTS = 5
 _RESTOCK_SECONDS = 0.2
@@ -92,12 +93,12 @@ class WarmInterpreters:
     def prepare(self, role: Role, count: int, libraries: Iterable[str], terms: Terms) -> None:
         """Get ready for `count` children, in the background."""
         with interrupts.deferred():
-            if pool := self._pool_for(role, libraries, terms, os.environ):
+            if pool := self._pool_for(role, libraries, terms, ProcessState.capture()):
                 pool.prepare(count)
 
     def top_up(self, count: int) -> None:
         """The same, for more workers like the last."""
-        self._tell(self._main, lambda pool: pool.prepare(count))
+        self._prepare_as_before(self._main, count)
 
     def expect(self, count: int, bulk: Segment | None) -> None:
         """Have workers forked while their parcel is being packed."""
@@ -109,7 +110,7 @@ class WarmInterpreters:
         earlier = self._most_together.get(role, 0) if alongside else 0
         self._most_together[role] = max(earlier, alongside + 1)
         for _ in range(_ATTEMPTS):
-            pool = self._pool_for(role, parcel.libraries, terms, parcel.process_state.environment)
+            pool = self._pool_for(role, parcel.libraries, terms, parcel.process_state)
             if pool is None:
                 break
             if chosen := pool.take(count, parcel.bulk):
@@ -136,10 +137,16 @@ class WarmInterpreters:
         try:
             # A start will say what is wrong, and another thread may be setting a variable.
             with contextlib.suppress(OSError, ValueError, KeyError):
-                if not self._count(role) and (place := self._place_for(role)).pool:
-                    self._tell(place, lambda pool: pool.prepare(self._most_together[role]))
+                if not self._count(role):
+                    self._prepare_as_before(self._place_for(role), self._most_together[role])
         finally:
             self._starting.release()
+
+    def _prepare_as_before(self, place: _Place, count: int) -> None:
+        """Not if a new process would start with other variables than the pool was made for."""
+        now = variables.read_at_start(variables.as_the_user_set(os.environ))
+        if place.fit and place.fit.variables == now:
+            self._tell(place, lambda pool: pool.prepare(count))
 
     def _count(self, role: Role) -> int:
         return sum(each.role is role and each.returncode is None for each in list(self._running))
@@ -157,13 +164,13 @@ class WarmInterpreters:
         return self._main if role is Role.WORKER or shares_the_server else self._fresh
 
     def _pool_for(
-        self, role: Role, libraries: Iterable[str], terms: Terms, environment: Mapping[str, str]
+        self, role: Role, libraries: Iterable[str], terms: Terms, state: ProcessState
     ) -> Pool | None:
         mode, place = _mode(), self._place_for(role)
         place.libraries.wanted.update(dict.fromkeys(libraries))
         kind = Pool if place is self._fresh else ForkPool if mode == "fork" else ReusePool
         hooks = start_hooks.serials() if kind is ReusePool else None  # what they set up in C stays
-        chosen = variables.as_the_user_set(environment)
+        chosen = variables.as_the_user_set(state.environment)
         fit = _Fit((mode, terms), variables.read_at_start(chosen), self._state.generation, hooks)
         if (
             place.pool
@@ -174,11 +181,15 @@ class WarmInterpreters:
             place.close()
         if place.pool is None and mode != "off":
             this_process.settings.read("idle_seconds")  # raises if it is bad
-            place.pool = kind(terms, place.libraries, self._listener, self._output, place.why_new)
+            place.pool = kind(
+                terms, state, place.libraries, self._listener, self._output, place.why_new
+            )
             place.fit = fit
             close_when_unused(place.pool, self._listener, self._starting, self._running)
         if place.pool:
-            place.pool.last_used = time.monotonic()
+            place.pool.last_used, place.pool.state = time.monotonic(), state
+            if kind is Pool:  # none comes back to be weighed
+                place.pool.idle_bytes = max(place.pool.idle_bytes, self._state.clean_bytes)
         return place.pool
 
     def _why_unfit(

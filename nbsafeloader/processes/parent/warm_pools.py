@@ -1,6 +1,6 @@
 """Interpreters that are launched ahead of need. fork_pool.py has the other way to be ready.
 
-Starting threads call `fill` and `take`, under `Supervisor.starting` and with interrupts deferred.
+A pool is prepared and taken from under `Supervisor.starting` and with interrupts deferred.
 The listener brings interpreters back. They meet only in `idle`, whose operations are atomic.
 """
 
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 import re
 import sys
 import threading
@@ -97,8 +96,7 @@ class WarmInterpreter(Interpreter):
         if new := [name for name in new if not origins.within(name, left_out)]:
             parts = (part for entry in warnings.filters for part in entry)
             patterns = [(each.pattern, each.flags) for each in parts if type(each) is re.Pattern]
-            state = ProcessState.capture(in_background=True)
-            self.send(protocol.Preload(new, state, launching.search_path(), patterns))
+            self.send(protocol.Preload(new, self.pool.state, launching.search_path(), patterns))
         return bool(new)
 
 
@@ -110,6 +108,7 @@ class Pool:
     def __init__(
         self,
         terms: protocol.Terms,
+        state: ProcessState,
         libraries: Libraries,
         listener: Listener,
         output: CellOutput,
@@ -117,11 +116,12 @@ class Pool:
     ) -> None:
         self.why_short: str | None = why_new  # why the next interpreter will have to be launched
         self.terms, self.libraries, self.listener, self.output = terms, libraries, listener, output
+        self.state = state  # as it was last found fit for. Its interpreters import under that.
         self.idle: collections.deque[WarmInterpreter] = collections.deque()
         self.last_used = time.monotonic()
         self.is_closed = False
-        self._idle_bytes = _USUAL_IDLE_BYTES
-        self._environment = variables.as_the_user_set(os.environ)
+        self.idle_bytes = _USUAL_IDLE_BYTES
+        self._environment = variables.as_the_user_set(state.environment)
         self._varied: str | None = None  # the first variable that has
         self._has_own_imports = any(map(_is_only_in_workers, list(libraries.wanted)))
 
@@ -186,7 +186,7 @@ class Pool:
                 self.idle.pop().dismiss()
 
     def _has_room(self) -> bool:
-        return budget.has_room((len(self.idle) + 1) * self._idle_bytes)
+        return budget.has_room((len(self.idle) + 1) * self.idle_bytes)
 
     def _launch(self, name: str) -> tuple[Channel, Any]:
         return launching.launch("multiprocessing", "spawn", name, self.terms, self.mode)
@@ -216,7 +216,7 @@ class ReusePool(Pool):
 
     def take_back(self, used: WarmInterpreter, ended: protocol.Ended, is_sound: bool) -> None:
         self.last_used = time.monotonic()
-        self._idle_bytes = ended.idle_bytes or self._idle_bytes
+        self.idle_bytes = ended.idle_bytes or self.idle_bytes
         if is_sound and ended.idle_bytes and not self.is_closed and self._has_room():
             self.idle.appendleft(used)
         else:
