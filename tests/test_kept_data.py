@@ -1,11 +1,11 @@
 """A loader's large data is kept between epochs, and each epoch still sees it as it is then."""
 
-import sys
+import os
 
 import pytest
 from conftest import kernel_in_each_warm_mode
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="looks for memory files")
 DATA = """
     class Data:
         def __init__(self):

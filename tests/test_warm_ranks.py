@@ -136,24 +136,21 @@ def test_shared_memory_that_one_makes_outlives_it(notebook, run):
 
 def test_a_variable_that_is_read_at_start_reaches_them(notebook):
     notebook.run("""
-        import threadpoolctl
-        count = lambda: {p["num_threads"] for p in threadpoolctl.threadpool_info() if p["user_api"] == "blas"}
-        blas = lambda: (np.ones(1), count())[1]
-        in_pool(blas)
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        flag = lambda: sys.flags.no_user_site
+        assert in_pool(flag) == in_rank(flag) == 0
+        os.environ["PYTHONNOUSERSITE"] = "1"
         try:
-            assert in_pool(blas) == in_rank(blas) == {1}
+            assert in_pool(flag) == in_rank(flag) == 1
         finally:
-            del os.environ["OPENBLAS_NUM_THREADS"]
+            del os.environ["PYTHONNOUSERSITE"]
     """)
 
 
 def test_one_that_is_set_only_between_two_runs_reaches_neither(notebook):
     notebook.run("""
-        import tuned, threadpoolctl
-        blas = lambda: [p["num_threads"] for p in threadpoolctl.threadpool_info() if "numpy" in p["filepath"]]
-        look = lambda: (np.ones(1).item(), blas(), __import__("tuned").level)
-        for name in ("TUNED_LEVEL", "OPENBLAS_NUM_THREADS"):
+        import tuned
+        look = lambda: (sys.flags.no_user_site, __import__("tuned").level)
+        for name in ("TUNED_LEVEL", "PYTHONNOUSERSITE"):
             with mp.Pool(1) as pool:
                 before = pool.apply(look)
                 os.environ[name] = "1"
