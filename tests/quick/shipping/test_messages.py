@@ -8,6 +8,7 @@ import pytest
 
 import nbsafeloader
 from nbsafeloader.base.temp import TempFolder
+from nbsafeloader.objects import origins
 from nbsafeloader.shipping import messages, received
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.supplies import Supplies
@@ -26,10 +27,11 @@ def dumps(value):
 
 def test_a_plain_message_is_stock_pickles_and_needs_no_second_choice(monkeypatch):
     step = "step", np.zeros(4, "float32"), {"reward": np.float64(1)}
-    dumps(step)
-    for name in ("_choose", "_reduce_instance", "_reduce_class"):
-        monkeypatch.setattr(Pickler, name, pytest.fail)
-    assert dumps(step) == pickle.dumps(step)
+    dumps(step), dumps(step)  # the first may import, which drops the choices
+    looked_at = []
+    monkeypatch.setattr(Pickler, "_choose", looked_at.append)
+    monkeypatch.setattr(origins, "found_by_name", looked_at.append)
+    assert dumps(step) == pickle.dumps(step) and not looked_at
 
 
 @pytest.mark.parametrize("table", ["ours", "copyreg", "multiprocessing"])
