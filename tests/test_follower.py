@@ -26,7 +26,7 @@ HELPERS = """
     def helpers():
         try:
             return [p for p in psutil.Process().children() if "resource_tracker" not in str(p.cmdline())]
-        except psutil.NoSuchProcess:
+        except (psutil.Error, OSError):  # one has just gone
             return helpers()
     def imports(path=os.path.abspath("site-packages/imports.txt")):
         return [line.split() for line in open(path)]

@@ -19,7 +19,7 @@ HELPERS = """
         found = psutil.Process().children()
         try:
             return [each.pid for each in found if "spawn_main" in str(each.cmdline())]
-        except psutil.NoSuchProcess:
+        except (psutil.Error, OSError):  # one has just gone
             return helpers()
     def in_rank(function):
         results = mp.get_context("spawn").SimpleQueue()
