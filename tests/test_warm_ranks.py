@@ -160,6 +160,27 @@ def test_one_that_is_set_only_between_two_runs_reaches_neither(notebook):
     """)
 
 
+@pytest.mark.parametrize(
+    "name, reading, change",
+    [
+        ("located", "pathlib.Path('data').absolute()", "os.mkdir('other'); os.chdir('other')"),
+        ("copying", "os.environ.copy().get('LATER')", "os.environ['LATER'] = '1'"),
+    ],
+)
+def test_what_an_import_read_stays_as_it_was_then(new_kernel, tmp_path, name, reading, change):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / f"{name}.py").write_text(f"import os, pathlib\nvalue = {reading}")
+    kernel = new_kernel(search_first=site, NBSAFELOADER_WARM="reuse")
+    kernel.run(HELPERS)
+    kernel.run(f"""
+        import {name} as library
+        look = lambda: library.value
+        assert in_pool(look) == look()
+        {change}
+        assert in_pool(look) == in_pool(look) == look()
+    """)
+
+
 @pytest.mark.skipif(UNDER_WINE, reason="Wine cannot list a process's files")
 def test_those_that_wait_go_when_idle(notebook):
     notebook.run("""

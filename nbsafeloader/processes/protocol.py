@@ -50,6 +50,15 @@ class Reporting:
     own_children: Callable[[], Snapshot] | None = None  # for a rank to call
 
 
+@dataclass
+class Reads:
+    """What some imports have read."""
+
+    variables: set[str] = field(default_factory=set)  # of the environment, by name
+    prefixes: set[str] = field(default_factory=set)  # and all that begin with one of these
+    folder: bool = False  # the working one
+
+
 class Message:
     """A channel carries nothing else."""
 
@@ -207,7 +216,7 @@ class Importing(Message):
 class Described(Message):
     baseline: Baseline
     files: dict[str, str]  # by module
-    variables: dict[str, str | None]  # of the environment, which the imports read
+    reads: Reads
 
 
 @dataclass

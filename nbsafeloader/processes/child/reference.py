@@ -9,32 +9,30 @@ import gc
 import importlib
 import os
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
-from nbsafeloader.processes.child import runner
+from nbsafeloader.processes.child import import_reads, runner
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.shipping.state.baseline import Describer
-
-_READING_ALL = ("copy", "__iter__")
 
 
 def serve(uplink: Uplink) -> NoReturn:
     _silence()  # the parent has seen what they print
     gc.disable()  # all that it makes is kept
-    describer, variables = Describer(), set[str]()
+    describer, reads = Describer(), protocol.Reads()
     while packet := uplink.next_order():
         uplink.is_between_jobs = False
         order = packet.load()
         assert isinstance(order, protocol.Follow)
-        _import_all(order, uplink, variables)
+        _import_all(order, uplink, reads)
         uplink.send(protocol.Importing(None))
         if isinstance(order, protocol.Describe):
-            uplink.send(_describe(order, describer, variables))
-            variables.clear()
+            uplink.send(protocol.Described(describer.news(), _files_of(order.modules), reads))
+            reads = protocol.Reads()
         uplink.is_between_jobs = True
     atexit._run_exitfuncs()
     os._exit(0)
@@ -46,19 +44,12 @@ def _silence() -> None:
             os.dup2(nowhere.fileno(), number)
 
 
-def _describe(
-    order: protocol.Describe, describer: Describer, variables: set[str]
-) -> protocol.Described:
-    files = {
-        name: origins.namespace_of(sys.modules.get(name)).get("__file__") for name in order.modules
-    }
-    found = {name: file for name, file in files.items() if type(file) is str}
-    order.state.apply()  # an import may have set some
-    return protocol.Described(describer.news(), found, {n: os.environ.get(n) for n in variables})
+def _files_of(modules: list[str]) -> dict[str, str]:
+    files = {name: origins.namespace_of(sys.modules.get(name)).get("__file__") for name in modules}
+    return {name: file for name, file in files.items() if type(file) is str}
 
 
-def _import_all(order: protocol.Follow, uplink: Uplink, variables: set[str]) -> None:
-    """`variables` gains those of the environment that the imports read."""
+def _import_all(order: protocol.Follow, uplink: Uplink, reads: protocol.Reads) -> None:
     order.state.apply()
     sys.path[:] = order.search_path
     runner.forget_missing_folders()
@@ -67,14 +58,8 @@ def _import_all(order: protocol.Follow, uplink: Uplink, variables: set[str]) -> 
     origins.refresh()
     if order.shell and not hasattr(builtins, "__IPYTHON__"):
         importlib.import_module("nbsafeloader.jupyter.lookalike").start(*order.shell)
-
-    def read(original: Any, environment: Any, name: str) -> Any:
-        if sys._getframe(2).f_code.co_name not in _READING_ALL and type(name) is str:
-            variables.add(name)
-        return original(environment, name)
-
     with Patches() as patches:
-        patches.wrap("os:_Environ.__getitem__", read)
+        import_reads.note(reads, patches)
         for name in order.modules:
             if name not in sys.modules:
                 uplink.send(protocol.Importing(name))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import sys
 import threading
 from typing import Any
@@ -14,6 +13,7 @@ from nbsafeloader.base.errors import WorkerError
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.parent.reference import Reference
+from nbsafeloader.processes.parent.variables import Premises
 from nbsafeloader.shipping.state import scope
 from nbsafeloader.shipping.state.surveyor import Surveyor
 from nbsafeloader.shipping.state.versions import Versions
@@ -30,7 +30,7 @@ class Edition:
         self.rules = origins.rules()
         self.module_ids: list[int] = []
         self.asked = self.heard = 0
-        self.variables: dict[str, str | None] = {}  # those that imports read, as they were
+        self.premises = Premises(reference.folder)
         self.cell_checked = this_process.cell_number
         self._ahead: threading.Thread | None = None
         self._imported: set[str] = set()
@@ -38,16 +38,12 @@ class Edition:
 
     def why_untrue(self, new: dict[str, Any]) -> str | None:
         """`new` are the modules that it has yet to be told of."""
-        if name := self.changed_variable():
-            return f"the variable {name} has changed, and a library reads it as it is imported"
+        if what := self.premises.changed():
+            return f"{what} has changed, and a library reads it as it is imported"
         if self.rules != origins.rules():
             return "the setting exclude has changed, or the modules that travel by value"
         is_replaced = any(itertools.starmap(self.versions.is_replaced, new.items()))
         return "a library was reloaded" if self.versions.any_was_reloaded() or is_replaced else None
-
-    def changed_variable(self) -> str | None:
-        changed = (name for name, was in self.variables.items() if os.environ.get(name) != was)
-        return next(changed, None)
 
     def work_ahead(self) -> None:
         """Compare as soon as the answers come, so that the first start need not."""
@@ -74,7 +70,7 @@ class Edition:
                 self.heard += 1
                 self.surveyor.take_in(self.reference.answers.popleft().baseline)
                 self.versions.check_sources(answer.files)
-                self.variables = {**answer.variables, **self.variables}
+                self.premises.note_answer(answer.reads)
         return True
 
     def _compare(self) -> None:

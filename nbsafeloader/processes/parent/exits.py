@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import signal
 
-_DEBUG = "Run the same code with num_workers=0, or in the notebook itself, to see where."
+_DEBUG = "Run the same code in the notebook itself (for a loader, with num_workers=0) to see where."
 _NATIVE = f"Native code crashed, often on a corrupt file or a handle made elsewhere. {_DEBUG}"
 _CAUSES = {
-    "SIGKILL": "The system usually does this when memory runs out. Use fewer workers, a smaller "
-    "batch or a smaller prefetch_factor.",
+    "SIGKILL": "The system usually does this when memory runs out. Use fewer processes or, in a "
+    "loader, a smaller batch or prefetch_factor.",
     "SIGBUS": "Shared memory is full, or a mapped file has shrunk. Give the container more "
     "(docker run --shm-size), or use a smaller batch.",
     "SIGTERM": "Another program asked it to stop, such as a job scheduler.",

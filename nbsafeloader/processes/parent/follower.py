@@ -41,7 +41,7 @@ class Follower:
 
     def is_true(self) -> bool:
         """Whether a new interpreter would import the same, with the same variables and folder."""
-        return self._premises in (None, _premises())
+        return self._premises in (None, _premises()) and os.getcwd() == self.reference.folder
 
     def has_missed_a_reload(self) -> bool:
         return any(
@@ -76,7 +76,7 @@ class Follower:
 
 def _premises() -> object:
     origins.refresh()
-    return variables.as_the_user_set(os.environ.copy()), os.getcwd(), origins.rules()
+    return variables.as_the_user_set(os.environ.copy()), origins.rules()
 
 
 def _spec_of(name: str) -> Any:

@@ -155,6 +155,7 @@ class LibraryState:
 
     def _ask(self, edition: Edition, new: dict[str, Any]) -> None:
         try:
+            edition.premises.note_question()
             edition.reference.describe([*new])
             for name, module in new.items():
                 edition.versions.add(name, module)
@@ -167,7 +168,7 @@ class LibraryState:
         """Whether it is whole, and its answers have not shown it to be untrue."""
         reference = edition.reference
         if edition.hear_out():
-            return not edition.changed_variable()
+            return not edition.premises.changed()
         was_dismissed = reference.was_dismissed
         self.close()
         if not was_dismissed:

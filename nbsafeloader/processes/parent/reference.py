@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import threading
 import time
 from typing import Any
@@ -34,6 +35,7 @@ class Reference(Interpreter):
         )
         super().__init__(listener, output, *launched)
         self.answers: collections.deque[protocol.Described] = collections.deque()
+        self.folder = os.getcwd()  # where it imports
         self.importing: str | None = None
         self.last_used = time.monotonic()
         self.is_closed = False  # it takes no more questions
@@ -83,7 +85,7 @@ class Reference(Interpreter):
         self._news.set()
 
 
-def _setting() -> tuple[ProcessState, list[str], dict[str, Any], tuple[str, str, bool] | None]:
+def _setting() -> tuple[ProcessState, list[str], dict[str, Any], Any]:
     """What decides how a library imports here."""
     shell = origins.look_up("IPython.core.interactiveshell", "InteractiveShell._instance")
     kind = shell and (type(shell).__module__, type(shell).__name__, hasattr(shell, "kernel"))
