@@ -82,6 +82,33 @@ def test_what_changes_after_it_has_imported_leaves_workers_as_under_fork(start, 
     """)
 
 
+@pytest.mark.parametrize("environment", ["os.environ", "os.environ.copy()"])
+def test_a_later_import_that_sets_what_an_earlier_one_read_changes_no_value(start, environment):
+    kernel = start()
+    kernel.write("site-packages/early.py", f"import os\nmode = {environment}.get('LATE_MODE')")
+    kernel.write("site-packages/late.py", "import os\nos.environ['LATE_MODE'] = 'set'")
+    kernel.write("site-packages/taste.py", LIBRARY.replace(".copy()", ""))
+    kernel.run("import torch, early, taste\nfrom casekit import *")
+    kernel.run("""
+        assert eventually(lambda: len(imports()) == 2, 60)
+        import late
+        assert same_in_worker(lambda: early.mode) is None
+    """)
+
+
+def test_it_outlasts_a_variable_that_no_import_has_read(start):
+    kernel = start()
+    kernel.write("site-packages/taste.py", LIBRARY.replace(".copy()", ""))
+    kernel.run("import torch, taste\nfrom casekit import *")
+    kernel.run("""
+        assert eventually(lambda: len(imports()) == 2, 60)
+        [follower] = helpers()
+        os.environ["PL_GLOBAL_SEED"] = "42"
+        assert same_in_worker(lambda: os.environ["PL_GLOBAL_SEED"]) == "42"
+        assert follower in helpers()
+    """)
+
+
 def test_it_leaves_the_users_modules_alone_and_goes_when_idle(start):
     kernel = start()
     kernel.write("mine.py", "import os, taste\nopen(f'ran in {os.getpid()}', 'w').close()")

@@ -138,8 +138,7 @@ def _torchrun_variables(size: int) -> dict[str, str]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    cores = len(system.cores() or ()) or os.cpu_count() or 1
-    threads = os.environ.get("OMP_NUM_THREADS") or max(cores // size, 1)
+    threads = os.environ.get("OMP_NUM_THREADS") or max(system.count_cores() // size, 1)
     variables: dict[str, object] = {"OMP_NUM_THREADS": threads}
     if loopback := _loopback_interface():
         variables.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbsafeloader.loaders import inline, slices
 from nbsafeloader.loaders.inline import Sent
-from nbsafeloader.memory import deferred, regions
+from nbsafeloader.memory import deferred, regions, storages
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.memory.recycling import BatchMemory
 from nbsafeloader.objects import origins
@@ -127,9 +127,9 @@ class ToLoader(ToParent):
             if memory and self.packer.memory:
                 return bytearray(memory)
         elif (storage := self.packer.new_storage(len(memory))) is not None:
-            tensors.bytes_of(storage)[:] = memory
+            storages.bytes_of(storage)[:] = memory
             return self._share(storage)
-        return Call(tensors.storage_from, pickle.PickleBuffer(memory))
+        return Call(storages.storage_from, pickle.PickleBuffer(memory))
 
     def _share(self, storage: Any) -> Call:
         from torch.multiprocessing.reductions import reduce_storage

@@ -6,8 +6,8 @@ import functools
 import sys
 from typing import Any
 
+from nbsafeloader.memory import storages
 from nbsafeloader.objects.steps import Call, Reduced
-from nbsafeloader.shipping.resources import tensors
 
 Sent = bytearray | Call  # a storage's bytes, or a step that arrives as the storage
 
@@ -16,7 +16,7 @@ _OWNED_ARRAY_BYTES = 1000  # up to here, NumPy unpickles an array into memory of
 
 
 def as_storage(sent: Sent) -> Call:
-    return sent if isinstance(sent, Call) else Call(tensors.storage_over, sent)
+    return sent if isinstance(sent, Call) else Call(storages.storage_over, sent)
 
 
 def tensor_over(sent: Sent, dtype: Any, layout: tuple[Any, ...]) -> Reduced:
@@ -25,7 +25,7 @@ def tensor_over(sent: Sent, dtype: Any, layout: tuple[Any, ...]) -> Reduced:
         offset, shape, strides = layout
         arguments = sent, name, shape, strides
         return small_tensor, (*arguments, offset) if offset else arguments  # quicker to parse
-    return tensors.over, (as_storage(sent), dtype, layout)
+    return storages.over, (as_storage(sent), dtype, layout)
 
 
 def small_tensor(content: bytearray, dtype: str, *layout: Any) -> Any:

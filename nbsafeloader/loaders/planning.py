@@ -56,7 +56,9 @@ def plan(process: Any, method: str) -> Plan | None:
 def _pack(common: dict[str, Any], count: int) -> Parcel:
     with (owner := supervisor()).starting, owner.all_or_none(Role.WORKER):
         loader = (held := owner.board.starting.owner) and held()
-        starts_again = warm.is_for(Role.WORKER) and not getattr(loader, "persistent_workers", True)
+        is_warm = warm.is_for(Role.WORKER)
+        starts_again = is_warm and not getattr(loader, "persistent_workers", True)
         shelf = owner.kept().shelf_of(loader if starts_again else None)
-        owner.warm().expect(count, shelf.bulk)
+        if is_warm:
+            owner.warm().expect(count, shelf.bulk)
         return start.first_parcel(common, common, ToWorker(), Role.WORKER, shelf)

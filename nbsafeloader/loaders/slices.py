@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from nbsafeloader.loaders.inline import Sent, as_storage, tensor_over
-from nbsafeloader.memory import blocks, regions
+from nbsafeloader.memory import blocks, regions, storages
 from nbsafeloader.memory.blocks import Block, Footprint
 from nbsafeloader.objects.steps import Call
-from nbsafeloader.shipping.resources import tensors
 
 _SLACK_BYTES = 1024
 _SCATTERED_FROM_BYTES = 2**20
@@ -35,7 +34,7 @@ class Slices:
         steps: dict[int, Call] = {}
         for storage, views in self.waiting.values():
             places = {
-                number: tensors.footprint(view, 0)
+                number: storages.footprint(view, 0)
                 for number, view in views.items()
                 if view is not None
             }
@@ -49,7 +48,7 @@ class Slices:
             for sent, inside in parts:
                 for number, place in inside.items():
                     make, arguments = tensor_over(
-                        sent, views[number].dtype, tensors.layout_at(place)
+                        sent, views[number].dtype, storages.layout_at(place)
                     )
                     steps[number] = Call(make, *arguments)
         return [steps[number] for number in range(self._count)]
@@ -57,7 +56,7 @@ class Slices:
 
 def is_slice(tensor: Any, storage: Any) -> bool:
     """Whether its storage is too large to be sent for its sake."""
-    return bool(storage.nbytes() > 2 * tensors.bytes_used(tensor) + _SLACK_BYTES)
+    return bool(storage.nbytes() > 2 * storages.bytes_used(tensor) + _SLACK_BYTES)
 
 
 def _send(block: Block, storage: Any, views: dict[int, Any], copy: Callable[[Any], Sent]) -> Sent:
@@ -65,7 +64,7 @@ def _send(block: Block, storage: Any, views: dict[int, Any], copy: Callable[[Any
     if is_vast and block.size > 8 * sum(map(Footprint.nbytes, block.views.values())):
         parts = []
         for number, place in block.views.items():
-            items = tensors.without_repeats(views[number]).contiguous()
+            items = storages.without_repeats(views[number]).contiguous()
             content = as_storage(copy(bytearray(regions.memory_at(items.data_ptr(), items.nbytes))))
             parts.append((content, items.dtype, place._replace(shape=tuple(items.shape))))
         return Call(_scattered, block.size, parts)
@@ -73,7 +72,7 @@ def _send(block: Block, storage: Any, views: dict[int, Any], copy: Callable[[Any
         return copy(regions.memory_at(storage.data_ptr() + block.source, block.size))
     memory = bytearray(block.size)
     for number, place in block.views.items():
-        tensors.copy_into(views[number], memory, place)
+        storages.copy_into(views[number], memory, place)
     return copy(memory)
 
 
@@ -81,5 +80,5 @@ def _scattered(size: int, parts: list[tuple[Any, Any, Footprint]]) -> Any:
     """Views that cross, as a row and a column do, span all. Pages that they miss cost nothing."""
     memory = memoryview(mmap.mmap(-1, size))
     for content, dtype, place in parts:
-        tensors.copy_into(tensors.over(content, dtype, (0, place.shape)), memory, place)
-    return tensors.storage_over(memory)
+        storages.copy_into(storages.over(content, dtype, (0, place.shape)), memory, place)
+    return storages.storage_over(memory)

@@ -162,6 +162,8 @@ def _are_equal(one: int, other: int, size: int) -> bool:
     threads = ThreadPoolExecutor(_THREADS, "nbsafeloader-compare")
     try:
         return not any(threads.map(differs, range(0, size, _PIECE_BYTES)))
+    except RuntimeError:  # no thread can start, as when the main one has ended
+        return not _memcmp()(one, other, size)
     finally:
         threads.shutdown(cancel_futures=True)
 

@@ -209,14 +209,20 @@ class Describe(Follow):
 
 @dataclass
 class Importing(Message):
-    module: str | None  # to blame, should the reference die now
+    module: str  # to blame, should the reference die now
+
+
+@dataclass
+class Followed(Message):
+    """The imports of one order have ended."""
+
+    reads: Reads
 
 
 @dataclass
 class Described(Message):
     baseline: Baseline
     files: dict[str, str]  # by module
-    reads: Reads
 
 
 @dataclass

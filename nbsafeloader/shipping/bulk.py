@@ -7,6 +7,7 @@ them still does, and equal bytes mean that nothing in them has changed.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import gc
@@ -19,10 +20,11 @@ import re
 import struct
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from nbsafeloader.base import collector
 from nbsafeloader.objects import paths
+from nbsafeloader.shipping import reducers
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.unpickler import Unpickler
 
@@ -40,7 +42,7 @@ _PUT = struct.Struct("<cI")
 
 def write(pickler: Pickler, roots: dict[str, Any]) -> int:
     """The first thing that a pickler does. Returns how many objects its memo then has."""
-    chosen = _find(pickler, roots)
+    chosen = _find(roots)
     for _ in range(_ATTEMPTS):
         if not chosen:
             break
@@ -50,19 +52,34 @@ def write(pickler: Pickler, roots: dict[str, Any]) -> int:
                 _dump_without_memo(pickler, latest)
             pickler.memo = dict(zip(unshared, enumerate(unshared.values()), strict=True))
             for latest in chosen:
-                pickler.dump_plain(latest)
+                _dump_plain(pickler, latest)
             return count_memos(pickler)
         except (pickle.PicklingError, RecursionError):
             chosen = [each for each in chosen if each is not latest]
-            pickler.start_over()
+            pickler.clear_memo()
+            pickler.file.seek(0)
+            pickler.file.truncate()
     return 0
+
+
+def _dump_plain(pickler: Pickler, value: Any) -> None:
+    """Raises PicklingError at the first object that is no built-in container or atom."""
+    usual, pickler.handlers = pickler.handlers, collections.defaultdict(lambda: _refuse)
+    try:
+        pickler.dumps(value).release()
+    finally:
+        pickler.handlers = usual
+
+
+def _refuse(_pickler: Pickler, _value: Any) -> NoReturn:
+    raise pickle.PicklingError("it is not plain")
 
 
 def _dump_without_memo(pickler: Pickler, rows: Any) -> None:
     """Five times as fast. Only `rows` itself goes into the reader's memo."""
     pickler.fast = True
     try:
-        pickler.dump_plain(rows)
+        _dump_plain(pickler, rows)
     finally:
         pickler.fast = False
     pickler.file.seek(-len(pickle.STOP), os.SEEK_END)
@@ -148,9 +165,9 @@ class _Reader:
         return self.read(newline.end() if newline else len(self.rest))
 
 
-def _find(pickler: Pickler, roots: dict[str, Any]) -> list[Any]:
+def _find(roots: dict[str, Any]) -> list[Any]:
     """A quick search, which keeps out of objects that choose what they send."""
-    sends_all: Any = functools.cache(pickler.sends_all_attributes)
+    sends_all: Any = functools.cache(_sends_all_attributes)
 
     def opening(owner: Any) -> Iterator[tuple[paths.Step, Any]]:
         is_open = type(owner) in _CONTAINERS or paths.is_code(owner) or sends_all(type(owner))
@@ -160,6 +177,16 @@ def _find(pickler: Pickler, roots: dict[str, Any]) -> list[Any]:
                     yield step, part
 
     return [*filter(_is_large_and_plain, paths.nearby(roots, _SEARCHED_PARTS, opening=opening))]
+
+
+def _sends_all_attributes(kind: type) -> bool:
+    """Whether an instance is sure to go as it stands, with none of its code run here."""
+    return not (
+        any(map(reducers.pickles_itself, kind.__mro__[:-1]))
+        or reducers.resource_for(kind)
+        or reducers.registered_for(kind)
+        or reducers.stock_reducer(kind)
+    )
 
 
 def _is_large_and_plain(value: Any) -> bool:

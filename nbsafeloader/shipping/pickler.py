@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import copyreg
 import enum
@@ -51,44 +50,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     ) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, destination.protocol, buffer_callback)
-        self.destination, self._handlers = destination, destination.handlers
+        self.destination, self.handlers = destination, destination.handlers
         self._named = destination.by_name
 
     def dumps(self, value: Any) -> memoryview:
         pickle.Pickler.dump(self, value)
         return self.file.getbuffer()
 
-    def dump_plain(self, value: Any) -> None:
-        """Raises PicklingError at the first object that is no built-in container or atom."""
-        self._handlers = collections.defaultdict(lambda: _refuse)
-        try:
-            pickle.Pickler.dump(self, value)
-        finally:
-            self._handlers = self.destination.handlers
-
-    def start_over(self) -> None:
-        self.clear_memo()
-        self.file.seek(0)
-        self.file.truncate()
-
-    def sends_all_attributes(self, kind: type) -> bool:
-        """Whether an instance is sure to go as it stands, with none of its code run here."""
-        hooks = any(map(reducers.pickles_itself, kind.__mro__[:-1]))
-        return not (
-            hooks
-            or reducers.resource_for(kind)
-            or reducers.registered_for(kind)
-            or _stock_reducer(kind)
-        )
-
     def reducer_override(self, value: Any) -> Reduced:
         if id(value) in self._named:
             return NotImplemented
         kind = type(value)
         try:
-            handler = self._handlers[kind]
+            handler = self.handlers[kind]
         except KeyError:
-            handler = self._handlers[kind] = self._choose(kind)
+            handler = self.handlers[kind] = self._choose(kind)
         return NotImplemented if handler is None else handler(self, value)
 
     def _choose(self, kind: type) -> Callable[[Pickler, Any], Reduced] | None:
@@ -130,8 +106,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             chain.append(lambda member, destination: destination.definitions.reduce_member(member))
         if resource and (resource.messages or self.destination.gets_resources):
             chain.append(resource.reducer)
-        if _stock_reducer(kind):
-            chain.append(lambda value, _: _stock_reducer(kind)(value))
+        if reducers.stock_reducer(kind):
+            chain.append(lambda value, _: reducers.stock_reducer(kind)(value))
         if type(kind.__getattribute__) is types.FunctionType and _is_generic(kind):
             chain.append(_reduce_without_asking)
         return chain
@@ -227,7 +203,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             else:
                 reduced = kind.__reduce_ex__(value, destination.protocol)
                 if not chain and _is_generic(kind) and not unpickler.has_finalizer(kind):
-                    self._handlers[kind] = None  # the C pickler does as well, and faster
+                    self.handlers[kind] = None  # the C pickler does as well, and faster
                     return reduced
             if isinstance(reduced, str):
                 if not origins.is_user_module(getattr(value, "__module__", None)):
@@ -249,14 +225,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if first := destination.definitions.ahead_of_instance(kind):
             reduced = after(first, reduced)
         return unpickler.guard(kind, reduced) if guarded else _without_lookups(kind, reduced)
-
-
-def _refuse(_pickler: Pickler, _value: Any) -> Reduced:
-    raise pickle.PicklingError("it is not plain")
-
-
-def _stock_reducer(kind: type) -> Any:
-    return reducers.forking_reducer(kind) or cloudpickle.Pickler.dispatch_table.get(kind)
 
 
 def _is_reliable(kind: type) -> bool:

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
+
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Reduced
@@ -112,6 +114,10 @@ def forking_reducer(kind: type) -> Callable[[Any], Reduced] | None:
         if table and kind in table:
             return table[kind]  # type: ignore[no-any-return]
     return None
+
+
+def stock_reducer(kind: type) -> Any:
+    return forking_reducer(kind) or cloudpickle.Pickler.dispatch_table.get(kind)
 
 
 @functools.lru_cache(maxsize=1)

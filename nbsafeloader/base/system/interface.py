@@ -146,6 +146,11 @@ class System(abc.ABC):
 
     # Memory
 
+    def private_memory(self, pid: int) -> int:
+        """Without the pages of files, where the system counts those apart."""
+        memory = psutil.Process(pid).memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
+
     def free_memory(self) -> int:
         return psutil.virtual_memory().available
 
@@ -212,6 +217,10 @@ class System(abc.ABC):
 
     def cores(self) -> set[int] | None:
         return None
+
+    def count_cores(self) -> int:
+        """Those that this process may use."""
+        return len(self.cores() or ()) or os.cpu_count() or 1
 
     def set_cores(self, cores: set[int]) -> None:
         return None

@@ -16,7 +16,10 @@ _PASSING_ON = ("nbsafeloader", "os", "collections", "posixpath", "ntpath", "path
 _PREFIXES = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
 
 
-def note(reads: Reads, patches: Patches) -> None:
+def note(patches: Patches) -> Reads:
+    """It fills for as long as the patches last."""
+    reads = Reads()
+
     def read(original: Any, environment: Any, name: str) -> Any:
         if sys._getframe(2).f_code.co_name not in _READING_ALL and type(name) is str:
             reads.variables.add(name)
@@ -34,6 +37,7 @@ def note(reads: Reads, patches: Patches) -> None:
     patches.wrap("os:_Environ.__getitem__", read)
     patches.wrap("os:_Environ.__iter__", scan)
     patches.wrap("os:getcwd", ask_for_folder)
+    return reads
 
 
 def _calling_library() -> str | None:

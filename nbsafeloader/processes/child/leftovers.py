@@ -43,11 +43,8 @@ class Vitals:
     @classmethod
     def measure(cls, arriving: Sequence[int] = ()) -> Vitals:
         """Without the handles that are `arriving` with an order."""
-        me = psutil.Process()
-        memory = me.memory_info()
-        # Pages of files that were touched for the first time are not growth.
-        private = memory.rss - getattr(memory, "shared", 0)
-        limits = [hard for _, hard in system.limits().values()], me.nice()
+        private = system.private_memory(os.getpid())
+        limits = [hard for _, hard in system.limits().values()], psutil.Process().nice()
         handles = system.count_handles() - len(arriving)
         return cls(frozenset(threading.enumerate()), handles, private, limits)
 

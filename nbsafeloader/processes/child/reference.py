@@ -23,16 +23,14 @@ from nbsafeloader.shipping.state.baseline import Describer
 def serve(uplink: Uplink) -> NoReturn:
     _silence()  # the parent has seen what they print
     gc.disable()  # all that it makes is kept
-    describer, reads = Describer(), protocol.Reads()
+    describer = Describer()
     while packet := uplink.next_order():
         uplink.is_between_jobs = False
         order = packet.load()
         assert isinstance(order, protocol.Follow)
-        _import_all(order, uplink, reads)
-        uplink.send(protocol.Importing(None))
+        uplink.send(protocol.Followed(_import_all(order, uplink)))
         if isinstance(order, protocol.Describe):
-            uplink.send(protocol.Described(describer.news(), _files_of(order.modules), reads))
-            reads = protocol.Reads()
+            uplink.send(protocol.Described(describer.news(), _files_of(order.modules)))
         uplink.is_between_jobs = True
     atexit._run_exitfuncs()
     os._exit(0)
@@ -49,7 +47,7 @@ def _files_of(modules: list[str]) -> dict[str, str]:
     return {name: file for name, file in files.items() if type(file) is str}
 
 
-def _import_all(order: protocol.Follow, uplink: Uplink, reads: protocol.Reads) -> None:
+def _import_all(order: protocol.Follow, uplink: Uplink) -> protocol.Reads:
     order.state.apply()
     sys.path[:] = order.search_path
     runner.forget_missing_folders()
@@ -59,10 +57,11 @@ def _import_all(order: protocol.Follow, uplink: Uplink, reads: protocol.Reads) -
     if order.shell and not hasattr(builtins, "__IPYTHON__"):
         importlib.import_module("nbsafeloader.jupyter.lookalike").start(*order.shell)
     with Patches() as patches:
-        import_reads.note(reads, patches)
+        reads = import_reads.note(patches)
         for name in order.modules:
             if name not in sys.modules:
                 uplink.send(protocol.Importing(name))
                 with contextlib.suppress(Exception, SystemExit):  # a child that needs it will say
                     importlib.import_module(name)
     origins.refresh()
+    return reads

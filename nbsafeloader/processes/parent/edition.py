@@ -13,7 +13,6 @@ from nbsafeloader.base.errors import WorkerError
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.parent.reference import Reference
-from nbsafeloader.processes.parent.variables import Premises
 from nbsafeloader.shipping.state import scope
 from nbsafeloader.shipping.state.surveyor import Surveyor
 from nbsafeloader.shipping.state.versions import Versions
@@ -30,7 +29,6 @@ class Edition:
         self.rules = origins.rules()
         self.module_ids: list[int] = []
         self.asked = self.heard = 0
-        self.premises = Premises(reference.folder)
         self.cell_checked = this_process.cell_number
         self._ahead: threading.Thread | None = None
         self._imported: set[str] = set()
@@ -38,7 +36,7 @@ class Edition:
 
     def why_untrue(self, new: dict[str, Any]) -> str | None:
         """`new` are the modules that it has yet to be told of."""
-        if what := self.premises.changed():
+        if what := self.reference.premises.changed():
             return f"{what} has changed, and a library reads it as it is imported"
         if self.rules != origins.rules():
             return "the setting exclude has changed, or the modules that travel by value"
@@ -70,7 +68,6 @@ class Edition:
                 self.heard += 1
                 self.surveyor.take_in(self.reference.answers.popleft().baseline)
                 self.versions.check_sources(answer.files)
-                self.premises.note_answer(answer.reads)
         return True
 
     def _compare(self) -> None:

@@ -61,6 +61,10 @@ class ForkPool(Pool):
     def give_up(self) -> None:
         self.is_closed = True
 
+    def note_stopped(self, server: _Server) -> None:
+        if server is self._server:
+            self.give_up()
+
     def close(self) -> None:
         super().close()
         for server in (*self._holders.values(), self._server):
@@ -70,6 +74,7 @@ class ForkPool(Pool):
         """If a holder has died, each worker unpickles the bulk for itself."""
         if bulk and bulk not in self._holders and self._server.is_open:
             new = self._holders[bulk] = self._server.fork(_Holder)
+            new.libraries |= self._server.libraries
             weakref.finalize(bulk, self.listener.call_soon, new.retire).atexit = False
             new.hold(bulk)
         holder = self._holders.get(bulk) if bulk else None
@@ -90,12 +95,10 @@ class _Server(WarmInterpreter):
     def fork(self, kind: Any) -> Any:
         ours, theirs = Channel.pair()
         new, serial = kind(self.pool, ours), next(self._serials)
-        if is_server := kind is _Holder:
-            new.libraries |= self.libraries
         self._forks[serial] = new
         new.listen()
         try:
-            self.send(protocol.Fork(serial, theirs, is_server), Handles())
+            self.send(protocol.Fork(serial, theirs, issubclass(kind, _Server)), Handles())
         finally:
             theirs.close()
             if not self.is_open:
@@ -131,8 +134,7 @@ class _Server(WarmInterpreter):
     def _stop(self) -> None:
         """No more will be forked, and a fork does not outlive its server."""
         self.is_open = False
-        if type(self) is _Server:
-            self.pool.give_up()
+        self.pool.note_stopped(self)
         for serial, fork in list(self._forks.items()):
             if not fork.pid or self.is_gone:
                 self._drop(serial, KILLED)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import Protocol
 
+from nbsafeloader.base.locks import run_if_free
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.processes.parent.listener import Listener
@@ -30,12 +31,7 @@ def close_when_unused(
         if in_use := any(each.role in (Role.WORKER, Role.RANK) for each in list(users)):
             kept.last_used = time.monotonic()
         is_due = not in_use and time.monotonic() - kept.last_used >= patience
-        if is_due and starting.acquire(blocking=False):
-            try:
-                kept.close()
-            finally:
-                starting.release()
-        elif not kept.is_closed:
+        if not (is_due and run_if_free(starting, kept.close)) and not kept.is_closed:
             check_later(patience)
 
     def check_later(patience: float) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sys
 import threading
 import time
@@ -15,9 +14,8 @@ from nbsafeloader.base.errors import WorkerError, say_once
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import budget
 from nbsafeloader.objects import origins
-from nbsafeloader.processes.parent import follower
 from nbsafeloader.processes.parent.edition import Edition
-from nbsafeloader.processes.parent.follower import Follower
+from nbsafeloader.processes.parent.follower import Following
 from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
@@ -25,9 +23,6 @@ from nbsafeloader.processes.parent.reference import USUAL_BYTES, Reference
 from nbsafeloader.shipping.state import scope
 from nbsafeloader.shipping.state.surveyor import Survey
 from nbsafeloader.shipping.state.versions import Versions
-
-_FOLLOWING_SECONDS = 0.1
-_MOST_FOLLOWERS = 5  # one after another. A loop may be changing a variable.
 
 
 class LibraryState:
@@ -39,8 +34,7 @@ class LibraryState:
         self.clean_bytes = 0  # what an interpreter takes with all of these libraries
         self._listener, self._output, self._starting = listener, output, starting
         self._edition: Edition | None = None
-        self._follower: Follower | None = None
-        self._followers = itertools.count(1)
+        self._following = Following(self._new_reference, listener, starting)
         self._unimportable: set[str] = set()
 
     @property
@@ -49,10 +43,8 @@ class LibraryState:
 
     def follow(self) -> None:
         """Have a reference import what this process does, until a baseline is needed."""
-        if not (self._edition or self._follower) and budget.has_room(USUAL_BYTES):
-            with interrupts.deferred():
-                ours = self._follower = Follower(self._new_reference())
-                self._listener.call_soon(lambda: self._keep_up(ours), _FOLLOWING_SECONDS)
+        if not self._edition:
+            self._following.begin()
 
     def prepare(self) -> None:
         """Have all that is imported here described and compared, in the background."""
@@ -78,32 +70,7 @@ class LibraryState:
         edition, self._edition = self._edition, None
         if edition:
             edition.reference.dismiss()
-        self._dismiss_follower()
-
-    def _keep_up(self, ours: Follower) -> None:
-        """On the listener. A start will say what is wrong, and another thread may be setting it."""
-        if self._starting.acquire(blocking=False):
-            try:
-                with contextlib.suppress(OSError, ValueError, KeyError):
-                    if self._follower is ours and not ours.reference.is_closed:
-                        self._keep_up_or_replace(ours)
-            finally:
-                self._starting.release()
-        if self._follower is ours and not ours.reference.is_closed:
-            self._listener.call_soon(lambda: self._keep_up(ours), _FOLLOWING_SECONDS)
-
-    def _keep_up_or_replace(self, ours: Follower) -> None:
-        if (is_wanted := follower.is_wanted()) and ours.is_true():
-            ours.keep_up()
-            return
-        self._dismiss_follower()
-        if is_wanted and next(self._followers) < _MOST_FOLLOWERS:
-            self.follow()
-
-    def _dismiss_follower(self) -> None:
-        ours, self._follower = self._follower, None
-        if ours:
-            ours.reference.dismiss()
+        self._following.end()
 
     def _prepare(self) -> Edition:
         origins.refresh()
@@ -123,14 +90,7 @@ class LibraryState:
 
     def _begin_edition(self) -> Edition:
         with interrupts.deferred():
-            ours, reference = self._follower, None
-            if (
-                ours
-                and ours.is_true()
-                and not (ours.reference.is_closed or ours.has_missed_a_reload())
-            ):
-                ours.hurry()
-                self._follower, reference = None, ours.reference
+            reference = self._following.hand_over()
             self.close()
             self._edition = Edition(reference or self._new_reference())
         return self._edition
@@ -155,7 +115,6 @@ class LibraryState:
 
     def _ask(self, edition: Edition, new: dict[str, Any]) -> None:
         try:
-            edition.premises.note_question()
             edition.reference.describe([*new])
             for name, module in new.items():
                 edition.versions.add(name, module)
@@ -168,7 +127,7 @@ class LibraryState:
         """Whether it is whole, and its answers have not shown it to be untrue."""
         reference = edition.reference
         if edition.hear_out():
-            return not edition.premises.changed()
+            return not reference.premises.changed()
         was_dismissed = reference.was_dismissed
         self.close()
         if not was_dismissed:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 import threading
 import time
 from typing import Any
 
 import psutil
 
+from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
@@ -19,6 +19,7 @@ from nbsafeloader.processes.parent.child import send_signal
 from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
+from nbsafeloader.processes.parent.variables import Premises
 from nbsafeloader.shipping.state.process import ProcessState
 
 USUAL_BYTES = 400_000_000
@@ -35,7 +36,7 @@ class Reference(Interpreter):
         )
         super().__init__(listener, output, *launched)
         self.answers: collections.deque[protocol.Described] = collections.deque()
-        self.folder = os.getcwd()  # where it imports
+        self.premises = Premises()
         self.importing: str | None = None
         self.last_used = time.monotonic()
         self.is_closed = False  # it takes no more questions
@@ -46,22 +47,22 @@ class Reference(Interpreter):
 
     def follow(self, modules: list[str]) -> None:
         self.is_busy = True
-        self.send(protocol.Follow(modules, *_setting()))
+        self._order(protocol.Follow(modules, *_setting()))
 
     def describe(self, modules: list[str]) -> None:
-        self.send(protocol.Describe(modules, *_setting()))
+        self._order(protocol.Describe(modules, *_setting()))
 
     def memory(self) -> int:
-        if self.is_closed:
-            return 0
         with contextlib.suppress(psutil.Error):  # it has just ended
-            memory = psutil.Process(self.pid).memory_info()
-            return int(memory.rss - getattr(memory, "shared", 0))
+            return 0 if self.is_closed else system.private_memory(self.pid)
         return 0
 
     def hear(self, message: protocol.Message) -> None:
         if isinstance(message, protocol.Importing):
-            self.importing, self.is_busy = message.module, message.module is not None
+            self.importing = message.module
+        elif isinstance(message, protocol.Followed):
+            self.premises.note_answer(message.reads)
+            self.importing, self.is_busy = None, False
         elif isinstance(message, protocol.Described):
             self.answers.append(message)
         self._news.set()
@@ -79,6 +80,10 @@ class Reference(Interpreter):
         super().dismiss()
 
     close = dismiss
+
+    def _order(self, order: protocol.Follow) -> None:
+        self.premises.note_question(order.state.environment)
+        self.send(order)
 
     def _end_job(self, code: int) -> None:
         self.is_closed = True

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from nbsafeloader.base.locks import run_if_free
 from nbsafeloader.base.temp import TempFolder
 from nbsafeloader.base.this_process import after_fork, this_process
 from nbsafeloader.memory.segments import KeptData
@@ -80,12 +81,12 @@ class Supervisor:
     def follow_imports(self) -> None:
         """For a notebook that has torch, or is importing it. It happens once, and never waits."""
         with contextlib.suppress(OSError, ValueError):  # a start will say what is wrong
-            if not self._has_followed and follower.is_wanted() and self.starting.acquire(False):
-                try:
-                    self._has_followed = True
-                    self.libraries().follow()
-                finally:
-                    self.starting.release()
+            if not self._has_followed and follower.is_wanted():
+                run_if_free(self.starting, self._follow)
+
+    def _follow(self) -> None:
+        self._has_followed = True
+        self.libraries().follow()
 
     def kept(self) -> KeptData:
         with self.starting:
@@ -136,11 +137,7 @@ class Supervisor:
 
     def tidy(self) -> None:
         """After each child and each cell. A start that is under way is a child to come."""
-        if self.starting.acquire(blocking=False):
-            try:
-                self.supplies.tidy(has_readers=bool(self.running))
-            finally:
-                self.starting.release()
+        run_if_free(self.starting, lambda: self.supplies.tidy(has_readers=bool(self.running)))
 
     def dismiss_warm(self) -> None:
         with self.starting:
@@ -165,13 +162,13 @@ class Supervisor:
     def _close_idle_listener(self) -> None:
         if (listener := self._listener) is None or this_process.installation is not None:
             return
-        if self.starting.acquire(blocking=False):
-            try:
-                if not (listener.watchers or self.running):
-                    self._listener = self._warm = self._libraries = None
-                    listener.close()
-            finally:
-                self.starting.release()
+
+        def close_if_idle() -> None:
+            if not (listener.watchers or self.running):
+                self._listener = self._warm = self._libraries = None
+                listener.close()
+
+        run_if_free(self.starting, close_if_idle)
         listener.call_soon(self._close_idle_listener, _IDLE_CHECK_SECONDS)
 
     def _close(self) -> None:

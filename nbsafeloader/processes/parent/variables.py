@@ -40,38 +40,47 @@ def first_difference(one: dict[str, str], other: dict[str, str]) -> str | None:
 
 
 class Premises:
-    """What the reference's imports have read, as this process had it when it asked for them."""
+    """What the reference's imports have read, with the values that it was given for them.
 
-    def __init__(self, folder: str) -> None:
-        self._asked = collections.deque[tuple[Mapping[str, str], dict[str, str]]]()
-        self._variables: dict[str, str | None] = {}
-        self._scanned: dict[str, dict[str, str]] = {}  # by prefix
-        self._folder, self._was_folder_read = folder, False
+    Variables that a library sets count too: a child has them before it imports anything.
+    The listener notes the answers. Other callers hold `Supervisor.starting`.
+    """
 
-    def note_question(self) -> None:
-        self._asked.append((dict(os.environ), as_the_user_set(os.environ)))
+    def __init__(self) -> None:
+        self._asked = collections.deque[dict[str, str]]()
+        self._heard = collections.deque[tuple[dict[str, str], Reads]]()
+        self._variables: set[tuple[str, str | None]] = set()
+        self._scanned: set[tuple[str, frozenset[tuple[str, str]]]] = set()  # by prefix
+        self._folder, self._was_folder_read = os.getcwd(), False
+
+    def note_question(self, environment: dict[str, str]) -> None:
+        self._asked.append(environment)
 
     def note_answer(self, reads: Reads) -> None:
-        environment, chosen = self._asked.popleft()
-        for name in reads.variables:
-            stored_as = os.environ.decodekey(os.environ.encodekey(name))  # Windows has capitals
-            self._variables.setdefault(name, environment.get(stored_as))
-        for prefix in reads.prefixes:
-            self._scanned.setdefault(prefix, _beginning_with(prefix, chosen))
-        self._was_folder_read |= reads.folder
+        self._heard.append((self._asked.popleft(), reads))
 
     def changed(self) -> str | None:
-        """One that has, in words."""
-        names = [name for name, was in self._variables.items() if os.environ.get(name) != was]
-        chosen = as_the_user_set(os.environ) if self._scanned else {}
-        for prefix, was in self._scanned.items():
-            names += filter(None, [first_difference(was, _beginning_with(prefix, chosen))])
+        """One that is no longer so in this process, in words."""
+        while self._heard:
+            self._take_in(*self._heard[0])
+            self._heard.popleft()  # only now, in case we are interrupted
+        now = dict(os.environ)
+        names = [name for name, was in self._variables if now.get(name) != was]
+        for prefix, were in self._scanned:
+            names += (name for name, _ in were ^ _beginning_with(prefix, now))
         if names:
-            return f"the variable {names[0]}"
+            return f"the variable {min(names)}"
         return (
             "the working folder" if self._was_folder_read and os.getcwd() != self._folder else None
         )
 
+    def _take_in(self, environment: dict[str, str], reads: Reads) -> None:
+        for name in reads.variables:
+            stored_as = os.environ.decodekey(os.environ.encodekey(name))  # Windows has capitals
+            self._variables.add((stored_as, environment.get(stored_as)))
+        self._scanned.update((each, _beginning_with(each, environment)) for each in reads.prefixes)
+        self._was_folder_read |= reads.folder
 
-def _beginning_with(prefix: str, environment: dict[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if name.startswith(prefix)}
+
+def _beginning_with(prefix: str, environment: dict[str, str]) -> frozenset[tuple[str, str]]:
+    return frozenset(each for each in environment.items() if each[0].startswith(prefix))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from nbsafeloader.base import interrupts
 from nbsafeloader.base.errors import say_once
+from nbsafeloader.base.locks import run_if_free
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory.segments import Segment
@@ -121,7 +122,12 @@ class WarmInterpreters:
 
     def restock_soon(self, role: Role) -> None:
         """Any thread may call it, as a rank or a pool's worker ends."""
-        self._listener.call_soon(lambda: self._restock(role), _RESTOCK_SECONDS)
+
+        def attempt() -> None:
+            if not run_if_free(self._starting, lambda: self._restock(role)):
+                self.restock_soon(role)
+
+        self._listener.call_soon(attempt, _RESTOCK_SECONDS)
 
     def cancel_start(self) -> None:
         self._tell(self._main, lambda pool: pool.cancel_start())
@@ -132,15 +138,10 @@ class WarmInterpreters:
 
     def _restock(self, role: Role) -> None:
         """Once the last has ended, so that imports take no core and no memory from them."""
-        if not self._starting.acquire(blocking=False):
-            return self.restock_soon(role)
-        try:
-            # A start will say what is wrong, and another thread may be setting a variable.
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                if not self._count(role):
-                    self._prepare_as_before(self._place_for(role), self._most_together[role])
-        finally:
-            self._starting.release()
+        # A start will say what is wrong, and another thread may be setting a variable.
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            if not self._count(role):
+                self._prepare_as_before(self._place_for(role), self._most_together[role])
 
     def _prepare_as_before(self, place: _Place, count: int) -> None:
         """Not if a new process would start with other variables than the pool was made for."""

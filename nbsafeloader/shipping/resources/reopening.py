@@ -19,7 +19,7 @@ from nbsafeloader.shipping.destination import Destination
 def started_without() -> Obstacle:
     return Obstacle(
         "it is in shared memory, which this process was started without",
-        "Create it before the pool.",
+        "Create it before the pool, and not deep inside a large container.",
     )
 
 

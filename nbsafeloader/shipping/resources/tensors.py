@@ -12,7 +12,7 @@ from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.system import system
 from nbsafeloader.base.system.interface import DELETED
-from nbsafeloader.memory import regions
+from nbsafeloader.memory import regions, storages
 from nbsafeloader.memory.blocks import Footprint
 from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping import contents, reducers
@@ -41,14 +41,16 @@ def reduce_tensor(tensor: Any, destination: Destination) -> Reduced:
     storage, claims = data.untyped_storage(), Contents.of(destination)
     if (
         claims is None
-        or contents.is_worth_sending_whole(storage.nbytes(), bytes_used(data))
+        or contents.is_worth_sending_whole(storage.nbytes(), storages.bytes_used(data))
         or storage.is_shared()
         or _mapped(storage, destination)
     ):
         return reduce_layout(tensor, data, storage)
     if not data.numel():
         return reduce_empty(tensor, data)
-    number = claims.claim(storage, footprint(data, storage.data_ptr()), data, copy_into)
+    number = claims.claim(
+        storage, storages.footprint(data, storage.data_ptr()), data, storages.copy_into
+    )
     return reduce_over(tensor, _slice, number, storage.resizable(), data.dtype, tuple(data.shape))
 
 
@@ -96,12 +98,12 @@ def _sparse_parts(tensor: Any) -> tuple[Any, ...] | None:
 def reduce_layout(tensor: Any, data: Any, storage: Any) -> Reduced:
     """`tensor`, over what `storage` arrives as."""
     layout = data.storage_offset(), tuple(data.shape), data.stride()
-    return reduce_over(tensor, over, storage, data.dtype, layout)
+    return reduce_over(tensor, storages.over, storage, data.dtype, layout)
 
 
 def reduce_empty(tensor: Any, data: Any) -> Reduced:
     layout = 0, tuple(data.shape), data.stride()
-    return reduce_over(tensor, over, Call(storage_from, b""), data.dtype, layout)
+    return reduce_over(tensor, storages.over, Call(storages.storage_from, b""), data.dtype, layout)
 
 
 def reduce_over(tensor: Any, make: Any, *arguments: Any) -> Reduced:
@@ -129,7 +131,7 @@ def reduce_storage(storage: Any, destination: Destination) -> Reduced:
             raise reopening.started_without()
         return destination.handles.for_each_child(share, storage)
     if (claims := Contents.of(destination)) is None or not storage.nbytes():
-        return storage_from, (bytes(bytes_of(storage)),)
+        return storages.storage_from, (bytes(storages.bytes_of(storage)),)
     number = claims.claim_all(storage, storage.data_ptr(), storage.nbytes())
     return _claimed_storage, (number, storage.resizable() or storage.is_shared())
 
@@ -149,62 +151,6 @@ def reduce_generator(generator: Any, _destination: Destination) -> Reduced:
         return getattr, (torch, "default_generator")
     # As bytes: a tensor made here could be freed before the child maps it.
     return _generator, (str(generator.device), bytes(generator.get_state().tolist()))
-
-
-def bytes_of(storage: Any) -> memoryview:
-    return regions.memory_at(storage.data_ptr(), storage.nbytes())
-
-
-def storage_from(buffer: Any) -> Any:
-    """A copy, which can be resized."""
-    import torch
-
-    storage = torch.UntypedStorage(len(buffer), device="cpu")
-    if len(buffer):
-        bytes_of(storage)[:] = buffer
-    return storage
-
-
-def storage_over(buffer: Any) -> Any:
-    import torch
-
-    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-
-
-def over(storage: Any, dtype: Any, layout: tuple[Any, ...]) -> Any:
-    import torch
-
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
-
-
-def footprint(tensor: Any, storage_address: int) -> Footprint:
-    size = tensor.element_size()
-    strides = tuple([stride * size for stride in tensor.stride()])
-    start = storage_address + tensor.storage_offset() * size
-    return Footprint(start, size, tuple(tensor.shape), strides)
-
-
-def bytes_used(tensor: Any) -> int:
-    return int(tensor.nbytes) if tensor.is_contiguous() else footprint(tensor, 0).nbytes()
-
-
-def layout_at(place: Footprint) -> tuple[Any, ...]:
-    size = place.itemsize
-    return place.start // size, place.shape, tuple([stride // size for stride in place.strides])
-
-
-def without_repeats(tensor: Any) -> Any:
-    """What an expanded tensor was expanded from."""
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.detach().as_strided([n if stride else 1 for n, stride in axes], tensor.stride())
-
-
-def copy_into(tensor: Any, memory: Any, place: Footprint) -> None:
-    import torch
-
-    items, count = without_repeats(tensor), (len(memory) - place.start) // place.itemsize
-    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=count, offset=place.start)
-    flat.as_strided(items.shape, layout_at(place)[2]).copy_(items)
 
 
 def _mapped(storage: Any, destination: Destination) -> tuple[Call, int] | None:
@@ -246,21 +192,23 @@ def _storage_of_map(mapped: Any, lead: int, size: int) -> Any:
     len(mapped)  # a stand-in trips here, and so gives the tensor its reason
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it is read-only, as the notebook was told
-        return storage_over(memoryview(mapped)[lead : lead + size])
+        return storages.storage_over(memoryview(mapped)[lead : lead + size])
 
 
 def _claimed_storage(number: int, was_resizable: bool) -> Any:
     area = contents.arrived(number)[0]
     if area.storage is None:
         is_copied = was_resizable and area.may_copy
-        area.storage = storage_from(area.memory) if is_copied else storage_over(area.memory)
+        area.storage = (
+            storages.storage_from(area.memory) if is_copied else storages.storage_over(area.memory)
+        )
     return area.storage
 
 
 def _slice(number: int, was_resizable: bool, dtype: Any, shape: tuple[int, ...]) -> Any:
     _, offset, strides = contents.arrived(number)
     place = Footprint(offset, dtype.itemsize, shape, strides)
-    return over(_claimed_storage(number, was_resizable), dtype, layout_at(place))
+    return storages.over(_claimed_storage(number, was_resizable), dtype, storages.layout_at(place))
 
 
 def _tensor(kind: Any, requires_grad: bool, make: Any, *arguments: Any) -> Any:

@@ -68,7 +68,6 @@ class CleanState:
         self._settings: dict[str, bytes] = {}
         self._watch: Watch[Any] = Watch()
         self._unwatched: list[Any] = []
-        self._restless: set[int] = set()
         self._module_ids: list[int] = []
         self._before_import: dict[int, _Contents] | None = None
         self._imports = 0
@@ -112,7 +111,7 @@ class CleanState:
         for owner in changed:
             clean, now = self._clean[id(owner)], _Contents.of(owner)
             if not clean.is_same(now):
-                self._restless.add(id(owner))
+                self._watch.note_restless(owner)
             for name in clean.changed_names(now):
                 parts.set_attribute(owner, name, clean.attributes.get(name, ABSENT))
             if not clean.has_items_of(now):
@@ -192,7 +191,7 @@ class CleanState:
 
     def _watch_if_possible(self, owner: Any, is_clean: bool) -> None:
         if is_clean and not issubclass(type(owner), parts.PER_THREAD):
-            self._watch.add(owner, owner, singly=id(owner) in self._restless)
+            self._watch.add(owner, owner)
         else:
             self._unwatched.append(owner)
 

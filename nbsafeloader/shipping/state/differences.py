@@ -14,9 +14,10 @@ from typing import Any
 from nbsafeloader.base import patches
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.shipping.state import digests, parts, scope
+from nbsafeloader.shipping.state.addresses import is_address
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.places import WHOLE, Place
-from nbsafeloader.shipping.state.tokens import ADDRESS, Key, Reader, Token, is_address
+from nbsafeloader.shipping.state.tokens import ADDRESS, Key, Reader, Token
 
 _ID = re.compile(r"0x[0-9a-f]{10,16}|[1-9]\d{11,17}")
 _MOST_REORDERED = 20

@@ -14,7 +14,7 @@ from nbsafeloader.base.errors import Obstacle, describe
 from nbsafeloader.objects import paths
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.standins import StandIn, obstacle_of
-from nbsafeloader.shipping.state import assigned, parts, places, scope, tokens
+from nbsafeloader.shipping.state import addresses, assigned, parts, places, scope
 from nbsafeloader.shipping.state.differences import Order
 from nbsafeloader.shipping.state.imports import Imports
 from nbsafeloader.shipping.state.parts import ABSENT
@@ -203,7 +203,7 @@ def _is_of_one_process(key: Key, own: Any, value: Any) -> bool:
     Such are a time, a temp folder's name and an address. A seed of 42 is not.
     """
     if type(own) is type(value) is int:
-        return all(tokens.is_arbitrary(number, _LOW_ADDRESS) for number in (own, value))
+        return all(addresses.is_arbitrary(number, _LOW_ADDRESS) for number in (own, value))
     is_alike = type(own) is type(value) and type(key) is str
     if is_alike and type(value) is float:
         return bool(own / 2 < value < own * 2)

@@ -14,7 +14,7 @@ from nbsafeloader.shipping import unpickler
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.per_worker import is_per_worker
 from nbsafeloader.shipping.pickler import Pickler
-from nbsafeloader.shipping.state import parts, scope, tokens
+from nbsafeloader.shipping.state import addresses, parts, scope, tokens
 from nbsafeloader.shipping.state.differences import is_front_ends, is_users
 from nbsafeloader.shipping.state.surveyor import Surveyor
 
@@ -59,7 +59,7 @@ class LibraryPickler(Pickler):
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
         if kind in paths.ATOMS:
-            if tokens.is_address(value):
+            if addresses.is_address(value):
                 raise Obstacle("it is an address in this process")
             return None
         if kind is tuple or kind in _STEPS or value is self._opened:

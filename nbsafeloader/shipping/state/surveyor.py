@@ -70,7 +70,6 @@ class Surveyor:
         self._suspects: dict[_Pair, None] = {}
         self._new_modules = dict(self.baseline.modules)
         self._found: dict[_Pair, list[Difference]] = {}
-        self._restless: set[Node] = set()  # watched singly, to spare their neighbours
         self._released: dict[Node, int] = {}  # with the id that each had
         # For one pass.
         self._reader = Reader()
@@ -171,7 +170,7 @@ class Surveyor:
                 exposed[pair] = None
         for pair in exposed:
             self._found.pop(pair, None)
-            self._restless.add(pair.node)
+            self._watch.note_restless(pair)
             if pair.holder and not issubclass(type(pair.owner), _ANCHORS):
                 self._released[pair.node] = id(pair.owner)
                 del self._by_id[id(pair.owner)]
@@ -229,7 +228,7 @@ class Surveyor:
             if not only_if_alike:
                 self._differing[pair] = {WHOLE}
             return not only_if_alike
-        self._watch.add(pair, owner, singly=pair.node in self._restless)
+        self._watch.add(pair, owner)
         seen = self._reader.describe(owner)
         is_ordered = issubclass(type(owner), parts.ORDERED)
         is_alike = seen.tokens == before and not (is_ordered and [*seen.tokens] != [*before])
@@ -275,7 +274,7 @@ class Surveyor:
                 pair = pair.holder
         self._fresh = [*differing]
         for pair, keys in differing.items():
-            self._restless.add(pair.node)
+            self._watch.note_restless(pair)
             before, nodes = self.baseline.read(pair.node)
             if WHOLE not in keys and not issubclass(type(pair.owner), parts.SEQUENCES):
                 keys = self._true_keys(pair.owner, keys, before, nodes)

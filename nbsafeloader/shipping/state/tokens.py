@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.shipping.code import classes
-from nbsafeloader.shipping.state import digests, parts, scope
+from nbsafeloader.shipping.state import addresses, digests, parts, scope
 
 Token = Any  # None, a whole number, text, or a tuple of tokens
 Key = Any  # an attribute's name, or an item's label and how many before it have the same
@@ -20,7 +20,7 @@ _OWN_TOKENS = frozenset({str, type(None)})
 _BARE = frozenset({dict, list, set})
 _DEEPEST_TUPLE = 20
 _GLIMPSED_ITEMS = 10
-_HUGE, _LOWEST_ADDRESS, _NEAR = 2**40, 2**32, 2**38
+_HUGE = 2**40
 _NO_ATTRIBUTES: dict[str, Any] = {}
 _PID = ("this process",)
 ADDRESS = ("address",)  # or a hash, on which no two processes agree
@@ -199,9 +199,9 @@ class Reader:
         return lambda value: _of_native(value, name)
 
     def _of_number(self, number: int) -> Verdict:
-        return ADDRESS if is_arbitrary(
-            number, _HUGE
-        ) else _PID if number == self._pid else number, CLOSED
+        if addresses.is_arbitrary(number, _HUGE):
+            return ADDRESS, CLOSED
+        return _PID if number == self._pid else number, CLOSED
 
     def _of_function(self, function: types.FunctionType) -> Verdict:
         token = _definition_of(function)
@@ -252,21 +252,6 @@ def of_plain_function(function: types.FunctionType) -> Token:
 def _definition_of(function: types.FunctionType) -> Token:
     code = function.__code__
     return "def", _module_name(function.__globals__), code.co_name, code.co_firstlineno
-
-
-def is_arbitrary(number: int, least: int) -> bool:
-    """Whether it is large, and no limit that a person would choose."""
-    size = abs(number)
-    return size >= least and all(
-        near % unit for near in (size, size + 1) for unit in (2**20, 10**6)
-    )
-
-
-def is_address(value: Any) -> bool:
-    """Whether it is a number that points into one of this process's heaps."""
-    if type(value) is not int or value % 8 or not is_arbitrary(value, _LOWEST_ADDRESS):
-        return False
-    return any(abs(value - id(sample)) < _NEAR for sample in (object(), bytes(4096), int))
 
 
 def is_of_a_module(table: dict[Any, Any]) -> bool:

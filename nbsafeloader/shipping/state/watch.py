@@ -31,15 +31,16 @@ class Watch(Generic[Entry]):
         self._unglanced: list[FunctionType] = []
         self._restless: set[int] = set()  # ids of entries that were changed, if only back again
 
-    def add(self, entry: Entry, owner: Any, singly: bool = False) -> None:
-        """Call it before reading `owner`, which another thread may be changing.
-
-        One that changes often is watched `singly`, to spare its neighbours.
-        """
-        singly = singly or id(entry) in self._restless
+    def add(self, entry: Entry, owner: Any) -> None:
+        """Call it before reading `owner`, which another thread may be changing."""
+        singly = id(entry) in self._restless
         if singly or not self._blocks or len(self._blocks[-1].entries) >= self._blocks[-1].room:
             self._blocks.append(_Block(1 if singly else _BLOCK))
         self._blocks[-1].add(entry, owner)
+
+    def note_restless(self, entry: Entry) -> None:
+        """It may well change again, so it will be watched singly, to spare its neighbours."""
+        self._restless.add(id(entry))
 
     def drop_last(self) -> None:
         self._blocks[-1].drop_last()

@@ -1,6 +1,7 @@
 import mmap
 from unittest import mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -41,6 +42,17 @@ def test_the_loader_that_was_used_longest_ago_makes_room(monkeypatch):
         shelf.stock(None, [memoryview(bytes([number]) * 2**20)])
         assert shelf.keep_if_there_is_room()
     assert [*kept.shelves] == [id(loaders[0]), id(loaders[2])]
+
+
+@pytest.mark.parametrize("edit, is_kept", [(0, True), (1, False)])
+def test_large_buffers_are_compared_where_no_thread_can_start(monkeypatch, edit, is_kept):
+    monkeypatch.setattr(segments, "_PIECE_BYTES", 2**17)
+    monkeypatch.setattr("threading.Thread.start", mock.Mock(side_effect=RuntimeError))
+    shelf, buffer = KeptData().shelf_of(None), memoryview(bytearray(2**20))
+    shelf.stock(None, [buffer])
+    before, buffer[-1] = shelf.segments, edit
+    assert read(shelf, *shelf.stock(None, [buffer])) == buffer
+    assert (shelf.segments == before) is is_kept
 
 
 @given(st.integers(0, 2**20))

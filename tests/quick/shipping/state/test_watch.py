@@ -50,7 +50,8 @@ def test_a_change_is_seen(edit):
     exec(SOURCE, library := {"__name__": "a_library"})
     watch, reader = Watch(), Reader()
     for name in ("Config", "config", "table", "items", "members", "closure"):
-        watch.add(name, library[name], singly=True)
+        watch.note_restless(name)
+        watch.add(name, library[name])
     watch.add("globals", library)
     reader.token(library["plain"])
     watch.add_functions(reader.plain_functions)

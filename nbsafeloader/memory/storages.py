@@ -1,0 +1,64 @@
+"""Between torch's tensors and storages, and the plain memory under them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbsafeloader.memory import regions
+from nbsafeloader.memory.blocks import Footprint
+
+
+def bytes_of(storage: Any) -> memoryview:
+    return regions.memory_at(storage.data_ptr(), storage.nbytes())
+
+
+def storage_from(buffer: Any) -> Any:
+    """A copy, which can be resized."""
+    import torch
+
+    storage = torch.UntypedStorage(len(buffer), device="cpu")
+    if len(buffer):
+        bytes_of(storage)[:] = buffer
+    return storage
+
+
+def storage_over(buffer: Any) -> Any:
+    import torch
+
+    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+
+
+def over(storage: Any, dtype: Any, layout: tuple[Any, ...]) -> Any:
+    import torch
+
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+
+
+def footprint(tensor: Any, storage_address: int) -> Footprint:
+    size = tensor.element_size()
+    strides = tuple([stride * size for stride in tensor.stride()])
+    start = storage_address + tensor.storage_offset() * size
+    return Footprint(start, size, tuple(tensor.shape), strides)
+
+
+def bytes_used(tensor: Any) -> int:
+    return int(tensor.nbytes) if tensor.is_contiguous() else footprint(tensor, 0).nbytes()
+
+
+def layout_at(place: Footprint) -> tuple[Any, ...]:
+    size = place.itemsize
+    return place.start // size, place.shape, tuple([stride // size for stride in place.strides])
+
+
+def without_repeats(tensor: Any) -> Any:
+    """What an expanded tensor was expanded from."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.detach().as_strided([n if stride else 1 for n, stride in axes], tensor.stride())
+
+
+def copy_into(tensor: Any, memory: Any, place: Footprint) -> None:
+    import torch
+
+    items, count = without_repeats(tensor), (len(memory) - place.start) // place.itemsize
+    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=count, offset=place.start)
+    flat.as_strided(items.shape, layout_at(place)[2]).copy_(items)
