@@ -164,6 +164,7 @@ def test_one_that_is_set_only_between_two_runs_reaches_neither(notebook):
     "name, reading, change",
     [
         ("located", "pathlib.Path('data').absolute()", "os.mkdir('other'); os.chdir('other')"),
+        ("completed", "os.path.abspath('data')", "os.mkdir('other'); os.chdir('other')"),
         ("copying", "os.environ.copy().get('LATER')", "os.environ['LATER'] = '1'"),
     ],
 )

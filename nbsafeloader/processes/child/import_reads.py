@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.objects import origins
 from nbsafeloader.processes.protocol import Reads
 from nbsafeloader.shipping.state import scope
 
@@ -16,9 +20,10 @@ _PASSING_ON = ("nbsafeloader", "os", "collections", "posixpath", "ntpath", "path
 _PREFIXES = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
 
 
-def note(patches: Patches) -> Reads:
-    """It fills for as long as the patches last."""
-    reads = Reads()
+@contextlib.contextmanager
+def noted() -> Iterator[Reads]:
+    """It is whole once the block has ended. Judging a module may itself ask for the folder."""
+    reads, scanning, locating = Reads(), set[str](), set[str]()
 
     def read(original: Any, environment: Any, name: str) -> Any:
         if sys._getframe(2).f_code.co_name not in _READING_ALL and type(name) is str:
@@ -26,25 +31,32 @@ def note(patches: Patches) -> Reads:
         return original(environment, name)
 
     def scan(original: Any, environment: Any) -> Any:
-        if package := _calling_library():
-            reads.prefixes.add(_PREFIXES.get(package, ""))
+        scanning.add(_calling_module())
         return original(environment)
 
-    def ask_for_folder(original: Any) -> Any:
-        reads.folder |= bool(_calling_library())
-        return original()
+    def locate(original: Any, *path: Any) -> Any:
+        if not any(map(os.path.isabs, path)):
+            locating.add(_calling_module())
+        return original(*path)
 
-    patches.wrap("os:_Environ.__getitem__", read)
-    patches.wrap("os:_Environ.__iter__", scan)
-    patches.wrap("os:getcwd", ask_for_folder)
-    return reads
+    with Patches() as patches:
+        patches.wrap("os:_Environ.__getitem__", read)
+        patches.wrap("os:_Environ.__iter__", scan)
+        patches.wrap("os:getcwd", locate)
+        if hasattr(os.path, "_getfullpathname"):  # Windows' abspath calls it instead
+            patches.wrap("os.path:_getfullpathname", locate)
+        yield reads
+    reads.prefixes = {_PREFIXES.get(package, "") for package in _libraries_among(scanning)}
+    reads.folder = bool(_libraries_among(locating))
 
 
-def _calling_library() -> str | None:
-    """Its package, if what it keeps is compared. Python's own modules only start programs so."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        module = str(frame.f_globals.get("__name__"))
-        if (package := module.partition(".")[0]) not in _PASSING_ON:
-            is_library = package not in sys.stdlib_module_names and scope.is_compared(module)
-            return package if is_library else None
-    return None
+def _calling_module() -> str:
+    frames = traceback.walk_stack(sys._getframe())
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+    return next((each for each in modules if not origins.within(each, _PASSING_ON)), "os")
+
+
+def _libraries_among(modules: set[str]) -> set[str]:
+    """Packages whose contents are compared. Python's own modules only start programs so."""
+    packages = {each.partition(".")[0] for each in list(modules) if scope.is_compared(each)}
+    return packages - sys.stdlib_module_names

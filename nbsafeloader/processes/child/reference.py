@@ -11,7 +11,6 @@ import os
 import sys
 from typing import NoReturn
 
-from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
@@ -56,8 +55,7 @@ def _import_all(order: protocol.Follow, uplink: Uplink) -> protocol.Reads:
     origins.refresh()
     if order.shell and not hasattr(builtins, "__IPYTHON__"):
         importlib.import_module("nbsafeloader.jupyter.lookalike").start(*order.shell)
-    with Patches() as patches:
-        reads = import_reads.note(patches)
+    with import_reads.noted() as reads:
         for name in order.modules:
             if name not in sys.modules:
                 uplink.send(protocol.Importing(name))

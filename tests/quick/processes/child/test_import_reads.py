@@ -1,0 +1,29 @@
+import importlib
+import os
+import sys
+
+import pytest
+
+from nbsafeloader.processes.child import import_reads
+from nbsafeloader.processes.protocol import Reads
+
+
+@pytest.mark.parametrize(
+    "reading, expected",
+    [
+        ("os.getenv('ONE')", Reads(variables={"ONE"})),
+        ("os.environ.copy()", Reads(prefixes={""})),
+        ("os.getcwd()", Reads(folder=True)),
+        ("os.path.abspath('data')", Reads(folder=True)),
+        ("os.path.abspath(__file__)", Reads()),
+    ],
+)
+def test_only_the_librarys_own_reading_is_noted(tmp_path, monkeypatch, reading, expected):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "reading.py").write_text(f"import os\n{reading}")
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr(os.path, "realpath", lambda path: os.getcwd() and path)  # as on Windows
+    with import_reads.noted() as reads:
+        importlib.import_module("reading")
+    del sys.modules["reading"]
+    assert reads == expected
