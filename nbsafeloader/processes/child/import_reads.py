@@ -7,36 +7,41 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.protocol import Reads
 from nbsafeloader.shipping.state import scope
 
-_READING_ALL = ("copy", "__iter__")
 _PASSING_ON = ("nbsafeloader", "os", "collections", "posixpath", "ntpath", "pathlib")
 # Nearly every notebook has these, and they go through the environment only for their own names.
 _PREFIXES = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
 
 
+class _Site(NamedTuple):
+    module: str
+    function: int  # the id of its code
+    instruction: int
+
+
 @contextlib.contextmanager
 def noted() -> Iterator[Reads]:
     """It is whole once the block has ended. Judging a module may itself ask for the folder."""
-    reads, scanning, locating = Reads(), set[str](), set[str]()
+    reads, scanning, locating = Reads(), set[_Site](), set[_Site]()
 
     def read(original: Any, environment: Any, name: str) -> Any:
-        if sys._getframe(2).f_code.co_name not in _READING_ALL and type(name) is str:
+        if type(name) is str and _calling_site() not in scanning:  # a copy asks for every name
             reads.variables.add(name)
         return original(environment, name)
 
     def scan(original: Any, environment: Any) -> Any:
-        scanning.add(_calling_module())
+        scanning.add(_calling_site())
         return original(environment)
 
     def locate(original: Any, *path: Any) -> Any:
         if not any(map(os.path.isabs, path)):
-            locating.add(_calling_module())
+            locating.add(_calling_site())
         return original(*path)
 
     with Patches() as patches:
@@ -50,13 +55,14 @@ def noted() -> Iterator[Reads]:
     reads.folder = bool(_libraries_among(locating))
 
 
-def _calling_module() -> str:
-    frames = traceback.walk_stack(sys._getframe())
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
-    return next((each for each in modules if not origins.within(each, _PASSING_ON)), "os")
+def _calling_site() -> _Site:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if not origins.within(module := str(frame.f_globals.get("__name__")), _PASSING_ON):
+            break
+    return _Site(module, id(frame.f_code), frame.f_lasti)
 
 
-def _libraries_among(modules: set[str]) -> set[str]:
+def _libraries_among(sites: set[_Site]) -> set[str]:
     """Packages whose contents are compared. Python's own modules only start programs so."""
-    packages = {each.partition(".")[0] for each in list(modules) if scope.is_compared(each)}
-    return packages - sys.stdlib_module_names
+    compared = filter(scope.is_compared, [site.module for site in list(sites)])
+    return {module.partition(".")[0] for module in compared} - sys.stdlib_module_names

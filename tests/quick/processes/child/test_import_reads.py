@@ -13,6 +13,9 @@ from nbsafeloader.processes.protocol import Reads
     [
         ("os.getenv('ONE')", Reads(variables={"ONE"})),
         ("os.environ.copy()", Reads(prefixes={""})),
+        ("dict(os.environ)", Reads(prefixes={""})),
+        ("{**os.environ}; os.getenv('ONE')", Reads({"ONE"}, {""})),
+        ("[each for each in os.environ.items()]", Reads(prefixes={""})),
         ("os.getcwd()", Reads(folder=True)),
         ("os.path.abspath('data')", Reads(folder=True)),
         ("os.path.abspath(__file__)", Reads()),
