@@ -218,6 +218,35 @@ def test_libraries_that_change_on_disk_or_read_the_environment(light):
     assert printed.count("scaler has changed on disk") == 1 and "restart" in printed
 
 
+def test_constants_written_in_c_are_the_notebooks(light):
+    assert not light.run("""
+        install("caster", '''if True:
+            import os, re, torch
+            def choose(bits):
+                global dtype, split, label
+                dtype, split, label = getattr(torch, f"float{bits}"), re.compile(bits).split, bits.format
+            choose(os.environ.get("BITS", "32"))
+        ''')
+        import caster
+        look = lambda: (caster.dtype, caster.split("a16b32c"), caster.label())
+        os.environ["BITS"] = "16"
+        assert in_child(look) == look()
+        caster.choose("64")
+        assert in_child(look) == look()
+    """)
+
+
+def test_a_library_that_the_path_no_longer_leads_to_is_named(light):
+    printed = light.run("""
+        install("twice", "")
+        import twice
+        os.makedirs("other/site-packages"); pathlib.Path("other/site-packages/twice.py").touch()
+        sys.path.insert(0, os.path.abspath("other/site-packages"))
+        in_child(os.getpid); in_child(os.getpid);
+    """)
+    assert printed.count("sys.path now leads to another twice") == 1 and "on disk" not in printed
+
+
 def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(new_kernel):
     kernel = new_kernel()
     assert not kernel.run("""

@@ -156,3 +156,8 @@ def _report_outdated(versions: Versions) -> None:
             f"{package} has changed on disk since it was imported, so children may run other code "
             "than this process does. Save your work and restart the kernel."
         )
+    for package in sorted(versions.shadowed - versions.outdated):
+        say_once(
+            f"sys.path now leads to another {package} than the one that was imported, so children "
+            "run other code than this process does. Restart the kernel, and set the path first."
+        )

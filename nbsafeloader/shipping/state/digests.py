@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import pickle
+import re
 import sys
 import zlib
 from types import BuiltinFunctionType
@@ -58,8 +59,12 @@ def _of_content(value: Any) -> Any:
         if view.format != "O":
             return view.format, view.shape, of_bytes(view if view.c_contiguous else view.tobytes())
     package = str(type(value).__module__).partition(".")[0]
-    if package not in (*_OF_DATA, *sys.stdlib_module_names) or type(value.__reduce_ex__(4)) is str:
+    if package not in (*_OF_DATA, *sys.stdlib_module_names):
         return None
+    if type(value) is re.Pattern:
+        return value.flags, of_text(repr(value.pattern))
+    if type(name := value.__reduce_ex__(4)) is str:  # a constant, such as torch.float16
+        return name
     pickler = pickle.Pickler(file := io.BytesIO(), 4)
     pickler.fast = True  # or equal values would differ in what they share
     pickler.dump(value)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import enum
+import operator
 import os
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -18,6 +20,8 @@ Token = Any  # None, a whole number, text, or a tuple of tokens
 Key = Any  # an attribute's name, or an item's label and how many before it have the same
 _OWN_TOKENS = frozenset({str, type(None)})
 _BARE = frozenset({dict, list, set})
+# Made in C from their arguments, and never changed.
+_CONSTANTS = (re.Pattern, operator.itemgetter, operator.attrgetter, operator.methodcaller)
 _DEEPEST_TUPLE = 20
 _GLIMPSED_ITEMS = 10
 _HUGE = 2**40
@@ -173,6 +177,8 @@ class Reader:
             return lambda number: ((*name, repr(number)), CLOSED)
         if kind is bytes:
             return lambda content: ((*name, digests.of_bytes(content)), CLOSED)
+        if kind in _CONSTANTS:
+            return lambda constant: ((*name, digests.of_native(constant)), CLOSED)
         if kind in (*parts.WEAK, *parts.PER_THREAD):
             return lambda _: (name, OPEN)
         if kind in _OWN_TOKENS:
@@ -185,7 +191,7 @@ class Reader:
             return lambda value: self._of_frozen(value, name)
         if issubclass(kind, (*parts.CONTAINERS, *parts.PER_THREAD)) or parts.are_all_seen(kind):
             return lambda _: (name, OPEN)
-        if kind is types.BuiltinFunctionType:
+        if issubclass(kind, types.BuiltinFunctionType):
             return self._of_builtin
         if kind is parts.CACHED:
             return lambda cached: (
@@ -215,8 +221,9 @@ class Reader:
         return of_plain_function(function), CLOSED
 
     def _of_builtin(self, routine: Any) -> Verdict:
-        """A method of a generator of random numbers changes with it."""
-        if not scope.makes_random_numbers(_name_of(type(owner := routine.__self__))[0]):
+        """A method of a constant or of a generator of random numbers is known by that too."""
+        kind = type(owner := routine.__self__)
+        if not (kind in (str, bytes, *_CONSTANTS) or scope.makes_random_numbers(_name_of(kind)[0])):
             return ("builtin", routine.__name__, _text(routine.__module__)), CLOSED
         token, nature = self._verdicts.get(id(owner)) or self._verdict(owner)
         return ("builtin", routine.__name__, token), NATIVE if nature is NATIVE else CLOSED
@@ -267,9 +274,9 @@ def _of_class(cls: type) -> Verdict:
 
 
 def _of_native(value: Any, name: Token) -> Verdict:
-    """An array, a generator of random numbers, a pattern or a date."""
-    if (digest := digests.of_native(value)) is None:
-        return name, OPEN if parts.namespace(value) else CLOSED
+    """An array, a generator of random numbers, a date, or a constant that has a name."""
+    if (digest := digests.of_native(value)) is None or type(digest) is str:
+        return (*name, digest), OPEN if parts.namespace(value) else CLOSED
     return (*name, digest), NATIVE if digests.may_change(value) else CLOSED
 
 

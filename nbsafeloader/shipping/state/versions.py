@@ -28,7 +28,8 @@ class Versions:
     def __init__(self) -> None:
         self.known: dict[str, _Version] = {}
         self.outdated: set[str] = set()  # top-level packages whose files have changed
-        self.other_code: set[str] = set()  # those of them that did so before the baseline
+        self.shadowed: set[str] = set()  # those that a clean interpreter finds in another place
+        self.other_code: set[str] = set()  # those of either kind that the baseline is untrue of
         self._namespaces: list[dict[str, Any]] = []
         self._specs: list[Any] = []  # a reload makes a new one
         self._began = psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
@@ -42,7 +43,7 @@ class Versions:
         self._specs.append(namespace.get("__spec__"))
         # It may have changed before or after it was imported, and only its code can tell.
         if status and status.st_ctime > self._began and modules.differs_from_its_file(name):
-            self._note_other_code(name)
+            self._note_other_code(name, self.outdated)
 
     def any_was_reloaded(self) -> bool:
         specs = map(operator.methodcaller("get", "__spec__"), self._namespaces)
@@ -63,11 +64,11 @@ class Versions:
         for name, file in files.items():
             own = self.known[name].file if name in self.known else None
             if own and own != file and os.path.realpath(own) != os.path.realpath(file):
-                self._note_other_code(name)
+                self._note_other_code(name, self.shadowed)
 
-    def _note_other_code(self, module: str) -> None:
-        self.other_code.add(module.partition(".")[0])
-        self.outdated |= self.other_code
+    def _note_other_code(self, module: str, kind: set[str]) -> None:
+        self.other_code.add(package := module.partition(".")[0])
+        kind.add(package)
 
 
 def _status(file: str | None) -> os.stat_result | None:
