@@ -103,7 +103,9 @@ class _Follower:
 
     def is_true(self) -> bool:
         """Whether a new interpreter would import the same."""
-        return self._terms in (None, _terms()) and not self.reference.premises.changed()
+        premises = self.reference.premises
+        is_in_place = premises.folder == os.getcwd()  # any import may have opened a relative path
+        return is_in_place and self._terms in (None, _terms()) and not premises.changed()
 
     def has_missed_a_reload(self) -> bool:
         return any(

@@ -51,7 +51,7 @@ class Premises:
         self._heard = collections.deque[tuple[dict[str, str], Reads]]()
         self._variables: set[tuple[str, str | None]] = set()
         self._scanned: set[tuple[str, frozenset[tuple[str, str]]]] = set()  # by prefix
-        self._folder, self._was_folder_read = os.getcwd(), False
+        self.folder, self._was_folder_read = os.getcwd(), False
 
     def note_question(self, environment: dict[str, str]) -> None:
         self._asked.append(environment)
@@ -71,7 +71,7 @@ class Premises:
         if names:
             return f"the variable {min(names)}"
         return (
-            "the working folder" if self._was_folder_read and os.getcwd() != self._folder else None
+            "the working folder" if self._was_folder_read and os.getcwd() != self.folder else None
         )
 
     def _take_in(self, environment: dict[str, str], reads: Reads) -> None:
