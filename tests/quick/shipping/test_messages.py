@@ -1,5 +1,6 @@
 import copyreg
 import fractions
+import inspect
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
@@ -30,8 +31,10 @@ def test_a_plain_message_is_stock_pickles_and_needs_no_second_choice(monkeypatch
     dumps(step), dumps(step)  # the first may import, which drops the choices
     looked_at = []
     monkeypatch.setattr(Pickler, "_choose", looked_at.append)
-    monkeypatch.setattr(origins, "found_by_name", looked_at.append)
-    assert dumps(step) == pickle.dumps(step) and not looked_at
+    monkeypatch.setattr(origins, "found_by_name", lambda each: looked_at.append(each) or True)
+    assert dumps(step) == pickle.dumps(step)
+    # A function may have been patched since. From Python 3.14, an array's pickle names one.
+    assert all(map(inspect.isfunction, looked_at))
 
 
 @pytest.mark.parametrize("table", ["ours", "copyreg", "multiprocessing"])
