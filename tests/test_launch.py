@@ -33,6 +33,23 @@ def test_variables_copies_output_and_loopback(notebook):
 
 
 @gloo
+def test_no_rank_can_end_while_another_is_still_joining(notebook):
+    notebook.run("""
+        import torch.distributed as dist
+        join = dist.init_process_group
+        def join_slowly(*args, rank, **options):
+            dist.distributed_c10d.init_process_group(*args, rank=rank, **options)
+            time.sleep(rank)
+            pathlib.Path(f"joined {rank}").touch()
+        dist.init_process_group = join_slowly
+        try:
+            assert nbsafeloader.launch(os.path.exists, "joined 1", nprocs=2, group_backend="gloo") == [True, True]
+        finally:
+            dist.init_process_group = join
+    """)
+
+
+@gloo
 @pytest.mark.parametrize(
     "fault, named",
     [

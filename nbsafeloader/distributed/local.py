@@ -125,6 +125,9 @@ def _serve(
         dist.init_process_group(
             group.backend, store=store, rank=number, world_size=group.size, timeout=group.timeout
         )
+        # A rank that ended at once would cut off those that are still connecting to it.
+        store.set(f"joined {number}", "yes")
+        store.wait([f"joined {each}" for each in range(group.size)])
         shared = received.shared_value()
         return shared["fn"](*shared["args"])
 
