@@ -48,6 +48,8 @@ def noted() -> Iterator[Reads]:
         patches.wrap("os:_Environ.__getitem__", read)
         patches.wrap("os:_Environ.__iter__", scan)
         patches.wrap("os:getcwd", locate)
+        if accessor := origins.look_up("pathlib", "_NormalAccessor"):  # Python 3.10's holds getcwd
+            patches.set(accessor, "getcwd", staticmethod(os.getcwd))
         if hasattr(os.path, "_getfullpathname"):  # Windows' abspath calls it instead
             patches.wrap("os.path:_getfullpathname", locate)
         yield reads

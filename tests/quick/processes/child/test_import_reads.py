@@ -17,13 +17,14 @@ from nbsafeloader.processes.protocol import Reads
         ("{**os.environ}; os.getenv('ONE')", Reads({"ONE"}, {""})),
         ("[each for each in os.environ.items()]", Reads(prefixes={""})),
         ("os.getcwd()", Reads(folder=True)),
+        ("pathlib.Path('data').absolute()", Reads(folder=True)),
         ("os.path.abspath('data')", Reads(folder=True)),
         ("os.path.abspath(__file__)", Reads()),
     ],
 )
 def test_only_the_librarys_own_reading_is_noted(tmp_path, monkeypatch, reading, expected):
     (site := tmp_path / "site-packages").mkdir()
-    (site / "reading.py").write_text(f"import os\n{reading}")
+    (site / "reading.py").write_text(f"import os, pathlib\n{reading}")
     monkeypatch.syspath_prepend(site)
     monkeypatch.setattr(os.path, "realpath", lambda path: os.getcwd() and path)  # as on Windows
     with import_reads.noted() as reads:
