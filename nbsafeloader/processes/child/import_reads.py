@@ -21,8 +21,7 @@ _PREFIXES = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
 
 class _Site(NamedTuple):
     module: str
-    function: int  # the id of its code
-    instruction: int
+    line: int
 
 
 @contextlib.contextmanager
@@ -58,10 +57,10 @@ def noted() -> Iterator[Reads]:
 
 
 def _calling_site() -> _Site:
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame, line in traceback.walk_stack(sys._getframe()):
         if not origins.within(module := str(frame.f_globals.get("__name__")), _PASSING_ON):
-            break
-    return _Site(module, id(frame.f_code), frame.f_lasti)
+            return _Site(module, line)
+    return _Site("os", 0)
 
 
 def _libraries_among(sites: set[_Site]) -> set[str]:

@@ -14,7 +14,7 @@ from nbsafeloader.processes.protocol import Reads
         ("os.getenv('ONE')", Reads(variables={"ONE"})),
         ("os.environ.copy()", Reads(prefixes={""})),
         ("dict(os.environ)", Reads(prefixes={""})),
-        ("{**os.environ}; os.getenv('ONE')", Reads({"ONE"}, {""})),
+        ("{**os.environ}\nos.getenv('ONE')", Reads({"ONE"}, {""})),
         ("[each for each in os.environ.items()]", Reads(prefixes={""})),
         ("os.getcwd()", Reads(folder=True)),
         ("pathlib.Path('data').absolute()", Reads(folder=True)),
