@@ -127,14 +127,15 @@ def test_only_what_has_changed_is_written_and_all_goes_with_the_last_loader(note
         data.twin[0] = 1
         second = kept()
         assert len(second - first) == 1 and kept() == second
-        processes = len(family())
+        Data.__getitem__ = lambda self, _: os.getppid()
+        holder = list(loader)[0]
         del loader
-        assert eventually(lambda: memory_files(family()) & second == first)
+        assert eventually(lambda: memory_files(family()) & second == first) and holder in family()
         del other
         assert eventually(lambda: not memory_files(family()) & second)
     """)
     if notebook.mode == "fork":
-        notebook.run("assert eventually(lambda: len(family()) == processes - 1)")
+        notebook.run("assert eventually(lambda: holder not in family())")
 
 
 @linux
