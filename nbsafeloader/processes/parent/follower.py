@@ -142,7 +142,7 @@ class _Follower:
 def _terms() -> object:
     """What its imports depend on, though it cannot see them read it."""
     origins.refresh()
-    return variables.read_at_start(variables.as_the_user_set(os.environ)), origins.rules()
+    return variables.read_at_start(os.environ), origins.rules()
 
 
 def _spec_of(name: str) -> Any:

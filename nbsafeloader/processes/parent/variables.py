@@ -19,9 +19,10 @@ _READ_AT_START = tuple(
 
 
 def read_at_start(environment: Mapping[str, str]) -> dict[str, str]:
+    """Those of the user's variables that only a new process would take up."""
     return {
         name: value
-        for name, value in environment.items()
+        for name, value in as_the_user_set(environment).items()
         if name.startswith(_READ_AT_START) and name != "PYTHONHASHSEED"
     }
 

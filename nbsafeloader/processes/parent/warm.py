@@ -145,8 +145,7 @@ class WarmInterpreters:
 
     def _prepare_as_before(self, place: _Place, count: int) -> None:
         """Not if a new process would start with other variables than the pool was made for."""
-        now = variables.read_at_start(variables.as_the_user_set(os.environ))
-        if place.fit and place.fit.variables == now:
+        if place.fit and place.fit.variables == variables.read_at_start(os.environ):
             self._tell(place, lambda pool: pool.prepare(count))
 
     def _count(self, role: Role) -> int:
@@ -171,13 +170,9 @@ class WarmInterpreters:
         place.libraries.wanted.update(dict.fromkeys(libraries))
         kind = Pool if place is self._fresh else ForkPool if mode == "fork" else ReusePool
         hooks = start_hooks.serials() if kind is ReusePool else None  # what they set up in C stays
-        chosen = variables.as_the_user_set(state.environment)
-        fit = _Fit((mode, terms), variables.read_at_start(chosen), self._state.generation, hooks)
-        if (
-            place.pool
-            and place.fit
-            and (why := self._why_unfit(place.pool, place.fit, fit, chosen))
-        ):
+        at_start = variables.read_at_start(state.environment)
+        fit = _Fit((mode, terms), at_start, self._state.generation, hooks)
+        if place.pool and place.fit and (why := self._why_unfit(place.pool, place.fit, fit, state)):
             place.why_new = why
             place.close()
         if place.pool is None and mode != "off":
@@ -193,11 +188,9 @@ class WarmInterpreters:
                 place.pool.idle_bytes = max(place.pool.idle_bytes, self._state.clean_bytes)
         return place.pool
 
-    def _why_unfit(
-        self, pool: Pool, was: _Fit, now: _Fit, environment: dict[str, str]
-    ) -> str | None:
+    def _why_unfit(self, pool: Pool, was: _Fit, now: _Fit, state: ProcessState) -> str | None:
         variable = variables.first_difference(was.variables, now.variables)
-        if variable := variable or pool.variable_against(environment):
+        if variable := variable or pool.variable_against(state.environment):
             return f"the variable {variable} has changed. Set it before the first loader is built"
         if was.generation != now.generation:
             return self._state.why_anew

@@ -127,7 +127,8 @@ class Pool:
 
     def variable_against(self, environment: dict[str, str]) -> str | None:
         """A fork would import anew what the notebook has not, and that may read any variable."""
-        self._varied = self._varied or variables.first_difference(self._environment, environment)
+        now = variables.as_the_user_set(environment)
+        self._varied = self._varied or variables.first_difference(self._environment, now)
         return self._varied if self._has_own_imports else None
 
     def prepare(self, count: int) -> None:
