@@ -236,6 +236,22 @@ def test_constants_written_in_c_are_the_notebooks(light):
     """)
 
 
+def test_a_member_of_an_enum_written_in_c_is_the_notebooks(light):
+    assert not light.run("""
+        install("chooser", '''if True:
+            import torch
+            from torch._C._autograd import DeviceType
+            layout, device = torch.strided, DeviceType.CPU
+            def choose():
+                global layout, device
+                layout, device = torch.sparse_coo, DeviceType.Meta
+        ''')
+        import chooser
+        chooser.choose()
+        assert in_child(lambda: (str(chooser.layout), chooser.device.name)) == ("torch.sparse_coo", "Meta")
+    """)
+
+
 def test_a_library_that_the_path_no_longer_leads_to_is_named(light):
     printed = light.run("""
         install("twice", "")

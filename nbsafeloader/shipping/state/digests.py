@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import io
+import operator
 import pickle
-import re
 import sys
 import zlib
 from types import BuiltinFunctionType
@@ -61,9 +62,8 @@ def _of_content(value: Any) -> Any:
     package = str(type(value).__module__).partition(".")[0]
     if package not in (*_OF_DATA, *sys.stdlib_module_names):
         return None
-    if type(value) is re.Pattern:
-        return value.flags, of_text(repr(value.pattern))
-    if type(name := value.__reduce_ex__(4)) is str:  # a constant, such as torch.float16
+    reduce = copyreg.dispatch_table.get(type(value), operator.methodcaller("__reduce_ex__", 4))
+    if type(name := reduce(value)) is str:  # a constant, such as torch.float16
         return name
     pickler = pickle.Pickler(file := io.BytesIO(), 4)
     pickler.fast = True  # or equal values would differ in what they share

@@ -200,6 +200,8 @@ class Reader:
             )
         if base := parts.base_among(kind, (int, float, str, bytes)):
             return lambda value: ((*name, self.token(base.__getnewargs__(value)[0])), CLOSED)
+        if {"__members__", "__int__"} <= vars(kind).keys():  # an enum of pybind11
+            return lambda member: ((*name, int(member)), CLOSED)
         if any(use in vars(base) for base in kind.__mro__ for use in ("__call__", "__get__")):
             return lambda routine: ((*name, _text(_own_name(routine))), CLOSED)
         return lambda value: _of_native(value, name)

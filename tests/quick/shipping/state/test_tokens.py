@@ -3,6 +3,7 @@ import re
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 
 from nbsafeloader.shipping.state.tokens import CLOSED, Reader
 
@@ -12,6 +13,7 @@ from nbsafeloader.shipping.state.tokens import CLOSED, Reader
     [
         (torch.float32, torch.float16),
         (torch.contiguous_format, torch.channels_last),
+        (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION),
         (re.compile("a" * 300), re.compile("a" * 301)),
         (re.compile("a"), re.compile("a", re.IGNORECASE)),
         (re.compile("a").match, re.compile("b").match),
