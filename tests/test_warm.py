@@ -44,6 +44,36 @@ def test_a_folder_that_was_missing_at_an_earlier_epoch_is_searched(notebook):
     """)
 
 
+def test_the_folder_of_an_earlier_epoch_can_be_deleted(new_kernel, notebook):
+    new_kernel(NBSAFELOADER_WARM=notebook.mode).run("""
+        home = os.getcwd()
+        for _ in range(2):
+            os.mkdir("run"); os.chdir("run")
+            pathlib.Path("mark").touch()
+            assert in_worker(os.listdir) == ["mark"]
+            os.unlink("mark"); os.chdir(home); os.rmdir("run")
+        import colorsys
+        assert in_worker(lambda: colorsys and os.getcwd()) == home
+    """)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses to delete it")
+@pytest.mark.parametrize(
+    "start", ["in_worker(int)", "mp.Process(target=int).start()", "mp.Pool(1)"]
+)
+def test_a_start_from_a_deleted_folder_says_so(notebook, start):
+    notebook.run("home = os.getcwd(); os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')")
+    notebook.run(f"""
+        try:
+            {start}
+        except FileNotFoundError as error:
+            said = str(error)
+        finally:
+            os.chdir(home)
+        assert "working folder has been deleted" in said and in_worker(os.getcwd) == home
+    """)
+
+
 def test_workers_that_end_together_all_end_well(notebook):
     assert not notebook.run(f"""
         import warnings

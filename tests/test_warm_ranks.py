@@ -182,6 +182,30 @@ def test_what_an_import_read_stays_as_it_was_then(new_kernel, tmp_path, name, re
     """)
 
 
+def test_those_that_wait_import_in_the_folder_of_the_last_start(new_kernel, tmp_path):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "located.py").write_text("import os\nvalue = os.getcwd()")
+    kernel = new_kernel(search_first=site, NBSAFELOADER_WARM="reuse")
+    kernel.run(HELPERS)
+    kernel.run("""
+        import located
+        look = lambda: located.value
+        with mp.Pool(1) as pool:
+            assert pool.apply(look) == look()
+            os.mkdir("other"); os.chdir("other")
+        time.sleep(2)  # in which the next is made ready
+        os.chdir("..")
+        assert in_pool(look) == look()
+    """)
+
+
+def test_ranks_that_nobody_seeded_have_no_seed_waiting_for_their_gpus(notebook):
+    notebook.run("""
+        queued = lambda: len([*filter(None, torch.cuda._lazy_seed_tracker.get_calls())])
+        assert in_rank(queued) == in_rank(queued) == in_pool(queued) == queued() == 0
+    """)
+
+
 @pytest.mark.skipif(UNDER_WINE, reason="Wine cannot list a process's files")
 def test_those_that_wait_go_when_idle(notebook):
     notebook.run("""

@@ -17,6 +17,7 @@ from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import import_reads, runner
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.shipping.state.baseline import Describer
+from nbsafeloader.shipping.state.process import leave_working_folder
 
 
 def serve(uplink: Uplink) -> NoReturn:
@@ -30,6 +31,7 @@ def serve(uplink: Uplink) -> NoReturn:
         uplink.send(protocol.Followed(_import_all(order, uplink)))
         if isinstance(order, protocol.Describe):
             uplink.send(protocol.Described(describer.news(), _files_of(order.modules)))
+        leave_working_folder()
         uplink.is_between_jobs = True
     atexit._run_exitfuncs()
     os._exit(0)

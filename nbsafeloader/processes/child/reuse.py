@@ -27,6 +27,7 @@ from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.shipping import bulk
 from nbsafeloader.shipping.state import logs
 from nbsafeloader.shipping.state.clean_state import CleanState
+from nbsafeloader.shipping.state.process import leave_working_folder
 
 _STRAY_BLOCKS = 5000
 
@@ -73,6 +74,7 @@ def serve(uplink: Uplink) -> NoReturn:
             ending.wind_up(atexit._run_exitfuncs)
             uplink.send(protocol.Ended(code, why_retired=why))
             os._exit(code)
+        leave_working_folder()
         uplink.send(protocol.Ended(code, now.memory))
         last = now
     if jobs:
@@ -88,7 +90,7 @@ def _run(
     held: bulk.Loaded | None,
 ) -> tuple[int, str | None]:
     """The exit code, and why the interpreter cannot be used again."""
-    folder, sources = os.getcwd(), set(linecache.cache)
+    sources = set(linecache.cache)
     runner.forget_missing_folders()
     with Rollback() as patches:
         handlers = ending.JobExitHandlers(patches, libraries.is_older)
@@ -103,7 +105,6 @@ def _run(
     ending.collect()
     for name in set(linecache.cache) - sources:
         del linecache.cache[name]
-    os.chdir(os.path.abspath(os.sep) if system.locks_working_folder else folder)
     system.lift_handle_limit()
     status = job.reporting.status
     if code or (status and status.state != "finished"):

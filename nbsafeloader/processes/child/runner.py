@@ -39,8 +39,12 @@ from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.received import Received
 from nbsafeloader.shipping.state import incoming
 from nbsafeloader.shipping.state.clean_state import CleanState
+from nbsafeloader.shipping.state.process import leave_working_folder
 
 _DEBUGGERS = ("pdb", "IPython.core.debugger", "ipdb")
+_SEEDING_MODULES = re.compile(
+    r"multiprocessing\.process|.*\.worker|torch\.random|torch\.(cuda|xpu|mtia)(\.random)?"
+)
 
 
 def run(
@@ -155,6 +159,7 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
         ending.clear_typing_caches()
         gc.collect()
         gc.freeze()  # so a collection in a job neither looks at these nor copies their pages
+    leave_working_folder()
     return None
 
 
@@ -173,8 +178,9 @@ def _rehearse(patterns: list[tuple[str, int]]) -> None:
     if torch := sys.modules.get("torch"):
         torch_private.look_up_ahead()
         Pickler(ToWorker()).dumps(torch.zeros(1))
-        torch.seed()  # seeding formats the stack, which reads these files
-        for name in ("multiprocessing.process", *(n for n in sys.modules if n.endswith(".worker"))):
+        # Seeding formats the stack, which reads its files. A seed set here would be every rank's.
+        traceback.format_stack()
+        for name in filter(_SEEDING_MODULES.fullmatch, list(sys.modules)):
             linecache.getlines(getattr(sys.modules[name], "__file__", None) or "")
 
 

@@ -103,9 +103,7 @@ class _Follower:
 
     def is_true(self) -> bool:
         """Whether a new interpreter would import the same."""
-        premises = self.reference.premises
-        is_in_place = premises.folder == os.getcwd()  # any import may have opened a relative path
-        return is_in_place and self._terms in (None, _terms()) and not premises.changed()
+        return self._terms in (None, _terms()) and not self.reference.premises.changed()
 
     def has_missed_a_reload(self) -> bool:
         return any(
@@ -142,7 +140,8 @@ class _Follower:
 def _terms() -> object:
     """What its imports depend on, though it cannot see them read it."""
     origins.refresh()
-    return variables.read_at_start(os.environ), origins.rules()
+    folder = os.getcwd()  # any import may have opened a relative path
+    return variables.read_at_start(os.environ), origins.rules(), folder
 
 
 def _spec_of(name: str) -> Any:

@@ -16,6 +16,7 @@ from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import arrival
 from nbsafeloader.processes.protocol import Terms
+from nbsafeloader.shipping.state.process import working_folder
 
 
 def launch(backend: str, method: str, name: str, terms: Terms, mode: str) -> tuple[Channel, Any]:
@@ -50,6 +51,7 @@ def hash_seed() -> str:
 
 def preparation(backend: str, name: str) -> dict[str, Any]:
     """What multiprocessing would tell the child, less a notebook's `__main__`."""
+    working_folder()  # if it has gone, multiprocessing's error would not say what has
     spawn = importlib.import_module(f"{backend}.spawn")
     with Patches() as patches:
         if not hasattr(sys.modules["__main__"], "__spec__"):

@@ -82,7 +82,7 @@ class Reference(Interpreter):
     close = dismiss
 
     def _order(self, order: protocol.Follow) -> None:
-        self.premises.note_question(order.state.environment)
+        self.premises.note_question(order.state)
         self.send(order)
 
     def _end_job(self, code: int) -> None:

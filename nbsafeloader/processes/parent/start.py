@@ -23,6 +23,7 @@ from nbsafeloader.processes.protocol import Job, Reporting, Role, Terms
 from nbsafeloader.shipping.code.implicit_globals import likely_libraries
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.parcel import Parcel
+from nbsafeloader.shipping.state.process import working_folder
 from nbsafeloader.status.entries import ChildEntry
 from nbsafeloader.status.shared_status import SharedStatus
 
@@ -69,6 +70,7 @@ def first_parcel(
     shelf: Shelf | None = None,
 ) -> Parcel:
     """One that takes the state of this process along."""
+    working_folder()  # if it has gone, this error says more than those to come
     owner, is_warm = supervisor(), warm.is_for(role)
     with owner.starting:
         if this_process.settings.read("warm") == "off":

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.processes.protocol import Reads
+from nbsafeloader.shipping.state.process import ProcessState, working_folder
 
 # Read once, when a process starts or a library loads, so a change needs a new process.
 _READ_AT_START = tuple(
@@ -48,14 +49,14 @@ class Premises:
     """
 
     def __init__(self) -> None:
-        self._asked = collections.deque[dict[str, str]]()
-        self._heard = collections.deque[tuple[dict[str, str], Reads]]()
+        self._asked = collections.deque[ProcessState]()
+        self._heard = collections.deque[tuple[ProcessState, Reads]]()
         self._variables: set[tuple[str, str | None]] = set()
         self._scanned: set[tuple[str, frozenset[tuple[str, str]]]] = set()  # by prefix
-        self.folder, self._was_folder_read = os.getcwd(), False
+        self._folders: set[str] = set()
 
-    def note_question(self, environment: dict[str, str]) -> None:
-        self._asked.append(environment)
+    def note_question(self, state: ProcessState) -> None:
+        self._asked.append(state)
 
     def note_answer(self, reads: Reads) -> None:
         self._heard.append((self._asked.popleft(), reads))
@@ -71,16 +72,16 @@ class Premises:
             names += (name for name, _ in were ^ _beginning_with(prefix, now))
         if names:
             return f"the variable {min(names)}"
-        return (
-            "the working folder" if self._was_folder_read and os.getcwd() != self.folder else None
-        )
+        return "the working folder" if self._folders - {working_folder()} else None
 
-    def _take_in(self, environment: dict[str, str], reads: Reads) -> None:
+    def _take_in(self, state: ProcessState, reads: Reads) -> None:
+        environment = state.environment
         for name in reads.variables:
             stored_as = os.environ.decodekey(os.environ.encodekey(name))  # Windows has capitals
             self._variables.add((stored_as, environment.get(stored_as)))
         self._scanned.update((each, _beginning_with(each, environment)) for each in reads.prefixes)
-        self._was_folder_read |= reads.folder
+        if reads.folder:
+            self._folders.add(state.folder)
 
 
 def _beginning_with(prefix: str, environment: dict[str, str]) -> frozenset[tuple[str, str]]:

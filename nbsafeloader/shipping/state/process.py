@@ -1,4 +1,4 @@
-"""The environment and limits of this process, and where it finds native libraries."""
+"""The environment, folder and limits of this process, and where it finds native libraries."""
 
 from __future__ import annotations
 
@@ -11,11 +11,28 @@ from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 
 
+def working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            "The working folder has been deleted, so no process can be spawned in it. "
+            "Go to one that exists, with os.chdir()."
+        ) from None
+
+
+def leave_working_folder() -> None:
+    """For an interpreter that is about to wait, where it would keep the user from deleting that."""
+    if system.locks_working_folder:
+        os.chdir(os.path.abspath(os.sep))
+
+
 @dataclass(frozen=True)
 class ProcessState:
     """Applied before anything else, since libraries read it as they are imported."""
 
     environment: dict[str, str]
+    folder: str
     limits: dict[int, tuple[int, int]]
     cores: set[int] | None
     umask: int | None
@@ -30,6 +47,7 @@ class ProcessState:
             os.umask(umask := os.umask(0o077))
         return cls(
             dict(os.environ),
+            working_folder(),
             system.limits(),
             system.cores(),
             umask,
@@ -44,6 +62,8 @@ class ProcessState:
         for name in present.keys() - self.environment.keys():
             del os.environ[name]
         os.environ.update(self.environment.items() - present.items())
+        with contextlib.suppress(OSError):  # it has gone since, and a job names the present one too
+            os.chdir(self.folder)
         system.read_time_zone()  # an earlier job may have set another
         system.set_limits(self.limits)
         if self.cores:
