@@ -85,6 +85,17 @@ def test_what_retires_an_interpreter_is_named(notebook, action, words):
     """)
 
 
+def test_a_generator_is_wound_back_only_once_the_notebook_has_its_module(notebook):
+    notebook.write("site-packages/dice.py", "import random\nrng = random.Random(0)")
+    notebook.run("""
+        sys.path.append(os.path.abspath("site-packages"))
+        draw = lambda: __import__("dice").rng.random()
+        assert pid_after(draw) != pid_after(draw) and "random numbers from dice" in cold_start()
+        import dice
+        assert pid_after(draw) == pid_after(draw) and in_worker(draw) == draw()
+    """)
+
+
 def test_a_variable_counts_if_the_user_sets_it_and_not_if_an_import_does(notebook):
     notebook.write("site-packages/tuner.py", "import os\nos.environ['KMP_TUNED'] = '1'")
     notebook.run("""

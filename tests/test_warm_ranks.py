@@ -11,6 +11,8 @@ LIBRARIES = {
     "heavy": "seen = []",
     "parallel": "import torch\ntorch.set_num_threads(2)\ntable = torch.ones(2**22).exp()",
     "tuned": "import os\nlevel = os.environ.get('TUNED_LEVEL')",
+    "dice": "__path__ = [__file__.removesuffix('dice.py')]",  # so it is a package with cup in it
+    "cup": "import random\nrng = random.Random()",
     "only_there": "import os\npid = os.getpid()",
 }
 HELPERS = """
@@ -196,6 +198,41 @@ def test_those_that_wait_import_in_the_folder_of_the_last_start(new_kernel, tmp_
         time.sleep(2)  # in which the next is made ready
         os.chdir("..")
         assert in_pool(look) == look()
+    """)
+
+
+@pytest.mark.parametrize("run", ["in_worker", "in_rank", "in_pool"])
+def test_a_generator_that_only_children_import_is_new_in_each_as_under_fork(notebook, run):
+    notebook.run(f"""
+        import dice
+        def draw():
+            import dice.cup
+            return dice.cup.rng.random()
+        assert len({{{run}(draw) for _ in range(3)}}) == 3 and "dice.cup" not in sys.modules
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="no other system has the fork mode")
+def test_the_server_does_not_import_what_only_kept_workers_did(new_kernel, tmp_path):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "cup.py").write_text(LIBRARIES["cup"])
+    new_kernel(search_first=site, NBSAFELOADER_WARM="reuse").run("""
+        draw = lambda: __import__("cup").rng.random()
+        in_worker(draw)
+        %config NBSafeLoader.warm = "fork"
+        assert in_worker(draw) != in_worker(draw)
+    """)
+
+
+def test_pools_draw_apart_if_only_workers_have_had_numpys_generator(new_kernel):
+    new_kernel().run("""
+        if "numpy.random" not in sys.modules:  # NumPy 1 always imports it
+            drawn = set()
+            for _ in range(3):
+                in_worker(int)
+                with mp.Pool(1) as pool:
+                    drawn.add(pool.apply(lambda: np.random.rand()))
+            assert len(drawn) == 3 and "numpy.random" not in sys.modules
     """)
 
 

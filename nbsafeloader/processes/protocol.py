@@ -143,6 +143,7 @@ class Ended(Message):
     code: int
     idle_bytes: int | None = None  # what it takes to keep, if it is fit for another job
     why_retired: str | None = None
+    drawn_from: frozenset[str] = frozenset()  # modules with a generator that has been wound back
 
 
 @dataclass

@@ -111,6 +111,8 @@ class _Server:
 
 
 def _work(uplink: Uplink, held: bulk.Loaded | None) -> int:
+    if random := sys.modules.get("numpy.random"):
+        random.seed()  # as its import would. If the parent has it, the job brings that stream.
     loaded, job = len(sys.modules), runner.await_job(uplink)
     code = runner.run(job, uplink, is_warm=True, held=held)
     ending.wind_up(atexit._run_exitfuncs)

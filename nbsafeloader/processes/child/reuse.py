@@ -75,7 +75,7 @@ def serve(uplink: Uplink) -> NoReturn:
             uplink.send(protocol.Ended(code, why_retired=why))
             os._exit(code)
         leave_working_folder()
-        uplink.send(protocol.Ended(code, now.memory))
+        uplink.send(protocol.Ended(code, now.memory, drawn_from=libraries.drawn_from))
         last = now
     if jobs:
         atexit._run_exitfuncs()

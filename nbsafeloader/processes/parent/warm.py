@@ -167,6 +167,8 @@ class WarmInterpreters:
         self, role: Role, libraries: Iterable[str], terms: Terms, state: ProcessState
     ) -> Pool | None:
         mode, place = _mode(), self._place_for(role)
+        if place.fit and place.fit.kind[0] != mode:  # a server may keep less than `reuse` has
+            place.libraries.wanted.clear()
         place.libraries.wanted.update(dict.fromkeys(libraries))
         kind = Pool if place is self._fresh else ForkPool if mode == "fork" else ReusePool
         hooks = start_hooks.serials() if kind is ReusePool else None  # what they set up in C stays

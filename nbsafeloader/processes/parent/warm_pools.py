@@ -48,6 +48,12 @@ def _is_only_in_workers(module: str) -> bool:
     return package not in sys.modules and package not in sys.stdlib_module_names
 
 
+def _may_be_imported_ahead(module: str) -> bool:
+    """What the notebook has not imported, each fork would import anew, and seed anew."""
+    package = module.partition(".")[0]
+    return (package if package in sys.stdlib_module_names else module) in sys.modules
+
+
 class WarmInterpreter(Interpreter):
     """A worker's job ends with a message, which comes before any exit."""
 
@@ -154,11 +160,10 @@ class Pool:
         return None
 
     def note_imports(self, imported: protocol.Imported) -> None:
-        """What the notebook has not imported, a forked child would import anew each time."""
         if imported.is_for_exit:
             self.libraries.for_exit.update(dict.fromkeys(imported.libraries))
         else:
-            shared = (name for name in imported.libraries if name.partition(".")[0] in sys.modules)
+            shared = filter(_may_be_imported_ahead, imported.libraries)
             self.libraries.wanted.update(dict.fromkeys(shared))
 
     def take_back(self, used: WarmInterpreter, ended: protocol.Ended, is_sound: bool) -> None:
@@ -218,7 +223,11 @@ class ReusePool(Pool):
     def take_back(self, used: WarmInterpreter, ended: protocol.Ended, is_sound: bool) -> None:
         self.last_used = time.monotonic()
         self.idle_bytes = ended.idle_bytes or self.idle_bytes
-        if is_sound and ended.idle_bytes and not self.is_closed and self._has_room():
+        if only_there := ended.drawn_from.difference(sys.modules.copy()):
+            # A fork would import it anew, and perhaps get another seed.
+            self.why_short = f"workers draw random numbers from {min(only_there)}. Import it here"
+            used.dismiss()
+        elif is_sound and ended.idle_bytes and not self.is_closed and self._has_room():
             self.idle.appendleft(used)
         else:
             short_of_memory = "there is too little free memory to keep idle workers"

@@ -54,6 +54,16 @@ class _Contents(NamedTuple):
         return _Contents({n: v for n, v in attributes.items() if v is not ABSENT}, items)
 
 
+class _Native(NamedTuple):
+    value: Any
+    digest: Any
+    state: Any
+    module: str | None  # the nearest that holds it
+
+    def has_changed(self) -> bool:
+        return bool(digests.of_native(self.value) != self.digest)
+
+
 class CleanState:
     """All that the libraries held, and their native settings. It lasts as long as the interpreter.
 
@@ -61,9 +71,10 @@ class CleanState:
     """
 
     def __init__(self, exit_handlers: list[Any]) -> None:
+        self.drawn_from = frozenset[str]()  # modules whose generators the last job has used
         self._exit_handlers = exit_handlers
         self._clean: dict[int, _Contents] = {}
-        self._natives: dict[int, tuple[Any, Any, Any]] = {}  # each with its digest and its state
+        self._natives: dict[int, _Native] = {}
         self._caches: dict[int, Any] = {}  # those that imports have left empty
         self._settings: dict[str, bytes] = {}
         self._watch: Watch[Any] = Watch()
@@ -91,7 +102,7 @@ class CleanState:
         self._caches = {
             key: each for key, each in self._caches.items() if not each.cache_info().currsize
         }
-        self._enrol([*changed, *self._new_modules()], before or {})
+        self._enrol(self._new_modules(), changed, before or {})
 
     def is_older(self, value: Any) -> bool:
         """Whether the libraries had it before this job."""
@@ -120,9 +131,16 @@ class CleanState:
             cache.cache_clear()
         for owner in changed:
             self._watch_if_possible(owner, is_clean=True)
-        for saved in self._natives.values():
-            if not _wind_back(*saved):
-                return f"an earlier worker changed a library's {type(saved[0]).__name__} in place"
+        return self._wind_back_generators()
+
+    def _wind_back_generators(self) -> str | None:
+        used = [each for each in self._natives.values() if each.has_changed()]
+        self.drawn_from = frozenset(each.module for each in used if each.module)
+        for each in used:
+            if each.state is not None:
+                _engine(each.value).__setstate__(each.state)
+            if each.has_changed():
+                return f"an earlier worker changed a library's {type(each.value).__name__} in place"
         return None
 
     def _has_work(self, handler: Any) -> bool:
@@ -166,16 +184,20 @@ class CleanState:
         taken, self._unwatched = [*self._unwatched, *self._watch.take_suspects()], []
         return taken
 
-    def _new_modules(self) -> list[Any]:
+    def _new_modules(self) -> dict[str, Any]:
         if self._module_ids == (ids := [*map(id, list(sys.modules.values()))]):
-            return []
+            return {}
         self._module_ids = ids
-        return [each for each in scope.compared_modules().values() if id(each) not in self._clean]
+        compared = scope.compared_modules().items()
+        return {name: each for name, each in compared if id(each) not in self._clean}
 
-    def _enrol(self, owners: list[Any], in_use: dict[int, _Contents]) -> None:
+    def _enrol(
+        self, modules: dict[str, Any], others: list[Any], in_use: dict[int, _Contents]
+    ) -> None:
         """Watch these, and all that they hold when they are clean."""
-        reader, met = Reader(), {*map(id, owners)}
-        for owner in owners:
+        owners: list[tuple[str | None, Any]] = [*modules.items(), *((None, e) for e in others)]
+        reader, met = Reader(), {id(owner) for _, owner in owners}
+        for module, owner in owners:
             if id(owner) not in self._clean:
                 self._clean[id(owner)] = _Contents.of(owner)
             clean = self._clean[id(owner)]
@@ -185,8 +207,8 @@ class CleanState:
                 if id(part) not in met and id(part) not in self._clean:
                     met.add(id(part))
                     nature = reader.nature(part)
-                    owners += [part] if nature is Nature.OPEN else []
-                    self._note_if_native(part, nature)
+                    owners += [(module, part)] if nature is Nature.OPEN else []
+                    self._note_if_native(part, nature, module)
         self._watch.add_functions(reader.plain_functions)
 
     def _watch_if_possible(self, owner: Any, is_clean: bool) -> None:
@@ -195,9 +217,10 @@ class CleanState:
         else:
             self._unwatched.append(owner)
 
-    def _note_if_native(self, part: Any, nature: Nature) -> None:
+    def _note_if_native(self, part: Any, nature: Nature, module: str | None) -> None:
         if nature is Nature.NATIVE and id(part) not in self._natives:
-            self._natives[id(part)] = part, digests.of_native(part), _state_of(part)
+            digest = digests.of_native(part)
+            self._natives[id(part)] = _Native(part, digest, _state_of(part), module)
         is_empty_cache = type(part) is parts.CACHED and not part.cache_info().currsize
         if is_empty_cache and scope.has_settings(str(part.__module__)):
             self._caches[id(part)] = part
@@ -213,9 +236,3 @@ def _state_of(value: Any) -> Any:
 
 def _engine(generator: Any) -> Any:
     return getattr(generator, "bit_generator", generator)
-
-
-def _wind_back(value: Any, digest: Any, state: Any) -> bool:
-    if state is not None and digests.of_native(value) != digest:
-        _engine(value).__setstate__(state)
-    return bool(digests.of_native(value) == digest)
