@@ -125,7 +125,7 @@ def test_nothing_leaks_into_the_next_worker(notebook, change, probe):
 
 def test_no_change_to_a_library_reaches_the_next_job(notebook):
     """The first job also imports the library, between two changes of its own."""
-    retiring = {"array in place", "seeded generator"}  # since the notebook lacks the library
+    retiring = {"array in place", "seeded generator"}  # apart, or one would hide the other
     notebook.run(f"""
         import string
         sys.path.append({str(Path(__file__).parent / "support" / "site-packages")!r})
@@ -138,9 +138,11 @@ def test_no_change_to_a_library_reaches_the_next_job(notebook):
                 exec(edit, names)
             return found, lib.first_gain(), os.getpid()
         first, gain, pid = in_worker(lambda: job({[edit for name, (edit, _) in EDITS.items() if name not in retiring]!r}))
-        second = in_worker(lambda: job({[EDITS[name][0] for name in sorted(retiring)]!r}))
+        second = in_worker(lambda: job([{EDITS["array in place"][0]!r}]))
         assert gain == 7 and second[:2] == in_worker(lambda: job([]))[:2] == (first, 1)
         assert second[2] == pid or {notebook.mode!r} == "fork"
+        in_worker(lambda: job([{EDITS["seeded generator"][0]!r}]))
+        assert in_worker(lambda: job([]))[:2] == (first, 1)
     """)
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from conftest import kernel_in_each_warm_mode
 from kernel import UNDER_WINE
@@ -224,15 +225,15 @@ def test_the_server_does_not_import_what_only_kept_workers_did(new_kernel, tmp_p
     """)
 
 
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="NumPy 1 always imports it")
 def test_pools_draw_apart_if_only_workers_have_had_numpys_generator(new_kernel):
     new_kernel().run("""
-        if "numpy.random" not in sys.modules:  # NumPy 1 always imports it
-            drawn = set()
-            for _ in range(3):
-                in_worker(int)
-                with mp.Pool(1) as pool:
-                    drawn.add(pool.apply(lambda: np.random.rand()))
-            assert len(drawn) == 3 and "numpy.random" not in sys.modules
+        drawn = set()
+        for _ in range(3):
+            in_worker(int)
+            with mp.Pool(1) as pool:
+                drawn.add(pool.apply(lambda: np.random.rand()))
+        assert len(drawn) == 3 and "numpy.random" not in sys.modules
     """)
 
 
