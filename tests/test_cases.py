@@ -25,7 +25,7 @@ SYSTEMS = {"POSIX": sys.platform != "win32", "Linux": sys.platform == "linux"}
 ALONE = """
     unload multiprocess_ main_without kernel_killed library_registry library_settings kept_batches
     many_small output_ status_ interrupt_while too_many temp_folder temp_files promises/ ecosystem/
-    on_child_start reused_worker tf32_ library_upgraded platforms/
+    on_child_start reused_worker tf32_ library_upgraded platforms/ stop_names
 """.split()
 
 

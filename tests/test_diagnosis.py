@@ -298,3 +298,36 @@ def test_compare_refuses_in_one_line(module_kernel, line, start):
     module_kernel.run("import os, nbsafeloader; from torch.utils.data import DataLoader")
     error = module_kernel.fail(line)
     assert error.startswith(start) and "\n" not in error
+
+
+@pytest.mark.parametrize(
+    "cell", ["{}", "{}  # why", "{};", "{}\npass", "if True:\n    {}", "report = {}"]
+)
+def test_check_shows_its_report_once_wherever_it_stands(notebook, cell):
+    shown = notebook.run(cell.format("%nbsafeloader check ['#', 1]"))
+    assert shown.count("['#', 1] can travel whole") == 1
+
+
+def test_checks_sizes_add_up_and_a_large_array_gets_advice(notebook):
+    shown = notebook.run("""
+        class Scans:
+            def __getstate__(self): return {**vars(self), "cache": None}
+        scans = Scans()
+        scans.pixels, scans.labels = np.zeros(5 * 10**6), list(range(10**5))
+        scans.again, scans.cache = [scans.pixels], np.zeros(10**6)
+        report = nbsafeloader.check(scans)
+        assert [part.path for part in report.largest] == ["obj.pixels", "obj.labels"], report
+        assert 0 <= report.size - sum(part.size for part in report.largest) < 5000
+        report
+    """)
+    assert "all else" in shown and "Large arrays (obj.pixels)" in shown and "memmap" in shown
+
+
+@pytest.mark.parametrize("command", "status check replay compare export".split())
+def test_each_command_has_help(notebook, command):
+    usage, meaning, *_ = notebook.run(f"%nbsafeloader {command} --help").splitlines()
+    assert usage.startswith(f"%nbsafeloader {command}") and meaning.strip()
+
+
+def test_spawnable_has_help(notebook):
+    assert "--name MODULE" in notebook.run("%spawnable --help")

@@ -46,7 +46,7 @@ SCENE = """
     rows.part = Part("packing")
     def leftovers():
         forget_last_error()
-        running = [w for w in nbsafeloader.workers() if w.state not in ("finished", "failed")]
+        running = [w for w in nbsafeloader.workers() if not w.has_ended]
         return [*mp.active_children(), *running, *memory_files(family())]
 """
 # Packing runs in the kernel, where an exit or a kill is the end of the kernel: see the last test.
@@ -87,10 +87,6 @@ def test_an_exception_with_its_own_arguments_keeps_its_type(notebook):
             in_worker(lambda: json.loads("{"))
         del pytest
     """)
-
-
-def test_display_prints(notebook):
-    assert notebook.run("in_worker(lambda: display('text'))") == "'text'\n"
 
 
 @posix

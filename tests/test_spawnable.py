@@ -152,8 +152,9 @@ def test_misuse_is_a_usage_error(notebook, cell, named):
     notebook.run("assert 'ran' not in globals()")
 
 
-def test_check_shows_an_error_in_the_users_expression_as_it_is(notebook):
-    assert notebook.fail("%nbsafeloader check 1 / 0").startswith("ZeroDivisionError")
+def test_check_answers_a_bad_expression_in_one_line(notebook):
+    error = notebook.fail("%nbsafeloader check 1 / 0")
+    assert error == "UsageError: Cannot evaluate 1 / 0: ZeroDivisionError: division by zero"
 
 
 def test_help(notebook):

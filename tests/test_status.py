@@ -16,9 +16,9 @@ def test_progress_and_the_text_fallback(notebook, method):
         assert eventually(lambda: [(w.state, w.batches) for w in ours()] == [("waiting", 3)] * 2)
         assert all(w.memory > 0 and w.loader == "train (range)" for w in ours())
     """)
-    (shown,) = notebook.execute("%nbsafeloader status").displays
-    assert "train (range): epoch 4, batch 2 of 10" in shown["text/plain"]
-    assert "application/vnd.jupyter.widget-view+json" in shown
+    copy, widget, *_ = notebook.execute("%nbsafeloader status").displays
+    assert copy["text/plain"].startswith("train (range): epoch 4, batch 2 of 10")
+    assert "application/vnd.jupyter.widget-view+json" in widget
 
 
 def test_a_stuck_worker_shows_its_line_and_text_stays_text(notebook):
@@ -26,16 +26,82 @@ def test_a_stuck_worker_shows_its_line_and_text_stays_text(notebook):
         def slow(index):
             time.sleep(600)  # <b>waiting</b>
         panel, running = nbsafeloader.dashboard(), iter(DataLoader(Calls(slow), num_workers=1))
-        assert eventually(lambda: "time.sleep(600)  # &lt;b&gt;waiting" in panel.value, 60)
+        assert eventually(lambda: "Stuck for" in panel.value, 60)
+        assert "time.sleep(600)  # &lt;b&gt;waiting" in panel.value and "<b>" not in panel.value
         (stuck,) = [w for w in nbsafeloader.workers() if w.stuck_at]
         __import__("psutil").Process(stuck.pid).kill()
         assert eventually(lambda: 'class="failed"' in panel.value and str(stuck.pid) in panel.value)
     """)
 
 
-def test_a_worker_that_raised_shows_its_error(notebook):
-    notebook.fail("in_worker(lambda: {}['label'])")
-    assert "KeyError: 'label'" in notebook.run("%nbsafeloader status")
+def test_a_worker_that_raised_shows_the_users_line_and_the_message(notebook):
+    notebook.run("""
+        import json
+        def parse(index):
+            return json.loads("{" * 3)
+    """)
+    notebook.fail("values(Calls(parse), 1)")
+    notebook.run(r"""
+        import re
+        error = nbsafeloader.workers()[-1].error
+        number = re.match(r"Cell In\[(\d+)\], line 3, in parse: return json.loads", error)[1]
+        assert "def parse" in globals()[f"_i{number}"]
+        assert "JSONDecodeError: Expecting" in error and "decoder.py" not in error, error
+    """)
+
+
+def test_one_batch_is_not_a_wait_for_the_first(notebook):
+    shown = notebook.run("next(iter(DataLoader(range(9), num_workers=1)))\n%nbsafeloader status")
+    assert "One batch was read" in shown.split("\n\n")[0]
+
+
+def test_the_time_is_put_down_to_its_line_and_its_stage(notebook):
+    notebook.run("""
+        import threading
+        def read(index):
+            threading.Event().wait(0.2)
+        def collate(samples):
+            time.sleep(0.1)
+        batches(Calls(read, 8), 1, batch_size=1, collate_fn=collate)
+        loader = nbsafeloader.workers()[-1].of_loader
+        lines = {line.code: line for line in loader.hot_lines}
+        assert lines["threading.Event().wait(0.2)"].call == "threading.wait", lines
+        assert lines["time.sleep(0.1)"].call in ("time.sleep", ""), lines
+        assert lines["time.sleep(0.1)"].place.startswith("Cell In[")
+        assert loader.timing.reading > 0.19 and loader.timing.collating > 0.09
+        assert len(loader.waits) == 7 and loader.best_workers > 1
+    """)
+    shown = notebook.run("%nbsafeloader status")
+    for words in ("time.sleep(0.1)", "collating", "Wait for each batch", "Raise num_workers to"):
+        assert words in shown
+
+
+def test_a_slow_start_is_taken_apart(notebook):
+    shown = notebook.run("""
+        class Scans(Calls):
+            def __setstate__(self, state):
+                time.sleep(0.5)
+                vars(self).update(state)
+        scans = Scans(abs)
+        scans.few, scans.many = np.zeros(10**5), [str(n) for n in range(500_000)]
+        batches(scans, 1, worker_init_fn=lambda _: time.sleep(1))
+        parts = dict(nbsafeloader.workers()[-1].of_loader.start_parts)
+        assert parts["worker_init_fn"] > 0.9 and parts["unpacking and imports"] > 0.4, parts
+        %nbsafeloader status
+    """)
+    assert "largest part of what is sent is dataset.many." in shown
+
+
+def test_the_saved_copy_follows_and_an_old_panel_says_that_it_does_not(notebook):
+    notebook.run("oldest = nbsafeloader.dashboard()\noldest")
+    later = notebook.execute("later = DataLoader(range(3), num_workers=1); _ = list(later)")
+    assert "later (range): epoch 1, batch 3 of 3" in later.displays[-1]["text/plain"]
+    notebook.run("""
+        assert "no longer updates" not in oldest.value
+        for _ in range(3):
+            nbsafeloader.dashboard()
+        assert "no longer updates" in oldest.value
+    """)
 
 
 def test_a_ranks_workers_stand_under_it(notebook):

@@ -14,6 +14,7 @@ from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping import arguments
 from nbsafeloader.shipping.destination import ToRank
+from nbsafeloader.status import frames
 from nbsafeloader.status.shared_status import SharedStatus
 
 _MODULE = "torch.multiprocessing.spawn"
@@ -63,5 +64,5 @@ def _join(
                 if hasattr(error, "exit_code"):  # it left no traceback, and we know more
                     error.args = (f"{error}\n{rank.error}",)
                 else:
-                    rank.entry.error = str(error).strip()
+                    rank.entry.error = frames.summarise(str(error))
         raise

@@ -38,6 +38,8 @@ class ThisProcess:
     import_hooks: dict[str, list[Callable[[], object]]] = field(default_factory=dict)
     notices_given: set[str] = field(default_factory=set)
     streams: dict[str, Any] = field(default_factory=dict)  # libraries keep these
+    send_up: Callable[[Any], object] | None = None  # a child's way to the notebook
+    bars: Any = None  # a child's progress bars
     closed_at_fork: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
 
     @property

@@ -94,6 +94,7 @@ WORKER_INFO = Attribute(f"{_UTILS}.worker", "_worker_info", "idle workers hold t
 WORKER_INFO_TYPE = Name(f"{_UTILS}.worker", "WorkerInfo", "compare() cannot play a worker")
 END_OF_DATA = Name(f"{_UTILS}.worker", "_IterableDatasetStopIteration", "batch counts may be high")
 ERROR_IN_WORKER = Name("torch._utils", "ExceptionWrapper", "the panel does not show exceptions")
+FETCH = Name(f"{_UTILS}.fetch", "_MapDatasetFetcher.fetch", "errors do not name their sample")
 COLLATE_TABLE = Name(f"{_UTILS}.collate", "default_collate_fn_map", _STOCK_COLLATE)
 COLLATE_TENSORS = Name(f"{_UTILS}.collate", "collate_tensor_fn", _STOCK_COLLATE)
 RANK_ENTRY = Name("torch.multiprocessing.spawn", "_wrap", "ranks are not in the panel")

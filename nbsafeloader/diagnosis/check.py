@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import heapq
 from typing import Any
 
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.diagnosis.report import Part, Problem, Report
-from nbsafeloader.objects import paths
+from nbsafeloader.objects import paths, sizes
 from nbsafeloader.shipping import parcel
 from nbsafeloader.shipping.advice import fixes
 from nbsafeloader.shipping.destination import ToWorker
 
 _LARGEST_SHOWN = 5
-_CROWDED = 50
+_PARTS_WEIGHED = 5000
+_SMALLEST_SHOWN, _LARGE_ARRAY = 1000, 32 * 10**6
 
 
 def check(obj: Any) -> Report:
@@ -31,26 +31,27 @@ def check_named(value: Any, name: str) -> Report:
     except NotShippableError as error:
         why, _, fix = str(error).partition(". ")
         whole = Problem(name, type(value).__qualname__, why, fix)
-        return Report(name, 0, (whole,), _largest(roots))
+        return Report(name, 0, (whole,), ())
     problems = tuple(
         Problem(each.path, each.type_name, each.reason, each.obstacle.fix)
         for each in fixes.advised(roots, packed.obstacles, f"a part of {name}")
     )
-    return Report(name, packed.size, problems, _largest(roots))
+    return Report(name, packed.size, problems, _largest(roots, packed))
 
 
-def _largest(roots: dict[str, Any]) -> tuple[Part, ...]:
-    """Open up objects and short containers, and weigh the rest whole."""
-    parts, opened, weighed = [], set(), set[int]()
-    queue: list[tuple[Any, Any, int]] = [((None, ("{}", k)), v, 0) for k, v in roots.items()]
-    for trail, value, depth in queue:
-        if id(value) in opened:
-            continue
-        opened.add(id(value))
-        inside = paths.few_parts(value, _CROWDED) if depth < 8 and len(queue) < 5000 else None
-        if inside:
-            queue += [((trail, step), part, depth + 1) for step, part in inside]
-        elif size := paths.weigh(value, seen=weighed):
-            parts.append((size, trail))
-    largest = heapq.nlargest(_LARGEST_SHOWN, parts, key=lambda part: part[0])
-    return tuple(Part(paths.spell(trail), size) for size, trail in largest if size >= 1000)
+def _largest(roots: dict[str, Any], whole: parcel.Packed) -> tuple[Part, ...]:
+    """Each with the bytes that it adds to the smaller ones, so that what they share counts once."""
+    sent = whole.pickler.memo.copy()  # a __getstate__ may have left a part out
+    likely = [part for part in sizes.parts_by_size(roots, _PARTS_WEIGHED) if id(part.value) in sent]
+    parts, values, so_far = [], [], _size_of([])
+    for _, trail, value in reversed(likely[:_LARGEST_SHOWN]):
+        values.append(value)
+        before, so_far = so_far, min(_size_of(values), whole.size)
+        if (size := so_far - before) >= _SMALLEST_SHOWN:
+            is_large_array = size >= _LARGE_ARRAY and hasattr(type(value), "__array__")
+            parts.append(Part(paths.spell(trail), size, is_large_array))
+    return tuple(sorted(parts, key=lambda part: part.size, reverse=True))
+
+
+def _size_of(values: list[Any]) -> int:
+    return parcel.pack(values, {"parts": values}, ToWorker()).size

@@ -95,22 +95,29 @@ class Rehearsal:
             generators.set_state(found[path], state)
             self.seeded_afresh[path] = None
 
-    @contextlib.contextmanager
-    def _as_worker(self, worker: int, epoch: int) -> Iterator[None]:
-        trial, dataset = self._trial, self._trial.loader.dataset
+    def _as_worker(self, worker: int, epoch: int) -> contextlib.AbstractContextManager[None]:
+        trial = self._trial
         seed = trial.worker_seed(worker, epoch)
-        with Patches() as patches:
-            patches.callback(torch.set_num_threads, torch.get_num_threads())
-            patches.callback(self._snapshot.restore)
-            torch.set_num_threads(1)
-            self._snapshot.forget_per_worker_values()
-            _spare_gpu_generators(patches)
-            torch_private.pose_as_worker(
-                patches, id=worker, num_workers=trial.workers, seed=seed, dataset=dataset
-            )
-            with _keeping_interrupts():
-                begin_worker(worker, seed, trial.loader.worker_init_fn)
-            yield
+        return as_worker(trial.loader, worker, trial.workers, seed, self._snapshot)
+
+
+@contextlib.contextmanager
+def as_worker(
+    loader: Any, worker: int, count: int, seed: int, snapshot: Snapshot
+) -> Iterator[None]:
+    """Afterwards all is as in the snapshot again."""
+    with Patches() as patches:
+        patches.callback(torch.set_num_threads, torch.get_num_threads())
+        patches.callback(snapshot.restore)
+        torch.set_num_threads(1)
+        snapshot.forget_per_worker_values()
+        _spare_gpu_generators(patches)
+        torch_private.pose_as_worker(
+            patches, id=worker, num_workers=count, seed=seed, dataset=loader.dataset
+        )
+        with _keeping_interrupts():
+            begin_worker(worker, seed, loader.worker_init_fn)
+        yield
 
 
 def in_turn(loads: Sequence[Load], count: int) -> Load:

@@ -6,7 +6,7 @@ import html
 from dataclasses import dataclass
 
 from nbsafeloader.base.errors import format_size
-from nbsafeloader.diagnosis.markup import block, code, page, table
+from nbsafeloader.diagnosis.markup import block, code, page, paragraph, table
 
 _PROBLEMS_SHOWN = 50
 
@@ -23,6 +23,7 @@ class Problem:
 class Part:
     path: str
     size: int
+    is_large_array: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,20 +46,39 @@ class Report:
             lines.append(f"    Fix: {fix}")  # its code keeps the indentation of the cell
         if self.largest:
             lines.append("Largest parts:")
-            lines += [f"  {format_size(part.size):>7}  {part.path}" for part in self.largest]
-        return "\n".join(lines)
+            lines += [f"  {format_size(part.size):>7}  {part.path}" for part in self._parts()]
+        return "\n".join([*lines, *self._advice()])
 
     def _repr_html_(self) -> str:
         problems = [
             (code(each.path), code(each.type), html.escape(each.reason), block(each.fix))
             for each in self.problems[:_PROBLEMS_SHOWN]
         ]
-        largest = [(code(part.path), format_size(part.size)) for part in self.largest]
+        largest = [(code(part.path), format_size(part.size)) for part in self._parts()]
         return page(
             self._headline(),
             table(("Path", "Type", "Why", "Fix"), problems),
             table(("Largest parts", "Size"), largest),
+            *map(paragraph, self._advice()),
         )
+
+    def _parts(self) -> list[Part]:
+        rest = self.size - sum(part.size for part in self.largest)
+        return (
+            [*self.largest, Part("all else", rest)]
+            if self.largest and rest > 0
+            else [*self.largest]
+        )
+
+    def _advice(self) -> list[str]:
+        arrays = ", ".join(part.path for part in self.largest if part.is_large_array)
+        advice = (
+            f"Large arrays ({arrays}) are copied once for all workers, and checked for changes at "
+            "each start. To spare both, write them with np.save and open them with "
+            "np.load(path, mmap_mode='r'), which gives an np.memmap. With persistent_workers=True "
+            "there is only one start."
+        )
+        return [advice] if arrays else []
 
     def _headline(self) -> str:
         count = len(self.problems)
@@ -70,7 +90,7 @@ class Report:
         return (
             f"{count} part{'s' * (count > 1)} of {self.name} cannot travel. "
             f"That is harmless unless a worker uses {'one' if count > 1 else 'it'}.{more}"
-        )
+        ) + f" The rest is {format_size(self.size)} to send." * bool(self.largest)
 
     def _by_fix(self) -> dict[str, list[Problem]]:
         groups: dict[str, list[Problem]] = {}

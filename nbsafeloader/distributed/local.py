@@ -24,6 +24,7 @@ from nbsafeloader.processes.protocol import Raised, Returned, Role
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.destination import ToLaunchedRank
 from nbsafeloader.shipping.parcel import Parcel
+from nbsafeloader.status import frames
 from nbsafeloader.status.shared_status import SharedStatus
 
 _EXIT_SECONDS = 10
@@ -88,7 +89,7 @@ def _gather(children: list[Child]) -> list[bytes]:
         for number in {sources[ready] for ready in system.wait_for(list(sources), 0.2)}:
             outcomes.add(number, _receive(number, children[number], channels[number]))
     for failure in outcomes.failures:
-        children[failure.rank].entry.error = failure.trace or failure.summary
+        children[failure.rank].entry.error = frames.summarise(failure.trace or failure.summary)
     return outcomes.results()
 
 

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from nbsafeloader import shim
+from nbsafeloader.base.errors import say
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
@@ -15,6 +16,7 @@ from nbsafeloader.cells.spawnable import SpawnableModules
 from nbsafeloader.jupyter.magics import Commands
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
 from nbsafeloader.processes.parent.supervisor import supervisor
+from nbsafeloader.status import text
 
 _IMPORT_OF_TORCH = re.compile(r"^(from +|import +([\w. ]+, *)*)torch\b", re.MULTILINE)
 
@@ -29,7 +31,7 @@ def load_ipython_extension(shell: Any) -> None:
     patches.callback(shell.configurables.remove, this_process.settings)
     _on(shell, "pre_run_cell", _before_cell, patches)
     _on(shell, "post_run_cell", _after_cell, patches)
-    patches.callback(lambda: supervisor().board.viewers.clear())
+    patches.callback(lambda: supervisor().board.retire_viewers())
     if shell.has_trait("exit_now"):  # a kernel's shell
         shell.observe(_at_shutdown, "exit_now")
         patches.callback(shell.unobserve, _at_shutdown, "exit_now")
@@ -83,11 +85,14 @@ def _after_cell(result: Any) -> None:
     owner = supervisor()
     if isinstance(error := getattr(result, "error_in_exec", None), KeyboardInterrupt):
         owner.stop_workers_and_ranks()
+        for worker in owner.board.stopped_in_this_cell():
+            say(text.on_stop(worker))
     elif error is not None:
         owner.make_up_for_held_workers()
     owner.catch_up()
     owner.tidy()
-    owner.board.refresh_viewers()  # Colab shows no update from a thread once the cell has ended
+    # Colab shows no update from a thread once the cell has ended.
+    owner.board.refresh_viewers(cell_has_ended=True)
 
 
 def _at_shutdown(change: Any) -> None:

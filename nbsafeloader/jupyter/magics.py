@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import io
+import re
 import shlex
+import tokenize
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,10 +16,14 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import MagicArgumentParser
+from IPython.display import display
 
 from nbsafeloader.base.errors import describe
 from nbsafeloader.cells.spawnable import BadRequest, SpawnableModules
 from nbsafeloader.diagnosis.check import check_named
+from nbsafeloader.processes.parent.supervisor import supervisor
+
+_HELP = {"-h", "--help"}
 
 
 @magics_class
@@ -33,32 +41,47 @@ class Commands(Magics):
             Show a live panel of loaders, workers and ranks.
         %nbsafeloader check EXPR
             List what in EXPR cannot be sent to a worker, and its largest parts.
+        %nbsafeloader replay
+            Fetch here the sample that last raised in a worker, so that %debug sees its locals.
         %nbsafeloader compare EXPR
             Load a few batches of the DataLoader EXPR in workers and here, and list what differs.
         %nbsafeloader export FILE [--force] [--name MODULE]
             Write the %%spawnable definitions, with all that they need, as a Python file.
+            --force overwrites FILE, and --name exports one module instead of all.
         """
-        command, *rest = line.split(maxsplit=1) or ["help"]
+        command, *words = line.split(maxsplit=1) or ["help"]
         export = functools.partial(_export, self._modules)
         commands: dict[str, Callable[[Any, str], Any]] = {
             "status": _status,
             "check": _check,
+            "replay": _replay,
             "compare": _compare,
             "export": export,
         }
-        if command in ("help", "-h", "--help"):
-            return print(inspect.getdoc(Commands.nbsafeloader))
+        manual, rest = inspect.getdoc(Commands.nbsafeloader) or "", "".join(words).strip()
+        if command in ("help", *_HELP) or command.startswith("#"):
+            return print(manual)
         if command not in commands:
             raise UsageError(f"Unknown command {command!r}. Choose from: {', '.join(commands)}.")
-        return commands[command](self.shell, "".join(rest).strip())
+        if _without_comment(rest) in _HELP or (command == "export" and _HELP & {*rest.split()}):
+            return print(*re.findall(rf"%nbsafeloader {command}.*(?:\n .*)*", manual))
+        return commands[command](
+            self.shell, rest if command == "export" else _without_comment(rest)
+        )
+
+
+def _without_comment(code: str) -> str:
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # evaluating it will say so
+        for token in tokenize.generate_tokens(io.StringIO(code).readline):
+            if token.type == tokenize.COMMENT:
+                code = code[: token.start[1]]
+    return code.rstrip("; \t")
 
 
 def _status(_shell: Any, rest: str) -> None:
-    from IPython.display import display
-
     from nbsafeloader.jupyter.panel import dashboard  # ipywidgets is slow to import
 
-    if rest and not rest.startswith("#"):
+    if rest:
         raise UsageError("%nbsafeloader status takes no arguments.")
     display(dashboard())
 
@@ -66,17 +89,41 @@ def _status(_shell: Any, rest: str) -> None:
 def _check(shell: Any, expression: str) -> Any:
     if not expression:
         raise UsageError("Say what to check, as in %nbsafeloader check dataset.")
-    return check_named(_evaluate(shell, expression, NameError, SyntaxError), expression)
+    display(report := check_named(_evaluate(shell, expression), expression))
+    _show_only_once(shell, report)
+    return report
+
+
+def _show_only_once(shell: Any, shown: Any) -> None:
+    """On a cell's last line it is also the cell's result."""
+    printers = shell.display_formatter.ipython_display_formatter.singleton_printers
+    printers[id(shown)] = lambda _shown: None
+
+    def forget(_result: Any) -> None:
+        printers.pop(id(shown), None)
+        shell.events.unregister("post_run_cell", forget)
+
+    shell.events.register("post_run_cell", forget)
+
+
+def _replay(_shell: Any, rest: str) -> None:
+    __tracebackhide__ = True
+    if rest:
+        raise UsageError("%nbsafeloader replay takes no arguments.")
+    if (failed := supervisor().board.failed_sample) is None:
+        print("Nothing to replay: no sample has failed with an exception in a worker.")
+        return
+    from nbsafeloader.diagnosis.replay import replay  # it imports torch
+
+    print(replay(failed))
 
 
 def _compare(shell: Any, expression: str) -> None:
-    from IPython.display import display
-
     from nbsafeloader.diagnosis.compare import compare, require_loader  # it imports torch
 
     if not expression:
         raise UsageError("Say what to compare, as in %nbsafeloader compare loader.")
-    loader = _evaluate(shell, expression, Exception)
+    loader = _evaluate(shell, expression)
     try:
         require_loader(loader)
     except TypeError as error:
@@ -84,10 +131,10 @@ def _compare(shell: Any, expression: str) -> None:
     display(compare(loader))  # it shows wherever in the cell the line is
 
 
-def _evaluate(shell: Any, expression: str, *in_one_line: type[Exception]) -> Any:
+def _evaluate(shell: Any, expression: str) -> Any:
     try:
         return shell.ev(expression)
-    except in_one_line as error:
+    except Exception as error:
         why = describe(error).splitlines()[0]
         raise UsageError(f"Cannot evaluate {expression}: {why}") from None
 

@@ -55,6 +55,8 @@ class SpawnableMagics(Magics):
         Plain pickle, torch.save and subprocesses can then find them. DataLoader workers and
         mp.spawn do not need this.
         """
+        if {"-h", "--help"} & set(line.partition("#")[0].split()):
+            return print(self.spawnable.parser.format_help())
         module, names = self._parse(line, is_cell=cell is not None)
         if cell is not None:
             return self._run_nested(cell, module)

@@ -16,6 +16,7 @@ from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.loaders import fallback
+from nbsafeloader.loaders.failures import FailedSample, LoaderSettings
 from nbsafeloader.loaders.fallback import Epoch
 from nbsafeloader.loaders.worker_group import WorkerGroup, sent_parts
 from nbsafeloader.objects import origins
@@ -82,7 +83,10 @@ def _iterate(original: Any, loader: Any) -> Any:
     if loader.num_workers and fallback.still_holds(loader, supervisor().board.entry_of(loader)):
         return fallback.load_here(loader)
     with supervisor().all_or_none(Role.WORKER):
-        return original(loader)
+        iterator = original(loader)
+    if group := _group_of(iterator):
+        group.entry.ready, group.settings = time.perf_counter(), LoaderSettings.of(loader)
+    return iterator
 
 
 def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
@@ -94,7 +98,7 @@ def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
     board = supervisor().board
     entry = board.starting.loader = board.entry_of(loader)
     board.starting.owner = weakref.ref(loader)
-    entry.name, entry.began = entry.name or _name_of(loader), time.monotonic()
+    entry.name, entry.began = entry.name or _name_of(loader), time.perf_counter()
     if entry.fallback and torch_private.INLINE_ITERATOR.is_type_of(iterator):
         fallback.without_workers(iterator)
         Epoch(iterator, loader, entry)
@@ -108,7 +112,7 @@ def _begin_epoch(original: Any, iterator: Any, loader: Any, first_iter: bool = F
     original(iterator, loader, first_iter)
     if group := _group_of(iterator):
         entry = group.entry
-        _show_epoch(entry, entry.began if first_iter else time.monotonic(), iterator, loader)
+        _show_epoch(entry, entry.began if first_iter else time.perf_counter(), iterator, loader)
         pinned = torch_private.PINNED_QUEUE.of(iterator)
         if first_iter and isinstance(pinned, queue.Queue):
             group.answer_for_pinned(pinned)
@@ -122,6 +126,7 @@ def _show_epoch(entry: LoaderEntry, began: float, iterator: Any, loader: Any) ->
         with contextlib.suppress(TypeError, NotImplementedError):  # a sampler of no length
             total = len(iterator)
     entry.begin_epoch(began, total)
+    entry.is_persistent = loader.persistent_workers
     supervisor().board.add_loader(entry)
 
 
@@ -131,7 +136,7 @@ def _next_batch(original: Any, iterator: Any) -> Any:
     if (owner := group or epoch) is None:
         return original(iterator)
     entry = owner.entry
-    asked = entry.waiting_since = time.monotonic()
+    asked = entry.waiting_since = time.perf_counter()
     try:
         if group and epoch:
             batch = epoch.next_batch(original, iterator, group)
@@ -139,14 +144,18 @@ def _next_batch(original: Any, iterator: Any) -> Any:
             batch = group.read(original, iterator) if group else original(iterator)
     except Exception as error:
         if not _is_from_a_worker(error):
+            if isinstance(error, WorkerError):  # what ended a worker might end the notebook
+                supervisor().board.failed_sample = None
             raise
+        if group and group.settings and (culprit := group.take_culprit(error)):
+            supervisor().board.failed_sample = FailedSample.of(group.settings, culprit, error)
         # A notebook keeps the last traceback, and torch's frames would keep the workers busy.
         traceback.clear_frames(error.__traceback__)
         del iterator, group, epoch, owner
         raise error.with_traceback(None)  # noqa: B904  # its message has the worker's traceback
     finally:
         entry.waiting_since = None
-    entry.count_batch(asked)
+    entry.flow.count_batch(asked)
     return batch
 
 

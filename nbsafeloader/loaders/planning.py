@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from nbsafeloader.base import torch_private
@@ -31,7 +32,11 @@ def plan(process: Any, method: str) -> Plan | None:
         group = WorkerGroup(results, entry, own["num_workers"], own["done_event"])
     if method != "fork":
         if group.parcel is None:
-            group.share(_pack(common, own["num_workers"]), common)
+            began = time.perf_counter()
+            parcel = _pack(common, own["num_workers"])
+            before = time.perf_counter() - began - parcel.seconds
+            group.entry.packing = {"looking at libraries": before, "packing": parcel.seconds}
+            group.share(parcel, common)
         common = Call(received.shared_value)
     shared, still_to_start = group.parcel, own["num_workers"] - own["worker_id"]
     if still_to_start == 1:

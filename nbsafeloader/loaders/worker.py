@@ -14,6 +14,7 @@ from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
 from nbsafeloader.loaders.batches import SHARED_FROM_BYTES, ResultPacker
+from nbsafeloader.loaders.samples import Samples
 from nbsafeloader.loaders.unread import UnreadBatches
 from nbsafeloader.memory.recycling import BatchMemory
 from nbsafeloader.processes.channel import Channel
@@ -34,8 +35,8 @@ def run(
     status: SharedStatus,
 ) -> None:
     job, memory = received.current(), BatchMemory()
-    packer = ResultPacker(memory)
-    outlet = _Outlet(channel.kept_from_forks(), status, packer, job.is_spawned)
+    packer, samples = ResultPacker(memory), Samples(status, common["collate_fn"])
+    outlet = _Outlet(channel.kept_from_forks(), status, packer, samples, job.is_spawned)
 
     def on_idle() -> None:
         memory.release()
@@ -46,13 +47,21 @@ def run(
     def init(worker_id: int) -> None:
         status.log_crashes()  # torch has just put its own handlers in place of ours
         if common["worker_init_fn"] is not None:
-            common["worker_init_fn"](worker_id)
+            status.enter("initializing")
+            try:
+                common["worker_init_fn"](worker_id)
+            except Exception:
+                samples.note_failed_init()
+                raise
+        status.enter("reading")  # an IterableDataset's __iter__ comes next
+        status.begin_epoch()
 
     with Patches() as patches:
         if job.is_spawned:
             system.keep_freed_memory()
             patches.set(job, "alarm", outlet.fail)
             _collate_where_batches_are_sent_from(packer, patches)
+        samples.follow(common["dataset"], patches)
         patches.callback(_forget_worker_info)
         patches.callback(memory.release)
         patches.callback(outlet.unread.release)
@@ -61,7 +70,7 @@ def run(
             loop,
             common["dataset"],
             **{**own, "index_queue": tasks, "done_event": tasks},
-            collate_fn=common["collate_fn"],
+            collate_fn=samples.collate,
             init_fn=init,
             data_queue=outlet,
         )
@@ -88,7 +97,7 @@ class _Tasks:
             if not self.is_set():
                 raise
             task = None
-        self._status.enter("loading")
+        self._status.enter("reading")
         self.dismissed = task is None
         return task
 
@@ -105,9 +114,14 @@ class _Outlet:
     """Plays the loader's result queue. It never blocks the worker: a thread writes to the pipe."""
 
     def __init__(
-        self, channel: Channel, status: SharedStatus, packer: ResultPacker, is_spawned: bool
+        self,
+        channel: Channel,
+        status: SharedStatus,
+        packer: ResultPacker,
+        samples: Samples,
+        is_spawned: bool,
     ) -> None:
-        self._channel, self._status, self._packer = channel, status, packer
+        self._channel, self._status, self._packer, self._samples = channel, status, packer, samples
         self._is_spawned, self._failed = is_spawned, False
         self.unread = UnreadBatches(status)
         self._signs = [kind.find() for kind in _NOT_BATCHES]
@@ -117,8 +131,13 @@ class _Outlet:
 
     def put(self, item: tuple[Any, Any]) -> None:
         batch = Batch(*item)
-        if isinstance(batch.index, int) and type(batch.content) not in self._signs:
+        if not isinstance(batch.index, int):  # a persistent worker is told of a new epoch
+            self._status.begin_epoch()
+        elif type(batch.content) not in self._signs:
+            self._status.enter("sending")
             self._status.count_batch()
+        elif torch_private.ERROR_IN_WORKER.is_type_of(batch.content):
+            self._samples.blame(batch.content)
         if not self._is_spawned:
             self._waiting.put(lambda: self._send_as_stock(batch))
             return

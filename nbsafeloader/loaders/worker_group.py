@@ -7,6 +7,7 @@ import contextlib
 import multiprocessing.util
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,7 +16,10 @@ from nbsafeloader.base import interrupts, torch_private
 from nbsafeloader.base.errors import NotShippableError, WorkerError, describe, say
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
+from nbsafeloader.loaders import timeouts
+from nbsafeloader.loaders.failures import LoaderSettings
+from nbsafeloader.loaders.samples import Culprit
+from nbsafeloader.objects import origins, paths, sizes
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.parent import child
 from nbsafeloader.processes.parent.child import Child, Group
@@ -23,9 +27,11 @@ from nbsafeloader.processes.protocol import Batch, BatchFailed
 from nbsafeloader.shipping.advice import fixes
 from nbsafeloader.shipping.findings import Finding
 from nbsafeloader.shipping.parcel import Kinds, Parcel
+from nbsafeloader.status import frames
 from nbsafeloader.status.entries import LoaderEntry
 
-_SHOWN_ERROR_LINES = 6
+_WORTH_WEIGHING_BYTES = 10**6
+_PARTS_WEIGHED = 300
 _ORPHAN_SECONDS = 6  # torch gives a worker 5
 
 
@@ -77,6 +83,8 @@ class WorkerGroup:
         self.kinds = Kinds(collections.Counter(), frozenset())
         self.use: Finding | None = None  # of something that stayed behind, which ended the workers
         self._sent: dict[str, Any] = {}
+        self._culprits: dict[str, Culprit] = {}  # by the words that torch will raise them with
+        self.settings: LoaderSettings | None = None
         self._is_pinned = False
         self.parcel: Parcel | None = None  # until the last worker has started
         self.handlers: dict[type, Any] = {}  # every worker's own arguments have the same types
@@ -87,7 +95,7 @@ class WorkerGroup:
         self._named: list[tuple[Any, Any]] = []
         results.get = self.get
         multiprocessing.util.Finalize(results, self.pipes.let_go)  # never in a forked child
-        entry.workers, entry.sent_bytes = [], None
+        entry.replace_workers()
 
     @staticmethod
     def of(results: Any) -> WorkerGroup | None:
@@ -96,6 +104,10 @@ class WorkerGroup:
     def share(self, parcel: Parcel, sent: dict[str, Any]) -> None:
         self.kinds, self._sent = parcel.kinds, sent
         self.parcel, self.entry.sent_bytes = parcel, parcel.size
+        if abs(parcel.size - self.entry.largest_part[0]) > max(
+            _WORTH_WEIGHING_BYTES, parcel.size / 50
+        ):
+            self.entry.largest_part = parcel.size, _largest_part(sent, parcel.size)
         self._definitions = parcel.definitions  # batches name them, so they must stay alive
         self._named = [
             (definition, getattr(definition, "__code__", None))
@@ -131,7 +143,9 @@ class WorkerGroup:
         results: Any = self._results()
         while True:
             if not self._ready:
+                began = time.perf_counter()
                 self._ready.extend(system.wait_for([results._reader, *self.pipes.sources], seconds))
+                self.entry.flow.blocked += time.perf_counter() - began
                 if not (self._ready or self._add_pipes_of_ended()):
                     raise queue.Empty
             if (source := self._ready.popleft()) is results._reader:
@@ -154,9 +168,17 @@ class WorkerGroup:
         except KeyboardInterrupt:
             child.stop(self.pipes.workers)
             raise
-        except Exception:
+        except Exception as error:
             self._raise_failure()  # torch would say only "exited unexpectedly"
+            timeouts.explain(error, self.pipes.workers)
             raise
+
+    def take_culprit(self, error: Exception) -> Culprit | None:
+        """Of an error that torch has raised for a worker. Others may be waiting for their turn."""
+        message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
+        message = message or getattr(error, "message", "")
+        found = (where for where in list(self._culprits) if f" {where}.\n" in message)
+        return self._culprits.pop(next(found, ""), None)
 
     def was_stopped(self) -> bool:
         """Whether the workers have ended in a way that the user already knows of."""
@@ -207,7 +229,11 @@ class WorkerGroup:
         assert isinstance(message, Batch)
         if torch_private.ERROR_IN_WORKER.is_type_of(raised := message.content):
             raised.exc_type = _taking_a_message(raised.exc_type)  # torch raises it in its turn
-            worker.entry.error = "\n".join(raised.exc_msg.splitlines()[-_SHOWN_ERROR_LINES:])
+            worker.entry.error = frames.summarise(raised.exc_msg)
+            raised.exc_msg = frames.tidy(raised.exc_msg)
+            if culprit := getattr(raised, "culprit", None):
+                worker.entry.error += f"\nIt was {culprit.words}."
+                self._culprits[raised.where] = culprit
         return message
 
     def _note_end(self, worker: Child, channel: Channel, error: Exception) -> None:
@@ -231,6 +257,13 @@ class WorkerGroup:
 
 def sent_parts(loader: Any) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+
+
+def _largest_part(sent: dict[str, Any], sent_bytes: int) -> str | None:
+    """One that is far larger than all that was sent has been left out by a __getstate__."""
+    parts = sizes.parts_by_size(sent, _PARTS_WEIGHED)
+    likely = (part for part in parts if sent_bytes / 20 < part.size < sent_bytes * 30)
+    return next((paths.spell(part.trail) for part in likely), None)
 
 
 def _answer_from_memory(event: Any) -> None:

@@ -1,8 +1,8 @@
 """Every message that our processes send each other.
 
 parent to child         Preload, Hold, Job
-child to parent         Output, Notice, Delivered, Loaded, LoadFailed, StandInUsed, RankStatus,
-                        Imported, UnfitToWait, Ended
+child to parent         Output, Display, Bar, Notice, Delivered, Loaded, LoadFailed, StandInUsed,
+                        RankStatus, Imported, UnfitToWait, Ended
 parent to fork server   Preload, Hold, Fork, Retire
 fork server to parent   Holding, Forked, Exited, UnfitToWait, HasThreads
 parent to reference     Follow, Describe
@@ -48,6 +48,7 @@ class Reporting:
 
     status: SharedStatus | None = None
     own_children: Callable[[], Snapshot] | None = None  # for a rank to call
+    is_watched: bool = False  # it is in the panel, so its stack is looked at
 
 
 @dataclass
@@ -92,6 +93,22 @@ class Job(Message):
 @dataclass
 class Output(Message):
     stream: str
+    text: str
+
+
+@dataclass
+class Display(Message):
+    """A call of IPython's display publisher."""
+
+    method: str  # publish or clear_output
+    arguments: dict[str, Any]
+
+
+@dataclass
+class Bar(Message):
+    """A progress bar's present text."""
+
+    key: str
     text: str
 
 

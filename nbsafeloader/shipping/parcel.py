@@ -12,6 +12,7 @@ import collections
 import contextlib
 import functools
 import pickle
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
@@ -192,6 +193,7 @@ class Parcel:
         survey: Survey | None = None,
         shelf: Shelf | None = None,
     ) -> None:
+        began = time.perf_counter()
         packed = pack(value, roots, destination, survey, with_bulk=shelf is not None)
         definitions = packed.pickler.destination.definitions
         refuse_if_strict(roots, packed)
@@ -213,6 +215,7 @@ class Parcel:
         for view in filter(None, (packed.graph, packed.bulk)):
             view.release()
         packed.pickler.file.close()
+        self.seconds = time.perf_counter() - began
 
     @functools.cached_property
     def process_state(self) -> ProcessState:

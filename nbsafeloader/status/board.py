@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import threading
 import time
 import weakref
 from typing import Any, Protocol
 
-from nbsafeloader.status.entries import ChildEntry, LoaderEntry
-from nbsafeloader.status.records import Snapshot, Worker
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.status.children import ChildEntry
+from nbsafeloader.status.entries import LoaderEntry
+from nbsafeloader.status.frames import name_cells
+from nbsafeloader.status.records import HotLine, Loader, Snapshot, Worker
 
 _FINISHED_LOADERS_KEPT = 4
-_LIVE_VIEWERS = 3  # older ones stay as they were
+_LIVE_VIEWERS = 3  # older ones retire
 _REFRESH_SECONDS = 0.5
 
 
 class Viewer(Protocol):
-    def show(self, snapshot: Snapshot) -> None: ...
+    def show(self, snapshot: Snapshot, cell_has_ended: bool) -> None: ...
+
+    def retire(self) -> None: ...
 
 
 class _Starting(threading.local):
@@ -34,7 +38,8 @@ class Board:
 
     def __init__(self) -> None:
         self.starting = _Starting()
-        self.viewers: collections.deque[Viewer] = collections.deque(maxlen=_LIVE_VIEWERS)
+        self.viewers: list[Viewer] = []
+        self.failed_sample: Any = None  # for %nbsafeloader replay
         self._entries: dict[int, LoaderEntry] = {}  # by the id of a loader that is alive
         self._loaders: list[LoaderEntry] = []
         self._ranks: list[ChildEntry] = []
@@ -63,17 +68,33 @@ class Board:
         ranks = tuple((rank.record(None), _as_seen_from_above(rank)) for rank in self._ranks)
         return Snapshot(tuple(loader.record() for loader in self._loaders), ranks)
 
+    def stopped_in_this_cell(self) -> list[Worker]:
+        """Those that had been in one place for long."""
+
+        def is_new(child: ChildEntry) -> bool:
+            return child.stopped_in_cell == this_process.cell_number
+
+        loaders = tuple(each.record() for each in self._loaders if any(map(is_new, each.workers)))
+        ranks = tuple((r.record(None), _as_seen_from_above(r)) for r in self._ranks if is_new(r))
+        return [worker for worker in Snapshot(loaders, ranks).workers() if worker.stuck_at]
+
     def add_viewer(self, viewer: Viewer) -> None:
-        self.viewers.append(viewer)
+        self.retire_viewers(but=_LIVE_VIEWERS - 1)
+        self.viewers = [*self.viewers, viewer]
         if not (self._painter and self._painter.is_alive()):
             self._painter = threading.Thread(None, self._paint, "nbsafeloader-panel", daemon=True)
             self._painter.start()
 
-    def refresh_viewers(self) -> None:
+    def retire_viewers(self, but: int = 0) -> None:
+        while len(self.viewers) > but:
+            oldest, *self.viewers = self.viewers
+            oldest.retire()
+
+    def refresh_viewers(self, cell_has_ended: bool = False) -> None:
         if viewers := list(self.viewers):
             snapshot = self.snapshot()
             for viewer in viewers:
-                viewer.show(snapshot)
+                viewer.show(snapshot, cell_has_ended)
 
     def _paint(self) -> None:
         while self.viewers:
@@ -82,13 +103,26 @@ class Board:
 
 
 def _as_seen_from_above(rank: ChildEntry) -> Snapshot:
-    def adopt(worker: Worker) -> Worker:
-        over = rank.ended and worker.state != "failed"
-        state, stuck_at = ("finished", None) if over else (worker.state, worker.stuck_at)
-        return dataclasses.replace(worker, rank=rank.rank, state=state, stuck_at=stuck_at)
+    """A rank knows neither its own end nor the numbers of the cells."""
 
-    loaders = tuple(
-        dataclasses.replace(loader, workers=tuple(map(adopt, loader.workers)))
-        for loader in rank.below.loaders
-    )
-    return Snapshot(loaders, rank.below.ranks)
+    def with_cells(lines: tuple[HotLine, ...]) -> tuple[HotLine, ...]:
+        return tuple(dataclasses.replace(line, place=name_cells(line.place)) for line in lines)
+
+    def adopt_worker(worker: Worker) -> Worker:
+        state, stuck_at = worker.state, worker.stuck_at
+        if rank.ended and not worker.has_ended:
+            state, stuck_at = ("stopped", stuck_at) if rank.was_stopped else ("finished", None)
+        return dataclasses.replace(
+            worker,
+            rank=rank.rank,
+            state=state,
+            error=worker.error and name_cells(worker.error),
+            stuck_at=stuck_at and name_cells(stuck_at),
+            hot_lines=with_cells(worker.hot_lines),
+        )
+
+    def adopt(loader: Loader) -> Loader:
+        workers = tuple(map(adopt_worker, loader.workers))
+        return dataclasses.replace(loader, workers=workers, hot_lines=with_cells(loader.hot_lines))
+
+    return Snapshot(tuple(map(adopt, rank.below.loaders)), rank.below.ranks)

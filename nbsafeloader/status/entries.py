@@ -1,69 +1,22 @@
-"""What is noted about each child and loader. Figures are gathered only when someone looks."""
+"""What is noted about each loader. Figures are gathered only when someone looks."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import time
 from dataclasses import dataclass, field
 
 import psutil
 
-from nbsafeloader.status.records import Loader, Snapshot, Worker
-from nbsafeloader.status.shared_status import SharedStatus
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.status.children import ChildEntry
+from nbsafeloader.status.profile import Profile
+from nbsafeloader.status.records import Loader, Timing
+from nbsafeloader.status.shared_status import LOADING
 
 _COLD_SECONDS = 0.5
-_CPU_SAMPLE_SECONDS = 0.4
-_MEMORY_SAMPLE_SECONDS = 5.0  # reading a page table stalls its process for milliseconds
-
-
-@dataclass(eq=False)
-class ChildEntry:
-    """One child."""
-
-    name: str
-    status: SharedStatus | None
-    rank: int | None = None
-    pid: int = 0
-    error: str | None = None
-    why_cold: str | None = None  # if it had to wait for a new interpreter
-    below: Snapshot = field(default_factory=Snapshot)
-    started: float = field(default_factory=time.monotonic)
-    ended: float | None = None
-    batches: int = 0
-    cpu: float = 0.0
-    memory: int = 0
-    _cpu_sample: tuple[float, float] | None = None
-    _memory_sampled: float = 0.0
-
-    def end(self, error: str | None) -> None:
-        self.batches = self.status.batches if self.status else self.batches
-        self.error, self.ended, self.status = error, time.monotonic(), None
-
-    def record(self, loader: str | None) -> Worker:
-        state, stuck_at, batches = "finished", None, self.batches
-        if status := self.status:
-            self._sample(status)
-            state, batches = status.state.replace("interrupted", "finished"), status.batches
-            if state == "loading" and status.line:
-                stuck_at = f"{status.seconds_in_state:.0f} s at {status.line}"
-        rate = batches / max((self.ended or time.monotonic()) - self.started, 1e-3)
-        state = "failed" if self.error else state
-        figures = batches, rate, self.cpu, self.memory
-        return Worker(self.pid, self.name, state, loader, self.rank, *figures, self.error, stuck_at)
-
-    def _sample(self, status: SharedStatus) -> None:
-        now = time.monotonic()
-        with contextlib.suppress(psutil.Error, OSError):  # it has just ended
-            process = psutil.Process(self.pid)
-            if not self._cpu_sample or now - self._cpu_sample[0] > _CPU_SAMPLE_SECONDS:
-                used = sum(process.cpu_times()[:2])
-                if self._cpu_sample:
-                    self.cpu = 100 * (used - self._cpu_sample[1]) / (now - self._cpu_sample[0])
-                self._cpu_sample = now, used
-            if now - self._memory_sampled > _MEMORY_SAMPLE_SECONDS:
-                self.memory = memory_of(process)
-                self._memory_sampled = 0.0 if status.state == "starting" else now
+_IDLE_SAMPLE_SECONDS = 0.25
+_MOST_WAITS = 128
 
 
 @dataclass(frozen=True)
@@ -75,6 +28,58 @@ class Fallback:
     signature: object
 
 
+@dataclass
+class Flow:
+    """An epoch's batches, as the loop took them. Sums begin at the first one."""
+
+    done: int = 0
+    first_asked: float = 0.0
+    first_batch: float = 0.0
+    last_batch: float = 0.0
+    waited: float = 0.0
+    blocked: float = 0.0
+    cpu_seconds: float = 0.0
+    _cpu_before: float = 0.0
+    _idle: list[tuple[float, float]] = field(default_factory=list)  # the first and latest reading
+    _waits: list[float] = field(default_factory=list)
+    _batches_in_a_wait: int = 1
+
+    def count_batch(self, asked: float) -> None:
+        self.last_batch = now = time.perf_counter()
+        if not self.done:
+            self.first_asked, self.first_batch, self.blocked = asked, now, 0.0
+            self._cpu_before = time.process_time()
+        else:
+            self.waited += now - asked
+            self.cpu_seconds = time.process_time() - self._cpu_before
+            self._add_wait(now - asked)
+            if now - (self._idle[-1][0] if self._idle else self.first_batch) > _IDLE_SAMPLE_SECONDS:
+                self._idle[1:] = [(now, psutil.cpu_times().idle)]
+        self.done += 1
+
+    def _add_wait(self, seconds: float) -> None:
+        waits = self._waits
+        if (self.done - 1) % self._batches_in_a_wait:
+            waits[-1] += seconds
+            return
+        if len(waits) == _MOST_WAITS:
+            waits[:] = map(sum, zip(waits[::2], waits[1::2], strict=True))
+            self._batches_in_a_wait *= 2
+        waits.append(seconds)
+
+    @property
+    def waits(self) -> tuple[float, ...]:
+        whole = self._waits[: max(self.done - 1, 0) // self._batches_in_a_wait]
+        return tuple(seconds / self._batches_in_a_wait for seconds in whole)
+
+    @property
+    def idle_cores(self) -> float | None:
+        if len(readings := list(self._idle)) < 2:
+            return None
+        (start, before), (end, after) = readings
+        return (after - before) / (end - start)
+
+
 @dataclass(eq=False)
 class LoaderEntry:
     """One DataLoader, over all its epochs. Only its latest workers are kept."""
@@ -82,64 +87,105 @@ class LoaderEntry:
     name: str
     workers: list[ChildEntry] = field(default_factory=list)
     epoch: int = 0
-    done: int = 0
     total: int | None = None
+    is_persistent: bool = False
     sent_bytes: int | None = None
+    largest_part: tuple[int, str | None] = (0, None)  # with the size at which it was looked for
     began: float = 0.0
-    first_batch: float = 0.0
-    last_batch: float = 0.0
-    waited: float = 0.0
+    ready: float = 0.0  # when the workers had their first tasks
+    packing: dict[str, float] = field(default_factory=dict)
+    flow: Flow = field(default_factory=Flow)
     waiting_since: float | None = None
     may_fall_back: bool = True
     fallback: Fallback | None = None
+    _earlier: Profile = field(default_factory=Profile)
+    _cell_number: int = 0
+
+    def replace_workers(self) -> None:
+        """Short epochs add up to one profile. Another cell may have changed the code."""
+        is_same_cell = self._cell_number == this_process.cell_number
+        self._earlier = self._profile() if is_same_cell else Profile()
+        self._cell_number = this_process.cell_number
+        self.workers, self.sent_bytes, self.packing = [], None, {}
 
     def begin_epoch(self, began: float, total: int | None) -> None:
         self.epoch += 1
-        self.began, self.total, self.done, self.waited = began, total, 0, 0.0
+        self.began, self.total, self.flow = began, total, Flow()
         for worker in self.workers if self.epoch > 1 else ():
             if not worker.ended:
                 worker.error = None  # a persistent worker outlives an exception
 
-    def count_batch(self, asked: float) -> None:
-        self.last_batch = time.monotonic()
-        if self.done:
-            self.waited += self.last_batch - asked
-        else:
-            self.first_batch = self.last_batch
-        self.done += 1
-
     def record(self) -> Loader:
-        waited, until = self.waited, self.last_batch
+        flow, workers = self.flow, tuple(worker.record(self.name) for worker in list(self.workers))
+        waited, until = flow.waited, flow.last_batch
         if (since := self.waiting_since) is not None:
-            until = time.monotonic()
+            until = time.perf_counter()
             waited += until - since
-        flowing = until - self.first_batch
+        flowing, start = until - flow.first_batch, self._start_seconds()
         return Loader(
             name=self.name,
             epoch=self.epoch,
-            done=self.done,
+            done=flow.done,
             total=self.total,
-            start_seconds=self.first_batch - self.began if self.done else None,
+            start_seconds=start,
             sent_bytes=self.sent_bytes,
-            waiting_share=min(waited / flowing, 1.0) if self.done > 1 and flowing > 0 else None,
+            waiting_share=min(waited / flowing, 1.0) if flow.done > 1 and flowing > 0 else None,
             epoch_seconds=max(until - self.began, 0.0),
-            cores=os.cpu_count() or 1,
-            workers=tuple(worker.record(self.name) for worker in list(self.workers)),
-            cold_start=self._why_cold(),
+            cores=system.count_usable_cores(),
+            workers=workers,
             fallback=self.fallback.cause if self.fallback else None,
+            cold_start=self._why_cold(start),
+            last_active=max(self.began, flow.last_batch),
+            is_persistent=self.is_persistent,
+            timing=self._timing(),
+            hot_lines=self._profile().hot_lines(),
+            waits=flow.waits,
+            start_parts=self._start_parts(start) if start else (),
+            largest_part=self.largest_part[1] if self.sent_bytes else None,
         )
 
-    def _why_cold(self) -> str | None:
+    def _profile(self) -> Profile:
+        return Profile.total([self._earlier, *(worker.profile for worker in list(self.workers))])
+
+    def _timing(self) -> Timing | None:
+        flow, figures = self.flow, [worker.figures for worker in list(self.workers)]
+        batches, steps = sum(each.batches_in_epoch for each in figures), flow.done - 1
+        if not batches or steps < 1 or flow.last_batch <= flow.first_batch:
+            return None
+        return Timing(
+            **{state: sum(each.seconds[state] for each in figures) / batches for state in LOADING},
+            worker_cpu=sum(each.cpu_seconds for each in figures) / batches,
+            notebook_cpu=flow.cpu_seconds / steps,
+            period=(flow.last_batch - flow.first_batch) / steps,
+            blocked=min(flow.blocked, flow.waited) / steps,
+            idle_cores=flow.idle_cores,
+        )
+
+    def _start_seconds(self) -> float | None:
+        """Without the time that the first batch lay there before it was asked for."""
+        if not (flow := self.flow).done:
+            return None
+        made = max([self.ready, *(each.figures.first_batch for each in self.workers[:1])])
+        return flow.first_batch - self.began - max(flow.first_asked - made, 0)
+
+    def _start_parts(self, whole: float) -> tuple[tuple[str, float], ...]:
+        """The first batch is the first worker's."""
+        if not (workers := self.workers[:1]):
+            return ()
+        figures, parts = workers[0].figures, {}
+        if workers[0].started >= self.began:
+            parts = {
+                **self.packing,
+                "starting a process": figures.seconds["starting"],
+                "unpacking and imports": figures.seconds["unpacking"],
+                "worker_init_fn": figures.seconds["initializing"],
+            }
+        parts["the first batch"] = figures.first_batch_seconds
+        parts["the sampler and the rest"] = max(whole - sum(parts.values()), 0)
+        return tuple(sorted(parts.items(), key=lambda part: part[1], reverse=True))
+
+    def _why_cold(self, start_seconds: float | None) -> str | None:
         """An interpreter that was launched well ahead is ready in time."""
-        seconds = (self.first_batch if self.done else time.monotonic()) - self.began
+        seconds = time.perf_counter() - self.began if start_seconds is None else start_seconds
         new = (each.why_cold for each in list(self.workers) if each.started >= self.began)
         return next(filter(None, new), None) if seconds > _COLD_SECONDS else None
-
-
-def memory_of(process: psutil.Process) -> int:
-    """Its share of shared pages where the system tells, else only the pages that are its own."""
-    try:
-        memory = process.memory_full_info()
-    except (psutil.AccessDenied, OSError):
-        return int(process.memory_info().rss)
-    return int(getattr(memory, "pss", memory.uss))

@@ -1,11 +1,36 @@
-"""Status as plain data."""
+"""Status as plain data. Users store it, so a new field needs a default."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-_STARVED, _FED = 0.3, 0.1
-_FULL_CORE, _IDLE_CORE = 70, 30
+from nbsafeloader.status import advice
+
+
+@dataclass(frozen=True)
+class HotLine:
+    place: str
+    code: str
+    call: str  # the library's function under it
+    share: float  # of the workers' time
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for each batch of this epoch."""
+
+    reading: float
+    collating: float
+    sending: float
+    worker_cpu: float
+    notebook_cpu: float
+    period: float  # from one batch to the next
+    blocked: float  # the part of that in which no worker had it ready
+    idle_cores: float | None  # of the whole machine, if the epoch was long enough to tell
+
+    @property
+    def working(self) -> float:
+        return self.reading + self.collating + self.sending
 
 
 @dataclass(frozen=True)
@@ -14,15 +39,21 @@ class Worker:
 
     pid: int
     name: str
-    state: str  # starting, loading, waiting, finished or failed; a rank is running
+    state: str  # starting, loading, waiting, finished, stopped or failed; a rank is running
     loader: str | None  # None for a rank
     rank: int | None  # for a worker: the rank that started it
     batches: int
     rate: float  # batches a second
-    cpu: float  # percent of one core
+    cpu: float  # percent of one core; once it has ended, the average while it loaded
     memory: int  # bytes, with shared pages divided among their users
     error: str | None
     stuck_at: str | None
+    hot_lines: tuple[HotLine, ...] = ()
+    of_loader: Loader | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("finished", "stopped", "failed")
 
 
 @dataclass(frozen=True)
@@ -35,41 +66,26 @@ class Loader:
     sent_bytes: int | None  # None under fork, where nothing is sent
     waiting_share: float | None
     epoch_seconds: float
-    cores: int
+    cores: int  # that this process may use
     workers: tuple[Worker, ...]
     fallback: str | None = None  # what stayed behind, if it loads as with num_workers=0
     cold_start: str | None = None  # why this epoch had to wait for new interpreters
+    last_active: float = 0.0  # by perf_counter()
+    is_persistent: bool = False
+    timing: Timing | None = None
+    hot_lines: tuple[HotLine, ...] = ()
+    waits: tuple[float, ...] = ()  # seconds for each batch but the first; if many, their means
+    start_parts: tuple[tuple[str, float], ...] = ()  # what `start_seconds` went on, most first
+    largest_part: str | None = None  # of what is sent
 
     @property
     def advice(self) -> str:
-        if self.fallback:
-            return (
-                f"Loading as with num_workers=0, because {self.fallback} cannot be sent to "
-                "workers. %nbsafeloader check shows how to get them back."
-            )
-        if any(worker.state == "failed" for worker in self.workers):
-            return "A worker failed. With num_workers=0 the same code runs where you can debug it."
-        if any(worker.stuck_at for worker in self.workers):
-            return "A worker has spent a long time on one batch. Look at the line that it is on."
-        if self.waiting_share is None:
-            return "Waiting for the first batches."
-        whole_epoch = self.done == self.total
-        if (
-            whole_epoch
-            and self.epoch > 1
-            and (self.start_seconds or 0) > max(0.5, self.epoch_seconds / 3)
-        ):
-            return "Starting takes much of each epoch. Try persistent_workers=True."
-        if self.waiting_share < _FED:
-            return "Loading keeps up. More workers would not speed up training."
-        if self.waiting_share < _STARVED:
-            return "Loading nearly keeps up. One more worker may close the gap."
-        cpu = sum(worker.cpu for worker in self.workers) / max(len(self.workers), 1)
-        if cpu < _IDLE_CORE:
-            return "Training waits, and workers use little CPU. Raise num_workers, or read faster."
-        if len(self.workers) >= self.cores or cpu < _FULL_CORE:
-            return "Training waits, and the cores are busy. Make __getitem__ cheaper."
-        return "Training waits for busy workers, and there are spare cores. Raise num_workers."
+        return advice.on(self)
+
+    @property
+    def best_workers(self) -> int | None:
+        """The present number if more would not help, and None if that has not been measured."""
+        return advice.count_workers(self)
 
 
 @dataclass(frozen=True)
@@ -80,7 +96,11 @@ class Snapshot:
     ranks: tuple[tuple[Worker, Snapshot], ...] = ()
 
     def workers(self) -> list[Worker]:
-        found = [worker for loader in self.loaders for worker in loader.workers]
+        found = [
+            replace(worker, of_loader=loader)
+            for loader in self.loaders
+            for worker in loader.workers
+        ]
         for rank, below in self.ranks:
             found += [rank, *below.workers()]
         return found

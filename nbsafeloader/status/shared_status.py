@@ -3,23 +3,48 @@
 from __future__ import annotations
 
 import faulthandler
+import json
 import os
-import struct
+import re
+import reprlib
 import time
 import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base.system import system
 from nbsafeloader.memory import files, handles
 
-STATES = ("starting", "loading", "waiting", "running", "finished", "interrupted")
-_PROGRESS = struct.Struct("Qd")  # state, and since when
-_BATCHES = struct.Struct("Q")
-_BATCHES_AT, _READ_AT, _LINE_AT, _CRASH_AT, _SIZE = 16, 24, 64, 1024, 32768
+STARTING = ("starting", "unpacking", "initializing")
+LOADING = ("reading", "collating", "sending")
+STATES = (*STARTING, *LOADING, "waiting", "running", "finished", "interrupted")
+_NUMBERS = {state: number for number, state in enumerate(STATES)}
+# The figures follow the seconds spent in each state. Times are perf_counter()'s, which all share.
+_STATE, _SINCE, _BATCHES, _READ, _EARLIER_BATCHES, _CPU, _CPU_BEFORE, _WHOLE_BATCH = range(12, 20)
+_FIRST_BATCH, _FIRST_BATCH_SECONDS, _LAST_BATCH, _LOG_CLEARED = range(20, 24)
+_SAMPLE_AT, _KEY_AT, _LINE_AT, _NOTES_AT, _LOG_AT, _SIZE = 248, 256, 512, 1024, 16384, 49152
+_NO_SAMPLE, _SAMPLE_BY_KEY = -(2**63), 1 - 2**63
+_CRASH = re.compile("Fatal Python error|Windows fatal exception|$")
+
+
+@dataclass
+class Figures:
+    """A copy, which outlasts the child. Those of loading are for the present epoch."""
+
+    state: str = "finished"
+    since: float = 0.0
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STATES, 0.0))
+    batches: int = 0
+    batches_in_epoch: int = 0
+    first_batch: float = 0.0
+    first_batch_seconds: float = 0.0
+    last_batch: float = 0.0
+    cpu_seconds: float = 0.0
+    sample: str = ""
 
 
 class SharedStatus:
-    """One child's state, count of batches, present line and crash log. It pickles as its file.
+    """One child's state, times, sample, notes and faulthandler's log. It pickles as its file.
 
     The child writes and the parent reads, with no lock: a torn figure is right at the next look.
     """
@@ -27,62 +52,140 @@ class SharedStatus:
     def __init__(self, fd: int) -> None:
         self.close_file = weakref.finalize(self, os.close, fd)  # the map does not need it
         self.close_file.atexit = False
-        self._fd, self._memory = fd, system.map_shared(fd, _SIZE)
+        self.fd, self._memory = fd, memoryview(system.map_shared(fd, _SIZE))
+        self._figures: Any = self._memory[:_SAMPLE_AT].cast("d")
+        self.sample_slot = self._memory[_SAMPLE_AT:_KEY_AT].cast("q")
 
     @classmethod
     def create(cls) -> SharedStatus:
         file, _ = files.create(_SIZE, lambda empty: empty.write(bytes(_SIZE)))
         with file:
-            return cls(os.dup(file.fileno()))
+            status = cls(os.dup(file.fileno()))
+        status._figures[_SINCE], status.sample_slot[0] = time.perf_counter(), _NO_SAMPLE
+        return status
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SharedStatus, (handles.spawning_popen().descriptor(self._fd),)
+        return SharedStatus, (handles.spawning_popen().descriptor(self.fd),)
 
     def log_crashes(self) -> None:
         """Call this again after anyone else has set handlers for fatal signals."""
         faulthandler.disable()
-        os.lseek(self._fd, _CRASH_AT, os.SEEK_SET)
-        faulthandler.enable(self._fd, all_threads=False)
+        self.clear_log()
+        faulthandler.enable(self.fd, all_threads=False)
+
+    def clear_log(self) -> None:
+        if self._memory[_LOG_AT]:
+            self._memory[_LOG_AT:] = bytes(_SIZE - _LOG_AT)
+        self._figures[_LOG_CLEARED] = time.perf_counter()
+        os.lseek(self.fd, _LOG_AT, os.SEEK_SET)
 
     def enter(self, state: str) -> None:
-        _PROGRESS.pack_into(self._memory, 0, STATES.index(state), time.time())
+        figures, now = self._figures, time.perf_counter()
+        figures[int(figures[_STATE])] += now - figures[_SINCE]
+        figures[_STATE], figures[_SINCE] = _NUMBERS[state], now
         self._memory[_LINE_AT] = 0
 
+    def begin_epoch(self) -> None:
+        figures = self._figures
+        for number in (*map(_NUMBERS.get, LOADING), _FIRST_BATCH, _CPU):
+            figures[number] = 0
+        figures[_EARLIER_BATCHES], figures[_CPU_BEFORE] = figures[_BATCHES], time.process_time()
+
     def count_batch(self) -> None:
-        _BATCHES.pack_into(self._memory, _BATCHES_AT, self.batches + 1)
+        figures = self._figures
+        figures[_BATCHES] += 1
+        figures[_LAST_BATCH] = now = time.perf_counter()
+        if not figures[_FIRST_BATCH]:
+            figures[_FIRST_BATCH] = now
+            figures[_FIRST_BATCH_SECONDS] = sum(figures[_NUMBERS[state]] for state in LOADING)
+        figures[_CPU] = time.process_time() - figures[_CPU_BEFORE]
 
     def count_read(self) -> None:
         """The one figure that the parent writes."""
-        _BATCHES.pack_into(self._memory, _READ_AT, self.batches_read + 1)
+        self._figures[_READ] += 1
+
+    def note_sample(self, index: Any, stands_for_its_batch: bool = False) -> None:
+        """After one call, a loop in a hurry may put plain integers into `sample_slot` itself."""
+        self._figures[_WHOLE_BATCH] = stands_for_its_batch
+        if index is None or (type(index) is int and abs(index) < 2**62):
+            self.sample_slot[0] = _NO_SAMPLE if index is None else index
+        else:
+            self._write(_KEY_AT, _LINE_AT, name_of_index(index))
+            self.sample_slot[0] = _SAMPLE_BY_KEY
+
+    @property
+    def sample(self) -> str:
+        if (index := self.sample_slot[0]) == _NO_SAMPLE:
+            return ""
+        name = self._text(_KEY_AT, _LINE_AT) if index == _SAMPLE_BY_KEY else index
+        return f"{'the batch that begins with ' * int(self._figures[_WHOLE_BATCH])}sample {name}"
 
     @property
     def batches_read(self) -> int:
-        return int(_BATCHES.unpack_from(self._memory, _READ_AT)[0])
+        return int(self._figures[_READ])
 
     @property
     def state(self) -> str:
-        return STATES[int(_PROGRESS.unpack_from(self._memory)[0])]
-
-    @property
-    def seconds_in_state(self) -> float:
-        return time.time() - float(_PROGRESS.unpack_from(self._memory)[1])
+        return STATES[int(self._figures[_STATE])]
 
     @property
     def batches(self) -> int:
-        return int(_BATCHES.unpack_from(self._memory, _BATCHES_AT)[0])
+        return int(self._figures[_BATCHES])
+
+    def figures(self) -> Figures:
+        now = self._figures.tolist()
+        return Figures(
+            state=STATES[int(now[_STATE])],
+            since=now[_SINCE],
+            seconds=dict(zip(STATES, now, strict=False)),
+            batches=int(now[_BATCHES]),
+            batches_in_epoch=int(now[_BATCHES] - now[_EARLIER_BATCHES]),
+            first_batch=now[_FIRST_BATCH],
+            first_batch_seconds=now[_FIRST_BATCH_SECONDS],
+            last_batch=now[_LAST_BATCH],
+            cpu_seconds=now[_CPU],
+            sample=self.sample,
+        )
 
     @property
     def line(self) -> str:
-        return self._text(_LINE_AT, _CRASH_AT)
+        """A word for the parent, should this process die in its present state."""
+        return self._text(_LINE_AT, _NOTES_AT)
 
     @line.setter
     def line(self, text: str) -> None:
-        encoded = text.encode(errors="replace")[: _CRASH_AT - _LINE_AT - 1] + b"\0"
-        self._memory[_LINE_AT : _LINE_AT + len(encoded)] = encoded
+        self._write(_LINE_AT, _NOTES_AT, text)
+
+    def write_notes(self, notes: dict[str, Any]) -> None:
+        self._write(_NOTES_AT, _LOG_AT, json.dumps(notes, ensure_ascii=False))
+
+    def read_notes(self) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads(self._text(_NOTES_AT, _LOG_AT)))
+        except ValueError:  # there are none yet, or they are being written
+            return None
 
     @property
-    def crash_log(self) -> str:
-        return self._text(_CRASH_AT, _SIZE)
+    def log_cleared(self) -> float:
+        return float(self._figures[_LOG_CLEARED])
+
+    def read_log(self) -> tuple[str, str]:
+        """The watchdog's dump, and the crash."""
+        log = self._text(_LOG_AT, _SIZE)
+        crash = next(_CRASH.finditer(log)).start()
+        return log[:crash], log[crash:]
+
+    def _write(self, start: int, end: int, text: str) -> None:
+        encoded = text.encode(errors="replace")[: end - start - 1] + b"\0"
+        self._memory[start : start + len(encoded)] = encoded
 
     def _text(self, start: int, end: int) -> str:
         return bytes(self._memory[start:end]).partition(b"\0")[0].decode(errors="replace")
+
+
+def name_of_index(index: Any) -> str:
+    """NumPy's and torch's numbers read as plain ones."""
+    if type(index) is str:
+        return repr(index[-200:])
+    is_array = type(index).__module__ in ("numpy", "torch") and hasattr(index, "tolist")
+    return reprlib.repr(index.tolist() if is_array else index)

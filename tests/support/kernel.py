@@ -30,6 +30,7 @@ class Outcome:
     error: str = ""
     traceback: str = ""
     displays: list = field(default_factory=list)
+    latest: dict = field(default_factory=dict)  # by display id
 
 
 class Kernel:
@@ -101,6 +102,8 @@ class Kernel:
             elif kind in ("display_data", "update_display_data", "execute_result"):
                 outcome.printed += content["data"].get("text/plain", "")
                 outcome.displays.append(content["data"])
+                if name := (content.get("transient") or {}).get("display_id"):
+                    outcome.latest[name] = content["data"]
             elif kind == "status" and content["execution_state"] == "idle":
                 return self._with_reply(request, outcome)
         raise TimeoutError(f"the cell did not end: {source}\n{outcome.printed}")

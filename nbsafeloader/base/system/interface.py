@@ -222,6 +222,10 @@ class System(abc.ABC):
         """Those that this process may use."""
         return len(self.cores() or ()) or os.cpu_count() or 1
 
+    def count_usable_cores(self) -> int:
+        """No more than a container's quota pays for."""
+        return self.count_cores()
+
     def set_cores(self, cores: set[int]) -> None:
         return None
 

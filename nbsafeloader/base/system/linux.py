@@ -131,6 +131,12 @@ class Linux(Posix):
     def cores(self) -> set[int]:
         return os.sched_getaffinity(0)
 
+    def count_usable_cores(self) -> int:
+        with contextlib.suppress(OSError, ValueError):  # no such group, or no limit
+            quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+            return min(self.count_cores(), -(-quota // period))
+        return self.count_cores()
+
     def set_cores(self, cores: set[int]) -> None:
         if cores != self.cores():
             os.sched_setaffinity(0, cores)

@@ -60,5 +60,5 @@ class ByFork:
     def _bootstrap(self, parent_sentinel: int | None = None) -> int:
         interrupts.stop_deferring()
         uplink = Uplink(self.channel, True, parent_sentinel)
-        runner.attend(self.reporting, uplink, Patches())
+        runner.attend(self.reporting, uplink, Patches(), is_spawned=False)
         return runner.bootstrap(self.process, uplink)

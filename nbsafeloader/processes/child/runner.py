@@ -28,8 +28,9 @@ from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
-from nbsafeloader.processes.child import ending, streams
+from nbsafeloader.processes.child import bars, ending, streams
 from nbsafeloader.processes.child.uplink import Uplink
+from nbsafeloader.processes.child.watch import Watch
 from nbsafeloader.processes.protocol import Job, Preload, Reporting, Role
 from nbsafeloader.shipping import opening, received, start_hooks
 from nbsafeloader.shipping.bulk import Loaded
@@ -41,6 +42,7 @@ from nbsafeloader.shipping.state import incoming
 from nbsafeloader.shipping.state.clean_state import CleanState
 from nbsafeloader.shipping.state.process import leave_working_folder
 
+_SHELL = "IPython.core.interactiveshell"
 _DEBUGGERS = ("pdb", "IPython.core.debugger", "ipdb")
 _SEEDING_MODULES = re.compile(
     r"multiprocessing\.process|.*\.worker|torch\.random|torch\.(cuda|xpu|mtia)(\.random)?"
@@ -61,7 +63,7 @@ def run(
     sent.notify = lambda text: uplink.send(protocol.Notice(text))
     if libraries:
         libraries.follow(incoming.inheritance().imports)
-    attend(job.reporting, uplink, sent.changes)
+    attend(job.reporting, uplink, sent.changes, is_spawned=True)
     current: Any = multiprocessing.current_process()
     current._inheriting = True  # as in stock spawn, where it stops a script from starting itself
     try:
@@ -117,19 +119,42 @@ def await_job(uplink: Uplink) -> Job:
     os._exit(1)
 
 
-def attend(reporting: Reporting, uplink: Uplink, patches: Patches) -> None:
+def attend(reporting: Reporting, uplink: Uplink, patches: Patches, is_spawned: bool) -> None:
     """What every child gets, forked or spawned: its output, its status and its crash log."""
     patches.set(uplink, "reporting", reporting)
     if this_process.interactive:
         streams.redirect(uplink.send)
         patches.set(sys, "breakpointhook", sys.__breakpointhook__)
-        if not hasattr(builtins, "display"):  # IPython provides it without an import
-            patches.set(builtins, "display", lambda *shown, **_: print(*map(repr, shown), sep="\n"))
+        patches.set(this_process, "send_up", uplink.send)
+        bars.follow(uplink.send, patches)
+        if is_spawned:  # a fork has the notebook's shell
+            _follow_displays(patches)
         for name in _DEBUGGERS:
             when_imported(name, functools.partial(_refuse_debugger, name, patches), patches)
-    if reporting.status:
-        reporting.status.log_crashes()
+    if status := reporting.status:
+        status.enter("unpacking")
+        status.log_crashes()
         patches.callback(faulthandler.disable)
+        if reporting.is_watched:
+            watchdog = uplink.watchdog if is_spawned else None
+            if watchdog:
+                watchdog.guard(status, patches)
+            patches.callback(Watch(status, watchdog).close)
+
+
+def _follow_displays(patches: Patches) -> None:
+    """IPython is slow to import, so that waits until the child's own code needs it."""
+
+    def follow() -> None:
+        shell_class = sys.modules[_SHELL].InteractiveShell
+        importlib.import_module("nbsafeloader.jupyter.child_display").follow(shell_class, patches)
+
+    def display(*args: Any, **kwargs: Any) -> Any:
+        return importlib.import_module("IPython.display").display(*args, **kwargs)
+
+    when_imported(_SHELL, follow, patches)
+    if not hasattr(builtins, "display"):  # IPython provides it without an import
+        patches.set(builtins, "display", display)
 
 
 def bootstrap(process: Any, uplink: Uplink) -> int:

@@ -84,3 +84,5 @@ def redirect(send: Send) -> None:
 def release_unfinished_lines(older_than: float = 0.0) -> None:
     for stream in list(this_process.streams.values()):
         stream.sink.release(older_than)
+    if this_process.bars:
+        this_process.bars.release()

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import queue
-import sys
 import threading
 import time
-import traceback
 
 from nbsafeloader.base.system import system
-from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel, Packet
 from nbsafeloader.processes.child import streams
+from nbsafeloader.processes.child.watchdog import Watchdog
 from nbsafeloader.processes.protocol import Delivered, Message, RankStatus, Reporting
 
 _BEAT_SECONDS = 0.5
-_STUCK_SECONDS = 5
 _LEAVING_SECONDS = 5
 
 
@@ -34,6 +32,10 @@ class Uplink:
         if tied:
             system.die_with(parent_sentinel)
         threading.Thread(target=self._attend, name="nbsafeloader-uplink", daemon=True).start()
+
+    @functools.cached_property
+    def watchdog(self) -> Watchdog:
+        return Watchdog()
 
     def send(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # nobody is listening any more
@@ -70,15 +72,3 @@ class Uplink:
     def _beat(self) -> None:
         streams.release_unfinished_lines(older_than=_BEAT_SECONDS)
         self.report_status()
-        status = self.reporting.status
-        if status and status.state == "loading" and status.seconds_in_state > _STUCK_SECONDS:
-            status.line = _current_line()
-
-
-def _current_line() -> str:
-    """The innermost line of the user's own code, or else the innermost of all."""
-    frame = sys._current_frames()[threading.main_thread().ident or 0]
-    frames = [outer for outer, _ in traceback.walk_stack(frame)]
-    own = next((each for each in frames if origins.is_user_namespace(each.f_globals)), frame)
-    place = traceback.extract_stack(own, limit=1)[0]
-    return f"{place.name}, line {place.lineno}: {place.line}"

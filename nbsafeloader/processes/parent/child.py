@@ -19,7 +19,8 @@ from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping.findings import Finding
-from nbsafeloader.status.entries import ChildEntry
+from nbsafeloader.status import frames
+from nbsafeloader.status.children import ChildEntry, task_of
 
 _SIGNALS = {"terminate": "SIGTERM", "kill": "SIGKILL", "interrupt": "SIGINT"}
 
@@ -133,10 +134,10 @@ class Child:
         self.leave_interpreter()
         try:
             self._stop_holding()
-            self._explain(code)
+            was_stopped = self._explain(code)
             self.needs_until_loaded = None
             self.group.note_end(self)
-            self.entry.end(self.error or self.entry.error)
+            self.entry.end(self.error or self.entry.error, was_stopped)
         finally:
             self.returncode = code
             try:
@@ -151,17 +152,20 @@ class Child:
         self.in_flight = []
         self.has_its_job.set()
 
-    def _explain(self, code: int) -> None:
+    def _explain(self, code: int) -> bool:
+        """Returns whether it was stopped before its end."""
         status = self.entry.status
-        state, crash_log = (status.state, status.crash_log) if status else ("", "")
+        state, crash_log = (status.state, status.read_log()[1]) if status else ("", "")
         self.interrupted |= state == "interrupted" or code == -signal.SIGINT
         early = code != 0 or (self.role is Role.WORKER and state != "finished")
         if early and not (self.error or self.signalled or self.interrupted):
-            self.error = f"{self} {exits.explain(code, crash_log)}"
+            task = task_of(state, status.sample) if status else ""
+            self.error = f"{self} {exits.explain(code, frames.name_cells(crash_log), task)}"
         # Workers and ranks have a caller that raises. Others would fail unexplained.
         unexplained = (code < 0 and this_process.interactive) or self.needs_until_loaded
         if self.error and unexplained and self.role not in (Role.WORKER, Role.RANK):
             self._output.notify(self.error)
+        return (self.interrupted or self.signalled) and state != "finished"
 
     def _signal(self, method: str) -> None:
         if owed := self._time_owed:

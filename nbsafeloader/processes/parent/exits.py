@@ -21,7 +21,7 @@ _WINDOWS_ERRORS = 0xC0000000
 _SHOWN_CRASH_LINES = 12
 
 
-def explain(code: int, crash_log: str) -> str:
+def explain(code: int, crash_log: str, task: str = "") -> str:
     if code >= _WINDOWS_ERRORS:
         text = f"crashed with the status {code:#x}. {_NATIVE}"
     elif code >= 0:
@@ -29,4 +29,5 @@ def explain(code: int, crash_log: str) -> str:
     else:
         name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
         text = f"was killed by {name}. {_CAUSES.get(name, _DEBUG)}"
+    text += f" It was{task}." * bool(task)
     return "\n".join([text, *crash_log.strip().splitlines()[:_SHOWN_CRASH_LINES]])

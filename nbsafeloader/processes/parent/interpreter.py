@@ -75,6 +75,8 @@ class Interpreter:
     def hear(self, message: protocol.Message) -> None:
         if isinstance(message, protocol.Output):
             self._output.show(self.pid, message)
+        elif isinstance(message, protocol.Display | protocol.Bar):
+            self._output.display(message)
         elif isinstance(message, protocol.Notice):
             if is_new_notice(message.text):
                 self._output.notify(message.text)

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import importlib
 import sys
+import uuid
 
+from nbsafeloader.base.errors import describe
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.processes.allowance import Allowance
-from nbsafeloader.processes.protocol import Output
+from nbsafeloader.processes.protocol import Bar, Display, Output
+
+_MOST_DISPLAYS = 500
 
 
 class _Cell:
@@ -16,6 +22,8 @@ class _Cell:
         self.context = contextvars.copy_context()
         self.allowances = {"stdout": Allowance(), "stderr": Allowance()}
         self.unfinished_line_of: dict[str, int] = {}
+        self.displays = 0
+        self.bars: dict[str, str] = {}  # the id of each one's display
 
 
 class CellOutput:
@@ -36,6 +44,33 @@ class CellOutput:
                 cell.unfinished_line_of[stream] = pid
             with contextlib.suppress(OSError, ValueError):  # the user has closed the stream
                 cell.context.copy().run(print, text, end="", file=getattr(sys, stream))
+
+    def display(self, message: Display | Bar) -> None:
+        if this_process.send_up:
+            this_process.send_up(message)
+            return
+        cell, displays = self._cell, importlib.import_module("nbsafeloader.jupyter.displays")
+        if isinstance(message, Bar):
+            if not displays.can_update():
+                self.show(0, Output("stderr", f"\r{message.text}"))
+                return
+            is_update = message.key in cell.bars
+            name = cell.bars.setdefault(message.key, uuid.uuid4().hex)
+            message = displays.of_bar(message.text, name, is_update)
+        if message.method == "clear_output":
+            cell.displays, cell.bars = 0, {}
+        elif not message.arguments.get("update"):
+            cell.displays += 1
+            if cell.displays == _MOST_DISPLAYS + 1:
+                self.notify(
+                    f"children have made {_MOST_DISPLAYS} displays, so the rest is left out."
+                )
+            if cell.displays > _MOST_DISPLAYS:
+                return
+        try:
+            cell.context.copy().run(displays.publish, message)
+        except Exception as error:  # as for data that is not JSON. The listener must go on.
+            self.notify(f"what a child displayed cannot be shown ({describe(error)}).")
 
     def notify(self, text: str) -> None:
         self.show(0, Output("stderr", f"nbsafeloader: {text}\n"))

@@ -24,7 +24,7 @@ from nbsafeloader.shipping.code.implicit_globals import likely_libraries
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.state.process import working_folder
-from nbsafeloader.status.entries import ChildEntry
+from nbsafeloader.status.children import ChildEntry
 from nbsafeloader.status.shared_status import SharedStatus
 
 
@@ -46,7 +46,10 @@ class Plan:
 
     @property
     def reporting(self) -> Reporting:
-        return Reporting(self.status, snapshot if self.role is Role.RANK else None)
+        is_rank = self.role is Role.RANK
+        return Reporting(
+            self.status, snapshot if is_rank else None, is_rank or self.role is Role.WORKER
+        )
 
     def close(self) -> None:
         """The child has its own copies by now, or will never start."""

@@ -1,8 +1,9 @@
 import os
 
-from nbsafeloader.status import entries
+from nbsafeloader.status import children
 from nbsafeloader.status.board import Board
-from nbsafeloader.status.entries import ChildEntry, LoaderEntry
+from nbsafeloader.status.children import ChildEntry
+from nbsafeloader.status.entries import LoaderEntry
 from nbsafeloader.status.shared_status import SharedStatus
 
 
@@ -34,5 +35,5 @@ def test_a_new_run_of_ranks_replaces_the_last():
 
 def test_a_child_may_end_while_it_is_looked_at(monkeypatch):
     entry = ChildEntry("child", SharedStatus.create(), pid=os.getpid())
-    monkeypatch.setattr(entries, "memory_of", lambda _process: entry.end(None) or 7)
+    monkeypatch.setattr(children, "memory_of", lambda _process: entry.end(None) or 7)
     assert entry.record(None).memory == 7

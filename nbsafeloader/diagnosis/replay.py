@@ -1,0 +1,67 @@
+"""replay(): fetch in the notebook what last raised in a worker."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from nbsafeloader.diagnosis.rehearsal import as_worker
+from nbsafeloader.diagnosis.snapshot import Snapshot
+from nbsafeloader.loaders.failures import FailedSample, LoaderSettings
+from nbsafeloader.loaders.samples import Culprit
+from nbsafeloader.loaders.worker_group import sent_parts
+
+_GONE = "The dataset that failed is gone. Run the loop again, and then replay."
+_NO_FAILURE = (
+    "It did not fail here, although worker {worker} raised {error} while {words}.\n"
+    "Some state in C probably stayed behind in the notebook, such as a library's setting or a "
+    "plug-in that was registered. Set that up in each worker, with nbsafeloader.on_child_start.\n"
+    "The error may also depend on a random draw or on earlier samples, or be mended by now."
+)
+
+
+def replay(failed: FailedSample) -> str:
+    """Raises what the dataset raises. If it raises nothing, returns what to tell the user."""
+    __tracebackhide__ = True
+    if (settings := failed.settings()) is None:
+        return _GONE
+    culprit, snapshot = failed.culprit, Snapshot(sent_parts(settings))
+    # Playing a worker could hide that the sample is sound, so do that only where it is needed.
+    if settings.worker_init_fn is None and culprit.task is not None:
+        try:
+            _fetch(settings, culprit)
+            return _no_failure(failed)
+        except Exception as error:
+            if type(error).__name__ == failed.error_type:
+                raise
+        finally:
+            snapshot.restore()
+    with as_worker(settings, culprit.worker, settings.num_workers, culprit.seed, snapshot):
+        _fetch(settings, culprit)
+    return _no_failure(failed)
+
+
+def _no_failure(failed: FailedSample) -> str:
+    return _NO_FAILURE.format(error=failed.error_type, **vars(failed.culprit))
+
+
+def _fetch(settings: LoaderSettings, culprit: Culprit) -> None:
+    """Through torch's own loader, which knows how a dataset is asked."""
+    __tracebackhide__ = True
+    options: dict[str, Any] = {"batch_size": None, "sampler": [culprit.task]}
+    count = 1
+    if isinstance(settings.dataset, IterableDataset):
+        options = {"batch_size": settings.batch_size, "drop_last": settings.drop_last}
+        count += culprit.batches_before
+    elif culprit.task is None:
+        return
+    elif settings.is_batched:
+        options = {"batch_sampler": [culprit.task]}
+    is_part_of_a_batch = culprit.is_one_sample and settings.is_batched
+    collate_fn = list if is_part_of_a_batch else settings.collate_fn
+    for _ in itertools.islice(
+        DataLoader(settings.dataset, collate_fn=collate_fn, **options), count
+    ):
+        pass

@@ -1,0 +1,65 @@
+"""display() in a spawned child. It gets a formatter and a publisher, though there is no shell."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.processes.child import streams
+from nbsafeloader.processes.protocol import Display
+
+_DISPLAY_FUNCTIONS = ("IPython.core.display", "IPython.core.display_functions")
+_WIDGET = "application/vnd.jupyter.widget-view+json"  # its model stays in this process
+
+
+class _Shell:
+    """As much of one as IPython's display functions use. It is its own publisher."""
+
+    def __init__(self) -> None:
+        from IPython.core.formatters import DisplayFormatter  # we are imported in IPython's import
+
+        self.display_pub = self
+        self._formatter = DisplayFormatter()
+        self._has_figures = False
+
+    @property
+    def display_formatter(self) -> Any:
+        if "matplotlib.figure" in sys.modules and not self._has_figures:
+            from IPython.core.pylabtools import select_figure_formats
+
+            self._has_figures = True
+            select_figure_formats(self, {"png"})
+        return self._formatter
+
+    def publish(self, data: dict[str, Any], **options: Any) -> None:
+        data = {kind: content for kind, content in data.items() if kind != _WIDGET}
+        _send(Display("publish", {"data": data, **options}))
+
+    def clear_output(self, wait: bool = False) -> None:
+        _send(Display("clear_output", {"wait": wait}))
+
+
+def follow(shell_class: Any, patches: Patches) -> None:
+    """All others who ask are still told that there is no shell, and get_ipython() stays None."""
+    shell = functools.cache(_Shell)
+
+    def answering(name: str, answer: Any) -> None:
+        stock = getattr(shell_class, name).__func__
+
+        def method(kind: Any, *args: Any, **kwargs: Any) -> Any:
+            is_for_display = sys._getframe(1).f_globals.get("__name__") in _DISPLAY_FUNCTIONS
+            return answer() if is_for_display else stock(kind, *args, **kwargs)
+
+        patches.set(shell_class, name, classmethod(method))
+
+    answering("initialized", lambda: True)
+    answering("instance", shell)
+
+
+def _send(message: Display) -> None:
+    streams.release_unfinished_lines()
+    if this_process.send_up:
+        this_process.send_up(message)

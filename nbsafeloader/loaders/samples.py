@@ -1,0 +1,146 @@
+"""In a worker: which sample is being read, and which one an error is to be put down to."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nbsafeloader.base import torch_private
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.loaders import odd_sample
+from nbsafeloader.status.shared_status import SharedStatus, name_of_index
+
+_INDICES_NAMED = 256
+_NONE = object()
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """What a worker was doing when it raised."""
+
+    worker: int
+    seed: int
+    words: str
+    task: Any = None  # what to fetch: a list of indices, or one index if the loader has no batches
+    is_one_sample: bool = False
+    batches_before: int = 0  # in this epoch, which is all that is known of an IterableDataset
+
+
+class Samples:
+    """It stands between torch's fetcher and the user's dataset and collate_fn, for one job."""
+
+    def __init__(self, status: SharedStatus, collate_fn: Callable[[Any], Any]) -> None:
+        self._status, self._collate_fn = status, collate_fn
+        self._task: Any = _NONE
+        self._index: Any = _NONE  # of the sample that is being read, if they are read one by one
+        self._is_batched = self._has_init_failed = False
+        self._oddity: str | None = None
+        self._subsets: list[Any] = []
+
+    def follow(self, dataset: Any, patches: Patches) -> None:
+        from torch.utils.data import Subset
+
+        torch_private.FETCH.wrap(patches, self._fetch)
+        stock = getattr(Subset, "__getitems__", _NONE)
+        while getattr(type(dataset), "__getitems__", None) is stock:  # as from random_split
+            self._subsets.append(dataset)
+            dataset = dataset.dataset
+        if self._subsets:
+            patches.wrap("torch.utils.data:Subset.__getitems__", self._fetch_from_subset)
+
+    def collate(self, samples: Any) -> Any:
+        self._status.enter("collating")
+        in_order = samples[:] if type(samples) is list else []  # a collate_fn may sort them
+        try:
+            return self._collate_fn(samples)
+        except Exception:
+            with contextlib.suppress(Exception):  # the user's error comes first
+                self._oddity = odd_sample.describe(in_order, self._names(len(in_order)))
+            raise
+
+    def note_failed_init(self) -> None:
+        """torch raises it only with the first task."""
+        self._has_init_failed = True
+
+    def blame(self, raised: Any) -> None:
+        """Add to torch's record of an exception."""
+        from torch.utils.data import IterableDataset, get_worker_info
+
+        info: Any = get_worker_info()
+        task, is_one = self._task, self._index is not _NONE
+        before = self._status.figures().batches_in_epoch
+        if self._has_init_failed:
+            words = "running worker_init_fn"
+        elif is_one:
+            task = [self._index] if self._is_batched else self._index
+            words = f"reading {self._name(self._index)}"
+        elif task is not _NONE:
+            verb = "collating" if self._status.state == "collating" else "reading"
+            words = f"{verb} {self._name_of_batch()}"
+        elif isinstance(info.dataset, IterableDataset):
+            words = f"making its batch {before} (counted from 0)"
+        else:
+            return
+        words += f": {self._oddity}" if self._oddity else ""
+        raised.where += f", while {words}"
+        task = None if task is _NONE else task
+        raised.culprit = Culprit(info.id, info.seed, words, task, is_one, before)
+        self._task, self._index, self._oddity = _NONE, _NONE, None
+
+    def _fetch(self, original: Any, fetcher: Any, task: Any) -> Any:
+        if fetcher.collate_fn != self.collate:  # a loader inside the user's dataset
+            return original(fetcher, task)
+        self._task, self._is_batched = task, fetcher.auto_collation
+        self._index = _NONE if self._is_batched else task
+        if not self._is_batched:
+            self._status.note_sample(task)
+        elif getattr(fetcher.dataset, "__getitems__", None):
+            self._note_whole_batch()
+        else:
+            task = self._one_by_one(task, task)
+        return original(fetcher, task)
+
+    def _fetch_from_subset(self, original: Any, subset: Any, indices: Any) -> Any:
+        is_last = subset is self._subsets[-1] and type(self._task) is type(indices) is list
+        if is_last and len(indices) == len(self._task):
+            indices = self._one_by_one(self._task, indices)
+        return original(subset, indices)
+
+    def _one_by_one(self, task: Iterable[Any], indices: Iterable[Any]) -> Iterator[Any]:
+        slot, inner = self._status.sample_slot, None if indices is task else iter(indices)
+        self._status.note_sample(None)
+        for self._index in task:
+            try:
+                slot[0] = self._index
+            except Exception:  # it is no integer
+                self._status.note_sample(self._index)
+            yield self._index if inner is None else next(inner)
+        self._index = _NONE
+        self._note_whole_batch()
+
+    def _note_whole_batch(self) -> None:
+        task = self._task
+        self._status.note_sample(task[0] if type(task) in (list, tuple) and task else None, True)
+
+    def _name(self, index: Any) -> str:
+        inner = index
+        with contextlib.suppress(Exception):  # the index itself may be what is wrong
+            for subset in self._subsets:
+                inner = subset.indices[inner]
+        beneath = f" ({name_of_index(inner)} in the dataset under the Subset)"
+        return f"sample {name_of_index(index)}{beneath * (inner is not index)}"
+
+    def _names(self, count: int) -> list[str]:
+        if self._task is _NONE:
+            return [f"item {position} of the batch" for position in range(count)]
+        return [self._name(index) for index in self._task] if self._is_batched else []
+
+    def _name_of_batch(self) -> str:
+        if self._oddity or not hasattr(self._task, "__len__"):
+            return "a batch"
+        names = [name_of_index(index) for index in self._task]
+        return f"the samples {', '.join(names[:_INDICES_NAMED])}" + ", ..." * (
+            len(names) > _INDICES_NAMED
+        )

@@ -1,0 +1,39 @@
+"""Say which worker a loader's `timeout` ran out on, and where that worker is."""
+
+from __future__ import annotations
+
+import time
+
+from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.status.children import ChildEntry
+from nbsafeloader.status.shared_status import STARTING
+
+_LONGEST_LOOK = 4  # the watchdog's time, and a little
+
+
+def explain(error: Exception, workers: list[Child]) -> None:
+    """It stays torch's error, and begins with torch's words."""
+    if type(error) is not RuntimeError or not str(error).startswith("DataLoader timed out"):
+        return
+    for worker in workers:
+        worker.entry.look()
+    busy = [each for each in workers if each.entry.status and each.entry.figures.state != "waiting"]
+    now = time.perf_counter()
+    longest = max((now - each.entry.figures.since for each in busy), default=0)
+    late = [each for each in busy if now - each.entry.figures.since >= longest / 2]
+    deadline = now + _LONGEST_LOOK
+    lines = [f"{each} {_whereabouts(each.entry, deadline)}" for each in late]
+    error.args = ("\n".join([str(error), *lines]),)
+
+
+def _whereabouts(entry: ChildEntry, deadline: float) -> str:
+    """A worker that holds the GIL tells its line only after some seconds."""
+    while entry.figures.state not in (*STARTING[:2], "waiting") and time.perf_counter() < deadline:
+        if entry.knows_its_line or not entry.status:
+            break
+        time.sleep(0.05)
+        entry.look()
+    if position := entry.position():
+        return f"has spent {position}"
+    is_starting = entry.figures.state in STARTING
+    return "is still starting. Raise the timeout." if is_starting else "has gone on since."

@@ -1,0 +1,96 @@
+"""tqdm in a child. Each bar gets a line of its own in the cell, since a stream has only one."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from nbsafeloader.base.import_hooks import when_imported
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.processes.protocol import Bar
+
+_SECONDS_BETWEEN = 0.25
+_ARGUMENTS_BEFORE_FILE = 4
+
+
+class _Bars:
+    """Those of one job. Any thread may draw."""
+
+    def __init__(self, send: Callable[[Bar], object]) -> None:
+        self._send, self._pid = send, os.getpid()
+        self._lock = threading.RLock()
+        self._blank: list[str] = []  # lines that a bar with leave=False has left
+        self._unsent: dict[str, str] = {}
+        self._sent_at = 0.0
+
+    def draw(self, key: str | None, text: str) -> str | None:
+        """Returns the key of the line that the bar now has."""
+        if self._pid != os.getpid() or not (key or text):
+            return key
+        with self._lock:
+            is_new = not (key or self._blank)
+            key = key or (self._blank.pop() if self._blank else uuid.uuid4().hex)
+            self._unsent[key] = text
+            if not text:
+                self._blank.append(key)
+            if is_new or time.monotonic() - self._sent_at > _SECONDS_BETWEEN:
+                self.release()
+        return key if text else None
+
+    def release(self) -> None:
+        if self._pid == os.getpid():
+            with self._lock:
+                unsent, self._unsent, self._sent_at = self._unsent, {}, time.monotonic()
+                for key, text in unsent.items():
+                    self._send(Bar(key, text))
+
+
+class _Line(io.TextIOBase):
+    """One bar's file. tqdm begins each drawing with a return, and all else moves the cursor."""
+
+    encoding = "utf-8"
+
+    def __init__(self, bars: _Bars) -> None:
+        self._bars = bars
+        self._key: str | None = None
+
+    def write(self, text: str) -> int:
+        if text.startswith("\r") and text != "\r":
+            self._key = self._bars.draw(self._key, text[1:].rstrip())
+        return len(text)
+
+
+def follow(send: Callable[[Bar], object], patches: Patches) -> None:
+    bars = _Bars(send)
+
+    def create(original: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
+        file = kwargs.get("file") or sys.stderr
+        if len(args) <= _ARGUMENTS_BEFORE_FILE and file in this_process.streams.values():
+            kwargs["file"] = _Line(bars)
+        original(bar, *args, **kwargs)
+
+    def without_widgets() -> None:
+        patches.wrap("tqdm.notebook:tqdm_notebook.__init__", _create_unseen)
+        patches.wrap("tqdm.notebook:tqdm_notebook.display", _draw_as_text)
+
+    patches.set(this_process, "bars", bars)
+    when_imported("tqdm.std", lambda: patches.wrap("tqdm.std:tqdm.__init__", create), patches)
+    when_imported("tqdm.notebook", without_widgets, patches)
+
+
+def _create_unseen(original: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
+    """A widget's updates have no way from a child to the browser."""
+    original(bar, *args, **{**kwargs, "display": False})
+    bar.refresh()
+
+
+def _draw_as_text(_original: Any, bar: Any, *_args: Any, close: bool = False, **_: Any) -> None:
+    text = " " if close else bar.format_meter(**{**bar.format_dict, "ncols": None})
+    bar.fp.write(f"\r{text}")

@@ -1,0 +1,75 @@
+import json
+import sys
+import traceback
+
+import pytest
+
+from nbsafeloader.status import frames, source_calls
+from nbsafeloader.status.entries import Flow
+from nbsafeloader.status.shared_status import SharedStatus
+
+
+def test_an_error_is_summed_up_by_its_last_exception_and_the_users_line():
+    try:
+        try:
+            {}["first"]
+        except KeyError:
+            json.loads("{")
+    except ValueError:
+        place, message = frames.summarise(traceback.format_exc()).splitlines()
+    assert __file__ in place and place.endswith('json.loads("{")')
+    assert message.startswith("json.decoder.JSONDecodeError: Expecting")
+
+
+def test_text_that_is_no_traceback_stays_whole():
+    assert frames.summarise("it was killed\n") == "it was killed"
+
+
+def test_a_dump_gives_the_main_threads_frames_up_to_the_start():
+    dump = r"""Timeout (0:00:03)!
+Thread 0x2 (most recent call first):
+  File "other.py", line 1 in wait
+
+Thread 0x1 (most recent call first):
+  File "C:\users\J\xfcrgen\a.py", line 7 in read
+  File "process.py", line 314 in _bootstrap
+  File "cell.py", line 2 in <module>
+"""
+    assert frames.in_dump(dump) == [("C:\\users\\Jürgen\\a.py", 7, "read")]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="code has no columns")
+def test_a_call_is_named_as_it_is_written():
+    def caller(*_):
+        frame = sys._getframe(1)
+        return source_calls.called_at(frame.f_code, frame.f_lasti)
+
+    caller.again = caller
+    names = ["é", caller(len("(a)")), caller.again((1, 2))]
+    assert names[1:] == ["caller", "caller.again"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 129, 130, 5000])
+def test_waits_stay_few_and_keep_their_size(count, monkeypatch):
+    monkeypatch.setattr("time.perf_counter", lambda: 10.0)
+    flow = Flow()
+    for _ in range(count):
+        flow.count_batch(asked=9.5)
+    assert min(count - 1, 64) <= len(flow.waits) <= 128
+    assert set(flow.waits) <= {0.5}
+
+
+@pytest.mark.parametrize(
+    "index, name",
+    [
+        (0, "sample 0"),
+        (-1, "sample -1"),
+        (2**70, f"sample {2**70}"),
+        ("é", "sample 'é'"),
+        (None, ""),
+    ],
+)
+def test_any_index_can_be_noted(index, name):
+    status = SharedStatus.create()
+    status.note_sample(index)
+    assert status.sample == name

@@ -1,0 +1,96 @@
+"""Errors in workers name their sample, and %nbsafeloader replay fetches it again."""
+
+import pytest
+
+DATASETS = """
+    from torch.utils.data import IterableDataset, Subset, get_worker_info
+    def read(index):
+        if index in (77, "b"):
+            raise KeyError("bad")
+        return 0
+    class Batched(Calls):
+        def __getitems__(self, indices):
+            assert type(indices) is list
+            return list(map(read, indices))
+    class ByKey:
+        def __getitem__(self, key): return read(key)
+    class Stream(IterableDataset):
+        def __iter__(self): return map(read, range(100))
+    def innermost():
+        *_, (frame, _) = __import__("traceback").walk_tb(sys.last_traceback)
+        return frame.f_locals
+"""
+
+
+@pytest.mark.parametrize(
+    "loading, words",
+    [
+        ("batches(Calls(read, 100), batch_size=8, shuffle=True)", "reading sample 77."),
+        ("values(Calls(read, 100))", "reading sample 77."),
+        ("batches(Calls(read, 100), sampler=np.arange(70, 80))", "reading sample 77."),
+        ("batches(ByKey(), sampler=list('abc'))", "reading sample 'b'."),
+        (
+            "batches(Subset(Subset(Calls(read, 100), range(70, 90)), range(4, 9)))",
+            "sample 3 (77 in the dataset under the Subset)",
+        ),
+        ("batches(Batched(read, 100), batch_size=3)", "reading the samples 75, 76, 77."),
+        ("batches(Stream(), 1, batch_size=10)", "making its batch 7"),
+        ("batches(range(9), 1, worker_init_fn=lambda _: read(77))", "running worker_init_fn"),
+        ("batches(range(76, 80), collate_fn=lambda b: read(b[1]))", "collating the samples 0, 1."),
+        ("batches(Calls(lambda i: read(77 * get_worker_info().id), 4))", "reading sample 2."),
+        ("batches(Calls(lambda i: batches(Calls(read, 99), 0)), 1)", "reading sample 0."),
+    ],
+)
+def test_the_sample_is_named_and_fails_again_here(notebook, loading, words):
+    notebook.run(DATASETS)
+    error = notebook.fail(loading)
+    assert error.startswith("KeyError: Caught KeyError in DataLoader worker process")
+    assert words in error.splitlines()[0] and "samples.py" not in error
+    assert notebook.fail("%nbsafeloader replay") == "KeyError: 'bad'"
+    notebook.run("assert innermost()['index'] in (77, 'b') and get_worker_info() is None")
+
+
+@pytest.mark.parametrize(
+    "odd, words",
+    [
+        (
+            "{'x': np.zeros(2), 'y': 0}",
+            "sample 4 has shape [2] at ['x'], where 3 others have shape [3]",
+        ),
+        ("{'x': np.zeros(3)}", "sample 4 has nothing at ['y']"),
+        ("None", "sample 4 has None, where 3 others have a mapping"),
+    ],
+)
+def test_the_odd_sample_is_named_even_if_it_comes_first(notebook, odd, words):
+    error = notebook.fail(f"""
+        read = lambda index: {odd} if index == 4 else {{'x': np.zeros(3), 'y': 0}}
+        def collate(samples):
+            samples.reverse()
+            return torch.utils.data.default_collate(samples)
+        batches(Calls(read, 8), batch_size=4, collate_fn=collate)
+    """)
+    assert words in error
+
+
+def test_replay_takes_the_error_that_was_raised_and_not_the_first_to_arrive(notebook):
+    notebook.fail("values(Calls(lambda index: time.sleep(index == 0) or {}[index], 2))")
+    assert notebook.fail("%nbsafeloader replay") == "KeyError: 0"
+
+
+def test_what_does_not_fail_again_leaves_no_trace(notebook):
+    notebook.fail("""
+        here, seen = os.getpid(), []
+        dataset = Calls(lambda index: seen.append(index) or 1 / (os.getpid() == here))
+        state = torch.manual_seed(0).get_state()
+        values(dataset, generator=torch.Generator())
+    """)
+    said = notebook.run("%nbsafeloader replay  # again")
+    assert "state in C probably stayed behind" in said and "on_child_start" in said
+    notebook.run("assert not seen and state.equal(torch.get_rng_state()); del dataset")
+    assert "is gone" in notebook.run("forget_last_error()\n%nbsafeloader replay")
+
+
+def test_a_crash_names_its_sample_and_is_not_replayed(notebook):
+    notebook.fail("values(Calls(lambda index: {}[index]))")
+    assert "reading sample 3" in notebook.fail("values(Calls(lambda i: i == 3 and os._exit(4), 4))")
+    assert "Nothing to replay" in notebook.run("%nbsafeloader replay")
