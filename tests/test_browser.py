@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -19,34 +20,46 @@ HOW = 'needs Chromium on PATH, and pip install -e ".[browser]"'
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason=HOW)
 playwright = pytest.importorskip("playwright.sync_api", reason=HOW)
 pytest.importorskip("jupyterlab", reason=HOW)
+expect = playwright.expect
 
 CELLS = [
-    """import multiprocessing, os, time, torch, warnings
+    """import json, multiprocessing, os, time, torch, warnings
 from torch.utils.data import DataLoader
 warnings.simplefilter("ignore")
 multiprocessing.set_start_method("spawn")
 %load_ext nbsafeloader
 %nbsafeloader status""",
     """class Scans:
-    def __init__(self, length, action): self.length, self.action, self.mean = length, action, torch.rand(3, 512, 512)
+    def __init__(self, length, read): self.length, self.read, self.mean = length, read, torch.rand(3, 512, 512)
     def __len__(self): return self.length
     def __getitem__(self, index):
-        self.action(index)
+        self.read(index)
         return self.mean[:, :32, :32]
 
-val_loader = DataLoader(Scans(64, lambda index: time.sleep(0.002)), 8, num_workers=2)
+LABELS = json.dumps([{"box": [1.5] * 4}] * 3000)
+def download(index):
+    time.sleep(0.016)
+    return json.loads(LABELS)[index % 3000]
+
+val_loader = DataLoader(Scans(64, abs), 8, num_workers=1)
 for batch in val_loader:
     time.sleep(0.1)
-train_loader = DataLoader(Scans(4000, lambda index: time.sleep(0.02)), 8, num_workers=3)
+train_loader = DataLoader(Scans(8000, download), 8, num_workers=2)
 for batch in train_loader:
-    time.sleep(0.02)
+    time.sleep(0.04)
     if os.path.exists("enough"): break""",
     """def fetch(index):
-    if index:
-        time.sleep(9); os.kill(os.getpid(), 9)  # <img src=x> $a$
     time.sleep(600)  # <img src=x> $a$
-list(DataLoader(Scans(2, fetch), num_workers=2))""",
+list(DataLoader(Scans(1, fetch), num_workers=2))""",
+    """def parse(index):
+    return json.loads("<img src=x> $a$")
+list(DataLoader(Scans(1, parse), num_workers=1))""",
+    """from tqdm.auto import tqdm
+def train(rank):
+    for batch in tqdm(DataLoader(Scans(40, download), num_workers=1), desc=f"rank {rank}"): pass
+torch.multiprocessing.spawn(train, nprocs=2)""",
 ]
+LIVE = ".nbsl.jupyter-widgets"
 QUIET = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
 
 
@@ -89,64 +102,104 @@ def jupyterlab(folder):
         server.wait(60)
 
 
-def test_the_panel_updates_while_a_cell_runs(tmp_path):
-    cells = [
-        {
-            "cell_type": "code",
-            "source": text,
-            "metadata": {},
-            "outputs": [],
-            "execution_count": None,
-        }
-        for text in CELLS
-    ]
+@pytest.fixture
+def page(tmp_path):
+    blank = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
     metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    cells = [{**blank, "source": text} for text in CELLS]
     content = {"cells": cells, "metadata": metadata, "nbformat": 4, "nbformat_minor": 4}
     (tmp_path / "panel.ipynb").write_text(json.dumps(content))
-    pictures = Path(os.environ.get("NBSAFELOADER_SCREENSHOTS", tmp_path))
-    expect = playwright.expect
     expect.set_options(timeout=120_000)
     with jupyterlab(tmp_path) as address, playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=QUIET.split())
-        page = browser.new_page(viewport={"width": 1200, "height": 1700}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1200, "height": 4000}, device_scale_factor=1.5)
         page.set_default_timeout(120_000)
         page.goto(address)
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-        )
-        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
-        panel = page.locator(".nbsl")
-        training = panel.locator("section", has_text="train_loader (Scans)")
-        expect(training).to_contain_text("Raise num_workers")
-        page.wait_for_function(
-            r"document.querySelector('.nbsl').innerText.match(/batch (\d+) of 500/)[1] > 120"
-        )
-        expect(training.locator(".loading")).not_to_have_count(0)
-        picture(page, pictures / "panel.png")
-        light = panel.evaluate("node => getComputedStyle(node).color")
-        page.evaluate(
-            "jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})"
-        )
-        expect(panel).not_to_have_css("color", light)
-        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
-        (tmp_path / "enough").touch()
-        expect(panel).to_contain_text("# <img src=x> $a$")
-        assert panel.locator("img, mjx-container").count() == 0
-        picture(page, pictures / "panel-stuck.png")
-        expect(panel).to_contain_text("killed by SIGKILL")
-        picture(page, pictures / "panel-failed.png")
+        wait_for_the_kernel(page)
+        yield page
         browser.close()
 
 
-def picture(page, path):
-    """By position, since each update replaces the panel's elements."""
-    box = page.evaluate("document.querySelector('.nbsl').getBoundingClientRect().toJSON()")
-    page.screenshot(
-        path=path,
-        clip={
-            "x": box["x"] - 6,
-            "y": box["y"] - 6,
-            "width": box["width"] + 12,
-            "height": box["height"] + 12,
-        },
+def test_the_panel_from_training_to_a_reopened_notebook(page, tmp_path):
+    panel, copy = page.locator(LIVE), page.locator(".nbsl-copy")
+
+    def picture(name, shown=panel):
+        folder = Path(os.environ.get("NBSAFELOADER_SCREENSHOTS", tmp_path))
+        box = shown.bounding_box()
+        edges = {"x": -6, "y": -6, "width": 12, "height": 12}
+        page.screenshot(path=folder / name, clip={key: box[key] + edges[key] for key in edges})
+
+    command(page, "notebook:run-all-cells")
+    expect(panel.locator(".name").first).to_have_text("train_loader (Scans)")
+    expect(panel.locator(".line").first).to_contain_text("time.sleep(0.016)")
+    expect(copy).to_be_hidden()
+
+    pids = panel.locator(".ids").first
+    pids.evaluate("node => getSelection().selectAllChildren(node)")
+    selected, top = page.evaluate("getSelection().toString()"), pids.bounding_box()["y"]
+    progress = panel.locator(".count").first
+    done = int(re.search(r"batch (\d+)", progress.inner_text())[1])
+    page.wait_for_function(
+        rf"document.querySelector('{LIVE}').innerText.match(/batch (\d+)/)[1] > {done + 150}"
+    )
+    assert "PID" in selected and page.evaluate("getSelection().toString()") == selected
+    assert pids.bounding_box()["y"] == top
+    page.evaluate("getSelection().empty()")
+    picture("panel.png")
+
+    light = panel.evaluate("node => getComputedStyle(node).color")
+    command(page, "apputils:change-theme", {"theme": "JupyterLab Dark"})
+    expect(panel).not_to_have_css("color", light)
+    expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+    command(page, "application:toggle-left-area")
+    page.set_viewport_size({"width": 420, "height": 4000})
+    (tmp_path / "enough").touch()
+    expect(panel).to_contain_text("Stuck for")
+    expect(panel.locator("pre")).to_contain_text("# <img src=x> $a$")
+    cut_off = "nodes => nodes.filter(node => node.scrollWidth > node.clientWidth + 1).length"
+    picture("panel-stuck.png")
+    assert panel.locator(".piece, td, th").evaluate_all(cut_off) == 0
+
+    page.set_viewport_size({"width": 1200, "height": 4000})
+    command(page, "notebook:interrupt-kernel")
+    expect(panel).to_contain_text("Stopped after")
+    expect(page.get_by_text("was stopped after").first).to_contain_text("time.sleep(600)")
+    run_cell(page, 3)
+    expect(panel.locator("pre.error")).to_contain_text("line 2, in parse: return json.loads(")
+    assert panel.locator("img, mjx-container").count() == 0
+    run_cell(page, 4)
+    bars = page.locator(".jp-CodeCell").nth(4).locator(".jp-OutputArea-output")
+    expect(bars.filter(has_text=re.compile(r"^rank \d: 100%"))).to_have_count(2)
+    expect(panel.locator(".name .finished")).to_have_count(2)
+    wait_for_the_kernel(page)
+    picture("panel-ended.png")
+    picture("bars.png", page.locator(".jp-CodeCell").nth(4))
+
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(panel.get_by_text("no longer updates")).to_be_visible()
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.reload()
+    wait_for_the_kernel(page)
+    expect(copy).to_be_visible()
+    expect(copy).to_contain_text("no longer updates")
+    expect(copy.locator(".name .finished")).to_have_count(2)
+    expect(page.get_by_text("model not found")).to_be_hidden()
+    picture("panel-reopened.png", page.locator(".jp-CodeCell").first)
+
+
+def command(page, name, arguments=None):
+    page.evaluate(
+        "([name, given]) => void jupyterapp.commands.execute(name, given)", [name, arguments or {}]
+    )
+
+
+def run_cell(page, number):
+    wait_for_the_kernel(page)
+    page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {number}")
+    command(page, "notebook:run-cell")
+
+
+def wait_for_the_kernel(page):
+    page.wait_for_function(
+        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
     )

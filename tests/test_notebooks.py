@@ -17,7 +17,7 @@ FALLBACK = "is loading as with num_workers=0"
 SHOWS = {
     "awkward-datasets": ["dataset.hasher (HASH)", "per_worker(make_hasher)"],
     "ddp": ["rank 1: loss", "rank 1 failed with ValueError: loss is nan"],
-    "slow-loader": ["three_workers (RemoteImages)"],
+    "slow-loader": ["in __getitem__: offset = np.median(BACKGROUND)", "Workers mostly wait"],
     "spawnable-to-file": ["TURNS = 7", "class Spiral:"],
 }
 
@@ -48,3 +48,11 @@ def test_an_unexpected_failure_fails_the_demo(tmp_path, capsys):
     (tmp_path / "broken.ipynb").write_text(json.dumps({"cells": cells}))
     assert not demo.run(tmp_path / "broken.ipynb")
     assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(UNDER_WINE, reason="Wine has no gloo")
+def test_the_quickstart_runs_twice_in_one_kernel(tmp_path, capsys):
+    content = json.loads((NOTEBOOKS / "quickstart.ipynb").read_text("utf-8"))
+    (tmp_path / "twice.ipynb").write_text(json.dumps({"cells": content["cells"] * 2}))
+    assert demo.run(tmp_path / "twice.ipynb")
+    assert capsys.readouterr().out.count("As expected: RuntimeError") == 2

@@ -27,6 +27,7 @@ def plan(process: Any, method: str) -> Plan | None:
     passed = frozenset() if method == "fork" else arguments.share_tensors(args)
     roots = {getattr(function, "__name__", "fn"): function, "args": args}
     status = SharedStatus.create()
+    process._args = functools.partial(status.noting_interrupt, function), *process._args[1:]
     return Plan(f"Rank {rank}", Role.RANK, ToRank(passed), roots, status=status, rank=rank)
 
 

@@ -65,14 +65,16 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> l
 
 
 def _start(number: int, parcel: Parcel, details: tuple[Any, ...]) -> Child:
-    ours, theirs = Channel.pair()
-    process: Any = _RankProcess(target=_serve, args=(number, *details, theirs))
+    status, (ours, theirs) = SharedStatus.create(), Channel.pair()
+    process: Any = _RankProcess(
+        target=status.noting_interrupt, args=(_serve, number, *details, theirs)
+    )
     process.plan = start.Plan(
         f"Rank {number}",
         Role.RANK,
         ToLaunchedRank(),
         shared=parcel,
-        status=SharedStatus.create(),
+        status=status,
         results=(ours, theirs),
         rank=number,
     )

@@ -48,7 +48,7 @@ def _sections(snapshot: Snapshot, depth: str) -> Iterator[str]:
             continue
         rank, below = each
         yield piece(f"name {depth}", f"{escape(rank.name)} &nbsp; {_state(rank)}")
-        yield piece(f"progress {depth}", text.rank_line(rank))
+        yield piece(f"count {depth}", text.rank_line(rank))
         yield from _notes([rank])
         yield from _sections(below, "inner")
 
@@ -60,7 +60,7 @@ def _loader(loader: Loader, depth: str) -> Iterator[str]:
         for label, value in text.figures(loader)
     )
     yield piece(f"name {depth}", escape(loader.name))
-    yield piece(f"progress {depth}", text.progress(loader))
+    yield piece(f"count {depth}", text.progress(loader))
     yield piece("bar", f'<div style="width:{share:.1%}"></div>')
     yield piece("figures", figures)
     yield piece("ids", _table(loader, slice(_STILL_COLUMNS)))

@@ -14,7 +14,7 @@ _FED = 0.1  # the share of the time that training may wait
 _LEAST_SPEEDUP = 1.2
 _LEAST_WAIT = 0.001  # below it, handing a batch over takes as long as making it
 _LEAST_SAVING = 0.25  # in an epoch, since each further worker takes time to start
-_BUSY_CORES = 0.25  # workers that use less get their turn on any machine
+_MUCH_OF_THE_CORES = 0.4
 _MOST_FOR_A_CORE, _MOST_WORKERS = 4, 32
 
 
@@ -30,7 +30,7 @@ def count_workers(loader: Loader) -> int | None:
     period = max(timing.period, timing.working / now)  # batches come in bursts
     shortest = max(timing.period - timing.blocked, _period_by_cores(loader, timing), 1e-6)
     most = max(min(_MOST_FOR_A_CORE * loader.cores, _MOST_WORKERS), loader.cores, 2 * now)
-    if timing.worker_cpu > 0.8 * timing.working:
+    if _computing_share(timing) > 0.8:
         most = loader.cores
     best = min(math.ceil(timing.working / shortest), most, loader.total or most)
     reached = max(shortest, timing.working / max(best, 1))
@@ -42,13 +42,20 @@ def count_workers(loader: Loader) -> int | None:
 
 def _period_by_cores(loader: Loader, timing: Timing) -> float:
     cpu, cores = timing.worker_cpu + timing.notebook_cpu, float(loader.cores)
-    if timing.idle_cores is not None and _computes(timing):
+    # Workers that mostly wait get their turn on a busy machine too.
+    if timing.idle_cores is not None and _computes(loader, timing):
         cores = min(cores, cpu / timing.period + timing.idle_cores)
     return cpu / cores
 
 
-def _computes(timing: Timing) -> bool:
-    return timing.worker_cpu > _BUSY_CORES * timing.period
+def _computing_share(timing: Timing) -> float:
+    return timing.worker_cpu / max(timing.working - timing.queued, timing.worker_cpu, 1e-9)
+
+
+def _computes(loader: Loader, timing: Timing) -> bool:
+    """The second sign is for systems that do not tell how long a worker has waited for a core."""
+    cores_used = timing.worker_cpu / timing.period
+    return _computing_share(timing) > 0.5 or cores_used > _MUCH_OF_THE_CORES * loader.cores
 
 
 def _on_trouble(loader: Loader) -> str | None:
@@ -103,7 +110,7 @@ def _on_flow(loader: Loader) -> str:
         return "Training waits for batches."
     cpu, working = format_seconds(timing.worker_cpu), format_seconds(timing.working)
     are_cores_full = _LEAST_SPEEDUP * _period_by_cores(loader, timing) > timing.period
-    if timing.worker_cpu > timing.working / 2 or (are_cores_full and _computes(timing)):
+    if _computing_share(timing) > 0.5 or (are_cores_full and _computes(loader, timing)):
         cause, fix = f"Loading is CPU-bound: a batch takes {cpu} of CPU.", "cheaper"
     else:
         cause, fix = f"Workers mostly wait: a batch takes {working}, and {cpu} of CPU.", "wait less"

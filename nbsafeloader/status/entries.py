@@ -155,6 +155,7 @@ class LoaderEntry:
         return Timing(
             **{state: sum(each.seconds[state] for each in figures) / batches for state in LOADING},
             worker_cpu=sum(each.cpu_seconds for each in figures) / batches,
+            queued=sum(each.queued_seconds for each in figures) / batches,
             notebook_cpu=flow.cpu_seconds / steps,
             period=(flow.last_batch - flow.first_batch) / steps,
             blocked=min(flow.blocked, flow.waited) / steps,

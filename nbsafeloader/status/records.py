@@ -27,6 +27,7 @@ class Timing:
     period: float  # from one batch to the next
     blocked: float  # the part of that in which no worker had it ready
     idle_cores: float | None  # of the whole machine, if the epoch was long enough to tell
+    queued: float = 0.0  # in which a worker waited for a core, where the system tells
 
     @property
     def working(self) -> float:

@@ -9,6 +9,7 @@ import re
 import reprlib
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,10 +21,11 @@ LOADING = ("reading", "collating", "sending")
 STATES = (*STARTING, *LOADING, "waiting", "running", "finished", "interrupted")
 _NUMBERS = {state: number for number, state in enumerate(STATES)}
 # The figures follow the seconds spent in each state. Times are perf_counter()'s, which all share.
-_STATE, _SINCE, _BATCHES, _READ, _EARLIER_BATCHES, _CPU, _CPU_BEFORE, _WHOLE_BATCH = range(12, 20)
+_STATE, _SINCE, _BATCHES, _READ, _EARLIER_BATCHES, _CPU, _QUEUED, _WHOLE_BATCH = range(12, 20)
 _FIRST_BATCH, _FIRST_BATCH_SECONDS, _LAST_BATCH, _LOG_CLEARED = range(20, 24)
 _SAMPLE_AT, _KEY_AT, _LINE_AT, _NOTES_AT, _LOG_AT, _SIZE = 248, 256, 512, 1024, 16384, 49152
 _NO_SAMPLE, _SAMPLE_BY_KEY = -(2**63), 1 - 2**63
+_QUEUE_READ_EVERY = 0.05
 _CRASH = re.compile("Fatal Python error|Windows fatal exception|$")
 
 
@@ -40,6 +42,7 @@ class Figures:
     first_batch_seconds: float = 0.0
     last_batch: float = 0.0
     cpu_seconds: float = 0.0
+    queued_seconds: float = 0.0
     sample: str = ""
 
 
@@ -55,6 +58,7 @@ class SharedStatus:
         self.fd, self._memory = fd, memoryview(system.map_shared(fd, _SIZE))
         self._figures: Any = self._memory[:_SAMPLE_AT].cast("d")
         self.sample_slot = self._memory[_SAMPLE_AT:_KEY_AT].cast("q")
+        self._cpu_before = self._queued_before = self._queue_read = 0.0
 
     @classmethod
     def create(cls) -> SharedStatus:
@@ -85,11 +89,20 @@ class SharedStatus:
         figures[_STATE], figures[_SINCE] = _NUMBERS[state], now
         self._memory[_LINE_AT] = 0
 
+    def noting_interrupt(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For a rank, whose exit code does not tell."""
+        try:
+            return function(*args)
+        except KeyboardInterrupt:
+            self.enter("interrupted")
+            raise
+
     def begin_epoch(self) -> None:
         figures = self._figures
-        for number in (*map(_NUMBERS.get, LOADING), _FIRST_BATCH, _CPU):
+        for number in (*map(_NUMBERS.get, LOADING), _FIRST_BATCH, _CPU, _QUEUED):
             figures[number] = 0
-        figures[_EARLIER_BATCHES], figures[_CPU_BEFORE] = figures[_BATCHES], time.process_time()
+        figures[_EARLIER_BATCHES], self._cpu_before = figures[_BATCHES], time.process_time()
+        self._queued_before, self._queue_read = system.seconds_queued(), time.perf_counter()
 
     def count_batch(self) -> None:
         figures = self._figures
@@ -98,7 +111,9 @@ class SharedStatus:
         if not figures[_FIRST_BATCH]:
             figures[_FIRST_BATCH] = now
             figures[_FIRST_BATCH_SECONDS] = sum(figures[_NUMBERS[state]] for state in LOADING)
-        figures[_CPU] = time.process_time() - figures[_CPU_BEFORE]
+        figures[_CPU] = time.process_time() - self._cpu_before
+        if now - self._queue_read > _QUEUE_READ_EVERY:
+            figures[_QUEUED], self._queue_read = system.seconds_queued() - self._queued_before, now
 
     def count_read(self) -> None:
         """The one figure that the parent writes."""
@@ -144,6 +159,7 @@ class SharedStatus:
             first_batch_seconds=now[_FIRST_BATCH_SECONDS],
             last_batch=now[_LAST_BATCH],
             cpu_seconds=now[_CPU],
+            queued_seconds=now[_QUEUED],
             sample=self.sample,
         )
 

@@ -226,6 +226,10 @@ class System(abc.ABC):
         """No more than a container's quota pays for."""
         return self.count_cores()
 
+    def seconds_queued(self) -> float:
+        """How long the main thread has been ready to run, with no core free. Few systems tell."""
+        return 0.0
+
     def set_cores(self, cores: set[int]) -> None:
         return None
 

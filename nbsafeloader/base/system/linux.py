@@ -137,6 +137,11 @@ class Linux(Posix):
             return min(self.count_cores(), -(-quota // period))
         return self.count_cores()
 
+    def seconds_queued(self) -> float:
+        with contextlib.suppress(OSError), open("/proc/self/schedstat", "rb", 0) as file:
+            return int(file.read().split()[1]) / 1e9
+        return 0.0
+
     def set_cores(self, cores: set[int]) -> None:
         if cores != self.cores():
             os.sched_setaffinity(0, cores)

@@ -9,7 +9,7 @@ WORKER = Worker(1, "DataLoader worker 0", "finished", "loader", None, 9, 1.0, 0,
 
 def loader(count, cores, working, cpu, training, idle=None, **changes):
     """With the figures that such a run would give."""
-    period = max(working / count, training, cpu * count / min(count, cores) / count)
+    period = max(working / count, training, cpu / min(count, cores))
     if cpu == working:
         working *= max(count / cores, 1)
     timing = Timing(working, 0, 0, cpu, 0.0001, period, period - training, idle)
@@ -59,3 +59,9 @@ def test_what_comes_before_the_count(changes, words):
     advice = loader(2, 8, 0.01, 0.01, 0.1, **changes).advice
     assert words in advice
     assert ("persistent" in advice) == ("persistent" in words)
+
+
+def test_waiting_for_a_core_is_not_waiting_for_data():
+    crowded = loader(1, 8, 0.1, 0.02, 0.001, idle=0.0)
+    assert "mostly wait" in crowded.advice
+    assert "CPU-bound" in replace(crowded, timing=replace(crowded.timing, queued=0.08)).advice
