@@ -163,7 +163,7 @@ def test_the_panel_from_training_to_a_reopened_notebook(page, tmp_path):
     page.set_viewport_size({"width": 1200, "height": 4000})
     command(page, "notebook:interrupt-kernel")
     expect(panel).to_contain_text("Stopped after")
-    expect(page.get_by_text("was stopped after").first).to_contain_text("time.sleep(600)")
+    expect(page.get_by_text("nbsafeloader: DataLoader worker 0")).to_contain_text("time.sleep(600)")
     run_cell(page, 3)
     expect(panel.locator("pre.error")).to_contain_text("line 2, in parse: return json.loads(")
     assert panel.locator("img, mjx-container").count() == 0
