@@ -172,7 +172,8 @@ def test_the_panel_from_training_to_a_reopened_notebook(page, tmp_path):
     expect(bars.filter(has_text=re.compile(r"^rank \d: 100%"))).to_have_count(2)
     expect(panel.locator(".name .finished")).to_have_count(2)
     wait_for_the_kernel(page)
-    picture("panel-ended.png")
+    expect(panel.locator(".name").first).to_contain_text("Rank 0")
+    bars.last.scroll_into_view_if_needed()
     picture("bars.png", page.locator(".jp-CodeCell").nth(4))
 
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")

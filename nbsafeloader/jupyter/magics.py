@@ -18,7 +18,7 @@ from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 
-from nbsafeloader.base.errors import describe
+from nbsafeloader.base.errors import WorkerError, describe
 from nbsafeloader.cells.spawnable import BadRequest, SpawnableModules
 from nbsafeloader.diagnosis.check import check_named
 from nbsafeloader.processes.parent.supervisor import supervisor
@@ -112,10 +112,12 @@ def _replay(_shell: Any, rest: str) -> None:
         raise UsageError("%nbsafeloader replay takes no arguments.")
     if (failed := supervisor().board.failed_sample) is None:
         print("Nothing to replay: no sample has failed with an exception in a worker.")
-        return
-    from nbsafeloader.diagnosis.replay import replay  # it imports torch
+    elif failed is WorkerError:
+        print("Nothing to replay: the worker ended without an exception, as the kernel might too.")
+    else:
+        from nbsafeloader.diagnosis.replay import replay  # it imports torch
 
-    print(replay(failed))
+        print(replay(failed))
 
 
 def _compare(shell: Any, expression: str) -> None:

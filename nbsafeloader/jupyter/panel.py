@@ -19,7 +19,7 @@ from nbsafeloader.status import text
 from nbsafeloader.status.records import Snapshot
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-_OVER = "This panel no longer updates{}. Run %nbsafeloader status for one that does."
+_OVER = "This panel no longer updates.{} Run %nbsafeloader status for one that does."
 _COPY_SECONDS = 2
 
 
@@ -34,7 +34,9 @@ class _Copy:
         if (table := text.table(now)) == self._table and is_update:
             return
         self._table, self._written = table, time.monotonic()
-        over = drawing.piece("over", _OVER.format(time.strftime(", and shows %Y-%m-%d %H:%M:%S")))
+        over = drawing.piece(
+            "over", _OVER.format(time.strftime(" It dates from %Y-%m-%d %H:%M:%S."))
+        )
         html = drawing.joined([over, *pieces], "nbsl-copy", self._name)
         data = {"text/plain": table, "text/html": html}
         publish_display_data(data, transient={"display_id": self._name}, update=is_update)

@@ -145,7 +145,7 @@ def _next_batch(original: Any, iterator: Any) -> Any:
     except Exception as error:
         if not _is_from_a_worker(error):
             if isinstance(error, WorkerError):  # what ended a worker might end the notebook
-                supervisor().board.failed_sample = None
+                supervisor().board.failed_sample = WorkerError
             raise
         if group and group.settings and (culprit := group.take_culprit(error)):
             supervisor().board.failed_sample = FailedSample.of(group.settings, culprit, error)

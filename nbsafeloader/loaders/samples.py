@@ -138,7 +138,11 @@ class Samples:
         return [self._name(index) for index in self._task] if self._is_batched else []
 
     def _name_of_batch(self) -> str:
-        if self._oddity or not hasattr(self._task, "__len__"):
+        from torch.utils.data import default_collate
+
+        # The user's own function may expect samples to differ, and fail for another reason.
+        is_explained = self._oddity and self._collate_fn is default_collate
+        if is_explained or not hasattr(self._task, "__len__"):
             return "a batch"
         names = [name_of_index(index) for index in self._task]
         return f"the samples {', '.join(names[:_INDICES_NAMED])}" + ", ..." * (

@@ -74,8 +74,10 @@ def run(
             init_fn=init,
             data_queue=outlet,
         )
-        # The loop swallows KeyboardInterrupt.
-        status.enter("finished" if tasks.dismissed else "interrupted")
+        if tasks.dismissed:
+            status.enter("finished")
+        else:  # the loop swallows KeyboardInterrupt
+            status.note_interrupt()
 
 
 class _Tasks:

@@ -39,7 +39,7 @@ class Board:
     def __init__(self) -> None:
         self.starting = _Starting()
         self.viewers: list[Viewer] = []
-        self.failed_sample: Any = None  # for %nbsafeloader replay
+        self.failed_sample: Any = None  # for replay: a FailedSample, or WorkerError if one died
         self._entries: dict[int, LoaderEntry] = {}  # by the id of a loader that is alive
         self._loaders: list[LoaderEntry] = []
         self._ranks: list[ChildEntry] = []
@@ -66,7 +66,8 @@ class Board:
 
     def snapshot(self) -> Snapshot:
         ranks = tuple((rank.record(None), _as_seen_from_above(rank)) for rank in self._ranks)
-        return Snapshot(tuple(loader.record() for loader in self._loaders), ranks)
+        ended = max((rank.ended or 0.0 for rank in self._ranks), default=0.0)
+        return Snapshot(tuple(loader.record() for loader in self._loaders), ranks, ended)
 
     def stopped_in_this_cell(self) -> list[Worker]:
         """Those that had been in one place for long."""

@@ -51,7 +51,7 @@ class ChildEntry:
     ended: float | None = None
     stopped_in_cell: int | None = None
     figures: Figures = field(default_factory=Figures)
-    cpu: float = 0.0
+    cpu: float | None = None  # it takes two looks
     memory: int = 0
     _notes: dict[str, Any] = field(default_factory=dict)  # by `processes.child.watch`
     _stuck_at: str | None = None
@@ -126,8 +126,8 @@ class ChildEntry:
                 stuck_at = str(position)
         else:
             state = "stopped" if self.was_stopped else "finished"
-            if loading := sum(figures.seconds[each] for each in LOADING):
-                self.cpu = 100 * figures.cpu_seconds / loading
+        loading = sum(figures.seconds[each] for each in LOADING)
+        average_cpu = 100 * figures.cpu_seconds / loading if loading else 0.0
         return Worker(
             pid=self.pid,
             name=self.name,
@@ -136,7 +136,7 @@ class ChildEntry:
             rank=self.rank,
             batches=figures.batches,
             rate=figures.batches / busy,
-            cpu=self.cpu,
+            cpu=average_cpu if self.ended or self.cpu is None else self.cpu,
             memory=self.memory,
             error=self.error,
             stuck_at=stuck_at,

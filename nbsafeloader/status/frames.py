@@ -31,7 +31,8 @@ class Frame(NamedTuple):
     @property
     def place(self) -> str:
         """As a traceback has it. Only the notebook knows the cell, and `name_cells` puts it in."""
-        return f'File "{self.file}", line {self.line}, in {self.function}'
+        where = f'File "{self.file}"' if _is_users(self.file) else _module(self.file)
+        return f"{where}, line {self.line}, in {self.function}"
 
     @property
     def code(self) -> str:

@@ -95,6 +95,7 @@ class Snapshot:
 
     loaders: tuple[Loader, ...] = ()
     ranks: tuple[tuple[Worker, Snapshot], ...] = ()
+    ranks_ended: float = 0.0  # by perf_counter()
 
     def workers(self) -> list[Worker]:
         found = [

@@ -89,12 +89,16 @@ class SharedStatus:
         figures[_STATE], figures[_SINCE] = _NUMBERS[state], now
         self._memory[_LINE_AT] = 0
 
+    def note_interrupt(self) -> None:
+        """The time of the batch that it cut short does not count."""
+        self._figures[_STATE] = _NUMBERS["interrupted"]
+
     def noting_interrupt(self, function: Callable[..., Any], *args: Any) -> Any:
         """For a rank, whose exit code does not tell."""
         try:
             return function(*args)
         except KeyboardInterrupt:
-            self.enter("interrupted")
+            self.note_interrupt()
             raise
 
     def begin_epoch(self) -> None:

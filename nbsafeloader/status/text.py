@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 
 from nbsafeloader.base.errors import format_seconds, format_size
@@ -17,13 +18,14 @@ _STEPS, _SPARKLINE_WIDTH = "▁▂▃▄▅▆▇█", 43
 def in_order(snapshot: Snapshot) -> list[Loader | tuple[Worker, Snapshot]]:
     """What runs now, or else ran last, comes first."""
 
-    def runs(loader: Loader) -> bool:
-        return loader.done != loader.total and not all(each.has_ended for each in loader.workers)
+    def urgency(section: Loader | tuple[Worker, Snapshot]) -> tuple[bool, float]:
+        if not isinstance(section, Loader):
+            are_running = not all(rank.has_ended for rank, _ in snapshot.ranks)
+            return are_running, math.inf if are_running else snapshot.ranks_ended
+        is_over = section.done == section.total or all(each.has_ended for each in section.workers)
+        return not is_over, section.last_active
 
-    loaders = sorted(snapshot.loaders, key=lambda each: (runs(each), each.last_active))[::-1]
-    if any(not rank.has_ended for rank, _ in snapshot.ranks):
-        return [*snapshot.ranks, *loaders]
-    return [*loaders, *snapshot.ranks]
+    return sorted([*snapshot.loaders, *snapshot.ranks], key=urgency, reverse=True)
 
 
 def cells(worker: Worker) -> tuple[str, ...]:

@@ -75,7 +75,7 @@ def run(
             start_hooks.run_all()
     except KeyboardInterrupt:
         if job.reporting.status:
-            job.reporting.status.enter("interrupted")
+            job.reporting.status.note_interrupt()
         return 1
     except Exception as error:
         found = error.found if isinstance(error, opening.LoadFailure) else []
