@@ -73,6 +73,31 @@ def test_each_rank_has_its_own_bar(notebook, module):
     ]
 
 
+@pytest.mark.parametrize("leave, last", [(True, "3/3"), (False, "")])
+def test_a_bar_ends_before_its_pool_does(notebook, leave, last):
+    outcome = notebook.execute(f"""
+        from tqdm import tqdm
+        with mp.Pool(1) as pool:
+            pool.map(lambda count: list(tqdm(range(count), leave={leave})), [3])
+    """)
+    (line,) = (shown["text/plain"] for shown in outcome.latest.values())
+    assert re.sub(r".*\| | \[.*", "", line) == last
+
+
+@pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
+def test_defaults_that_the_notebook_gives_tqdm_hold(new_kernel, module):
+    notebook = new_kernel()
+    notebook.run(f"""
+        import functools
+        from {module} import tqdm
+        tqdm.__init__ = functools.partialmethod(tqdm.__init__, desc="by default")
+    """)
+    outcome = notebook.execute("_ = in_worker(lambda: list(tqdm(range(3))))")
+    assert not outcome.error and "\r" not in outcome.printed, outcome
+    (line,) = (shown["text/plain"] for shown in outcome.latest.values())
+    assert line.startswith("by default: 100%")
+
+
 def test_a_bar_with_a_file_of_its_own_keeps_it(notebook):
     notebook.run("""
         import io, tqdm

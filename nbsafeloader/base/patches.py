@@ -51,8 +51,6 @@ class Patches(contextlib.ExitStack):
         except (AttributeError, ImportError):
             say_once(f"{target} is missing from this release, so the feature on it is off.")
             return
-        if type(found) is functools.partialmethod:
-            found = getattr(owner, name)
         binder: Any = type(found) if type(found) in (staticmethod, classmethod, property) else None
         original = found.fget if binder is property else found.__func__ if binder else found
         active = [True]

@@ -55,6 +55,8 @@ class CellOutput:
                 self.show(0, Output("stderr", f"\r{message.text}"))
                 return
             is_update = message.key in cell.bars
+            if not is_update and cell.displays > _MOST_DISPLAYS:
+                return
             name = cell.bars.setdefault(message.key, uuid.uuid4().hex)
             message = displays.of_bar(message.text, name, is_update)
         if message.method == "clear_output":
