@@ -86,7 +86,10 @@ def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, line
         "RuntimeError: DataLoader timed out after 1 seconds\nDataLoader worker 0"
     )
     assert "reading sample 5 at Cell In[" in error and line in error and "worker 1" not in error
-    notebook.run("running._workers[0].kill()")
+    notebook.run("""
+        del running  # the traceback must not hold it
+        assert eventually(lambda: nbsafeloader.workers()[-2].state == "stopped")
+    """)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it forks")

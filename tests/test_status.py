@@ -50,6 +50,17 @@ def test_a_worker_that_raised_shows_the_users_line_and_the_message(notebook):
     """)
 
 
+def test_a_worker_keeps_its_first_error(notebook):
+    notebook.run("""
+        running = iter(DataLoader(Calls(lambda index: {}[index], 2), num_workers=1))
+        for _ in range(2):
+            with __import__("contextlib").suppress(KeyError):
+                next(running)
+        assert "KeyError: 0" in nbsafeloader.workers()[-1].error
+        del running
+    """)
+
+
 def test_one_batch_is_not_a_wait_for_the_first(notebook):
     shown = notebook.run("next(iter(DataLoader(range(9), num_workers=1)))\n%nbsafeloader status")
     assert "One batch was read" in shown.split("\n\n")[0]
@@ -90,6 +101,15 @@ def test_a_slow_start_is_taken_apart(notebook):
         %nbsafeloader status
     """)
     assert "largest part of what is sent is dataset.many." in shown
+
+
+def test_the_wait_for_a_worker_that_starts_late_is_not_put_down_to_loading(notebook):
+    notebook.run("""
+        batches(range(8), worker_init_fn=lambda worker: time.sleep(4 * worker))
+        loader = nbsafeloader.workers()[-1].of_loader
+        assert "for DataLoader worker 1, whose start went mostly on worker_init_fn" in loader.advice
+        assert loader.timing.blocked < sum(loader.waits) / 6, loader
+    """)
 
 
 def test_the_saved_copy_follows_and_an_old_panel_says_that_it_does_not(notebook):

@@ -15,7 +15,7 @@ from nbsafeloader.base import torch_private
 from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.loaders import fallback
+from nbsafeloader.loaders import fallback, timeouts
 from nbsafeloader.loaders.failures import FailedSample, LoaderSettings
 from nbsafeloader.loaders.fallback import Epoch
 from nbsafeloader.loaders.worker_group import WorkerGroup, sent_parts
@@ -143,7 +143,7 @@ def _next_batch(original: Any, iterator: Any) -> Any:
         else:
             batch = group.read(original, iterator) if group else original(iterator)
     except Exception as error:
-        if not _is_from_a_worker(error):
+        if not (_is_from_a_worker(error) or timeouts.is_one(error)):
             if isinstance(error, WorkerError):  # what ended a worker might end the notebook
                 supervisor().board.failed_sample = WorkerError
             raise
@@ -152,7 +152,7 @@ def _next_batch(original: Any, iterator: Any) -> Any:
         # A notebook keeps the last traceback, and torch's frames would keep the workers busy.
         traceback.clear_frames(error.__traceback__)
         del iterator, group, epoch, owner
-        raise error.with_traceback(None)  # noqa: B904  # its message has the worker's traceback
+        raise error.with_traceback(None)  # noqa: B904  # its message says where the worker was
     finally:
         entry.waiting_since = None
     entry.flow.count_batch(asked)

@@ -11,10 +11,12 @@ from nbsafeloader.status.shared_status import STARTING
 _LONGEST_LOOK = 4  # the watchdog's time, and a little
 
 
-def explain(error: Exception, workers: list[Child]) -> None:
-    """It stays torch's error, and begins with torch's words."""
-    if type(error) is not RuntimeError or not str(error).startswith("DataLoader timed out"):
-        return
+def is_one(error: Exception) -> bool:
+    return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
+
+
+def explain(error: Exception, workers: list[Child]) -> list[Child]:
+    """It stays torch's error, and begins with torch's words. Returns the workers that it names."""
     for worker in workers:
         worker.entry.look()
     busy = [each for each in workers if each.entry.status and each.entry.figures.state != "waiting"]
@@ -24,6 +26,7 @@ def explain(error: Exception, workers: list[Child]) -> None:
     deadline = now + _LONGEST_LOOK
     lines = [f"{each} {_whereabouts(each.entry, deadline)}" for each in late]
     error.args = ("\n".join([str(error), *lines]),)
+    return late
 
 
 def _whereabouts(entry: ChildEntry, deadline: float) -> str:

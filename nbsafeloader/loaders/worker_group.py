@@ -45,6 +45,7 @@ class Pipes(Group):
     def __init__(self, entry: LoaderEntry, count: int, done_event: Any) -> None:
         self.workers: list[Child] = []
         self.sources: dict[Any, tuple[Child, Channel]] = {}
+        self.overdue: list[Child] = []  # if the last wait for a batch timed out
         self._entry, self._count, self._done_event = entry, count, done_event
 
     def add(self, child: Child) -> None:
@@ -61,6 +62,8 @@ class Pipes(Group):
         sources, self.sources = self.sources, {}
         for _, channel in sources.values():
             channel.close()
+        while self.overdue:
+            self.overdue.pop().kill()  # torch would wait 5 s for each
 
     def let_go(self) -> None:
         """The iterator has gone. If it was never finished, it cannot end the workers itself."""
@@ -163,6 +166,7 @@ class WorkerGroup:
         """Run a step of torch's that waits for these workers."""
         __tracebackhide__ = True
         self._raise_failure()
+        self.pipes.overdue.clear()
         try:
             return step(subject)
         except KeyboardInterrupt:
@@ -170,7 +174,8 @@ class WorkerGroup:
             raise
         except Exception as error:
             self._raise_failure()  # torch would say only "exited unexpectedly"
-            timeouts.explain(error, self.pipes.workers)
+            if timeouts.is_one(error):
+                self.pipes.overdue = timeouts.explain(error, self.pipes.workers)
             raise
 
     def take_culprit(self, error: Exception) -> Culprit | None:
@@ -229,11 +234,11 @@ class WorkerGroup:
         assert isinstance(message, Batch)
         if torch_private.ERROR_IN_WORKER.is_type_of(raised := message.content):
             raised.exc_type = _taking_a_message(raised.exc_type)  # torch raises it in its turn
-            worker.entry.error = frames.summarise(raised.exc_msg)
-            raised.exc_msg = frames.tidy(raised.exc_msg)
+            summary, raised.exc_msg = frames.summarise(raised.exc_msg), frames.tidy(raised.exc_msg)
             if culprit := getattr(raised, "culprit", None):
-                worker.entry.error += f"\nIt was {culprit.words}."
+                summary += f"\nIt was {culprit.words}."
                 self._culprits[raised.where] = culprit
+            worker.entry.error = worker.entry.error or summary  # later ones may follow from it
         return message
 
     def _note_end(self, worker: Child, channel: Channel, error: Exception) -> None:

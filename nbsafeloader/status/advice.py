@@ -19,7 +19,9 @@ _MOST_FOR_A_CORE, _MOST_WORKERS = 4, 32
 
 
 def on(loader: Loader) -> str:
-    return _on_trouble(loader) or _on_too_little(loader) or _on_start(loader) + _on_flow(loader)
+    if words := _on_trouble(loader) or _on_too_little(loader):
+        return words
+    return _on_latecomer(loader) + _on_start(loader) + _on_flow(loader)
 
 
 def count_workers(loader: Loader) -> int | None:
@@ -89,6 +91,15 @@ def _on_too_little(loader: Loader) -> str | None:
     return None
 
 
+def _on_latecomer(loader: Loader) -> str:
+    if not (late := loader.latecomer) or (loader.waiting_share or 0) < _FED:
+        return ""
+    return (
+        f"Training waited {format_seconds(late.seconds)} for {late.name}, whose start went "
+        f"mostly on {late.longest_part}. "
+    )
+
+
 def _on_start(loader: Loader) -> str:
     is_long = (loader.start_seconds or 0) > max(0.5, loader.epoch_seconds / 3)
     if not (is_long and loader.done == loader.total and loader.epoch > 1):
@@ -108,6 +119,8 @@ def _on_flow(loader: Loader) -> str:
         return "Loading keeps up. More workers would not speed up training."
     if (timing := loader.timing) is None or (best := count_workers(loader)) is None:
         return "Training waits for batches."
+    if loader.latecomer and timing.blocked < _FED * timing.period:
+        return "Once all workers have started, loading keeps up."
     cpu, working = format_seconds(timing.worker_cpu), format_seconds(timing.working)
     are_cores_full = _LEAST_SPEEDUP * _period_by_cores(loader, timing) > timing.period
     if _computing_share(timing) > 0.5 or (are_cores_full and _computes(loader, timing)):

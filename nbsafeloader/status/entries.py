@@ -11,12 +11,18 @@ from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.status.children import ChildEntry
 from nbsafeloader.status.profile import Profile
-from nbsafeloader.status.records import Loader, Timing
+from nbsafeloader.status.records import Latecomer, Loader, Timing
 from nbsafeloader.status.shared_status import LOADING
 
 _COLD_SECONDS = 0.5
 _IDLE_SAMPLE_SECONDS = 0.25
 _MOST_WAITS = 128
+_LATE_SECONDS = 0.3
+_START_PARTS = {
+    "starting": "starting a process",
+    "unpacking": "unpacking and imports",
+    "initializing": "worker_init_fn",
+}
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,7 @@ class LoaderEntry:
             until = time.perf_counter()
             waited += until - since
         flowing, start = until - flow.first_batch, self._start_seconds()
+        latecomer = self._latecomer()
         return Loader(
             name=self.name,
             epoch=self.epoch,
@@ -137,7 +144,8 @@ class LoaderEntry:
             cold_start=self._why_cold(start),
             last_active=max(self.began, flow.last_batch),
             is_persistent=self.is_persistent,
-            timing=self._timing(),
+            timing=self._timing(latecomer.seconds if latecomer else 0.0),
+            latecomer=latecomer,
             hot_lines=self._profile().hot_lines(),
             waits=flow.waits,
             start_parts=self._start_parts(start) if start else (),
@@ -147,18 +155,33 @@ class LoaderEntry:
     def _profile(self) -> Profile:
         return Profile.total([self._earlier, *(worker.profile for worker in list(self.workers))])
 
-    def _timing(self) -> Timing | None:
+    def _latecomer(self) -> Latecomer | None:
+        ready = {
+            each: each.started + sum(each.figures.seconds[state] for state in _START_PARTS)
+            for each in list(self.workers)
+            if each.started >= self.began
+        }
+        if not ready:
+            return None
+        first, last = next(iter(ready)), max(ready, key=ready.__getitem__)
+        seconds = min(ready[last] - ready[first], self.flow.blocked, self.flow.waited)
+        if seconds < _LATE_SECONDS:
+            return None
+        longest = max(_START_PARTS, key=last.figures.seconds.__getitem__)
+        return Latecomer(last.name, seconds, _START_PARTS[longest])
+
+    def _timing(self, late: float) -> Timing | None:
         flow, figures = self.flow, [worker.figures for worker in list(self.workers)]
         batches, steps = sum(each.batches_in_epoch for each in figures), flow.done - 1
-        if not batches or steps < 1 or flow.last_batch <= flow.first_batch:
+        if not batches or steps < 1 or flow.last_batch - late <= flow.first_batch:
             return None
         return Timing(
             **{state: sum(each.seconds[state] for each in figures) / batches for state in LOADING},
             worker_cpu=sum(each.cpu_seconds for each in figures) / batches,
             queued=sum(each.queued_seconds for each in figures) / batches,
             notebook_cpu=flow.cpu_seconds / steps,
-            period=(flow.last_batch - flow.first_batch) / steps,
-            blocked=min(flow.blocked, flow.waited) / steps,
+            period=(flow.last_batch - flow.first_batch - late) / steps,
+            blocked=(min(flow.blocked, flow.waited) - late) / steps,
             idle_cores=flow.idle_cores,
         )
 
@@ -175,12 +198,8 @@ class LoaderEntry:
             return ()
         figures, parts = workers[0].figures, {}
         if workers[0].started >= self.began:
-            parts = {
-                **self.packing,
-                "starting a process": figures.seconds["starting"],
-                "unpacking and imports": figures.seconds["unpacking"],
-                "worker_init_fn": figures.seconds["initializing"],
-            }
+            own = {words: figures.seconds[state] for state, words in _START_PARTS.items()}
+            parts = {**self.packing, **own}
         parts["the first batch"] = figures.first_batch_seconds
         parts["the sampler and the rest"] = max(whole - sum(parts.values()), 0)
         return tuple(sorted(parts.items(), key=lambda part: part[1], reverse=True))

@@ -35,6 +35,15 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Latecomer:
+    """A worker whose start kept training waiting after the first batch. `Timing` is without it."""
+
+    name: str
+    seconds: float
+    longest_part: str
+
+
+@dataclass(frozen=True)
 class Worker:
     """A DataLoader worker or a rank, at one moment."""
 
@@ -78,6 +87,7 @@ class Loader:
     waits: tuple[float, ...] = ()  # seconds for each batch but the first; if many, their means
     start_parts: tuple[tuple[str, float], ...] = ()  # what `start_seconds` went on, most first
     largest_part: str | None = None  # of what is sent
+    latecomer: Latecomer | None = None
 
     @property
     def advice(self) -> str:

@@ -7,9 +7,11 @@ import contextlib
 import ctypes
 import functools
 import linecache
+import re
 
 from nbsafeloader.status.frames import Frame
 
+_IDLE_CALL = re.compile(r"[\w.]*\b(sleep|print)\(")
 _UNANSWERED: set[object] = set()  # the main thread empties it as soon as it runs any Python
 
 
@@ -28,12 +30,17 @@ def of_rank(line: Frame | None) -> object:
 
 @functools.lru_cache(maxsize=32)
 def _polls(file: str) -> list[range]:
-    """The lines of each `while` loop that assigns nothing."""
+    """The lines of each `while` loop that only tests, sleeps and prints."""
     with contextlib.suppress(SyntaxError, ValueError):
         return [
             range(loop.lineno, (loop.end_lineno or 0) + 1)
             for loop in ast.walk(ast.parse("".join(linecache.getlines(file))))
-            if isinstance(loop, ast.While)
-            and not any(isinstance(node, ast.Store) for node in ast.walk(loop))
+            if isinstance(loop, ast.While) and not any(map(_is_work, ast.walk(loop)))
         ]
     return []
+
+
+def _is_work(node: ast.AST) -> bool:
+    if isinstance(node, ast.Expr):
+        return not _IDLE_CALL.match(ast.unparse(node))
+    return isinstance(node, ast.Store | ast.Del)

@@ -4,6 +4,7 @@ import traceback
 
 import pytest
 
+from nbsafeloader.processes.child import progress
 from nbsafeloader.status import frames, source_calls
 from nbsafeloader.status.entries import Flow
 from nbsafeloader.status.shared_status import SharedStatus
@@ -73,3 +74,20 @@ def test_any_index_can_be_noted(index, name):
     status = SharedStatus.create()
     status.note_sample(index)
     assert status.sample == name
+
+
+@pytest.mark.parametrize(
+    "loop, polls",
+    [
+        ("while not ready(): time.sleep(1)", True),
+        ("while not flag.value: pass", True),
+        ("while True:\n    if ready(): break\n    print('.'); sleep(1)", True),
+        ("while time.time() < end: model(x).backward()", False),
+        ("while work: work.pop(); time.sleep(1)", False),
+        ("while n < 9: n += 1; time.sleep(1)", False),
+        ("while work: del work[0]", False),
+    ],
+)
+def test_a_loop_polls_if_it_does_no_work(loop, polls, tmp_path):
+    (file := tmp_path / "rank.py").write_text(loop)
+    assert bool(progress._polls(str(file))) == polls
