@@ -99,24 +99,25 @@ class Samples:
         elif getattr(fetcher.dataset, "__getitems__", None):
             self._note_whole_batch()
         else:
-            task = self._one_by_one(task, task)
+            task = self._one_by_one(task)
         return original(fetcher, task)
 
     def _fetch_from_subset(self, original: Any, subset: Any, indices: Any) -> Any:
         is_last = subset is self._subsets[-1] and type(self._task) is type(indices) is list
         if is_last and len(indices) == len(self._task):
-            indices = self._one_by_one(self._task, indices)
+            indices = (each for _, each in zip(self._one_by_one(self._task), indices, strict=True))
         return original(subset, indices)
 
-    def _one_by_one(self, task: Iterable[Any], indices: Iterable[Any]) -> Iterator[Any]:
-        slot, inner = self._status.sample_slot, None if indices is task else iter(indices)
+    def _one_by_one(self, task: Iterable[Any]) -> Iterator[Any]:
+        slot = self._status.sample_slot
         self._status.note_sample(None)
-        for self._index in task:
+        for index in task:
+            self._index = index
             try:
-                slot[0] = self._index
+                slot[0] = index
             except Exception:  # it is no integer
-                self._status.note_sample(self._index)
-            yield self._index if inner is None else next(inner)
+                self._status.note_sample(index)
+            yield index
         self._index = _NONE
         self._note_whole_batch()
 

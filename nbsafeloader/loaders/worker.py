@@ -91,13 +91,13 @@ class _Tasks:
 
     def get(self, timeout: float | None = None) -> Any:
         self._status.enter("waiting")
-        try:
-            task = self._indices.get(timeout=_CHECK_SECONDS)
-        except queue.Empty:
+        if system.wait_for([self._indices._reader], _CHECK_SECONDS):
+            task = self._indices.get()
+        else:
             self._on_idle()  # we are ahead, or between epochs
             # A loader that is garbage collected cannot send its last word, and would wait 5 s.
             if not self.is_set():
-                raise
+                raise queue.Empty
             task = None
         self._status.enter("reading")
         self.dismissed = task is None

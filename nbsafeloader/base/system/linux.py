@@ -9,10 +9,11 @@ import mmap
 import os
 import platform
 import re
+import select
 import signal
 import sys
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from nbsafeloader.base.system.interface import DELETED, Map
 from nbsafeloader.base.system.posix import Posix
@@ -136,6 +137,14 @@ class Linux(Posix):
             quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
             return min(self.count_cores(), -(-quota // period))
         return self.count_cores()
+
+    def wait_for(self, sources: list[Any], timeout: float | None) -> list[Any]:
+        """multiprocessing builds a selector each time, which shows in the rate of small batches."""
+        by_fd = {each if type(each) is int else each.fileno(): each for each in sources}
+        poll = select.poll()
+        for fd in by_fd:
+            poll.register(fd, select.POLLIN)
+        return [by_fd[fd] for fd, _ in poll.poll(timeout and max(timeout, 0) * 1000)]
 
     def seconds_queued(self) -> float:
         with contextlib.suppress(OSError), open("/proc/self/schedstat", "rb", 0) as file:
