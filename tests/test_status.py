@@ -34,12 +34,9 @@ def test_a_stuck_worker_shows_its_line_and_text_stays_text(notebook):
     """)
 
 
-def test_a_worker_that_raised_shows_the_users_line_and_the_message(notebook):
-    notebook.run("""
-        import json
-        def parse(index):
-            return json.loads("{" * 3)
-    """)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_worker_that_raised_shows_the_users_line_and_the_message(notebook, newline):
+    notebook.run(newline.join(["import json", "def parse(index):", "    return json.loads('{')"]))
     notebook.fail("values(Calls(parse), 1)")
     notebook.run(r"""
         import re

@@ -44,8 +44,8 @@ class Document:
     def of_file(cls, file: str) -> Document:
         if (rows := modules.cell_source(file)) is None:
             return cls(file)
-        text = "".join(rows).strip()
-        runs = [number for number, cell in source_text.of_cells().items() if cell.strip() == text]
+        text, cells = "".join(rows).strip().splitlines(), source_text.of_cells()
+        runs = [number for number, cell in cells.items() if cell.strip().splitlines() == text]
         return cls.of_cell(runs[-1]) if runs else cls("its cell")
 
     def place(self, first: int, last: int | None = None) -> str:
