@@ -77,6 +77,14 @@ def test_replay_takes_the_error_that_was_raised_and_not_the_first_to_arrive(note
     assert notebook.fail("%nbsafeloader replay") == "KeyError: 0"
 
 
+def test_an_error_that_needs_a_random_draw_is_found_again(notebook):
+    notebook.fail("""
+        torch.manual_seed(0)
+        values(Calls(lambda index: 1 / int(torch.randint(30, ())), 1000))
+    """)
+    assert notebook.fail("%nbsafeloader replay").startswith("ZeroDivisionError")
+
+
 def test_what_does_not_fail_again_leaves_no_trace(notebook):
     notebook.fail("""
         here, seen = os.getpid(), []

@@ -331,3 +331,13 @@ def test_each_command_has_help(notebook, command):
 
 def test_spawnable_has_help(notebook):
     assert "--name MODULE" in notebook.run("%spawnable --help")
+
+
+def test_check_in_a_function_looks_at_its_locals(notebook):
+    shown = notebook.run("""
+        rows = [1, 2]
+        def look(rows):
+            %nbsafeloader check rows
+        look(row for row in range(3))
+    """)
+    assert "generator" in shown

@@ -98,6 +98,18 @@ def test_defaults_that_the_notebook_gives_tqdm_hold(new_kernel, module):
     assert line.startswith("by default: 100%")
 
 
+def test_a_widget_bar_from_the_notebook_does_no_harm(notebook):
+    notebook.run("""
+        from tqdm.auto import tqdm
+        bar = tqdm(total=4, mininterval=0)
+        def step():
+            bar.update(), bar.set_description("more"), bar.write("words"), bar.close()
+            return bar.n
+        assert in_worker(step) == 1
+        bar.close()
+    """)
+
+
 def test_a_bar_with_a_file_of_its_own_keeps_it(notebook):
     notebook.run("""
         import io, tqdm

@@ -58,6 +58,19 @@ def test_a_worker_keeps_its_first_error(notebook):
     """)
 
 
+def test_the_iterator_that_tqdm_auto_leaves_is_no_epoch_and_keeps_no_interpreter(new_kernel):
+    notebook = new_kernel()
+    notebook.run("""
+        import gc, tqdm.auto
+        %config NBSafeLoader.warm = "reuse"
+        gc.disable()
+        loader, pids = DataLoader(Calls(lambda _: os.getpid(), 1), None, num_workers=1), set()
+        for epoch in range(5):
+            pids.update(tqdm.auto.tqdm(loader))
+        assert len(pids) <= 2 and nbsafeloader.workers()[-1].of_loader.epoch == 5, pids
+    """)
+
+
 def test_one_batch_is_not_a_wait_for_the_first(notebook):
     shown = notebook.run("next(iter(DataLoader(range(9), num_workers=1)))\n%nbsafeloader status")
     assert "One batch was read" in shown.split("\n\n")[0]
@@ -102,10 +115,19 @@ def test_a_slow_start_is_taken_apart(notebook):
 
 def test_the_wait_for_a_worker_that_starts_late_is_not_put_down_to_loading(notebook):
     notebook.run("""
+        batches(range(8))  # so that the next start is warm
         batches(range(8), worker_init_fn=lambda worker: time.sleep(4 * worker))
         loader = nbsafeloader.workers()[-1].of_loader
         assert "for DataLoader worker 1, whose start went mostly on worker_init_fn" in loader.advice
         assert loader.timing.blocked < sum(loader.waits) / 6, loader
+    """)
+
+
+def test_one_slow_sample_is_named_and_more_workers_are_not_advised(notebook):
+    notebook.run("""
+        batches(Calls(lambda index: time.sleep(4 * (index == 7)) or index, 12), 1)
+        loader = nbsafeloader.workers()[-1].of_loader
+        assert "reading sample 7 at Cell In[" in loader.advice and not loader.best_workers, loader
     """)
 
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import time
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from nbsafeloader.diagnosis import generators
 from nbsafeloader.diagnosis.rehearsal import as_worker
 from nbsafeloader.diagnosis.snapshot import Snapshot
 from nbsafeloader.loaders.failures import FailedSample, LoaderSettings
 from nbsafeloader.loaders.samples import Culprit
 from nbsafeloader.loaders.worker_group import sent_parts
 
+_MOST_DRAWS, _DRAWING_SECONDS = 1000, 5
 _GONE = "The dataset that failed is gone. Run the loop again, and then replay."
 _NO_FAILURE = (
     "It did not fail here, although worker {worker} raised {error} while {words}.\n"
@@ -31,7 +35,7 @@ def replay(failed: FailedSample) -> str:
     # Playing a worker could hide that the sample is sound, so do that only where it is needed.
     if settings.worker_init_fn is None and culprit.task is not None:
         try:
-            _fetch(settings, culprit)
+            _fetch_with_other_draws(settings, culprit)
             return _no_failure(failed)
         except Exception as error:
             if type(error).__name__ == failed.error_type:
@@ -39,12 +43,25 @@ def replay(failed: FailedSample) -> str:
         finally:
             snapshot.restore()
     with as_worker(settings, culprit.worker, settings.num_workers, culprit.seed, snapshot):
-        _fetch(settings, culprit)
+        _fetch_with_other_draws(settings, culprit)
     return _no_failure(failed)
 
 
 def _no_failure(failed: FailedSample) -> str:
     return _NO_FAILURE.format(error=failed.error_type, **vars(failed.culprit))
+
+
+def _fetch_with_other_draws(settings: LoaderSettings, culprit: Culprit) -> None:
+    """The worker's draws are not known, so a sample that makes any is tried again and again."""
+    __tracebackhide__ = True
+    sources = generators.shared() | generators.private(sent_parts(settings))
+    before, deadline = generators.states_of(sources), time.monotonic() + _DRAWING_SECONDS
+    _fetch(settings, culprit)
+    if generators.states_of(sources) != before:
+        print("It draws random numbers, and did not fail at once. Trying other draws.")
+        for _ in range(_MOST_DRAWS):
+            if time.monotonic() < deadline:
+                _fetch(settings, culprit)
 
 
 def _fetch(settings: LoaderSettings, culprit: Culprit) -> None:
@@ -61,7 +78,7 @@ def _fetch(settings: LoaderSettings, culprit: Culprit) -> None:
         options = {"batch_sampler": [culprit.task]}
     is_part_of_a_batch = culprit.is_one_sample and settings.is_batched
     collate_fn = list if is_part_of_a_batch else settings.collate_fn
-    for _ in itertools.islice(
-        DataLoader(settings.dataset, collate_fn=collate_fn, **options), count
-    ):
+    own = torch.Generator()  # so that only the dataset draws from torch's
+    loader = DataLoader(settings.dataset, collate_fn=collate_fn, generator=own, **options)
+    for _ in itertools.islice(loader, count):
         pass

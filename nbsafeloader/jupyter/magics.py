@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
+from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 
@@ -33,8 +33,9 @@ class Commands(Magics):
         self._modules = modules
 
     @no_var_expand
+    @needs_local_scope
     @line_magic
-    def nbsafeloader(self, line: str) -> Any:
+    def nbsafeloader(self, line: str, local_ns: dict[str, Any] | None = None) -> Any:
         """Look at workers and at what they are sent.
 
         %nbsafeloader status
@@ -53,9 +54,9 @@ class Commands(Magics):
         export = functools.partial(_export, self._modules)
         commands: dict[str, Callable[[Any, str], Any]] = {
             "status": _status,
-            "check": _check,
+            "check": functools.partial(_check, local_ns),
             "replay": _replay,
-            "compare": _compare,
+            "compare": functools.partial(_compare, local_ns),
             "export": export,
         }
         manual, rest = inspect.getdoc(Commands.nbsafeloader) or "", "".join(words).strip()
@@ -86,10 +87,10 @@ def _status(_shell: Any, rest: str) -> None:
     display(dashboard())
 
 
-def _check(shell: Any, expression: str) -> Any:
+def _check(local_names: Any, shell: Any, expression: str) -> Any:
     if not expression:
         raise UsageError("Say what to check, as in %nbsafeloader check dataset.")
-    display(report := check_named(_evaluate(shell, expression), expression))
+    display(report := check_named(_evaluate(shell, expression, local_names), expression))
     _show_only_once(shell, report)
     return report
 
@@ -120,12 +121,12 @@ def _replay(_shell: Any, rest: str) -> None:
         print(replay(failed))
 
 
-def _compare(shell: Any, expression: str) -> None:
+def _compare(local_names: Any, shell: Any, expression: str) -> None:
     from nbsafeloader.diagnosis.compare import compare, require_loader  # it imports torch
 
     if not expression:
         raise UsageError("Say what to compare, as in %nbsafeloader compare loader.")
-    loader = _evaluate(shell, expression)
+    loader = _evaluate(shell, expression, local_names)
     try:
         require_loader(loader)
     except TypeError as error:
@@ -133,9 +134,9 @@ def _compare(shell: Any, expression: str) -> None:
     display(compare(loader))  # it shows wherever in the cell the line is
 
 
-def _evaluate(shell: Any, expression: str) -> Any:
+def _evaluate(shell: Any, expression: str, local_names: Any) -> Any:
     try:
-        return shell.ev(expression)
+        return eval(expression, shell.user_global_ns, local_names or shell.user_ns)
     except Exception as error:
         why = describe(error).splitlines()[0]
         raise UsageError(f"Cannot evaluate {expression}: {why}") from None

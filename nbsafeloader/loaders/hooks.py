@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import queue
 import sys
@@ -82,6 +83,8 @@ def _iterate(original: Any, loader: Any) -> Any:
         torch_private.KEPT_ITERATOR.clear(loader)  # persistent workers that are gone
     if loader.num_workers and fallback.still_holds(loader, supervisor().board.entry_of(loader)):
         return fallback.load_here(loader)
+    if loader.num_workers and supervisor().warm().are_taken(loader.num_workers):
+        gc.collect()  # tqdm.auto, for one, leaves an iterator in a cycle in each epoch
     with supervisor().all_or_none(Role.WORKER):
         iterator = original(loader)
     if group := _group_of(iterator):

@@ -16,7 +16,7 @@ def is_one(error: Exception) -> bool:
 
 
 def explain(error: Exception, workers: list[Child]) -> list[Child]:
-    """It stays torch's error, and begins with torch's words. Returns the workers that it names."""
+    """It stays torch's error, and begins with torch's words. Returns the workers that hang."""
     for worker in workers:
         worker.entry.look()
     busy = [each for each in workers if each.entry.status and each.entry.figures.state != "waiting"]
@@ -26,7 +26,7 @@ def explain(error: Exception, workers: list[Child]) -> list[Child]:
     deadline = now + _LONGEST_LOOK
     lines = [f"{each} {_whereabouts(each.entry, deadline)}" for each in late]
     error.args = ("\n".join([str(error), *lines]),)
-    return late
+    return [each for each in late if each.entry.figures.state not in STARTING[:2]]
 
 
 def _whereabouts(entry: ChildEntry, deadline: float) -> str:

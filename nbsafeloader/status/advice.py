@@ -29,6 +29,8 @@ def count_workers(loader: Loader) -> int | None:
     now = len(loader.workers)
     if (timing := loader.timing) is None or loader.waiting_share is None or not now:
         return None
+    if loader.outlier and loader.waiting_share >= _FED:  # the means say nothing
+        return None
     period = max(timing.period, timing.working / now)  # batches come in bursts
     shortest = max(timing.period - timing.blocked, _period_by_cores(loader, timing), 1e-6)
     most = max(min(_MOST_FOR_A_CORE * loader.cores, _MOST_WORKERS), loader.cores, 2 * now)
@@ -117,6 +119,8 @@ def _on_start(loader: Loader) -> str:
 def _on_flow(loader: Loader) -> str:
     if (loader.waiting_share or 0) < _FED:
         return "Loading keeps up. More workers would not speed up training."
+    if loader.outlier:
+        return f"Most of the loading time went on one sample, so begin there. {loader.outlier}"
     if (timing := loader.timing) is None or (best := count_workers(loader)) is None:
         return "Training waits for batches."
     if loader.latecomer and timing.blocked < _FED * timing.period:

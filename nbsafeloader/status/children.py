@@ -94,6 +94,12 @@ class ChildEntry:
         is_current = self._notes.get("state") == self.figures.state and self._notes["line"]
         return _position(self._notes, time.perf_counter()) if is_current else None
 
+    def long_sample(self, since: float) -> Position | None:
+        """The last one that took over a second."""
+        long = self._notes.get("long")
+        is_new = long and long["state"] in LOADING and long["since"] > since
+        return _position(long, long["seen"]) if long and is_new else None
+
     def _position_before_stop(self) -> Position | None:
         """The interrupt has probably got it out of there."""
         if self.status and self.status.read_log()[0]:

@@ -115,10 +115,11 @@ class LoaderEntry:
         self.workers, self.sent_bytes, self.packing = [], None, {}
 
     def begin_epoch(self, began: float, total: int | None) -> None:
-        self.epoch += 1
+        if self.flow.done or not self.epoch:  # tqdm.auto makes an iterator that it never reads
+            self.epoch += 1
         self.began, self.total, self.flow = began, total, Flow()
-        for worker in self.workers if self.epoch > 1 else ():
-            if not worker.ended:
+        for worker in self.workers:
+            if worker.started < began and not worker.ended:
                 worker.error = None  # a persistent worker outlives an exception
 
     def record(self) -> Loader:
@@ -146,6 +147,7 @@ class LoaderEntry:
             is_persistent=self.is_persistent,
             timing=self._timing(latecomer.seconds if latecomer else 0.0),
             latecomer=latecomer,
+            outlier=self._outlier(),
             hot_lines=self._profile().hot_lines(),
             waits=flow.waits,
             start_parts=self._start_parts(start) if start else (),
@@ -169,6 +171,14 @@ class LoaderEntry:
             return None
         longest = max(_START_PARTS, key=last.figures.seconds.__getitem__)
         return Latecomer(last.name, seconds, _START_PARTS[longest])
+
+    def _outlier(self) -> str | None:
+        workers = list(self.workers)
+        loading = sum(each.figures.seconds[state] for each in workers for state in LOADING)
+        for worker in workers if self.flow.done > 2 * len(workers) else ():
+            if (long := worker.long_sample(self.began)) and loading / 2 < long.seconds < loading:
+                return f"{worker.name} spent {long}"
+        return None
 
     def _timing(self, late: float) -> Timing | None:
         flow, figures = self.flow, [worker.figures for worker in list(self.workers)]

@@ -88,6 +88,7 @@ class Loader:
     start_parts: tuple[tuple[str, float], ...] = ()  # what `start_seconds` went on, most first
     largest_part: str | None = None  # of what is sent
     latecomer: Latecomer | None = None
+    outlier: str | None = None  # one sample that has taken most of this epoch's loading
 
     @property
     def advice(self) -> str:

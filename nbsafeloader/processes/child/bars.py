@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbsafeloader.base.import_hooks import when_imported
-from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.processes.protocol import Bar
 
@@ -86,7 +86,13 @@ def follow(send: Callable[[Bar], object], patches: Patches) -> None:
         patches.wrap("tqdm.notebook:tqdm_notebook.__init__", _create_unseen)
         patches.wrap("tqdm.notebook:tqdm_notebook.display", _draw_as_text)
 
+    def without_a_printer() -> None:
+        """A bar of tqdm.auto that comes from the notebook was a widget there, and draws nothing."""
+        for name, default in ("sp", staticmethod(ignore)), ("colour", None):
+            patches.set(sys.modules["tqdm.asyncio"].tqdm_asyncio, name, default)
+
     patches.set(this_process, "bars", bars)
+    when_imported("tqdm.asyncio", without_a_printer, patches)
     when_imported("tqdm.utils", with_lines, patches)
     when_imported("tqdm.notebook", without_widgets, patches)
 

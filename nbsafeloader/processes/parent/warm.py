@@ -101,6 +101,11 @@ class WarmInterpreters:
         """The same, for more workers like the last."""
         self._prepare_as_before(self._main, count)
 
+    def are_taken(self, count: int) -> bool:
+        """Whether workers would start cold because others have the kept interpreters."""
+        pool = self._main.pool
+        return type(pool) is ReusePool and len(pool.idle) < count and self._count(Role.WORKER) > 0
+
     def expect(self, count: int, bulk: Segment | None) -> None:
         """Have workers forked while their parcel is being packed."""
         self._tell(self._main, lambda pool: pool.expect(count, bulk))
