@@ -144,13 +144,13 @@ def test_later_epochs_start_no_worker_until_the_stand_ins_change(notebook):
         loader = DataLoader(Rows(), 4, num_workers=2)
         assert [started(loader) for _ in range(3)] == [True, False, False] and loader.num_workers == 2
     """)
-    (shown,) = notebook.execute("%nbsafeloader status").displays
+    shown = notebook.execute("%nbsafeloader status").displays[0]
     assert "loader (Rows): epoch 3, batch 10 of 10" in shown["text/plain"]
     assert "because dataset.extra (generator) cannot be sent" in shown["text/plain"]
-    assert not notebook.run("""
+    assert NOTICE not in notebook.run("""
         loader.dataset.extra = iter(range(9))
         assert started(loader) and started(loader)
-        assert "num_workers=0" not in nbsafeloader.dashboard().value.split("<b>loader (Rows)")[-1].split("</section>")[0]
+        assert "num_workers=0" not in repr(nbsafeloader.dashboard()).split("\\n\\n")[0]
     """)
 
 

@@ -31,7 +31,7 @@ HELPERS = """
     def pid_after(action):
         return in_worker(lambda: (action(), os.getpid())[1])
     def cold_start():
-        return repr(nbsafeloader.dashboard()).split("\\n\\n")[-1].partition("It started cold: ")[2]
+        return repr(nbsafeloader.dashboard()).split("\\n\\n")[0].partition("It started cold: ")[2]
     in_worker(lambda: helperkit.count)
 """
 

@@ -48,8 +48,10 @@ def _largest(roots: dict[str, Any], whole: parcel.Packed) -> tuple[Part, ...]:
         values.append(value)
         before, so_far = so_far, min(_size_of(values), whole.size)
         if (size := so_far - before) >= _SMALLEST_SHOWN:
-            is_large_array = size >= _LARGE_ARRAY and hasattr(type(value), "__array__")
-            parts.append(Part(paths.spell(trail), size, is_large_array))
+            is_array = hasattr(type(value), "__array__")
+            if is_array and 0 < size - paths.own_size(value) < _SMALLEST_SHOWN:
+                size = paths.own_size(value)  # its nbytes, without the header
+            parts.append(Part(paths.spell(trail), size, is_array and size >= _LARGE_ARRAY))
     return tuple(sorted(parts, key=lambda part: part.size, reverse=True))
 
 
