@@ -92,6 +92,24 @@ def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, line
     """)
 
 
+def test_a_timeout_spares_a_worker_that_is_still_starting(notebook):
+    notebook.run("""
+        class SlowToArrive(Calls):
+            def __setstate__(self, state):
+                assert eventually(lambda: os.path.exists("arrive"), 120)
+                vars(self).update(state)
+        running = iter(DataLoader(SlowToArrive(abs), num_workers=1, timeout=1))
+    """)
+    assert "DataLoader worker 0" in notebook.fail("next(running)")
+    notebook.run("""
+        pathlib.Path("arrive").touch()
+        assert eventually(lambda: nbsafeloader.workers()[-1].batches == 2, 120)
+        del running
+        assert eventually(lambda: nbsafeloader.workers()[-1].has_ended)
+        assert nbsafeloader.workers()[-1].state == "finished"
+    """)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="it forks")
 def test_the_users_own_timer_and_a_fork_get_along_with_ours(notebook):
     notebook.run("""
