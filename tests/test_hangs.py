@@ -16,6 +16,7 @@ HOLDING_THE_GIL = """
         while True:
             time.sleep(0.05)
 """
+WORKERS = "workers = lambda: [each for each in nbsafeloader.workers() if each.rank is None]"
 
 
 def stop(notebook, source):
@@ -72,13 +73,16 @@ def test_ranks_are_flagged_unless_they_get_on(notebook):
 @pytest.mark.parametrize("hang, line", [("time.sleep(604)", "604"), ("backtrack()", "re.match")])
 def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, line):
     notebook.run(HOLDING_THE_GIL)
+    notebook.run(WORKERS)
     notebook.run(f"""
         def read(index):
             if index == 5:
+                eventually(lambda: os.path.exists("hang"), 120)  # sending a batch needs the GIL
                 {hang}
             return index
         running = iter(DataLoader(Calls(read, 8), 2, num_workers=2))
         next(running), next(running)
+        pathlib.Path("hang").touch()
         running._timeout = 1  # from the beginning, a slow start might use it up
     """)
     error = notebook.fail("next(running)")
@@ -88,11 +92,12 @@ def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, line
     assert "reading sample 5 at Cell In[" in error and line in error and "worker 1" not in error
     notebook.run("""
         del running  # the traceback must not hold it
-        assert eventually(lambda: nbsafeloader.workers()[-2].state == "stopped")
+        assert eventually(lambda: workers()[-2].state == "stopped")
     """)
 
 
 def test_a_timeout_spares_a_worker_that_is_still_starting(notebook):
+    notebook.run(WORKERS)
     notebook.run("""
         class SlowToArrive(Calls):
             def __setstate__(self, state):
@@ -103,10 +108,10 @@ def test_a_timeout_spares_a_worker_that_is_still_starting(notebook):
     assert "DataLoader worker 0" in notebook.fail("next(running)")
     notebook.run("""
         pathlib.Path("arrive").touch()
-        assert eventually(lambda: nbsafeloader.workers()[-1].batches == 2, 120)
+        assert eventually(lambda: workers()[-1].batches == 2, 120)
         del running
-        assert eventually(lambda: nbsafeloader.workers()[-1].has_ended)
-        assert nbsafeloader.workers()[-1].state == "finished"
+        assert eventually(lambda: workers()[-1].has_ended)
+        assert workers()[-1].state == "finished"
     """)
 
 
