@@ -319,6 +319,24 @@ def test_a_librarys_logger_is_made_by_its_import_and_has_the_notebooks_level(lig
     """)
 
 
+def test_a_library_that_registers_with_the_kernel_has_the_notebooks_changes(light):
+    light.write(
+        "site-packages/gadgets.py",
+        """
+        import IPython
+        if shell := IPython.get_ipython():
+            shell.kernel.comm_manager.register_target("gadget", print)
+        del shell
+        size = 1
+        """,
+    )
+    assert not light.run("""
+        import gadgets
+        gadgets.size = 2
+        assert in_child(lambda: gadgets.size) == 2
+    """)
+
+
 def test_an_executors_workers_all_start_from_one_moment(light):
     assert not light.run("""
         install("dial", "level = 1")

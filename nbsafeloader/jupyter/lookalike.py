@@ -14,6 +14,8 @@ from types import SimpleNamespace
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from nbsafeloader.base.patches import ignore
+
 
 def start(module: str, name: str, has_kernel: bool) -> None:
     """It is a plain shell under the real one's name, so what is displayed goes nowhere."""
@@ -26,5 +28,6 @@ def start(module: str, name: str, has_kernel: bool) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         shell = kind.instance(config=config, ipython_dir=folder)  # type: ignore[attr-defined]
     if has_kernel:
-        shell.kernel = SimpleNamespace()
+        # ipywidgets 7 registers there. A library that fails to import is not compared.
+        shell.kernel = SimpleNamespace(comm_manager=SimpleNamespace(register_target=ignore))
     shell.builtin_trap.__enter__()  # as while a cell runs
