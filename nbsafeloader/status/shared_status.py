@@ -56,6 +56,7 @@ class SharedStatus:
         self.close_file = weakref.finalize(self, os.close, fd)  # the map does not need it
         self.close_file.atexit = False
         self.fd, self._memory = fd, memoryview(system.map_shared(fd, _SIZE))
+        os.lseek(fd, _LOG_AT, os.SEEK_SET)  # on Windows a new map rewinds each copy of the file
         self._figures: Any = self._memory[:_SAMPLE_AT].cast("d")
         self.sample_slot = self._memory[_SAMPLE_AT:_KEY_AT].cast("q")
         self._cpu_before = self._queued_before = self._queue_read = 0.0

@@ -1,0 +1,20 @@
+"""The memory that a child and its parent share is also faulthandler's file."""
+
+import os
+
+from nbsafeloader.base.system import system
+from nbsafeloader.status.shared_status import SharedStatus
+
+
+def test_the_log_spares_the_figures_though_a_second_map_rewinds_the_file(monkeypatch):
+    def as_on_windows(fd, size, map_shared=system.map_shared):
+        os.lseek(fd, 0, os.SEEK_SET)
+        return map_shared(fd, size)
+
+    monkeypatch.setattr(system, "map_shared", as_on_windows)
+    status = SharedStatus.create()
+    status.clear_log()
+    before = status.figures()
+    SharedStatus(os.dup(status.fd))  # a rank gets one with its arguments
+    os.write(status.fd, b"Timeout")
+    assert (status.figures(), status.read_log()) == (before, ("Timeout", ""))
