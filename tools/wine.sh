@@ -26,7 +26,7 @@ if [ ! -e "$home/ready" ]; then
   # Later jsonschema needs a library that Wine 8 does not have.
   add filelock fsspec jinja2 networkx setuptools sympy typing-extensions numpy colorama \
     jsonschema==4.17.3 ipykernel ipywidgets cloudpickle multiprocess psutil wrapt \
-    pytest pytest-xdist hypothesis h5py lmdb pillow opencv-python-headless matplotlib scikit-learn
+    pytest pytest-xdist hypothesis h5py lmdb pillow opencv-python-headless matplotlib scikit-learn tqdm
   wine winecfg -v win10 </dev/null
   # Every test folder and temp file then has a space and non-ASCII letters in its path.
   mkdir -p "$WINEPREFIX/drive_c/Zoë 一時"
