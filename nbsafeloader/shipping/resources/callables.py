@@ -43,6 +43,11 @@ def reduce_cached(cached: Any, destination: Destination) -> Reduced:
     return _cached, (cached.__wrapped__, cached.cache_parameters()), state
 
 
+@reduces(functools.partialmethod, subclasses=True, messages=True)
+def reduce_partial_method(method: Any, _destination: Destination) -> Reduced:
+    return object.__new__, (type(method),), vars(method)  # from Python 3.14 its own needs arguments
+
+
 @reduces(typing.NewType, typing.ParamSpec, "typing:TypeVarTuple", "typing:TypeAliasType")
 def reduce_type_marker(marker: Any, _destination: Destination) -> Reduced:
     found = origins.look_up(marker.__module__, marker.__name__) is marker
