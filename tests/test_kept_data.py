@@ -115,10 +115,10 @@ def test_what_a_hook_leaves_out_is_not_sent(notebook):
 @linux
 def test_only_what_has_changed_is_written_and_all_goes_with_the_last_loader(notebook):
     notebook.run("""
+        from casekit import large_memory_files
         def kept():
             list(loader)
-            return {os.stat(link).st_ino for link in pathlib.Path("/proc/self/fd").iterdir()
-                    if link.exists() and "memfd:nbsafeloader" in os.readlink(link) and os.stat(link).st_size > 2**20}
+            return large_memory_files()
         first = kept()
         assert len(first) == 2 and kept() == first
         data.small = np.ones(9000)
@@ -144,8 +144,7 @@ def test_nothing_is_kept_beyond_the_budget_or_when_idle(notebook, limit):
     notebook.run(f"""
         from unittest import mock
         from nbsafeloader.base.system import system
-        large = lambda: [link for link in pathlib.Path("/proc/self/fd").iterdir()
-                         if link.exists() and "memfd:" in os.readlink(link) and os.stat(link).st_size > 2**20]
+        from casekit import large_memory_files as large
         assert list(loader) and large()
         with mock.patch.object(type(system), "free_memory", lambda _: {10**7 if limit == "memory" else 10**11}):
             assert list(loader) == [data.look()] * 4

@@ -80,6 +80,16 @@ def open_handles() -> int:
     return me.num_handles() if os.name == "nt" else me.num_fds()
 
 
+def large_memory_files() -> set[int]:
+    """The inodes of our memory files over 1 MB that this process has open. Linux only."""
+    found = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # it has just been closed
+            if "memfd:nbsafeloader" in os.readlink(link) and (stat := link.stat()).st_size > 2**20:
+                found.add(stat.st_ino)
+    return found
+
+
 def memory_files(pids: list[int]) -> set[int]:
     """The inodes of our memory files that these processes have open or mapped. Linux only."""
     found = set()
