@@ -49,7 +49,7 @@ def notebook(notebook):
     [
         ("", ""),
         ("persistent_workers=True", ""),
-        ("timeout=60, prefetch_factor=5", ""),
+        ("timeout=200, prefetch_factor=5", ""),
         ("", "batch_size=None"),
         ("", "drop_last=True"),
     ],

@@ -52,7 +52,7 @@ def test_it_follows_at_low_priority_and_becomes_the_reference(start):
     kernel.run("assert not helpers()")
     kernel.run("os.environ['TASTE_MODE'] = 'mild'\nimport torch, taste\nfrom casekit import *")
     kernel.run(f"""
-        assert eventually(lambda: len(imports()) == 2, 60)
+        assert eventually(lambda: len(imports()) == 2)
         [follower] = helpers()
         assert imports() == [[str(os.getpid()), "mild", "True"], [str(follower.pid), "mild", "False"]]
         assert {UNDER_WINE} or follower.nice() != psutil.Process().nice()
@@ -74,7 +74,7 @@ def test_what_changes_after_it_has_imported_leaves_workers_as_under_fork(start, 
     kernel = start()
     kernel.run("import torch, taste\nfrom casekit import *")
     kernel.run(f"""
-        assert eventually(lambda: len(imports()) == 2, 60)
+        assert eventually(lambda: len(imports()) == 2)
         [follower] = helpers()
         {change}
         same_in_worker(lambda: (taste.mode, taste.folder, os.environ.get("TASTE_MODE")))
@@ -90,7 +90,7 @@ def test_a_later_import_that_sets_what_an_earlier_one_read_changes_no_value(star
     kernel.write("site-packages/taste.py", LIBRARY.replace(".copy()", ""))
     kernel.run("import torch, early, taste\nfrom casekit import *")
     kernel.run("""
-        assert eventually(lambda: len(imports()) == 2, 60)
+        assert eventually(lambda: len(imports()) == 2)
         import late
         assert same_in_worker(lambda: early.mode) is None
     """)
@@ -101,7 +101,7 @@ def test_it_outlasts_a_variable_that_no_import_has_read(start):
     kernel.write("site-packages/taste.py", LIBRARY.replace(".copy()", ""))
     kernel.run("import torch, taste\nfrom casekit import *")
     kernel.run("""
-        assert eventually(lambda: len(imports()) == 2, 60)
+        assert eventually(lambda: len(imports()) == 2)
         [follower] = helpers()
         os.environ["PL_GLOBAL_SEED"] = "42"
         assert same_in_worker(lambda: os.environ["PL_GLOBAL_SEED"]) == "42"
@@ -115,7 +115,7 @@ def test_it_leaves_the_users_modules_alone_and_goes_when_idle(start):
     kernel.run("__import__('torch.nn')\nassert len(helpers()) == 1\nimport mine")
     kernel.run("""
         from casekit import eventually
-        assert eventually(lambda: len(imports()) == 2, 60)
+        assert eventually(lambda: len(imports()) == 2)
         %config NBSafeLoader.idle_seconds = 0.2
         assert eventually(lambda: not helpers())
         assert [name for name in os.listdir() if "ran in" in name] == [f"ran in {os.getpid()}"]

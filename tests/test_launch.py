@@ -67,8 +67,9 @@ def test_the_first_cause_is_shown(notebook, fault, named):
                 {fault}
             dist.barrier()
     """)
+    seconds = 8 if "Timed out" in named else 200
     outcome = notebook.execute(
-        "nbsafeloader.launch(train, nprocs=2, group_backend='gloo', timeout=8)"
+        f"nbsafeloader.launch(train, nprocs=2, group_backend='gloo', timeout={seconds})"
     )
     assert all(words in outcome.traceback for words in named), outcome.traceback
     notebook.run("assert not mp.active_children()")

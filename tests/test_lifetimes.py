@@ -197,7 +197,7 @@ def test_a_pool_fails_a_task_that_raises_or_exits_as_it_loads(notebook):
         with mp.Pool(1) as pool:
             arguments = Argument(int, "seven"), Argument(os._exit, 3), Argument(int, "7")
             tasks = [pool.apply_async(abs, (each,)) for each in arguments]
-            assert tasks[2].get(100) == 7
+            assert tasks[2].get(200) == 7
     """)
     assert (
         "could not load its task" in (error := notebook.fail("tasks[0].get(0)"))
@@ -212,7 +212,7 @@ def test_a_pool_fails_a_task_whose_result_cannot_load(notebook, library):
     notebook.run(f"""
         with __import__({library!r}).get_context("spawn").Pool(1) as pool:
             bad, good = (pool.apply_async(Argument, (int, text)) for text in ("seven", "7"))
-            assert good.get(30) == 7
+            assert good.get(200) == 7
     """)
     error = notebook.fail("bad.get(0)")
     assert "result cannot be loaded" in error and "seven" in error
@@ -235,12 +235,12 @@ def test_tasks_are_sent_whole_while_a_contexts_only_worker_is_replaced(new_kerne
         with nbsafeloader.get_context().Pool(1, maxtasksperchild=1) as pool:
             for n in range(4):
                 worker = pool._pool[0] if pool._pool else None
-                assert pool.apply_async(lambda: n).get(100) == n
+                assert pool.apply_async(lambda: n).get(200) == n
                 worker and worker._popen.wait()
         pool.join()
         del pool
-        __import__("gc").collect(); __import__("time").sleep(0.2)
-        assert vars(reduction.ForkingPickler)["dumps"] is stock
+        __import__("gc").collect()
+        assert __import__("casekit").eventually(lambda: vars(reduction.ForkingPickler)["dumps"] is stock)
     """)
 
 

@@ -17,7 +17,7 @@ STOP = """
         open("ready", "w").close()
         time.sleep(600)
     def press():
-        eventually(lambda: os.path.exists("ready"), 200)
+        eventually(lambda: os.path.exists("ready"))
         time.sleep(0.5)
         _thread.interrupt_main()
     threading.Thread(target=press, daemon=True).start()

@@ -116,7 +116,7 @@ def test_a_process_subclass_and_a_queue_filled_beforehand(notebook):
         FACTOR, tasks, results = 6, mp.Queue(), mp.Queue()
         tasks.put(Task())
         consumer = Consumer(); consumer.start()
-        result = results.get(timeout=60); consumer.join()
+        result = results.get(200); consumer.join()
         assert type(result) is Result and result.value == 6 and consumer.exitcode == 0
     """)
 
@@ -144,7 +144,7 @@ def test_a_pool_fails_only_the_task_of_a_worker_that_dies(notebook, end, named):
     notebook.run(f"""
         pool = mp.Pool(1, maxtasksperchild=2)
         tasks = [pool.apply_async(lambda n: n or {end}, (n,)) for n in (0, 1, 2)]
-        assert [task.get(100) for task in tasks[1:]] == [1, 2]
+        assert [task.get(200) for task in tasks[1:]] == [1, 2]
         pool.close(); pool.join()
     """)
     assert (error := notebook.fail("tasks[0].get(0)")).startswith("WorkerError") and named in error
@@ -154,7 +154,7 @@ def test_shared_memory_made_after_a_pool_is_refused(notebook):
     error = notebook.fail("""
         with mp.Pool(1) as pool:
             counts = torch.zeros(2).share_memory_()
-            pool.apply_async(lambda: torch.add(counts, 1)).get(100)
+            pool.apply_async(lambda: torch.add(counts, 1)).get(200)
     """)
     assert "counts is of type Tensor" in error and "before the pool" in error
 

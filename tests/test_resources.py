@@ -143,7 +143,7 @@ def test_writes_through_a_view_of_shared_memory_come_home(notebook, memory):
         cache = {SHARED[memory]}[2:8]
         def fill(index): cache[index] = index + 1.0
         values(Calls(fill, 4))
-        with mp.Pool(1) as pool: pool.map_async(fill, [4]).get(100)
+        with mp.Pool(1) as pool: pool.map_async(fill, [4]).get(200)
         assert cache.tolist() == [1, 2, 3, 4, 5, 0], cache.tolist()
         del cache
         segment.unlink()

@@ -26,7 +26,7 @@ def test_a_stuck_worker_shows_its_line_and_text_stays_text(notebook):
         def slow(index):
             time.sleep(600)  # <b>waiting</b>
         panel, running = nbsafeloader.dashboard(), iter(DataLoader(Calls(slow), num_workers=1))
-        assert eventually(lambda: "Stuck for" in panel.value, 60)
+        assert eventually(lambda: "Stuck for" in panel.value)
         assert "time.sleep(600)  # &lt;b&gt;waiting" in panel.value and "<b>" not in panel.value
         (stuck,) = [w for w in nbsafeloader.workers() if w.stuck_at]
         __import__("psutil").Process(stuck.pid).kill()

@@ -72,7 +72,7 @@ def test_what_a_task_imported_is_ready_for_the_next_pool(notebook):
         has = lambda: "colorsys" in __import__("sys").modules
         with mp.Pool(1) as pool:
             pool.apply(colorsys.rgb_to_hsv, (0, 0, 0))
-        assert eventually(lambda: in_pool(has), 60)
+        assert eventually(lambda: in_pool(has))
     """)
 
 

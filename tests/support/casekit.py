@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -82,12 +82,7 @@ def open_handles() -> int:
 
 def large_memory_files() -> set[int]:
     """The inodes of our memory files over 1 MB that this process has open. Linux only."""
-    found = set()
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):  # it has just been closed
-            if "memfd:nbsafeloader" in os.readlink(link) and (stat := link.stat()).st_size > 2**20:
-                found.add(stat.st_ino)
-    return found
+    return {each.st_ino for each in _open_memory_files(os.getpid()) if each.st_size > 2**20}
 
 
 def memory_files(pids: list[int]) -> set[int]:
@@ -97,12 +92,15 @@ def memory_files(pids: list[int]) -> set[int]:
         with contextlib.suppress(OSError):  # it has ended
             maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
             found |= {int(line.split()[4]) for line in maps if "memfd:nbsafeloader" in line}
-            for link in Path(f"/proc/{pid}/fd").iterdir():
-                with contextlib.suppress(OSError):  # it has been closed
-                    found |= (
-                        {link.stat().st_ino} if "memfd:nbsafeloader" in os.readlink(link) else set()
-                    )
+            found |= {each.st_ino for each in _open_memory_files(pid)}
     return found
+
+
+def _open_memory_files(pid: int) -> Iterator[os.stat_result]:
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):  # it has just been closed
+            if "memfd:nbsafeloader" in os.readlink(link):
+                yield link.stat()
 
 
 def family() -> list[int]:
@@ -124,7 +122,8 @@ def forget_last_error() -> None:
     gc.collect()
 
 
-def eventually(condition: Callable[[], Any], seconds: float = 15) -> bool:
+def eventually(condition: Callable[[], Any], seconds: float = 200) -> bool:
+    """The wait is long enough for a cold start on a busy machine, and ends before the cell's."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

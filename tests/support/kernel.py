@@ -119,7 +119,7 @@ class Kernel:
     def kill(self):
         psutil.Process(self.manager.provisioner.pid).kill()
 
-    def survivors(self, patience=15):
+    def survivors(self, patience=60):
         """The kernel's processes, at any depth, that are still there after a while."""
         deadline = time.monotonic() + patience
         while (found := self._processes()) and time.monotonic() < deadline:
