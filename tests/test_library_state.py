@@ -287,7 +287,7 @@ def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(
             first_pass(surveyor, suspects)
         Surveyor._explore = spy
         loader = build()
-        assert eventually(is_over, 120) and passes == ["nbsafeloader-ahead"]
+        assert eventually(is_over) and passes == ["nbsafeloader-ahead"]
         host.level = 3
         assert list(loader) == [[3, 1]] * 2
         with supervisor().libraries().survey(True) as found:
@@ -334,6 +334,49 @@ def test_a_library_that_registers_with_the_kernel_has_the_notebooks_changes(ligh
         import gadgets
         gadgets.size = 2
         assert in_child(lambda: gadgets.size) == 2
+    """)
+
+
+@pytest.mark.parametrize(
+    "name, source, why",
+    [
+        ("dated", "from string import revived", "cannot import name 'revived'"),
+        ("dated_in_part.old", "from string import revived", "cannot import name 'revived'"),
+        ("on_stub", "import stubbed", "No module named 'stubbed'"),
+        (
+            "on_kernel",
+            "import IPython\nif IPython.get_ipython(): IPython.get_ipython().kernel.session",
+            "no attribute 'session'",
+        ),
+    ],
+)
+def test_a_child_says_when_it_imports_a_library_that_was_not_compared(light, name, source, why):
+    light.write(f"site-packages/{name.replace('.', '/')}.py", f"{source}\nsize = 1")
+    assert not light.run(f"""
+        import string, types
+        string.revived, sys.modules["stubbed"] = 1, types.ModuleType("stubbed")
+        importlib.import_module({name!r}).size = 2
+        assert in_child(int) == 0
+    """)
+    printed = light.run(f"""
+        def look():
+            sys.modules.setdefault("stubbed", types.ModuleType("stubbed"))
+            return importlib.import_module({name!r}).size
+        in_child(look), in_child(look);
+    """)
+    assert printed.count(f"any changes that were made to {name} here") == 1 and why in printed
+
+
+def test_a_module_that_is_made_as_a_library_runs_needs_no_notice(light):
+    light.write("site-packages/kept_apart/plugin.py", "size = 1")
+    assert not light.run("""
+        import importlib.util
+        path = os.path.abspath("site-packages/kept_apart/plugin.py")
+        def load():
+            spec = importlib.util.spec_from_file_location("made.plugin", path)
+            spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)))
+            return importlib.import_module("wave") and sys.modules[spec.name].size
+        assert load() == in_child(load) == 1
     """)
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import atexit
 import builtins
-import contextlib
 import gc
 import importlib
 import os
 import sys
 from typing import NoReturn
 
+from nbsafeloader.base.errors import describe
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
@@ -28,9 +28,9 @@ def serve(uplink: Uplink) -> NoReturn:
         uplink.is_between_jobs = False
         order = packet.load()
         assert isinstance(order, protocol.Follow)
-        uplink.send(protocol.Followed(_import_all(order, uplink)))
+        failures = _import_all(order, uplink)
         if isinstance(order, protocol.Describe):
-            uplink.send(protocol.Described(describer.news(), _files_of(order.modules)))
+            uplink.send(protocol.Described(describer.news(failures), _files_of(order.modules)))
         leave_working_folder()
         uplink.is_between_jobs = True
     atexit._run_exitfuncs()
@@ -48,7 +48,8 @@ def _files_of(modules: list[str]) -> dict[str, str]:
     return {name: file for name, file in files.items() if type(file) is str}
 
 
-def _import_all(order: protocol.Follow, uplink: Uplink) -> protocol.Reads:
+def _import_all(order: protocol.Follow, uplink: Uplink) -> dict[str, str]:
+    """Returns the errors, by module."""
     order.state.apply()
     sys.path[:] = order.search_path
     runner.forget_missing_folders()
@@ -57,11 +58,21 @@ def _import_all(order: protocol.Follow, uplink: Uplink) -> protocol.Reads:
     origins.refresh()
     if order.shell and not hasattr(builtins, "__IPYTHON__"):
         importlib.import_module("nbsafeloader.jupyter.lookalike").start(*order.shell)
+    failures = {}
     with import_reads.noted() as reads:
         for name in order.modules:
             if name not in sys.modules:
                 uplink.send(protocol.Importing(name))
-                with contextlib.suppress(Exception, SystemExit):  # a child that needs it will say
+                try:
                     importlib.import_module(name)
+                except (Exception, SystemExit) as error:
+                    if not _is_made_at_run_time(name, error):
+                        failures[name] = describe(error).partition("\n")[0]
     origins.refresh()
-    return reads
+    uplink.send(protocol.Followed(reads))
+    return failures
+
+
+def _is_made_at_run_time(module: str, error: BaseException) -> bool:
+    """No import finds it, so a child can only make its own."""
+    return isinstance(error, ModuleNotFoundError) and origins.within(module, (str(error.name),))

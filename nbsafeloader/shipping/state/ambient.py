@@ -23,13 +23,18 @@ class Early:
 
     native: dict[str, bytes]
     packages: dict[str, bytes]
+    uncompared: dict[str, str]
 
     def apply(self) -> None:
         waiting = incoming.inheritance()
         for name, value in self.native.items():
             actions = waiting.on_import.setdefault(native.SETTINGS[name].module, [])
             actions.append(functools.partial(native.apply, name, value))
-        waiting.settings = self.native
+        for name, why in self.uncompared.items():
+            waiting.on_import.setdefault(name, []).append(
+                functools.partial(_give_notice, name, why)
+            )
+        waiting.settings, waiting.uncompared = self.native, self.uncompared
         waiting.packages.update(self.packages)
         waiting.catch_up()
 
@@ -40,7 +45,7 @@ class Ambience:
     def __init__(self, survey: Survey, destination: Destination) -> None:
         self._destination = destination
         sender = Sender(survey, destination)
-        self._changes = sender.changes()
+        self._changes, self._uncompared = sender.changes(), survey.surveyor.baseline.uncompared()
         parents = received.current().inheritance
         self._properties = assigned.properties(parents.properties if parents else [])
         destination.library_kinds = survey.surveyor.kinds
@@ -75,7 +80,16 @@ class Ambience:
         return Early(
             native.capture(destination.is_remote, isinstance(destination, ToWorker), settings),
             {**packages, **self._changes.early},
+            {**self._uncompared, **(parents.uncompared if parents else {})},
         )
+
+
+def _give_notice(module: str, why: str) -> None:
+    received.current().notify(
+        f"children do not get any changes that were made to {module} here, because a clean "
+        f"interpreter cannot import it for comparison ({why}). If you have changed it, do so "
+        "again in a function that you give to nbsafeloader.on_child_start."
+    )
 
 
 def _apply_late(

@@ -20,10 +20,20 @@ class Baseline:
 
     modules: dict[str, Node] = field(default_factory=dict)
     nodes: dict[Node, bytes] = field(default_factory=dict)  # a tenth of the size that way
+    failures: dict[str, str] = field(default_factory=dict)  # why a module did not import
 
     def read(self, node: Node) -> tuple[dict[Key, Token], dict[Key, Node]]:
         """The tokens of its parts, and the nodes of those that are open."""
         return marshal.loads(self.nodes[node])  # type: ignore[no-any-return]
+
+    def uncompared(self) -> dict[str, str]:
+        """The outermost modules that it lacks, each with its error."""
+        lacking = self.failures.keys() - self.modules.keys()
+        return {
+            name: self.failures[name]
+            for name in lacking
+            if scope.is_compared(name) and name.rpartition(".")[0] not in lacking
+        }
 
     def contributors(self, module: str) -> list[str]:
         """The modules whose code is entered in `module`'s lists and tables."""
@@ -51,8 +61,8 @@ class Describer:
         self._watch: Watch[Any] = Watch()
         self._unwatched: list[Any] = []
 
-    def news(self) -> Baseline:
-        found, reader = Baseline(), Reader()
+    def news(self, failures: dict[str, str]) -> Baseline:
+        found, reader = Baseline(failures=failures), Reader()
         waiting, self._unwatched = [*self._watch.take_suspects(), *self._unwatched], []
 
         def node_of(value: Any) -> Node:

@@ -51,7 +51,8 @@ class Inheritance:
         self.imports = Imports(job.changes)
         self.imports.after.append(self.catch_up)
         self.on_import: dict[str, list[Callable[[], object]]] = {}
-        self.settings: dict[str, bytes] = {}  # these three are for its own children
+        self.settings: dict[str, bytes] = {}  # these four are for its own children
+        self.uncompared: dict[str, str] = {}
         self.properties: list[Place] = []
         self.loggers: list[tuple[str, str, dict[str, Any]]] = []  # those that wait for a library
         self._job = job

@@ -45,7 +45,7 @@ class Notebook(Copy):
     def __init__(self):
         Copy()
         self.surveyor = Surveyor()
-        self.surveyor.take_in(Describer().news())
+        self.surveyor.take_in(Describer().news({}))
         super().__init__()
 
     def places(self):
