@@ -147,11 +147,12 @@ def test_later_epochs_start_no_worker_until_the_stand_ins_change(notebook):
     shown = notebook.execute("%nbsafeloader status").displays[0]
     assert "loader (Rows): epoch 3, batch 10 of 10" in shown["text/plain"]
     assert "because dataset.extra (generator) cannot be sent" in shown["text/plain"]
-    assert NOTICE not in notebook.run("""
-        loader.dataset.extra = iter(range(9))
-        assert started(loader) and started(loader)
-        assert "num_workers=0" not in repr(nbsafeloader.dashboard()).split("\\n\\n")[0]
-    """)
+    later = notebook.execute(
+        "loader.dataset.extra = iter(range(9))\nassert started(loader) and started(loader)"
+    )
+    (panel,) = later.latest.values()
+    assert not later.error and later.printed == panel["text/plain"], "only the panel's copy changes"
+    assert "num_workers=0" not in panel["text/plain"].split("\n\n")[0]
 
 
 def test_the_setting_and_strict_end_it(notebook):

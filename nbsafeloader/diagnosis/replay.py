@@ -60,8 +60,9 @@ def _fetch_with_other_draws(settings: LoaderSettings, culprit: Culprit) -> None:
     if generators.states_of(sources) != before:
         print("It draws random numbers, and did not fail at once. Trying other draws.")
         for _ in range(_MOST_DRAWS):
-            if time.monotonic() < deadline:
-                _fetch(settings, culprit)
+            if time.monotonic() > deadline:
+                break
+            _fetch(settings, culprit)
 
 
 def _fetch(settings: LoaderSettings, culprit: Culprit) -> None:

@@ -51,13 +51,13 @@ class Commands(Magics):
             --force overwrites FILE, and --name exports one module instead of all.
         """
         command, *words = line.split(maxsplit=1) or ["help"]
-        export = functools.partial(_export, self._modules)
-        commands: dict[str, Callable[[Any, str], Any]] = {
+        evaluate = functools.partial(_evaluate, self.shell, local_ns)
+        commands: dict[str, Callable[[str], Any]] = {
             "status": _status,
-            "check": functools.partial(_check, local_ns),
+            "check": functools.partial(_check, self.shell, evaluate),
             "replay": _replay,
-            "compare": functools.partial(_compare, local_ns),
-            "export": export,
+            "compare": functools.partial(_compare, evaluate),
+            "export": functools.partial(_export, self.shell, self._modules),
         }
         manual, rest = inspect.getdoc(Commands.nbsafeloader) or "", "".join(words).strip()
         if command in ("help", *_HELP) or command.startswith("#"):
@@ -66,9 +66,7 @@ class Commands(Magics):
             raise UsageError(f"Unknown command {command!r}. Choose from: {', '.join(commands)}.")
         if _without_comment(rest) in _HELP or (command == "export" and _HELP & {*rest.split()}):
             return print(*re.findall(rf"%nbsafeloader {command}.*(?:\n .*)*", manual))
-        return commands[command](
-            self.shell, rest if command == "export" else _without_comment(rest)
-        )
+        return commands[command](rest if command == "export" else _without_comment(rest))
 
 
 def _without_comment(code: str) -> str:
@@ -79,7 +77,7 @@ def _without_comment(code: str) -> str:
     return code.rstrip("; \t")
 
 
-def _status(_shell: Any, rest: str) -> None:
+def _status(rest: str) -> None:
     from nbsafeloader.jupyter.panel import dashboard  # ipywidgets is slow to import
 
     if rest:
@@ -87,10 +85,10 @@ def _status(_shell: Any, rest: str) -> None:
     display(dashboard())
 
 
-def _check(local_names: Any, shell: Any, expression: str) -> Any:
+def _check(shell: Any, evaluate: Callable[[str], Any], expression: str) -> Any:
     if not expression:
         raise UsageError("Say what to check, as in %nbsafeloader check dataset.")
-    display(report := check_named(_evaluate(shell, expression, local_names), expression))
+    display(report := check_named(evaluate(expression), expression))
     _show_only_once(shell, report)
     return report
 
@@ -107,7 +105,7 @@ def _show_only_once(shell: Any, shown: Any) -> None:
     shell.events.register("post_run_cell", forget)
 
 
-def _replay(_shell: Any, rest: str) -> None:
+def _replay(rest: str) -> None:
     __tracebackhide__ = True
     if rest:
         raise UsageError("%nbsafeloader replay takes no arguments.")
@@ -121,12 +119,12 @@ def _replay(_shell: Any, rest: str) -> None:
         print(replay(failed))
 
 
-def _compare(local_names: Any, shell: Any, expression: str) -> None:
+def _compare(evaluate: Callable[[str], Any], expression: str) -> None:
     from nbsafeloader.diagnosis.compare import compare, require_loader  # it imports torch
 
     if not expression:
         raise UsageError("Say what to compare, as in %nbsafeloader compare loader.")
-    loader = _evaluate(shell, expression, local_names)
+    loader = evaluate(expression)
     try:
         require_loader(loader)
     except TypeError as error:
@@ -134,7 +132,7 @@ def _compare(local_names: Any, shell: Any, expression: str) -> None:
     display(compare(loader))  # it shows wherever in the cell the line is
 
 
-def _evaluate(shell: Any, expression: str, local_names: Any) -> Any:
+def _evaluate(shell: Any, local_names: Any, expression: str) -> Any:
     try:
         return eval(expression, shell.user_global_ns, local_names or shell.user_ns)
     except Exception as error:
@@ -142,7 +140,7 @@ def _evaluate(shell: Any, expression: str, local_names: Any) -> Any:
         raise UsageError(f"Cannot evaluate {expression}: {why}") from None
 
 
-def _export(modules: SpawnableModules, shell: Any, rest: str) -> None:
+def _export(shell: Any, modules: SpawnableModules, rest: str) -> None:
     parser = MagicArgumentParser(prog="%nbsafeloader export")
     parser.add_argument("file")
     parser.add_argument("--force", action="store_true")

@@ -84,7 +84,7 @@ def _iterate(original: Any, loader: Any) -> Any:
     if loader.num_workers and fallback.still_holds(loader, supervisor().board.entry_of(loader)):
         return fallback.load_here(loader)
     if loader.num_workers and supervisor().warm().are_taken(loader.num_workers):
-        gc.collect()  # tqdm.auto, for one, leaves an iterator in a cycle in each epoch
+        gc.collect()  # cheaper than a cold start, and tqdm.auto leaves iterators in cycles
     with supervisor().all_or_none(Role.WORKER):
         iterator = original(loader)
     if group := _group_of(iterator):

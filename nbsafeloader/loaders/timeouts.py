@@ -6,7 +6,7 @@ import time
 
 from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.status.children import ChildEntry
-from nbsafeloader.status.shared_status import STARTING
+from nbsafeloader.status.shared_status import ARRIVING, STARTING
 
 _LONGEST_LOOK = 4  # the watchdog's time, and a little
 
@@ -26,12 +26,12 @@ def explain(error: Exception, workers: list[Child]) -> list[Child]:
     deadline = now + _LONGEST_LOOK
     lines = [f"{each} {_whereabouts(each.entry, deadline)}" for each in late]
     error.args = ("\n".join([str(error), *lines]),)
-    return [each for each in late if each.entry.figures.state not in STARTING[:2]]
+    return [each for each in late if each.entry.figures.state not in ARRIVING]
 
 
 def _whereabouts(entry: ChildEntry, deadline: float) -> str:
     """A worker that holds the GIL tells its line only after some seconds."""
-    while entry.figures.state not in (*STARTING[:2], "waiting") and time.perf_counter() < deadline:
+    while entry.figures.state not in (*ARRIVING, "waiting") and time.perf_counter() < deadline:
         if entry.knows_its_line or not entry.status:
             break
         time.sleep(0.05)

@@ -16,7 +16,8 @@ from typing import Any
 from nbsafeloader.base.system import system
 from nbsafeloader.memory import files, handles
 
-STARTING = ("starting", "unpacking", "initializing")
+ARRIVING = ("starting", "unpacking")
+STARTING = (*ARRIVING, "initializing")
 LOADING = ("reading", "collating", "sending")
 STATES = (*STARTING, *LOADING, "waiting", "running", "finished", "interrupted")
 _NUMBERS = {state: number for number, state in enumerate(STATES)}

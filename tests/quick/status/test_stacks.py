@@ -1,11 +1,14 @@
 import json
 import sys
 import traceback
+from types import SimpleNamespace
 
 import pytest
 
+from nbsafeloader.loaders import timeouts
 from nbsafeloader.processes.child import progress
 from nbsafeloader.status import frames, source_calls
+from nbsafeloader.status.children import ChildEntry
 from nbsafeloader.status.entries import Flow
 from nbsafeloader.status.shared_status import SharedStatus
 
@@ -91,3 +94,13 @@ def test_any_index_can_be_noted(index, name):
 def test_a_loop_polls_if_it_does_no_work(loop, polls, tmp_path):
     (file := tmp_path / "rank.py").write_text(loop)
     assert bool(progress._polls(str(file))) == polls
+
+
+def test_a_timeout_on_a_worker_without_a_line_says_that_it_is_starting():
+    class Worker(SimpleNamespace):
+        def __str__(self):
+            return "worker 0"
+
+    error = RuntimeError("DataLoader timed out")
+    assert not timeouts.explain(error, [Worker(entry=ChildEntry("", SharedStatus.create()))])
+    assert str(error) == "DataLoader timed out\nworker 0 is still starting. Raise the timeout."
