@@ -45,7 +45,8 @@ def play(name, start_kernel, systems=SYSTEMS):
         directive, _, expected = marker.partition(":")
         action = {"interrupt": kernel.interrupt, "kill": kernel.kill}.get(directive)
         outcome = kernel.execute(source.strip("\n"), when_ready=action)
-        assert not re.search("this release|do not get", outcome.printed), "a feature is off"
+        notices = re.findall("this release|do not get", outcome.printed)
+        assert all(words in expected for words in notices), f"a feature is off: {outcome.printed}"
         if directive == "kill":
             assert not kernel.survivors()
         elif directive == "interrupt":

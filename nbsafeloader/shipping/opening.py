@@ -94,6 +94,7 @@ def unpack(
         if manifest.appendix:
             manifest.appendix.offer(loader)
     job.kept.append(loader)  # as under fork, nothing that was inherited is freed during the job
+    modules.import_libraries(manifest.libraries)  # one may have needed a patch of the parent's
     if manifest.notes:
         manifest.notes.take()
     if job.failed:

@@ -7,6 +7,7 @@ only when the sender rebinds the name.
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import os
 import threading
@@ -63,6 +64,11 @@ def mark_from_file(namespace: dict[str, Any]) -> None:
     """An import made these values. The parent's replace them, if they arrive whole."""
     made = {(id(namespace), name): value for name, value in namespace.items()}
     received.current().made_by_import.update(made)
+
+
+def bind_import(namespace: dict[str, Any], name: str, sender: int) -> None:
+    """`import name`, with a stamp that is older than any of the sender's."""
+    bind(namespace, name, (sender, -1), importlib.import_module(name), True)
 
 
 def _is_newer(sent: Stamp | None, before: Stamp | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -10,10 +11,13 @@ from types import ModuleType
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.errors import describe
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import regions
 from nbsafeloader.objects import origins, paths
-from nbsafeloader.objects.steps import Later
+from nbsafeloader.objects.steps import Call, Later
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.code import bindings
 from nbsafeloader.shipping.code.definitions import Definitions
 
 _SHELL_NAMES = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|__\w+__")
@@ -34,8 +38,9 @@ def steps(definitions: Definitions, takes_tasks: bool) -> list[Any]:
     if takes_tasks:
         scratch: dict[Any, Any] = {}
         definitions.need(space, (name for name in own if _is_inherited_only(own[name], scratch)))
-    if "torch" in {name.partition(".")[0] for name in definitions.libraries}:
-        definitions.need(space, plugins())
+    needs_torch = "torch" in {name.partition(".")[0] for name in definitions.libraries}
+    for_effect = plugins() if needs_torch else []
+    definitions.libraries.update(dict.fromkeys(for_effect))
 
     def small_values() -> Later:
         definitions.small_values_only = True
@@ -43,7 +48,11 @@ def steps(definitions: Definitions, takes_tasks: bool) -> list[Any]:
             definitions.need(space, own)
         return definitions.flush()
 
-    return [definitions.flush(), Later(small_values)]
+    return [
+        Call(_import_plugins, for_effect, os.getpid()),
+        definitions.flush(),
+        Later(small_values),
+    ]
 
 
 def for_pickles(definitions: Definitions) -> list[str]:
@@ -84,6 +93,20 @@ def plugins() -> list[str]:
         and sys.modules.get(name) is value
         and not (origins.is_user_module(name) or origins.is_front_end(name))
     ]
+
+
+def _import_plugins(names: list[str], sender: int) -> None:
+    """They are globals here too, so that this child's own children get them."""
+    for name in names:
+        try:
+            bindings.bind_import(origins.main_globals(), name, sender)
+        except Exception as error:
+            why = describe(error).partition("\n")[0]
+            received.current().notify(
+                f"a child could not import {name} ({why}), so it lacks whatever that import sets "
+                "up. If children need that, set it up in a function that you give to "
+                "nbsafeloader.on_child_start."
+            )
 
 
 def likely_libraries(roots: dict[str, Any], known: Iterable[str] = ()) -> list[str]:

@@ -65,7 +65,7 @@ def libraries_among(names: list[str]) -> list[str]:
 def import_libraries(names: Iterable[str]) -> None:
     for name in names:
         if name not in sys.modules:
-            with contextlib.suppress(ImportError):  # if it matters, loading will say so
+            with contextlib.suppress(Exception):  # if it matters, loading will say so
                 importlib.import_module(name)
 
 
