@@ -329,6 +329,10 @@ def test_each_command_has_help(notebook, command):
     assert usage.startswith(f"%nbsafeloader {command}") and meaning.strip()
 
 
+def test_help_may_follow_an_expression(notebook):
+    assert notebook.run("%nbsafeloader check loader --help").startswith("%nbsafeloader check EXPR")
+
+
 def test_spawnable_has_help(notebook):
     assert "--name MODULE" in notebook.run("%spawnable --help")
 

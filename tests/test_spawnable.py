@@ -162,6 +162,18 @@ def test_help(notebook):
     notebook.run("assert '--name' in get_ipython().object_inspect_text('%%spawnable')")
 
 
+def test_export_takes_its_file_from_a_variable(notebook):
+    notebook.run("%%spawnable\ndef size(): return 1")
+    notebook.run("""
+        words = "global.py"
+        def save(path):
+            %nbsafeloader export {path}
+            %nbsafeloader export $words
+        save("local.py")
+    """)
+    assert {path.name for path in notebook.folder.glob("*.py")} == {"local.py", "global.py"}
+
+
 def test_export(notebook):
     notebook.run("import math\nSCALE = 2\nWEIGHTS = np.ones(3)")
     notebook.run("""

@@ -17,6 +17,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
+from IPython.utils.text import DollarFormatter
 
 from nbsafeloader.base.errors import WorkerError, describe
 from nbsafeloader.cells.spawnable import BadRequest, SpawnableModules
@@ -57,16 +58,18 @@ class Commands(Magics):
             "check": functools.partial(_check, self.shell, evaluate),
             "replay": _replay,
             "compare": functools.partial(_compare, evaluate),
-            "export": functools.partial(_export, self.shell, self._modules),
+            "export": functools.partial(_export, self.shell, local_ns, self._modules),
         }
         manual, rest = inspect.getdoc(Commands.nbsafeloader) or "", "".join(words).strip()
         if command in ("help", *_HELP) or command.startswith("#"):
             return print(manual)
         if command not in commands:
             raise UsageError(f"Unknown command {command!r}. Choose from: {', '.join(commands)}.")
-        if _without_comment(rest) in _HELP or (command == "export" and _HELP & {*rest.split()}):
+        rest = rest if command == "export" else _without_comment(rest)
+        flags = _HELP if command == "export" else {"--help"}  # x -h is an expression
+        if rest in _HELP or flags & {*rest.split()}:
             return print(*re.findall(rf"%nbsafeloader {command}.*(?:\n .*)*", manual))
-        return commands[command](rest if command == "export" else _without_comment(rest))
+        return commands[command](rest)
 
 
 def _without_comment(code: str) -> str:
@@ -140,12 +143,14 @@ def _evaluate(shell: Any, local_names: Any, expression: str) -> Any:
         raise UsageError(f"Cannot evaluate {expression}: {why}") from None
 
 
-def _export(shell: Any, modules: SpawnableModules, rest: str) -> None:
+def _export(shell: Any, local_names: Any, modules: SpawnableModules, rest: str) -> None:
     parser = MagicArgumentParser(prog="%nbsafeloader export")
     parser.add_argument("file")
     parser.add_argument("--force", action="store_true")
     parser.add_argument("--name")
-    words = shlex.shlex(shell.var_expand(rest), posix=True)
+    with contextlib.suppress(Exception):  # as in any magic, the text then stands as it is
+        rest = DollarFormatter().vformat(rest, (), {**shell.user_ns, **(local_names or {})})
+    words = shlex.shlex(rest, posix=True)
     words.whitespace_split, words.escape = True, ""  # a backslash belongs to a Windows path
     try:
         arguments = parser.parse_args(list(words))
