@@ -93,6 +93,9 @@ def test_what_does_not_fail_again_leaves_no_trace(notebook):
         values(dataset, generator=torch.Generator())
     """)
     said = notebook.run("%nbsafeloader replay  # again")
+    assert said.startswith(
+        "Replaying the ZeroDivisionError that worker 0 raised while reading sample 0"
+    )
     assert "state in C probably stayed behind" in said and "on_child_start" in said
     notebook.run("assert not seen and state.equal(torch.get_rng_state()); del dataset")
     assert "is gone" in notebook.run("forget_last_error()\n%nbsafeloader replay")

@@ -96,6 +96,19 @@ def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, line
     """)
 
 
+def test_a_timeout_says_that_a_persistent_worker_stays(notebook):
+    error = notebook.fail("""
+        loader = DataLoader(Calls(lambda index: time.sleep(600 * index)), None, num_workers=1, persistent_workers=True)
+        next(running := iter(loader))
+        running._timeout = 1
+        next(running)
+    """)
+    assert "reading sample 1" in error and "Build the DataLoader again" in error
+    notebook.run(
+        "del loader, running; forget_last_error(); assert eventually(lambda: not mp.active_children())"
+    )
+
+
 def test_a_timeout_spares_a_worker_that_is_still_starting(notebook):
     notebook.run(WORKERS)
     notebook.run("""

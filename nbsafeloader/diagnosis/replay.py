@@ -19,10 +19,10 @@ from nbsafeloader.loaders.worker_group import sent_parts
 _MOST_DRAWS, _DRAWING_SECONDS = 1000, 5
 _GONE = "The dataset that failed is gone. Run the loop again, and then replay."
 _NO_FAILURE = (
-    "It did not fail here, although worker {worker} raised {error} while {words}.\n"
-    "Some state in C probably stayed behind in the notebook, such as a library's setting or a "
-    "plug-in that was registered. Set that up in each worker, with nbsafeloader.on_child_start.\n"
-    "The error may also depend on a random draw or on earlier samples, or be mended by now."
+    "It did not fail here. Unless you have mended it, some state in C probably stayed behind in "
+    "the notebook, such as a library's setting or a plug-in that was registered. Set that up in "
+    "each worker, with nbsafeloader.on_child_start.\n"
+    "The error may also depend on a random draw or on earlier samples."
 )
 
 
@@ -32,11 +32,13 @@ def replay(failed: FailedSample) -> str:
     if (settings := failed.settings()) is None:
         return _GONE
     culprit, snapshot = failed.culprit, Snapshot(sent_parts(settings))
+    what = f"the {failed.error_type} that worker {culprit.worker} raised while {culprit.words}"
+    print(f"Replaying {what}.")
     # Playing a worker could hide that the sample is sound, so do that only where it is needed.
     if settings.worker_init_fn is None and culprit.task is not None:
         try:
             _fetch_with_other_draws(settings, culprit)
-            return _no_failure(failed)
+            return _NO_FAILURE
         except Exception as error:
             if type(error).__name__ == failed.error_type:
                 raise
@@ -44,11 +46,7 @@ def replay(failed: FailedSample) -> str:
             snapshot.restore()
     with as_worker(settings, culprit.worker, settings.num_workers, culprit.seed, snapshot):
         _fetch_with_other_draws(settings, culprit)
-    return _no_failure(failed)
-
-
-def _no_failure(failed: FailedSample) -> str:
-    return _NO_FAILURE.format(error=failed.error_type, **vars(failed.culprit))
+    return _NO_FAILURE
 
 
 def _fetch_with_other_draws(settings: LoaderSettings, culprit: Culprit) -> None:

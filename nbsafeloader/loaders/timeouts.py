@@ -15,7 +15,7 @@ def is_one(error: Exception) -> bool:
     return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
 
 
-def explain(error: Exception, workers: list[Child]) -> list[Child]:
+def explain(error: Exception, workers: list[Child], are_persistent: bool) -> list[Child]:
     """It stays torch's error, and begins with torch's words. Returns the workers that hang."""
     for worker in workers:
         worker.entry.look()
@@ -25,8 +25,11 @@ def explain(error: Exception, workers: list[Child]) -> list[Child]:
     late = [each for each in busy if now - each.entry.figures.since >= longest / 2]
     deadline = now + _LONGEST_LOOK
     lines = [f"{each} {_whereabouts(each.entry, deadline)}" for each in late]
+    hanging = [each for each in late if each.entry.figures.state not in ARRIVING]
+    if hanging and are_persistent:
+        lines.append("A persistent worker stays there. Build the DataLoader again for new ones.")
     error.args = ("\n".join([str(error), *lines]),)
-    return [each for each in late if each.entry.figures.state not in ARRIVING]
+    return hanging
 
 
 def _whereabouts(entry: ChildEntry, deadline: float) -> str:

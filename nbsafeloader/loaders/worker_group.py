@@ -175,7 +175,9 @@ class WorkerGroup:
         except Exception as error:
             self._raise_failure()  # torch would say only "exited unexpectedly"
             if timeouts.is_one(error):
-                self.pipes.overdue = timeouts.explain(error, self.pipes.workers)
+                self.pipes.overdue = timeouts.explain(
+                    error, self.pipes.workers, self.entry.is_persistent
+                )
             raise
 
     def take_culprit(self, error: Exception) -> Culprit | None:

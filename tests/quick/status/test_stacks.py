@@ -102,5 +102,5 @@ def test_a_timeout_on_a_worker_without_a_line_says_that_it_is_starting():
             return "worker 0"
 
     error = RuntimeError("DataLoader timed out")
-    assert not timeouts.explain(error, [Worker(entry=ChildEntry("", SharedStatus.create()))])
+    assert not timeouts.explain(error, [Worker(entry=ChildEntry("", SharedStatus.create()))], True)
     assert str(error) == "DataLoader timed out\nworker 0 is still starting. Raise the timeout."
