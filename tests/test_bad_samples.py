@@ -105,3 +105,30 @@ def test_a_crash_names_its_sample_and_is_not_replayed(notebook):
     notebook.fail("values(Calls(lambda index: {}[index]))")
     assert "reading sample 3" in notebook.fail("values(Calls(lambda i: i == 3 and os._exit(4), 4))")
     assert "Nothing to replay" in notebook.run("%nbsafeloader replay")
+
+
+@pytest.mark.parametrize("bad", [3000, 3456, 3999])
+@pytest.mark.parametrize("dataset", ["rows", "torch.utils.data.Subset(rows, range(4000))"])
+def test_quick_samples_in_large_batches_are_named_too(notebook, dataset, bad):
+    notebook.run(f"rows = Calls(lambda index: 1 / (index - {bad}), 4000)")
+    assert f"while reading sample {bad}" in notebook.fail(f"batches({dataset}, 1, batch_size=1000)")
+    assert notebook.fail("%nbsafeloader replay").startswith("ZeroDivisionError")
+
+
+def test_quick_samples_are_not_blamed_for_what_follows_them(notebook):
+    notebook.run("""
+        class Whole(Calls):
+            def __getitems__(self, indices): return [1 / (indices[0] < 3000)]
+        whole = torch.utils.data.Subset(Whole(abs, 4000), range(4000))
+    """)
+    assert "reading the samples 3000, 3001" in notebook.fail("batches(whole, 1, batch_size=1000)")
+    error = notebook.fail(
+        "batches(range(4000), 1, batch_size=1000, collate_fn=lambda rows: 1 / (rows[0] < 3000))"
+    )
+    assert "collating the samples 3000, 3001" in error
+
+
+def test_a_crash_among_quick_samples_names_no_other_sample(notebook):
+    notebook.run("rows = Calls(lambda index: os._exit(3) if index == 3456 else 0, 4000)")
+    error = notebook.fail("batches(rows, 1, batch_size=1000)")
+    assert "the batch that begins with sample 3000" in error or "reading sample 3456" in error

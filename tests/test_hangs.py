@@ -96,6 +96,17 @@ def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, line
     """)
 
 
+def test_a_timeout_names_one_of_many_quick_samples(notebook):
+    error = notebook.fail("""
+        running = iter(DataLoader(Calls(lambda index: index == 3456 and time.sleep(600), 4000), 1000, num_workers=1))
+        next(running), next(running), next(running)
+        running._timeout = 1
+        next(running)
+    """)
+    assert "reading sample 3456 at" in error
+    notebook.run("del running")
+
+
 def test_a_timeout_says_that_a_persistent_worker_stays(notebook):
     error = notebook.fail("""
         loader = DataLoader(Calls(lambda index: time.sleep(600 * index)), None, num_workers=1, persistent_workers=True)

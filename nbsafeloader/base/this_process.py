@@ -40,6 +40,7 @@ class ThisProcess:
     streams: dict[str, Any] = field(default_factory=dict)  # libraries keep these
     send_up: Callable[[Any], object] | None = None  # a child's way to the notebook
     bars: Any = None  # a child's progress bars
+    find_sample: Callable[[], Any] | None = None  # while a worker reads without noting each
     closed_at_fork: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
 
     @property

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import operator
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.loaders import odd_sample
 from nbsafeloader.status.shared_status import SharedStatus, name_of_index
 
 _INDICES_NAMED = 256
+# Noting each index would slow a batch of so many samples, each this quick, by over 1%.
+_MANY_SAMPLES, _QUICK_SECONDS = 32, 30e-6
 _NONE = object()
 
 
@@ -38,11 +44,13 @@ class Samples:
         self._is_batched = self._has_init_failed = False
         self._oddity: str | None = None
         self._subsets: list[Any] = []
+        self._last_seconds = float("inf")  # for a batch
 
     def follow(self, dataset: Any, patches: Patches) -> None:
         from torch.utils.data import Subset
 
         torch_private.FETCH.wrap(patches, self._fetch)
+        patches.callback(setattr, this_process, "find_sample", None)
         stock = getattr(Subset, "__getitems__", _NONE)
         while getattr(type(dataset), "__getitems__", None) is stock:  # as from random_split
             self._subsets.append(dataset)
@@ -69,6 +77,8 @@ class Samples:
         from torch.utils.data import IterableDataset, get_worker_info
 
         info: Any = get_worker_info()
+        if find := this_process.find_sample:
+            self._index, this_process.find_sample = find(), None
         task, is_one = self._task, self._index is not _NONE
         before = self._status.figures().batches_in_epoch
         if self._has_init_failed:
@@ -99,14 +109,32 @@ class Samples:
         elif getattr(fetcher.dataset, "__getitems__", None):
             self._note_whole_batch()
         else:
-            task = self._one_by_one(task)
-        return original(fetcher, task)
+            task = self._followed(task)
+        began = time.perf_counter()
+        batch = original(fetcher, task)
+        self._last_seconds = time.perf_counter() - began
+        return batch
 
     def _fetch_from_subset(self, original: Any, subset: Any, indices: Any) -> Any:
         is_last = subset is self._subsets[-1] and type(self._task) is type(indices) is list
         if is_last and len(indices) == len(self._task):
-            indices = (each for _, each in zip(self._one_by_one(self._task), indices, strict=True))
+            pairs = zip(self._followed(self._task), indices, strict=True)
+            indices = map(operator.itemgetter(1), pairs)
         return original(subset, indices)
+
+    def _followed(self, task: Iterable[Any]) -> Iterator[Any]:
+        """Quick samples are not noted. Their iterator can tell where it is, while Python runs."""
+        is_large = type(task) is list and len(task) >= _MANY_SAMPLES
+        if not (is_large and self._last_seconds < len(self._task) * _QUICK_SECONDS):
+            return self._one_by_one(task)
+        indices, last, unread = self._task, len(self._task) - 1, iter(task)
+        self._note_whole_batch()
+        this_process.find_sample = lambda: indices[max(last - operator.length_hint(unread), 0)]
+        return itertools.chain(unread, self._after_the_last())
+
+    def _after_the_last(self) -> Iterator[Any]:
+        this_process.find_sample = None
+        yield from ()
 
     def _one_by_one(self, task: Iterable[Any]) -> Iterator[Any]:
         slot = self._status.sample_slot

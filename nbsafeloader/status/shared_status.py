@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import files, handles
 
 ARRIVING = ("starting", "unpacking")
@@ -136,6 +137,8 @@ class SharedStatus:
 
     @property
     def sample(self) -> str:
+        if find := this_process.find_sample:
+            return f"sample {name_of_index(find())}"
         if (index := self.sample_slot[0]) == _NO_SAMPLE:
             return ""
         name = self._text(_KEY_AT, _LINE_AT) if index == _SAMPLE_BY_KEY else index
