@@ -14,8 +14,15 @@ CONDA = {"venv_backend": "micromamba|mamba|conda"}
 # Ray and torch's TCP store listen on every interface, so give them only loopback.
 ONLY_LOOPBACK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 COLAB = "ipython==7.34.0 ipykernel==6.17.1 ipywidgets==7.7.1 traitlets==5.7.1".split()
+WITHOUT_LIBRARIES = ["-m", "not (ecosystem or ray)"]
+CASES = "tests/test_cases.py::test_case"
+OF_PLATFORMS = """
+    tests/adapters tests/base/test_system.py tests/loaders/test_faults.py
+    tests/loaders/test_pinning.py tests/processes/parent/test_launching.py
+""".split()
+TORCH_WITH_VISION = ["torch==2.14.1", "torchvision==0.29.1"]
 LIBRARIES = """
-    torch==2.14.1 torchvision==0.29.1 absl-py accelerate albumentations astropy cffi dagster dask
+    absl-py accelerate albumentations astropy cffi dagster dask
     datasets duckdb faker fastai fugashi gin-config gymnasium jieba lightning matplotlib monai
     netCDF4 numba omegaconf onnx onnxruntime openslide-bin openslide-python pandas pyarrow pydicom
     pysam rasterio rdkit requests rtree safetensors scikit-learn SimpleITK soundfile sqlalchemy
@@ -27,7 +34,7 @@ LIBRARIES = """
 def tests(session):
     session.conda_install("pytorch-cpu", channel="conda-forge")
     session.install("-e", ".[test]")
-    session.run("python", "-m", "pytest", *session.posargs)
+    session.run("python", "-m", "pytest", *WITHOUT_LIBRARIES, *session.posargs)
 
 
 @nox.session(python=PYTHONS[0], **CONDA)
@@ -38,7 +45,7 @@ def lowest(session):
     torch = next(pin for pin in pins if pin.startswith("torch"))
     session.conda_install(torch.replace("torch==", "pytorch-cpu="), channel="conda-forge")
     session.install(*(pin for pin in pins if pin != torch), "-e", ".[test]")
-    session.run("python", "-m", "pytest", *session.posargs)
+    session.run("python", "-m", "pytest", *WITHOUT_LIBRARIES, *session.posargs)
 
 
 @nox.session(python=False)
@@ -46,15 +53,15 @@ def lowest(session):
 @nox.parametrize("method", ["spawn", "forkserver"])
 def modes(session, method, warm):
     """Every case, each in a kernel of its own, in the current environment."""
-    options = ["--isolated", "--dist=load", f"--method={method}", f"--warm={warm}"]
-    session.run(sys.executable, "-m", "pytest", "tests/test_cases.py", *options, *session.posargs)
+    options = [*WITHOUT_LIBRARIES, "--isolated", f"--method={method}", f"--warm={warm}"]
+    session.run(sys.executable, "-m", "pytest", CASES, *options, *session.posargs)
 
 
 @nox.session(python=False)
 def macos(session):
     """Every case and the tests of platforms, on Linux, with macOS's paths and limits."""
-    tests = ["tests/test_cases.py::test_case", "tests/test_platforms.py"]
-    session.run(sys.executable, "-m", "pytest", "--macos", *tests, *session.posargs)
+    options = [*WITHOUT_LIBRARIES, "--macos", *session.posargs]
+    session.run(sys.executable, "-m", "pytest", CASES, *OF_PLATFORMS, *options)
 
 
 @nox.session
@@ -64,13 +71,26 @@ def colab(session):
     session.install("-e", ".[test]")
     installed = session.run("python", "-m", "pip", "freeze", silent=True).lower().split()
     assert set(COLAB) <= set(installed), installed
-    session.run("python", "-m", "pytest", *session.posargs)
+    session.run("python", "-m", "pytest", *WITHOUT_LIBRARIES, *session.posargs)
 
 
 @nox.session
 def ecosystem(session):
-    session.install(*LIBRARIES, "-e", ".[test,ray]")
-    command = [os.path.join(session.bin, "python"), "-m", "pytest", "-n0", "--ecosystem"]
+    """The tiers that need real libraries, and Ray."""
+    session.install(*TORCH_WITH_VISION, *LIBRARIES, "-e", ".[test,ray]")
+    run_on_loopback(session, "-m", "ecosystem or ray")
+
+
+@nox.session
+def ecosystem_sample(session):
+    """A few of those tests, for .ci/run."""
+    libraries = [*TORCH_WITH_VISION, "datasets", "lightning", "pandas"]
+    session.install("--no-compile", *libraries, "-e", ".[test]")
+    run_on_loopback(session, "-m", "sample")
+
+
+def run_on_loopback(session, *options):
+    command = [os.path.join(session.bin, "python"), "-m", "pytest", "-n2", *options]
     session.run(*ONLY_LOOPBACK, *command, *session.posargs, external=True)
 
 

@@ -1,5 +1,6 @@
 """Run each small notebook in cases/. docs/contributing.md has the format."""
 
+import fnmatch
 import importlib.util
 import multiprocessing
 import re
@@ -8,31 +9,108 @@ from pathlib import Path
 
 import pytest
 from kernel import UNDER_WINE
+from kernel_fixtures import under_reuse
 
 CASES = Path(__file__).parent / "cases"
-ALL = sorted(path.relative_to(CASES).with_suffix("").as_posix() for path in CASES.glob("*/*.ipy"))
-# The README's command crosses the other modes with these. `nox -s modes` crosses them with all.
-SAMPLE = [
-    "core/local_class_inside_rank",
-    "code/pool_and_executor",
-    "code/shared_counter",
-    "faults/kernel_killed",
-    "state/environment_and_folder",
-]
+TEXTS = {
+    path.relative_to(CASES).with_suffix("").as_posix(): path.read_text("utf-8")
+    for path in sorted(CASES.glob("*/*.ipy"))
+}
 SYSTEMS = {"POSIX": sys.platform != "win32", "Linux": sys.platform == "linux"}
 
-# These change or end their kernel, or need a new one. The rest share one, unless --isolated is given.
-ALONE = """
-    unload multiprocess_ main_without kernel_killed library_registry library_settings kept_batches
-    many_small output_ status_ interrupt_while too_many temp_folder temp_files promises/ ecosystem/
-    on_child_start reused_worker tf32_ library_upgraded platforms/ stop_names
-""".split()
+
+def named(patterns):
+    """The cases that these words match, in the order of the words."""
+    matches = {pattern: fnmatch.filter(TEXTS, pattern) for pattern in patterns.split()}
+    assert all(matches.values()), f"no such case: {matches}"
+    return [name for names in matches.values() for name in names]
 
 
-def play(name, start_kernel, systems=SYSTEMS):
-    text = (CASES / f"{name}.ipy").read_text(encoding="utf-8")
-    header, *parts = re.split(r"^# %% ?(.*)\n", text, flags=re.MULTILINE)
-    for need in " ".join(re.findall(r"^# needs: (.*)", header, re.MULTILINE)).split():
+# Most cases leave nothing behind, and share one kernel. These change theirs for good, or need one
+# that is new. Each list shares a kernel, in this order.
+APART = [
+    *([name] for name in named("ecosystem/* faults/kernel_killed")),
+    *([name] for name in named("lifetimes/pool_temp_files* lifetimes/temp_folder*")),
+    named("core/multiprocess_context core/unload"),
+    named("promises/public_names promises/stored_files_open"),
+    named("""
+        code/main_without_spec platforms/cuda_seed* faults/output_* state/library_registry
+        fidelity/tf32_* fidelity/on_child_start platforms/shared_tensor* state/library_settings
+    """),
+    named("""
+        resources/kept_batches resources/many_small* lifetimes/too_many* lifetimes/interrupt_while*
+        launch/status_of_workers platforms/loader_inside_joblib
+    """),
+    named("""
+        insight/stop_names* fidelity/library_upgraded_and_reloaded platforms/imported_for*
+        platforms/library_that_needs* fidelity/library_upgraded_not_reloaded
+    """),
+    named("""
+        fidelity/reused_worker* platforms/warm_after_an_error platforms/warm_with_file_system*
+        platforms/unread_batches platforms/warm_after_an_import platforms/workers_import*
+    """),
+]
+KERNELS = {name: names[0] for names in APART for name in names}
+# These make the warm processes start afresh, so they go after the others.
+LAST = named("state/environment_and_folder spawnable/*")
+ORDER = [*(name for name in TEXTS if name not in [*KERNELS, *LAST]), *LAST, *KERNELS]
+
+SLOW = {
+    *KERNELS,
+    *named("""
+        fidelity/views_travel_on insight/plot_from_a_rank lifetimes/idle_workers* lifetimes/sparse_*
+        spawnable/checkpoint_* state/environment_and_folder state/workers_know_their_rank
+    """),
+}
+# The real libraries that .ci/run tries.
+SAMPLE = named("""
+    ecosystem/torchvision_pipeline ecosystem/lightning_memmaps ecosystem/hf_datasets
+    ecosystem/warm_with_hugging_face ecosystem/pandas_options
+""")
+LISTEN_EVERYWHERE = named("ecosystem/accelerate_launcher ecosystem/lightning_ddp_spawn")
+
+# Where a kept interpreter could make a difference: what a job gets, holds and leaves, and how it ends.
+# `nox -s modes` crosses every case with every mode.
+QUICK_UNDER_REUSE = named("""
+    code/globals_between_epochs code/rerun_class_cell code/worker_init_sets_global
+    core/closure_collate core/large_memmaps faults/worker_exception state/epochs_start_clean
+    state/random_streams
+""")
+SLOW_UNDER_REUSE = named("""
+    code/notebook_types_come_back code/pool_and_executor code/shared_counter
+    core/scripted_transform_inside_rank faults/breakpoint_in_worker faults/child_fails*
+    faults/interrupt_ranks faults/kernel_killed faults/shared_memory_full faults/worker_killed
+    fidelity/background_thread fidelity/hook_registered* fidelity/lazy_start_up*
+    lifetimes/iterator_collected* lifetimes/worker_exit_handlers native/falls_back*
+    resources/hdf5_* resources/lmdb_* resources/memmap_* resources/open_files* resources/sqlite
+    resources/written_files* state/already_shared_tensor state/hashes_agree state/helper_*
+    state/ranks_own* state/environment_and_folder
+    faults/output_* state/library_registry fidelity/on_child_start platforms/shared_tensor*
+    fidelity/library_upgraded_and_reloaded platforms/library_that_needs*
+""")
+UNDER_FORKSERVER = named("""
+    core/local_class_inside_rank code/pool_and_executor code/shared_counter
+    state/environment_and_folder faults/kernel_killed
+""")
+
+
+def case(name, is_slow):
+    marks = [pytest.mark.kernel_group(KERNELS.get(name, "cases"))]
+    if name.startswith("ecosystem/"):
+        marks += [pytest.mark.ecosystem] + [pytest.mark.sample] * (name in SAMPLE)
+    else:
+        marks += [pytest.mark.slow] * is_slow
+        marks += [pytest.mark.no_torch] * (not re.search("torch|casekit", TEXTS[name]))
+    return pytest.param(name, marks=marks)
+
+
+@pytest.fixture(autouse=True)
+def skip_what_cannot_run(name, request):
+    text = TEXTS[name]
+    systems = SYSTEMS | ({"Linux": False} if request.config.getoption("--macos") else {})
+    if name in LISTEN_EVERYWHERE:
+        request.getfixturevalue("only_loopback")
+    for need in " ".join(re.findall(r"^# needs: (.*)", text, re.MULTILINE)).split():
         if not systems.get(need, True):
             pytest.skip(f"about {need} only")
         assert need in SYSTEMS or importlib.util.find_spec(need), f"install {need}"
@@ -40,7 +118,10 @@ def play(name, start_kernel, systems=SYSTEMS):
         pytest.skip("Wine has neither gloo nor memory_full_info")
     if UNDER_WINE and re.search("collate_tensor_fn|fp32_precision", text):
         pytest.skip("under Wine, these calls crash torch without us too")
-    kernel = start_kernel()
+
+
+def play(name, kernel):
+    _, *parts = re.split(r"^# %% ?(.*)\n", TEXTS[name], flags=re.MULTILINE)
     for marker, source in zip(parts[::2], parts[1::2], strict=True):
         directive, _, expected = marker.partition(":")
         action = {"interrupt": kernel.interrupt, "kill": kernel.kill}.get(directive)
@@ -58,21 +139,29 @@ def play(name, start_kernel, systems=SYSTEMS):
             assert words in (outcome.error if directive == "raises" else outcome.printed)
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_case(name, new_kernel, request, tmp_path):
-    def start_kernel():
-        if any(part in name for part in ALONE) or request.config.getoption("--isolated"):
-            return new_kernel(prelude=False)
-        kernel = request.getfixturevalue("module_kernel")
-        kernel.clear(tmp_path)
-        return kernel
-
-    is_linux = SYSTEMS["Linux"] and not request.config.getoption("--macos")
-    play(name, start_kernel, SYSTEMS | {"Linux": is_linux})
+@pytest.mark.parametrize("name", [case(name, name in SLOW) for name in ORDER])
+def test_case(name, shared_kernel):
+    play(name, shared_kernel)
 
 
-@pytest.mark.parametrize("name", SAMPLE)
-def test_forkserver_with_cold_workers(name, new_kernel):
-    if "forkserver" not in multiprocessing.get_all_start_methods():
-        pytest.skip("this system has no forkserver")
-    play(name, lambda: new_kernel(prelude=False, method="forkserver", NBSAFELOADER_WARM="off"))
+@under_reuse
+@pytest.mark.parametrize(
+    "name",
+    [
+        case(name, name in SLOW_UNDER_REUSE)
+        for name in ORDER
+        if name in QUICK_UNDER_REUSE + SLOW_UNDER_REUSE
+    ],
+)
+def test_case_under_reuse(name, shared_kernel):
+    play(name, shared_kernel)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    "forkserver" not in multiprocessing.get_all_start_methods(), reason="no forkserver"
+)
+@pytest.mark.kernel_group("forkserver", method="forkserver", NBSAFELOADER_WARM="off")
+@pytest.mark.parametrize("name", UNDER_FORKSERVER)
+def test_forkserver_with_cold_workers(name, shared_kernel):
+    play(name, shared_kernel)

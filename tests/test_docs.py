@@ -15,17 +15,25 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 @pytest.mark.parametrize(
     "page",
-    [page for page, text in PAGES.items() if EXAMPLE.search(text)],
-    ids=lambda page: "ecosystem" if page.stem == "libraries" else page.stem,
+    [
+        pytest.param(
+            page,
+            id=page.stem,
+            marks=pytest.mark.ecosystem if page.stem == "libraries" else pytest.mark.slow,
+        )
+        for page, text in PAGES.items()
+        if EXAMPLE.search(text)
+    ],
 )
-def test_examples(page, module_kernel, tmp_path):
+def test_examples(page, shared_kernel, request):
     if UNDER_WINE and page.stem == "ddp":
         pytest.skip("Wine has no gloo")
-    module_kernel.clear(tmp_path)
+    if page.stem == "libraries":
+        request.getfixturevalue("only_loopback")
     for example in EXAMPLE.findall(PAGES[page]):
-        notices = module_kernel.run(example).count("nbsafeloader: ")
+        notices = shared_kernel.run(example).count("nbsafeloader: ")
         assert notices == ("fallback = True" in example)
-        module_kernel.run("%config NBSafeLoader.fallback = None")
+        shared_kernel.run("%config NBSafeLoader.fallback = None")
 
 
 def test_links():

@@ -34,3 +34,4 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: pip install -e ".[test]"
       - run: pytest
+      - run: pytest -m slow

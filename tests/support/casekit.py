@@ -1,21 +1,17 @@
-"""Helpers for the code that tests type into a kernel."""
+"""Helpers for the code that tests type into a kernel that has torch."""
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import socket
-import sys
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 import torch.distributed as dist
+from plainkit import *  # noqa: F403  (a case imports all its helpers from here)
 from torch.utils.data import DataLoader
 
 
@@ -70,66 +66,28 @@ def use_free_port() -> None:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
 
 
-def private_megabytes() -> float:
-    """Memory that this process shares with no other."""
-    return psutil.Process().memory_full_info().uss / 2**20
+def mock_accelerator() -> contextlib.AbstractContextManager[Any]:
+    """So that `pin_memory` starts its thread. The test needs the marker `with_pinning`."""
+    from unittest import mock
+
+    return mock.patch.multiple(
+        getattr(torch, "accelerator", torch.cuda),
+        create=True,
+        is_available=lambda: True,
+        current_accelerator=lambda: None,
+        current_device=lambda: 0,
+        current_device_index=lambda: 0,
+        set_device_index=lambda index: None,
+    )
 
 
-def open_handles() -> int:
-    me = psutil.Process()
-    return me.num_handles() if os.name == "nt" else me.num_fds()
+class PinnableBatch:
+    def __init__(self, rows: Any) -> None:
+        self.rows, self.pinned = rows, False
 
-
-def large_memory_files() -> set[int]:
-    """The inodes of our memory files over 1 MB that this process has open. Linux only."""
-    return {each.st_ino for each in _open_memory_files(os.getpid()) if each.st_size > 2**20}
-
-
-def memory_files(pids: list[int]) -> set[int]:
-    """The inodes of our memory files that these processes have open or mapped. Linux only."""
-    found = set()
-    for pid in pids if sys.platform == "linux" else ():
-        with contextlib.suppress(OSError):  # it has ended
-            maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
-            found |= {int(line.split()[4]) for line in maps if "memfd:nbsafeloader" in line}
-            found |= {each.st_ino for each in _open_memory_files(pid)}
-    return found
-
-
-def _open_memory_files(pid: int) -> Iterator[os.stat_result]:
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(OSError):  # it has just been closed
-            if "memfd:nbsafeloader" in os.readlink(link):
-                yield link.stat()
-
-
-def family() -> list[int]:
-    """This process, and all below it that are running."""
-    found = [os.getpid()]
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            found += [child.pid] * (child.status() != "zombie")
-    return found
-
-
-def forget_last_error() -> None:
-    """IPython keeps its traceback, and so all of its locals."""
-    from IPython import get_ipython
-
-    shell = get_ipython()
-    sys.last_value = sys.last_traceback = sys.last_exc = shell.InteractiveTB.tb = None
-    shell.last_execution_result = None
-    gc.collect()
-
-
-def eventually(condition: Callable[[], Any], seconds: float = 200) -> bool:
-    """The wait is long enough for a cold start on a busy machine, and ends before the cell's."""
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.1)
-    return True
+    def pin_memory(self) -> PinnableBatch:
+        self.pinned = True
+        return self
 
 
 def join_group(rank: int, size: int) -> None:

@@ -18,9 +18,9 @@ from jupyter_client.manager import KernelManager
 OWNER = "NBSAFELOADER_TEST_OWNER"
 COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 SECONDS_PER_CELL = 240
-MACOS = (
-    Path(__file__).parent / "macos" / "site-packages"
-)  # first on the path, it makes that profile
+SUPPORT = Path(__file__).parent
+INSTALLED = SUPPORT / "site-packages"  # made-up libraries
+MACOS = SUPPORT / "macos" / "site-packages"  # first on the path, it makes that profile
 UNDER_WINE = "WINEPREFIX" in os.environ
 
 
@@ -35,10 +35,12 @@ class Outcome:
 
 class Kernel:
     def __init__(self, folder, method="spawn", extension=True, search_first="", **variables):
-        self.folder, self.owner, self._is_frozen = Path(folder), uuid.uuid4().hex, False
-        folders = str(search_first), str(Path(__file__).parent), os.environ.get("PYTHONPATH")
-        search_path = filter(None, folders)
-        environment = {**os.environ, OWNER: self.owner, "PYTHONPATH": os.pathsep.join(search_path)}
+        self.folder, self.owner = Path(folder), uuid.uuid4().hex
+        (site := self.folder / "own" / "site-packages").mkdir(parents=True, exist_ok=True)
+        folders = search_first, site, INSTALLED, SUPPORT, os.environ.get("PYTHONPATH")
+        search_path = os.pathsep.join(map(str, filter(None, folders)))
+        environment = {**os.environ, OWNER: self.owner, "PYTHONPATH": search_path}
+        environment["NBSAFELOADER_TEST_SITE"] = str(site)  # for plainkit.install
         environment["NBSAFELOADER_FALLBACK"] = "false"  # or loading here would pass most tests
         environment.update(IPYTHONDIR=str(self.folder / ".ipython"), **variables)
         if sys.platform == "linux":
@@ -66,12 +68,20 @@ class Kernel:
         assert outcome.error, f"no error, and it printed {outcome.printed!r}"
         return outcome.error
 
-    def clear(self, folder):
-        if not self._is_frozen:  # or each reset walks all of torch's objects twice
-            self.run("import casekit, gc; gc.collect(); gc.freeze()")
-        self.folder, self._is_frozen = folder, True
-        self.run(f"%reset -f\n__import__('os').chdir({str(folder)!r})")
-        self.run("__import__('os').environ['NBSAFELOADER_FALLBACK'] = 'false'")
+    def clear(self):
+        """Forget every name and the last error, and turn the fallback off again."""
+        self.run("""
+            %reset -f
+            __import__("plainkit").forget_last_error()
+            __import__("os").environ["NBSAFELOADER_FALLBACK"] = "false"
+        """)
+
+    def enter(self, folder):
+        self.folder = folder
+        self.run(f"__import__('os').chdir({str(folder)!r})")
+
+    def install(self, name, source):
+        self.run(f"__import__('plainkit').install({name!r}, {textwrap.dedent(source)!r})")
 
     def write(self, name, source):
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -128,6 +138,8 @@ class Kernel:
 
     def close(self):
         self.client.stop_channels()
+        # A kernel waits for multiprocessing's resource tracker until Jupyter loses patience.
+        self.manager.shutdown_wait_time = 1
         if self.manager.has_kernel:
             self.manager.shutdown_kernel(now=not self.manager.is_alive())
         left = self.survivors()

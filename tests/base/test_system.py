@@ -1,0 +1,55 @@
+"""What differs on Windows and macOS, as far as any system can show it."""
+
+import sys
+
+import pytest
+from kernel import MACOS
+
+from nbsafeloader.base.errors import describe
+from nbsafeloader.processes.child import runner
+
+
+def test_ranks_can_meet_in_a_temp_folder_with_any_letters(notebook):
+    notebook.run("""
+        from nbsafeloader.base.system import system
+        (folder := pathlib.Path("Zoë 一時").absolute()).mkdir()
+        store = torch.distributed.FileStore(system.for_narrow_code(str(folder / "meeting")), 1)
+        store.set("key", "value")
+        assert store.get("key") == b"value" and os.listdir(folder) == ["meeting"]
+    """)
+
+
+def test_the_commit_limit_is_explained():
+    for error in (OSError("[WinError 1455] The paging file"), RuntimeError("error code: <1455>")):
+        assert "np.memmap" in describe(error) and "commit limit" in runner.explain(error)
+    assert describe(ValueError(1455)) == "ValueError: 1455"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_only_buffers_are_mapped_copy_on_write(notebook):
+    notebook.run("""
+        from nbsafeloader.base.system.linux import Linux
+        words, table = [str(n) * 9 for n in range(200_000)], np.ones(2**17)
+        def private_bytes():
+            table[0] = len(words)
+            views = [each for each in Linux().maps() if "(deleted)" in each.path and each.access == 3]
+            return sum(each.length for each in views)
+        assert 2**20 <= in_worker(private_bytes) < 2**21
+    """)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="plays macOS on Linux")
+def test_sixteen_workers_within_the_descriptors_of_macos(new_kernel):
+    new_kernel(search_first=MACOS, NBSAFELOADER_WARM="reuse").run("""
+        import resource, warnings
+        from multiprocessing.connection import wait
+        warnings.simplefilter("ignore")  # that there are more workers than cores
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (256, 256)
+        rows = torch.rand(32, 50_000)
+        for _ in range(2):
+            running = iter(DataLoader(rows, num_workers=16))
+            assert not wait([(last := running._workers[-1]).sentinel], 0)
+            assert torch.cat(list(running)).equal(rows) and wait([last.sentinel], 9)
+            del running, last
+    """)

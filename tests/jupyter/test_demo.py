@@ -1,0 +1,62 @@
+"""The demo and the notebooks run."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from kernel import UNDER_WINE
+
+from nbsafeloader.jupyter import demo
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+FALLBACK = "is loading as with num_workers=0"
+SHOWS = {
+    "awkward-datasets": ["dataset.hasher (HASH)", "per_worker(make_hasher)"],
+    "ddp": ["rank 1: loss", "rank 1 failed with ValueError: loss is nan"],
+    "slow-loader": ["in __getitem__: offset = np.median(BACKGROUND)", "Workers mostly wait"],
+    "spawnable-to-file": ["TURNS = 7", "class Spiral:"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(UNDER_WINE, reason="Wine has no gloo")
+def test_the_demo_from_any_folder(tmp_path):
+    command = [sys.executable, "-m", "nbsafeloader", "demo"]
+    variables = {**os.environ, "NBSAFELOADER_FALLBACK": "false"}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=variables, text=True, timeout=400)
+    accuracies = [float(found) for found in re.findall(r"Test accuracy .*: (.*)%", printed)]
+    assert "As expected: RuntimeError" in printed and len(accuracies) == 2 and min(accuracies) > 90
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in NOTEBOOKS.glob("*.ipynb")} - {"quickstart"})
+)
+def test_notebook(name, capsys):
+    if UNDER_WINE and name == "ddp":
+        pytest.skip("Wine has no gloo")
+    assert demo.run(NOTEBOOKS / f"{name}.ipynb")
+    printed = "".join(capsys.readouterr())
+    assert all(words in printed for words in SHOWS[name]), printed
+    assert printed.count(FALLBACK) == (name == "awkward-datasets")  # or it would hide a failure
+
+
+@pytest.mark.integration
+def test_an_unexpected_failure_fails_the_demo(tmp_path, capsys):
+    cells = [{"cell_type": "code", "source": ["1 / 0"], "metadata": {}}]
+    (tmp_path / "broken.ipynb").write_text(json.dumps({"cells": cells}))
+    assert not demo.run(tmp_path / "broken.ipynb")
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(UNDER_WINE, reason="Wine has no gloo")
+def test_the_quickstart_runs_twice_in_one_kernel(tmp_path, capsys):
+    content = json.loads((NOTEBOOKS / "quickstart.ipynb").read_text("utf-8"))
+    (tmp_path / "twice.ipynb").write_text(json.dumps({"cells": content["cells"] * 2}))
+    assert demo.run(tmp_path / "twice.ipynb")
+    assert capsys.readouterr().out.count("As expected: RuntimeError") == 2

@@ -1,0 +1,148 @@
+"""Under `reuse`, what keeps an interpreter, what retires it, and what the status then says."""
+
+
+import pytest
+from kernel import UNDER_WINE
+from kernel_fixtures import under_reuse
+
+pytestmark = [pytest.mark.slow, under_reuse]
+
+LIBRARY = """
+    import concurrent.futures, os, queue, socket, threading, time
+    started, kept, count = [], [], 0
+    jobs = queue.Queue()
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+
+    def start(target):
+        threading.Thread(target=target, name="helper", daemon=True).start()
+    def wait(): start(lambda: jobs.get())
+    def doze(): start(lambda: time.sleep(999))
+    def submit(): pool.submit(int).result()
+    def connect(): socket.socket().detach()
+    def look_up(): os.open(__file__, os.O_RDONLY)
+    def keep_open(path): os.open(path, os.O_RDONLY)
+    def tick():
+        def loop():
+            global count
+            while not time.sleep(999):
+                count += 1
+        start(loop)
+"""
+HELPERS = """
+    def pid_after(action):
+        return in_worker(lambda: (action(), os.getpid())[1])
+    def cold_start():
+        return repr(nbsafeloader.dashboard()).split("\\n\\n")[0].partition("It started cold: ")[2]
+    in_worker(lambda: helperkit.count)
+"""
+
+
+@pytest.fixture
+def notebook(notebook):
+    notebook.install("helperkit", LIBRARY)
+    notebook.run("import helperkit, threading")
+    notebook.run(HELPERS)
+    return notebook
+
+
+def test_a_librarys_own_idle_threads_and_descriptors_may_stay(notebook):
+    notebook.run("""
+        for name in ("wait", "doze", "submit", "connect", "look_up"):
+            action = getattr(helperkit, name)
+            assert pid_after(action) == pid_after(action) == pid_after(int), (name, cold_start())
+        assert not cold_start()
+    """)
+
+
+@pytest.mark.parametrize(
+    "action, words",
+    [
+        ("helperkit.keep_open('rows.csv')", "rows.csv open"),
+        ("helperkit.tick()", "thread helper"),
+        ("helperkit.start(lambda: time.sleep(999))", "thread helper"),
+        (
+            "threading.Thread(target=time.sleep, args=[999], name='own', daemon=True).start()",
+            "thread own",
+        ),
+    ],
+    ids=["a user's file", "a thread that changes a global", "the user's code", "the user's thread"],
+)
+def test_what_retires_an_interpreter_is_named(notebook, action, words):
+    if UNDER_WINE and "open" in action:
+        pytest.skip("Wine cannot list a process's files")
+    notebook.run(f"""
+        pathlib.Path("rows.csv").touch()
+        assert pid_after(lambda: {action}) != pid_after(int)
+        assert {words!r} in cold_start(), cold_start()
+    """)
+
+
+def test_a_generator_is_wound_back_only_once_the_notebook_has_its_module(notebook):
+    notebook.install("coin", "import random\nrng = random.Random(0)")
+    notebook.run("""
+        draw = lambda: __import__("coin").rng.random()
+        assert pid_after(draw) != pid_after(draw) and "random numbers from coin" in cold_start()
+        import coin
+        assert pid_after(draw) == pid_after(draw) and in_worker(draw) == draw()
+    """)
+
+
+def test_a_variable_counts_if_the_user_sets_it_and_not_if_an_import_does(notebook):
+    notebook.install("tuner", "import os\nos.environ['KMP_TUNED'] = '1'")
+    notebook.run("""
+        before = pid_after(int)
+        from tuner import os
+        assert in_worker(lambda: (os.getpid(), os.environ["KMP_TUNED"])) == (before, "1")
+        os.environ["KMP_TUNED"] = "2"
+        assert pid_after(int) != before and "the variable KMP_TUNED" in cold_start()
+    """)
+
+
+def test_an_iterator_that_has_raised_stays_usable_and_is_named_while_it_is_held(notebook):
+    notebook.run("held = iter(DataLoader(Calls(lambda n: 1 // n, 3), None, num_workers=1))")
+    notebook.fail("next(held)")
+    notebook.run("""
+        assert next(held) == 1
+        in_worker(int)
+        assert "old iterator" in cold_start() and next(held) == 0
+    """)
+
+
+def test_an_error_of_the_training_loop_whose_traceback_holds_the_iterator(new_kernel):
+    kernel = new_kernel()
+    kernel.fail("""
+        loader = DataLoader(range(9), num_workers=1)
+        def train():
+            running = iter(loader)
+            raise ValueError(next(running))
+        train()
+    """)
+    kernel.run("""
+        import psutil
+        ready = {each.pid for each in psutil.Process().children(recursive=True)}
+        assert set(worker_pids(loader)) <= ready
+        assert next(sys.last_traceback.tb_next.tb_next.tb_frame.f_locals["running"]) == 1
+    """)
+
+
+def test_definitions_for_a_pickle_are_loaded_only_when_one_is_named(notebook):
+    notebook.run("""
+        import pickle, sched
+        table, log = np.arange(9000.0), open("log.txt", "w+")
+        log.write("tea"); log.seek(0)
+        class Sample:
+            def value(self): return sched.__name__, table.sum(), log.read()
+        stored = pickle.dumps(Sample())
+    """)
+    notebook.install(
+        "peek",
+        "import sys\ndef has(name): return name in vars(sys.modules['__main__'])",
+    )
+    notebook.run("""
+        from peek import has
+        def read():
+            early, sample = has("Sample"), pickle.loads(stored)
+            return early, sample, sample.value()
+        early, sample, value = in_worker(read)
+        assert not early and type(sample) is Sample and value == ("sched", table.sum(), "tea")
+    """)

@@ -1,0 +1,173 @@
+"""One interpreter imports beside a notebook that will spawn, and changes no value."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+from kernel import UNDER_WINE
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.cpu_count() < 2, reason="it needs a core to spare"),
+]
+
+# Each import of it leaves a line, with the value that it found.
+LIBRARY = """
+    import os, time
+    mode = os.environ.copy().get("TASTE_MODE")
+    was_first = "TASTE_IMPORTED" not in os.environ
+    folder = os.path.basename(os.getcwd())
+    time.sleep(1)
+    os.environ["TASTE_IMPORTED"] = "1"
+    with open(os.path.join(os.path.dirname(__file__), "imports.txt"), "a") as log:
+        print(os.getpid(), mode, was_first, file=log)
+"""
+HELPERS = """
+    import os, psutil, sys, time
+    def helpers():
+        try:
+            return [p for p in psutil.Process().children() if "resource_tracker" not in str(p.cmdline())]
+        except (psutil.Error, OSError):  # one has just gone
+            return helpers()
+    def imports(path=os.path.abspath("site-packages/imports.txt")):
+        return [line.split() for line in open(path)]
+"""
+# What an import of torch sets off. Tests of what happens later do without torch.
+FOLLOW = """
+    from plainkit import *
+    sys.modules["nbsafeloader.processes.parent.supervisor"].supervisor().follow_imports()
+"""
+
+
+@pytest.fixture
+def start(new_kernel, tmp_path):
+    def start(**options):
+        options.setdefault("NBSAFELOADER_WARM", "auto")
+        kernel = new_kernel(prelude=False, search_first=tmp_path / "site-packages", **options)
+        kernel.write("site-packages/taste.py", LIBRARY)
+        kernel.run(HELPERS)
+        return kernel
+
+    (tmp_path / "site-packages").mkdir()
+    return start
+
+
+def test_it_follows_at_low_priority_and_becomes_the_reference(start):
+    kernel = start()
+    kernel.run("import json")
+    kernel.run("assert not helpers()")
+    kernel.run("os.environ['TASTE_MODE'] = 'mild'\nimport torch, taste\nfrom casekit import *")
+    kernel.run(f"""
+        assert eventually(lambda: len(imports()) == 2)
+        [follower] = helpers()
+        assert imports() == [[str(os.getpid()), "mild", "True"], [str(follower.pid), "mild", "False"]]
+        assert {UNDER_WINE} or follower.nice() != psutil.Process().nice()
+        same_in_worker(lambda: (taste.mode, taste.was_first, psutil.Process().nice()))
+        assert follower in helpers() and len(imports()) == 3, imports()
+    """)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "os.environ['TASTE_MODE'] = 'hot'",
+        "os.chdir('site-packages')",
+        "open(taste.__file__, 'a').write('mode = 5'); __import__('importlib').reload(taste)",
+    ],
+    ids=["a variable", "the folder", "a reload"],
+)
+def test_what_changes_after_it_has_imported_leaves_workers_as_under_fork(start, change):
+    kernel = start()
+    kernel.run(FOLLOW)
+    kernel.run("import taste")
+    kernel.run(f"""
+        assert eventually(lambda: len(imports()) == 2)
+        [follower] = helpers()
+        {change}
+        same_in_child(lambda: (taste.mode, taste.folder, os.environ.get("TASTE_MODE")))
+        assert eventually(lambda: follower not in helpers())
+    """)
+
+
+@pytest.mark.parametrize("environment", ["os.environ", "os.environ.copy()"])
+def test_a_later_import_that_sets_what_an_earlier_one_read_changes_no_value(start, environment):
+    kernel = start()
+    kernel.write("site-packages/early.py", f"import os\nmode = {environment}.get('LATE_MODE')")
+    kernel.write("site-packages/late.py", "import os\nos.environ['LATE_MODE'] = 'set'")
+    kernel.write("site-packages/taste.py", LIBRARY.replace(".copy()", ""))
+    kernel.run(FOLLOW)
+    kernel.run("import early, taste")
+    kernel.run("""
+        assert eventually(lambda: len(imports()) == 2)
+        import late
+        assert same_in_child(lambda: early.mode) is None
+    """)
+
+
+def test_it_outlasts_a_variable_that_no_import_has_read(start):
+    kernel = start()
+    kernel.write("site-packages/taste.py", LIBRARY.replace(".copy()", ""))
+    kernel.run("import torch, taste\nfrom casekit import *")
+    kernel.run("""
+        assert eventually(lambda: len(imports()) == 2)
+        [follower] = helpers()
+        os.environ["PL_GLOBAL_SEED"] = "42"
+        assert same_in_worker(lambda: os.environ["PL_GLOBAL_SEED"]) == "42"
+        assert follower in helpers()
+    """)
+
+
+def test_it_leaves_the_users_modules_alone_and_goes_when_idle(start):
+    kernel = start()
+    kernel.write("mine.py", "import os, taste\nopen(f'ran in {os.getpid()}', 'w').close()")
+    kernel.run("__import__('torch.nn')\nassert len(helpers()) == 1\nimport mine")
+    kernel.run("""
+        from plainkit import eventually
+        assert eventually(lambda: len(imports()) == 2)
+        %config NBSafeLoader.idle_seconds = 0.2
+        assert eventually(lambda: not helpers())
+        assert [name for name in os.listdir() if "ran in" in name] == [f"ran in {os.getpid()}"]
+    """)
+    kernel.run("import sched")
+    kernel.run("assert not helpers()")
+
+
+@pytest.mark.parametrize(
+    "options, cell",
+    [
+        pytest.param(
+            {"method": "fork"}, "", marks=pytest.mark.skipif(os.name == "nt", reason="no fork")
+        ),
+        ({"NBSAFELOADER_WARM": "off"}, ""),
+        ({}, "type(sys.modules['nbsafeloader.base.system'].system).free_memory = lambda _: 10**9"),
+    ],
+    ids=["fork", "off", "little memory"],
+)
+def test_nothing_starts(start, options, cell):
+    kernel = start(**options)
+    kernel.run(cell)
+    kernel.run("import torch")
+    kernel.run("assert not psutil.Process().children()")
+
+
+def test_nothing_starts_in_a_script():
+    script = (
+        "import multiprocessing, nbsafeloader, psutil; multiprocessing.set_start_method('spawn');"
+        "nbsafeloader.install(); import torch; print(len(psutil.Process().children()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "0"
+
+
+def test_it_begins_after_the_cell_that_chooses_spawn_and_ends_with_fork(start):
+    if not psutil.POSIX:
+        pytest.skip("no fork")
+    kernel = start(method="fork")
+    kernel.run("import torch, multiprocessing as mp\nmp.set_start_method('spawn', force=True)")
+    kernel.run("""
+        from plainkit import eventually
+        assert len(helpers()) == 1
+        mp.set_start_method("fork", force=True)
+        assert eventually(lambda: not helpers())
+    """)

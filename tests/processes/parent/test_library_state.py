@@ -1,0 +1,166 @@
+"""The reference interpreter follows what happens to libraries, and says when it cannot."""
+
+import pytest
+
+
+@pytest.mark.no_torch
+def test_libraries_that_change_on_disk_or_read_the_environment(new_kernel):
+    kernel = new_kernel()
+    assert not kernel.run("""
+        install("scaler", "import os\\nflavour = os.environ.get('FLAVOUR')\\ndef scale(): return 1")
+        import scaler
+        look = lambda: (scaler.scale(), scaler.flavour)
+        assert in_child(look) == (1, None)
+        os.environ["FLAVOUR"] = "too late"
+        assert in_child(look) == (1, None)
+        install("scaler", "flavour = None\\ndef scale(): return 20")
+        importlib.reload(scaler)
+        assert in_child(look) == (20, None)
+        del sys.modules["scaler"]
+        install("scaler", "flavour = 3\\ndef scale(): return 300")
+        import scaler
+        assert in_child(look) == (300, 3)
+    """)
+    printed = kernel.run(
+        "install('scaler', 'flavour = 3\\ndef scale(): return 4')\nin_child(look); in_child(look);"
+    )
+    assert printed.count("scaler has changed on disk") == 1 and "restart" in printed
+
+
+@pytest.mark.no_torch
+def test_a_library_that_the_path_no_longer_leads_to_is_named(new_kernel):
+    kernel = new_kernel()
+    printed = kernel.run("""
+        install("twice", "")
+        import twice
+        os.makedirs("other/site-packages"); pathlib.Path("other/site-packages/twice.py").touch()
+        sys.path.insert(0, os.path.abspath("other/site-packages"))
+        in_child(os.getpid); in_child(os.getpid);
+    """)
+    assert printed.count("sys.path now leads to another twice") == 1 and "on disk" not in printed
+
+
+@pytest.mark.slow
+def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(new_kernel):
+    kernel = new_kernel()
+    assert not kernel.run("""
+        import importlib, threading
+        from nbsafeloader.processes.parent.supervisor import supervisor
+        from nbsafeloader.shipping.state.surveyor import Surveyor
+        install("host", "engine, level = [(n for n in ())], 0")
+        install("plugin", "import host\\nhost.engine = [(n for n in ())]")
+        import host
+        is_over = lambda: not any("ahead" in each.name for each in threading.enumerate())
+        def build():
+            return DataLoader(Calls(lambda _: (host.level, len(host.engine))), None, num_workers=1)
+        passes, first_pass = [], Surveyor._explore
+        def spy(surveyor, suspects):
+            if not passes:  # in the middle of the work, which must then count for nothing
+                passes.append(threading.current_thread().name)
+                importlib.import_module("plugin")
+            first_pass(surveyor, suspects)
+        Surveyor._explore = spy
+        loader = build()
+        assert eventually(is_over) and passes == ["nbsafeloader-ahead"]
+        host.level = 3
+        assert list(loader) == [[3, 1]] * 2
+        with supervisor().libraries().survey(True) as found:
+            assert [each.place[1] for each in found.differences if each.place[0] == "host"] == ["level"]
+    """)
+
+
+@pytest.mark.no_torch
+def test_a_library_that_registers_with_the_kernel_has_the_notebooks_changes(new_kernel):
+    kernel = new_kernel()
+    kernel.install(
+        "gadgets",
+        """
+        import IPython
+        if shell := IPython.get_ipython():
+            shell.kernel.comm_manager.register_target("gadget", print)
+        del shell
+        size = 1
+        """,
+    )
+    assert not kernel.run("""
+        import gadgets
+        gadgets.size = 2
+        assert in_child(lambda: gadgets.size) == 2
+    """)
+
+
+@pytest.mark.slow
+@pytest.mark.no_torch
+@pytest.mark.parametrize(
+    "name, source, why",
+    [
+        ("dated", "from string import revived", "cannot import name 'revived'"),
+        ("dated_in_part.old", "from string import revived", "cannot import name 'revived'"),
+        ("on_stub", "import stubbed", "No module named 'stubbed'"),
+        (
+            "on_kernel",
+            "import IPython\nif IPython.get_ipython(): IPython.get_ipython().kernel.session",
+            "no attribute 'session'",
+        ),
+    ],
+)
+def test_a_child_says_when_it_imports_a_library_that_was_not_compared(
+    new_kernel, name, source, why
+):
+    kernel = new_kernel()
+    kernel.install(name, f"{source}\nsize = 1")
+    assert not kernel.run(f"""
+        import string, types
+        string.revived, sys.modules["stubbed"] = 1, types.ModuleType("stubbed")
+        importlib.import_module({name!r}).size = 2
+        assert in_child(int) == 0
+    """)
+    printed = kernel.run(f"""
+        def look():
+            sys.modules.setdefault("stubbed", types.ModuleType("stubbed"))
+            return importlib.import_module({name!r}).size
+        in_child(look), in_child(look);
+    """)
+    assert printed.count(f"any changes that were made to {name} here") == 1 and why in printed
+
+
+@pytest.mark.no_torch
+def test_a_module_that_is_made_as_a_library_runs_needs_no_notice(new_kernel):
+    kernel = new_kernel()
+    kernel.write("site-packages/kept_apart/plugin.py", "size = 1")
+    assert not kernel.run("""
+        import importlib.util
+        path = os.path.abspath("site-packages/kept_apart/plugin.py")
+        def load():
+            spec = importlib.util.spec_from_file_location("made.plugin", path)
+            spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)))
+            return importlib.import_module("wave") and sys.modules[spec.name].size
+        assert load() == in_child(load) == 1
+    """)
+
+
+@pytest.mark.no_torch
+def test_a_library_that_crashes_a_new_interpreter_is_named(new_kernel):
+    kernel = new_kernel()
+    printed = kernel.run("""
+        install("brittle", f"import os\\nif os.getpid() != {os.getpid()}: os._exit(3)")
+        importlib.import_module("brittle")
+        import string
+        string.digits = "changed"
+        assert [in_child(lambda: string.digits) for _ in range(2)] == ["changed"] * 2
+    """)
+    assert printed.count("imported brittle") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.no_torch
+def test_an_interrupt_ends_the_wait_for_a_baseline(new_kernel):
+    kernel = new_kernel()
+    kernel.run("""
+        install("slow", f"import os, time\\nif os.getpid() != {os.getpid()}: open('ready', 'w').close(); time.sleep(3)")
+        importlib.import_module("slow").level = 2
+    """)
+    assert kernel.execute("in_child(int)", when_ready=kernel.interrupt).error.startswith(
+        "KeyboardInterrupt"
+    )
+    kernel.run("assert in_child(lambda: importlib.import_module('slow').level) == 2")

@@ -1,0 +1,158 @@
+"""Workers and ranks that hang: they are flagged with their line, and Stop and timeouts name it."""
+
+import sys
+
+import pytest
+
+HOLDING_THE_GIL = """
+    import re
+    def backtrack():
+        re.match("(a+)+$", "a" * 80 + "b")
+    def stuck_at():
+        return [w.stuck_at for w in nbsafeloader.workers() if w.stuck_at and not w.has_ended]
+    def stop_when(condition):
+        assert eventually(condition, 120), nbsafeloader.workers()
+        pathlib.Path("ready").touch()
+        while True:
+            time.sleep(0.05)
+"""
+WORKERS = "workers = lambda: [each for each in nbsafeloader.workers() if each.rank is None]"
+
+
+def stop(notebook, source):
+    outcome = notebook.execute(source, when_ready=notebook.interrupt)
+    assert outcome.error.startswith("KeyboardInterrupt"), outcome
+    return [line for line in outcome.printed.splitlines() if line.startswith("nbsafeloader:")]
+
+
+@pytest.mark.slow
+def test_workers_are_flagged_wherever_they_hang_and_stop_keeps_the_line(notebook):
+    notebook.run(HOLDING_THE_GIL)
+    notebook.run("""
+        def begin(worker):
+            if worker == 2:
+                time.sleep(601)
+        def read(index):
+            if index == 1:
+                time.sleep(602)
+            if index == 3:
+                backtrack()
+        loader = DataLoader(Calls(read, 8), 2, num_workers=4, worker_init_fn=begin, collate_fn=len)
+    """)
+    said = stop(notebook, "running = iter(loader); stop_when(lambda: len(stuck_at()) == 3)")
+    asleep, holding, starting = said
+    assert "worker 0 of loader" in asleep and "sample 1 at Cell In[" in asleep and "602" in asleep
+    assert "sample 3 at Cell In[" in holding and "line 3, in backtrack: re.match" in holding
+    assert "in worker_init_fn at Cell In[" in starting and "601" in starting
+    notebook.run("""
+        ours = nbsafeloader.workers()[-4:]
+        assert [(w.state, bool(w.stuck_at)) for w in ours] == [("stopped", True)] * 3 + [("stopped", False)]
+    """)
+
+
+@pytest.mark.slow
+def test_ranks_are_flagged_unless_they_get_on(notebook):
+    notebook.run(HOLDING_THE_GIL)
+    notebook.run("""
+        def train(rank):
+            if rank == 0:
+                time.sleep(603)
+            if rank == 1:
+                backtrack()
+            while rank == 2:
+                time.sleep(0.02)
+            for step in range(10**6):
+                time.sleep(0.01)
+    """)
+    cell = "ranks = torch.multiprocessing.spawn(train, nprocs=4, join=False)\n"
+    said = stop(notebook, cell + "stop_when(lambda: len(stuck_at()) == 3)")
+    asleep, holding, polling = said
+    assert "Rank 0 was stopped" in asleep and "time.sleep(603)" in asleep
+    assert "re.match" in holding and "Rank 2" in polling
+    notebook.run("assert {w.state for w in nbsafeloader.workers()[-4:]} == {'stopped'}")
+
+
+@pytest.mark.parametrize("hang, line", [("time.sleep(604)", "604"), ("backtrack()", "re.match")])
+def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, line):
+    notebook.run(HOLDING_THE_GIL)
+    notebook.run(WORKERS)
+    notebook.run(f"""
+        def read(index):
+            if index == 5:
+                eventually(lambda: os.path.exists("hang"), 120)  # sending a batch needs the GIL
+                {hang}
+            return index
+        running = iter(DataLoader(Calls(read, 8), 2, num_workers=2))
+        next(running), next(running)
+        pathlib.Path("hang").touch()
+        running._timeout = 1  # from the beginning, a slow start might use it up
+    """)
+    error = notebook.fail("next(running)")
+    assert error.startswith(
+        "RuntimeError: DataLoader timed out after 1 seconds\nDataLoader worker 0"
+    )
+    assert "reading sample 5 at Cell In[" in error and line in error and "worker 1" not in error
+    notebook.run("""
+        del running  # the traceback must not hold it
+        assert eventually(lambda: workers()[-2].state == "stopped")
+    """)
+
+
+def test_a_timeout_names_one_of_many_quick_samples(notebook):
+    error = notebook.fail("""
+        running = iter(DataLoader(Calls(lambda index: index == 3456 and time.sleep(600), 4000), 1000, num_workers=1))
+        next(running), next(running), next(running)
+        running._timeout = 1
+        next(running)
+    """)
+    assert "reading sample 3456 at" in error
+    notebook.run("del running")
+
+
+def test_a_timeout_says_that_a_persistent_worker_stays(notebook):
+    error = notebook.fail("""
+        loader = DataLoader(Calls(lambda index: time.sleep(600 * index)), None, num_workers=1, persistent_workers=True)
+        next(running := iter(loader))
+        running._timeout = 1
+        next(running)
+    """)
+    assert "reading sample 1" in error and "Build the DataLoader again" in error
+    notebook.run(
+        "del loader, running; forget_last_error(); assert eventually(lambda: not mp.active_children())"
+    )
+
+
+def test_a_timeout_spares_a_worker_that_is_still_starting(notebook):
+    notebook.run(WORKERS)
+    notebook.run("""
+        class SlowToArrive(Calls):
+            def __setstate__(self, state):
+                assert eventually(lambda: os.path.exists("arrive"), 120)
+                vars(self).update(state)
+        running = iter(DataLoader(SlowToArrive(abs), num_workers=1, timeout=1))
+    """)
+    assert "DataLoader worker 0" in notebook.fail("next(running)")
+    notebook.run("""
+        pathlib.Path("arrive").touch()
+        assert eventually(lambda: workers()[-1].batches == 2, 120)
+        del running
+        assert eventually(lambda: workers()[-1].has_ended)
+        assert workers()[-1].state == "finished"
+    """)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
+def test_the_users_own_timer_and_a_fork_get_along_with_ours(notebook):
+    notebook.run("""
+        import faulthandler
+        def train(rank):
+            if not (pid := os.fork()):
+                faulthandler.dump_traceback_later(100, file=sys.__stderr__)
+                os._exit(0)
+            assert os.waitpid(pid, 0)[1] == 0
+            with open("dump", "w") as file:
+                faulthandler.dump_traceback_later(1.5, file=file)
+                assert eventually(lambda: time.sleep(2) or os.path.getsize("dump"))
+        torch.multiprocessing.spawn(train)
+    """)
