@@ -30,7 +30,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every child compiles its imports again
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or idle threads spin on a busy core
+    # Or the idle threads of torch and NumPy spin, on cores that other tests are waiting for.
+    os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
     if warm := config.getoption("--warm"):
         os.environ["NBSAFELOADER_WARM"] = warm
     if config.getoption("--macos"):

@@ -29,13 +29,12 @@ def named(patterns):
 # Most cases leave nothing behind, and share one kernel. These change theirs for good, or need one
 # that is new. Each list shares a kernel, in this order.
 APART = [
-    *([name] for name in named("ecosystem/* faults/kernel_killed")),
+    *([name] for name in named("ecosystem/* core/multiprocess_context core/unload")),
     *([name] for name in named("lifetimes/pool_temp_files* lifetimes/temp_folder*")),
-    named("core/multiprocess_context core/unload"),
     named("promises/public_names promises/stored_files_open"),
     named("""
         code/main_without_spec platforms/cuda_seed* faults/output_* state/library_registry
-        fidelity/tf32_* fidelity/on_child_start platforms/shared_tensor* state/library_settings
+        fidelity/tf32_* platforms/shared_tensor* state/library_settings fidelity/on_child_start
     """),
     named("""
         resources/kept_batches resources/many_small* lifetimes/too_many* lifetimes/interrupt_while*
@@ -51,14 +50,15 @@ APART = [
     """),
 ]
 KERNELS = {name: names[0] for names in APART for name in names}
-# These make the warm processes start afresh, so they go after the others.
-LAST = named("state/environment_and_folder spawnable/*")
+# These make the warm processes start afresh, or end the kernel, so they go after the others.
+LAST = named("state/environment_and_folder spawnable/* faults/kernel_killed")
 ORDER = [*(name for name in TEXTS if name not in [*KERNELS, *LAST]), *LAST, *KERNELS]
 
 SLOW = {
     *KERNELS,
     *named("""
-        fidelity/views_travel_on insight/plot_from_a_rank lifetimes/idle_workers* lifetimes/sparse_*
+        fidelity/* lifetimes/* resources/* insight/advice_* insight/plot_* launch/*
+        faults/kernel_killed
         spawnable/checkpoint_* state/environment_and_folder state/workers_know_their_rank
     """),
 }
@@ -79,7 +79,7 @@ QUICK_UNDER_REUSE = named("""
 SLOW_UNDER_REUSE = named("""
     code/notebook_types_come_back code/pool_and_executor code/shared_counter
     core/scripted_transform_inside_rank faults/breakpoint_in_worker faults/child_fails*
-    faults/interrupt_ranks faults/kernel_killed faults/shared_memory_full faults/worker_killed
+    faults/interrupt_ranks faults/kernel_killed faults/worker_killed
     fidelity/background_thread fidelity/hook_registered* fidelity/lazy_start_up*
     lifetimes/iterator_collected* lifetimes/worker_exit_handlers native/falls_back*
     resources/hdf5_* resources/lmdb_* resources/memmap_* resources/open_files* resources/sqlite
@@ -89,7 +89,7 @@ SLOW_UNDER_REUSE = named("""
     fidelity/library_upgraded_and_reloaded platforms/library_that_needs*
 """)
 UNDER_FORKSERVER = named("""
-    core/local_class_inside_rank code/pool_and_executor code/shared_counter
+    state/ranks_own_their_globals code/pool_and_executor code/shared_counter
     state/environment_and_folder faults/kernel_killed
 """)
 

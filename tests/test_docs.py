@@ -25,6 +25,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
         if EXAMPLE.search(text)
     ],
 )
+@pytest.mark.kernel_group("docs")
 def test_examples(page, shared_kernel, request):
     if UNDER_WINE and page.stem == "ddp":
         pytest.skip("Wine has no gloo")

@@ -11,7 +11,10 @@ import pytest
     "child, grandchild",
     [
         pytest.param(
-            "in_child", "in_child(lambda: in_child(read))", marks=pytest.mark.no_torch, id="pools"
+            "in_child",
+            "in_child(lambda: in_child(read))",
+            marks=[pytest.mark.slow, pytest.mark.no_torch],
+            id="pools",
         ),
         pytest.param(
             "in_worker",

@@ -48,6 +48,7 @@ def test_a_stop_that_reaches_no_child_ends_the_block_of_an_executor(notebook, bo
     assert not notebook.run("assert not mp.active_children(); time.sleep(0.5)")
 
 
+@pytest.mark.slow
 def test_waits_still_time_out_and_tasks_still_raise(notebook):
     notebook.run("""
         import concurrent.futures as futures, pytest

@@ -38,17 +38,20 @@ def test_only_buffers_are_mapped_copy_on_write(notebook):
     """)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "count", [pytest.param(4, marks=pytest.mark.slow), pytest.param(16, marks=pytest.mark.soak)]
+)
 @pytest.mark.skipif(sys.platform != "linux", reason="plays macOS on Linux")
-def test_sixteen_workers_within_the_descriptors_of_macos(new_kernel):
-    new_kernel(search_first=MACOS, NBSAFELOADER_WARM="reuse").run("""
+def test_sixteen_workers_within_the_descriptors_of_macos(new_kernel, count):
+    new_kernel(search_first=MACOS, NBSAFELOADER_WARM="reuse").run(f"""
         import resource, warnings
         from multiprocessing.connection import wait
         warnings.simplefilter("ignore")  # that there are more workers than cores
         assert resource.getrlimit(resource.RLIMIT_NOFILE) == (256, 256)
+        in_place_of_the_rest = [os.open(os.devnull, os.O_RDONLY) for _ in range(8 * (16 - {count}))]
         rows = torch.rand(32, 50_000)
         for _ in range(2):
-            running = iter(DataLoader(rows, num_workers=16))
+            running = iter(DataLoader(rows, num_workers={count}))
             assert not wait([(last := running._workers[-1]).sentinel], 0)
             assert torch.cat(list(running)).equal(rows) and wait([last.sentinel], 9)
             del running, last

@@ -1,6 +1,5 @@
 """With any one of torch's private names hidden, there is one notice and the loader still works."""
 
-
 import pytest
 from kernel import SUPPORT
 

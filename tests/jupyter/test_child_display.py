@@ -88,6 +88,7 @@ def test_a_bar_ends_before_its_pool_does(notebook, leave, last):
     assert re.sub(r".*\| | \[.*", "", line) == last
 
 
+@pytest.mark.slow
 @pytest.mark.no_torch
 @pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
 def test_defaults_that_the_notebook_gives_tqdm_hold(new_kernel, module):

@@ -53,7 +53,7 @@ def test_an_unexpected_failure_fails_the_demo(tmp_path, capsys):
     assert "ZeroDivisionError" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.skipif(UNDER_WINE, reason="Wine has no gloo")
 def test_the_quickstart_runs_twice_in_one_kernel(tmp_path, capsys):
     content = json.loads((NOTEBOOKS / "quickstart.ipynb").read_text("utf-8"))

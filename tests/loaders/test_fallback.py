@@ -116,6 +116,7 @@ def test_with_a_pinning_thread(notebook, persistent):
     assert NOTICE in printed and "Traceback" not in printed
 
 
+@pytest.mark.slow
 def test_a_use_in_what_persistent_workers_had_read_ahead(notebook):
     notebook.run("""
         class Late(Rows):
@@ -241,6 +242,7 @@ REJECTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("handler", ["raise", "return None"])
 @pytest.mark.parametrize("kind", REJECTED)
 def test_a_stand_in_that_c_code_rejects(notebook, kind, handler):
@@ -301,6 +303,7 @@ def test_it_is_off_in_a_script_unless_asked_for(notebook):
     """)
 
 
+@pytest.mark.slow
 def test_a_librarys_own_type_of_error_for_a_rejection(notebook):
     notebook.run("""
         import cv2

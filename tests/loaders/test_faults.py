@@ -51,7 +51,7 @@ SCENE = """
 """
 # Packing runs in the kernel, where an exit or a kill is the end of the kernel: see the last test.
 TABLE = [
-    (stage, fault)
+    pytest.param(stage, fault, marks=[pytest.mark.slow] * (stage != "in a batch"))
     for stage in ("packing", "loading", "in a batch", "sending", "exit")
     for fault in FAULTS
     if stage != "packing" or fault in ("exception", "interrupt")
@@ -169,3 +169,14 @@ def test_a_worker_whose_own_child_holds_its_pipe_is_seen_to_die(notebook):
         values(Calls(die), 1)
     """)
     assert "exit code 3" in error
+
+
+def test_a_worker_that_is_interrupted_as_it_loads_ends_in_silence(notebook):
+    """In the table above, the notebook's own interrupt may end the worker first."""
+    outcome = notebook.execute("""
+        class Interrupted(Calls):
+            def __setstate__(self, state): raise KeyboardInterrupt
+        values(Interrupted(abs), 1)
+    """)
+    assert "was interrupted" in outcome.error and not outcome.printed, outcome
+    notebook.run("assert loader_workers()[-1].state == 'stopped'")

@@ -1,6 +1,5 @@
 """Whatever we hold, open or start is let go. tests/cases/lifetimes has a sample of each kind."""
 
-
 import pytest
 
 SUPERVISOR = "from nbsafeloader.processes.parent.supervisor import supervisor"

@@ -37,6 +37,8 @@ HELPERS = """
             return executor.submit(function).result()
 """
 
+# Its tests count a kernel's idle processes, and the last one changes the kernel's threads.
+pytestmark = pytest.mark.kernel_group("warm ranks")
 RANK = pytest.param("in_rank", marks=pytest.mark.slow)
 POOL, *OTHER_POOLS = (
     pytest.param(run, marks=pytest.mark.no_torch)
@@ -285,14 +287,11 @@ def test_those_that_wait_go_when_idle(notebook):
 
 @pytest.mark.slow
 @each_warm_mode
-def test_an_import_that_runs_a_parallel_operation_hangs_none(new_kernel):
-    kernel = new_kernel()
-    kernel.install(
+def test_an_import_that_runs_a_parallel_operation_hangs_none(notebook):
+    notebook.install(
         "parallel", "import torch\ntorch.set_num_threads(2)\ntable = torch.ones(2**22).exp()"
     )
-    kernel.run(HELPERS)
-    kernel.run("in_rank(int)  # so that the warm processes are there before the import")
-    kernel.run("""
+    notebook.run("""
         import parallel
         total = lambda: (torch.set_num_threads(2), float(parallel.table.exp().max()))[1]
         assert in_worker(lambda: float(parallel.table[0])) == float(parallel.table[0])

@@ -10,11 +10,19 @@ from edits import EDITS
 from kernel import UNDER_WINE
 from kernel_fixtures import each_warm_mode
 
-pytestmark = each_warm_mode
-
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+# The server that forks workers also forks a pool's, which need no torch.
+each_way_to_keep = pytest.mark.parametrize(
+    "warm, run",
+    [
+        pytest.param("reuse", "in_worker", marks=pytest.mark.slow),
+        pytest.param("fork", "in_child", marks=[pytest.mark.slow, pytest.mark.no_torch, linux]),
+        pytest.param("fork", "in_worker", marks=[pytest.mark.soak, linux]),
+    ],
+)
 
 
+@each_warm_mode
 def test_the_same_interpreter_or_server_serves_again(notebook, warm):
     who = "os.getpid" if warm == "reuse" else "os.getppid"
     notebook.run(f"""
@@ -26,6 +34,7 @@ def test_the_same_interpreter_or_server_serves_again(notebook, warm):
     """)
 
 
+@each_warm_mode
 def test_a_folder_that_was_missing_at_an_earlier_epoch_is_searched(notebook):
     notebook.run("""
         import importlib.util, sched
@@ -44,17 +53,17 @@ def test_a_folder_that_was_missing_at_an_earlier_epoch_is_searched(notebook):
     """)
 
 
-@pytest.mark.slow
-def test_the_folder_of_an_earlier_epoch_can_be_deleted(new_kernel):
-    new_kernel().run("""
+@each_way_to_keep
+def test_the_folder_of_an_earlier_epoch_can_be_deleted(new_kernel, run):
+    new_kernel().run(f"""
         home = os.getcwd()
         for _ in range(2):
             os.mkdir("run"); os.chdir("run")
             pathlib.Path("mark").touch()
-            assert in_worker(os.listdir) == ["mark"]
+            assert {run}(os.listdir) == ["mark"]
             os.unlink("mark"); os.chdir(home); os.rmdir("run")
         import colorsys
-        assert in_worker(lambda: colorsys and os.getcwd()) == home
+        assert {run}(lambda: colorsys and os.getcwd()) == home
     """)
 
 
@@ -62,6 +71,7 @@ def test_the_folder_of_an_earlier_epoch_can_be_deleted(new_kernel):
 @pytest.mark.parametrize(
     "start", ["in_worker(int)", "mp.Process(target=int).start()", "mp.Pool(1)"]
 )
+@each_warm_mode
 def test_a_start_from_a_deleted_folder_says_so(notebook, start):
     notebook.run("home = os.getcwd(); os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')")
     notebook.run(f"""
@@ -76,6 +86,7 @@ def test_a_start_from_a_deleted_folder_says_so(notebook, start):
 
 
 @pytest.mark.slow
+@each_warm_mode
 def test_workers_that_end_together_all_end_well(notebook, warm):
     assert not notebook.run(f"""
         import warnings
@@ -84,7 +95,7 @@ def test_workers_that_end_together_all_end_well(notebook, warm):
             warnings.simplefilter("ignore")  # that there are more workers than cores
             for _ in range(20):
                 assert values(range(8), 3) == list(range(8))
-                pids.append(sorted(worker.pid for worker in nbsafeloader.workers()[-3:]))
+                pids.append(sorted(worker.pid for worker in loader_workers()[-3:]))
         assert {warm!r} == "fork" or pids[-1] == pids[-2], "they were not kept"
     """)
 
@@ -118,6 +129,7 @@ def test_workers_that_end_together_all_end_well(notebook, warm):
         ),
     ],
 )
+@each_warm_mode
 def test_nothing_leaks_into_the_next_worker(notebook, change, probe):
     notebook.run(f"""
         import logging, string, threading
@@ -127,6 +139,7 @@ def test_nothing_leaks_into_the_next_worker(notebook, change, probe):
 
 
 @pytest.mark.slow
+@each_warm_mode
 def test_no_change_to_a_library_reaches_the_next_job(notebook, warm):
     """The first job also imports the library, between two changes of its own."""
     retiring = {"array in place", "seeded generator"}  # apart, or one would hide the other
@@ -149,6 +162,7 @@ def test_no_change_to_a_library_reaches_the_next_job(notebook, warm):
     """)
 
 
+@each_warm_mode
 def test_a_job_cannot_keep_its_own_value_where_the_notebook_had_one(notebook):
     notebook.run("import string\nstring.extra = 'notebook'")
     notebook.run("in_worker(lambda: setattr(string, 'extra', 'job'))\ndel string.extra")
@@ -203,6 +217,7 @@ def written_under_stock_spawn(tmp_path_factory):
 
 
 @pytest.mark.slow
+@each_warm_mode
 def test_a_worker_ends_as_under_stock_spawn(notebook, written_under_stock_spawn, warm):
     assert written_under_stock_spawn["own"] == "written, then first, then second"
     notebook.write("endings.py", ENDINGS)
@@ -213,7 +228,7 @@ def test_a_worker_ends_as_under_stock_spawn(notebook, written_under_stock_spawn,
         del stock["thread"]
         for name in ("first", "second"):
             assert (found := endings.written(name, False)) == stock, found
-        assert os.name == "nt" or {warm!r} == "fork" or len({{w.pid for w in nbsafeloader.workers()[-2:]}}) == 1
+        assert os.name == "nt" or {warm!r} == "fork" or len({{w.pid for w in loader_workers()[-2:]}}) == 1
     """)
     if warm == "reuse":  # once is enough
         notebook.run("%config NBSafeLoader.warm = 'off'\nfound = endings.written('cold', False)")
@@ -221,6 +236,7 @@ def test_a_worker_ends_as_under_stock_spawn(notebook, written_under_stock_spawn,
 
 
 @pytest.mark.slow
+@each_warm_mode
 def test_a_librarys_own_exit_handler_runs_when_its_interpreter_goes(notebook):
     notebook.install(
         "meter",
@@ -240,6 +256,7 @@ def test_a_librarys_own_exit_handler_runs_when_its_interpreter_goes(notebook):
 
 
 @pytest.mark.slow
+@each_warm_mode
 def test_that_handler_also_runs_if_the_interpreter_is_dismissed_while_it_imports(notebook):
     notebook.install(
         "gauge",
@@ -271,8 +288,15 @@ def test_that_handler_also_runs_if_the_interpreter_is_dismissed_while_it_imports
     """)
 
 
-@pytest.mark.slow
-def test_an_interrupt_at_any_step_of_a_start_leaves_nothing(notebook, warm):
+@pytest.mark.parametrize(
+    "warm, count",
+    [
+        pytest.param("reuse", 4, marks=pytest.mark.slow),
+        pytest.param("fork", 12, marks=[pytest.mark.slow, linux]),
+        pytest.param("fork", 40, marks=[pytest.mark.soak, linux]),
+    ],
+)
+def test_an_interrupt_at_any_step_of_a_start_leaves_nothing(notebook, count):
     notebook.run("""
         import random, signal
         def count_down(frame, event, called):
@@ -301,7 +325,7 @@ def test_an_interrupt_at_any_step_of_a_start_leaves_nothing(notebook, warm):
         hook, sys.unraisablehook = sys.unraisablehook, lambda _: None  # torch's half-built iterator
         assert finishes(0) and finishes(0)
         usual, stopped = len(family()), 0
-        for step in random.Random(0).sample(range(1, -steps_left), {40 if warm == "fork" else 4}):
+        for step in random.Random(0).sample(range(1, -steps_left), {count}):
             stopped += not finishes(step)
             assert eventually(lambda: not mp.active_children() and len(family()) <= usual), step
         forget_last_error()
@@ -310,34 +334,34 @@ def test_an_interrupt_at_any_step_of_a_start_leaves_nothing(notebook, warm):
     """)
 
 
-@pytest.mark.slow
-def test_a_thread_variable_reaches_native_libraries(notebook):
-    notebook.run("""
-        import threadpoolctl
-        count = lambda: {p["num_threads"] for p in threadpoolctl.threadpool_info() if p["user_api"] == "blas"}
-        in_worker(count)
+@each_way_to_keep
+def test_a_thread_variable_reaches_native_libraries(notebook, run):
+    notebook.run(f"""
+        import numpy, threadpoolctl
+        count = lambda: numpy and {{p["num_threads"] for p in threadpoolctl.threadpool_info() if p["user_api"] == "blas"}}
+        {run}(count)
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
         try:
-            assert in_worker(count) == {1}
+            assert {run}(count) == {{1}}
         finally:
             del os.environ["OPENBLAS_NUM_THREADS"]
     """)
 
 
-@pytest.mark.slow
-def test_a_library_that_only_workers_import_reads_todays_environment(notebook):
+@each_way_to_keep
+def test_a_library_that_only_workers_import_reads_todays_environment(notebook, run):
     notebook.install("taster", "import os\nflavour = os.environ.copy().get('FLAVOUR')")
-    notebook.run("""
+    notebook.run(f"""
         taste = lambda: __import__("taster").flavour
         os.environ["FLAVOUR"] = "mint"
-        assert in_worker(taste) == "mint"
+        assert {run}(taste) == "mint"
         del os.environ["FLAVOUR"]
-        assert in_worker(taste) is None
+        assert {run}(taste) is None
     """)
 
 
-@pytest.mark.slow
-def test_a_library_that_keeps_a_thread_has_it_in_workers(notebook):
+@each_way_to_keep
+def test_a_library_that_keeps_a_thread_has_it_in_workers(notebook, run):
     notebook.install(
         "ticker",
         """
@@ -346,16 +370,17 @@ def test_a_library_that_keeps_a_thread_has_it_in_workers(notebook):
         thread.start()
         """,
     )
-    notebook.run("""
+    notebook.run(f"""
         import ticker
-        assert [in_worker(lambda: ticker.thread.is_alive()) for _ in range(2)] == [True, True]
+        assert [{run}(lambda: ticker.thread.is_alive()) for _ in range(2)] == [True, True]
     """)
 
 
 @pytest.mark.parametrize(
-    "count", [pytest.param(20, marks=pytest.mark.slow), pytest.param(100, marks=pytest.mark.soak)]
+    "count", [pytest.param(12, marks=pytest.mark.slow), pytest.param(100, marks=pytest.mark.soak)]
 )
 @linux
+@each_warm_mode
 def test_many_epochs_stay_flat(notebook, count):
     notebook.run(f"""
         import psutil, tempfile
@@ -370,7 +395,7 @@ def test_many_epochs_stay_flat(notebook, count):
             return usage()
         data = torch.rand(8, 2**16)
         loaders = [DataLoader(data, 2, num_workers=count) for count in (2, 1)]
-        before, after = epochs(10), epochs({count})
+        before, after = epochs({max(count // 10, 4)}), epochs({count})
         assert after[0] <= before[0] and after[1] <= before[1] + 4, (before, after)
         assert after[2] < before[2] + 50e6 and len(nbsafeloader.workers()) < 12, (before, after)
     """)
@@ -378,19 +403,23 @@ def test_many_epochs_stay_flat(notebook, count):
 
 @pytest.mark.slow
 @linux
+@each_warm_mode
 def test_workers_map_one_copy_of_an_array(notebook):
     notebook.run("""
-        array, tensor = np.ones(2**25), torch.ones(2**26)
-        def read(_):
-            return float(array.sum() + tensor.sum()), psutil.Process().memory_info()
         import psutil
-        for total, memory in values(Calls(read)):
-            assert total == 3 * 2**25 and memory.rss - memory.shared < 400e6, memory
+        array, tensor = np.ones(2**23), torch.ones(2**24)  # 67 MB each
+        def unshared():
+            memory = psutil.Process().memory_info()
+            return memory.rss - memory.shared
+        bare = max(values(Calls(lambda _: unshared())))
+        for total, taken in values(Calls(lambda _: (float(array.sum()) + float(tensor.sum()), unshared()))):
+            assert total == 3 * 2**23 and taken < bare + 33e6, (bare, taken)
     """)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(UNDER_WINE, reason="Wine cannot list a process's files")
+@each_warm_mode
 def test_idle_children_hold_no_files_and_then_go(notebook):
     notebook.run("""
         import psutil
@@ -413,6 +442,7 @@ def test_idle_children_hold_no_files_and_then_go(notebook):
 
 @pytest.mark.slow
 @linux
+@each_warm_mode
 def test_short_shared_memory_falls_back_to_a_file_and_says_so_once(notebook):
     printed = notebook.run("""
         from unittest import mock

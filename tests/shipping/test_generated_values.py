@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+pytestmark = pytest.mark.slow
+
 slices = st.builds(
     slice,
     st.none() | st.integers(-6, 6),
@@ -42,7 +44,6 @@ def collect_memmap_views(sources, dtype, order, offset, mode, shape, chain):
     """)
 
 
-@pytest.mark.slow
 def test_memmap_views(notebook):
     collect_memmap_views(sources := [])
     notebook.run("".join(sources))  # in one cell, since a cell's first start is the slow one
@@ -97,7 +98,6 @@ KINDS = [
 ]
 
 
-@pytest.mark.slow
 def test_object_graphs_keep_their_aliases_and_cycles(notebook):
     graphs = []
 

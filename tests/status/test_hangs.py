@@ -16,7 +16,6 @@ HOLDING_THE_GIL = """
         while True:
             time.sleep(0.05)
 """
-WORKERS = "workers = lambda: [each for each in nbsafeloader.workers() if each.rank is None]"
 
 
 def stop(notebook, source):
@@ -45,7 +44,7 @@ def test_workers_are_flagged_wherever_they_hang_and_stop_keeps_the_line(notebook
     assert "sample 3 at Cell In[" in holding and "line 3, in backtrack: re.match" in holding
     assert "in worker_init_fn at Cell In[" in starting and "601" in starting
     notebook.run("""
-        ours = nbsafeloader.workers()[-4:]
+        ours = loader_workers()[-4:]
         assert [(w.state, bool(w.stuck_at)) for w in ours] == [("stopped", True)] * 3 + [("stopped", False)]
     """)
 
@@ -72,10 +71,10 @@ def test_ranks_are_flagged_unless_they_get_on(notebook):
     notebook.run("assert {w.state for w in nbsafeloader.workers()[-4:]} == {'stopped'}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hang, line", [("time.sleep(604)", "604"), ("backtrack()", "re.match")])
 def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, line):
     notebook.run(HOLDING_THE_GIL)
-    notebook.run(WORKERS)
     notebook.run(f"""
         def read(index):
             if index == 5:
@@ -94,7 +93,7 @@ def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, line
     assert "reading sample 5 at Cell In[" in error and line in error and "worker 1" not in error
     notebook.run("""
         del running  # the traceback must not hold it
-        assert eventually(lambda: workers()[-2].state == "stopped")
+        assert eventually(lambda: loader_workers()[-2].state == "stopped")
     """)
 
 
@@ -123,7 +122,6 @@ def test_a_timeout_says_that_a_persistent_worker_stays(notebook):
 
 
 def test_a_timeout_spares_a_worker_that_is_still_starting(notebook):
-    notebook.run(WORKERS)
     notebook.run("""
         class SlowToArrive(Calls):
             def __setstate__(self, state):
@@ -134,10 +132,10 @@ def test_a_timeout_spares_a_worker_that_is_still_starting(notebook):
     assert "DataLoader worker 0" in notebook.fail("next(running)")
     notebook.run("""
         pathlib.Path("arrive").touch()
-        assert eventually(lambda: workers()[-1].batches == 2, 120)
+        assert eventually(lambda: loader_workers()[-1].batches == 2, 120)
         del running
-        assert eventually(lambda: workers()[-1].has_ended)
-        assert workers()[-1].state == "finished"
+        assert eventually(lambda: loader_workers()[-1].has_ended)
+        assert loader_workers()[-1].state == "finished"
     """)
 
 

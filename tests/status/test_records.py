@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from kernel_fixtures import under_reuse
 
 
 @pytest.mark.parametrize("method", ["spawn"] if sys.platform == "win32" else ["spawn", "fork"])
@@ -41,7 +42,7 @@ def test_a_worker_that_raised_shows_the_users_line_and_the_message(notebook, new
     notebook.fail("values(Calls(parse), 1)")
     notebook.run(r"""
         import re
-        error = nbsafeloader.workers()[-1].error
+        error = loader_workers()[-1].error
         number = re.match(r"Cell In\[(\d+)\], line 3, in parse: return json.loads", error)[1]
         assert "def parse" in globals()[f"_i{number}"]
         assert "JSONDecodeError: Expecting" in error and "decoder.py" not in error, error
@@ -54,22 +55,22 @@ def test_a_worker_keeps_its_first_error(notebook):
         for _ in range(2):
             with __import__("contextlib").suppress(KeyError):
                 next(running)
-        assert "KeyError: 0" in nbsafeloader.workers()[-1].error
+        assert "KeyError: 0" in loader_workers()[-1].error
         del running
     """)
 
 
 @pytest.mark.slow
-def test_the_iterator_that_tqdm_auto_leaves_is_no_epoch_and_keeps_no_interpreter(new_kernel):
-    notebook = new_kernel()
+@under_reuse
+def test_the_iterator_that_tqdm_auto_leaves_is_no_epoch_and_keeps_no_interpreter(notebook):
     notebook.run("""
         import gc, tqdm.auto
-        %config NBSafeLoader.warm = "reuse"
         gc.disable()
         loader, pids = DataLoader(Calls(lambda _: os.getpid(), 1), None, num_workers=1), set()
         for epoch in range(5):
             pids.update(tqdm.auto.tqdm(loader))
-        assert len(pids) <= 2 and nbsafeloader.workers()[-1].of_loader.epoch == 5, pids
+        gc.enable()
+        assert len(pids) <= 2 and loader_workers()[-1].of_loader.epoch == 5, pids
     """)
 
 
@@ -86,7 +87,7 @@ def test_the_time_is_put_down_to_its_line_and_its_stage(notebook):
         def collate(samples):
             time.sleep(0.1)
         batches(Calls(read, 8), 1, batch_size=1, collate_fn=collate)
-        loader = nbsafeloader.workers()[-1].of_loader
+        loader = loader_workers()[-1].of_loader
         lines = {line.code: line for line in loader.hot_lines}
         assert lines["threading.Event().wait(0.2)"].call == "threading.wait", lines
         assert lines["time.sleep(0.1)"].call in ("time.sleep", ""), lines
@@ -109,7 +110,7 @@ def test_a_slow_start_is_taken_apart(notebook):
         scans = Scans(abs)
         scans.few, scans.many = np.zeros(10**5), [str(n) for n in range(500_000)]
         batches(scans, 1, worker_init_fn=lambda _: time.sleep(1))
-        parts = dict(nbsafeloader.workers()[-1].of_loader.start_parts)
+        parts = dict(loader_workers()[-1].of_loader.start_parts)
         assert parts["worker_init_fn"] > 0.9 and parts["unpacking and imports"] > 0.4, parts
         %nbsafeloader status
     """)
@@ -121,7 +122,7 @@ def test_the_wait_for_a_worker_that_starts_late_is_not_put_down_to_loading(noteb
     notebook.run("""
         batches(range(8))  # so that the next start is warm
         batches(range(8), worker_init_fn=lambda worker: time.sleep(4 * worker))
-        loader = nbsafeloader.workers()[-1].of_loader
+        loader = loader_workers()[-1].of_loader
         assert "for DataLoader worker 1, whose start went mostly on worker_init_fn" in loader.advice
         assert loader.timing.blocked < sum(loader.waits) / 6, loader
     """)
@@ -131,7 +132,7 @@ def test_the_wait_for_a_worker_that_starts_late_is_not_put_down_to_loading(noteb
 def test_one_slow_sample_is_named_and_more_workers_are_not_advised(notebook):
     notebook.run("""
         batches(Calls(lambda index: time.sleep(4 * (index == 7)) or index, 12), 1)
-        loader = nbsafeloader.workers()[-1].of_loader
+        loader = loader_workers()[-1].of_loader
         assert "reading sample 7 at Cell In[" in loader.advice and not loader.best_workers, loader
     """)
 

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from plainkit import *  # noqa: F403  (a case imports all its helpers from here)
 from torch.utils.data import DataLoader
 
+import nbsafeloader
+
 
 def batches(dataset: Any, workers: int = 2, **options: Any) -> list[Any]:
     options.setdefault("batch_size", 2)
@@ -53,6 +55,11 @@ def worker_pids(loader: DataLoader[Any]) -> set[int]:
     pids = {worker.pid for worker in iterator._workers}
     list(iterator)
     return pids
+
+
+def loader_workers() -> list[Any]:
+    """`workers()` less the ranks, which it lists last even if an earlier test started them."""
+    return [each for each in nbsafeloader.workers() if each.rank is None]
 
 
 def allow_fallback() -> None:

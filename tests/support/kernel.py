@@ -73,6 +73,7 @@ class Kernel:
         self.run("""
             %reset -f
             __import__("plainkit").forget_last_error()
+            __import__("gc").freeze()  # or the next clearing walks every library's objects again
             __import__("os").environ["NBSAFELOADER_FALLBACK"] = "false"
         """)
 

@@ -14,6 +14,7 @@ from kernel import Kernel
 from tiers import tier_of
 
 TESTS = Path(__file__).parent.parent
+LARGE_PACKAGES = {"loaders", "processes", "shipping"}  # whose tests are worth a kernel of their own
 PLAIN_PRELUDE = """
 import importlib, os, pathlib, sys, time
 import multiprocessing as mp
@@ -58,7 +59,8 @@ def pytest_collection_finish(session):
 def group_of(item):
     """Its package, tier and warm mode, and whether it has torch."""
     named = item.get_closest_marker("kernel_group")
-    name = named.args[0] if named else item.path.relative_to(TESTS).parts[0]
+    package = item.path.relative_to(TESTS).parts[0]
+    name = named.args[0] if named else package if package in LARGE_PACKAGES else "others"
     warm = item.callspec.params.get("warm") if hasattr(item, "callspec") else None
     mode = warm or usual_mode(item.config)
     return f"{name} {tier_of(item)} {mode} {'torch' if has_torch(item) else 'plain'}"
@@ -124,10 +126,6 @@ def shared_kernel(request, kernels_by_group, kernel_options, tmp_path_factory, t
         named = item.get_closest_marker("kernel_group")
         options = kernel_options | (named.kwargs if named else {})
         kernel = kernels_by_group[group] = Kernel(tmp_path_factory.mktemp("kernel"), **options)
-        if has_torch(item) and ENDS_ITS_GROUP not in item.stash:
-            # Or each clearing walks all of torch's objects.
-            kernel.run("import casekit, gc; gc.collect(); gc.freeze()")
-            kernel.clear()
     kernel.enter(tmp_path)
     yield kernel
     has_failed = request.session.testsfailed > failures  # and may have left anything behind

@@ -7,8 +7,8 @@ import pytest
 TIERS = {
     "unit": "needs no kernel",
     "integration": "crosses real processes in a second or two",
-    "slow": "starts or replaces interpreters that import torch, or waits for seconds",
-    "soak": "repeats a slow test at full size",
+    "slow": "takes seconds, or tries many variations",
+    "soak": "repeats a cheaper test at full size, or with torch",
     "ecosystem": "needs libraries beyond the test extra",
     "ray": "needs Ray",
 }

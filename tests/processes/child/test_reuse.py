@@ -1,6 +1,5 @@
 """Under `reuse`, what keeps an interpreter, what retires it, and what the status then says."""
 
-
 import pytest
 from kernel import UNDER_WINE
 from kernel_fixtures import under_reuse

@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.no_torch
 def test_libraries_that_change_on_disk_or_read_the_environment(new_kernel):
     kernel = new_kernel()

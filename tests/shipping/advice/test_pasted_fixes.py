@@ -1,6 +1,5 @@
 """Paste each kind of advice into its cell, and real workers give the values of num_workers=0."""
 
-
 import pytest
 from makings import PASTED, tiles
 from pasting import followed

@@ -70,6 +70,7 @@ def test_a_replaced_file_is_not_swapped_in(notebook):
     """)
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize(
     "opening, use",
@@ -135,6 +136,7 @@ SHARED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", SHARED)
 def test_writes_through_a_view_of_shared_memory_come_home(notebook, memory):
     assert not notebook.run(f"""
@@ -247,6 +249,7 @@ def test_a_tensor_that_stayed_behind_is_named_when_torch_meets_it(notebook, use)
     assert "weights is of type Tensor" in error and "detach()" in error
 
 
+@pytest.mark.slow
 def test_hdf5_that_the_notebook_has_open_for_writing(notebook):
     notebook.run("""
         import h5py
@@ -285,6 +288,7 @@ def test_sqlite_cursors_types_and_open_transactions(notebook):
     assert "unread rows" in notebook.fail("in_worker(lambda: cursor.fetchone())")
 
 
+@pytest.mark.slow
 def test_clahe_and_thread_primitives(notebook):
     notebook.run("""
         import cv2, queue, threading

@@ -1,6 +1,5 @@
 """Whatever a cell has changed in a library that we have never heard of, a child has."""
 
-
 import pytest
 from edits import EDITS
 
@@ -20,6 +19,7 @@ def test_a_change_from_before_the_extension_arrives(new_kernel):
     kernel.run("assert in_child(lib.get_private) == 'before the extension'")
 
 
+@pytest.mark.slow
 def test_each_change_arrives_between_two_starts_of_one_cell(notebook):
     assert not notebook.run(f"""
         for name, (edit, probe) in {EDITS!r}.items():

@@ -70,6 +70,7 @@ def test_a_setting_made_by_a_helper_file(notebook):
     """)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting, probe",
     [
