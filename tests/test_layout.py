@@ -49,3 +49,9 @@ def test_module_variables_are_owners_or_caches():
         "objects/paths.py: _short",
     }
     assert found == owners | caches | stateless
+
+
+def test_each_folder_of_tests_has_the_name_of_a_package():
+    tests = Path(__file__).parent
+    folders = {path.parent.relative_to(tests) for path in tests.rglob("test_*.py")}
+    assert [folder for folder in folders if not (ROOT / folder / "__init__.py").exists()] == []
