@@ -16,6 +16,7 @@ TEXTS = {
     path.relative_to(CASES).with_suffix("").as_posix(): path.read_text("utf-8")
     for path in sorted(CASES.glob("*/*.ipy"))
 }
+MARKER = re.compile(r"^# %% ?(.*)\n", re.MULTILINE)
 SYSTEMS = {"POSIX": sys.platform != "win32", "Linux": sys.platform == "linux"}
 
 
@@ -104,7 +105,7 @@ def case(name, is_slow):
     return pytest.param(name, marks=marks)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def skip_what_cannot_run(name, request):
     text = TEXTS[name]
     systems = SYSTEMS | ({"Linux": False} if request.config.getoption("--macos") else {})
@@ -121,7 +122,7 @@ def skip_what_cannot_run(name, request):
 
 
 def play(name, kernel):
-    _, *parts = re.split(r"^# %% ?(.*)\n", TEXTS[name], flags=re.MULTILINE)
+    _, *parts = MARKER.split(TEXTS[name])
     for marker, source in zip(parts[::2], parts[1::2], strict=True):
         directive, _, expected = marker.partition(":")
         action = {"interrupt": kernel.interrupt, "kill": kernel.kill}.get(directive)
@@ -133,14 +134,26 @@ def play(name, kernel):
         elif directive == "interrupt":
             assert outcome.error.startswith("KeyboardInterrupt"), outcome
         else:
-            assert bool(outcome.error) == (directive == "raises"), outcome.traceback or outcome
+            told = outcome.traceback or outcome.error or f"no error in\n{source}"
+            assert bool(outcome.error) == (directive == "raises"), told
             assert directive != "quiet" or not outcome.printed.strip()
         for words in filter(None, map(str.strip, expected.split("|"))):
             assert words in (outcome.error if directive == "raises" else outcome.printed)
 
 
+def test_every_file_is_a_case_whose_cells_all_run():
+    files = [path for path in CASES.rglob("[!.]*") if path.is_file()]
+    assert set(files) == {CASES / f"{name}.ipy" for name in TEXTS}
+    for name, text in TEXTS.items():
+        header, *parts = MARKER.split(text)
+        code = re.sub(r'""".*?"""|#[^\n]*', "", header, flags=re.DOTALL).strip()
+        assert parts and not code, f"{name} has code before its first cell"
+        for marker in re.findall(r"^# *%%.*", text, re.MULTILINE):
+            assert re.fullmatch(r"# %%( (quiet|interrupt|kill|(raises|prints): .+))?", marker), name
+
+
 @pytest.mark.parametrize("name", [case(name, name in SLOW) for name in ORDER])
-def test_case(name, shared_kernel):
+def test_case(name, skip_what_cannot_run, shared_kernel):
     play(name, shared_kernel)
 
 
@@ -153,7 +166,7 @@ def test_case(name, shared_kernel):
         if name in QUICK_UNDER_REUSE + SLOW_UNDER_REUSE
     ],
 )
-def test_case_under_reuse(name, shared_kernel):
+def test_case_under_reuse(name, skip_what_cannot_run, shared_kernel):
     play(name, shared_kernel)
 
 
@@ -163,5 +176,5 @@ def test_case_under_reuse(name, shared_kernel):
 )
 @pytest.mark.kernel_group("forkserver", method="forkserver", NBSAFELOADER_WARM="off")
 @pytest.mark.parametrize("name", UNDER_FORKSERVER)
-def test_forkserver_with_cold_workers(name, shared_kernel):
+def test_forkserver_with_cold_workers(name, skip_what_cannot_run, shared_kernel):
     play(name, shared_kernel)

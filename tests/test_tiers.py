@@ -37,7 +37,7 @@ def run_pytest(folder, source, *options):
 @pytest.mark.parametrize("workers", ["-n0", "-n2"])
 def test_the_summary_counts_what_was_deselected(tmp_path, workers):
     printed = run_pytest(tmp_path, SUITE, workers, "-m", "unit")
-    assert "Deselected: 1 integration, 2 slow, 1 ray." in printed
+    assert "Deselected by -m 'unit': 1 integration, 2 slow, 1 ray." in printed
     assert "1 passed, 4 deselected" in printed
 
 

@@ -16,7 +16,9 @@ each_way_to_keep = pytest.mark.parametrize(
     "warm, run",
     [
         pytest.param("reuse", "in_worker", marks=pytest.mark.slow),
-        pytest.param("fork", "in_child", marks=[pytest.mark.slow, pytest.mark.no_torch, linux]),
+        pytest.param(
+            "fork", "in_prepared_child", marks=[pytest.mark.slow, pytest.mark.no_torch, linux]
+        ),
         pytest.param("fork", "in_worker", marks=[pytest.mark.soak, linux]),
     ],
 )
@@ -360,8 +362,9 @@ def test_a_library_that_only_workers_import_reads_todays_environment(notebook, r
     """)
 
 
-@each_way_to_keep
-def test_a_library_that_keeps_a_thread_has_it_in_workers(notebook, run):
+@pytest.mark.slow
+@each_warm_mode
+def test_a_library_that_keeps_a_thread_has_it_in_workers(notebook):
     notebook.install(
         "ticker",
         """
@@ -370,9 +373,9 @@ def test_a_library_that_keeps_a_thread_has_it_in_workers(notebook, run):
         thread.start()
         """,
     )
-    notebook.run(f"""
+    notebook.run("""
         import ticker
-        assert [{run}(lambda: ticker.thread.is_alive()) for _ in range(2)] == [True, True]
+        assert [in_worker(lambda: ticker.thread.is_alive()) for _ in range(2)] == [True, True]
     """)
 
 

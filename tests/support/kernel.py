@@ -36,6 +36,7 @@ class Outcome:
 class Kernel:
     def __init__(self, folder, method="spawn", extension=True, search_first="", **variables):
         self.folder, self.owner = Path(folder), uuid.uuid4().hex
+        self.tests = []  # that have shared it
         (site := self.folder / "own" / "site-packages").mkdir(parents=True, exist_ok=True)
         folders = search_first, site, INSTALLED, SUPPORT, os.environ.get("PYTHONPATH")
         search_path = os.pathsep.join(map(str, filter(None, folders)))
@@ -47,7 +48,8 @@ class Kernel:
             environment["GLOO_SOCKET_IFNAME"] = "lo"
         specs = KernelSpecManager(kernel_dirs=[])
         self.manager = KernelManager(ip="127.0.0.1", kernel_spec_manager=specs)
-        with open(self.folder / "kernel.log", "wb") as log:
+        self.log = self.folder / "kernel.log"
+        with open(self.log, "wb") as log:
             self.manager.start_kernel(cwd=str(folder), env=environment, stdout=log, stderr=log)
         self.client = self.manager.client()
         self.client.start_channels()
@@ -59,7 +61,7 @@ class Kernel:
     def run(self, source):
         """Run a cell that must succeed, and return what it showed."""
         outcome = self.execute(textwrap.dedent(source).strip("\n"))
-        assert not outcome.error, f"{outcome.printed}\n{outcome.traceback}\n{outcome.error}"
+        assert not outcome.error, f"{outcome.error}\n{outcome.printed}\n{outcome.traceback}"
         return outcome.printed
 
     def fail(self, source):
@@ -69,8 +71,9 @@ class Kernel:
         return outcome.error
 
     def clear(self):
-        """Forget every name and the last error, and turn the fallback off again."""
+        """Forget every name, the last error and any panel, and turn the fallback off again."""
         self.run("""
+            __import__("plainkit").retire_panels()
             %reset -f
             __import__("plainkit").forget_last_error()
             __import__("gc").freeze()  # or the next clearing walks every library's objects again

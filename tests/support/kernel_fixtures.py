@@ -26,9 +26,11 @@ import numpy as np, torch
 from torch.utils.data import DataLoader
 from casekit import *
 """
+HAS_TORCH = "print('torch' in __import__('sys').modules)"
 GROUP, ENDS_ITS_GROUP = pytest.StashKey[str](), pytest.StashKey[bool]()
 
-each_warm_mode = pytest.mark.parametrize("warm", ["fork"] * (sys.platform == "linux") + ["reuse"])
+WARM_MODES = ["fork"] * (sys.platform == "linux") + ["reuse"]
+each_warm_mode = pytest.mark.parametrize("warm", WARM_MODES)
 under_reuse = pytest.mark.parametrize("warm", ["reuse"])
 # Children must not be sent the mock accelerator.
 with_pinning = pytest.mark.kernel_group("pin", NBSAFELOADER_EXCLUDE="torch.accelerator,torch.cuda")
@@ -127,14 +129,22 @@ def shared_kernel(request, kernels_by_group, kernel_options, tmp_path_factory, t
         options = kernel_options | (named.kwargs if named else {})
         kernel = kernels_by_group[group] = Kernel(tmp_path_factory.mktemp("kernel"), **options)
     kernel.enter(tmp_path)
+    item.add_report_section("call", "kernel", describe_past(kernel))
+    kernel.tests.append(item.nodeid)
     yield kernel
     has_failed = request.session.testsfailed > failures  # and may have left anything behind
-    try:
-        if not (has_failed or has_torch(item)):
-            kernel.run("assert 'torch' not in __import__('sys').modules, 'remove no_torch'")
-    finally:
-        if has_failed or ENDS_ITS_GROUP in item.stash:
-            kernels_by_group.pop(group).close()
+    is_mismarked = not (has_failed or has_torch(item)) and "True" in kernel.run(HAS_TORCH)
+    if has_failed or is_mismarked or ENDS_ITS_GROUP in item.stash:
+        kernels_by_group.pop(group).close()
+    assert not is_mismarked, "this test imports torch, so remove its marker no_torch"
+
+
+def describe_past(kernel):
+    """Shown if the test fails."""
+    lines = [f"The kernel's log is {kernel.log}."]
+    if kernel.tests:
+        lines += [f"{len(kernel.tests)} tests used it before; try --isolated. The last were:"]
+    return "\n".join(lines + kernel.tests[-3:])
 
 
 @pytest.fixture

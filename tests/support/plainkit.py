@@ -23,6 +23,12 @@ def in_child(function: Callable[[], Any]) -> Any:
         return pool.submit(function).result()
 
 
+def in_prepared_child(function: Callable[[], Any]) -> Any:
+    """The start itself sends `function`, as a worker's does, so its libraries are imported ahead."""
+    with concurrent.futures.ProcessPoolExecutor(1, initializer=id, initargs=(function,)) as pool:
+        return pool.submit(function).result()
+
+
 def same_in_child(function: Callable[[], Any]) -> Any:
     there, here = in_child(function), function()
     assert there == here, (there, here)
@@ -106,6 +112,13 @@ def forget_last_error() -> None:
     sys.last_value = sys.last_traceback = sys.last_exc = shell.InteractiveTB.tb = None
     shell.last_execution_result = None
     gc.collect()
+
+
+def retire_panels() -> None:
+    """An open one would print in every later cell that runs a loader."""
+    from nbsafeloader.processes.parent.supervisor import supervisor
+
+    supervisor().board.retire_viewers()
 
 
 def eventually(condition: Callable[[], Any], seconds: float = 200) -> bool:

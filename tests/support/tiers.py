@@ -57,4 +57,5 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.stats.setdefault("deselected", reports)  # for pytest's last line
         counts = collections.Counter(tiers)
         listed = ", ".join(f"{counts[tier]} {tier}" for tier in TIERS if counts[tier])
-        terminalreporter.write_line(f"Deselected: {listed}. Choose tiers with -m, as in -m slow.")
+        chosen = f"-m {config.option.markexpr!r}" + " and -k" * bool(config.option.keyword)
+        terminalreporter.write_line(f"Deselected by {chosen}: {listed}. -m chooses the tiers.")

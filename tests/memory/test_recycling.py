@@ -2,11 +2,14 @@
 
 import pytest
 from kernel import UNDER_WINE
-from kernel_fixtures import each_warm_mode
+from kernel_fixtures import WARM_MODES
+
+pytestmark = pytest.mark.parametrize(
+    "warm",
+    [pytest.param(mode, marks=[pytest.mark.slow] * (mode != WARM_MODES[0])) for mode in WARM_MODES],
+)
 
 
-@pytest.mark.slow
-@each_warm_mode
 def test_kept_batches_need_few_descriptors_and_are_never_overwritten(notebook):
     notebook.run("""
         scratch = torch.zeros(2**16)
@@ -21,8 +24,6 @@ def test_kept_batches_need_few_descriptors_and_are_never_overwritten(notebook):
         notebook.run("assert 50 < open_handles() - before < (200 if os.name == 'nt' else 100)")
 
 
-@pytest.mark.slow
-@each_warm_mode
 def test_memory_is_used_again_only_for_batches_that_nobody_holds(notebook):
     notebook.run("""
         from torch.utils.data import default_collate
