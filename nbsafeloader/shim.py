@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+import re
 from types import ModuleType
 from typing import Any
 
@@ -15,14 +16,17 @@ from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.loaders import hooks, planning
+from nbsafeloader.objects import random_generators
 from nbsafeloader.processes.parent import queues, start
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping import arguments
 from nbsafeloader.shipping.advice import lost_set_up
+from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.destination import ToProcess
 from nbsafeloader.shipping.resources import readers
 
+_SEEDING = re.compile("seed|set_?state", re.IGNORECASE)
 _PROCESS_CLASSES = {
     "spawn": "SpawnProcess",
     "forkserver": "ForkServerProcess",
@@ -42,6 +46,8 @@ def install() -> None:
         for module, patch in getattr(adapter, "PATCHES", {}).items():
             when_imported(module, functools.partial(patch, patches), patches)
     patches.enter_context(queues.patched())
+    earlier_code = (line for _, lines in source_text.of_all() for line in lines)
+    random_generators.observe(patches, any(map(_SEEDING.search, earlier_code)))
 
 
 def uninstall() -> None:

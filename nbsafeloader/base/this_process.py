@@ -6,12 +6,24 @@ import builtins
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base.settings import NBSafeLoader
+
+
+@dataclass
+class SystemSeeds:
+    """The seeds that nobody chose. The tables are by id."""
+
+    # Of random.Random: those that the system seeded, and those that were there before we looked.
+    unseeded: MutableMapping[int, Any] = field(default_factory=weakref.WeakValueDictionary)
+    unobserved: MutableMapping[int, Any] = field(default_factory=weakref.WeakValueDictionary)
+    entropy: dict[int, int] = field(default_factory=dict)  # that NumPy has drawn
+    engines: dict[int, Any] = field(default_factory=dict)  # that a warm interpreter's imports made
+    of_torch: int | None = None
 
 
 @dataclass(eq=False)
@@ -27,6 +39,7 @@ class ThisProcess:
     cell_number: int = 0
     cell: str = ""  # the front end's id for the running cell, or else its text
     hash_seed: str = ""  # one for all children, at any depth
+    seeds: SystemSeeds = field(default_factory=SystemSeeds)
     # For each variable: its value before, and the one that a library's import gave it.
     set_by_imports: dict[str, tuple[str | None, str]] = field(default_factory=dict)
     dll_folders: dict[str, None] = field(default_factory=dict)  # that the user has added

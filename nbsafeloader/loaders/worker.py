@@ -51,8 +51,10 @@ def run(
             try:
                 common["worker_init_fn"](worker_id)
             except Exception:
+                job.report_set_up(has_failed=True)
                 samples.note_failed_init()
                 raise
+        job.report_set_up(has_failed=False)
         status.enter("reading")  # an IterableDataset's __iter__ comes next
         status.begin_epoch()
 

@@ -21,9 +21,13 @@ class Keywords:
 
 def entries(cached: Any) -> list[tuple[Any, Any]]:
     """Each key with its result, least recently used first. `refill` takes them in any process."""
+    return [(portable(key), result) for key, result in own_entries(cached)]
+
+
+def own_entries(cached: Any) -> list[tuple[Any, Any]]:
+    """The same with the cache's very keys, for this process only."""
     *links, table = _held_by(cached)
-    pairs = zip(links[::3], links[1::3], strict=True) if links else table.copy().items()
-    return [(_portable(key), result) for key, result in pairs]
+    return list(zip(links[::3], links[1::3], strict=True) if links else table.copy().items())
 
 
 def arguments(key: Any, typed: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -50,7 +54,7 @@ def refill(cached: Any, entries: Iterable[tuple[Any, Any]]) -> None:
     donor = functools.lru_cache(maxsize, typed)(lambda *args, **kwargs: pending[0])
     table, made = _held_by(cached)[-1], _held_by(donor)[-1]
     for key, result in list(entries)[-(maxsize or 0) :]:
-        args, kwargs = arguments(key, typed)
+        args, kwargs = arguments(portable(key), typed)
         pending[:] = [result]
         donor(*args, **kwargs)
         donor(*args, **kwargs)
@@ -69,7 +73,7 @@ def _held_by(cached: Any) -> list[Any]:
     return held[1 : end - 1]
 
 
-def _portable(key: Any) -> Any:
+def portable(key: Any) -> Any:
     if type(key) is tuple and any(each is _MARK for each in key):
         return tuple(Keywords if each is _MARK else each for each in key)
     return key

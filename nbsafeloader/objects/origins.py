@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
+import pathlib
 import site
 import sys
 import sysconfig
@@ -136,6 +138,11 @@ def _latest_imports(count: int) -> list[str]:
     return list(itertools.islice(names, count))
 
 
+def files_of(modules: list[str]) -> dict[str, str]:
+    files = {name: namespace_of(sys.modules.get(name)).get("__file__") for name in modules}
+    return {name: file for name, file in files.items() if type(file) is str}
+
+
 def main_globals() -> dict[str, Any]:
     return namespace_of(sys.modules["__main__"])
 
@@ -200,7 +207,26 @@ def _judge(name: str, module: ModuleType) -> bool:
 def is_installed(location: str) -> bool:
     path = os.path.normcase(os.path.realpath(location))
     in_site = {"site-packages", "dist-packages"}.intersection(path.split(os.sep))
-    return bool(in_site) or path.startswith(_LIBRARY_FOLDERS)
+    return bool(in_site) or path.startswith(_LIBRARY_FOLDERS) or _is_in_a_pip_target(path)
+
+
+def _is_in_a_pip_target(path: str) -> bool:
+    """Whether a distribution in some folder above it lists it, as after `pip install --target`."""
+    folder, name = os.path.split(path)
+    with contextlib.suppress(OSError):
+        if name in _installed_in(folder, os.stat(folder).st_mtime_ns):
+            return True
+    return bool(name) and _is_in_a_pip_target(folder)
+
+
+@functools.lru_cache(maxsize=256)
+def _installed_in(folder: str, _modified: int) -> set[str]:
+    """The first part of each path that pip has recorded there."""
+    names = set()
+    for record in pathlib.Path(folder).glob("*.dist-info/RECORD"):
+        for line in record.read_text("utf-8", "replace").splitlines():
+            names.add(os.path.normcase(line.partition(",")[0].partition("/")[0]))
+    return names
 
 
 def _has_extension_modules(package: str) -> bool:

@@ -2,7 +2,7 @@
 
 parent to child         Preload, Hold, Job
 child to parent         Output, Display, Bar, Notice, Delivered, Loaded, LoadFailed, StandInUsed,
-                        RankStatus, Imported, UnfitToWait, Ended
+                        SetUp, RankStatus, Imported, UnfitToWait, Ended
 parent to fork server   Preload, Hold, Fork, Retire
 fork server to parent   Holding, Forked, Exited, UnfitToWait, HasThreads
 parent to reference     Follow, Describe
@@ -88,6 +88,7 @@ class Job(Message):
     shared: Ticket | None  # the user's part, if it was packed apart, as for a loader's workers
     own: Ticket
     tracker: Any = None  # multiprocess's resource tracker, which no warm interpreter has inherited
+    has_a_spare: bool = False  # so if its set-up fails, it can run in a new interpreter
 
 
 @dataclass
@@ -136,6 +137,13 @@ class LoadFailed(Message):
 
 
 @dataclass
+class SetUp(Message):
+    """For a job that has a spare: its start hooks and its `worker_init_fn` have run."""
+
+    has_failed: bool  # and the interpreter is leaving
+
+
+@dataclass
 class StandInUsed(Message):
     explanation: str
 
@@ -151,6 +159,7 @@ class Imported(Message):
 
     libraries: list[str]
     is_for_exit: bool = False  # only exit handlers did so, which decide none of a job's values
+    files: dict[str, str] = field(default_factory=dict)  # by module
 
 
 @dataclass

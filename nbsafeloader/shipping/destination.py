@@ -40,13 +40,21 @@ class Destination:
         self.by_value: set[int] = set()  # ids of those whose name leads elsewhere
         self.library_kinds: Container[int] = ()  # ids of the types that `reference_to` may know
         self.reference_to: Any = None  # reduces a library's own instance
+        self.roots: dict[str, Any] = {}  # the arguments of a start, by name
         self.scratch: dict[Any, Any] = {}  # for reducers
         self.handlers: dict[type, Any] = {}  # the pickler's choice for each type
         self.by_name: dict[int, Any] = {}  # definitions that need no decision, by id
 
     def anew(self) -> Destination:
         """For another attempt."""
-        return type(self)(self.passed_tensors, self.stamps)
+        fresh = type(self)(self.passed_tensors, self.stamps)
+        fresh.roots = self.roots
+        return fresh
+
+    @property
+    def is_sending_globals(self) -> bool:
+        """Whether the pickler is now inside something that an import would make."""
+        return self.definitions.is_inside
 
     @functools.cached_property
     def definitions(self) -> Definitions:

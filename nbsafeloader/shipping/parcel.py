@@ -84,6 +84,7 @@ def pack(
     A child's first parcel has a `survey`, and takes the state of this process and its libraries.
     """
     origins.refresh()
+    destination.roots = roots
     attempt = functools.partial(_pack, value, survey, roots if with_bulk else {})
     try:
         try:
@@ -220,6 +221,12 @@ class Parcel:
     @functools.cached_property
     def process_state(self) -> ProcessState:
         return ProcessState.capture()
+
+    @property
+    def has_single_use_values(self) -> bool:
+        """Whether a ticket can be opened only once."""
+        shared = self._packed.pickler.destination.handles
+        return bool(shared and shared.single_use)
 
     def ticket(self, envelope: handles.Handles) -> Ticket:
         """What one child needs to open the parcel. Its handles go into `envelope`."""

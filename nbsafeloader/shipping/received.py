@@ -53,6 +53,7 @@ class Received:
     inheritance: Any = None  # see state/incoming.py
     notify: Callable[[str], object] = say_once
     report_imports: Callable[..., object] = ignore
+    report_set_up: Callable[..., object] = ignore  # if that has failed, it may never return
 
     # Values
     roots: dict[str, Any] = field(default_factory=dict)  # by the names that messages use

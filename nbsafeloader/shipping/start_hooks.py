@@ -52,6 +52,7 @@ def run_all() -> None:
         try:
             hook.function()
         except (Exception, SystemExit) as error:
+            received.current().report_set_up(has_failed=True)
             raise WorkerError("A function that was given to on_child_start failed.") from error
 
 

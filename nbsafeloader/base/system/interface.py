@@ -108,6 +108,9 @@ class System(abc.ABC):
     def descriptor_of(self, handle: int) -> int:
         return handle
 
+    def duplicate_handle(self, handle: int) -> int:
+        return os.dup(handle)
+
     def close_handle(self, handle: int) -> None:
         os.close(handle)
 
@@ -156,6 +159,10 @@ class System(abc.ABC):
 
     @abc.abstractmethod
     def c_library(self) -> ctypes.CDLL: ...
+
+    @abc.abstractmethod
+    def is_mapped(self, address: int) -> bool:
+        """Whether this process has memory there."""
 
     def keep_freed_memory(self) -> None:
         """Have the allocator hold on to what one sample frees, for the next."""

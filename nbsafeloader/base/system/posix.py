@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
 import os
 import resource
 import signal
@@ -18,6 +19,8 @@ import psutil
 from nbsafeloader.base.system.interface import Flag, Limits, System
 
 _FDS_PER_MESSAGE = 200
+_MSYNC, _MS_ASYNC = ctypes.CDLL(None)["msync"], 1  # it fails only where nothing is mapped
+_MSYNC.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _LIMITS = frozenset(value for name, value in vars(resource).items() if name.startswith("RLIMIT_"))
 
 
@@ -77,6 +80,10 @@ class Posix(System):
 
     def c_library(self) -> ctypes.CDLL:
         return ctypes.CDLL(None)
+
+    def is_mapped(self, address: int) -> bool:
+        page = address - address % mmap.PAGESIZE
+        return not _MSYNC(page, mmap.PAGESIZE, _MS_ASYNC)
 
     def pid_scope(self) -> object:
         return [socket.gethostname(), os.getuid()]

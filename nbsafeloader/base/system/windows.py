@@ -27,6 +27,7 @@ _MOST_PER_WAIT = 60
 _SHARE_EVERYTHING = 7
 _SHARING_VIOLATION = 32
 _LONGEST_PATH = 32768
+_MEM_FREE = 0x10000
 _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
 _create_file.argtypes = (
     *(ctypes.c_wchar_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_void_p),
@@ -86,6 +87,9 @@ class Windows(System):
     def descriptor_of(self, handle: int) -> int:
         return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
+    def duplicate_handle(self, handle: int) -> int:
+        return reduction.duplicate(handle)
+
     def close_handle(self, handle: int) -> None:
         _winapi.CloseHandle(handle)
 
@@ -141,6 +145,12 @@ class Windows(System):
 
     def c_library(self) -> ctypes.CDLL:
         return ctypes.cdll.msvcrt
+
+    def is_mapped(self, address: int) -> bool:
+        region = (ctypes.c_uint32 * 12)()  # a MEMORY_BASIC_INFORMATION, with its State ninth
+        size = ctypes.c_size_t(ctypes.sizeof(region))
+        found = ctypes.windll.kernel32.VirtualQuery(ctypes.c_void_p(address), region, size)
+        return bool(found) and region[8] != _MEM_FREE
 
     def pid_scope(self) -> object:
         return [socket.gethostname(), getpass.getuser()]

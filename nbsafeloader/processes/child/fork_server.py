@@ -15,7 +15,7 @@ from typing import NoReturn, cast
 import psutil
 
 from nbsafeloader.base.system import system
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import origins, random_generators
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import ending, runner
@@ -103,6 +103,7 @@ class _Server:
             resource_tracker._resource_tracker._fd = self._tracker  # type: ignore[attr-defined]
             if order.is_server:
                 serve(order.channel, self._parent_sentinel)
+            random_generators.reseed_imported()
             code = _work(Uplink(order.channel, True, self._parent_sentinel), self._held)
         except BaseException:
             traceback.print_exc()
@@ -111,8 +112,6 @@ class _Server:
 
 
 def _work(uplink: Uplink, held: bulk.Loaded | None) -> int:
-    if random := sys.modules.get("numpy.random"):
-        random.seed()  # as its import would. If the parent has it, the job brings that stream.
     loaded, job = len(sys.modules), runner.await_job(uplink)
     code = runner.run(job, uplink, is_warm=True, held=held)
     ending.wind_up(atexit._run_exitfuncs)

@@ -11,8 +11,9 @@ import sys
 from typing import NoReturn
 
 from nbsafeloader.base.errors import describe
+from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import origins, random_generators
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import import_reads, runner
 from nbsafeloader.processes.child.uplink import Uplink
@@ -23,6 +24,7 @@ from nbsafeloader.shipping.state.process import leave_working_folder
 def serve(uplink: Uplink) -> NoReturn:
     _silence()  # the parent has seen what they print
     gc.disable()  # all that it makes is kept
+    random_generators.observe(Patches())
     describer = Describer()
     while packet := uplink.next_order():
         uplink.is_between_jobs = False
@@ -30,7 +32,9 @@ def serve(uplink: Uplink) -> NoReturn:
         assert isinstance(order, protocol.Follow)
         failures = _import_all(order, uplink)
         if isinstance(order, protocol.Describe):
-            uplink.send(protocol.Described(describer.news(failures), _files_of(order.modules)))
+            uplink.send(
+                protocol.Described(describer.news(failures), origins.files_of(order.modules))
+            )
         leave_working_folder()
         uplink.is_between_jobs = True
     atexit._run_exitfuncs()
@@ -41,11 +45,6 @@ def _silence() -> None:
     with open(os.devnull, "wb") as nowhere:
         for number in (1, 2):
             os.dup2(nowhere.fileno(), number)
-
-
-def _files_of(modules: list[str]) -> dict[str, str]:
-    files = {name: origins.namespace_of(sys.modules.get(name)).get("__file__") for name in modules}
-    return {name: file for name, file in files.items() if type(file) is str}
 
 
 def _import_all(order: protocol.Follow, uplink: Uplink) -> dict[str, str]:

@@ -21,7 +21,7 @@ from nbsafeloader.base.patches import Rollback, ignore
 from nbsafeloader.base.system import system
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
-from nbsafeloader.processes.child import ending, leftovers, runner
+from nbsafeloader.processes.child import ending, leftovers, native_state, runner
 from nbsafeloader.processes.child.leftovers import Vitals
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.shipping import bulk
@@ -35,7 +35,7 @@ _STRAY_BLOCKS = 5000
 def serve(uplink: Uplink) -> NoReturn:
     multiprocessing.util._close_stdin()  # type: ignore[attr-defined]
     clean: Vitals | None = None
-    ahead = _Ahead()
+    ahead, pid_seeds = _Ahead(), native_state.PidSeeds()
     jobs, libraries = 0, CleanState(ending.libraries_exit_handlers())
     libraries.take_in_imports()
     memory = Vitals.measure().memory
@@ -57,6 +57,8 @@ def serve(uplink: Uplink) -> NoReturn:
         if clean is None:  # at any other moment, more handles may be arriving
             last = clean = dataclasses.replace(Vitals.measure(packet.handles), memory=memory)
             first_paths = leftovers.open_paths(packet.handles)
+        if jobs:
+            native_state.reseed()
         jobs += 1
         uplink.is_between_jobs = False
         users_threads: set[threading.Thread] = set()
@@ -64,6 +66,8 @@ def serve(uplink: Uplink) -> NoReturn:
         ahead.drop()
         uplink.is_between_jobs = True
         del order
+        if pid_seeds.function:
+            why = f"{pid_seeds.function}() seeds from the pid, so each worker needs a new one"
         why = why or leftovers.why_by_threads(
             {*threading.enumerate()} - clean.threads, users_threads
         )
@@ -101,7 +105,9 @@ def _run(
         ending.wind_up(handlers.run)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     ending.drop_job(origins.user_modules())
-    why = libraries.restore()
+    why = (
+        "an earlier worker used a GPU" if native_state.has_started_a_gpu() else libraries.restore()
+    )
     ending.collect()
     for name in set(linecache.cache) - sources:
         del linecache.cache[name]

@@ -26,7 +26,7 @@ from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import origins, random_generators
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import bars, ending, streams
 from nbsafeloader.processes.child.uplink import Uplink
@@ -61,6 +61,8 @@ def run(
     if is_warm:
         sent.report_imports = _ImportReporter(uplink)
     sent.notify = lambda text: uplink.send(protocol.Notice(text))
+    if job.has_a_spare:
+        sent.report_set_up = functools.partial(_report_set_up, uplink)
     if libraries:
         libraries.follow(incoming.inheritance().imports)
     attend(job.reporting, uplink, sent.changes, is_spawned=True)
@@ -94,6 +96,12 @@ def run(
     return code
 
 
+def _report_set_up(uplink: Uplink, has_failed: bool) -> None:
+    uplink.send(protocol.SetUp(has_failed))
+    if has_failed:
+        os._exit(1)
+
+
 class _ImportReporter:
     """Tells of each library once, so that the next interpreter has it ready."""
 
@@ -104,7 +112,9 @@ class _ImportReporter:
         if self._count != len(sys.modules):
             new, self._count = origins.imported_since(self._count), len(sys.modules)
             if libraries := modules.libraries_among(new):
-                self._uplink.send(protocol.Imported(libraries, is_for_exit))
+                self._uplink.send(
+                    protocol.Imported(libraries, is_for_exit, origins.files_of(libraries))
+                )
 
 
 def await_job(uplink: Uplink) -> Job:
@@ -183,6 +193,7 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
         _rehearse(order.patterns)
         ending.clear_typing_caches()
         gc.collect()
+        random_generators.note_imported()
         gc.freeze()  # so a collection in a job neither looks at these nor copies their pages
     leave_working_folder()
     return None

@@ -7,6 +7,7 @@ import functools
 import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from nbsafeloader.base.errors import WorkerError
@@ -59,6 +60,7 @@ class Child:
         self.results: Channel | None = None  # its own pipe, for batches or a return value
         self.seat = contextlib.ExitStack()  # its place among the running, and what goes with that
         self.needs_until_loaded: Any = None  # the parcels, with the locks and files in them
+        self.start_anew: Callable[[], object] | None = None  # until its set-up has succeeded
         self.in_flight: list[Any] = []  # copies of the handles in its job, until it has them
         self.has_its_job = threading.Event()  # or never will
         self.returncode: int | None = None
@@ -119,6 +121,8 @@ class Child:
                 self._stop_holding()
             case protocol.Loaded():
                 self.needs_until_loaded = None
+            case protocol.SetUp():
+                self.start_anew = None
             case protocol.LoadFailed(explanation, found):
                 self.failed_to_load = found
                 self.error = f"{self} could not start:\n{explanation}"
@@ -135,7 +139,7 @@ class Child:
         try:
             self._stop_holding()
             was_stopped = self._explain(code)
-            self.needs_until_loaded = None
+            self.needs_until_loaded = self.start_anew = None
             self.group.note_end(self)
             self.entry.end(self.error or self.entry.error, was_stopped)
         finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base.errors import is_new_notice
@@ -49,9 +50,18 @@ class Interpreter:
             self._listener.call_soon(lambda: self._end_job(code))
 
     def send(self, message: protocol.Message, envelope: Handles | None = None) -> None:
+        with self._sending():
+            self._channel.send(message, envelope)
+
+    def send_pickled(self, message: bytes, handles: list[int]) -> None:
+        with self._sending():
+            self._channel.send_pickled(message, handles)
+
+    @contextlib.contextmanager
+    def _sending(self) -> Iterator[None]:
         try:
             with contextlib.suppress(ConnectionError):  # it has died, and its end will say how
-                self._channel.send(message, envelope)
+                yield
         finally:
             if self._channel.is_torn:
                 self.dismiss()

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
+import pickle
+import threading
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,8 +22,10 @@ from nbsafeloader.processes.child import arrival
 from nbsafeloader.processes.parent import launching, queues, warm
 from nbsafeloader.processes.parent.child import Child, Group
 from nbsafeloader.processes.parent.interpreter import Interpreter
+from nbsafeloader.processes.parent.set_up import SpareJob
 from nbsafeloader.processes.parent.supervisor import Supervisor, snapshot, supervisor
 from nbsafeloader.processes.protocol import Job, Reporting, Role, Terms
+from nbsafeloader.shipping import start_hooks
 from nbsafeloader.shipping.code.implicit_globals import likely_libraries
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.parcel import Parcel
@@ -42,6 +48,7 @@ class Plan:
     results: tuple[Channel, Channel] | None = None  # our end, and the one among its arguments
     rank: int | None = None
     count: int = 1  # how many are known to be about to start, this one included
+    set_up: Hashable = None  # see set_up.py
     patches_queues: bool = False  # for as long as it runs
 
     @property
@@ -122,24 +129,65 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Pla
     child.in_flight = system.hold_in_flight(envelope.numbers)
     # Once an interpreter is chosen, nothing else knows of it until it has its child.
     with interrupts.deferred():
-        interpreter = None
-        if is_warm:
-            interpreter = owner.warm().acquire(plan.role, plan.count, plan.shared or own, terms)
-        if interpreter:
-            if plan.role is not Role.WORKER:
-                child.seat.callback(owner.warm().restock_soon, plan.role)
-            _enrol(owner, child, interpreter, plan)
-        else:
-            launched = launching.launch(backend, method, process.name, terms, "off")
-            interpreter = Interpreter(child.listener, owner.output, *launched)
-            _enrol(owner, child, interpreter, plan)
+        parcel = plan.shared or own
+        ready = (
+            owner.warm().acquire(plan.role, plan.count, parcel, terms, plan.set_up)
+            if is_warm
+            else None
+        )
+        interpreter = ready or _launch(owner, backend, method, process.name, terms)
+        if ready and plan.role is not Role.WORKER:
+            child.seat.callback(owner.warm().restock_soon, plan.role)
+        _enrol(owner, child, interpreter, plan)
+        if not ready:
             interpreter.listen()
+        if ready and ready.is_reused and (plan.set_up or start_hooks.serials()):
+            launch = functools.partial(_launch, owner, backend, method, process.name, terms)
+            _keep_a_spare(child, job, envelope, launch)
         interpreter.send(job, envelope)
     own.close_file()
     if system.is_short_of_handles():
         for earlier in [each for each in list(owner.running) if each.in_flight]:
             earlier.listener.wait(earlier.has_its_job, None)
     return child
+
+
+def _launch(owner: Supervisor, backend: str, method: str, name: str, terms: Terms) -> Interpreter:
+    launched = launching.launch(backend, method, name, terms, "off")
+    return Interpreter(owner.listener(), owner.output, *launched)
+
+
+def _keep_a_spare(
+    child: Child, job: Job, envelope: Handles, launch: Callable[[], Interpreter]
+) -> None:
+    """A set-up may fail only because an earlier job did the same in that interpreter."""
+    if any(parcel.has_single_use_values for parcel in filter(None, child.needs_until_loaded)):
+        return
+    copy = Handles()
+    copy.numbers += envelope.numbers
+    with copy.collecting():
+        spare = SpareJob(pickle.dumps(job), copy.numbers, child.needs_until_loaded)
+    job.has_a_spare = True
+    child.start_anew = lambda: threading.Thread(
+        target=_start_anew, args=(child, spare, launch), daemon=True
+    ).start()
+
+
+def _start_anew(child: Child, spare: SpareJob, launch: Callable[[], Interpreter]) -> None:
+    with supervisor().starting:
+        try:
+            interpreter = launch()
+        except OSError as error:
+            child.note_lost(f"no new process could start for it ({error})")
+            child.listener.call_soon(lambda: child.end(1))
+            return
+        interpreter.why_new = "the workers' set-up cannot run twice in one process"
+        interpreter.take(child)
+        interpreter.listen()
+        child.in_flight = [spare]
+        interpreter.send_pickled(spare.pickled, spare.handles)
+        if child.signalled:  # while it had no process
+            child.kill()
 
 
 def _tracker_of(backend: str) -> int:

@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from nbsafeloader.base import interrupts
@@ -20,11 +20,10 @@ from nbsafeloader.processes.parent import variables
 from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.processes.parent.fork_pool import ForkPool
 from nbsafeloader.processes.parent.idling import close_when_unused
-from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.library_state import LibraryState
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
-from nbsafeloader.processes.parent.warm_pools import Libraries, Pool, ReusePool
+from nbsafeloader.processes.parent.warm_pools import Libraries, Pool, ReusePool, WarmInterpreter
 from nbsafeloader.processes.protocol import Role, Terms
 from nbsafeloader.shipping import start_hooks
 from nbsafeloader.shipping.parcel import Parcel
@@ -104,13 +103,19 @@ class WarmInterpreters:
     def are_taken(self, count: int) -> bool:
         """Whether workers would start cold because others have the kept interpreters."""
         pool = self._main.pool
-        return type(pool) is ReusePool and len(pool.idle) < count and self._count(Role.WORKER) > 0
+        return (
+            type(pool) is ReusePool and len(pool.usable()) < count and self._count(Role.WORKER) > 0
+        )
 
-    def expect(self, count: int, bulk: Segment | None) -> None:
+    def expect(self, count: int, bulk: Segment | None, set_up: Hashable = None) -> None:
         """Have workers forked while their parcel is being packed."""
+        if self._main.pool:
+            self._main.pool.set_up = set_up
         self._tell(self._main, lambda pool: pool.expect(count, bulk))
 
-    def acquire(self, role: Role, count: int, parcel: Parcel, terms: Terms) -> Interpreter | None:
+    def acquire(
+        self, role: Role, count: int, parcel: Parcel, terms: Terms, set_up: Hashable
+    ) -> WarmInterpreter | None:
         """For the first of `count` children that are about to start. None means: start cold."""
         alongside = self._count(role)
         earlier = self._most_together.get(role, 0) if alongside else 0
@@ -119,6 +124,7 @@ class WarmInterpreters:
             pool = self._pool_for(role, parcel.libraries, terms, parcel.process_state)
             if pool is None:
                 break
+            pool.set_up = set_up
             if chosen := pool.take(count, parcel.bulk):
                 if self._may_serve(pool, role):  # which is known only once it has imported
                     return chosen
@@ -199,6 +205,8 @@ class WarmInterpreters:
         variable = variables.first_difference(was.variables, now.variables)
         if variable := variable or pool.variable_against(state.environment):
             return f"the variable {variable} has changed. Set it before the first loader is built"
+        if package := pool.libraries.take_upgraded():
+            return f"{package} has changed on disk"
         if was.generation != now.generation:
             return self._state.why_anew
         if was.start_hooks != now.start_hooks:

@@ -14,6 +14,7 @@ import threading
 import time
 import warnings
 import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +29,11 @@ from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
 from nbsafeloader.shipping.state.process import ProcessState
+from nbsafeloader.shipping.state.versions import stamp_of
 
 _USUAL_IDLE_BYTES = 250_000_000
+_MOST_SET_UPS = 3  # a training, a validation and a test loader
+_OTHER_SET_UP = "the kept workers ran another worker_init_fn"
 _ENDED_BADLY = "an earlier worker failed or was interrupted"
 _ALL_BUSY = "more workers are running than before. If an old iterator is among them, delete it"
 
@@ -41,6 +45,14 @@ class Libraries:
     wanted: dict[str, None] = field(default_factory=dict)
     for_exit: dict[str, None] = field(default_factory=dict)
     unfit: set[str] = field(default_factory=set)  # to be imported ahead
+    stamps: dict[tuple[str, str], object] = field(default_factory=dict)  # by module and file
+
+    def take_upgraded(self) -> str | None:
+        """A package that only workers import, and whose files have changed since they did."""
+        now = {key: stamp_of(key[1]) for key in list(self.stamps)}
+        changed = [key[0] for key, stamp in now.items() if stamp != self.stamps[key]]
+        self.stamps.update(now)
+        return changed[0].partition(".")[0] if changed else None
 
 
 def _is_only_in_workers(module: str) -> bool:
@@ -62,6 +74,8 @@ class WarmInterpreter(Interpreter):
         self.pool = pool
         self.libraries: set[str] = set()
         self.why_new = pool.why_short
+        self.is_reused = False
+        self.set_up: Hashable = None  # that has run in it
         self.bulk: weakref.ref[Segment] | None = None  # that it has been told to hold
         self.has_answered = threading.Event()  # for a fork: its pid is known, or never will be
 
@@ -73,6 +87,12 @@ class WarmInterpreter(Interpreter):
             case protocol.UnfitToWait(library):
                 self.pool.libraries.unfit.add(library.partition(".")[0])
                 self.pool.give_up()
+            case protocol.SetUp(has_failed=True) if self.child and self.child.start_anew:
+                failed, start_anew, self.child = self.child, self.child.start_anew, None
+                failed.leave_interpreter()
+                self.pool.note_single_use(self.set_up)
+                failed.start_anew = None
+                start_anew()
             case protocol.Ended(code) if child := self.child:
                 child.leave_interpreter()
                 self.child = self.why_new = self.bulk = None
@@ -126,6 +146,7 @@ class Pool:
         self.idle: collections.deque[WarmInterpreter] = collections.deque()
         self.last_used = time.monotonic()
         self.is_closed = False
+        self.set_up: Hashable = None  # of the workers that come next
         self.idle_bytes = _USUAL_IDLE_BYTES
         self._environment = variables.as_the_user_set(state.environment)
         self._varied: str | None = None  # the first variable that has
@@ -137,9 +158,13 @@ class Pool:
         self._varied = self._varied or variables.first_difference(self._environment, now)
         return self._varied if self._has_own_imports else None
 
+    def usable(self) -> list[WarmInterpreter]:
+        """The idle ones that may serve the next job, best first."""
+        return list(self.idle)
+
     def prepare(self, count: int) -> None:
         """For a start that may come, as far as memory allows."""
-        while len(self.idle) < count and self._has_room():
+        while len(self.usable()) < count and self._has_room():
             self._add()
         for waiting in list(self.idle):
             waiting.preload()
@@ -149,14 +174,15 @@ class Pool:
 
     def take(self, count: int, bulk: Segment | None) -> WarmInterpreter | None:
         """For the first of `count` children that are about to start. None means: try again."""
-        while len(self.idle) < count:
+        while len(self.usable()) < count:
             self._add()
         self.why_short = _ALL_BUSY
         self.prepare(0)
-        with contextlib.suppress(IndexError):
-            while (chosen := self.idle.popleft()).is_gone:
-                pass
-            return chosen
+        for chosen in self.usable():
+            with contextlib.suppress(ValueError):  # the listener has just dismissed it
+                self.idle.remove(chosen)
+                if not chosen.is_gone:
+                    return chosen
         return None
 
     def note_imports(self, imported: protocol.Imported) -> None:
@@ -169,6 +195,9 @@ class Pool:
     def take_back(self, used: WarmInterpreter, ended: protocol.Ended, is_sound: bool) -> None:
         self.last_used = time.monotonic()
         used.dismiss()
+
+    def note_single_use(self, set_up: Hashable) -> None:
+        """This set-up has failed in an interpreter that had run a job."""
 
     def cancel_start(self) -> None:
         """The workers that it expected will not come."""
@@ -203,15 +232,39 @@ class ReusePool(Pool):
 
     mode = "reuse"
 
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._recent: list[Hashable] = []  # set-ups, the latest first
+        self._single_use: set[Hashable] = set()
+
+    def usable(self) -> list[WarmInterpreter]:
+        fit = (each for each in list(self.idle) if each.set_up in (self.set_up, None))
+        return sorted(fit, key=lambda each: each.set_up is None)
+
     def expect(self, count: int, bulk: Segment | None) -> None:
-        for position, waiting in enumerate(list(self.idle)):
-            waiting.hold(bulk if position < count else None)
+        next_ones = self.usable()[:count]
+        for waiting in list(self.idle):
+            waiting.hold(bulk if waiting in next_ones else None)
 
     def take(self, count: int, bulk: Segment | None) -> WarmInterpreter | None:
+        self._recent = [*dict.fromkeys([self.set_up, *self._recent])][:_MOST_SET_UPS]
+        if len(self.usable()) < min(count, len(self.idle)):
+            self.why_short = _OTHER_SET_UP
+        self._dismiss_if(lambda set_up: set_up not in (None, *self._recent))
         if chosen := super().take(count, bulk):
+            chosen.set_up = self.set_up
             chosen.hold(bulk)
         self.expect(count - 1, bulk)
         return chosen
+
+    def note_single_use(self, set_up: Hashable) -> None:
+        self._single_use.add(set_up)
+
+    def _dismiss_if(self, is_unwanted: Callable[[Hashable], bool]) -> None:
+        for each in [each for each in list(self.idle) if is_unwanted(each.set_up)]:
+            with contextlib.suppress(ValueError):  # the listener has just dismissed it
+                self.idle.remove(each)
+                each.dismiss()
 
     def cancel_start(self) -> None:
         self.expect(0, None)
@@ -219,13 +272,19 @@ class ReusePool(Pool):
     def note_imports(self, imported: protocol.Imported) -> None:
         self.libraries.wanted.update(dict.fromkeys(imported.libraries))
         self._has_own_imports |= any(map(_is_only_in_workers, imported.libraries))
+        for module, file in imported.files.items():
+            if _is_only_in_workers(module):
+                self.libraries.stamps.setdefault((module, file), stamp_of(file))
 
     def take_back(self, used: WarmInterpreter, ended: protocol.Ended, is_sound: bool) -> None:
-        self.last_used = time.monotonic()
+        self.last_used, used.is_reused = time.monotonic(), True
         self.idle_bytes = ended.idle_bytes or self.idle_bytes
         if only_there := ended.drawn_from.difference(sys.modules.copy()):
             # A fork would import it anew, and perhaps get another seed.
             self.why_short = f"workers draw random numbers from {min(only_there)}. Import it here"
+            used.dismiss()
+        elif used.set_up in self._single_use:
+            self.why_short = "the workers' set-up cannot run twice in one process"
             used.dismiss()
         elif is_sound and ended.idle_bytes and not self.is_closed and self._has_room():
             self.idle.appendleft(used)

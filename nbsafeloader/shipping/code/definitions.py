@@ -18,15 +18,19 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
-from nbsafeloader.objects import names, origins, paths
+from nbsafeloader.objects import descriptors, names, origins, paths
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, last, then
-from nbsafeloader.shipping.code import bindings, classes, functions, modules
+from nbsafeloader.shipping.code import bindings, classes, functions, modules, registrations
 from nbsafeloader.shipping.standins import StandIn
 
 SMALL_BYTES = 1_000_000
 _TOO_LARGE = Obstacle(
     "it is large, and no code that was sent names it",
     "Use its name in the function that needs it, rather than looking it up by a string.",
+)
+_DESCRIPTOR = Obstacle(
+    "it holds a file descriptor, which is only a number in another process",
+    "Keep a file object instead, and call its fileno() where you need the number.",
 )
 
 
@@ -57,7 +61,13 @@ class Definitions:
         self._parts: dict[int, tuple[Any, Any]] = {}
         self._sources: set[str] = set()
         self._open_classes: set[int] = set()
-        self._depth = 0
+        self._depth = self._open_values = 0
+        self._unregistered: list[dict[str, Any]] = []  # modules whose hooks are yet to be sent
+
+    @property
+    def is_inside(self) -> bool:
+        """Whether the pickler is inside a definition, or the value of a global."""
+        return bool(self._depth or self._open_values)
 
     def reduce_function(self, function: FunctionType, token: str | None) -> Reduced:
         code, space = function.__code__, self.space(function.__globals__)
@@ -130,6 +140,8 @@ class Definitions:
         if isinstance(space.reference, dict):  # its functions went first, not knowing of it
             space = self.spaces[id(module)] = Space(namespace, name, Call(vars, module))
         self.need(space, [origins.PARTIAL] if origins.is_partial(namespace) else namespace)
+        if not origins.is_partial(namespace):
+            self._unregistered.append(namespace)
         folders = list(namespace["__path__"]) if "__path__" in namespace else None
         arguments = namespace["__name__"], namespace.get("__file__"), folders, name is not None
         return then(modules.make_module, arguments, self._open())
@@ -208,7 +220,12 @@ class Definitions:
             return steps
 
         rounds = Each(iter(lambda: None if finished else Later(next_round), None))
-        return [rounds, closing, Later(lambda: self._take(code_only=False))]
+        return [rounds, closing, Later(self._data_and_hooks)]
+
+    def _data_and_hooks(self) -> list[Any]:
+        namespaces, self._unregistered = self._unregistered, []
+        hooks = [registrations.of(namespace, namespace.copy()) for namespace in namespaces]
+        return [*self._take(code_only=False), *hooks]
 
     def _take(self, code_only: bool) -> list[Later]:
         waiting = sorted(((space, name) for (_, name), space in self._pending.items()), key=_rank)
@@ -223,6 +240,10 @@ class Definitions:
                 return None
             value = space.sent[name] = space.namespace[name]
             stamp = self._stamps.of(space.namespace, name) if self._stamps else None
+            if space.module and descriptors.holds_one(space.module, {name: value}):
+                self.incomplete.setdefault(space.module, [])  # so its file makes the child's own
+                stand_in = Call(StandIn, Obstacle.of(type(value), _DESCRIPTOR))
+                return Call(bindings.bind, space.reference, name, stamp, stand_in, False)
             steps = self._watched_unless_large(value, space.module)
             return Call(bindings.bind, space.reference, name, stamp, *steps)
 
@@ -242,9 +263,11 @@ class Definitions:
         def begin() -> Any:
             nonlocal start
             start = self._obstacle_count()
+            self._open_values += 1
             return value
 
         def end() -> bool:
+            self._open_values -= 1
             inside = range(start, self._obstacle_count())
             if inside and module:
                 self.incomplete.setdefault(module, []).append(inside)

@@ -1,22 +1,17 @@
-"""Tell the numbers on which no two processes agree: addresses and hashes."""
+"""Tell a number that is an address in this process, and so means nothing in another."""
 
 from __future__ import annotations
 
 from typing import Any
 
-_LOWEST_ADDRESS, _NEAR = 2**32, 2**38
+from nbsafeloader.base.system import system
 
-
-def is_arbitrary(number: int, least: int) -> bool:
-    """Whether it is large, and no limit that a person would choose."""
-    size = abs(number)
-    return size >= least and all(
-        near % unit for near in (size, size + 1) for unit in (2**20, 10**6)
-    )
+# Below 4 GB lie the numbers that people use, and whether one is also mapped proves nothing.
+LOWEST, _HIGHEST = 2**32, 2**57
 
 
 def is_address(value: Any) -> bool:
-    """Whether it is a number that points into one of this process's heaps."""
-    if type(value) is not int or value % 8 or not is_arbitrary(value, _LOWEST_ADDRESS):
+    if type(value) is not int or value % 8 or not LOWEST <= value < _HIGHEST:
         return False
-    return any(abs(value - id(sample)) < _NEAR for sample in (object(), bytes(4096), int))
+    is_a_round_limit = value % 2**24 == 0 or value % 10**6 == 0
+    return not is_a_round_limit and system.is_mapped(value)

@@ -8,8 +8,10 @@ from typing import Any
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import say_once
+from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call
 from nbsafeloader.shipping import received
+from nbsafeloader.shipping.code import registrations
 from nbsafeloader.shipping.destination import Destination, ToWorker
 from nbsafeloader.shipping.state import assigned, incoming, logs, native, scope
 from nbsafeloader.shipping.state.outgoing import Sender
@@ -66,7 +68,8 @@ class Ambience:
     def last_step(self) -> Call:
         """Each register() and on_child_start(), which its own children get in turn."""
         job = received.current()
-        return Call(_register_all, list(job.reducers.items()), job.start_hooks)
+        callbacks = registrations.of(origins.main_globals(), self._destination.roots)
+        return Call(_register_all, list(job.reducers.items()), job.start_hooks, callbacks)
 
     def early(self) -> Early:
         """Call it once the pickle is complete."""
@@ -101,8 +104,11 @@ def _apply_late(
         logs.apply(logging)
 
 
-def _register_all(reducers: list[tuple[Any, Any]], start_hooks: list[Any]) -> None:
+def _register_all(
+    reducers: list[tuple[Any, Any]], start_hooks: list[Any], _callbacks: None
+) -> None:
     job = received.current()
     # A class that cannot be imported here has become a stand-in.
     job.reducers.update(pair for pair in reducers if issubclass(type(pair[0]), type))
     job.start_hooks = start_hooks
+    incoming.inheritance().run_fork_hooks()

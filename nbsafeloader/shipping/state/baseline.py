@@ -62,7 +62,7 @@ class Describer:
         self._unwatched: list[Any] = []
 
     def news(self, failures: dict[str, str]) -> Baseline:
-        found, reader = Baseline(failures=failures), Reader()
+        found, reader = Baseline(failures=failures), Reader(is_baseline=True)
         waiting, self._unwatched = [*self._watch.take_suspects(), *self._unwatched], []
 
         def node_of(value: Any) -> Node:

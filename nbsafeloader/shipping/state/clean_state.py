@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 import threading
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from nbsafeloader.base import torch_private
-from nbsafeloader.objects import names, paths
+from nbsafeloader.objects import names, paths, random_generators
 from nbsafeloader.shipping.state import digests, native, parts, scope
 from nbsafeloader.shipping.state.imports import Imports
 from nbsafeloader.shipping.state.parts import ABSENT
@@ -75,7 +75,6 @@ class CleanState:
         self._exit_handlers = exit_handlers
         self._clean: dict[int, _Contents] = {}
         self._natives: dict[int, _Native] = {}
-        self._caches: dict[int, Any] = {}  # those that imports have left empty
         self._settings: dict[str, bytes] = {}
         self._watch: Watch[Any] = Watch()
         self._unwatched: list[Any] = []
@@ -99,9 +98,6 @@ class CleanState:
             self._clean[id(owner)] = clean.with_edits(
                 (before or {}).get(id(owner), clean), _Contents.of(owner)
             )
-        self._caches = {
-            key: each for key, each in self._caches.items() if not each.cache_info().currsize
-        }
         self._enrol(self._new_modules(), changed, before or {})
 
     def is_older(self, value: Any) -> bool:
@@ -127,8 +123,6 @@ class CleanState:
                 parts.set_attribute(owner, name, clean.attributes.get(name, ABSENT))
             if not clean.has_items_of(now):
                 parts.refill(owner, clean.items)
-        for cache in self._caches.values():
-            cache.cache_clear()
         for owner in changed:
             self._watch_if_possible(owner, is_clean=True)
         return self._wind_back_generators()
@@ -138,7 +132,7 @@ class CleanState:
         self.drawn_from = frozenset(each.module for each in used if each.module)
         for each in used:
             if each.state is not None:
-                _engine(each.value).__setstate__(each.state)
+                _wind_back(each.value, each.state)
             if each.has_changed():
                 return f"an earlier worker changed a library's {type(each.value).__name__} in place"
         return None
@@ -219,20 +213,19 @@ class CleanState:
 
     def _note_if_native(self, part: Any, nature: Nature, module: str | None) -> None:
         if nature is Nature.NATIVE and id(part) not in self._natives:
-            digest = digests.of_native(part)
-            self._natives[id(part)] = _Native(part, digest, _state_of(part), module)
-        is_empty_cache = type(part) is parts.CACHED and not part.cache_info().currsize
-        if is_empty_cache and scope.has_settings(str(part.__module__)):
-            self._caches[id(part)] = part
+            native = part.__self__ if type(part) is BuiltinFunctionType else part
+            if (digest := digests.of_native(native)) == digests.UNSEEDED:
+                random_generators.note_imported([native])
+            else:
+                self._natives[id(part)] = _Native(native, digest, _state_of(native), module)
 
 
 def _state_of(value: Any) -> Any:
     """That of a generator of random numbers. Nothing else in C is wound back."""
-    if not scope.makes_random_numbers(str(type(value).__module__)):
+    if random_generators.engine_of(value) is None:
         return None
-    engine = _engine(value)
-    return engine.__reduce__()[2] if hasattr(engine, "__setstate__") else None
+    return getattr(value, "bit_generator", value).__reduce__()[2]
 
 
-def _engine(generator: Any) -> Any:
-    return getattr(generator, "bit_generator", generator)
+def _wind_back(generator: Any, state: Any) -> None:
+    getattr(generator, "bit_generator", generator).__setstate__(state)

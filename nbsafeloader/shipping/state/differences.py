@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.base import patches
-from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects import lru_caches, origins, paths, random_generators
 from nbsafeloader.shipping.state import digests, parts, scope
 from nbsafeloader.shipping.state.addresses import is_address
 from nbsafeloader.shipping.state.parts import ABSENT
@@ -43,7 +43,6 @@ class Difference:
     value: Any  # or ABSENT
     item_key: Any = None  # what a mapping or a set knows it by
     order: Order | None = None
-    writers: Any = None  # a cache for notes.py
     went_early: bool = False  # last time, so it need not be tried alone
 
     @property
@@ -52,7 +51,7 @@ class Difference:
 
     def is_harmless(self, libraries_own: Container[int]) -> bool:
         """Whether holding it keeps nothing of the user's alive."""
-        if self.place[-1] == WHOLE and not self.order:
+        if (self.place[-1] == WHOLE and not self.order) or issubclass(type(self.owner), parts.WEAK):
             return False
         waiting, count = self.contents, itertools.count()
         for value in waiting:
@@ -74,8 +73,10 @@ def at(
     """The differences in `owner`, at these keys. What has gone comes first."""
     if WHOLE in keys:
         return [Difference((*place, WHOLE), owner, ABSENT, _copy_of(owner))]
-    now = reader.parts(owner)
+    now, tokens = reader.describe(owner)[:2]
     items = reader.items(owner) if issubclass(type(owner), parts.CONTAINERS) else {}
+    if type(owner) is parts.CACHED:
+        return _in_a_cache((*place, WHOLE), owner, keys, [*before], items)
     is_sequence = issubclass(type(owner), parts.SEQUENCES)
     found = []
     for key in [*(key for key in before if key not in now), *now]:
@@ -83,8 +84,9 @@ def at(
             value = patches.beneath_ours(now.get(key, ABSENT))
             item_key, _ = items.get(key, (None, None))
             each = Difference((*place, key), owner, before.get(key, ABSENT), value, item_key)
-            token = ABSENT if value is ABSENT else reader.token(value)
-            is_only_ours = value is not now.get(key, ABSENT) and token == each.before
+            is_ours = value is not now.get(key, ABSENT)
+            token = reader.token(value) if is_ours else tokens.get(key, ABSENT)
+            is_only_ours = is_ours and token == each.before
             if not (is_only_ours or _means_nothing(each, token)):
                 found.append(each)
     if issubclass(type(owner), parts.ORDERED):
@@ -92,6 +94,17 @@ def at(
         new = {key: value for key, (_, value) in items.items() if key in keys and is_sequence}
         found += _rearrangement((*place, WHOLE), owner, new, order)
     return found
+
+
+def _in_a_cache(
+    place: Place, cached: Any, keys: set[Key], before: list[Key], items: dict[Key, Any]
+) -> list[Difference]:
+    """One difference takes out its stale entries, and another, which may stay behind, adds new."""
+    kept = [key for key in before if key not in keys]
+    new = {key: (lru_caches.portable(k), v) for key, (k, v) in items.items() if key in keys}
+    removal = Difference(place, cached, ABSENT, {}, order=Order(before, kept))
+    addition = Difference(place, cached, ABSENT, new, order=Order(kept, [*items]))
+    return [removal] * (kept != before) + [addition] * bool(new)
 
 
 def _copy_of(container: Any) -> Any:
@@ -125,12 +138,11 @@ def is_users(value: Any) -> bool:
 
 def is_front_ends(value: Any) -> bool:
     """Whether the kernel made it, or it is a patch of ours."""
-    if type(value) in (types.MethodType, property, staticmethod, classmethod):
+    is_bound = type(value) is types.MethodType  # to an object of a class that we have patched
+    if is_bound or type(value) in (property, staticmethod, classmethod):
         value = next(iter(parts.attributes(value).values()))
-    return (
-        any(map(origins.is_front_end, _modules_of(value)))
-        or patches.beneath_ours(value) is not value
-    )
+    is_ours = not is_bound and patches.beneath_ours(value) is not value
+    return is_ours or any(map(origins.is_front_end, _modules_of(value)))
 
 
 def _modules_of(value: Any) -> tuple[Any, ...]:
@@ -162,15 +174,16 @@ def _means_nothing(found: Difference, token: Token) -> bool:
         return True
     if type(token) is type(found.before) is str and _has_an_id(token, False):
         return _ID.sub("", token) == _ID.sub("", found.before)
-    if token == ADDRESS and "hash" in str(found.place[-1]):
+    if token == ADDRESS and not is_address(found.value):
         return True
-    if digests.is_unseeded(found.value):  # a copy would repeat itself in every worker and epoch
-        return found.before not in (None, ABSENT)
-    if found.before is not ABSENT:
-        return False
-    if issubclass(type(found.owner), parts.WEAK):  # a list of what is alive, or a registry of code
-        return not any(map(paths.is_code, found.contents))
-    return _is_a_lazy_export(found)
+    if type(found.before) is tuple and digests.UNSEEDED in _flattened(found.before):
+        return random_generators.presume_unseeded(found.value)
+    return found.before is ABSENT and _is_a_lazy_export(found)
+
+
+def _flattened(token: tuple[Token, ...]) -> list[Token]:
+    """A method's token holds that of its object."""
+    return [*token, *(each for part in token if type(part) is tuple for each in part)]
 
 
 def _has_an_id(token: Token, is_anothers: bool) -> bool:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import copyreg
 import io
-import operator
 import pickle
 import sys
 import zlib
-from types import BuiltinFunctionType
+from types import FunctionType
 from typing import Any
 
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import origins, random_generators
+from nbsafeloader.objects.steps import Reduced
+from nbsafeloader.shipping import reducers
+from nbsafeloader.shipping.destination import ToMachine
+from nbsafeloader.shipping.state import addresses
 
 # torch seeds these in a worker, and they travel as native settings otherwise.
 _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
-_OF_DATA = ("numpy", "torch")
+UNSEEDED = ("unseeded",)  # whatever it has drawn, a child's own is as good
 
 
 def of_text(text: str) -> int:
@@ -28,11 +30,13 @@ def of_bytes(content: Any) -> int:
 
 
 def of_native(value: Any) -> Any:
-    """None unless it is known to be data. The pickle of a handle would mean nothing."""
+    """A sign of what would be sent for it, or None if nothing can be."""
     if any(value is _held_at(home) for home in _GLOBAL_GENERATORS):
         return None
+    if random_generators.is_unseeded(value):
+        return UNSEEDED
     with contextlib.suppress(Exception):  # however it refuses
-        return _of_content(value.detach().numpy() if _is_a_tensor(value) else value)
+        return _of_memory(value) or _of_pickle(value)
     return None
 
 
@@ -45,30 +49,77 @@ def hashes_by_value(value: Any) -> bool:
     return method not in (None, object.__hash__)
 
 
-def is_unseeded(value: Any) -> bool:
-    """Whether it is a NumPy generator that the system has seeded, or a method of one."""
-    generator = value.__self__ if type(value) is BuiltinFunctionType else value
-    if not str(type(generator).__module__).startswith("numpy.random"):
-        return False
-    engine = getattr(generator, "_bit_generator", generator)
-    entropy = getattr(getattr(engine, "_seed_seq", None), "entropy", None)
-    return type(entropy) is int and entropy > 2**64
-
-
-def _of_content(value: Any) -> Any:
+def _of_memory(value: Any) -> Any:
+    if _is_a_tensor(value):
+        dense = value.detach().to_dense()  # NumPy lacks some of torch's types, so read the bytes
+        content = dense.reshape(-1).contiguous().view(_held_at("torch:uint8")).numpy()
+        return str(value.dtype), tuple(value.shape), value.requires_grad, of_bytes(content)
+    if hasattr(type(value), "from_address"):  # ctypes, whose pickle refuses pointers
+        return None
     with contextlib.suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
         if view.format != "O":
             return view.format, view.shape, of_bytes(view if view.c_contiguous else view.tobytes())
-    package = str(type(value).__module__).partition(".")[0]
-    if package not in (*_OF_DATA, *sys.stdlib_module_names):
+    return None
+
+
+def _of_pickle(value: Any) -> int | str:
+    digester = _Digester(checksum := _Checksum())
+    reduced = digester.reducer_override(value)
+    reduced = value.__reduce_ex__(4) if reduced is NotImplemented else reduced
+    match reduced:  # one that goes by a name, such as torch.float16, never changes
+        case str(name) | (_, (str(name),)):
+            return name
+    digester.dump([*reduced[:3], *(list(items or ()) for items in reduced[3:5])])
+    return checksum.total
+
+
+class _Checksum:
+    def __init__(self) -> None:
+        self.total = 0
+
+    def write(self, content: Any) -> None:
+        self.total = zlib.crc32(content, self.total)
+
+
+class _Digester(pickle.Pickler):
+    """Writes the same bytes for equal values in any process. They are never loaded."""
+
+    def __init__(self, checksum: _Checksum) -> None:
+        super().__init__(checksum, 4)
+        self._met: dict[int, Any] = {}
+        self.fast = True  # or equal values would differ in which strings they share
+
+    def persistent_id(self, value: Any) -> Any:
+        if addresses.is_address(value):
+            raise pickle.PicklingError("it is an address in this process")
+        if type(value) in (set, frozenset):  # whose order is each process's own
+            return sorted(map(repr, value))
         return None
-    reduce = copyreg.dispatch_table.get(type(value), operator.methodcaller("__reduce_ex__", 4))
-    if type(name := reduce(value)) is str:  # a constant, such as torch.float16
-        return name
-    pickler = pickle.Pickler(file := io.BytesIO(), 4)
-    pickler.fast = True  # or equal values would differ in what they share
-    pickler.dump(value)
-    return of_bytes(file.getbuffer())
+
+    def reducer_override(self, value: Any) -> Reduced:
+        kind = type(value)
+        if issubclass(kind, (type, FunctionType)):
+            return NotImplemented
+        if id(value) in self._met and not hashes_by_value(value):
+            return int, ()  # without a memo, a cycle would never end
+        self._met[id(value)] = value
+        if issubclass(kind, io.IOBase) and hasattr(value, "name"):
+            return _sign_of_file(value)
+        if sign := _of_memory(value):
+            return tuple, (sign,)
+        resource = reducers.resource_for(kind)
+        return resource.reducer(value, ToMachine()) if resource else NotImplemented
+
+
+def _sign_of_file(file: Any) -> Reduced:
+    """Its reducer would flush it, and take a descriptor."""
+    label = f"{file.name} {getattr(file, 'mode', '')}"
+    if file.closed or not (file.readable() and file.seekable()) or file is sys.__stdin__:
+        return str, (label,)
+    try:
+        return str, (label, file.tell())
+    except OSError:  # next() has switched tell() off
+        return str, (label, None)
 
 
 def _is_a_tensor(value: Any) -> bool:

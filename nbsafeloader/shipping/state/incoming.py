@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import io
+import os
 import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafeloader.base.errors import Obstacle, describe
 from nbsafeloader.objects import paths
 from nbsafeloader.shipping import received
+from nbsafeloader.shipping.code import registrations
 from nbsafeloader.shipping.standins import StandIn, obstacle_of
-from nbsafeloader.shipping.state import addresses, assigned, parts, places, scope
+from nbsafeloader.shipping.state import assigned, parts, places, scope
 from nbsafeloader.shipping.state.differences import Order
+from nbsafeloader.shipping.state.fork_hooks import ForkHooks
 from nbsafeloader.shipping.state.imports import Imports
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.places import WHOLE, Place
 from nbsafeloader.shipping.state.tokens import Key, Reader, Token
-
-_LOW_ADDRESS = 2**22
 
 
 @dataclass
@@ -29,18 +31,26 @@ class Change:
     place: Place
     before: Token
     order: Order | None
+    is_in_a_cache: bool  # so nothing is lost if it cannot be made
 
 
 Entry = tuple[Change, Any, Any]  # with the item's key, and the value
+
+
+class Cache(NamedTuple):
+    """New entries for one. They are not worth an import, so they wait for their modules."""
+
+    modules: list[str]
+    pickled: bytes
 
 
 @dataclass
 class Package:
     modules: list[str]  # to import first
     plain: list[Entry]  # numbers and text, which always load
-    pickled: bytes  # the other entries
+    pickled: bytes  # the other entries, and the package's fork hooks
     is_pickled: list[bool]  # for each entry, in their order
-    caches: bytes  # apart, since nothing is lost if they fail to load
+    caches: list[Cache]
 
 
 class Inheritance:
@@ -59,8 +69,26 @@ class Inheritance:
         self._unsettled: list[Entry] = []  # a later import may make their place, or overwrite it
         self._written: set[Place] = set()
         self._originals: dict[Place, Any] = {}
+        self._caches: list[Cache] = []
+        self._fork_hooks = ForkHooks(self.imports, job.changes)
+        self._delays = (
+            1  # of the fork hooks, which wait for the job to load and for each catching up
+        )
 
     def catch_up(self) -> None:
+        self._delays += 1
+        try:
+            self._take_on_imports()
+        finally:
+            self.run_fork_hooks()
+
+    def run_fork_hooks(self) -> None:
+        """Call it once, when the job has loaded. Later imports then have theirs run too."""
+        self._delays -= 1
+        if not self._delays:
+            self._fork_hooks.run_due()
+
+    def _take_on_imports(self) -> None:
         for name in list(filter(_is_imported, list(self.on_import))):
             for action in self.on_import.pop(name, ()):
                 action()
@@ -69,15 +97,20 @@ class Inheritance:
                 self._take_on(name, pickle.loads(packed))
         entries, self._unsettled = self._unsettled, []
         self.apply(entries)
+        for cache in [each for each in self._caches if all(map(_is_imported, each.modules))]:
+            with contextlib.suppress(Exception):  # the library fills it again
+                self._caches.remove(cache)
+                self.apply(_Unpickler(cache.pickled).load()[0])
 
     def apply(self, entries: list[Entry]) -> None:
-        reader = Reader(knows_pid=False)
+        reader = Reader()
         for entry in entries:
             try:
                 if not self._settle(entry, reader):
                     self._unsettled.append(entry)
             except Exception as error:
-                self._give_notice(places.spell(entry[0].place), error)
+                if not entry[0].is_in_a_cache:
+                    self._give_notice(places.spell(entry[0].place), error)
 
     def assign(self, properties: dict[Place, Any]) -> None:
         self.properties = [*properties]
@@ -100,16 +133,17 @@ class Inheritance:
 
     def _take_on(self, name: str, package: Package) -> None:
         self.imports.import_as_one(package.modules)
-        entries = package.plain
+        entries, hooks = package.plain, []
         try:
             if package.pickled:
-                sources = iter(entries), iter(_Unpickler(package.pickled).load())
+                loaded, hooks = _Unpickler(package.pickled).load()
+                sources = iter(entries), iter(loaded)
                 entries = [next(sources[is_pickled]) for is_pickled in package.is_pickled]
         except Exception as error:
             self._give_notice(f"something in {name}", error)
-        with contextlib.suppress(Exception):  # the library fills them again
-            entries = entries + (_Unpickler(package.caches).load() if package.caches else [])
         self.apply(entries)
+        registrations.register(hooks, {})
+        self._caches += package.caches
 
     def _assign(self, place: Place, value: Any) -> None:
         if type(value) is StandIn:
@@ -136,7 +170,9 @@ class Inheritance:
             return self._write(owner, entry, reader)
         if change.order:
             self._job.changes.callback(parts.refill, owner, parts.items(owner))
-            parts.refill(owner, _in_order(reader.items(owner), change.order, value))
+            is_keyed = type(owner) is parts.CACHED
+            new = value if is_keyed else {key: (each, each) for key, each in value.items()}
+            parts.refill(owner, _in_order(reader.items(owner), change.order, new))
         else:
             self._job.changes.callback(_copy_into, owner, owner.copy())
             _copy_into(owner, pickle.loads(value) if type(value) is bytes else value)
@@ -153,7 +189,7 @@ class Inheritance:
         else:
             target, own = key, places.part_of(owner, key, reader)
         is_clean: bool = (ABSENT if own is ABSENT else reader.token(own)) == change.before
-        if not is_clean and (place in self._written or _is_of_one_process(key, own, value)):
+        if not is_clean and place in self._written:
             return False
         self._written.add(place)
         if own is not ABSENT and is_clean:
@@ -161,6 +197,10 @@ class Inheritance:
         if own is not value:
             write(owner, target, value)
             self._job.changes.callback(_undo, write, owner, target, own)
+            if issubclass(type(owner), parts.WEAK) or (not is_clean and _is_a_path(own)):
+                # The library's exit handlers must clean up this process's things, not the parent's.
+                atexit.register(_undo, write, owner, target, own)
+                self._job.kept.append(entry)
         return is_clean
 
     def _give_notice(self, what: str, error: Exception) -> None:
@@ -174,7 +214,7 @@ class Inheritance:
 class _Unpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes) -> None:
         super().__init__(io.BytesIO(pickled))
-        self._reader = Reader(knows_pid=False)
+        self._reader = Reader()
 
     def persistent_load(self, place: Place) -> Any:
         return original_at(place, self._reader)
@@ -189,7 +229,7 @@ def inheritance() -> Inheritance:
 
 def original_at(place: Place, reader: Reader | None = None) -> Any:
     inheritance().imports.import_as_one([place[0]])
-    if (found := inheritance().original_at(place, reader or Reader(knows_pid=False))) is ABSENT:
+    if (found := inheritance().original_at(place, reader or Reader())) is ABSENT:
         raise LookupError(f"{places.spell(place)} does not exist there")
     return found
 
@@ -198,17 +238,8 @@ def _is_imported(name: str) -> bool:
     return name in sys.modules and not scope.is_midway(sys.modules.get(name))
 
 
-def _is_of_one_process(key: Key, own: Any, value: Any) -> bool:
-    """For a place where two clean interpreters disagree: whether the parent's is just a third.
-
-    Such are a time, a temp folder's name and an address. A seed of 42 is not.
-    """
-    if type(own) is type(value) is int:
-        return all(addresses.is_arbitrary(number, _LOW_ADDRESS) for number in (own, value))
-    is_alike = type(own) is type(value) and type(key) is str
-    if is_alike and type(value) is float:
-        return bool(own / 2 < value < own * 2)
-    return is_alike and type(value) in (str, bytes) and len(own) == len(value)
+def _is_a_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.path.exists(value)
 
 
 def _in_order(own: dict[Key, Any], order: Order, new: dict[Key, Any]) -> list[tuple[Any, Any]]:
@@ -219,8 +250,7 @@ def _in_order(own: dict[Key, Any], order: Order, new: dict[Key, Any]) -> list[tu
     known = {*order.before, *order.now}
     strangers = iter([item for key, item in own.items() if key not in known])
     missing = [key for key in order.before if key not in own]
-    items = {**dict(zip(missing, strangers, strict=False)), **own}
-    items.update((key, (value, value)) for key, value in new.items())
+    items = {**dict(zip(missing, strangers, strict=False)), **own, **new}
     return [*(items[key] for key in order.now if key in items), *strangers]
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import pickle
 import types
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
-from nbsafeloader.objects import attributes, origins, paths
+from nbsafeloader.base.patches import beneath_ours
+from nbsafeloader.objects import attributes, descriptors, origins, paths
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced
 from nbsafeloader.shipping import unpickler
 from nbsafeloader.shipping.destination import Destination
@@ -23,6 +25,7 @@ _STEPS = (Call, Each, Later)
 
 class _ToLibrary(Destination):
     is_starting = gets_stand_ins = False
+    is_sending_globals = True
 
 
 class LibraryPickler(Pickler):
@@ -47,6 +50,9 @@ class LibraryPickler(Pickler):
 
     def reducer_override(self, value: Any) -> Reduced:
         """An object that is only its attributes is copied as a fork would, though it refuses."""
+        held = {} if paths.is_code(value) else origins.namespace_of(value)
+        if held and descriptors.holds_one(type(value).__module__, held):
+            raise Obstacle("it holds a file descriptor of this process")
         try:
             return super().reducer_override(value)
         except (TypeError, pickle.PicklingError, NotImplementedError) as error:
@@ -67,12 +73,16 @@ class LibraryPickler(Pickler):
         if is_users(value) or is_per_worker(value):
             self.met_users_code = True
             return ""
-        if is_front_ends(value):
+        is_named = issubclass(kind, (type, types.FunctionType)) and origins.found_by_name(value)
+        is_there_too = issubclass(kind, io.IOBase) or (
+            is_named and beneath_ours(value) is not value
+        )
+        if is_front_ends(value) and not is_there_too:
             raise Obstacle("it belongs to the kernel")
         if kind is dict and tokens.is_of_a_module(value):
             raise Obstacle("it is a module's whole namespace")
-        is_named = issubclass(kind, (type, types.FunctionType)) and origins.found_by_name(value)
         if place := not is_named and self._surveyor.place_of(value):
+            self.destination.definitions.libraries[place[0]] = None
             return place
         if unpickler.has_finalizer(kind) and not self.destination.handles:
             raise Obstacle("it cleans up after itself")

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import describe, say_once
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import origins, random_generators
 from nbsafeloader.shipping.state import devices, torch_flags
 
 
@@ -77,6 +77,29 @@ def _set_bit_generator(random: Any, kind: Any) -> None:
     random.set_bit_generator(kind())
 
 
+def _torch_stream(torch: Any) -> bytes | None:
+    """None if nobody has seeded it."""
+    is_unseeded = random_generators.torch_is_unseeded(torch)
+    return None if is_unseeded else bytes(torch.get_rng_state().tolist())
+
+
+def _set_torch_stream(torch: Any, state: bytes | None) -> None:
+    if state is None:
+        random_generators.reseed_torch(torch)
+    else:
+        torch.set_rng_state(torch.ByteTensor(list(state)))
+
+
+def _numpy_stream(random: Any) -> Any:
+    is_unseeded = random_generators.is_unseeded(random.get_bit_generator())
+    return None if is_unseeded else random.get_state(legacy=False)
+
+
+def _set_numpy_stream(random: Any, state: Any) -> None:
+    if state is not None:
+        random.set_state(state)
+
+
 def _rank(dist: Any) -> tuple[int, int] | None:
     ready = dist.is_available() and dist.is_initialized()
     return (dist.get_rank(), dist.get_world_size()) if ready else None
@@ -99,11 +122,7 @@ SETTINGS = {
     "anomaly mode": _pair("torch", "is_anomaly_enabled", "set_anomaly_enabled"),
     "back ends' flags": Setting("torch", torch_flags.read, torch_flags.write),
     "torch threads": _pair("torch", "get_num_threads", "set_num_threads", local=True),
-    "torch seed": Setting(
-        "torch",
-        lambda torch: bytes(torch.get_rng_state().tolist()),
-        lambda torch, state: torch.set_rng_state(torch.ByteTensor(list(state))),
-    ),
+    "torch seed": Setting("torch", _torch_stream, _set_torch_stream),
     "GPU seeds": Setting("torch", devices.seedings, devices.seed),
     "autocast": Setting("torch", _autocast, _set_autocast),
     "flush denormal": Setting(
@@ -114,11 +133,7 @@ SETTINGS = {
     ),
     "rank": Setting("torch.distributed", _rank, _set_rank, local=True),
     "numpy bit generator": Setting("numpy.random", _bit_generator, _set_bit_generator),
-    "numpy seed": Setting(
-        "numpy.random",
-        lambda random: random.get_state(legacy=False),
-        lambda random, state: random.set_state(state),
-    ),
+    "numpy seed": Setting("numpy.random", _numpy_stream, _set_numpy_stream),
     "numpy errors": _keywords("numpy", "geterr", "seterr"),
     "numpy printing": Setting(
         "numpy",

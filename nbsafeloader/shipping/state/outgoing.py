@@ -8,23 +8,29 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
+import os
 import pickle
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle, describe, say_once
-from nbsafeloader.objects import paths
+from nbsafeloader.objects import descriptors, paths
 from nbsafeloader.objects.steps import Reduced
+from nbsafeloader.shipping.code import registrations
 from nbsafeloader.shipping.destination import Destination
-from nbsafeloader.shipping.state import incoming, intent, notes, parts, places, scope
+from nbsafeloader.shipping.state import caches, incoming, init_flags, intent, parts, places, scope
 from nbsafeloader.shipping.state.differences import Difference, is_plain
 from nbsafeloader.shipping.state.incoming import Change, Entry, Package
 from nbsafeloader.shipping.state.library_pickler import LibraryPickler
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.surveyor import Survey
+from nbsafeloader.shipping.state.tokens import PID
 
 _MOST_EARLY_BYTES = 20_000_000  # children map the parcel's arrays, and copy these
+_SEARCHED_PARTS = 5000
 
 
 @dataclass
@@ -42,6 +48,7 @@ class Sender:
         self._destination = destination
         if destination.is_remote:
             self._found = [*filter(intent.for_another_machine(self._surveyor), self._found)]
+        self._is_deliberate = functools.cache(lambda each: intent.is_deliberate(each, survey[0]))
         self._by_value = {id(each.value) for each in self._found if self._has_a_new_name(each)}
 
     def changes(self) -> Changes:
@@ -71,14 +78,20 @@ class Sender:
     def _add(self, name: str, found: list[Difference], changes: Changes) -> None:
         sent, late = self._sort(found)
         early = [each for each in sent if each not in late]
-        caches = {each for each in early if intent.is_cache(each) and not is_plain(*each.contents)}
-        settings = [each for each in early if each not in caches]
+        by_cache = collections.defaultdict(list)
+        for each in early:
+            if caches.is_cache(each) and not is_plain(*each.contents):
+                by_cache[id(each.owner)].append(each)
+        in_caches = {*itertools.chain(*by_cache.values())}
+        settings = [each for each in early if each not in in_caches]
+        pickled = [each for each in settings if not is_plain(*each.contents)]
+        hooks = self._fork_hooks(name, pickled) if settings else []
         package = Package(
-            modules=self._imported_first(name, sent),
+            modules=self._imported_first(name, [e for e in sent if not caches.is_cache(e)]),
             plain=[_entry(each) for each in settings if is_plain(*each.contents)],
-            pickled=self._dumps([each for each in settings if not is_plain(*each.contents)]),
+            pickled=self._dumps(pickled, hooks)[0] if pickled or hooks else b"",
             is_pickled=[not is_plain(*each.contents) for each in settings],
-            caches=self._dumps([each for each in early if each in caches]),
+            caches=[self._cache(name, entries) for entries in by_cache.values()],
         )
         for each in found:
             each.went_early = False
@@ -87,33 +100,71 @@ class Sender:
         changes.early[name], changes.modules[name] = pickle.dumps(package), package.modules
         changes.late += [_entry(each) for each in sent if each in late]
 
-    def _dumps(self, early: list[Difference]) -> bytes:
-        if not early:
-            return b""
+    def _dumps(self, early: list[Difference], hooks: list[Any]) -> tuple[bytes, list[str]]:
+        """With the modules that loading it imports."""
         pickler = self._pickler()
-        pickled = bytes(pickler.dumps([*map(_entry, early)]))
+        pickled = bytes(pickler.dumps(([*map(_entry, early)], hooks)))
         if pickler.met_users_code:
             raise Obstacle("it has come to hold the user's code")
-        return pickled
+        return pickled, [*pickler.destination.definitions.libraries]
+
+    def _cache(self, package: str, entries: list[Difference]) -> incoming.Cache:
+        pickled, modules = self._dumps(entries, [])
+        others = [name for name in modules if scope.package_of(name) != package]
+        libraries = [n for n in others if n.partition(".")[0] not in sys.stdlib_module_names]
+        return incoming.Cache([entries[0].place[0], *libraries], pickled)
+
+    def _fork_hooks(self, package: str, pickled: list[Difference]) -> list[Any]:
+        hooks = registrations.fork_hooks_of(package, [each.value for each in pickled])
+        return [hook for hook in hooks if self._goes_early(hook)]
+
+    def _goes_early(self, value: Any) -> bool:
+        with contextlib.suppress(Exception):
+            (pickler := self._pickler()).dumps(value)
+            return not pickler.met_users_code
+        return False
 
     def _sort(self, found: list[Difference]) -> tuple[list[Difference], set[Difference]]:
         """Those that travel, and which of them are late."""
         late, stayed = set(), []
         for each in found:
             try:
-                if intent.is_costly_cache(each):
+                if self._is_an_argument(each):
+                    late.add(each)
+                elif self._is_of_no_use(each):
                     stayed.append(each)
                 elif not (each.went_early or self._always_travels(each)) and self._is_late(each):
                     late.add(each)
             except Exception as error:
                 stayed.append(each)
-                if intent.is_deliberate(each, self._surveyor):
+                if self._is_deliberate(each):
                     _give_notice(each, error)
-        left = {*stayed, *notes.without_effects(found, stayed)}
+        left = {*stayed, *init_flags.without_effects(found, stayed)}
         sent = [each for each in found if each not in left]
+        sent += itertools.chain.from_iterable(map(caches.emptied, stayed))
+        if all(each.before == PID and each.value == os.getpid() for each in sent):
+            return [], set()  # the library has inherited nothing, so it need not think it forked
         # A container's entries stay together, and so in their order.
         containers = {id(each.owner) for each in late if type(each.place[-1]) is tuple}
         return sent, late.union(each for each in sent if id(each.owner) in containers)
+
+    def _is_an_argument(self, found: Difference) -> bool:
+        """Whether a weak table lists an object that the child is sent. It must list that copy."""
+        held = caches.weakly_held(found)
+        if held is None or self._surveyor.is_paired(held) or id(held) not in self._argument_ids:
+            return False
+        return self._goes_early([each for each in found.contents if each is not held])
+
+    @functools.cached_property
+    def _argument_ids(self) -> set[int]:
+        return {*map(id, paths.nearby(self._destination.roots, _SEARCHED_PARTS))}
+
+    def _is_of_no_use(self, found: Difference) -> bool:
+        if (held := caches.weakly_held(found)) is not None and not caches.is_by_name(found):
+            return not self._surveyor.is_paired(held)
+        named = {places.name_at(found.place): found.value}
+        homes = {found.place[0], _home_of(found.owner)}
+        return any(descriptors.holds_one(home, named) for home in homes) or caches.is_costly(found)
 
     def _always_travels(self, found: Difference) -> bool:
         return all(is_plain(each) or self._surveyor.is_paired(each) for each in found.contents)
@@ -124,7 +175,7 @@ class Sender:
         try:
             is_late = pickler.dumps(found.contents).nbytes > _MOST_EARLY_BYTES
         except Exception:
-            if not intent.is_deliberate(found, self._surveyor):
+            if not (intent.may_bring_handles(found) or self._is_deliberate(found)):
                 raise
             is_late, pickler = True, self._pickler(with_handles=not self._destination.is_remote)
             pickler.dumps(found.contents)
@@ -149,18 +200,23 @@ class Sender:
         return is_namesake and (is_home or issubclass(type(found.owner), type))
 
     def _imported_first(self, package: str, sent: list[Difference]) -> list[str]:
-        """A note that start-up has happened must not come without the modules that it imported."""
+        """An initialisation flag must not come without the modules that it imported."""
         if package == "torch" or not sent:
             return []
         own = self._surveyor.modules_of(package)
         if package.startswith("torch."):  # whose registries name half of what is installed
             return own
-        noted = {each.place[0] for each in sent if notes.may_be_a_note(each)}
+        noted = {each.place[0] for each in sent if init_flags.may_be_a_flag(each)}
         return [*own, *itertools.chain.from_iterable(map(self._surveyor.contributors, noted))]
 
 
 def _entry(found: Difference) -> Entry:
-    return Change(found.place, found.before, found.order), found.item_key, found.value
+    change = Change(found.place, found.before, found.order, caches.is_cache(found))
+    return change, found.item_key, found.value
+
+
+def _home_of(owner: Any) -> str:
+    return str((owner if issubclass(type(owner), type) else type(owner)).__module__)
 
 
 def _give_notice(found: Difference, error: Exception) -> None:

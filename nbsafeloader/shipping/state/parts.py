@@ -10,7 +10,6 @@ import contextlib
 import contextvars
 import functools
 import gc
-import inspect
 import itertools
 import operator
 import threading
@@ -19,7 +18,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects import lru_caches, origins, paths, registries
 from nbsafeloader.objects.attributes import in_slots, slots
 from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.state import scope
@@ -30,7 +29,8 @@ _MAPPINGS = (collections.OrderedDict, dict, *WEAK[:2])
 _SETS = (set, weakref.WeakSet)
 SEQUENCES = (list, collections.deque)
 ORDERED = (*SEQUENCES, collections.OrderedDict)
-CONTAINERS = (*_MAPPINGS, *_SETS, *SEQUENCES)
+CACHED = lru_caches.CACHED
+CONTAINERS = (*_MAPPINGS, *_SETS, *SEQUENCES, CACHED)
 PER_THREAD = (contextvars.ContextVar, threading.local)
 _FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -41,8 +41,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 }
 FROZEN = (tuple, frozenset, types.MappingProxyType, *_FIELDS)
 OF_A_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__")
-CACHED = type(functools.cache(len))
-_VALUE, _RESULT, _CLOSURE = "get()", "()", "<closure>."
+_VALUE, _FACTORY, _CLOSURE = "get()", "default_factory", "<closure>."
+_OF_CODECS = {"<error handlers>": registries.ERROR_HANDLERS, "<search>": registries.CODEC_SEARCHES}
 # Python's own notes, and what only describes code.
 _BOOKKEEPING = frozenset(
     """
@@ -69,16 +69,6 @@ def are_all_seen(kind: type) -> bool:
     return classes.is_made_in_python(kind) and types.BuiltinFunctionType not in map(type, makers)
 
 
-def makes_a_singleton(cached: Any) -> bool:
-    """Whether it is the cache of a function that takes no arguments, as `get_settings()` is."""
-    function = vars(cached).get("__wrapped__")
-    if type(function) is not types.FunctionType or not scope.has_settings(str(function.__module__)):
-        return False
-    code = function.__code__
-    takes_any = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-    return not (takes_any or code.co_argcount or code.co_kwonlyargcount)
-
-
 def namespace(owner: Any) -> dict[str, Any]:
     """The very dictionary. That of a class must not be written to."""
     if issubclass(type(owner), type):
@@ -97,25 +87,24 @@ def attributes(owner: Any) -> dict[str, Any]:
         return _of_frozen(owner, base_among(kind, FROZEN))
     if kind is contextvars.ContextVar:
         return {} if (value := owner.get(ABSENT)) is ABSENT else {_VALUE: value}
-    if kind is CACHED:
-        result = owner() if owner.cache_info().currsize else None
-        is_fixed = (
-            type(result) in paths.ATOMS or issubclass(type(result), FROZEN) or paths.is_code(result)
-        )
-        return {} if is_fixed else {_RESULT: result}
-    if issubclass(kind, WEAK):
+    if kind is threading.Event:
+        return {"_flag": owner.is_set()}
+    if issubclass(kind, (*WEAK, CACHED)):
         return {}
     found = dict.copy(namespace(owner))
     for name in _BOOKKEEPING.intersection(found):
         del found[name]
     if issubclass(kind, types.ModuleType):
         return _of_module(found)
+    if issubclass(kind, collections.defaultdict):
+        found[_FACTORY] = owner.default_factory
     return found if issubclass(kind, type) else found | in_slots(owner)
 
 
 def items(owner: Any) -> list[tuple[Any, Any]]:
     """Each with what it is known by: its key in a mapping, and otherwise itself."""
-    base = base_among(type(owner), CONTAINERS)
+    if (base := base_among(type(owner), CONTAINERS)) is CACHED:
+        return lru_caches.own_entries(owner)
     return paths.listed(base.items, owner) if base in _MAPPINGS else _twice(base, owner)
 
 
@@ -136,8 +125,8 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     elif kind is contextvars.ContextVar:
         if value is not ABSENT:  # there is no way to unset one
             owner.set(value)
-    elif kind is CACHED:
-        _set_result(owner, value)
+    elif issubclass(kind, collections.defaultdict) and name == _FACTORY:
+        owner.default_factory = value
     elif kind is types.FunctionType and name in OF_A_FUNCTION:
         setattr(owner, name, value)
     elif kind is types.FunctionType and name.startswith(_CLOSURE):
@@ -164,7 +153,9 @@ def set_item(owner: Any, key: Any, value: Any) -> None:
 
 def refill(owner: Any, contents: list[tuple[Any, Any]]) -> None:
     """In place, since others hold it too. `contents` is as `items` gives it."""
-    base = base_among(type(owner), CONTAINERS)
+    if (base := base_among(type(owner), CONTAINERS)) is CACHED:
+        lru_caches.refill(owner, contents)
+        return
     base.clear(owner)
     if base in SEQUENCES:
         base.extend(owner, [value for _, value in contents])
@@ -191,21 +182,6 @@ def stores(owner: Any) -> list[Any]:
     if issubclass(kind, FROZEN):
         return []
     return [owner, namespace(owner)]
-
-
-def _set_result(cached: Any, value: Any) -> None:
-    """A cache has no setter, so its function returns `value` for one call."""
-    cached.cache_clear()
-    if value is ABSENT:
-        return
-    function, identity = cached.__wrapped__, (lambda result: result).__code__
-    own = function.__code__, function.__defaults__
-    try:
-        function.__code__ = identity.replace(co_freevars=own[0].co_freevars)
-        function.__defaults__ = (value,)
-        cached()
-    finally:
-        function.__code__, function.__defaults__ = own
 
 
 def _twice(base: Any, owner: Any) -> list[tuple[Any, Any]]:
@@ -243,6 +219,8 @@ def _of_module(held: dict[str, Any]) -> dict[str, Any]:
     for name in [name for name, value in held.items() if issubclass(type(value), types.ModuleType)]:
         if origins.namespace_of(held[name]).get("__name__") == f"{module}.{name}":
             del held[name]  # an import puts it there
+    if module == "codecs":
+        return held | _OF_CODECS
     if module == "builtins":
         return {name: value for name, value in held.items() if name not in _OF_A_SHELL}
     if scope.is_code_only(module):

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
+import contextlib
+import ctypes
 import enum
+import io
+import itertools
 import operator
 import os
 import re
 import sys
+import threading
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbsafeloader.objects import origins, paths
+from nbsafeloader.shipping import reducers
 from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.state import addresses, digests, parts, scope
 
@@ -22,21 +30,24 @@ _OWN_TOKENS = frozenset({str, type(None)})
 _BARE = frozenset({dict, list, set})
 # Made in C from their arguments, and never changed.
 _CONSTANTS = (re.Pattern, operator.itemgetter, operator.attrgetter, operator.methodcaller)
+# Data, although the rest of their modules' objects are machinery.
+_DATA = (io.IOBase, itertools.count, ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
 _DEEPEST_TUPLE = 20
 _GLIMPSED_ITEMS = 10
-_HUGE = 2**40
+_HASHED_NEIGHBOURS = 50
 _NO_ATTRIBUTES: dict[str, Any] = {}
-_PID = ("this process",)
-ADDRESS = ("address",)  # or a hash, on which no two processes agree
+PID = ("this process",)
+ADDRESS = ("address",)  # or a hash or a thread's id, on which no two processes agree
 
 
 class Nature(enum.Enum):
     CLOSED = enum.auto()  # its token says all that we can know
     OPEN = enum.auto()  # it has parts, which may change
     NATIVE = enum.auto()  # C code may change it, and then its token changes
+    LARGE = enum.auto()  # a number, which only its owner can show to be a hash
 
 
-CLOSED, OPEN, NATIVE = Nature
+CLOSED, OPEN, NATIVE, LARGE = Nature
 Verdict = tuple[Token, Nature]
 
 
@@ -53,9 +64,9 @@ class Description(NamedTuple):
 class Reader:
     """For one pass over the libraries. It holds all that it has seen, so do not keep it."""
 
-    def __init__(self, knows_pid: bool = True) -> None:
-        """A child must not know it, or a number in a list could pass for it."""
-        self._pid = os.getpid() if knows_pid else None
+    def __init__(self, is_baseline: bool = False) -> None:
+        self._pid = os.getpid() if is_baseline else None
+        self._thread = threading.main_thread().ident  # an address, except on Windows
         self.plain_functions: dict[types.FunctionType, tuple[Any, ...]] = {}  # as they were read
         self._judges: dict[int, Callable[[Any], Verdict]] = {}
         self._verdicts: dict[int, Verdict] = {}
@@ -78,6 +89,8 @@ class Reader:
                 tokens[key], nature = known.get(id(value)) or self._verdict(value)
                 if nature is OPEN:
                     opened.append(key)
+                elif nature is LARGE and _is_a_hash(value, owner, found):
+                    tokens[key] = ADDRESS
                 elif nature is NATIVE:
                     native = value.__self__ if type(value) is types.BuiltinFunctionType else value
                     natives.append((native, self.token(native)[-1]))
@@ -139,6 +152,8 @@ class Reader:
 
     def _glimpse(self, part: Any) -> Any:
         """Its token, and for a short list or table the text in it, which is often a name."""
+        if type(part) is int and abs(part) >= addresses.LOWEST:
+            return ADDRESS  # it may be a hash
         if type(part) not in (list, dict) or len(part) > _GLIMPSED_ITEMS:
             return self.token(part)
         held = list(part.values()) if type(part) is dict else part
@@ -179,37 +194,74 @@ class Reader:
             return lambda content: ((*name, digests.of_bytes(content)), CLOSED)
         if kind in _CONSTANTS:
             return lambda constant: ((*name, digests.of_native(constant)), CLOSED)
-        if kind in (*parts.WEAK, *parts.PER_THREAD):
+        if kind in (*parts.WEAK, *parts.PER_THREAD, threading.Event):
             return lambda _: (name, OPEN)
         if kind in _OWN_TOKENS:
             return lambda value: (value, CLOSED)
+        if issubclass(kind, _DATA) and not parts.are_all_seen(kind):
+            return lambda value: _of_native(value, name)
         if not scope.has_settings(name[0]):
             return lambda value: ((*name, _text(parts.namespace(value).get("name"))), CLOSED)
         if issubclass(kind, enum.Enum):
             return lambda member: ((*name, str(member._name_)), OPEN)
         if issubclass(kind, parts.FROZEN):
             return lambda value: self._of_frozen(value, name)
-        if issubclass(kind, (*parts.CONTAINERS, *parts.PER_THREAD)) or parts.are_all_seen(kind):
+        if kind is parts.CACHED:
+            return self._of_cache
+        if issubclass(kind, collections.deque):
+            return lambda queue: ((*name, queue.maxlen), OPEN)
+        if issubclass(kind, (*parts.CONTAINERS, *parts.PER_THREAD)):
             return lambda _: (name, OPEN)
+        if parts.are_all_seen(kind):
+            pickles_itself = any(map(reducers.pickles_itself, kind.__mro__[:-1]))
+            return lambda value: (pickles_itself and self._of_wrapper(value, name)) or (name, OPEN)
         if issubclass(kind, types.BuiltinFunctionType):
             return self._of_builtin
-        if kind is parts.CACHED:
-            return lambda cached: (
-                (*name, self.token(vars(cached).get("__wrapped__"))),
-                OPEN if parts.makes_a_singleton(cached) else CLOSED,
-            )
         if base := parts.base_among(kind, (int, float, str, bytes)):
             return lambda value: ((*name, self.token(base.__getnewargs__(value)[0])), CLOSED)
         if {"__members__", "__int__"} <= vars(kind).keys():  # an enum of pybind11
             return lambda member: ((*name, int(member)), CLOSED)
-        if any(use in vars(base) for base in kind.__mro__ for use in ("__call__", "__get__")):
+        methods = {use for base in kind.__mro__ for use in vars(base)}
+        if "__get__" in methods or kind is weakref.ref:
             return lambda routine: ((*name, _text(_own_name(routine))), CLOSED)
+        if "__call__" in methods:
+            return lambda value: (
+                ((*name, own), CLOSED)
+                if (own := _text(_own_name(value)))
+                else _of_native(value, name)
+            )
         return lambda value: _of_native(value, name)
 
     def _of_number(self, number: int) -> Verdict:
-        if addresses.is_arbitrary(number, _HUGE):
+        if number == self._thread:
             return ADDRESS, CLOSED
-        return _PID if number == self._pid else number, CLOSED
+        if abs(number) < addresses.LOWEST:
+            return PID if number == self._pid else number, CLOSED
+        return (ADDRESS, CLOSED) if addresses.is_address(number) else (number, LARGE)
+
+    def _of_cache(self, cached: Any) -> Verdict:
+        """Those of the standard library hold nothing that a child would not work out again."""
+        function, module = vars(cached).get("__wrapped__"), _text(vars(cached).get("__module__"))
+        is_open = (
+            scope.has_settings(module) and module.partition(".")[0] not in sys.stdlib_module_names
+        )
+        return (
+            "cache",
+            self.token(function),
+            cached.cache_info().maxsize,
+        ), OPEN if is_open else CLOSED
+
+    def _of_wrapper(self, value: Any, name: Token) -> Verdict | None:
+        """For an object such as an image, whose own pickle is the only view of a part in C."""
+        for part in parts.attributes(value).values():
+            module = _name_of(type(part))[0]
+            is_data = _is_of_an_extension(type(part), module) and not (
+                callable(part) or scope.makes_random_numbers(module)
+            )
+            if is_data and digests.of_native(part) is None:
+                digest = digests.of_native(value)
+                return None if digest is None else ((*name, digest), NATIVE)
+        return None
 
     def _of_function(self, function: types.FunctionType) -> Verdict:
         token = _definition_of(function)
@@ -276,10 +328,30 @@ def _of_class(cls: type) -> Verdict:
 
 
 def _of_native(value: Any, name: Token) -> Verdict:
-    """An array, a generator of random numbers, a date, or a constant that has a name."""
+    """What we cannot look into is compared by what would be sent for it."""
     if (digest := digests.of_native(value)) is None or type(digest) is str:
         return (*name, digest), OPEN if parts.namespace(value) else CLOSED
-    return (*name, digest), NATIVE if digests.may_change(value) else CLOSED
+    may_change = digests.may_change(value) and not callable(value)
+    return (*name, digest), NATIVE if may_change else CLOSED
+
+
+def _is_of_an_extension(kind: type, module: str) -> bool:
+    """Whether its instances are data that a library keeps in C. Many give `builtins` as home."""
+    if issubclass(kind, (type, types.ModuleType)) or classes.is_made_in_python(kind):
+        return False
+    if module == "builtins":
+        return kind.__name__ not in vars(builtins) and kind not in vars(types).values()
+    return module.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _is_a_hash(number: int, owner: Any, held: dict[Key, Any]) -> bool:
+    """Of its owner or of something beside it. Each process hashes text in its own way."""
+    neighbours = [each for each in held.values() if type(each) is not int][:_HASHED_NEIGHBOURS]
+    for value in (owner, *neighbours):
+        with contextlib.suppress(Exception):  # it has no hash
+            if hash(value) == number:
+                return True
+    return False
 
 
 def _own_name(routine: Any) -> Any:

@@ -56,7 +56,7 @@ class Versions:
         self.outdated.update(
             name.partition(".")[0]
             for name, each in self.known.items()
-            if _stamp(_status(each.file)) != each.stamp
+            if stamp_of(each.file) != each.stamp
         )
 
     def check_sources(self, files: dict[str, str]) -> None:
@@ -69,6 +69,11 @@ class Versions:
     def _note_other_code(self, module: str, kind: set[str]) -> None:
         self.other_code.add(package := module.partition(".")[0])
         kind.add(package)
+
+
+def stamp_of(file: str | None) -> tuple[int, int] | None:
+    """It changes when the file does."""
+    return _stamp(_status(file))
 
 
 def _status(file: str | None) -> os.stat_result | None:

@@ -1,0 +1,97 @@
+"""Tell a number that is an open file descriptor, and so means nothing in another process.
+
+A notebook has dozens open, so a setting of 64 may equal one. The module's source tells which of
+its names are given a descriptor.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nbsafeloader.objects import origins, paths
+
+_OPENING = re.compile(r"\bos\.(open|dup|pipe2?|memfd_create|eventfd)$|\b(mkstemp|fileno)$")
+_MENTIONS_OPENING = re.compile(r"\bos\.(open|dup|pipe2?|memfd_create|eventfd)\(|(mkstemp|fileno)\(")
+_SEARCHED_PARTS = 100
+
+
+def holds_one(module: str, values: Mapping[str, Any]) -> bool:
+    """Whether one of these, which `module`'s code knows by these names, has a descriptor."""
+    file = origins.namespace_of(sys.modules.get(module)).get("__file__")
+    names = _names_given_one(file) if type(file) is str else ()
+    return any(_is_open(each) for name in names for each in _numbers_in(values.get(name), depth=2))
+
+
+def _numbers_in(value: Any, depth: int) -> Iterator[int]:
+    if type(value) is int:
+        yield value
+    elif depth and issubclass(type(value), (dict, list, tuple, set)):
+        for _, part in paths.all_parts(value, _SEARCHED_PARTS):
+            yield from _numbers_in(part, depth - 1)
+
+
+def _is_open(number: int) -> bool:
+    try:
+        return number > 2 and bool(os.fstat(number))  # every process has the first three
+    except (OSError, OverflowError):
+        return False
+
+
+@functools.lru_cache(maxsize=256)
+def _names_given_one(file: str) -> set[str]:
+    """Variables, attributes, containers and the functions that return one, wherever they are."""
+    if not _MENTIONS_OPENING.search(source := "".join(linecache.getlines(file))):
+        return set()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it was warned of when it was compiled
+        try:
+            flows = [*_flows(ast.parse(source))]
+        except SyntaxError:  # it has been edited since
+            return set()
+    names: set[str] = set()
+    while more := {name for name, value in flows if _is_one(value, names)} - names:
+        names |= more
+    return names
+
+
+def _flows(tree: ast.AST) -> Iterator[tuple[str, Any]]:
+    """Each name with an expression that it may be given."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign(targets=targets, value=value):
+                yield from ((name, value) for target in targets for name in _names_of(target))
+            case ast.AnnAssign(target=target, value=value) | ast.NamedExpr(target, value):
+                yield from ((name, value) for name in _names_of(target))
+            case ast.Call(ast.Attribute(table, "append" | "add" | "setdefault"), [*_, value]):
+                yield from ((name, value) for name in _names_of(table))
+            case ast.FunctionDef(name=name):
+                returns = (each for each in ast.walk(node) if type(each) is ast.Return)
+                yield from ((name, each.value) for each in returns)
+
+
+def _is_one(value: Any, names: set[str]) -> bool:
+    match value:
+        case ast.Call(func=callee):
+            return bool(_OPENING.search(ast.unparse(callee))) or _is_one(callee, names)
+        case ast.Tuple(parts) | ast.List(parts) | ast.Dict(values=parts):
+            return any(_is_one(part, names) for part in parts)
+    return not names.isdisjoint(_names_of(value))
+
+
+def _names_of(node: Any) -> list[str]:
+    match node:
+        case ast.Name(id=name) | ast.Attribute(attr=name):
+            return [name]
+        case ast.Subscript(value=table):
+            return _names_of(table)
+        case ast.Tuple(parts):
+            return [name for part in parts for name in _names_of(part)]
+    return []

@@ -1,0 +1,276 @@
+"""Tell a setting from an initialisation flag, such as `_registered = True`.
+
+A flag is a constant that the library assigns in code which it runs only while the flag is unset.
+A child that gets a flag without its effects never makes them. No comparison can tell the two
+apart, so this reads the source of the functions that use the name.
+"""
+
+from __future__ import annotations
+
+import ast
+import ctypes
+import functools
+import inspect
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from nbsafeloader.objects import origins, paths
+from nbsafeloader.shipping.code import modules
+from nbsafeloader.shipping.state import parts, places
+from nbsafeloader.shipping.state.differences import Difference
+from nbsafeloader.shipping.state.parts import ABSENT
+
+_UNSET = (ABSENT, None, 0, "", ("builtins", "bool", "False"))
+# An extension module has no source, so the name is all that there is to go by.
+_SOUNDS_LIKE_A_FLAG = re.compile("initiali|regist|loaded|started|ready|installed", re.IGNORECASE)
+# What their functions do either shows in the comparison, or is over when they return.
+_WITH_NO_HIDDEN_EFFECT = ("builtins", "_codecs", "_csv", "_warnings", "time", "gc", "_heapq")
+_MOST_HELPERS = 30
+_ARGUMENT, _COMPUTED = object(), object()
+
+
+@dataclass
+class _Summary:
+    """What the source of one function does with names, be they globals, attributes or tables."""
+
+    assigned: dict[str, list[Any]] = field(default_factory=dict)  # constants, or the two marks
+    tested: set[str] = field(default_factory=set)
+    touched: set[str] = field(default_factory=set)  # other than by being emptied
+    commands: list[list[str]] = field(default_factory=list)  # dotted calls made for their effect
+
+
+class Writer(NamedTuple):
+    """A function that assigns a name."""
+
+    function: FunctionType
+    values: list[Any]
+    is_guarded: bool  # it, or a function that calls it, first tests that name
+
+
+def without_effects(found: list[Difference], stayed: list[Difference]) -> Iterator[Difference]:
+    """The flags among one package's differences whose effects stay behind, or cannot be seen."""
+    left = {places.name_at(each.place) for each in stayed}
+    sent = {places.name_at(each.place) for each in found} - left
+    for each in found:
+        name = places.name_at(each.place)
+        if type(each.owner) is threading.Event:  # it may say that a thread is running
+            is_lacking = bool(left)
+        elif _is_in_an_extension(each):
+            is_lacking = may_be_a_flag(each) and _SOUNDS_LIKE_A_FLAG.search(name) is not None
+        elif initialisers := _initialisers(each, each.value):
+            touched, calls_into_c = _effects_of(*initialisers)
+            is_unseen = not (touched - {name}) & sent and _is_only_a_guard(each)
+            is_lacking = calls_into_c or is_unseen or not left.isdisjoint(touched - {name})
+        else:  # a computed value may guard a pool or a connection too, as its size does
+            initialisers = _initialisers(each, _COMPUTED) if left and name[:1] == "_" else []
+            is_lacking = not left.isdisjoint(_effects_of(*initialisers)[0])
+        if is_lacking:
+            yield each
+
+
+def may_be_a_flag(found: Difference) -> bool:
+    is_named = type(found.place[-1]) is str and type(found.value) in paths.ATOMS
+    return is_named and found.before in _UNSET
+
+
+def has_a_setter(found: Difference) -> bool:
+    """Whether the library can be told to put a value there, rather than making one on demand."""
+    return any(
+        not writer.is_guarded and any(each in (_ARGUMENT, _COMPUTED) for each in writer.values)
+        for writer in writers_of(found)
+    )
+
+
+def is_an_argument_of_a_setter(found: Difference) -> bool:
+    """Whether only public functions put a value there, and that is what their caller gives."""
+    writers = [each for each in writers_of(found) if any(each.values)]
+    return bool(writers) and all(
+        _ARGUMENT in each.values and not each.is_guarded and each.function.__name__[0] != "_"
+        for each in writers
+    )
+
+
+def writers_of(found: Difference) -> list[Writer]:
+    name, users = places.name_at(found.place), _users_of(found)
+    summaries = {function: _summary(function.__code__) for function in users}
+    guarded = {
+        called for each in summaries.values() if name in each.tested for called in each.touched
+    }
+    return [
+        Writer(function, values, name in summary.tested or function.__name__ in guarded)
+        for function, summary in summaries.items()
+        if (values := summary.assigned.get(name))
+    ]
+
+
+def _initialisers(found: Difference, value: Any) -> list[FunctionType]:
+    """The functions that give it this value and then run no more, unless a setter may have."""
+    if type(found.owner) is parts.CACHED:
+        function = vars(found.owner).get("__wrapped__")
+        return [function] if type(function) is FunctionType and found.value else []
+    if not may_be_a_flag(found):
+        return []
+    writers = writers_of(found)
+    if any(_ARGUMENT in each.values for each in writers):
+        return []
+    givers = [each for each in writers if repr(value) in map(repr, each.values)]
+    return [each.function for each in givers] if all(e.is_guarded for e in givers) else []
+
+
+@functools.lru_cache(maxsize=1024)
+def _effects_of(*functions: FunctionType) -> tuple[set[str], bool]:
+    """The names that they touch, and whether they give C a command."""
+    reach = [*_with_helpers([*functions])]
+    touched = {name for function in reach for name in _summary(function.__code__).touched}
+    return touched, any(map(_calls_into_c, reach))
+
+
+def _is_only_a_guard(found: Difference) -> bool:
+    """Whether its value is of no use to anyone, except to skip the code that sets it."""
+    if type(found.owner) is parts.CACHED:
+        return all(result is None or result is True for _, result in found.value.values())
+    name, writers = places.name_at(found.place), writers_of(found)
+    own = {each.function.__name__ for each in writers}
+    summaries = (_summary(function.__code__) for function in _users_of(found))
+    return all(
+        name in each.assigned or (name in each.tested and own & each.touched) for each in summaries
+    )
+
+
+def _with_helpers(functions: list[FunctionType]) -> Iterator[FunctionType]:
+    """And those of the same package that they call by name, at any depth."""
+    waiting = [*functions]
+    for function in waiting:
+        yield function
+        namespace, names = function.__globals__, _summary(function.__code__).touched
+        package = str(namespace.get("__name__")).partition(".")[0]
+        held = [namespace.get(name) for name in names]
+        held.append(namespace.get(function.__qualname__.partition(".")[0]))  # its class
+        for owner in [each for each in held if type(each) is ModuleType or isinstance(each, type)]:
+            held += map(vars(owner).get, names)
+        for helper in (each for value in held for each in _functions_in(value)):
+            if origins.within(helper.__module__, (package,)) and helper not in waiting:
+                waiting += [helper] * (len(waiting) < _MOST_HELPERS)
+
+
+def _calls_into_c(function: FunctionType) -> bool:
+    for first, *steps in _summary(function.__code__).commands:
+        callee = function.__globals__.get(first)
+        for step in steps:
+            if issubclass(type(callee), ctypes.CDLL):
+                return True
+            callee = origins.namespace_of(callee).get(step)
+        home = getattr(callee, "__module__", None) if type(callee) is not ModuleType else None
+        is_in_c = type(callee) is BuiltinFunctionType or "cython_function" in type(callee).__name__
+        if is_in_c and home not in _WITH_NO_HIDDEN_EFFECT:
+            return True
+        if type(callee) is FunctionType and home in ("signal", "locale"):  # thin wrappers
+            return True
+    return False
+
+
+def _is_in_an_extension(found: Difference) -> bool:
+    file = str(parts.namespace(found.owner).get("__file__"))
+    return file.endswith(tuple(EXTENSION_SUFFIXES))
+
+
+def _users_of(found: Difference) -> list[FunctionType]:
+    """The library's functions near it that mention its name."""
+    owner, name = found.owner, places.name_at(found.place)
+    home = owner if paths.is_code(owner) else type(owner)
+    users = _users_near(sys.modules.get(found.place[0]), home, name)
+    # A constructor assigns every attribute of its instance.
+    return [each for each in users if home is owner or each.__name__ != "__init__"]
+
+
+@functools.lru_cache(maxsize=1024)
+def _users_near(module: Any, home: Any, name: str) -> list[FunctionType]:
+    """In the module, in those beside it that it names, and in the owner or its class."""
+    namespace = origins.namespace_of(module)
+    package = str(namespace.get("__name__")).partition(".")[0]
+    held = list(namespace.values())
+    for other in [each for each in held if type(each) is ModuleType]:
+        held += list(vars(other).values()) if origins.within(other.__name__, (package,)) else ()
+    classes = [each for each in held if issubclass(type(each), type)]
+    own = [each for each in classes if each.__module__ == namespace.get("__name__")]
+    for cls in [*own, *(home.__mro__ if issubclass(type(home), type) else ())]:
+        held += list(vars(cls).values())
+    return [
+        function
+        for function in dict.fromkeys(f for value in (home, *held) for f in _functions_in(value))
+        if name in _names_of(function.__code__) and not origins.is_user_module(function.__module__)
+    ]
+
+
+def _names_of(code: CodeType) -> Iterator[str]:
+    for inner in modules.nested_code(code):
+        yield from inner.co_names + inner.co_freevars
+
+
+def _functions_in(value: Any) -> Iterator[FunctionType]:
+    if type(value) is FunctionType:
+        yield value
+    if type(value) in (FunctionType, parts.CACHED):
+        yield from _functions_in(vars(value).get("__wrapped__"))
+    elif type(value) in (staticmethod, classmethod, property):
+        for function in parts.attributes(value).values():
+            yield from _functions_in(function)
+
+
+@functools.lru_cache(maxsize=1024)
+def _summary(code: CodeType) -> _Summary:
+    summary, resets = _Summary(), set[ast.AST]()
+    arguments = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]} - {"self", "cls"}
+    for node in ast.walk(_parse(code)):
+        match node:
+            case ast.If(test=test) | ast.While(test=test) | ast.IfExp(test=test):
+                summary.tested.update(_names_in(test))
+            case ast.Expr(ast.Call(func=ast.Attribute(emptied, "clear" | "cache_clear"))):
+                resets.add(emptied)
+            case ast.Expr(ast.Call(func=callee)):
+                summary.commands.append(ast.unparse(callee).split("."))
+            case ast.Assign(value=value) | ast.AnnAssign(value=value) | ast.AugAssign(value=value):
+                for target, given in _assignments(node, value):
+                    kind = _ARGUMENT if arguments.intersection(_names_in(given)) else _COMPUTED
+                    is_constant = type(given) is ast.Constant and type(node) is not ast.AugAssign
+                    is_an_item = type(target) is ast.Subscript
+                    name = _last_name(target.value if is_an_item else target)
+                    kind = given.value if is_constant and not is_an_item else kind
+                    summary.assigned.setdefault(name, []).append(kind)
+                    resets.update([target] * (kind is None))
+            case ast.Name(id=name) | ast.Attribute(attr=name) if node not in resets:
+                summary.touched.add(name)
+    return summary
+
+
+def _parse(code: CodeType) -> ast.AST:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # it was warned of when it was compiled
+            source = inspect.getsource(code)
+            return ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
+    except (OSError, SyntaxError):
+        return ast.Pass()
+
+
+def _assignments(statement: Any, value: Any) -> Iterator[tuple[Any, Any]]:
+    """Each target with the expression that it gets."""
+    for target in getattr(statement, "targets", None) or [statement.target]:
+        targets = getattr(target, "elts", [target])
+        is_pairwise = hasattr(target, "elts") and len(getattr(value, "elts", ())) == len(targets)
+        yield from zip(targets, value.elts if is_pairwise else [value] * len(targets), strict=True)
+
+
+def _names_in(expression: ast.AST | None) -> set[str]:
+    return {_last_name(node) for node in ast.walk(expression or ast.Pass())} - {""}
+
+
+def _last_name(node: Any) -> str:
+    return node.id if type(node) is ast.Name else node.attr if type(node) is ast.Attribute else ""
