@@ -95,9 +95,16 @@ class Definitions:
         }
         send = self._watched if is_only_here else self._watched_unless_large
         self._open_classes.add(id(cls))
+        *arguments, is_current = classes.creation_arguments(cls)
+        closing = self._open()
+
+        def close_if_sent() -> Call:
+            """If a base refers to it, it has gone with that base, and pickle skips the steps."""
+            return Call(last, None if id(cls) in self._open_classes else closing, is_current)
+
         return then(
             classes.make_class,
-            classes.creation_arguments(cls),
+            (*arguments, Later(close_if_sent)),
             space and space.reference,
             Call(classes.set_attributes, cls, simple),
             [
@@ -112,7 +119,7 @@ class Definitions:
                 classes.virtual_bases(cls),
             ),
             Later(lambda: self._open_classes.discard(id(cls))),
-            self._open(),
+            closing,
         )
 
     def reduce_member(self, member: enum.Enum) -> Reduced:

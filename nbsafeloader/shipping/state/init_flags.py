@@ -80,12 +80,9 @@ def may_be_a_flag(found: Difference) -> bool:
     return is_named and found.before in _UNSET
 
 
-def has_a_setter(found: Difference) -> bool:
-    """Whether the library can be told to put a value there, rather than making one on demand."""
-    return any(
-        not writer.is_guarded and any(each in (_ARGUMENT, _COMPUTED) for each in writer.values)
-        for writer in writers_of(found)
-    )
+def is_made_at_first_use(found: Difference) -> bool:
+    writers = [each for each in writers_of(found) if any(each.values)]
+    return bool(writers) and all(each.is_guarded for each in writers)
 
 
 def is_an_argument_of_a_setter(found: Difference) -> bool:
@@ -231,7 +228,8 @@ def _summary(code: CodeType) -> _Summary:
     for node in ast.walk(_parse(code)):
         match node:
             case ast.If(test=test) | ast.While(test=test) | ast.IfExp(test=test):
-                summary.tested.update(_names_in(test))
+                texts = (each.value for each in ast.walk(test) if type(each) is ast.Constant)
+                summary.tested.update(_names_in(test), map(str, texts))  # as hasattr is given
             case ast.Expr(ast.Call(func=ast.Attribute(emptied, "clear" | "cache_clear"))):
                 resets.add(emptied)
             case ast.Expr(ast.Call(func=callee)):

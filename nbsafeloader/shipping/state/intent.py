@@ -33,12 +33,11 @@ def is_deliberate(found: Difference, surveyor: Surveyor) -> bool:
     return is_assigned or init_flags.is_an_argument_of_a_setter(found)
 
 
-def may_bring_handles(found: Difference) -> bool:
-    """A file or a connection that the library opens on demand, a child opens for itself."""
+def is_made_on_demand(found: Difference) -> bool:
+    """Whether a child that lacks it makes its own, as it should for a file or a connection."""
     if caches.is_cache(found):
-        return False
-    was_replaced = found.before not in (None, ABSENT)
-    return was_replaced or init_flags.has_a_setter(found)
+        return True
+    return found.before in (None, ABSENT) and init_flags.is_made_at_first_use(found)
 
 
 def for_another_machine(surveyor: Surveyor) -> Callable[[Difference], bool]:

@@ -8,11 +8,12 @@ import pickle
 import types
 from typing import Any
 
+from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.patches import beneath_ours
 from nbsafeloader.objects import attributes, descriptors, origins, paths
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced
-from nbsafeloader.shipping import unpickler
+from nbsafeloader.shipping import reducers, unpickler
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.per_worker import is_per_worker
 from nbsafeloader.shipping.pickler import Pickler
@@ -40,6 +41,13 @@ class LibraryPickler(Pickler):
         self.refusal: Exception | None = None  # by an object that was then copied as it stands
         self._surveyor, self._opened = surveyor, opened
 
+    @property
+    def has_only_files(self) -> bool:
+        """Whether its handles are files, and no sockets, pipes or locks, which are machinery."""
+        kinds = self.destination.handlers
+        is_machinery = any(origins.within(each.__module__, ("socket", *BACKENDS)) for each in kinds)
+        return not is_machinery and any(issubclass(each, io.IOBase) for each in kinds)
+
     def dumps(self, value: Any) -> memoryview:
         handles = self.destination.handles
         try:
@@ -51,7 +59,11 @@ class LibraryPickler(Pickler):
     def reducer_override(self, value: Any) -> Reduced:
         """An object that is only its attributes is copied as a fork would, though it refuses."""
         held = {} if paths.is_code(value) else origins.namespace_of(value)
-        if held and descriptors.holds_one(type(value).__module__, held):
+        if (
+            held
+            and descriptors.holds_one(type(value).__module__, held)
+            and not reducers.resource_for(type(value))
+        ):
             raise Obstacle("it holds a file descriptor of this process")
         try:
             return super().reducer_override(value)

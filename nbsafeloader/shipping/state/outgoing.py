@@ -175,10 +175,13 @@ class Sender:
         try:
             is_late = pickler.dumps(found.contents).nbytes > _MOST_EARLY_BYTES
         except Exception:
-            if not (intent.may_bring_handles(found) or self._is_deliberate(found)):
+            is_deliberate = self._is_deliberate(found)
+            if not is_deliberate and intent.is_made_on_demand(found):
                 raise
             is_late, pickler = True, self._pickler(with_handles=not self._destination.is_remote)
             pickler.dumps(found.contents)
+            if not (is_deliberate or pickler.has_only_files):
+                raise
         if (is_late or pickler.met_users_code) and pickler.refusal:
             raise pickler.refusal  # the parcel's pickler would put a stand-in there
         return is_late or pickler.met_users_code
