@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import io
+import operator
 import pickle
 import sys
 import zlib
@@ -65,7 +67,9 @@ def _of_memory(value: Any) -> Any:
 def _of_pickle(value: Any) -> int | str:
     digester = _Digester(checksum := _Checksum())
     reduced = digester.reducer_override(value)
-    reduced = value.__reduce_ex__(4) if reduced is NotImplemented else reduced
+    if reduced is NotImplemented:
+        own = operator.methodcaller("__reduce_ex__", 4)
+        reduced = copyreg.dispatch_table.get(type(value), own)(value)
     match reduced:  # one that goes by a name, such as torch.float16, never changes
         case str(name) | (_, (str(name),)):
             return name

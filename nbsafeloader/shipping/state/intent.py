@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType
 
 from nbsafeloader.objects import origins, paths
-from nbsafeloader.shipping.state import assigned, caches, init_flags, places
+from nbsafeloader.shipping.state import assigned, caches, init_flags, parts, places
 from nbsafeloader.shipping.state.differences import Difference, is_plain, is_users
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.surveyor import Surveyor
@@ -28,8 +28,10 @@ def is_deliberate(found: Difference, surveyor: Surveyor) -> bool:
     name = places.name_at(found.place)
     if not paths.is_code(found.owner) or name != found.place[-1]:
         return False
-    attributes = vars(found.value) if type(found.value) is FunctionType else ()
-    is_assigned = not assigned.names().isdisjoint([name, *(n for n in attributes if n[0] != "_")])
+    names = [name]
+    if type(found.value) is FunctionType:  # whose private attributes are the library's notes
+        names += [*parts.OF_A_FUNCTION, *(each for each in vars(found.value) if each[0] != "_")]
+    is_assigned = not assigned.names().isdisjoint(names)
     return is_assigned or init_flags.is_an_argument_of_a_setter(found)
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from kernel import INSTALLED
 
 from nbsafeloader.shipping import received
+from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.destination import Destination, ToMachine
 from nbsafeloader.shipping.state import incoming, outgoing, places, scope
 from nbsafeloader.shipping.state.baseline import Describer
@@ -138,6 +139,7 @@ def test_that_threads_own_values_are_not_taken_for_the_notebooks():
 def test_a_private_note_on_a_function_stays_behind_quietly(edit, is_told, monkeypatch):
     notebook, notices = Notebook(), []
     monkeypatch.setattr(outgoing, "say_once", notices.append)
+    monkeypatch.setattr(source_text, "of_all", lambda: [({}, [edit])])
     notebook.run(f"x = (n for n in ()); {edit}")
     assert notebook.child() == Copy().look() and bool(notices) == is_told
 
