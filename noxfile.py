@@ -64,6 +64,12 @@ def macos(session):
     session.run(sys.executable, "-m", "pytest", CASES, *OF_PLATFORMS, *options)
 
 
+@nox.session(python=False)
+def generated(session):
+    """Thousands of generated programs with fresh seeds, on Linux, in the current environment."""
+    session.run(sys.executable, "-m", "tests.support.generated", "--count=2000", *session.posargs)
+
+
 @nox.session
 def colab(session):
     """Installing us changes none of Colab's pins, and the tests pass with them."""

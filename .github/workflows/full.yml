@@ -19,6 +19,7 @@ jobs:
           - pytest -m "not (ecosystem or ray)"
           - nox -s ecosystem
           - nox -s modes
+          - nox -s generated
           - nox -s macos
           - nox -s colab
           - nox -s installs

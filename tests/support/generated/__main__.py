@@ -8,16 +8,13 @@ import os
 import re
 import secrets
 import sys
-import textwrap
 
 from . import judging, running, shrinking
 from .idioms import IDIOMS
 from .judging import Verdict
 from .programs import generate
-from .rendering import render
 
-_COMMAND = "python -m tests.support.generated"
-_PER_NOTEBOOK = 60
+_PER_NOTEBOOK = 80
 
 
 def main():
@@ -38,27 +35,18 @@ def main():
         shares = [chosen[at :: options.jobs] for at in range(options.jobs)]
         shrunk = itertools.chain.from_iterable(pool.map(shrinking.shrink, shares))
         for finding in sorted(shrunk, key=lambda each: each.part.idiom.name):
-            print(describe(finding))
+            print(finding)
     return any(each.verdict.is_failure for each in findings)
 
 
-def describe(finding):
-    part = finding.part
-    return (
-        f"\n## {part.idiom.name}, in {part.place.value} ({finding.way}): {finding.verdict.value}\n\n"
-        f"{_COMMAND} --seed {finding.program.seed} --count 1\n\n"
-        + textwrap.indent(f"{render(finding.program)}\n{finding.evidence}", "    ")
-    )
-
-
 def _options():
-    parser = argparse.ArgumentParser(_COMMAND, description=__doc__)
+    parser = argparse.ArgumentParser(judging.COMMAND, description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=secrets.randbelow(10**9), help="the first program's")
     add("--count", type=int, default=100, help="how many programs")
     add("--idioms", default="", metavar="REGEX", help="keep only the parts whose idiom matches")
     add("--ways", nargs="+", default=running.MODES, choices=[*running.MODES, "plain fork"])
-    add("--batch", type=int, default=6, help="how many programs share an epoch's workers")
+    add("--batch", type=int, default=8, help="how many programs share an epoch's workers")
     add("--shrink", type=int, default=10, metavar="N", help="shrink and print N kinds of failure")
     add("--loud", action="store_true", help="shrink the errors and notices that pass, too")
     add("--jobs", type=int, default=os.cpu_count(), help="how many notebooks run side by side")
@@ -78,14 +66,16 @@ def _programs(seed, count, pattern):
 
 def _by_notebook(programs):
     """Like goes with like: NumPy is slow to import, and a retired interpreter hides leftovers."""
-    ordered = sorted(programs, key=lambda each: (each.needs_numpy, each.may_retire))
+    ordered = sorted(programs, key=lambda each: (each.needs_numpy, each.may_retire, each.workers))
     return [ordered[at : at + _PER_NOTEBOOK] for at in range(0, len(ordered), _PER_NOTEBOOK)]
 
 
 def _one_of_each_kind(findings, with_loud):
     """For each idiom, in a library and in the user's code, the worst finding."""
     kinds = {}
-    for each in sorted(findings, key=lambda f: (list(Verdict).index(f.verdict), len(f.program.parts))):
+    for each in sorted(
+        findings, key=lambda f: (list(Verdict).index(f.verdict), len(f.program.parts))
+    ):
         if with_loud or each.verdict.is_failure:
             kinds.setdefault((each.part.idiom.name, "library" in each.part.place.value), each)
     return list(kinds.values())
@@ -109,7 +99,9 @@ def _print_counts(programs, findings, reused):
     print(f"{len(failed)} of {len(programs)} programs failed. The last two counts are no failures.")
     if reused is not None:
         later = sum(each.epochs - 1 for each in programs)
-        print(f"Under reuse, {reused} of {later} later epochs ran in an interpreter of an earlier one.")
+        print(
+            f"Under reuse, {reused} of {later} later epochs ran in an interpreter of an earlier one."
+        )
     sys.stdout.flush()
 
 

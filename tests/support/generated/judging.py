@@ -7,11 +7,15 @@ differing between two runs of fork. Two such draws are equal only if they are un
 
 import enum
 import itertools
-from dataclasses import dataclass
+import textwrap
+from dataclasses import dataclass, replace
 
 from . import running
 from .programs import Part, Program
+from .rendering import render
 from .running import NOTEBOOK
+
+COMMAND = "python -m tests.support.generated"
 
 
 class Verdict(enum.Enum):
@@ -37,6 +41,15 @@ class Finding:
     verdict: Verdict
     evidence: str
 
+    def __str__(self):
+        program, part = replace(self.program, variant=0), self.part
+        evidence = self.evidence.replace(self.program.tag, program.tag)
+        return (
+            f"\n## {part.idiom.name}, in {part.place.value} ({self.way}): {self.verdict.value}\n\n"
+            f"{COMMAND} --seed {program.seed} --count 1\n\n"
+            + textwrap.indent(f"{render(program)}\n{evidence}", "    ")
+        )
+
 
 class BadIdiomError(Exception):
     """The fault is in a generated program, and not in nbsafeloader."""
@@ -53,7 +66,9 @@ def examine(programs, ways=running.MODES, batch_size=1):
         for way in ways
         for program in programs
         for part in program.parts
-        if (found := judge(program, part, outcomes[way][program], *(r[program] for r in references)))
+        if (
+            found := judge(program, part, outcomes[way][program], *(r[program] for r in references))
+        )
     ]
     return findings, outcomes
 
@@ -64,7 +79,11 @@ def judge(program, part, ours, fork, fork_again, stock):
         outcome.samples[part.letter] for outcome in (ours, fork, fork_again, stock)
     )
     unseeded = [at for at in wanted if wanted[at] != again.get(at)]
-    if fork.error or any(map(_is_error, wanted.values())) or (unseeded and not part.idiom.is_random):
+    if (
+        fork.error
+        or any(map(_is_error, wanted.values()))
+        or (unseeded and not part.idiom.is_random)
+    ):
         raise BadIdiomError(f"{part.idiom.name}, seed {program.seed}: {fork.error or wanted}")
 
     def agree(at):

@@ -71,6 +71,11 @@ class Program:
     def may_retire(self):
         return any(part.idiom.may_retire for part in self.parts)
 
+    @property
+    def workers(self):
+        """A second one is needed only where two could share a stream or a file."""
+        return 1 + any(part.idiom.is_random or bool(part.idiom.files) for part in self.parts)
+
     def only(self, is_wanted):
         return replace(self, parts=tuple(filter(is_wanted, self.parts)))
 

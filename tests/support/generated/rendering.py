@@ -128,7 +128,9 @@ class _PartText:
             files[f"{self.folder}{self.package}/__init__.py"] = ""
         if self.place is Place.TARGET:
             info = f"{self.folder}{self.package}-1.0.dist-info"
-            files[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: {self.package}\nVersion: 1.0\n"
+            files[f"{info}/METADATA"] = (
+                f"Metadata-Version: 2.1\nName: {self.package}\nVersion: 1.0\n"
+            )
             files[f"{info}/INSTALLER"] = "pip\n"
             listed = "".join(f"{path.removeprefix(self.folder)},,\n" for path in installed)
             files[f"{info}/RECORD"] = files.get(f"{info}/RECORD", "") + listed

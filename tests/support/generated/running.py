@@ -53,12 +53,13 @@ def run(batches, way):
 def _outcome(program, result):
     outcome, name, pids = Outcome(error=result["error"]), f"rows_{program.tag}", set()
     for epoch, seen in enumerate(result["epochs"][: program.epochs]):
-        readers = {number: samples for number, (_, samples) in enumerate(seen["workers"])}
+        workers = seen["workers"][: program.workers]
+        readers = {number: samples for number, (_, samples) in enumerate(workers)}
         for reader, samples in {NOTEBOOK: seen["previews"], **readers}.items():
             for letter, texts in samples[name].items():
                 outcome.samples[letter] |= {(epoch, reader, n): t for n, t in enumerate(texts)}
-        outcome.reused_epochs += any(pid in pids for pid, _ in seen["workers"])
-        pids.update(pid for pid, _ in seen["workers"])
+        outcome.reused_epochs += any(pid in pids for pid, _ in workers)
+        pids.update(pid for pid, _ in workers)
     return outcome
 
 
@@ -68,13 +69,19 @@ def _run_notebook(batches, way):
         folder, order = Path(name), []
         for batch in batches:
             scripts = [render(program, as_workaround=way == "stock spawn") for program in batch]
-            order.append({script.dataset: script.cells for script in scripts})
+            workers = max(program.workers for program in batch)
+            order.append((workers, {script.dataset: script.cells for script in scripts}))
             for path, text in (item for script in scripts for item in script.files.items()):
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / path).write_text(text)
         (folder / "order.json").write_text(json.dumps(order))
         ended = subprocess.run(
-            [sys.executable, "-c", "import tiny_notebook as n; n.main()", _METHODS.get(way, "ours")],
+            [
+                sys.executable,
+                "-c",
+                "import tiny_notebook as n; n.main()",
+                _METHODS.get(way, "ours"),
+            ],
             cwd=folder,
             env=_environment(folder, way),
             stdin=subprocess.DEVNULL,

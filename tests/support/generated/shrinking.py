@@ -37,7 +37,9 @@ def _smaller(program, part):
     if len(program.parts) > 1:
         alone = program.only(lambda each: each is part)
         forms = [alone, _with(alone, _plainest(part))]
-        forms += [program.only(lambda each, o=o: each is not o) for o in program.parts if o is not part]
+        forms += [
+            program.only(lambda each, o=o: each is not o) for o in program.parts if o is not part
+        ]
         forms += [_with(program, less) for each in program.parts for less in _fewer_steps(each)[:1]]
     else:
         plain = _plainest(part)
@@ -77,7 +79,9 @@ def _one_epoch_earlier(program):
 
 
 def _with(program, new):
-    return replace(program, parts=tuple(new if p.letter == new.letter else p for p in program.parts))
+    return replace(
+        program, parts=tuple(new if p.letter == new.letter else p for p in program.parts)
+    )
 
 
 def _tidy(program):
@@ -91,6 +95,8 @@ def _tidy(program):
 
 def _size(program):
     parts = program.parts
-    oddities = sum(getattr(p, name) != getattr(_plainest(p), name) for p in parts for name in _PLAIN)
+    oddities = sum(
+        getattr(p, name) != getattr(_plainest(p), name) for p in parts for name in _PLAIN
+    )
     oddities += program.dataset_place is Place.CELL
     return len(parts), sum(len(part.steps) for part in parts) + program.epochs + oddities

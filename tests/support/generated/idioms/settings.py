@@ -328,7 +328,9 @@ IDIOMS = [
         __version__ = 1
         def observe(): return __version__
         """,
-        cell_changes=("with open('$file', 'a') as file: print('__version__ = $number', file=file)",),
+        cell_changes=(
+            "with open('$file', 'a') as file: print('__version__ = $number', file=file)",
+        ),
         places=FILES,
         is_imported_late=True,
         may_retire=True,
@@ -363,6 +365,7 @@ IDIOMS = [
         def observe(): return context.divide(1, 3)
         """,
         ("context.prec = $number", "context.rounding = decimal.ROUND_UP"),
+        may_retire=True,
     ),
     Idiom(
         "array_in_place",
