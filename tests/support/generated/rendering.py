@@ -59,7 +59,9 @@ def render(program, as_workaround=False):
 
 
 def _dataset_class(name, parts):
-    body = _block("def __init__(self):", ["self.epoch = 0", *(p.init_lines() for p in parts)])
+    lines = dict.fromkeys(line for part in parts for line in part.init_lines().splitlines())
+    imports_first = sorted(["self.epoch = 0", *lines], key=lambda x: not x.startswith("import "))
+    body = _block("def __init__(self):", imports_first)
     body += "".join(part.method() for part in parts)
     return "".join(part.top_import() for part in parts) + _block(f"class {name}:", [body])
 
