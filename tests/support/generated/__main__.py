@@ -14,7 +14,7 @@ from .idioms import IDIOMS
 from .judging import Verdict
 from .programs import generate
 
-_PER_NOTEBOOK = 80
+_PER_NOTEBOOK, _SHRUNK_TOGETHER = 80, 10
 
 
 def main():
@@ -23,8 +23,8 @@ def main():
     programs = _programs(options.seed, options.count, options.idioms)
     findings, reused = [], 0
 
-    def examine(some):
-        return judging.examine(some, options.ways, options.batch)
+    def examine(some, ways=options.ways):
+        return judging.examine(some, ways, options.batch)
 
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
         for found, outcomes in pool.map(examine, _by_notebook(programs)):
@@ -32,10 +32,12 @@ def main():
             reused += sum(each.reused_epochs for each in outcomes.get("reuse", {}).values())
         _print_counts(programs, findings, reused if "reuse" in options.ways else None)
         chosen = _one_of_each_kind(findings, options.loud)[: options.shrink]
-        shares = [chosen[at :: options.jobs] for at in range(options.jobs)]
-        shrunk = itertools.chain.from_iterable(pool.map(shrinking.shrink, shares))
-        for finding in sorted(shrunk, key=lambda each: each.part.idiom.name):
-            print(finding)
+        chosen.sort(key=lambda each: (each.way, each.part.needs_numpy, each.part.idiom.name))
+        shares = [
+            chosen[at : at + _SHRUNK_TOGETHER] for at in range(0, len(chosen), _SHRUNK_TOGETHER)
+        ]
+        for shrunk in pool.map(shrinking.shrink, shares, itertools.repeat(examine)):
+            print(*shrunk, sep="\n", flush=True)
     return any(each.verdict.is_failure for each in findings)
 
 

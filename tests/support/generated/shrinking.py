@@ -3,23 +3,25 @@
 import itertools
 from dataclasses import replace
 
-from . import judging
 from .idioms.idiom import Place
-from .programs import Access
+from .programs import Access, Program
 from .values import PLAIN
 
+_PLAIN = ("place", "access", "value", "starts_as_none")  # what `_plainest` replaces
 
-def shrink(findings, examine=judging.examine):
-    """The smallest form of each. Each round tries the next forms of all, in one notebook."""
+
+def shrink(findings, examine):
+    """The smallest form of each. Each round gives the next forms of all to one `examine`."""
     smallest, unfinished = list(findings), set(range(len(findings)))
-    variants = itertools.count(1)
+    variants, forms_of = itertools.count(1), _likely_forms
     while unfinished:
         tried = {
             replace(form, variant=next(variants)): number
             for number in sorted(unfinished)
-            for form in _smaller(smallest[number].program, smallest[number].part)
+            for form in _smaller(smallest[number], forms_of)
         }
-        unfinished = set()
+        unfinished = unfinished if forms_of is _likely_forms else set()
+        forms_of = _next_forms
         for way in {each.way for each in findings}:
             forms = [form for form, number in tried.items() if findings[number].way == way]
             for found in examine(forms, [way])[0] if forms else ():
@@ -32,27 +34,35 @@ def shrink(findings, examine=judging.examine):
     return smallest
 
 
-def _smaller(program, part):
-    """The boldest forms come with the smallest ones, since a round costs a new notebook."""
-    if len(program.parts) > 1:
-        alone = program.only(lambda each: each is part)
-        forms = [alone, _with(alone, _plainest(part))]
-        forms += [
-            program.only(lambda each, o=o: each is not o) for o in program.parts if o is not part
-        ]
-        forms += [_with(program, less) for each in program.parts for less in _fewer_steps(each)[:1]]
-    else:
-        plain = _plainest(part)
-        forms = [_with(program, less) for less in (*_fewer_steps(part), plain)]
-        forms += [_with(program, replace(part, **{name: getattr(plain, name)})) for name in _PLAIN]
-        forms += [replace(program, epochs=epochs) for epochs in range(1, program.epochs)]
-        forms += [_one_epoch_earlier(program)]
-        if part.place is not Place.CELL:
-            forms += [replace(program, dataset_place=Place.MODULE)]
-    return [form for form in dict.fromkeys(map(_tidy, forms)) if _size(form) < _size(program)]
+def _smaller(finding, forms_of):
+    forms = dict.fromkeys(map(_tidy, forms_of(finding.program, finding.part)))
+    return [form for form in forms if _size(form) < _size(finding.program)]
 
 
-_PLAIN = ("place", "access", "value", "starts_as_none")
+def _likely_forms(program, part):
+    """Most failures need one part and one step, and a round costs a new notebook."""
+    place = Place.CELL if part.place is Place.CELL else Place.MODULE
+    yield replace(program, parts=(part,))
+    for steps in [(), *((replace(step, epoch=0),) for step in part.steps)]:
+        epochs = 1 + (part.idiom.is_random or any(step.in_workers for step in steps))
+        for form in (part, _plainest(part)):
+            yield Program(program.seed, (replace(form, steps=steps),), place, epochs)
+
+
+def _next_forms(program, failing):
+    """Each lacks one thing."""
+    for part in program.parts:
+        if part != failing:
+            yield replace(program, parts=tuple(each for each in program.parts if each != part))
+        for at in range(len(part.steps)):
+            yield _with(program, replace(part, steps=part.steps[:at] + part.steps[at + 1 :]))
+        for name in _PLAIN if len(program.parts) == 1 else ():
+            yield _with(program, replace(part, **{name: getattr(_plainest(part), name)}))
+    if program.epochs > 1:
+        yield replace(program, epochs=program.epochs - 1)
+        yield replace(program, epochs=program.epochs - 1, parts=tuple(map(_earlier, program.parts)))
+    if all(part.place is not Place.CELL for part in program.parts):
+        yield replace(program, dataset_place=Place.MODULE)
 
 
 def _plainest(part):
@@ -65,17 +75,8 @@ def _plainest(part):
     )
 
 
-def _fewer_steps(part):
-    steps = part.steps
-    choices = [(), *((step,) for step in steps)]
-    choices += [steps[:at] + steps[at + 1 :] for at in range(len(steps))]
-    return [replace(part, steps=each) for each in choices]
-
-
-def _one_epoch_earlier(program):
-    [part] = program.parts
-    steps = tuple(replace(step, epoch=max(step.epoch - 1, 0)) for step in part.steps)
-    return replace(_with(program, replace(part, steps=steps)), epochs=max(program.epochs - 1, 1))
+def _earlier(part):
+    return replace(part, steps=tuple(replace(s, epoch=max(s.epoch - 1, 0)) for s in part.steps))
 
 
 def _with(program, new):
