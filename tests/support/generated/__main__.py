@@ -15,6 +15,7 @@ from .judging import Verdict
 from .programs import generate
 
 _PER_NOTEBOOK, _SHRUNK_TOGETHER = 80, 10
+_NOT_ALONE = "\n\nThis did not happen with workers of its own. Look for its cause with --batch 1."
 
 
 def main():
@@ -36,8 +37,10 @@ def main():
         shares = [
             chosen[at : at + _SHRUNK_TOGETHER] for at in range(0, len(chosen), _SHRUNK_TOGETHER)
         ]
-        for shrunk in pool.map(shrinking.shrink, shares, itertools.repeat(examine)):
-            print(*shrunk, sep="\n", flush=True)
+        for texts in pool.map(
+            lambda share: [*_confirmed(shrinking.shrink(share, examine))], shares
+        ):
+            print(*texts, sep="\n", flush=True)
     return any(each.verdict.is_failure for each in findings)
 
 
@@ -81,6 +84,17 @@ def _one_of_each_kind(findings, with_loud):
         if with_loud or each.verdict.is_failure:
             kinds.setdefault((each.part.idiom.name, "library" in each.part.place.value), each)
     return list(kinds.values())
+
+
+def _confirmed(findings):
+    """The text of each. One that needs the other programs in its workers says so."""
+    for way, group in itertools.groupby(findings, lambda each: each.way):
+        own = list(group)
+        alone, _ = judging.examine(list(dict.fromkeys(each.program for each in own)), [way])
+        again = {(each.program, each.part, each.verdict) for each in alone}
+        for each in own:
+            is_its_own = (each.program, each.part, each.verdict) in again
+            yield f"{each}{'' if is_its_own else _NOT_ALONE}"
 
 
 def _print_counts(programs, findings, reused):

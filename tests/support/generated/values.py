@@ -15,7 +15,7 @@ VALUES = {
     "tuple": "($number, 'px')",
     "list": "[0.5, $number]",
     "dictionary": "{'mean': [$number], $number: None}",
-    "set": "{8 * $number, 0, 8, 16}",
+    "set": "set([8 * $number, 0, 8, 16])",  # a literal has another order once it is in a .pyc
     "range": "range($number)",
     "path": "pathlib.Path('data/$number')",
     "decimal": "decimal.Decimal('$number.50')",
