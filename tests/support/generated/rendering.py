@@ -72,7 +72,7 @@ def _block(head, lines):
 
 
 def _with_imports(source):
-    used = set(re.findall(r"(?<![\w.'])(\w+)\.[A-Za-z_]", source))
+    used = set(re.findall(r"(?<![\w.'])([a-z]\w*)\.[A-Za-z_]", source))
     names = sorted(used & {*sys.stdlib_module_names, *_IMPORTS})
     lines = [f"import {_IMPORTS.get(name, name)}\n" for name in names]
     return "".join(line for line in lines if line not in source) + source
