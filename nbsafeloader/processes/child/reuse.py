@@ -99,6 +99,7 @@ def _run(
     with Rollback() as patches:
         handlers = ending.JobExitHandlers(patches, libraries.is_older)
         patches.wrap("threading:Thread.start", functools.partial(_note_thread, users_threads))
+        patches.callback(libraries.restore_signal_handlers)
         _survive_bootstrap(patches)
         logs.restore_later(patches)
         code = contextvars.copy_context().run(runner.run, job, uplink, True, libraries, held)
@@ -159,8 +160,6 @@ def _survive_bootstrap(patches: Rollback) -> None:
             patches.set(util, "_close_stdin", ignore)
             patches.set(util, "_exiting", False)
             patches.wrap(f"{backend}.util:_exit_function", _stop_sharing_first)
-    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
-    patches.callback(_restore_signals, handlers)
     patches.callback(system.cancel_timers)
 
 
@@ -175,11 +174,3 @@ def _stop_sharing_first(exit_function: Any) -> None:
     if sharer := sys.modules.get("multiprocessing.resource_sharer"):
         sharer.stop()
     exit_function()
-
-
-def _restore_signals(handlers: dict[Any, Any]) -> None:
-    for number, handler in handlers.items():
-        if handler is not None and (
-            signal.getsignal(number) != handler or number == signal.SIGTERM
-        ):
-            signal.signal(number, handler)

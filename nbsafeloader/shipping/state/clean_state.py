@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 import threading
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -82,9 +83,10 @@ class CleanState:
         self._before_import: dict[int, _Contents] | None = None
         self._imports = 0
         self._is_whole = True
+        self._handlers = self._handlers_before_import = _signal_handlers()
 
     def follow(self, imports: Imports) -> None:
-        self._imports = 0
+        self._imports, self._handlers = 0, _signal_handlers()
         imports.before.append(self._note_changes)
         imports.after.insert(0, self._after_import)
 
@@ -103,6 +105,12 @@ class CleanState:
     def is_older(self, value: Any) -> bool:
         """Whether the libraries had it before this job."""
         return id(value) in self._clean or paths.is_code(value)
+
+    def restore_signal_handlers(self) -> None:
+        for number, handler in self._handlers.items():
+            is_unseen = number == signal.SIGTERM  # torch sets that one in C
+            if handler is not None and (is_unseen or signal.getsignal(number) != handler):
+                signal.signal(number, handler)
 
     def restore(self) -> str | None:
         """Why some trace of the job stays, if it does."""
@@ -160,12 +168,15 @@ class CleanState:
         if self._is_whole:
             changed = self._take_changed()
             self._before_import = {id(owner): _Contents.of(owner) for owner in changed}
-            self._unwatched = changed
+            self._unwatched, self._handlers_before_import = changed, _signal_handlers()
 
     def _after_import(self) -> None:
         before, self._before_import = self._before_import, None
         if before is not None:
             self.take_in_imports(before)
+            for number, handler in _signal_handlers().items():
+                if handler != self._handlers_before_import[number]:
+                    self._handlers[number] = handler
 
     def _take_changed(self) -> list[Any]:
         """With some that have not. None of them is watched until it is enrolled again."""
@@ -218,6 +229,10 @@ class CleanState:
                 random_generators.note_imported([native])
             else:
                 self._natives[id(part)] = _Native(native, digest, _state_of(native), module)
+
+
+def _signal_handlers() -> dict[int, Any]:
+    return {number: signal.getsignal(number) for number in signal.valid_signals()}
 
 
 def _state_of(value: Any) -> Any:

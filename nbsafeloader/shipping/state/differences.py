@@ -27,7 +27,7 @@ _MOST_HARMLESS_BYTES = 10_000
 
 @dataclass
 class Order:
-    """The keys of a list, which are its elements' labels, or of an OrderedDict."""
+    """The keys of a list, which are its elements' labels, or of a dict."""
 
     before: list[Key]
     now: list[Key]
@@ -120,7 +120,14 @@ def _rearrangement(place: Place, owner: Any, new: dict[Key, Any], order: Order) 
     kernels = new.keys() - sent.keys() - {*order.before}
     if kernels and not {*order.now}.issuperset(order.before):
         return []
-    is_reordered = order.before != [key for key in order.now if key not in kernels]
+    expected = order.before
+    if issubclass(type(owner), dict):  # whose entries come and go by differences of their own
+        had, has = {*order.before}, {*order.now}
+        expected = [
+            *filter(has.__contains__, order.before),
+            *(k for k in order.now if k not in had),
+        ]
+    is_reordered = expected != [key for key in order.now if key not in kernels]
     return [Difference(place, owner, ABSENT, sent, order=order)] if sent or is_reordered else []
 
 

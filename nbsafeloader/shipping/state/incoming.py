@@ -70,6 +70,7 @@ class Inheritance:
         self._written: set[Place] = set()
         self._originals: dict[Place, Any] = {}
         self._caches: list[Cache] = []
+        self._incomplete: list[tuple[Any, set[Key], Order]] = []  # with keys that imports will add
         self._fork_hooks = ForkHooks(self.imports, job.changes)
         self._delays = (
             1  # of the fork hooks, which wait for the job to load and for each catching up
@@ -97,6 +98,10 @@ class Inheritance:
                 self._take_on(name, pickle.loads(packed))
         entries, self._unsettled = self._unsettled, []
         self.apply(entries)
+        for owner, awaited, order in self._incomplete:
+            if arrived := awaited.intersection(items := Reader().items(owner)):
+                awaited -= arrived
+                parts.refill(owner, _in_order(items, order, {}))
         for cache in [each for each in self._caches if all(map(_is_imported, each.modules))]:
             with contextlib.suppress(Exception):  # the library fills it again
                 self._caches.remove(cache)
@@ -172,7 +177,9 @@ class Inheritance:
             self._job.changes.callback(parts.refill, owner, parts.items(owner))
             is_keyed = type(owner) is parts.CACHED
             new = value if is_keyed else {key: (each, each) for key, each in value.items()}
-            parts.refill(owner, _in_order(reader.items(owner), change.order, new))
+            parts.refill(owner, _in_order(own := reader.items(owner), change.order, new))
+            if not is_keyed and (awaited := {*change.order.now} - own.keys() - new.keys()):
+                self._incomplete.append((owner, awaited, Order([], change.order.now)))
         else:
             self._job.changes.callback(_copy_into, owner, owner.copy())
             _copy_into(owner, pickle.loads(value) if type(value) is bytes else value)

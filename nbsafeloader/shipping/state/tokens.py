@@ -267,7 +267,7 @@ class Reader:
         token = _definition_of(function)
         if not scope.is_compared(token[1]):
             return token, CLOSED
-        if function.__closure__ or vars(function):
+        if function.__closure__ or vars(function) or _has_a_mutable_default(function):
             is_users = origins.is_user_module(function.__module__)
             return (*token, "with parts"), CLOSED if is_users else OPEN
         code, positional, named = function.__code__, function.__defaults__, function.__kwdefaults__
@@ -308,6 +308,11 @@ def of_plain_function(function: types.FunctionType) -> Token:
         return token
     defaults = *(positional or ()), *(named or {}).values()
     return *token, repr([each for each in defaults if type(each) in paths.ATOMS])
+
+
+def _has_a_mutable_default(function: types.FunctionType) -> bool:
+    positional, named = function.__defaults__ or (), function.__kwdefaults__
+    return not _BARE.isdisjoint(map(type, (*positional, *named.values()) if named else positional))
 
 
 def _definition_of(function: types.FunctionType) -> Token:
