@@ -22,7 +22,8 @@ OF_PLATFORMS = """
 """.split()
 TORCH_WITH_VISION = ["torch==2.14.1", "torchvision==0.29.1"]
 LIBRARIES = """
-    absl-py accelerate albumentations astropy cffi dagster dask
+    absl-py accelerate albumentations astropy boto3 cffi dagster dask flask flask-cors loguru
+    moto[s3] wandb
     datasets duckdb faker fastai fugashi gin-config gymnasium jieba lightning matplotlib monai
     netCDF4 numba omegaconf onnx onnxruntime openslide-bin openslide-python pandas pyarrow pydicom
     pysam rasterio rdkit requests rtree safetensors scikit-learn SimpleITK soundfile sqlalchemy

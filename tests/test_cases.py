@@ -49,6 +49,7 @@ APART = [
         fidelity/reused_worker* platforms/warm_after_an_error platforms/warm_with_file_system*
         platforms/unread_batches platforms/warm_after_an_import platforms/workers_import*
     """),
+    named("libraries/* random/* values/* safety/* reuse/*"),
 ]
 KERNELS = {name: names[0] for names in APART for name in names}
 # These make the warm processes start afresh, or end the kernel, so they go after the others.
@@ -88,6 +89,7 @@ SLOW_UNDER_REUSE = named("""
     state/ranks_own* state/environment_and_folder
     faults/output_* state/library_registry fidelity/on_child_start platforms/shared_tensor*
     fidelity/library_upgraded_and_reloaded platforms/library_that_needs*
+    libraries/[!f]* libraries/flag_* random/* reuse/* safety/fallback_* ecosystem/numba_seed*
 """)
 UNDER_FORKSERVER = named("""
     state/ranks_own_their_globals code/pool_and_executor code/shared_counter
@@ -125,10 +127,12 @@ def play(name, kernel):
     _, *parts = MARKER.split(TEXTS[name])
     for marker, source in zip(parts[::2], parts[1::2], strict=True):
         directive, _, expected = marker.partition(":")
+        phrases = [*filter(None, map(str.strip, expected.split("|")))]
         action = {"interrupt": kernel.interrupt, "kill": kernel.kill}.get(directive)
         outcome = kernel.execute(source.strip("\n"), when_ready=action)
-        notices = re.findall("this release|do not get", outcome.printed)
-        assert all(words in expected for words in notices), f"a feature is off: {outcome.printed}"
+        for notice in re.split(r"(?m)^nbsafeloader: ", outcome.printed)[1:]:
+            is_expected = directive == "prints" and any(words in notice for words in phrases)
+            assert is_expected, f"an unexpected notice: {notice}"
         if directive == "kill":
             assert not kernel.survivors()
         elif directive == "interrupt":
@@ -137,7 +141,7 @@ def play(name, kernel):
             told = outcome.traceback or outcome.error or f"no error in\n{source}"
             assert bool(outcome.error) == (directive == "raises"), told
             assert directive != "quiet" or not outcome.printed.strip()
-        for words in filter(None, map(str.strip, expected.split("|"))):
+        for words in phrases:
             assert words in (outcome.error if directive == "raises" else outcome.printed)
 
 

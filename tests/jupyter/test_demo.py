@@ -27,8 +27,11 @@ SHOWS = {
 def test_the_demo_from_any_folder(tmp_path):
     command = [sys.executable, "-m", "nbsafeloader", "demo"]
     variables = {**os.environ, "NBSAFELOADER_FALLBACK": "false"}
-    printed = subprocess.check_output(command, cwd=tmp_path, env=variables, text=True, timeout=400)
+    printed = subprocess.check_output(
+        command, cwd=tmp_path, env=variables, stderr=subprocess.STDOUT, text=True, timeout=400
+    )
     accuracies = [float(found) for found in re.findall(r"Test accuracy .*: (.*)%", printed)]
+    assert "nbsafeloader: " not in printed
     assert "As expected: RuntimeError" in printed and len(accuracies) == 2 and min(accuracies) > 90
 
 
@@ -43,6 +46,7 @@ def test_notebook(name, capsys):
     printed = "".join(capsys.readouterr())
     assert all(words in printed for words in SHOWS[name]), printed
     assert printed.count(FALLBACK) == (name == "awkward-datasets")  # or it would hide a failure
+    assert printed.count("nbsafeloader: ") == printed.count(FALLBACK), printed
 
 
 @pytest.mark.integration

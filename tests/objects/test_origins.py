@@ -32,3 +32,10 @@ def test_a_library_that_came_by_value_is_not_reported_for_preloading(monkeypatch
     monkeypatch.setitem(sys.modules, "lent", rebuilt)
     add_modules(monkeypatch, "helpers")
     assert modules.libraries_among(["lent", "helpers", "pytest"]) == ["pytest"]
+
+
+def test_what_pip_has_recorded_in_a_folder_is_installed_and_its_neighbours_are_not(tmp_path):
+    (tmp_path / "kit-1.0.dist-info").mkdir()
+    (tmp_path / "kit-1.0.dist-info/RECORD").write_text("kit/io/read.py,,\nsingle.py,,\n")
+    files = "kit/io/read.py", "single.py", "train.py", "kits/read.py"
+    assert [origins.is_installed(str(tmp_path / f)) for f in files] == [True, True, False, False]

@@ -74,6 +74,7 @@ class Kernel:
         """Forget every name, the last error and any panel, and turn the fallback off again."""
         self.run("""
             __import__("plainkit").retire_panels()
+            __import__("plainkit").forget_own_modules()
             %reset -f
             __import__("plainkit").forget_last_error()
             __import__("gc").freeze()  # or the next clearing walks every library's objects again

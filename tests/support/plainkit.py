@@ -114,6 +114,15 @@ def forget_last_error() -> None:
     gc.collect()
 
 
+def forget_own_modules() -> None:
+    """Those in the working folder, so that the next test may use their names."""
+    from nbsafeloader.objects import origins
+
+    for name, file in origins.files_of(origins.user_modules()).items():
+        if Path(file).is_relative_to(Path.cwd()):
+            del sys.modules[name]
+
+
 def retire_panels() -> None:
     """An open one would print in every later cell that runs a loader."""
     from nbsafeloader.processes.parent.supervisor import supervisor

@@ -145,3 +145,57 @@ def test_definitions_for_a_pickle_are_loaded_only_when_one_is_named(notebook):
         early, sample, value = in_worker(read)
         assert not early and type(sample) is Sample and value == ("sched", table.sum(), "tea")
     """)
+
+
+def test_each_set_up_keeps_interpreters_of_its_own(notebook):
+    notebook.run("""
+        pid = lambda start: values(Calls(lambda _: os.getpid(), 1), 1, worker_init_fn=start)[0]
+        def start(worker): pass
+        first = pid(start), pid(None)
+        assert first[0] != first[1] and (pid(start), pid(None)) == first
+    """)
+
+
+def test_a_set_up_that_fails_everywhere_gives_its_own_error(notebook):
+    error = notebook.fail("""
+        def start(worker):
+            if os.path.exists("broken"): raise KeyError("no such device")
+        values(range(1), 1, worker_init_fn=start)
+        pathlib.Path("broken").touch()
+        values(range(1), 1, worker_init_fn=start)
+    """)
+    assert "KeyError" in error and "no such device" in error
+
+
+def test_workers_that_seed_from_their_pid_get_new_ones(notebook):
+    notebook.run("""
+        def draw():
+            np.random.seed(os.getpid())
+            return np.random.rand()
+        assert in_worker(draw) != in_worker(draw) and "seeds from the pid" in cold_start()
+    """)
+
+
+def test_generators_in_c_begin_as_in_a_new_process(notebook):
+    notebook.run("""
+        import cv2
+        def draw():
+            from nbsafeloader.base.system import system
+            return cv2.randu(np.zeros(1), 0, 1)[0], system.c_library().rand(), os.getpid()
+        assert in_worker(draw) == in_worker(draw)
+    """)
+
+
+def test_a_library_that_only_workers_import_is_the_one_on_disk(notebook):
+    notebook.run("""
+        for release in ("1", "2.0", "3.0.0"):
+            install("only_there", f"release = {release!r}")
+            assert in_worker(lambda: __import__("only_there").release) == release
+    """)
+
+
+def test_an_interpreter_that_has_started_a_gpu_is_retired(notebook):
+    notebook.run("""
+        start = lambda: setattr(torch.cuda, "is_initialized", lambda: True)
+        assert pid_after(start) != pid_after(int) and "used a GPU" in cold_start()
+    """)

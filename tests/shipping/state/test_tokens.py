@@ -1,10 +1,15 @@
+import ctypes
+import io
 import operator
 import re
+import sqlite3
 
 import pytest
 import torch
+from PIL import Image
 from torch.nn.attention import SDPBackend
 
+from nbsafeloader.shipping.state.addresses import is_address
 from nbsafeloader.shipping.state.tokens import CLOSED, Reader
 
 
@@ -25,3 +30,28 @@ from nbsafeloader.shipping.state.tokens import CLOSED, Reader
 def test_a_constant_written_in_c_is_told_from_another_of_its_type(one, other):
     assert Reader().token(one) == Reader().token(one) != Reader().token(other)
     assert Reader().nature(one) is CLOSED
+
+
+def test_only_a_mapped_number_is_an_address():
+    seeds = 6364136223846793005, 2**47 + 8, 20240229, 2**33
+    assert [*map(is_address, seeds)] == [False] * 4 and is_address(id(seeds)) == (id(seeds) > 2**32)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda number: torch.full((2,), number, dtype=torch.bfloat16),
+        lambda number: Image.new("L", (2, 2), number),
+        lambda number: database(f"create table t as select {number}"),
+        lambda number: io.BytesIO(bytes([number])),
+        ctypes.c_int,
+    ],
+)
+def test_what_we_cannot_look_into_is_known_by_what_would_be_sent(make):
+    assert Reader().token(make(1)) == Reader().token(make(1)) != Reader().token(make(2))
+
+
+def database(script):
+    connection = sqlite3.connect(":memory:")
+    connection.executescript(script)
+    return connection

@@ -1,0 +1,128 @@
+"""Random streams, fork hooks and what else belongs to one process, across a real one."""
+
+import pytest
+
+pytestmark = pytest.mark.no_torch
+
+
+def test_an_unseeded_generator_is_fresh_wherever_an_import_would_make_it(notebook):
+    notebook.install("dice", "import random\nrng, lazy = random.Random(), None")
+    notebook.write("mine.py", "import random\nclass Noise: rng = random.Random()")
+    notebook.run("""
+        import dice, mine, random
+        dice.lazy, own = random.Random(), random.Random()
+        draw = lambda: [each.random() for each in (dice.rng, dice.lazy, mine.Noise.rng, own)]
+        seen = [number for _ in range(3) for number in in_prepared_child(draw)]
+        assert len({*seen, *draw()}) == 16
+        for each in (dice.rng, dice.lazy, mine.Noise.rng, own):
+            each.seed(2**100)
+        same_in_child(draw)
+    """)
+
+
+def test_one_among_the_arguments_is_copied_as_fork_and_stock_spawn_do(notebook):
+    notebook.run("""
+        import random
+        rng = random.Random()
+        def write(given):
+            pathlib.Path("drawn").write_text(repr([given.random(), rng.random()]))
+        child = mp.Process(target=write, args=(rng,))
+        child.start(); child.join()
+        assert pathlib.Path("drawn").read_text() == repr([rng.random(), rng.random()])
+    """)
+
+
+@pytest.mark.skipif("not hasattr(__import__('os'), 'fork')")
+def test_fork_hooks_run_after_the_state_has_arrived(notebook):
+    source = """
+        import os
+        pending, sessions = [], None
+        os.register_at_fork(after_in_child=pending.clear)
+        def connect():
+            global sessions
+            sessions = ["parent's"]
+            os.register_at_fork(after_in_child=sessions.clear)
+    """
+    notebook.install("outbox", source)
+    notebook.write("my_outbox.py", source)
+    notebook.run("""
+        import my_outbox, outbox
+        for module in (outbox, my_outbox):
+            module.pending.append(1); module.connect()
+        look = lambda: [(each.pending, each.sessions) for each in (outbox, my_outbox)]
+        assert in_child(look) == in_prepared_child(look) == [([], [])] * 2
+    """)
+
+
+def test_a_stored_pid_comes_only_with_other_state(notebook):
+    notebook.install("owned", "import os\npid, level = os.getpid(), 0")
+    notebook.run("""
+        import owned
+        look = lambda: __import__("owned").pid == os.getpid()
+        assert in_child(look)
+        owned.level = 1
+        assert not in_child(look)
+    """)
+
+
+def test_a_childs_exit_handler_removes_its_own_temp_folder_and_not_the_notebooks(notebook):
+    notebook.install(
+        "scratch",
+        """
+        import atexit, shutil, tempfile
+        folder = tempfile.mkdtemp()
+        atexit.register(lambda: shutil.rmtree(folder))
+        """,
+    )
+    notebook.run("""
+        import scratch
+        assert os.path.isdir(same_in_child(lambda: __import__("scratch").folder))
+    """)
+
+
+def test_a_stored_hash_stays_the_childs_own(notebook):
+    notebook.install(
+        "symbols",
+        """
+        class Symbol:
+            def __init__(self, name): self.name, self.key = name, hash(name)
+        x = Symbol("x")
+        """,
+    )
+    notebook.run("import symbols\nassert in_child(lambda: symbols.x.key == hash('x'))")
+
+
+@pytest.mark.skipif("not hasattr(__import__('signal'), 'SIGUSR1')")
+def test_what_a_module_of_the_users_registered_holds(notebook):
+    notebook.write(
+        "plumbing.py",
+        """
+        import csv, os, signal
+        def _set_up():
+            signal.signal(signal.SIGUSR1, lambda *_: heard.append("signal"))
+            csv.register_dialect("plumbed", delimiter="|")
+        _set_up()
+        heard, source = [], os.open(__file__, os.O_RDONLY)
+        def look():
+            signal.raise_signal(signal.SIGUSR1)
+            return heard, next(csv.reader(["a|b"], "plumbed")), os.pread(source, 7, 0)
+        """,
+    )
+    notebook.run("""
+        import plumbing, signal
+        try:
+            assert in_prepared_child(plumbing.look) == (["signal"], ["a", "b"], b"\\nimport")
+        finally:
+            signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    """)
+
+
+def test_a_class_that_its_base_lists_does_not_keep_later_globals_behind(notebook):
+    notebook.run("""
+        class Format:
+            known = []
+            def __init_subclass__(cls): Format.known.append(cls)
+        class Plain(Format): pass
+        LIMIT = 3
+        same_in_child(lambda: (Plain.known[0].__name__, LIMIT))
+    """)
