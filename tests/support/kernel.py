@@ -74,7 +74,8 @@ class Kernel:
         """Forget every name, the last error and any panel, and turn the fallback off again."""
         self.run("""
             __import__("plainkit").retire_panels()
-            __import__("plainkit").forget_own_modules()
+            for name in __import__("plainkit").own_modules():
+                del __import__("sys").modules[name]
             %reset -f
             __import__("plainkit").forget_last_error()
             __import__("gc").freeze()  # or the next clearing walks every library's objects again

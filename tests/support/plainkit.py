@@ -114,13 +114,12 @@ def forget_last_error() -> None:
     gc.collect()
 
 
-def forget_own_modules() -> None:
-    """Those in the working folder, so that the next test may use their names."""
+def own_modules() -> list[str]:
+    """Those in the working folder, whose names the next test may use too."""
     from nbsafeloader.objects import origins
 
-    for name, file in origins.files_of(origins.user_modules()).items():
-        if Path(file).is_relative_to(Path.cwd()):
-            del sys.modules[name]
+    files = origins.files_of(origins.user_modules())
+    return [name for name, file in files.items() if Path(file).is_relative_to(Path.cwd())]
 
 
 def retire_panels() -> None:
