@@ -148,7 +148,8 @@ def _is_on_its_own_stream(engine: Any) -> bool:
 
 def _progress_of(engine: Any) -> list[Any]:
     """A twin that stands where the engine was last found, or nothing if it was not found."""
-    return _twin_of(id(engine), type(engine), engine._seed_seq)
+    kind: Any = type(engine)
+    return _twin_of(id(engine), kind, engine._seed_seq)
 
 
 @functools.lru_cache(maxsize=256)

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.shipping.code import modules
@@ -46,10 +46,11 @@ class _Summary:
     commands: list[list[str]] = field(default_factory=list)  # dotted calls made for their effect
 
 
-class Writer(NamedTuple):
+@dataclass
+class Writer:
     """A function that assigns a name."""
 
-    function: FunctionType
+    function: Any
     values: list[Any]
     is_guarded: bool  # it, or a function that calls it, first tests that name
 
@@ -181,7 +182,7 @@ def _is_in_an_extension(found: Difference) -> bool:
 def _users_of(found: Difference) -> list[FunctionType]:
     """The library's functions near it that mention its name."""
     owner, name = found.owner, places.name_at(found.place)
-    home = owner if paths.is_code(owner) else type(owner)
+    home: Any = owner if paths.is_code(owner) else type(owner)
     users = _users_near(sys.modules.get(found.place[0]), home, name)
     # A constructor assigns every attribute of its instance.
     return [each for each in users if home is owner or each.__name__ != "__init__"]
