@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +14,12 @@ from nbsafeloader.base.this_process import this_process
 from nbsafeloader.status import frames
 from nbsafeloader.status.profile import Profile
 from nbsafeloader.status.records import Snapshot, Worker
-from nbsafeloader.status.shared_status import LOADING, STARTING, Figures, SharedStatus
+from nbsafeloader.status.shared_status import BUSY, LOADING, STARTING, Figures, SharedStatus
 
 _STUCK_SECONDS, _STUCK_IF_STOPPED_SECONDS = 5, 1
-_SILENT_SECONDS = 1  # a watch that is this late cannot get the GIL
+_SILENT_SECONDS = 1  # a heartbeat that is this late cannot get the GIL
+_CHECK_SECONDS = 0.25
+_SUSPENDED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 _FRESH_SECONDS = 0.2
 _UNWINDING_SECONDS = 1.5
 _CPU_SAMPLE_SECONDS = 0.4
@@ -30,15 +33,15 @@ class Position:
 
     seconds: float
     task: str
-    line: str
+    where: str
 
     def __str__(self) -> str:
-        return frames.name_cells(f"{self.seconds:.0f} s{self.task} at {self.line}")
+        return frames.name_cells(f"{self.seconds:.0f} s{self.task} {self.where}")
 
 
 @dataclass(eq=False)
 class ChildEntry:
-    """One child."""
+    """One child. The listener checks its heartbeat and ends it, and any thread may look."""
 
     name: str
     status: SharedStatus | None
@@ -55,6 +58,9 @@ class ChildEntry:
     memory: int = 0
     _notes: dict[str, Any] = field(default_factory=dict)  # by `processes.child.watch`
     _stuck_at: str | None = None
+    _last_sign: tuple[float, float] | None = None  # of life, as of the last check
+    _silent_seconds: float = 0.0
+    _last_silence: tuple[Position, float] | None = None  # with the time of its last check
     _cpu_sample: tuple[float, float] | None = None
     _memory_sampled: float = 0.0
 
@@ -75,45 +81,60 @@ class ChildEntry:
         if status := self.status:
             self.figures, self._notes = status.figures(), status.read_notes() or self._notes
 
+    def check_heartbeat(self, call_later: Callable[[Callable[[], None], float], None]) -> None:
+        """Now, and then regularly until the child ends.
+
+        Silence is counted in checks and not read from a clock, so a machine's sleep adds nothing.
+        """
+        if self.status is None:
+            return
+        self.look()
+        sign, figures = self._sign_of_life(), self.figures
+        if sign != self._last_sign or figures.state not in BUSY or not figures.heartbeat:
+            self._last_sign, self._silent_seconds = sign, 0.0
+        elif not self._is_suspended():
+            self._silent_seconds += _CHECK_SECONDS
+            if self.is_silent:
+                self._last_silence = self._in_native_code(), time.perf_counter()
+        call_later(lambda: self.check_heartbeat(call_later), _CHECK_SECONDS)
+
     @property
     def is_silent(self) -> bool:
-        """Whether its own thread has stopped looking, although it is busy."""
-        is_busy = self.figures.state in ("initializing", *LOADING, "running")
-        return is_busy and time.perf_counter() - self._last_sign() > _SILENT_SECONDS
+        """Whether its heartbeat is missing although it is busy: native code holds the GIL."""
+        return self._silent_seconds >= _SILENT_SECONDS and self._sign_of_life() == self._last_sign
 
     @property
     def knows_its_line(self) -> bool:
-        if self.is_silent:
-            return bool(self.status and self.status.read_log()[0])
-        return time.perf_counter() - float(self._notes.get("seen", 0.0)) < _FRESH_SECONDS
+        is_fresh = time.perf_counter() - float(self._notes.get("seen", 0.0)) < _FRESH_SECONDS
+        return is_fresh or self.is_silent
 
     def position(self) -> Position | None:
         """As of the last look."""
         if self.is_silent:
-            return self._holding_the_gil(since=self._last_sign())
+            return self._in_native_code()
         is_current = self._notes.get("state") == self.figures.state and self._notes["line"]
-        return _position(self._notes, time.perf_counter()) if is_current else None
+        return _position(self._notes) if is_current else None
 
     def long_sample(self, since: float) -> Position | None:
         """The last one that took over a second."""
         long = self._notes.get("long")
-        is_new = long and long["state"] in LOADING and long["since"] > since
-        return _position(long, long["seen"]) if long and is_new else None
+        is_new = long and long["state"] in LOADING and long["seen"] - long["stayed"] > since
+        return _position(long) if long and is_new else None
 
     def _position_before_stop(self) -> Position | None:
         """The interrupt has probably got it out of there."""
-        if self.status and self.status.read_log()[0]:
-            return self._holding_the_gil(since=self.status.log_cleared)
-        long = None if self.is_silent else self._notes.get("long")
-        if long and self._notes["seen"] - long["seen"] < _UNWINDING_SECONDS:
-            return _position(long, long["seen"])
+        long, seen = self._notes.get("long"), self._notes.get("seen", 0.0)
+        recent = [self._last_silence, (_position(long), long["seen"]) if long else None]
+        for position, until in filter(None, recent):
+            if seen - until < _UNWINDING_SECONDS:
+                return position
         return self.position()
 
-    def _holding_the_gil(self, since: float) -> Position:
-        status, task = self.status, task_of(self.figures.state, self.figures.sample)
-        line = frames.best_line(frames.in_dump(status.read_log()[0])) if status else None
-        where = f"{line} (it holds the GIL)" if line else "a line that holds the GIL"
-        return Position(time.perf_counter() - since, task, where)
+    def _in_native_code(self) -> Position:
+        line = self._notes.get("last_line")
+        where = "in native code that holds the GIL" + f", last seen at {line}" * bool(line)
+        task = task_of(self.figures.state, self.figures.sample)
+        return Position(self._silent_seconds, task, where)
 
     @property
     def profile(self) -> Profile:
@@ -149,8 +170,14 @@ class ChildEntry:
             hot_lines=self.profile.hot_lines(),
         )
 
-    def _last_sign(self) -> float:
-        return float(max(self._notes.get("seen", 0.0), self.figures.since))
+    def _sign_of_life(self) -> tuple[float, float]:
+        return self.figures.heartbeat, self.figures.since
+
+    def _is_suspended(self) -> bool:
+        try:
+            return psutil.Process(self.pid).status() in _SUSPENDED
+        except (psutil.Error, OSError):  # it has just ended
+            return False
 
     def _sample(self) -> None:
         now = time.perf_counter()
@@ -175,8 +202,8 @@ def task_of(state: str, sample: str) -> str:
     return f" {state} {sample}" if state in LOADING and sample else ""
 
 
-def _position(note: dict[str, Any], until: float) -> Position:
-    return Position(until - note["since"], task_of(note["state"], note["sample"]), note["line"])
+def _position(note: dict[str, Any]) -> Position:
+    return Position(note["stayed"], task_of(note["state"], note["sample"]), f"at {note['line']}")
 
 
 def memory_of(process: psutil.Process) -> int:

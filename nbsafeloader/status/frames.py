@@ -1,4 +1,4 @@
-"""The user's own line in a stack, be that a live one, a traceback's text or faulthandler's."""
+"""The user's own line in a stack, be that a live one or a traceback's text."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from nbsafeloader.shipping.code import modules
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PASSING = os.path.join(_OURS, "base", "patches.py"), os.path.join(_OURS, "loaders", "samples.py")
 _PLACE = re.compile(r'File "([^"\n]+)", line (\d+)')
-_FRAME = re.compile(rf"^  {_PLACE.pattern},? in (.*)\n?(?:    .*\n)*", re.MULTILINE)
+_FRAME = re.compile(rf"^  {_PLACE.pattern}, in (.*)\n?(?:    .*\n)*", re.MULTILINE)
 _MESSAGE_LINES = 8
 
 
@@ -45,13 +45,6 @@ class Frame(NamedTuple):
 def of_the_job(innermost_first: Iterable[Frame]) -> list[Frame]:
     """Beyond a process's start lie, after a fork, the frames of the cell that started it."""
     return list(itertools.takewhile(lambda frame: frame.function != "_bootstrap", innermost_first))
-
-
-def in_dump(dump: str) -> list[Frame]:
-    """The main thread's, which faulthandler writes last, in ASCII with escapes."""
-    main = dump.rpartition("(most recent call first)")[2]
-    main = re.sub(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4})", lambda m: chr(int(m[1][1:], 16)), main)
-    return of_the_job(_parse(main))
 
 
 def users_line(innermost_first: list[Frame]) -> Frame | None:

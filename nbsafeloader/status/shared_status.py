@@ -5,7 +5,6 @@ from __future__ import annotations
 import faulthandler
 import json
 import os
-import re
 import reprlib
 import time
 import weakref
@@ -20,15 +19,15 @@ from nbsafeloader.memory import files, handles
 ARRIVING = ("starting", "unpacking")
 STARTING = (*ARRIVING, "initializing")
 LOADING = ("reading", "collating", "sending")
+BUSY = ("initializing", *LOADING, "running")
 STATES = (*STARTING, *LOADING, "waiting", "running", "finished", "interrupted")
 _NUMBERS = {state: number for number, state in enumerate(STATES)}
 # The figures follow the seconds spent in each state. Times are perf_counter()'s, which all share.
 _STATE, _SINCE, _BATCHES, _READ, _EARLIER_BATCHES, _CPU, _QUEUED, _WHOLE_BATCH = range(12, 20)
-_FIRST_BATCH, _FIRST_BATCH_SECONDS, _LAST_BATCH, _LOG_CLEARED = range(20, 24)
+_FIRST_BATCH, _FIRST_BATCH_SECONDS, _LAST_BATCH, _HEARTBEAT = range(20, 24)
 _SAMPLE_AT, _KEY_AT, _LINE_AT, _NOTES_AT, _LOG_AT, _SIZE = 248, 256, 512, 1024, 16384, 49152
 _NO_SAMPLE, _SAMPLE_BY_KEY = -(2**63), 1 - 2**63
 _QUEUE_READ_EVERY = 0.05
-_CRASH = re.compile("Fatal Python error|Windows fatal exception|$")
 
 
 @dataclass
@@ -46,10 +45,11 @@ class Figures:
     cpu_seconds: float = 0.0
     queued_seconds: float = 0.0
     sample: str = ""
+    heartbeat: float = 0.0  # when its watch thread last ran; 0 if it has none
 
 
 class SharedStatus:
-    """One child's state, times, sample, notes and faulthandler's log. It pickles as its file.
+    """One child's state, times, sample, notes and crash log. It pickles as its file.
 
     The child writes and the parent reads, with no lock: a torn figure is right at the next look.
     """
@@ -77,14 +77,13 @@ class SharedStatus:
     def log_crashes(self) -> None:
         """Call this again after anyone else has set handlers for fatal signals."""
         faulthandler.disable()
-        self.clear_log()
         faulthandler.enable(self.fd, all_threads=False)
 
-    def clear_log(self) -> None:
-        if self._memory[_LOG_AT]:
-            self._memory[_LOG_AT:] = bytes(_SIZE - _LOG_AT)
-        self._figures[_LOG_CLEARED] = time.perf_counter()
-        os.lseek(self.fd, _LOG_AT, os.SEEK_SET)
+    def beat(self) -> None:
+        self._figures[_HEARTBEAT] = time.perf_counter()
+
+    def stop_beating(self) -> None:
+        self._figures[_HEARTBEAT] = 0
 
     def enter(self, state: str) -> None:
         figures, now = self._figures, time.perf_counter()
@@ -170,6 +169,7 @@ class SharedStatus:
             cpu_seconds=now[_CPU],
             queued_seconds=now[_QUEUED],
             sample=self.sample,
+            heartbeat=now[_HEARTBEAT],
         )
 
     @property
@@ -190,15 +190,8 @@ class SharedStatus:
         except ValueError:  # there are none yet, or they are being written
             return None
 
-    @property
-    def log_cleared(self) -> float:
-        return float(self._figures[_LOG_CLEARED])
-
-    def read_log(self) -> tuple[str, str]:
-        """The watchdog's dump, and the crash."""
-        log = self._text(_LOG_AT, _SIZE)
-        crash = next(_CRASH.finditer(log)).start()
-        return log[:crash], log[crash:]
+    def read_crash_log(self) -> str:
+        return self._text(_LOG_AT, _SIZE)
 
     def _write(self, start: int, end: int, text: str) -> None:
         encoded = text.encode(errors="replace")[: end - start - 1] + b"\0"

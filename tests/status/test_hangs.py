@@ -1,12 +1,11 @@
 """Workers and ranks that hang: they are flagged with their line, and Stop and timeouts name it."""
 
-import sys
-
 import pytest
 
 HOLDING_THE_GIL = """
     import re
     def backtrack():
+        time.sleep(1)  # so that it is seen here
         re.match("(a+)+$", "a" * 80 + "b")
     def stuck_at():
         return [w.stuck_at for w in nbsafeloader.workers() if w.stuck_at and not w.has_ended]
@@ -41,7 +40,8 @@ def test_workers_are_flagged_wherever_they_hang_and_stop_keeps_the_line(notebook
     said = stop(notebook, "running = iter(loader); stop_when(lambda: len(stuck_at()) == 3)")
     asleep, holding, starting = said
     assert "worker 0 of loader" in asleep and "sample 1 at Cell In[" in asleep and "602" in asleep
-    assert "sample 3 at Cell In[" in holding and "line 3, in backtrack: re.match" in holding
+    assert "sample 3 in native code that holds the GIL, last seen at Cell In[" in holding
+    assert "line 3, in backtrack" in holding
     assert "in worker_init_fn at Cell In[" in starting and "601" in starting
     notebook.run("""
         ours = loader_workers()[-4:]
@@ -67,13 +67,15 @@ def test_ranks_are_flagged_unless_they_get_on(notebook):
     said = stop(notebook, cell + "stop_when(lambda: len(stuck_at()) == 3)")
     asleep, holding, polling = said
     assert "Rank 0 was stopped" in asleep and "time.sleep(603)" in asleep
-    assert "re.match" in holding and "Rank 2" in polling
+    assert "native code" in holding and "in backtrack" in holding and "Rank 2" in polling
     notebook.run("assert {w.state for w in nbsafeloader.workers()[-4:]} == {'stopped'}")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hang, line", [("time.sleep(604)", "604"), ("backtrack()", "re.match")])
-def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, line):
+@pytest.mark.parametrize(
+    "hang, words", [("time.sleep(604)", "604"), ("backtrack()", "native code")]
+)
+def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, words):
     notebook.run(HOLDING_THE_GIL)
     notebook.run(f"""
         def read(index):
@@ -84,13 +86,14 @@ def test_a_timeout_names_the_worker_the_sample_and_the_line(notebook, hang, line
         running = iter(DataLoader(Calls(read, 8), 2, num_workers=2))
         next(running), next(running)
         pathlib.Path("hang").touch()
-        running._timeout = 1  # from the beginning, a slow start might use it up
+        running._timeout = 3  # from the beginning, a slow start might use it up
     """)
     error = notebook.fail("next(running)")
     assert error.startswith(
-        "RuntimeError: DataLoader timed out after 1 seconds\nDataLoader worker 0"
+        "RuntimeError: DataLoader timed out after 3 seconds\nDataLoader worker 0"
     )
-    assert "reading sample 5 at Cell In[" in error and line in error and "worker 1" not in error
+    assert "reading sample 5 " in error and "at Cell In[" in error and words in error
+    assert "worker 1" not in error
     notebook.run("""
         del running  # the traceback must not hold it
         assert eventually(lambda: loader_workers()[-2].state == "stopped")
@@ -136,21 +139,4 @@ def test_a_timeout_spares_a_worker_that_is_still_starting(notebook):
         del running
         assert eventually(lambda: loader_workers()[-1].has_ended)
         assert loader_workers()[-1].state == "finished"
-    """)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
-def test_the_users_own_timer_and_a_fork_get_along_with_ours(notebook):
-    notebook.run("""
-        import faulthandler
-        def train(rank):
-            if not (pid := os.fork()):
-                faulthandler.dump_traceback_later(100, file=sys.__stderr__)
-                os._exit(0)
-            assert os.waitpid(pid, 0)[1] == 0
-            with open("dump", "w") as file:
-                faulthandler.dump_traceback_later(1.5, file=file)
-                assert eventually(lambda: time.sleep(2) or os.path.getsize("dump"))
-        torch.multiprocessing.spawn(train)
     """)

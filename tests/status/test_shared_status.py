@@ -13,16 +13,7 @@ def test_the_log_spares_the_figures_though_a_second_map_rewinds_the_file(monkeyp
 
     monkeypatch.setattr(system, "map_shared", as_on_windows)
     status = SharedStatus.create()
-    status.clear_log()
     before = status.figures()
     SharedStatus(os.dup(status.fd))  # a rank gets one with its arguments
-    os.write(status.fd, b"Timeout")
-    assert (status.figures(), status.read_log()) == (before, ("Timeout", ""))
-
-
-def test_a_cleared_log_keeps_nothing_of_a_longer_one():
-    status = SharedStatus.create()
-    for dump in ("A long first dump", "Short"):
-        status.clear_log()
-        os.write(status.fd, dump.encode())
-        assert status.read_log() == (dump, "")
+    os.write(status.fd, b"Fatal")
+    assert (status.figures(), status.read_crash_log()) == (before, "Fatal")

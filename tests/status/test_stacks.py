@@ -29,19 +29,6 @@ def test_text_that_is_no_traceback_stays_whole():
     assert frames.summarise("it was killed\n") == "it was killed"
 
 
-def test_a_dump_gives_the_main_threads_frames_up_to_the_start():
-    dump = r"""Timeout (0:00:03)!
-Thread 0x2 (most recent call first):
-  File "other.py", line 1 in wait
-
-Thread 0x1 (most recent call first):
-  File "C:\users\J\xfcrgen\a.py", line 7 in read
-  File "process.py", line 314 in _bootstrap
-  File "cell.py", line 2 in <module>
-"""
-    assert frames.in_dump(dump) == [("C:\\users\\Jürgen\\a.py", 7, "read")]
-
-
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="code has no columns")
 def test_a_call_is_named_as_it_is_written():
     def caller(*_):

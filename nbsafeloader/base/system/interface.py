@@ -230,6 +230,10 @@ class System(abc.ABC):
         """How long the main thread has been ready to run, with no core free. Few systems tell."""
         return 0.0
 
+    def cpu_time_of_thread(self, ident: int) -> int | None:
+        """Of a running thread of ours, if the system's count shows even the shortest turn."""
+        return None
+
     def set_cores(self, cores: set[int]) -> None:
         return None
 

@@ -12,6 +12,7 @@ import re
 import select
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import IO, Any
 
@@ -150,6 +151,9 @@ class Linux(Posix):
         with contextlib.suppress(OSError), open("/proc/self/schedstat", "rb", 0) as file:
             return int(file.read().split()[1]) / 1e9
         return 0.0
+
+    def cpu_time_of_thread(self, ident: int) -> int | None:
+        return time.clock_gettime_ns(time.pthread_getcpuclockid(ident))
 
     def set_cores(self, cores: set[int]) -> None:
         if cores != self.cores():

@@ -4,28 +4,49 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import ctypes
 import functools
 import linecache
 import re
 
+from nbsafeloader.base.system import system
 from nbsafeloader.status.frames import Frame
 
 _IDLE_CALL = re.compile(r"[\w.]*\b(sleep|print)\(")
-_UNANSWERED: set[object] = set()  # the main thread empties it as soon as it runs any Python
+_SAME_STACK_SECONDS = 30
 
 
-def of_rank(line: Frame | None) -> object:
-    """The same value for as long as it stays in one call into C, or in a loop that only polls."""
-    if line and (loop := next((each for each in _polls(line.file) if line.line in each), None)):
-        return line.file, loop
-    if asked := list(_UNANSWERED):
-        return asked[0]
-    _UNANSWERED.add(question := object())
-    api = ctypes.pythonapi
-    if api.Py_AddPendingCall(api.PySet_Clear, ctypes.py_object(_UNANSWERED)):  # its queue is full
-        _UNANSWERED.clear()
-    return question
+class Stopwatch:
+    """How long something has stayed the same."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._seconds = 0.0
+
+    def add(self, value: object, seconds: float) -> float:
+        """Another value starts it again, and so does None."""
+        is_same = value is not None and value == self._value
+        self._value, self._seconds = value, self._seconds + seconds if is_same else 0.0
+        return self._seconds
+
+
+class RankProgress:
+    """Two looks cannot tell one long call from many at the same place, so it takes more signs."""
+
+    def __init__(self, thread: int) -> None:
+        self._thread = thread
+        self._waiting, self._same_stack = Stopwatch(), Stopwatch()
+
+    def seconds_without(self, line: Frame | None, stack: object, seconds: float) -> float:
+        """For how long it has only polled, or used no CPU, or had the very same stack.
+
+        A loop of short calls is found at the same place for some seconds, but hardly for long. A
+        call that spins, as a wait for a GPU does, shows in no other way.
+        """
+        loops = (each for each in _polls(line.file) if line.line in each) if line else iter(())
+        sign = next(loops, None) or system.cpu_time_of_thread(self._thread)
+        waiting = self._waiting.add(sign, seconds)
+        same = self._same_stack.add(stack, seconds)
+        return max(waiting, same if same > _SAME_STACK_SECONDS else 0.0)
 
 
 @functools.lru_cache(maxsize=32)

@@ -136,10 +136,7 @@ def attend(reporting: Reporting, uplink: Uplink, patches: Patches, is_spawned: b
         status.log_crashes()
         patches.callback(faulthandler.disable)
         if reporting.is_watched:
-            watchdog = uplink.watchdog if is_spawned else None
-            if watchdog:
-                watchdog.guard(status, patches)
-            patches.callback(Watch(status, watchdog).close)
+            patches.callback(Watch(status).close)
 
 
 def _follow_displays(patches: Patches) -> None:

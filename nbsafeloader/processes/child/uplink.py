@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import queue
-import threading
 import time
 
+from nbsafeloader.base import threads
 from nbsafeloader.base.system import system
 from nbsafeloader.processes.channel import Channel, Packet
 from nbsafeloader.processes.child import streams
-from nbsafeloader.processes.child.watchdog import Watchdog
 from nbsafeloader.processes.protocol import Delivered, Message, RankStatus, Reporting
 
 _BEAT_SECONDS = 0.5
@@ -31,11 +29,7 @@ class Uplink:
         self._orders: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
         if tied:
             system.die_with(parent_sentinel)
-        threading.Thread(target=self._attend, name="nbsafeloader-uplink", daemon=True).start()
-
-    @functools.cached_property
-    def watchdog(self) -> Watchdog:
-        return Watchdog()
+        threads.HiddenThread(self._attend)
 
     def send(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # nobody is listening any more
@@ -56,6 +50,7 @@ class Uplink:
                     self._take_order()
                 else:
                     self._beat()
+                threads.hide_again()
         self._orders.put(None)
         if self._tied:
             deadline = time.monotonic() + _LEAVING_SECONDS

@@ -1,43 +1,48 @@
-"""A thread that looks at a worker's or a rank's stack now and then: where it is, and since when."""
+"""A thread that looks at a worker's or a rank's stack now and then: where it is, and for how long.
+
+It only informs, so it changes nothing in the process, even where that would make it more precise.
+"""
 
 from __future__ import annotations
 
 import collections
-import contextlib
+import gc
+import itertools
+import operator
 import random
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
-from nbsafeloader.processes.child import progress
-from nbsafeloader.processes.child.watchdog import Watchdog
+from nbsafeloader.base import threads
+from nbsafeloader.processes.child.progress import RankProgress, Stopwatch
 from nbsafeloader.status import frames, source_calls
 from nbsafeloader.status.frames import Frame
-from nbsafeloader.status.shared_status import LOADING, SharedStatus
+from nbsafeloader.status.shared_status import BUSY, LOADING, SharedStatus
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _SLOWING = 0.02, 0.1, 1.03
+_LONGEST_IDLE_GAP = 0.5  # between looks. In a longer one, the process was probably suspended.
 _LONG_SECONDS = 1
 _LINES_TOLD = 8
-_USUAL_TURN, _SHORT_TURN = 0.005, 0.0001  # with the GIL, as sys.setswitchinterval() has it
+Stack = list[tuple[CodeType, int, int | None]]  # with each offset and line, innermost first
 
 
 class Watch:
-    """It lasts for one job, and writes the notes that `status.children` reads."""
+    """It lasts for one job, and writes the heartbeat and the notes that `status.children` reads."""
 
-    def __init__(self, status: SharedStatus, watchdog: Watchdog | None) -> None:
-        self._status, self._watchdog = status, watchdog
-        self._main = threading.get_ident()
+    def __init__(self, status: SharedStatus) -> None:
+        self._status, self._main = status, threading.get_ident()
         self._ended = threading.Event()
         self._chance = random.Random(time.perf_counter_ns())  # or it might keep step with a loop
         self._calls: dict[Frame, dict[str, float]] = {}  # seconds, by line and by the call under it
-        self._step: object = None
+        self._on_task, self._rank = Stopwatch(), RankProgress(self._main)
+        self._cpu_seconds, self._has_seen_users_code = time.process_time(), False
         self._notes: dict[str, Any] = {"seen": time.perf_counter(), "looks": 0, "seconds": 0.0}
-        self._thread = threading.Thread(None, self._run, "nbsafeloader-watch", daemon=True)
-        self._thread.start()
+        status.beat()
+        self._thread = threads.HiddenThread(self._run)
 
     def close(self) -> None:
         self._ended.set()
@@ -45,39 +50,50 @@ class Watch:
 
     def _run(self) -> None:
         pause = _FIRST_PAUSE
-        while not self._ended.wait(pause * self._chance.uniform(0.5, 1.5)):
-            if self._watchdog:
-                self._watchdog.put_off()
-            with _short_turns(self._status.state in LOADING) as are_short:
-                if are_short and self._ended.wait(self._chance.uniform(0.001, 0.01)):
-                    return
-                innermost = sys._current_frames()[self._main]
-                state, sample = self._status.state, self._status.sample
-                place = innermost.f_code, innermost.f_lasti
-                stack = _stack(innermost) if state != "waiting" else []
-            del innermost  # it holds the user's objects
-            self._note(state, sample, stack, place)
-            pause = min(pause * _SLOWING, _LONGEST_PAUSE)
+        try:
+            while not self._ended.wait(pause * self._chance.uniform(0.5, 1.5)):
+                self._status.beat()
+                self._look()
+                threads.hide_again()
+                pause = min(pause * _SLOWING, _LONGEST_PAUSE)
+        finally:
+            self._status.stop_beating()
 
-    def _note(self, state: str, sample: str, stack: list[Frame], place: tuple[Any, int]) -> None:
-        notes, now = self._notes, time.perf_counter()
+    def _look(self) -> None:
+        notes, state, sample = self._notes, self._status.state, self._status.sample
+        raw = read_stack(self._main) if state != "waiting" else []
+        stack = frames.of_the_job(Frame(c.co_filename, row or 0, c.co_name) for c, _, row in raw)
         line = frames.users_line(stack) if state == "unpacking" else frames.best_line(stack)
         call = frames.call_under(line, stack) if line else ""
+        seconds = self._seconds_since_last_look()
         if state in LOADING:
-            seconds = now - notes["seen"]
             notes.update(looks=notes["looks"] + 1, seconds=notes["seconds"] + seconds)
             if line and state != "sending":
-                self._count(line, call or source_calls.called_at(*place), seconds)
-        step = progress.of_rank(line) if state == "running" else (self._status.batches, sample)
-        if (state, step) != self._step:
-            self._step, notes["since"] = (state, step), now
-        notes["seen"], notes["state"], notes["sample"] = now, state, sample
+                self._count(line, call or source_calls.called_at(*raw[0][:2]), seconds)
+        if state == "running":
+            notes["stayed"] = self._rank.seconds_without(line, raw, seconds)
+        else:
+            notes["stayed"] = self._on_task.add((state, self._status.batches, sample), seconds)
+        notes["state"], notes["sample"] = state, sample
         notes["line"] = f"{line}{f' (in {call})' * bool(call)}" if line else ""
-        if line and now - notes["since"] > _LONG_SECONDS:  # an interrupt must not erase this
-            notes["long"] = {
-                key: notes[key] for key in ("since", "seen", "state", "sample", "line")
-            }
+        if line and state in BUSY:
+            self._note_last_line(is_users=frames.users_line(stack) is not None)
+        if line and notes["stayed"] > _LONG_SECONDS:  # an interrupt must not erase this
+            kept = "stayed", "seen", "state", "sample", "line"
+            notes["long"] = {key: notes[key] for key in kept}
         self._status.write_notes(notes)
+
+    def _seconds_since_last_look(self) -> float:
+        """Without the time for which the process was suspended, or the machine slept."""
+        now, cpu_seconds = time.perf_counter(), time.process_time()
+        gap, computed = now - self._notes["seen"], cpu_seconds - self._cpu_seconds
+        self._notes["seen"], self._cpu_seconds = now, cpu_seconds
+        return float(min(gap, max(computed, _LONGEST_IDLE_GAP)))
+
+    def _note_last_line(self, is_users: bool) -> None:
+        """For the parent to show if this thread falls silent. The user's own line says most."""
+        if is_users or not self._has_seen_users_code:
+            self._notes["last_line"], self._has_seen_users_code = self._notes["line"], is_users
 
     def _count(self, line: Frame, call: str, seconds: float) -> None:
         self._calls.setdefault(line, collections.defaultdict(float))[call] += seconds
@@ -88,23 +104,25 @@ class Watch:
         ]
 
 
-def _stack(innermost: FrameType) -> list[Frame]:
-    return frames.of_the_job(
-        Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
-        for frame, line in traceback.walk_stack(innermost)
+def read_stack(thread: int) -> Stack:
+    """Another thread's stack, with no frame in it.
+
+    If that thread ran while we held one of its frames, the frame's locals would outlive their call.
+    Threads take turns only between bytecodes, so these steps are lazy iterators, which the last
+    line runs in one call into C. The collector is off for that call, since a finalizer is bytecode.
+    """
+    innermost = map(operator.methodcaller("get", thread), _lazily(sys._current_frames))
+    outward = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back")), getattr)
+    describe = operator.attrgetter("f_code", "f_lasti", "f_lineno")
+    was_collecting: list[bool] = []
+    steps = itertools.chain(
+        map(was_collecting.append, _lazily(gc.isenabled)),
+        _lazily(gc.disable),
+        map(describe, itertools.takewhile(bool, outward)),
+        itertools.starmap(gc.enable, itertools.compress([()], was_collecting)),
     )
+    return list(filter(None, steps))
 
 
-@contextlib.contextmanager
-def _short_turns(are_wanted: bool) -> Iterator[bool]:
-    """With usual ones we would get the GIL mostly where the worker lets go of it, as in a read."""
-    if not are_wanted or round(sys.getswitchinterval(), 5) != _USUAL_TURN:
-        yield False
-        return
-    sys.setswitchinterval(_SHORT_TURN)
-    ours = sys.getswitchinterval()
-    try:
-        yield True
-    finally:
-        if sys.getswitchinterval() == ours:
-            sys.setswitchinterval(_USUAL_TURN)
+def _lazily(function: Callable[[], Any]) -> Iterator[Any]:
+    return itertools.starmap(function, [()])
