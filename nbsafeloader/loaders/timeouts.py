@@ -8,7 +8,7 @@ from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.status.children import ChildEntry
 from nbsafeloader.status.shared_status import ARRIVING, STARTING
 
-_LONGEST_LOOK = 4  # the watchdog's time, and a little
+_LONGEST_LOOK = 3
 
 
 def is_one(error: Exception) -> bool:
@@ -33,7 +33,7 @@ def explain(error: Exception, workers: list[Child], are_persistent: bool) -> lis
 
 
 def _whereabouts(entry: ChildEntry, deadline: float) -> str:
-    """A worker that holds the GIL tells its line only after some seconds."""
+    """It takes a second to tell that a worker's heartbeat is missing."""
     while entry.figures.state not in (*ARRIVING, "waiting") and time.perf_counter() < deadline:
         if entry.knows_its_line or not entry.status:
             break

@@ -155,7 +155,7 @@ class Child:
     def _explain(self, code: int) -> bool:
         """Returns whether it was stopped before its end."""
         status = self.entry.status
-        state, crash_log = (status.state, status.read_log()[1]) if status else ("", "")
+        state, crash_log = (status.state, status.read_crash_log()) if status else ("", "")
         self.interrupted |= state == "interrupted" or code == -signal.SIGINT
         early = code != 0 or (self.role is Role.WORKER and state != "finished")
         if early and not (self.error or self.signalled or self.interrupted):

@@ -174,5 +174,7 @@ def _enrol(owner: Supervisor, child: Child, interpreter: Interpreter, plan: Plan
         child.seat.enter_context(queues.patched())
     plan.group.add(child)
     interpreter.take(child)
+    if plan.reporting.is_watched:
+        child.entry.check_heartbeat(child.listener.call_soon)
     if plan.role is Role.RANK:
         owner.board.add_rank(child.entry)
