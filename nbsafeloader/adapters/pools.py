@@ -9,7 +9,6 @@ import itertools
 import multiprocessing.util
 import pickletools
 import re
-import threading
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -18,6 +17,7 @@ from nbsafeloader.adapters import pool_waits
 from nbsafeloader.base.backends import BACKENDS, EXECUTOR
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.threads import HiddenThread
 from nbsafeloader.processes.child import runner
 from nbsafeloader.processes.parent import start
 from nbsafeloader.processes.parent.child import Child, Group
@@ -92,7 +92,7 @@ class _PoolWorkers(Group):
             with contextlib.suppress(OSError):  # the pool has been closed
                 self._results.put((job, position, (False, error)))
 
-        threading.Thread(target=answer, daemon=True).start()  # the dead worker may hold the lock
+        HiddenThread(answer)  # the dead worker may hold the lock
 
 
 def _serve(

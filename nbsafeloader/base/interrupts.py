@@ -85,5 +85,5 @@ def stop_deferring() -> None:
 
 def _handler() -> Any:
     """Only the main thread is ever interrupted."""
-    is_main = threading.current_thread() is threading.main_thread()
+    is_main = threading.get_ident() == threading.main_thread().ident  # see `threads.hide_again`
     return signal.getsignal(signal.SIGINT) if is_main else None

@@ -14,13 +14,13 @@ import multiprocessing
 import os
 import pickle
 import shutil
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from nbsafeloader.base import threads
 from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.errors import WorkerError, say
 from nbsafeloader.base.patches import Patches
@@ -155,6 +155,7 @@ def _serve(config: dict[str, Any]) -> None:
         with contextlib.suppress(ray.exceptions.RayError):  # the notebook has gone
             while not ray.get(mailbox.is_stopped.remote()):
                 streams.release_unfinished_lines(older_than=5 * _POLL_SECONDS)
+                threads.hide_again()
                 time.sleep(3 * _POLL_SECONDS)
         os._exit(1)
 
@@ -162,7 +163,7 @@ def _serve(config: dict[str, Any]) -> None:
         roots = _unpack(ray.get(config["order"][0]))
         return roots["fn"](*roots["args"])
 
-    threading.Thread(target=watch, daemon=True).start()
+    threads.HiddenThread(watch)
     streams.redirect(post)
     outcome = ranks.outcome_of(number, work)
     if isinstance(outcome, Raised):

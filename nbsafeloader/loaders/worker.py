@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import queue
 import sys
-import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from nbsafeloader.base import torch_private
+from nbsafeloader.base import threads, torch_private
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
@@ -128,8 +127,7 @@ class _Outlet:
         self.unread = UnreadBatches(status)
         self._signs = [kind.find() for kind in _NOT_BATCHES]
         self._waiting: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._send_all, daemon=True)
-        self._thread.start()
+        self._thread = threads.HiddenThread(self._send_all)
 
     def put(self, item: tuple[Any, Any]) -> None:
         batch = Batch(*item)
@@ -178,6 +176,7 @@ class _Outlet:
             while send := self._waiting.get():
                 send()
                 del send
+                threads.hide_again()
         except OSError:  # the loader has shut down, or must not wait for this batch
             self._channel.close()
 

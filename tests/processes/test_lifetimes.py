@@ -218,9 +218,9 @@ def test_a_running_thread_gives_no_notice(notebook):
 @pytest.mark.slow
 def test_unloading_ends_the_listener_once_the_last_child_has_gone(notebook):
     notebook.run("""
-        import threading
-        is_listening = lambda: "nbsafeloader" in [thread.name for thread in threading.enumerate()]
+        from nbsafeloader.processes.parent.supervisor import supervisor
         running = iter(DataLoader(range(9), None, num_workers=1))
+        is_listening = supervisor().listener()._thread.is_alive
         %unload_ext nbsafeloader
         try:
             time.sleep(1)

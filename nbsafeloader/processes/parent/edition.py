@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
-import threading
 from typing import Any
 
 from nbsafeloader.base import interrupts
 from nbsafeloader.base.errors import WorkerError
 from nbsafeloader.base.this_process import this_process
+from nbsafeloader.base.threads import HiddenThread
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.parent.reference import Reference
 from nbsafeloader.shipping.state import scope
@@ -30,7 +30,7 @@ class Edition:
         self.module_ids: list[int] = []
         self.asked = self.heard = 0
         self.cell_checked = this_process.cell_number
-        self._ahead: threading.Thread | None = None
+        self._ahead: HiddenThread | None = None
         self._imported: set[str] = set()
         self._is_awaited = False
 
@@ -47,11 +47,9 @@ class Edition:
         """Compare as soon as the answers come, so that the first start need not."""
         self._imported = set(sys.modules)
         if self.heard < self.asked and not (self._ahead and self._ahead.is_alive()):
-            ahead = threading.Thread(target=self._compare, name="nbsafeloader-ahead", daemon=True)
             self._is_awaited = False
             with interrupts.deferred(), contextlib.suppress(RuntimeError):  # no room for a thread
-                ahead.start()
-                self._ahead = ahead
+                self._ahead = HiddenThread(self._compare)
 
     def hear_out(self) -> bool:
         """Whether every question was answered. The caller then has the surveyor to itself."""
@@ -83,6 +81,6 @@ class Edition:
         return not any(map(scope.is_compared, new)) and self.heard == self.asked
 
 
-def _has_ended(thread: threading.Thread, seconds: float) -> bool:
+def _has_ended(thread: HiddenThread, seconds: float) -> bool:
     thread.join(seconds)
     return not thread.is_alive()

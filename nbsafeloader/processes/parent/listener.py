@@ -13,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any, Protocol
 
-from nbsafeloader.base import interrupts
+from nbsafeloader.base import interrupts, threads
 from nbsafeloader.base.errors import WorkerError, describe, say
 from nbsafeloader.base.system import system
 
@@ -51,12 +51,11 @@ class Listener:
         self._order = itertools.count()
         self._bell, self._ringer = connection.Pipe(duplex=False)
         self._ringing = threading.RLock()
-        self._thread = threading.Thread(target=self._run, name="nbsafeloader", daemon=True)
-        self._thread.start()
+        self._thread = threads.HiddenThread(self._run)
 
     @property
     def is_this_thread(self) -> bool:
-        return threading.current_thread() is self._thread
+        return self._thread.is_current
 
     def call_soon(self, action: Action, delay: float = 0) -> None:
         if self.failure is None:
@@ -138,6 +137,7 @@ class Listener:
         left = self._timers[0][0] - time.monotonic() if self._timers else _LONGEST_WAIT_SECONDS
         may_wait = self._is_open and not self._requests
         longest = min(max(left, 0), _LONGEST_WAIT_SECONDS) if may_wait else 0
+        threads.hide_again()
         for source in self._ready(longest):
             if source is self._bell:
                 self._bell.recv_bytes()

@@ -46,23 +46,26 @@ def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(
     kernel = new_kernel()
     assert not kernel.run("""
         import importlib, threading
+        from nbsafeloader.processes.parent import edition
         from nbsafeloader.processes.parent.supervisor import supervisor
         from nbsafeloader.shipping.state.surveyor import Surveyor
         install("host", "engine, level = [(n for n in ())], 0")
         install("plugin", "import host\\nhost.engine = [(n for n in ())]")
         import host
-        is_over = lambda: not any("ahead" in each.name for each in threading.enumerate())
+        is_over = lambda: not any(each.is_alive() for each in aheads)
+        aheads, start = [], edition.HiddenThread
+        edition.HiddenThread = lambda target: aheads.append(start(target)) or aheads[-1]
         def build():
             return DataLoader(Calls(lambda _: (host.level, len(host.engine))), None, num_workers=1)
         passes, first_pass = [], Surveyor._explore
         def spy(surveyor, suspects):
             if not passes:  # in the middle of the work, which must then count for nothing
-                passes.append(threading.current_thread().name)
+                passes.append(threading.current_thread() is threading.main_thread())
                 importlib.import_module("plugin")
             first_pass(surveyor, suspects)
         Surveyor._explore = spy
         loader = build()
-        assert eventually(is_over) and passes == ["nbsafeloader-ahead"]
+        assert eventually(is_over) and passes == [False]
         host.level = 3
         assert list(loader) == [[3, 1]] * 2
         with supervisor().libraries().survey(True) as found:

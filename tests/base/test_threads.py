@@ -1,0 +1,72 @@
+"""Programs that count or join their threads must not find ours."""
+
+import logging
+import threading
+import weakref
+
+import pytest
+
+from nbsafeloader.base import threads
+
+
+def test_a_thread_is_not_listed_even_after_it_has_logged():
+    before, has_logged, may_end = threading.enumerate(), threading.Event(), threading.Event()
+
+    def work():
+        logging.makeLogRecord({})
+        threads.hide_again()
+        has_logged.set()
+        may_end.wait()
+
+    thread = threads.HiddenThread(work)
+    has_logged.wait()
+    listed, was_alive = threading.enumerate(), thread.is_alive()
+    may_end.set()
+    thread.join()
+    assert set(listed) <= set(before) and was_alive
+    assert not thread.is_alive() and not thread.is_current
+
+
+def test_a_joined_thread_holds_nothing():
+    class Owner:
+        def work(self):
+            pass
+
+    owner = Owner()
+    held, thread = weakref.ref(owner), threads.HiddenThread(owner.work)
+    del owner
+    thread.join()
+    assert held() is None
+
+
+@pytest.mark.no_torch
+def test_a_child_with_children_of_its_own_sees_only_its_main_thread(notebook):
+    notebook.run("""
+        import threading
+        def report(sender):
+            print("a line that is never finished", end="")
+            time.sleep(0.7)  # for the thread that sends it
+            (inner := mp.Process(target=print, args=["inner"])).start()
+            sender.send([each.name for each in threading.enumerate()])
+            inner.join()
+        receiver, sender = mp.Pipe()
+        (child := mp.Process(target=report, args=[sender])).start()
+        names = receiver.recv()
+        child.join()
+        assert names == ["MainThread"], names
+    """)
+
+
+@pytest.mark.slow
+def test_so_do_a_rank_and_its_worker(notebook):
+    notebook.run("""
+        import sys, threading
+        def look(_):
+            time.sleep(0.3)
+            return threading.active_count(), sys.getswitchinterval()
+        def train(rank):
+            in_workers = values(Calls(look, 2), 1)
+            assert [*map(tuple, in_workers)] == [(1, 0.005)] * 2, in_workers
+            assert eventually(lambda: threading.active_count() == 1, 30), threading.enumerate()
+        torch.multiprocessing.spawn(train)
+    """)
