@@ -17,225 +17,48 @@ def tiles(*body, read="self.slide.read(index)", arguments="'abcd'"):
 
 
 FROM_LIST = "self.slides[index % 2].read(index)"
+MADE = "self.slide = open_slide(path)"
 HANDED = tiles("self.slide = path", arguments="")
 OF_GLOBAL = tiles("pass", read="slide.read(index)")
 
 PASTED = {
     "an attribute": (
-        [tiles("self.slide = open_slide(path)  # é")],
+        [tiles(f"{MADE}  # é")],
         "self.slide = nbsafeloader.per_worker(lambda: open_slide(path))  # é",
     ),
-    "with the import there": (
-        ["import nbsafeloader", tiles("self.slide = open_slide(path)")],
-        "write:\n        self.slide =",
-    ),
+    "with the import there": (["import nbsafeloader", tiles(MADE)], "write:\n        self.slide ="),
     "over several lines": (
         [tiles("self.slide: object = open_slide(", "    path,", ")")],
         "lines 3 to 5",
     ),
-    "beside another": (
-        [tiles("self.name, self.slide = 'é', open_slide(path); path = 'wxyz'")],
-        "path=path",
-    ),
-    "one of two branches": (
+    "beside another": ([tiles(f"self.name = 'é'; {MADE}; path = 'wxyz'")], "lambda path=path:"),
+    "indented by tabs": ([tiles(MADE).replace("    ", "\t")], "\t\timport nbsafeloader\n\t\tself"),
+    "from a path that is put together": (
         [
-            tiles(
-                "if path:",
-                "    self.slide = open_slide(path)",
-                "else:",
-                "    self.slide = open_slide('none')",
-            )
+            "import os, slidekit\nEND = 'x'",
+            tiles("self.slide = slidekit.Slide(os.path.join(str(path), f'{END}y'), mode='r')"),
+            "END = 'z'",
         ],
-        "open_slide('none'))",
-    ),
-    "a comprehension": (
-        [
-            tiles(
-                "self.slides = [open_slide(path + end) for end in 'xy']",
-                read=FROM_LIST,
-                arguments="'abc'",
-            )
-        ],
-        "lambda end=end:",
-    ),
-    "a dictionary": (
-        [tiles("self.slides = {n: open_slide(path * n + 'wxyz') for n in (0, 1)}", read=FROM_LIST)],
-        "lambda n=n:",
-    ),
-    "a literal list": (
-        [tiles("self.slides = [open_slide(path), open_slide('wxyz')]", read=FROM_LIST)],
-        "per_worker(lambda: open_slide('wxyz'))]",
-    ),
-    "appended in a loop": (
-        [
-            tiles(
-                "self.slides = []",
-                "for name in (path, 'wxyz'):",
-                "    text = name.upper()",
-                "    self.slides.append(open_slide(text))",
-                read=FROM_LIST,
-            )
-        ],
-        "lambda text=text:",
-    ),
-    "set up in a loop": (
-        [
-            tiles(
-                "self.slides = {}",
-                "for n, name in enumerate((path, 'wxyz')):",
-                "    slide = open_slide(name)",
-                "    slide.shift(n + 1)",
-                "    self.slides[n] = slide",
-                read=FROM_LIST,
-            )
-        ],
-        "def make_slide(name=name, n=n):",
-    ),
-    "an argument that differs each time": (
-        [
-            tiles(
-                "self.slides = [open_slide(path.pop()) for _ in range(2)]",
-                read=FROM_LIST,
-                arguments="['abcd', 'wxyz']",
-            )
-        ],
-        "lambda chosen=path.pop(): open_slide(chosen)",
-    ),
-    "an attribute that changes": (
-        [tiles("self.path = path", "self.slide = open_slide(self.path)", "self.path = 'wxyz'")],
-        "lambda path=self.path:",
-    ),
-    "set up at once": (
-        [
-            tiles(
-                "self.slide = open_slide(path)",
-                "self.slide.shift(2)",
-                "if path:",
-                "    self.slide.options['gain'] = 3",
-            )
-        ],
-        "lines 3 to 6",
-    ),
-    "set up by a function": (
-        [
-            "def tune(slide): slide.shift(5)",
-            tiles("self.slide = open_slide(path)", "tune(self.slide)"),
-        ],
-        "tune(slide)",
-    ),
-    "set up later": (
-        [tiles("self.slide = open_slide(path)", "self.name = path", "self.slide.inverted()")],
-        "And delete Cell",
-    ),
-    "asked before it is set up": (
-        [
-            tiles(
-                "self.slide = open_slide(path)",
-                "self.size = self.slide.size()",
-                "self.slide.shift(self.size)",
-                read="self.slide.read(index), self.size",
-            )
-        ],
-        "After Cell",
-    ),
-    "opened on first use": (
-        [
-            tiles(
-                "self.slide, self.path = None, path", read="self.opened().read(index)", arguments=""
-            )
-            + "    def opened(self):\n        if self.slide is None:\n            self.slide = open_slide(self.path)\n        return self.slide\ndataset = Tiles('abcd'); dataset[0]"
-        ],
-        "lambda: open_slide(self.path)",
+        "lambda END=END: slidekit.Slide(os.path.join(",
     ),
     "a global": (
         ["path = 'abcd'\nslide = open_slide(path)\npath = 'wxyz'", OF_GLOBAL],
         "slide = nbsafeloader.per_worker(lambda path=path: open_slide(path))",
     ),
-    "from a changing configuration": (
+    "beside another class with that attribute": (
         [
-            "import argparse\nconfig = argparse.Namespace(path='abcd')\nslide = open_slide(config.path)",
-            "config.path = 'wxyz'",
-            OF_GLOBAL,
+            "class Other:\n    def __init__(self): self.slide = []; self.slide.append(1)\n"
+            + tiles(MADE)
         ],
-        "lambda path=config.path:",
-    ),
-    "a global that a later cell sets up": (
-        [
-            HANDED,
-            "slide = open_slide('abcd')\ndataset = Tiles(slide)",
-            "slide.shift(7)\nprint(slide)",
-        ],
-        "slide.shift(7)",
-    ),
-    "made in the call": (
-        [HANDED, "dataset = Tiles(open_slide('abcd'))\nother = Tiles(open_slide('wxyz'))"],
-        "dataset = Tiles(nbsafeloader.per_worker(lambda: open_slide('abcd')))",
-    ),
-    "replaced from a cell": (
-        [tiles("self.slide = open_slide(path)"), "dataset.slide = open_slide('wxyz')"],
-        "dataset.slide = nbsafeloader.per_worker(lambda: open_slide('wxyz'))",
+        "line 5, write",
     ),
     "inside a Subset": (
-        [
-            tiles("self.slide = open_slide(path)"),
-            "dataset = torch.utils.data.Subset(dataset, [3, 1])",
-        ],
+        [tiles(MADE), "dataset = torch.utils.data.Subset(dataset, [3, 1])"],
         "dataset.dataset.slide is of type Slide",
     ),
     "asked for its type": (
-        [
-            tiles(
-                "self.slide = open_slide(path)",
-                read="self.slide.read(index) if isinstance(self.slide, Slide) else -1",
-            )
-        ],
+        [tiles(MADE, read="self.slide.read(index) if isinstance(self.slide, Slide) else -1")],
         "per_worker",
-    ),
-    "set up in a condition": (
-        [
-            tiles(
-                "self.slide = open_slide(path)",
-                "if not self.slide.set_offset(2):",
-                "    raise OSError",
-            )
-        ],
-        "lines 3 to 5",
-    ),
-    "set up in an assertion": (
-        [tiles("self.slide = open_slide(path)", "assert self.slide.set_offset(2)")],
-        "assert slide.set_offset(2)",
-    ),
-    "from a dictionary that changes": (
-        [
-            tiles("self.slide = open_slide(path['file'])", arguments="options := {'file': 'abcd'}"),
-            "options['file'] = 'wxyz'",
-        ],
-        "lambda chosen=path['file']:",
-    ),
-    "from an argument's attribute": (
-        [
-            "import argparse",
-            tiles(
-                "self.slide = open_slide(path.file)",
-                arguments="options := argparse.Namespace(file='abcd')",
-            ),
-            "options.file = 'wxyz'",
-        ],
-        "lambda file=path.file:",
-    ),
-    "by a helper": (
-        [
-            "END = 'x'\ndef opened(name): return open_slide(name + END)",
-            tiles("self.slide = opened(path)"),
-        ],
-        "lambda: opened(path)",
-    ),
-    "a C library": (
-        [
-            "api = ctypes.PyDLL('python', handle=ctypes.pythonapi._handle)\napi.PyLong_AsDouble.restype = ctypes.c_double",
-            tiles("pass", read="api.PyLong_AsDouble(ctypes.py_object(index))"),
-        ],
-        "    api.PyLong_AsDouble.restype",
     ),
     "a bare pointer": (
         [tiles("self.handle = point_at(path)", read="ctypes.string_at(self.handle)[index]")],
@@ -243,123 +66,117 @@ PASTED = {
     ),
 }
 
-# No edit is safe for these. The words are those of the advice in its place.
+
+def with_method(method, *body):
+    return tiles(*body, arguments="") + f"    {method}\ndataset = Tiles('abcd')"
+
+
+# No edit is plainly the same for these. The words are those of the advice in its place.
+WRITERS = {
+    "a writer": [tiles("self.slide = open_slide(path, 'w')")],
+    "a mode in a variable": [tiles("mode = 'a'", "self.slide = open_slide(path, mode)")],
+    "a writer from a helper": [
+        "def made(name): return open_slide(name, 'w')",
+        tiles("self.slide = made(path)"),
+    ],
+    "written to": [tiles(MADE, read="self.slide.write(index)")],
+    "a flag for writing": ["FOR_WRITING = 1", tiles("self.slide = open_slide(path, FOR_WRITING)")],
+    "given to a function that writes": [tiles(MADE, read="pickle.dump(index, self.slide)")],
+}
+USED_AFTERWARDS = [
+    "self.first = self.slide.read_next()",
+    "self.size = self.slide.size()",
+    "self.slide.shift(2)",
+    "self.slide.options['gain'] = 3",
+    "assert self.slide.set_offset(2)",
+    "self.other = [self.slide]",
+    "self.slide = self.slide.inverted()",
+    "skip = lambda slide=self.slide: slide.read_next()",
+    "def skip(): self.slide.read_next()",
+]
+USED_UNSEEN = [
+    "self.first = self[0]",
+    "self.__getitem__(0)",
+    "getattr(self, 'slide').shift(1)",
+    "super().__init__()",
+]
+MADE_OTHERWISE = {
+    "in a branch": ["if path:", f"    {MADE}"],
+    "in a try": ["try:", f"    {MADE}", "finally: pass"],
+    "in a with": ["with memoryview(b''):", f"    {MADE}"],
+    "after a default": ["self.slide = None", MADE],
+    "under two names": ["slide = self.slide = open_slide(path)", "slide.shift(1)"],
+    "beside another": ["self.name, self.slide = path, open_slide(path)"],
+    "by a chain of calls": ["self.slide = open_slide(path).inverted()"],
+    "from an attribute": ["self.path = path", "self.slide = open_slide(self.path)"],
+    "from an item": ["paths = [path]", "self.slide = open_slide(paths[0])"],
+    "from a call": ["paths = [path]", "self.slide = open_slide(paths.pop())"],
+    "from a list that changes": ["p = [path]", "self.slide = open_slide(str(p))", "p.append(1)"],
+    "from unpacked arguments": ["how = {'name': path}", "self.slide = open_slide(**how)"],
+    "by a function of a local": ["str = lambda _: path", "self.slide = open_slide(str(1))"],
+}
 EXPLAINED = {
-    "a writer": ([tiles("self.slide = open_slide(path, 'w')")], "like a writer"),
-    "a mode in a variable": (
-        [tiles("mode = 'a'", "self.slide = open_slide(path, mode)")],
-        "like a writer",
-    ),
-    "a writer from a helper": (
-        ["def log(name): return open_slide(name, 'w')", tiles("self.slide = log(path)")],
-        "like a writer",
-    ),
-    "written to": (
-        [tiles("self.slide = open_slide(path)", read="self.slide.write(index)")],
-        "like a writer",
+    **{name: (cells, "like a writer") for name, cells in WRITERS.items()},
+    **{line: ([tiles(MADE, line)], f"line 4: {line}") for line in USED_AFTERWARDS},
+    **{line: ([tiles(MADE, line)], f"line 3: {MADE}") for line in USED_UNSEEN},
+    **{name: ([tiles(*body)], "self.slide.read(index)") for name, body in MADE_OTHERWISE.items()},
+    "set up under a local name": (
+        [tiles("slide = open_slide(path)", "slide.shift(1)", "self.slide = slide")],
+        "line 4: slide.shift(1)",
     ),
     "set up in another method": (
+        [with_method("def setup(self): self.slide.shift(2)", MADE)],
+        "line 7: def setup(self): self.slide.shift(2)",
+    ),
+    "read by a property": (
+        [with_method("@property\n    def first(self): return self.slide.read_next()", MADE)],
+        "line 8: def first",
+    ),
+    "set up by a subclass": (
         [
-            tiles("self.slide = open_slide(path)", "self.tune()", arguments="")
-            + "    def tune(self): self.slide.shift(2)\ndataset = Tiles('abcd')"
+            tiles(MADE, arguments=""),
+            "class More(Tiles):\n    def __init__(this):\n        super().__init__('abcd')\n"
+            "        this.slide.shift(1)\ndataset = More()",
         ],
-        "line 8: self.slide.shift(2)",
+        "line 4: this.slide.shift(1)",
     ),
-    "one instance set up from a cell": (
-        [tiles("self.slide = open_slide(path)"), "dataset.slide.shift(2)"],
-        "line 1: dataset.slide.shift(2)",
-    ),
-    "items set up in another loop": (
+    "read by a subclass's property": (
         [
-            tiles(
-                "self.slides = [open_slide(path) for _ in 'xy']",
-                "for slide in self.slides:",
-                "    slide.shift(1)",
-                read=FROM_LIST,
-            )
+            tiles(MADE, arguments=""),
+            "class More(Tiles):\n    @property\n    def first(self): return self.slide.read_next()\n"
+            "dataset = More('abcd')",
         ],
-        "line 5: slide.shift(1)",
+        "line 3: def first",
     ),
-    "a helper that writes": (
-        [
-            "def made(name):\n    open_slide(name).write(1)\n    return open_slide(name)",
-            tiles("self.slide = made(path)"),
-        ],
-        "like a writer",
+    "set up from a cell": ([tiles(MADE), "dataset.slide.shift(2)"], "1: dataset.slide.shift(2)"),
+    "set up by a function": (
+        [tiles(MADE), "def tune(tiles):\n    tiles.slide.shift(2)"],
+        "line 2: tiles.slide.shift(2)",
     ),
-    "a flag for writing": (
-        ["FOR_WRITING = 1", tiles("self.slide = open_slide(path, FOR_WRITING)")],
-        "like a writer",
+    "replaced from a cell": ([tiles(MADE), "dataset.slide = open_slide('wxyz')"], "'wxyz'"),
+    "handed in": (
+        [HANDED, "slide = open_slide('abcd')\ndataset = Tiles(slide)", "slide.shift(7)"],
+        "line 1: slide.shift(7)",
     ),
-    "given to a function that writes": (
-        [tiles("self.slide = open_slide(path)", read="pickle.dump(index, self.slide)")],
-        "like a writer",
+    "items of a list": (
+        [tiles("self.slides = [open_slide(path) for _ in 'xy']", read=FROM_LIST)],
+        "line 3: self.slides = [",
     ),
-    "a helper whose global changes": (
-        [
-            "PATH = 'abcd'\ndef opened(): return open_slide(PATH)",
-            tiles("self.slide = opened()"),
-            "PATH = 'wxyz'",
-        ],
-        "may have changed",
+    "by a helper": (
+        ["def opened(): return open_slide('abcd')", tiles("self.slide = opened()")],
+        "line 3: self.slide = opened()",
     ),
-    "a method whose attribute changes": (
-        [
-            tiles(
-                "self.slides = []",
-                "for self.name in (path, 'wxyz'):",
-                "    self.slides.append(self.opened())",
-                read=FROM_LIST,
-                arguments="",
-            )
-            + "    def opened(self): return open_slide(self.name)\ndataset = Tiles('abcd')"
-        ],
-        "may have changed",
+    "from a global that can change": (
+        ["PARTS = ['abcd']", tiles("self.slide = open_slide(str(PARTS))")],
+        "str(PARTS)",
     ),
-    "inside a with": (
-        [
-            "import tempfile",
-            tiles(
-                "with tempfile.TemporaryDirectory() as folder:",
-                "    self.slide = open_slide(folder)",
-            ),
-        ],
-        "changed or gone",
+    "a global that was read from": (
+        ["slide = open_slide('abcd')", "first = slide.read_next()", OF_GLOBAL],
+        "line 1: first = slide.read_next()",
     ),
-    "set up for a result": (
-        [tiles("self.slide = open_slide(path)", "self.is_set = self.slide.set_offset(2)")],
-        "line 4: self.is_set =",
+    "a global that a class body reads": (
+        ["slide = open_slide('abcd')", "class Head:\n    first = slide.read_next()", OF_GLOBAL],
+        "line 2: first = slide.read_next()",
     ),
-    "set up by a helper, for a result": (
-        [
-            "def tune(slide): return slide.shift(1)",
-            tiles("self.slide = open_slide(path)", "done = tune(self.slide)"),
-        ],
-        "line 4: done = tune",
-    ),
-    "set up under another name": (
-        [
-            tiles(
-                "self.slide = open_slide(path)",
-                "options = self.slide.options",
-                "options['gain'] = 2",
-            )
-        ],
-        "line 5: options['gain'] = 2",
-    ),
-    "made from itself": (
-        [tiles("self.slide = open_slide(path)", "self.slide = self.slide.inverted()")],
-        "all of its set-up",
-    ),
-    "set up through what it returns": (
-        [
-            tiles(
-                "self.slide = open_slide(path)",
-                "self.size = self.slide.size()",
-                "self.other = [self.slide]",
-                "self.slide.shift(1)",
-            )
-        ],
-        "These lines set it up",
-    ),
+    "used on many lines": ([tiles(MADE, *["self.slide.shift(1)"] * 20)], "and 13 more"),
 }

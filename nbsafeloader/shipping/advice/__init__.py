@@ -1,5 +1,6 @@
-"""The edit that gets a value to workers, written from the user's own source.
+"""Advice on a value that cannot be sent, written from the user's own source.
 
-`making.py` finds the lines that made it, among those that `lines.py` reads. `edits.py` rewrites
-them, unless `hazards.py` shows that to be unsafe. `fixes.py` chooses.
+`usage.py` finds the lines that use the value, among those that `lines.py` reads. `edits.py` wraps
+its assignment in `per_worker`, where that plainly changes nothing. `hazards.py` knows writers and
+streams, and `fixes.py` chooses the words.
 """

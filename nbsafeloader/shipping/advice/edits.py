@@ -1,168 +1,114 @@
-"""Rewrite the lines that made an object, so that each worker makes its own."""
+"""Wrap an object's assignment in `per_worker`, where that plainly gives each worker the same."""
 
 from __future__ import annotations
 
 import ast
+import builtins
 import sys
-import textwrap
+from dataclasses import replace
+from pathlib import PurePath
+from types import ModuleType
 
+from nbsafeloader.objects import origins, paths
 from nbsafeloader.shipping.advice import lines
-from nbsafeloader.shipping.advice.early import Early, renamed, unused
-from nbsafeloader.shipping.advice.lines import Line, Scope, last_name, names_in
-from nbsafeloader.shipping.advice.making import Making, Store
+from nbsafeloader.shipping.advice.lines import Scope, chain_of, names_in
+from nbsafeloader.shipping.advice.usage import Usage, Use
+
+# What these methods do to the object is no part of its set-up.
+_RUN_LATER = (*lines.RUN_BY_WORKERS, "__len__", "__del__")
+_PURE_CALLS = ("str", "int", "open", "Path", "pathlib.Path", "os.fspath", "os.path.join")
+_LITERALS = (ast.Constant, ast.JoinedStr, ast.FormattedValue, ast.Tuple, ast.List, ast.Dict)
+_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop, ast.expr_context)
 
 
-def in_place(store: Store) -> str:
-    """For an object that nothing sets up."""
-    line, wrapped = store.line, {}
-    for maker in store.makers:
-        early = Early(line, [maker])
-        body = (
-            ast.unparse(renamed(maker, early.hoisted))
-            if early.hoisted
-            else _text(line.scope, maker)
-        )
-        wrapped[maker] = f"nbsafeloader.per_worker({f'lambda {early}'.rstrip()}: {body})"
-    return _instruction(f"In {line.place}, write:", line, _with_replaced(line, wrapped))
-
-
-def with_set_up(making: Making, store: Store, set_up: list[Line]) -> str | None:
-    """None if the lines cannot be gathered into one function without changing what they do."""
-    made, scope = store.line, store.line.scope
-    blocks = _blocks(made, set_up)
-    if not blocks or store.makers != [store.value] or store.target is None:
+def per_worker_edit(usage: Usage) -> str | None:
+    """None unless one call makes the object, and nothing touches it before a loader does."""
+    stores = [use for use in usage.uses if use.is_store]
+    if len(stores) != 1 or not (store := stores[0]).is_unconditional:
         return None
-    statements = [made.node, *blocks]
-    if not all(_has_its_lines(each, node) for node, each in {made.node: scope, **blocks}.items()):
+    scope = replace(store.scope, owner=usage.owner) if store.class_name else store.scope
+    others = [use for use in usage.uses if use is not store]
+    if any(use.function_name not in _RUN_LATER or use.scope.node is scope.node for use in others):
         return None
-    read = set(names_in([store.value, *blocks])) - set(names_in([store.target], ast.Store))
-    between = making.between(made, set_up[-1], read)
-    others = [each for each in between if blocks.keys().isdisjoint((each.node, *each.around))]
-    around = [each for other in others for each in other.around if each not in made.around]
-    rebound = set(names_in([*around, *(each.node for each in others)], (ast.Store, ast.Del)))
-    named = [(each, node) for each in others for node in ast.walk(each.node)]
-    mentions = [node for each, node in named if making.is_it(each, node)]
-    asked = [
-        node for _, node in named if isinstance(node, ast.Attribute) and node.value in mentions
-    ]
-    code = _factory(making, store, blocks)
-    is_alone = not others and set(blocks.values()) == {scope}
-    if is_alone:
-        return _instruction(
-            f"In {lines.place_of(scope, made.node, statements[-1])}, write:", made, code
-        )
-    if not asked and not read & rebound:
-        gone = " and ".join(lines.place_of(each, node) for node, each in blocks.items())
-        return _instruction(f"In {made.place}, write:", made, code) + f"\n\nAnd delete {gone}."
-    # The lines between need it as it is there. So leave all of them, and replace it afterwards.
-    is_only_asked = len(asked) == len(mentions) and set(blocks.values()) == {scope}
-    last = statements[-1]
-    earlier = {*names_in([store.value, *statements[1:-1]])}
-    if is_only_asked and not earlier & rebound:
-        return _instruction(f"After {lines.place_of(scope, last)}, add:", made, code)
+    if scope.value_of(store.node) is not usage.subject or _uses_its_owner(scope, store):
+        return None
+    match store.statement:
+        case ast.Assign([target], ast.Call() as call) | ast.AnnAssign(
+            target, _, ast.Call() as call
+        ):
+            is_made = _is_librarys(scope, call.func) and _has_plain_arguments(scope, call)
+            if target is store.node and is_made:
+                return _instruction(scope, store.statement, call)
     return None
 
 
-def quoted(line: Line) -> str:
-    return f"{line.place}: {_text(line.scope, line.node)}"
+def _uses_its_owner(scope: Scope, store: Use) -> bool:
+    """As `self[0]`, `self.tune()` or `tune(self)` does. From there on, that may use the object."""
+    later = scope.node.body[scope.node.body.index(store.statement) :]
+    nodes = [node for statement in later for node in ast.walk(statement)]
+    called = [node.func for node in nodes if type(node) is ast.Call]
+    harmless = [node.value for node in nodes if type(node) is ast.Attribute and node not in called]
+    owners = (node for node in nodes if getattr(node, "id", "") in (*scope.parameters[:1], "super"))
+    return any(node not in harmless for node in owners)
 
 
-def _blocks(made: Line, set_up: list[Line]) -> dict[ast.stmt, Scope] | None:
-    """The statements at the level of `made` that hold these lines, if they hold nothing else."""
-    blocks = {}
-    for line in set_up:
-        is_together = line.scope is made.scope or not (line.scope.is_method or made.scope.is_method)
-        level = len(made.around)
-        if not is_together or line.around[:level] != made.around or _gives_a_value(line.node):
-            return None
-        block = (*line.around, line.node)[level]
-        if made.around and not any(
-            made.node in each and block in each for each in _bodies(made.around[-1])
-        ):
-            return None
-        inside = (each for each in line.scope.lines if block in each.around and each not in set_up)
-        if any(not isinstance(each.node, ast.Assert | ast.Raise) for each in inside):
-            return None
-        blocks[block] = line.scope
-    return blocks
+def _is_librarys(scope: Scope, node: ast.AST) -> bool:
+    """Such as `cv2.VideoCapture`. A function of the user's may read what changes later."""
+    *steps, root = chain_of(node)
+    value = scope.value_of(root)
+    if any(type(step) is not ast.Attribute for step in steps):
+        return False
+    if issubclass(type(value), ModuleType):
+        return not origins.is_user_namespace(origins.namespace_of(value))
+    is_definition = paths.is_code(value) or type(value) is type(len)
+    return is_definition and not origins.is_user_module(value.__module__)
 
 
-def _gives_a_value(node: ast.stmt) -> bool:
-    """Other lines would miss it, if this one moved into a function."""
-    targets = [*getattr(node, "targets", ()), getattr(node, "target", None)]
-    is_call = isinstance(getattr(node, "value", None), ast.Call)
-    is_own_attribute = is_call and any(len(lines.chain_of(each)) < 3 for each in targets if each)
-    return isinstance(node, ast.Return) or is_own_attribute or ast.Name in map(type, targets)
+def _has_plain_arguments(scope: Scope, call: ast.Call) -> bool:
+    """Whether they will mean the same when a worker makes the call."""
+    given = [*call.args, *(each.value if each.arg else each for each in call.keywords)]
+    return all(_is_plain(scope, each) for each in given)
 
 
-def _bodies(node: ast.stmt) -> list[list[ast.stmt]]:
-    return [getattr(node, part, []) for part in ("body", "orelse", "finalbody")]
+def _is_plain(scope: Scope, node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        name = ast.unparse(node.func)
+        is_builtin = name in vars(builtins) and name not in {*scope.locals, *scope.namespace}
+        is_pure = name in _PURE_CALLS and (is_builtin or _is_librarys(scope, node.func))
+        return is_pure and _has_plain_arguments(scope, node)
+    if isinstance(node, ast.Name) and node.id in scope.locals:
+        changed = (each for line in scope.lines for each in lines.changed_by(line.node))
+        return node.id not in names_in(part for each in changed for part in chain_of(each)[1:])
+    if isinstance(node, ast.Name | ast.Attribute):
+        return _is_librarys(scope, node) or _is_constant(scope, node)
+    is_simple = isinstance(node, _LITERALS + _OPERATIONS)
+    return is_simple and all(_is_plain(scope, part) for part in ast.iter_child_nodes(node))
 
 
-def _factory(making: Making, store: Store, blocks: dict[ast.stmt, Scope]) -> str:
-    made, target = store.line, store.target
-    assert target is not None
-    spellings = {
-        ast.unparse(node)
-        for line in (made, *(each for scope in blocks.values() for each in scope.lines))
-        for node in ast.walk(line.node)
-        if making.is_it(line, node)
-    }
-    marked = [renamed(each, dict.fromkeys(spellings, "it")) for each in blocks]
-    name = unused(last_name(target).strip("_") or "value", names_in([store.value, *marked]))
-    steps: list[ast.AST] = [ast.Assign([ast.Name(name, ast.Store())], store.value, lineno=0)]
-    steps += [renamed(each, dict.fromkeys(spellings, name)) for each in blocks]
-    early = Early(made, steps)
-    statements = [ast.unparse(renamed(step, early.hoisted)) for step in steps]
-    body = "\n".join([*statements, f"return {name}"])
-    function = unused(f"make_{name}", {*made.scope.namespace, *names_in([made.scope.node])})
-    indent = " " * made.node.col_offset
-    definition = textwrap.indent(
-        f"def {function}({early}):\n{textwrap.indent(body, '    ')}", indent
-    )
-    assignment = _with_replaced(made, {store.value: f"nbsafeloader.per_worker({function})"})
-    return f"{definition}\n{assignment}"
+def _is_constant(scope: Scope, node: ast.AST) -> bool:
+    kind = type(scope.value_of(node))
+    return isinstance(node, ast.Name) and (kind in paths.ATOMS or issubclass(kind, PurePath))
 
 
-def _instruction(heading: str, line: Line, code: str) -> str:
-    if line.scope.namespace.get("nbsafeloader") is sys.modules["nbsafeloader"]:
-        return f"{heading}\n{code}"
-    if _before(line.scope, line.node):  # such as the body of a one-line `def`
-        return f"Run `import nbsafeloader` first. {heading}\n{code}"
-    return f"{heading}\n{' ' * line.node.col_offset}import nbsafeloader\n{code}"
-
-
-def _rows(scope: Scope, node: ast.stmt) -> list[bytes]:
-    """Columns count bytes."""
-    return scope.text.encode().splitlines(keepends=True)[node.lineno - 1 : node.end_lineno]
-
-
-def _before(scope: Scope, node: ast.stmt) -> bytes:
-    """On its first line, other than spaces."""
-    return _rows(scope, node)[0][: node.col_offset].strip(b" ")
-
-
-def _has_its_lines(scope: Scope, node: ast.stmt) -> bool:
-    after = _rows(scope, node)[-1][node.end_col_offset :].strip()
-    return not _before(scope, node) and after[:1] in (b"", b"#")
-
-
-def _text(scope: Scope, node: ast.AST) -> str:
-    return ast.get_source_segment(scope.text, node) or ast.unparse(node)
-
-
-def _with_replaced(line: Line, texts: dict[ast.expr, str]) -> str:
+def _instruction(scope: Scope, statement: ast.stmt, call: ast.Call) -> str | None:
     """The statement's whole lines, with their indentation and comments."""
-    rows = _rows(line.scope, line.node)
-
-    def offset(number: int | None, column: int | None) -> int:
-        return sum(map(len, rows[: (number or 0) - line.node.lineno])) + (column or 0)
-
-    code = b"".join(rows)
-    for node in sorted(texts, key=lambda node: -offset(node.lineno, node.col_offset)):
-        start, end = (
-            offset(node.lineno, node.col_offset),
-            offset(node.end_lineno, node.end_col_offset),
-        )
-        code = code[:start] + texts[node].encode() + code[end:]
-    return code.decode().rstrip()
+    rows = lines.rows_of(scope.text)
+    if not scope.document.shows(
+        statement.lineno, rows[statement.lineno - 1 : statement.end_lineno]
+    ):
+        return None
+    before = b"".join(rows[statement.lineno - 1 : call.lineno - 1])
+    before += rows[call.lineno - 1][: call.col_offset]
+    after = b"".join(rows[(call.end_lineno or 0) - 1 : statement.end_lineno])[call.end_col_offset :]
+    assigned = names_in([scope.node], (ast.Store, ast.Del))
+    named = (each for each in ast.walk(call) if type(each) is ast.Name)
+    may_change = (each.id for each in named if each.id in assigned or _is_constant(scope, each))
+    defaults = ", ".join(f"{name}={name}" for name in dict.fromkeys(may_change))
+    factory = f"{f'lambda {defaults}'.rstrip()}: {ast.get_source_segment(scope.text, call)}"
+    code = f"{before.decode()}nbsafeloader.per_worker({factory}){after.decode().rstrip()}"
+    heading = f"In {scope.document.place(statement.lineno, statement.end_lineno)}, write:"
+    if scope.namespace.get("nbsafeloader") is sys.modules["nbsafeloader"]:
+        return f"{heading}\n{code}"
+    if (indent := before[: statement.col_offset].decode()).strip():  # as in a one-line `def`
+        return f"Run `import nbsafeloader` first. {heading}\n{code}"
+    return f"{heading}\n{indent}import nbsafeloader\n{code}"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterable
+from types import GeneratorType
 from typing import Any
 
 from nbsafeloader.base.errors import GENERAL_FIX, WRITER_FIX, Obstacle
@@ -11,17 +11,16 @@ from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.paths import Route
 from nbsafeloader.shipping import findings
 from nbsafeloader.shipping.advice import edits, hazards
-from nbsafeloader.shipping.advice.lines import Line
-from nbsafeloader.shipping.advice.making import Making
+from nbsafeloader.shipping.advice.usage import Usage
 from nbsafeloader.shipping.findings import Finding
 
 _MOST_READINGS = 50  # of the source, for one packing
+_MOST_LINES = 10
 _MAY_WRITE = f"It looks like a writer, and each worker must not write it anew. {WRITER_FIX}"
 _YIELDS_ALL = (
-    "Each worker that makes its own will yield all of it, from the start. So give each a share by "
-    "get_worker_info(), or keep its items in a list instead."
+    "Each process that makes its own will yield all of it, from the start. So give each a share, "
+    "or keep its items in a list instead."
 )
-_MAY_DIFFER = " The function runs later, when what that line relies on may have changed or gone."
 _NO_PROXY = (
     "C code takes no proxy for it. Keep it in an object of your own, and build that in each worker "
     "with nbsafeloader.per_worker(function)."
@@ -70,39 +69,35 @@ def _guarded_fix(route: Route) -> str:
 
 
 def _fix(route: Route) -> str:
-    if _takes_no_proxy(route[-1][1]):
-        holder = route[-2][1] if len(route) > 2 else None
-        if not origins.is_user_module(type(holder).__module__) or findings.is_only_a_holder(holder):
-            return _NO_PROXY
-        route = route[:-1]
-    making = Making(route)
-    set_up = [line for store in making.stores for line in making.set_up_after(store.line)]
-    set_up = list(dict.fromkeys(set_up))
-    where = "".join(f"It was assigned in {each.line.place}. " for each in making.stores[:1])
-    its_lines = [*(each.line for each in making.stores), *set_up]
-    if hazards.may_write(making, its_lines):
-        return where + _MAY_WRITE
-    warning = f"{_YIELDS_ALL}\n" * hazards.is_read_in_sequence(making)
-    if hazards.may_differ(its_lines):
-        return warning + where + GENERAL_FIX + _MAY_DIFFER + _listed(set_up)
-    return warning + (_edit(making, set_up) or where + GENERAL_FIX + _listed(set_up))
+    usage = Usage(route)
+    if _takes_no_proxy(usage.subject):
+        return _NO_PROXY + _listed(usage)
+    if hazards.may_write(usage):
+        return _MAY_WRITE + _listed(usage)
+    if hazards.is_stream(type(usage.subject)) and _is_librarys(usage.owner):
+        return _list_instead(usage)
+    warning = f"{_YIELDS_ALL}\n" * hazards.is_read_in_sequence(usage)
+    return warning + (edits.per_worker_edit(usage) or GENERAL_FIX + _listed(usage))
 
 
-def _edit(making: Making, set_up: list[Line]) -> str | None:
-    stores = making.stores
-    if not stores or not all(each.makers for each in stores):
-        return None
-    for store in stores:  # as in `model = model.eval()`
-        if any(making.is_it(store.line, part) for part in ast.walk(store.value)):
-            return None
-    if not set_up:
-        return "\n".join(map(edits.in_place, stores))
-    return edits.with_set_up(making, stores[0], set_up) if len(stores) == 1 else None
+def _list_instead(usage: Usage) -> str:
+    """The user cannot change how a library reads it."""
+    is_named = type(usage.subject) is GeneratorType and usage.subject.__name__.isidentifier()
+    example = f", as in list({usage.subject.__name__}(...))" if is_named else ""
+    holder = type(usage.owner).__name__
+    return f"A library's {holder} holds it. Give the library a list of its items instead{example}."
 
 
-def _listed(set_up: list[Line]) -> str:
-    quoted = "".join(f"\n  {edits.quoted(line)}" for line in set_up)
-    return quoted and f" These lines set it up:{quoted}"
+def _listed(usage: Usage) -> str:
+    rows = list(dict.fromkeys(map(str, usage.uses)))
+    if len(rows) > _MOST_LINES:
+        rows[_MOST_LINES - 1 :] = [f"and {len(rows) - _MOST_LINES + 1} more"]
+    return "\n  ".join([" These lines use it:", *rows]) if rows else ""
+
+
+def _is_librarys(owner: Any) -> bool:
+    module = type(owner).__module__
+    return module not in ("builtins", "types", "functools") and not origins.is_user_module(module)
 
 
 def _takes_no_proxy(value: Any) -> bool:

@@ -8,15 +8,14 @@ import linecache
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from types import CodeType, FunctionType
+from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from nbsafeloader.objects import attributes, origins, paths
 from nbsafeloader.shipping.code import modules, source_text
 
 UNKNOWN = object()
-LOOPS = (ast.For, ast.AsyncFor, ast.While)
 RUN_BY_WORKERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _SETTER = re.compile(
     "(?i)(set|add|load|enable|disable|config|update|register|use|seek|skip|init|attach|select).*"
@@ -35,10 +34,12 @@ class Document:
 
     name: str
     lines_above: int = 0
+    typed: str | None = None  # a cell's text, before IPython translated it
 
     @classmethod
     def of_cell(cls, number: int) -> Document:
-        return cls(f"Cell In[{number}]", source_text.lines_above(number))
+        typed = origins.main_globals().get(f"_i{number}")
+        return cls(f"Cell In[{number}]", source_text.lines_above(number), str(typed))
 
     @classmethod
     def of_file(cls, file: str) -> Document:
@@ -47,6 +48,13 @@ class Document:
         text, cells = "".join(rows).strip().splitlines(), source_text.of_cells()
         runs = [number for number, cell in cells.items() if cell.strip().splitlines() == text]
         return cls.of_cell(runs[-1]) if runs else cls("its cell")
+
+    def shows(self, first: int, rows: list[bytes]) -> bool:
+        """Whether the user sees these rows there. IPython may have dedented or joined lines."""
+        if self.typed is None:
+            return True
+        seen = rows_of(self.typed)[first - 1 + self.lines_above :][: len(rows)]
+        return [*map(bytes.rstrip, seen)] == [*map(bytes.rstrip, rows)]
 
     def place(self, first: int, last: int | None = None) -> str:
         start, end = first + self.lines_above, (last or first) + self.lines_above
@@ -83,7 +91,7 @@ class Scope:
         match node:
             case ast.Name(name) if name in self.parameters[:1]:
                 return self.owner
-            case ast.Name(name) if name not in self._locals:
+            case ast.Name(name) if name not in self.locals:
                 return self.namespace.get(name, UNKNOWN)
             case ast.Attribute(inner, name):
                 holder = self.value_of(inner)
@@ -98,7 +106,7 @@ class Scope:
         return UNKNOWN
 
     @functools.cached_property
-    def _locals(self) -> set[str]:
+    def locals(self) -> set[str]:
         return {*self.parameters, *names_in([self.node], ast.Store)} if self.is_method else set()
 
 
@@ -109,14 +117,6 @@ class Line:
     scope: Scope
     node: ast.stmt
     around: tuple[ast.stmt, ...]  # such as `if` and `for`, outermost first
-
-    @property
-    def place(self) -> str:
-        return place_of(self.scope, self.node)
-
-
-def place_of(scope: Scope, first: ast.stmt, last: ast.stmt | None = None) -> str:
-    return scope.document.place(first.lineno, (last or first).end_lineno)
 
 
 def at_the_top(namespace: dict[str, Any], words: Iterable[str]) -> list[Scope]:
@@ -131,22 +131,6 @@ def at_the_top(namespace: dict[str, Any], words: Iterable[str]) -> list[Scope]:
     if not cells and type(file := namespace.get("__file__")) is str:
         texts[Document(file)] = "".join(linecache.getlines(file))
     return [Scope(document, text, parse(text), namespace) for document, text in texts.items()]
-
-
-def methods_of(owner: Any) -> list[Scope]:
-    """Those that the user wrote, from its own class up."""
-    classes = [base for base in type(owner).__mro__ if origins.is_user_module(base.__module__)]
-    members = [member for base in classes for member in list(vars(base).values())]
-    functions = (each.fget if type(each) is property else each for each in members)
-    scopes = (scope_of(each, owner) for each in functions if type(each) is FunctionType)
-    return [scope for scope in scopes if scope]
-
-
-def scope_of(function: FunctionType, owner: Any) -> Scope | None:
-    if (scope := scope_of_code(function.__code__)) is None or not scope.is_method:
-        return None
-    document = Document.of_file(function.__code__.co_filename)
-    return replace(scope, document=document, namespace=function.__globals__, owner=owner)
 
 
 def scope_of_code(code: CodeType) -> Scope | None:
@@ -164,6 +148,11 @@ def scope_of_code(code: CodeType) -> Scope | None:
 def scope_over(names: dict[str, Any]) -> Scope:
     """Its names alone, with no statements."""
     return Scope(Document(""), "", parse(""), names)
+
+
+def rows_of(text: str) -> list[bytes]:
+    """As `ast` counts them: its columns are bytes, and a form feed ends no line."""
+    return text.encode().splitlines(keepends=True)
 
 
 def names_in(nodes: Iterable[ast.AST], context: type | tuple[type, ...] = ast.Load) -> list[str]:
@@ -200,12 +189,6 @@ def is_setter(method: str, first_argument: Any) -> bool:
     """Whether a call is set-up even if its result is used."""
     is_query = type(first_argument) is str and _CHANGING_QUERY.match(first_argument)
     return bool(_SETTER.fullmatch(method) or is_query)
-
-
-def is_users(value: Any) -> bool:
-    """A function or class."""
-    is_definition = issubclass(type(value), (type, FunctionType))
-    return is_definition and origins.is_user_module(value.__module__)
 
 
 def last_name(node: ast.AST) -> str:

@@ -2,11 +2,12 @@
 
 import linecache
 import sys
+import textwrap
 from types import ModuleType
 
 import pytest
 from kernel import INSTALLED
-from makings import EXPLAINED, PASTED, tiles
+from makings import EXPLAINED, MADE, OF_GLOBAL, PASTED, tiles
 
 import nbsafeloader
 from nbsafeloader.shipping.advice import fixes
@@ -37,7 +38,7 @@ def run(monkeypatch):
 def test_an_edit(run, name):
     cells, words = PASTED[name]
     report = run(*cells)
-    assert all("nbsafeloader.per_worker(" in each.fix for each in report.problems)
+    assert all(", write:\n" in each.fix for each in report.problems)
     assert words.startswith("dataset.dataset") or words in report.problems[0].fix
 
 
@@ -45,7 +46,7 @@ def test_an_edit(run, name):
 def test_no_edit(run, name):
     cells, words = EXPLAINED[name]
     fix = run(*cells).problems[0].fix
-    assert words in fix and "It was assigned in Cell In[" in fix and "write:" not in fix
+    assert words in fix and "These lines use it:\n  Cell In[" in fix and "write:" not in fix
     assert words != "like a writer" or "per_worker" not in fix
 
 
@@ -62,22 +63,24 @@ def test_the_last_run_of_a_cell_is_named(run):
 
 def test_set_up_of_an_earlier_object_is_left_out(run):
     made = "slide = open_slide('abcd')"
-    fix = run(made, "slide.shift(1)", made, "dataset = [slide]").problems[0].fix
-    assert "Cell In[4], line 1" in fix and "shift" not in fix
+    fix = run(made, "slide.shift(1)", made, OF_GLOBAL).problems[0].fix
+    assert "Cell In[4], line 1, write" in fix and "shift" not in fix
 
 
 def test_the_body_of_a_magic_is_read(run):
     magic = "get_ipython().run_cell_magic('time', '', \"slide = open_slide('abcd')\\n\")"
     shell = "class get_ipython:\n    def run_cell_magic(self, *parts): exec(parts[2], globals())"
-    shell += "\n_i3 = '\\n%%time\\nslide = ...'"
-    assert "Cell In[3], line 3, write" in run(shell, magic, "dataset = [slide]").problems[0].fix
+    shell += "\n_i3 = '\\n%%time\\nslide = open_slide(\\'abcd\\')'"
+    assert "Cell In[3], line 3, write" in run(shell, magic, OF_GLOBAL).problems[0].fix
 
 
 @pytest.mark.parametrize(
     "made", ["self.rows = (n for n in path)", "setattr(self, 'rows', (n for n in path))"]
 )
 def test_a_generator_is_said_to_repeat(run, made):
-    assert "will yield all of it" in run(tiles(made)).problems[0].fix
+    fix = run(tiles(made)).problems[0].fix
+    assert "will yield all of it" in fix
+    assert "get_worker_info" not in fix  # a rank or a pool gets the same words
 
 
 def test_so_is_a_reader_that_is_read_in_sequence(run):
@@ -89,9 +92,37 @@ def test_so_is_a_reader_that_is_read_in_sequence(run):
 def test_a_handle_that_takes_no_proxy(run):
     capsule = "__import__('datetime').datetime_CAPI"
     assert "takes no proxy" in run(tiles(f"self.api = {capsule}")).problems[0].fix
-    own = f"class Reader:\n    def __init__(self): self.api = {capsule}"
-    fix = run(own, tiles("self.reader = Reader()")).problems[0].fix
-    assert "self.reader = nbsafeloader.per_worker(lambda: Reader())" in fix
+
+
+def test_a_cell_that_ipython_has_dedented_gets_no_edit(run):
+    typed = textwrap.indent(tiles(MADE), "  ")
+    fix = run(f"_i3 = {typed!r}", tiles(MADE)).problems[0].fix
+    assert f"Cell In[3], line 3: {MADE}" in fix and "write:" not in fix
+
+
+def test_an_earlier_version_of_the_class_does_not_count(run):
+    fix = run(tiles(MADE, "self.slide.shift(1)"), tiles(MADE)).problems[0].fix
+    assert "Cell In[3], line 3, write" in fix
+
+
+@pytest.mark.parametrize("folder, has_edit", [("project", True), ("site-packages", False)])
+def test_a_users_file_gets_an_edit_and_a_library_never(run, folder, has_edit, tmp_path):
+    name = tmp_path.name  # whose module it is, is remembered by its name
+    (file := tmp_path / folder / f"{name}.py").parent.mkdir()
+    file.write_text(f"from slidekit import open_slide\n{tiles(MADE)}")
+    sys.path.insert(0, str(file.parent))  # `run` restores it
+    try:
+        report = run(f"import {name} as kit", "class Own(kit.Tiles): pass\ndataset = Own('abcd')")
+    finally:
+        del sys.modules[name]
+    fixes = "".join(each.fix for each in report.problems)
+    assert (f"In {file}, line" in fixes) == (name in fixes) == has_edit
+
+
+def test_a_generator_that_a_library_holds_should_become_a_list(run):
+    made = "def texts(): yield 'tea'\ndataset = torch.utils.data.Subset(texts(), [0])"
+    fix = run(made).problems[0].fix
+    assert "list(texts(...))" in fix and "per_worker" not in fix
 
 
 def test_source_stays_text_and_keeps_its_lines_in_html(run):

@@ -33,8 +33,8 @@ def test_pasted_advice_gives_the_same_values(notebook, name):
     follow(notebook, error, numbered)
 
 
-def test_a_generator_in_one_worker(notebook):
-    cell = tiles("self.rows = (n * 2 for n in path)", read="next(self.rows)")
+def test_a_stream_in_one_worker(notebook):
+    cell = "import csv\n" + tiles("self.rows = csv.reader(path)", read="next(self.rows)")
     numbered = run_numbered(notebook, [cell])
     error = notebook.fail("values(dataset, 1)")
     assert "will yield all of it" in error
