@@ -15,7 +15,7 @@ from nbsafeloader.jupyter import demo
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 FALLBACK = "is loading as with num_workers=0"
 SHOWS = {
-    "awkward-datasets": ["dataset.hasher (HASH)", "per_worker(make_hasher)"],
+    "awkward-datasets": ["dataset.hasher (HASH)", 'self.hasher.update(b"study 7")'],
     "ddp": ["rank 1: loss", "rank 1 failed with ValueError: loss is nan"],
     "slow-loader": ["in __getitem__: offset = np.median(BACKGROUND)", "Workers mostly wait"],
     "spawnable-to-file": ["TURNS = 7", "class Spiral:"],
