@@ -82,10 +82,19 @@ def _fix(route: Route) -> str:
 
 def _list_instead(usage: Usage) -> str:
     """The user cannot change how a library reads it."""
-    is_named = type(usage.subject) is GeneratorType and usage.subject.__name__.isidentifier()
-    example = f", as in list({usage.subject.__name__}(...))" if is_named else ""
+    name = _users_generator(usage.subject)
+    example = f", as in list({name}(...))" if name else ""
     holder = type(usage.owner).__name__
     return f"A library's {holder} holds it. Give the library a list of its items instead{example}."
+
+
+def _users_generator(value: Any) -> str | None:
+    """Its function's name. A library may have wrapped it in a generator of its own."""
+    if type(value) is not GeneratorType or value.gi_frame is None:
+        return None
+    if origins.is_user_namespace(value.gi_frame.f_globals):
+        return value.__name__ if value.__name__.isidentifier() else None
+    return next(filter(None, map(_users_generator, value.gi_frame.f_locals.values())), None)
 
 
 def _listed(usage: Usage) -> str:

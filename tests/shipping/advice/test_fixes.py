@@ -119,8 +119,9 @@ def test_a_users_file_gets_an_edit_and_a_library_never(run, folder, has_edit, tm
     assert (f"In {file}, line" in fixes) == (name in fixes) == has_edit
 
 
-def test_a_generator_that_a_library_holds_should_become_a_list(run):
-    made = "def texts(): yield 'tea'\ndataset = torch.utils.data.Subset(texts(), [0])"
+@pytest.mark.parametrize("given", ["texts()", "__import__('difflib').restore(texts(), 1)"])
+def test_a_generator_that_a_library_holds_should_become_a_list(run, given):
+    made = f"def texts(): yield 'tea'\ndataset = torch.utils.data.Subset({given}, [0])"
     fix = run(made).problems[0].fix
     assert "list(texts(...))" in fix and "per_worker" not in fix
 
