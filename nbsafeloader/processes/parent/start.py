@@ -7,7 +7,6 @@ import functools
 import importlib
 import os
 import pickle
-import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 from nbsafeloader.base import interrupts
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
+from nbsafeloader.base.threads import HiddenThread
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.memory.segments import Shelf
 from nbsafeloader.processes.channel import Channel
@@ -168,9 +168,7 @@ def _keep_a_spare(
     with copy.collecting():
         spare = SpareJob(pickle.dumps(job), copy.numbers, child.needs_until_loaded)
     job.has_a_spare = True
-    child.start_anew = lambda: threading.Thread(
-        target=_start_anew, args=(child, spare, launch), daemon=True
-    ).start()
+    child.start_anew = lambda: HiddenThread(lambda: _start_anew(child, spare, launch))
 
 
 def _start_anew(child: Child, spare: SpareJob, launch: Callable[[], Interpreter]) -> None:

@@ -30,8 +30,8 @@ from nbsafeloader.shipping.state.parts import ABSENT
 _UNSET = (ABSENT, None, 0, "", ("builtins", "bool", "False"))
 # An extension module has no source, so the name is all that there is to go by.
 _SOUNDS_LIKE_A_FLAG = re.compile("initiali|regist|loaded|started|ready|installed", re.IGNORECASE)
-# What their functions do either shows in the comparison, or is over when they return.
-_WITH_NO_HIDDEN_EFFECT = ("builtins", "_codecs", "_csv", "_warnings", "time", "gc", "_heapq")
+# Whatever else the standard library and NumPy do in C either reaches children, or does not last.
+_KEEPING_STATE = ("signal", "faulthandler")
 _MOST_HELPERS = 30
 _ARGUMENT, _COMPUTED = object(), object()
 
@@ -165,11 +165,13 @@ def _calls_into_c(function: FunctionType) -> bool:
             if issubclass(type(callee), ctypes.CDLL):
                 return True
             callee = origins.namespace_of(callee).get(step)
-        home = getattr(callee, "__module__", None) if type(callee) is not ModuleType else None
+        if not callable(callee):
+            continue
+        package = str(getattr(callee, "__module__", None) or "builtins").partition(".")[0]
         is_in_c = type(callee) is BuiltinFunctionType or "cython_function" in type(callee).__name__
-        if is_in_c and home not in _WITH_NO_HIDDEN_EFFECT:
-            return True
-        if type(callee) is FunctionType and home in ("signal", "locale"):  # thin wrappers
+        if package in _KEEPING_STATE or (
+            is_in_c and package not in (*sys.stdlib_module_names, "numpy")
+        ):
             return True
     return False
 

@@ -20,7 +20,9 @@ def is_held_back(tmp_path, monkeypatch):
     def decide(source, value=True, sent=(), stayed=()):
         name, folder = f"flagged{next(SERIALS)}", tmp_path / "site-packages"
         folder.mkdir(exist_ok=True)
-        (folder / f"{name}.py").write_text(f"import os\n_on = None\n{textwrap.dedent(source)}")
+        (folder / f"{name}.py").write_text(
+            f"import ctypes, os\n_c, _on = ctypes.pythonapi, None\n{textwrap.dedent(source)}"
+        )
         monkeypatch.syspath_prepend(folder)
         monkeypatch.setitem(sys.modules, name, module := importlib.import_module(name))
         assert not origins.is_user_module(name)
@@ -40,29 +42,30 @@ def test_a_flag_goes_with_its_effects_and_stays_with_them(is_held_back):
 
 
 def test_it_stays_if_one_effect_is_in_c(is_held_back):
-    assert is_held_back(GUARDED.format("formats.append(1); os.nice(0)"), sent=["formats"])
+    assert is_held_back(GUARDED.format("formats.append(1); _c.srand(0)"), sent=["formats"])
+    assert not is_held_back(GUARDED.format("formats.append(1); os.mkdir(path)"), sent=["formats"])
 
 
 def test_the_guard_may_be_in_a_caller(is_held_back):
     assert is_held_back("""
         def _start():
             global _on
-            os.nice(0); _on = True
+            _c.srand(0); _on = True
         def use():
             if not _on: _start()
     """)
 
 
 def test_a_value_that_the_library_does_not_assign_is_a_setting(is_held_back):
-    assert not is_held_back(GUARDED.format("os.nice(0)"), value=64)
+    assert not is_held_back(GUARDED.format("_c.srand(0)"), value=64)
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "def enable():\n global _on\n _on = True\n _cache.clear()\n os.nice(0)",
+        "def enable():\n global _on\n _on = True\n _cache.clear()\n _c.srand(0)",
         GUARDED.format("_cache.clear()") + "def is_on(): return _on",
-        GUARDED.format("os.nice(0)") + "def choose(on):\n global _on\n _on = on",
+        GUARDED.format("_c.srand(0)") + "def choose(on):\n global _on\n _on = on",
     ],
     ids=["no guard", "it only empties a cache", "a setter"],
 )
