@@ -50,6 +50,8 @@ class Received:
     made_by_import: dict[Global, Any] = field(default_factory=dict)
     supplies: dict[bytes, Any] = field(default_factory=dict)
     start_hooks: list[Any] = field(default_factory=list)
+    # Abstract classes of libraries, each with a class registered, and whether this job did that.
+    virtual_subclasses: dict[tuple[type, type], bool] = field(default_factory=dict)
     inheritance: Any = None  # see state/incoming.py
     notify: Callable[[str], object] = say_once
     report_imports: Callable[..., object] = ignore

@@ -24,7 +24,7 @@ from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import ending, leftovers, native_state, runner
 from nbsafeloader.processes.child.leftovers import Vitals
 from nbsafeloader.processes.child.uplink import Uplink
-from nbsafeloader.shipping import bulk
+from nbsafeloader.shipping import bulk, received
 from nbsafeloader.shipping.state import logs
 from nbsafeloader.shipping.state.clean_state import CleanState
 from nbsafeloader.shipping.state.process import leave_working_folder
@@ -105,6 +105,7 @@ def _run(
         code = contextvars.copy_context().run(runner.run, job, uplink, True, libraries, held)
         ending.wind_up(handlers.run)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+    has_registered = any(received.current().virtual_subclasses.values())
     ending.drop_job(origins.user_modules())
     why = (
         "an earlier worker used a GPU" if native_state.has_started_a_gpu() else libraries.restore()
@@ -116,6 +117,8 @@ def _run(
     status = job.reporting.status
     if code or (status and status.state != "finished"):
         return code, "an earlier worker failed or was interrupted"
+    if has_registered:
+        return code, "an earlier worker registered a class with an abstract class"
     if library := handlers.library_shut_down:
         return code, f"an earlier worker ran an exit handler of {library}"
     if vars(threading).get("_SHUTTING_DOWN"):

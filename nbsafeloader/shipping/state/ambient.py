@@ -66,10 +66,11 @@ class Ambience:
         return Call(_apply_late, entries, self._properties, logging)
 
     def last_step(self) -> Call:
-        """Each register() and on_child_start(), which its own children get in turn."""
+        """What the user has registered, with us or with Python. Its own children get it in turn."""
         job = received.current()
         callbacks = registrations.of(origins.main_globals(), self._destination.roots)
-        return Call(_register_all, list(job.reducers.items()), job.start_hooks, callbacks)
+        virtual = [Call(_register_virtual, *pair) for pair in job.virtual_subclasses]
+        return Call(_register_all, list(job.reducers.items()), job.start_hooks, callbacks, virtual)
 
     def early(self) -> Early:
         """Call it once the pickle is complete."""
@@ -104,9 +105,12 @@ def _apply_late(
         logs.apply(logging)
 
 
-def _register_all(
-    reducers: list[tuple[Any, Any]], start_hooks: list[Any], _callbacks: None
-) -> None:
+def _register_virtual(abstract: Any, subclass: type) -> None:
+    abstract.register(subclass)
+    received.current().virtual_subclasses[abstract, subclass] = False
+
+
+def _register_all(reducers: list[tuple[Any, Any]], start_hooks: list[Any], *_steps: Any) -> None:
     job = received.current()
     # A class that cannot be imported here has become a stand-in.
     job.reducers.update(pair for pair in reducers if issubclass(type(pair[0]), type))

@@ -42,6 +42,7 @@ class _Summary:
 
     assigned: dict[str, list[Any]] = field(default_factory=dict)  # constants, or the two marks
     tested: set[str] = field(default_factory=set)
+    refused: set[str] = field(default_factory=set)  # tested before a raise, or in an assert
     touched: set[str] = field(default_factory=set)  # other than by being emptied
     commands: list[list[str]] = field(default_factory=list)  # dotted calls made for their effect
 
@@ -93,6 +94,13 @@ def is_an_argument_of_a_setter(found: Difference) -> bool:
         _ARGUMENT in each.values and not each.is_guarded and each.function.__name__[0] != "_"
         for each in writers
     )
+
+
+def is_refused_if_changed(found: Difference) -> bool:
+    """Whether some code tests it in order to raise, rather than to start afresh."""
+    name = places.name_at(found.place)
+    summaries = (_summary(function.__code__) for function in _users_of(found))
+    return any(name in each.refused and name not in each.assigned for each in summaries)
 
 
 def writers_of(found: Difference) -> list[Writer]:
@@ -230,6 +238,8 @@ def _summary(code: CodeType) -> _Summary:
     arguments = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]} - {"self", "cls"}
     for node in ast.walk(_parse(code)):
         match node:
+            case ast.If(test=test, body=[*_, ast.Raise()]) | ast.Assert(test=test):
+                summary.refused.update(_names_in(test))
             case ast.If(test=test) | ast.While(test=test) | ast.IfExp(test=test):
                 texts = (each.value for each in ast.walk(test) if type(each) is ast.Constant)
                 summary.tested.update(_names_in(test), map(str, texts))  # as hasattr is given

@@ -10,7 +10,6 @@ import collections
 import contextlib
 import functools
 import itertools
-import os
 import pickle
 import sys
 from dataclasses import dataclass, field
@@ -142,8 +141,6 @@ class Sender:
         left = {*stayed, *init_flags.without_effects(found, stayed)}
         sent = [each for each in found if each not in left]
         sent += itertools.chain.from_iterable(map(caches.emptied, stayed))
-        if all(each.before == PID and each.value == os.getpid() for each in sent):
-            return [], set()  # the library has inherited nothing, so it need not think it forked
         # A container's entries stay together, and so in their order.
         containers = {id(each.owner) for each in late if type(each.place[-1]) is tuple}
         return sent, late.union(each for each in sent if id(each.owner) in containers)
@@ -162,6 +159,8 @@ class Sender:
     def _is_of_no_use(self, found: Difference) -> bool:
         if (held := caches.weakly_held(found)) is not None and not caches.is_by_name(found):
             return not self._surveyor.is_paired(held)
+        if found.before == PID and init_flags.is_refused_if_changed(found):
+            return True  # the library would think that it has been forked
         named = {places.name_at(found.place): found.value}
         homes = {found.place[0], _home_of(found.owner)}
         return any(descriptors.holds_one(home, named) for home in homes) or caches.is_costly(found)

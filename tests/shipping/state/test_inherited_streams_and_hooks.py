@@ -54,14 +54,33 @@ def test_fork_hooks_run_after_the_state_has_arrived(notebook):
     """)
 
 
-def test_a_stored_pid_comes_only_with_other_state(notebook):
-    notebook.install("owned", "import os\npid, level = os.getpid(), 0")
+def test_a_check_of_the_pid_fires_unless_it_would_refuse_to_work(notebook):
+    notebook.install(
+        "owned", "import os\npid = os.getpid()\ndef is_home(): return pid == os.getpid()"
+    )
+    notebook.install(
+        "unforkable",
+        """
+        import os
+        pid = os.getpid()
+        def work():
+            if pid != os.getpid():
+                raise RuntimeError("use spawn")
+            return "worked"
+        """,
+    )
     notebook.run("""
-        import owned
-        look = lambda: __import__("owned").pid == os.getpid()
-        assert in_child(look)
-        owned.level = 1
-        assert not in_child(look)
+        import owned, unforkable
+        assert in_child(lambda: (owned.is_home(), unforkable.work())) == (False, "worked")
+    """)
+
+
+def test_a_registration_with_a_librarys_abstract_class_holds(notebook):
+    notebook.install("shapes", "import abc\nclass Shape(abc.ABC): pass")
+    notebook.run("""
+        import shapes
+        shapes.Shape.register(complex)
+        assert in_child(lambda: in_child(lambda: isinstance(1j, shapes.Shape)))
     """)
 
 
