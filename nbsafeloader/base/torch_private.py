@@ -68,6 +68,7 @@ _PARAMETRIZE, _NO_PARAMETRIZED = "torch.nn.utils.parametrize", "parametrized mod
 _SPARSE_PILES_UP = "sparse batches are not freed"
 _NO_FALLBACK = "loaders do not fall back to num_workers=0"
 _UNSEEN_MODES = "an active mode goes unnoticed"
+_LEAKING_MODES = "a dataset that runs in the notebook shares its function modes"
 _DEVICE_MODE = "torch.utils._device"
 
 ITERATOR_INIT = Name(_LOADER, "_BaseDataLoaderIter.__init__", _UNTIMED)
@@ -82,6 +83,11 @@ OPEN_TASKS = Attribute(_LOADER, "_task_info", _NO_FALLBACK)
 YIELDED = Attribute(_LOADER, "_num_yielded", _NO_FALLBACK)
 WORKER_COUNT = Attribute(_LOADER, "_num_workers", _NO_FALLBACK)
 TIMEOUT = Attribute(_LOADER, "_timeout", _NO_FALLBACK)
+DATASET = Attribute(_LOADER, "_dataset", _NO_FALLBACK)
+COLLATE_FN = Attribute(_LOADER, "_collate_fn", _NO_FALLBACK)
+FETCHER = Attribute(_LOADER, "_dataset_fetcher", _NO_FALLBACK)
+BASE_SEED = Attribute(_LOADER, "_base_seed", _NO_FALLBACK)
+PIPE_SEED = Attribute(_LOADER, "_shared_seed", _NO_FALLBACK)
 PINNED_QUEUE = Attribute(_LOADER, "_data_queue", "with pin_memory, errors come late")
 SET_WORKER_PIDS = Name(
     f"{_UTILS}.signal_handling", "_set_worker_pids", "a worker's death is not explained"
@@ -92,6 +98,7 @@ REMOVE_WORKER_PIDS = Name(
 WORKER_LOOP = Name(f"{_UTILS}.worker", "_worker_loop", "workers are not kept warm")
 WORKER_INFO = Attribute(f"{_UTILS}.worker", "_worker_info", "idle workers hold their last dataset")
 WORKER_INFO_TYPE = Name(f"{_UTILS}.worker", "WorkerInfo", "compare() cannot play a worker")
+NUMPY_SEED = Name(f"{_UTILS}.worker", "_generate_state", "the fallback seeds NumPy unlike a worker")
 END_OF_DATA = Name(f"{_UTILS}.worker", "_IterableDatasetStopIteration", "batch counts may be high")
 ERROR_IN_WORKER = Name("torch._utils", "ExceptionWrapper", "the panel does not show exceptions")
 FETCH = Name(f"{_UTILS}.fetch", "_MapDatasetFetcher.fetch", "errors do not name their sample")
@@ -124,6 +131,9 @@ FUNCTION_MODES = Name(
 DISPATCH_MODES = Name(
     "torch.utils._python_dispatch", "_get_current_dispatch_mode_stack", _UNSEEN_MODES
 )
+POP_MODE = Name("torch.overrides", "_pop_mode", _LEAKING_MODES)
+PUSH_MODE = Name("torch.overrides", "_push_mode", _LEAKING_MODES)
+DEFAULT_DEVICE = Name("torch", "_GLOBAL_DEVICE_CONTEXT", _LEAKING_MODES)
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Name))
 FOR_FALLBACK = tuple(name for name in ALL if name.loss in (_NO_FALLBACK, _UNTIMED))
 
@@ -164,6 +174,25 @@ def device_modes() -> list[Any]:
     return [mode for mode in (stack() if stack else ()) if type(mode).__module__ == _DEVICE_MODE]
 
 
+def function_modes() -> tuple[Any, ...] | None:
+    """This thread's, and which of them is the default device. None if they cannot be set."""
+    if not all(name.find() for name in (FUNCTION_MODES, POP_MODE, PUSH_MODE, DEFAULT_DEVICE)):
+        return None
+    device = getattr(sys.modules.get(_DEVICE_MODE), "CURRENT_DEVICE", None)
+    return FUNCTION_MODES.find()(), dict(vars(DEFAULT_DEVICE.find())), device
+
+
+def set_function_modes(modes: list[Any], default: dict[str, Any], device: Any) -> None:
+    for _ in FUNCTION_MODES.find()():
+        POP_MODE.find()()
+    for mode in modes:
+        PUSH_MODE.find()(mode)
+    vars(DEFAULT_DEVICE.find()).clear()
+    vars(DEFAULT_DEVICE.find()).update(default)
+    if module := sys.modules.get(_DEVICE_MODE):
+        vars(module)["CURRENT_DEVICE"] = device
+
+
 def look_up_ahead() -> None:
     """Fill the caches below, so that neither a start nor each forked worker has to."""
     for name in ALL:
@@ -194,6 +223,11 @@ def run_worker_loop(loop: Callable[..., None], dataset: Any, **arguments: Any) -
         loop(dataset_holder=[dataset], **arguments)
     else:
         loop(dataset=dataset, **arguments)
+
+
+def begin_epoch(iterator: Any, loader: Any) -> None:
+    """Have an iterator go through its sampler again, as one with workers does for each epoch."""
+    getattr(iterator, ITERATOR_RESET.path.rpartition(".")[2])(loader)
 
 
 def pose_as_worker(patches: Patches, **info: Any) -> None:

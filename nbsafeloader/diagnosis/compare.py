@@ -13,45 +13,42 @@ from nbsafeloader.base.this_process import this_process
 from nbsafeloader.diagnosis import differences, generators
 from nbsafeloader.diagnosis.comparison import Comparison
 from nbsafeloader.diagnosis.rehearsal import Rehearsal
-from nbsafeloader.diagnosis.snapshot import Snapshot
 from nbsafeloader.diagnosis.trial import Load, Trial
 from nbsafeloader.diagnosis.verdict import judge, listed
 from nbsafeloader.loaders.worker_group import sent_parts
 
 _MOST_RELOADS = 6  # an unseeded coin may well fall the same way twice
+_ON_RUNNING_HERE = (
+    "This ran the dataset in the notebook, with any collate_fn and worker_init_fn. Random "
+    "generators and your own objects are as they were, but not files or the state of libraries."
+)
 
 
 def compare(loader: Any, batches: int = 4) -> Comparison:
     """Load a DataLoader's first batches in workers and here, with the same indices and seeds.
 
     The report has `.ok`, `.differences` and `.notes`. This runs the dataset, `collate_fn` and
-    `worker_init_fn` in this process too, and then puts generators and your objects back.
+    `worker_init_fn` in this process too, and leaves generators, streams and objects as they were.
     """
     require_loader(loader)
     if isinstance(batches, bool) or not isinstance(batches, numbers.Integral):
         raise TypeError(f"batches is of type {type(batches).__name__}, but must be an integer.")
     if batches < 1:
         raise ValueError(f"batches is {batches}, but must be at least 1.")
-    drawing = {name: getattr(loader, name) for name in ("sampler", "batch_sampler", "generator")}
-    snapshot = Snapshot(sent_parts(loader) | drawing)
-    try:
-        trial = Trial(loader, int(batches))
-        snapshot.restore()
-        # Workers go first, so that nothing that running here leaves behind can reach them.
-        in_workers, starts = trial.load_in_workers(trial.count)
-        if len(starts) == 1 and (loader.worker_init_fn or generators.private(sent_parts(loader))):
-            # It takes two workers to tell a fresh seed from one that was lost on the way.
-            starts |= {trial.workers + n: each for n, each in trial.load_in_workers(1)[1].items()}
-    finally:
-        snapshot.restore()
-    rehearsal = Rehearsal(trial, snapshot, starts)
-    is_fatal = in_workers.failure and in_workers.failure.is_fatal
+    trial = Trial(loader, int(batches))
+    # Workers go first, so that nothing that running here leaves behind can reach them.
+    in_workers, starts = trial.load_in_workers(trial.count)
+    if len(starts) == 1 and (loader.worker_init_fn or generators.private(sent_parts(loader))):
+        # It takes two workers to tell a fresh seed from one that was lost on the way.
+        starts |= {trial.workers + n: each for n, each in trial.load_in_workers(1)[1].items()}
+    rehearsal = Rehearsal(trial, starts)
+    is_fatal = in_workers.spared or (in_workers.failure and in_workers.failure.is_fatal)
     count = len(in_workers.batches) if is_fatal else trial.count
     in_notebook = rehearsal.load(count) if count else Load()
     unsteady = _unsteady(in_workers, in_notebook, rehearsal)
     notes = [*_on_generators(trial, rehearsal, is_fatal=bool(is_fatal)), *_on_workers(trial)]
     if in_notebook.batches or in_notebook.failure:
-        notes.append(_on_running_here(snapshot))
+        notes.append(_ON_RUNNING_HERE)
     return judge(in_workers, in_notebook, unsteady, notes)
 
 
@@ -123,13 +120,3 @@ def _on_workers(trial: Trial) -> Iterator[str]:
         yield "The sampler can be read only once, so the dataset's first indices were used instead."
     if type(loader).__iter__ is not DataLoader.__iter__:
         yield f"Only the workers' part was compared, without {type(loader).__name__}.__iter__."
-
-
-def _on_running_here(snapshot: Snapshot) -> str:
-    note = (
-        "This ran the dataset in the notebook, with any collate_fn and worker_init_fn. Random "
-        "generators and your own objects were put back, but not files or the state of libraries."
-    )
-    if snapshot.uncovered:
-        note += f" Nor could these be, had they changed: {listed(snapshot.uncovered)}."
-    return note

@@ -10,6 +10,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbsafeloader.loaders.simulation.kinds import is_a
 from nbsafeloader.objects import origins, paths
 
 _LONG_LIST = 32  # a longer one of numbers or text is one value, like an array
@@ -52,11 +53,6 @@ def read(batch: Any, addresses: Container[int] = ()) -> Content:
     for content, parts in unopened:
         content.parts = {step: content_of(part) for step, part in parts}
     return root
-
-
-def is_a(value: Any, package: str, name: str) -> bool:
-    """isinstance() for a library that may not be loaded. It asks nothing of a proxy."""
-    return issubclass(type(value), getattr(sys.modules.get(package), name, ()))
 
 
 def _name_of(kind: type) -> str:

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafeloader.diagnosis.contents import Content, NoValue, is_a
+from nbsafeloader.diagnosis.contents import Content, NoValue
+from nbsafeloader.loaders.simulation.kinds import is_a
 
 ROOT = "batch"
 _SHOWN = 60
@@ -57,13 +58,11 @@ def steady(found: Mapping[Place, Difference], unsteady: Iterable[Place]) -> list
     return list(by_path.values())
 
 
-def has_steady_value(batches: Iterable[Content], unsteady: Iterable[Place]) -> bool:
-    excused = set(unsteady)
+def has_value(batches: Iterable[Content]) -> bool:
     return any(
         here and not isinstance(here.value, NoValue)
         for batch in batches
-        for path, _, here in _pairs(batch, batch)
-        if not _is_excused((path, Aspect.VALUE), excused)
+        for _, _, here in _pairs(batch, batch)
     )
 
 

@@ -2,36 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-import signal
-import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data.graph_settings import apply_sharding
 
 from nbsafeloader.base import torch_private
-from nbsafeloader.base.patches import Patches, ignore
+from nbsafeloader.base.patches import Patches
 from nbsafeloader.diagnosis import contents, generators
-from nbsafeloader.diagnosis.snapshot import Snapshot
-from nbsafeloader.diagnosis.trial import Failure, Load, Trial, begin_worker
+from nbsafeloader.diagnosis.trial import Failure, Load, Trial
+from nbsafeloader.loaders.simulation import random_state
+from nbsafeloader.loaders.simulation.worker import SimulatedWorker, begin_worker
 from nbsafeloader.loaders.worker_group import sent_parts
+from nbsafeloader.objects import paths
+from nbsafeloader.shipping import received
 
 _TRACED_SAMPLES = 16
+_ADDRESSES_KNOWN = 10_000
+
+Parts = dict[str, Any]  # the dataset, collate_fn and worker_init_fn, as one worker has them
+Result = TypeVar("Result")
 
 
 class Rehearsal:
-    """It lasts for one compare(). Each worker that it plays starts from the snapshot."""
+    """It lasts for one compare(). Each worker that it plays starts from the notebook's state."""
 
-    def __init__(
-        self, trial: Trial, snapshot: Snapshot, starts: dict[int, generators.States]
-    ) -> None:
-        self._trial, self._snapshot, self._starts = trial, snapshot, starts
-        self._roots = sent_parts(trial.loader)
+    def __init__(self, trial: Trial, starts: dict[int, generators.States]) -> None:
+        self._trial, self._starts = trial, starts
         self.seeded_afresh: dict[str, None] = {}  # generators that took on a real worker's state
         self.has_private_generators = False
 
@@ -56,96 +57,95 @@ class Rehearsal:
         elif indices and trial.is_batched:
             indices = [[index] for batch in indices for index in batch]
 
-        def record() -> None:
-            states.append(generators.states_of(generators.private(self._roots)))
+        def record(parts: Parts) -> None:
+            states.append(generators.states_of(generators.private(parts)))
+            samples = self._batches(parts, worker, indices, epoch, **options)
+            for _ in itertools.islice(samples, _TRACED_SAMPLES):
+                states.append(generators.states_of(generators.private(parts)))
 
         try:
-            with self._as_worker(worker, epoch):
-                record()
-                samples = self._batches(worker, indices, epoch, **options)
-                for _ in itertools.islice(samples, _TRACED_SAMPLES):
-                    record()
+            self._as_worker(worker, epoch, record)
         except Exception:  # a collate_fn may refuse a batch of one. What was traced still holds.
             return states or [{}]
         return states
 
     def _play(self, worker: int, indices: list[Any] | None, count: int) -> Load:
         load = Load()
+
+        def read(parts: Parts) -> None:
+            self._adopt_states(parts, worker)
+            addresses = set(map(id, paths.nearby(parts, _ADDRESSES_KNOWN)))
+            for batch in itertools.islice(self._batches(parts, worker, indices, epoch=0), count):
+                if load.spared:  # the dataset has swallowed the placeholder's error
+                    break
+                load.batches.append(contents.read(batch, addresses))
+            self.has_private_generators |= bool(generators.private(parts))
+
+        def note_spared(use: Any) -> None:
+            load.spared = load.spared or use.path
+
         try:
-            with self._as_worker(worker, epoch=0):
-                self._adopt_states(worker)
-                for batch in itertools.islice(self._batches(worker, indices, epoch=0), count):
-                    load.batches.append(contents.read(batch, self._snapshot.objects))
-                self.has_private_generators |= bool(generators.private(self._roots))
+            self._as_worker(worker, 0, read, note_spared)
         except (Exception, SystemExit) as error:
-            load.failure = Failure.of(error)
+            load.failure = None if load.spared else Failure.of(error)
         return load
 
-    def _batches(self, worker: int, indices: list[Any] | None, epoch: int, **options: Any) -> Any:
-        own = self._trial.loader
-        batches = iter(self._trial.new_loader(indices, epoch, collate_fn=own.collate_fn, **options))
-        if isinstance(own.dataset, IterDataPipe | MapDataPipe):  # iter() has made it one shard
-            apply_sharding(own.dataset, self._trial.workers, worker)
+    def _batches(
+        self, parts: Parts, worker: int, indices: list[Any] | None, epoch: int, **options: Any
+    ) -> Any:
+        dataset, options["collate_fn"] = parts["dataset"], parts["collate_fn"]
+        batches = iter(self._trial.new_loader(dataset, indices, epoch, **options))
+        if isinstance(dataset, IterDataPipe | MapDataPipe):  # iter() has made it one shard
+            apply_sharding(dataset, self._trial.workers, worker)
         return batches
 
-    def _adopt_states(self, worker: int) -> None:
-        found = generators.shared() | generators.private(self._roots)
+    def _adopt_states(self, parts: Parts, worker: int) -> None:
+        found = generators.in_use(parts)
         fresh = generators.seeded_afresh(worker, self._starts, generators.states_of(found))
         for path, state in fresh.items():
-            generators.set_state(found[path], state)
+            random_state.set_state(found[path], state)
             self.seeded_afresh[path] = None
 
-    def _as_worker(self, worker: int, epoch: int) -> contextlib.AbstractContextManager[None]:
+    def _as_worker(
+        self, worker: int, epoch: int, work: Callable[[Parts], None], alarm: Any = None
+    ) -> None:
+        """`alarm` is told when a placeholder is used."""
         trial = self._trial
-        seed = trial.worker_seed(worker, epoch)
-        return as_worker(trial.loader, worker, trial.workers, seed, self._snapshot)
-
-
-@contextlib.contextmanager
-def as_worker(
-    loader: Any, worker: int, count: int, seed: int, snapshot: Snapshot
-) -> Iterator[None]:
-    """Afterwards all is as in the snapshot again."""
-    with Patches() as patches:
-        patches.callback(torch.set_num_threads, torch.get_num_threads())
-        patches.callback(snapshot.restore)
-        torch.set_num_threads(1)
-        snapshot.forget_per_worker_values()
-        _spare_gpu_generators(patches)
-        torch_private.pose_as_worker(
-            patches, id=worker, num_workers=count, seed=seed, dataset=loader.dataset
+        simulated = SimulatedWorker(
+            sent_parts(trial.loader), spares_streams=True, files=trial.files
         )
-        with _keeping_interrupts():
-            begin_worker(worker, seed, loader.worker_init_fn)
-        yield
+        with Patches() as patches:
+            patches.set(received.current(), "alarm", alarm)
+            patches.set(received.current(), "roots", simulated.parts)
+            as_worker(simulated, worker, trial.workers, trial.worker_seed(worker, epoch), work)
+
+
+def as_worker(
+    simulated: SimulatedWorker, number: int, count: int, seed: int, work: Callable[[Parts], Result]
+) -> Result:
+    """Call `work` with one thread, get_worker_info(), and worker_init_fn done."""
+    __tracebackhide__ = True
+    parts = simulated.parts
+
+    def begin() -> None:
+        torch.set_num_threads(1)
+        begin_worker(number, seed, parts["worker_init_fn"])
+
+    with Patches() as patches:
+        torch_private.pose_as_worker(
+            patches, id=number, num_workers=count, seed=seed, dataset=parts["dataset"]
+        )
+        simulated.run(begin)
+        return simulated.run(lambda: work(parts))
 
 
 def in_turn(loads: Sequence[Load], count: int) -> Load:
     """The order in which a DataLoader takes its workers' batches, up to the first error."""
     merged = Load()
     for turn, load in itertools.product(range(count), loads):
-        if len(merged.batches) == count or merged.failure:
+        if len(merged.batches) == count or merged.failure or merged.spared:
             break
         merged.batches += load.batches[turn : turn + 1]
         if turn == len(load.batches):
-            merged.failure = load.failure
+            merged.failure, merged.spared = load.failure, load.spared
     return merged
-
-
-def _spare_gpu_generators(patches: Patches) -> None:
-    """torch.manual_seed() seeds them too, and reading their states would start the GPU."""
-    for device in (torch.cuda, torch.mps, torch.xpu):
-        for name in ("manual_seed", "manual_seed_all"):
-            if hasattr(device, name):
-                patches.set(device, name, ignore)
-
-
-@contextlib.contextmanager
-def _keeping_interrupts() -> Iterator[None]:
-    """Many a worker_init_fn turns them off."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, handler)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from nbsafeloader.diagnosis import generators
-from nbsafeloader.diagnosis.rehearsal import as_worker
-from nbsafeloader.diagnosis.snapshot import Snapshot
+from nbsafeloader.diagnosis.rehearsal import Parts, as_worker
 from nbsafeloader.loaders.failures import FailedSample, LoaderSettings
 from nbsafeloader.loaders.samples import Culprit
+from nbsafeloader.loaders.simulation.worker import SimulatedWorker
 from nbsafeloader.loaders.worker_group import sent_parts
 
 _MOST_DRAWS, _DRAWING_SECONDS = 1000, 5
@@ -31,28 +33,32 @@ def replay(failed: FailedSample) -> str:
     __tracebackhide__ = True
     if (settings := failed.settings()) is None:
         return _GONE
-    culprit, snapshot = failed.culprit, Snapshot(sent_parts(settings))
+    culprit = failed.culprit
     what = f"the {failed.error_type} that worker {culprit.worker} raised while {culprit.words}"
     print(f"Replaying {what}.")
+
+    def fetch(parts: Parts) -> None:
+        __tracebackhide__ = True
+        _fetch_with_other_draws(replace(settings, **parts), culprit)
+
     # Playing a worker could hide that the sample is sound, so do that only where it is needed.
     if settings.worker_init_fn is None and culprit.task is not None:
+        simulated = SimulatedWorker(sent_parts(settings))
         try:
-            _fetch_with_other_draws(settings, culprit)
+            simulated.run(functools.partial(fetch, simulated.parts))
             return _NO_FAILURE
         except Exception as error:
             if type(error).__name__ == failed.error_type:
                 raise
-        finally:
-            snapshot.restore()
-    with as_worker(settings, culprit.worker, settings.num_workers, culprit.seed, snapshot):
-        _fetch_with_other_draws(settings, culprit)
+    simulated = SimulatedWorker(sent_parts(settings))
+    as_worker(simulated, culprit.worker, settings.num_workers, culprit.seed, fetch)
     return _NO_FAILURE
 
 
 def _fetch_with_other_draws(settings: LoaderSettings, culprit: Culprit) -> None:
     """The worker's draws are not known, so a sample that makes any is tried again and again."""
     __tracebackhide__ = True
-    sources = generators.shared() | generators.private(sent_parts(settings))
+    sources = generators.in_use(sent_parts(settings))
     before, deadline = generators.states_of(sources), time.monotonic() + _DRAWING_SECONDS
     _fetch(settings, culprit)
     if generators.states_of(sources) != before:

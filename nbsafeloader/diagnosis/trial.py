@@ -7,7 +7,6 @@ import itertools
 import re
 import traceback
 import types
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,14 +14,18 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from nbsafeloader.base.backends import default_start_method
-from nbsafeloader.base.errors import NotShippableError, describe
+from nbsafeloader.base.errors import Obstacle, describe
 from nbsafeloader.diagnosis import contents, generators
-from nbsafeloader.diagnosis.snapshot import is_single_use
+from nbsafeloader.loaders.simulation.arrays import Files
+from nbsafeloader.loaders.simulation.kinds import is_channel
+from nbsafeloader.loaders.simulation.objects import SPARED
+from nbsafeloader.loaders.simulation.worker import SimulatedWorker, begin_worker
 from nbsafeloader.loaders.worker_group import sent_parts
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import origins, paths
 from nbsafeloader.processes.parent.supervisor import supervisor
 
 _WORKERS_IF_NONE = 2
+_SEARCHED = 1000
 _RAISED_IN_WORKER = re.compile(r"Caught (\w+) in DataLoader worker")
 
 
@@ -30,7 +33,8 @@ _RAISED_IN_WORKER = re.compile(r"Caught (\w+) in DataLoader worker")
 class Failure:
     type: str
     text: str
-    is_fatal: bool = False  # a worker died or hung, and so might the notebook
+    # A worker died, hung, or used what cannot be sent. Loading that batch might harm the notebook.
+    is_fatal: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
@@ -40,8 +44,7 @@ class Failure:
     def of_workers(cls, error: Exception) -> Failure:
         """torch raises a worker's error again, with the whole traceback for a message."""
         if not (caught := _RAISED_IN_WORKER.match(message := str(error))):
-            is_fatal = not isinstance(error, NotShippableError)
-            return cls(type(error).__name__, describe(error), is_fatal)
+            return cls(type(error).__name__, describe(error), is_fatal=True)
         last_line = re.split(rf"^(?:\S+\.)?(?={caught[1]}\b)", message, flags=re.MULTILINE)[-1]
         return cls(caught[1], last_line.strip())
 
@@ -52,23 +55,22 @@ class Load:
 
     batches: list[contents.Content] = field(default_factory=list)
     failure: Failure | None = None
+    spared: str = ""  # a stream of the notebook's that the next batch would have read
 
 
 class Trial:
     """It iterates over loaders of its own, so the user's keeps its workers and its place."""
 
     def __init__(self, loader: Any, count: int) -> None:
-        """This draws on the loader's sampler."""
         self.loader, self.count = loader, count
         self.workers: int = loader.num_workers or _WORKERS_IF_NONE
         self.context = loader.multiprocessing_context or default_start_method()
         self.is_batched = loader.batch_sampler is not None
+        self.files = Files()  # so that a large array is copied once
         self.indices: list[Any] | None = None  # an iterable dataset has none
         self.spares_sampler = False
         if not isinstance(loader.dataset, IterableDataset):
-            self.spares_sampler = _is_used_up_by_reading(loader.sampler, loader.batch_sampler)
-            drawn = itertools.islice(self._sampler(), count)
-            self.indices = list(map(copy.deepcopy, drawn))  # a sampler may refill one list
+            self.indices = self._first_indices()
 
     @property
     def start_method(self) -> str:
@@ -86,7 +88,9 @@ class Trial:
             drawn.random_(generator=generator)
         return int(drawn) + worker
 
-    def new_loader(self, indices: list[Any] | None, epoch: int = 0, **options: Any) -> Any:
+    def new_loader(
+        self, dataset: Any, indices: list[Any] | None, epoch: int = 0, **options: Any
+    ) -> Any:
         if indices is None:
             options = {
                 "batch_size": self.loader.batch_size,
@@ -96,12 +100,23 @@ class Trial:
             options["batch_sampler"] = copy.deepcopy(indices)
         else:
             options.update(sampler=copy.deepcopy(indices), batch_size=None)
-        return DataLoader(self.loader.dataset, generator=_generator(epoch), **options)
+        return DataLoader(dataset, generator=_generator(epoch), **options)
 
     def load_in_workers(self, count: int) -> tuple[Load, dict[int, generators.States]]:
         """With the states of each worker's generators as it began."""
-        witness, load, starts = _Witness(self.loader), Load(), {}
+        parts = sent_parts(self.loader)
+        # Pickling hooks may change what they pickle. Workers that would read the notebook's own
+        # streams, as forked ones do, get placeholders.
+        spares = self.start_method == "fork" or any(map(is_channel, paths.nearby(parts, _SEARCHED)))
+        parent = SimulatedWorker(parts, spares_streams=spares, files=self.files)
+        return parent.run(lambda: self._load_in_workers(parent.parts, count))
+
+    def _load_in_workers(
+        self, parts: dict[str, Any], count: int
+    ) -> tuple[Load, dict[int, generators.States]]:
+        witness, load, starts = _Witness(parts["collate_fn"], parts["worker_init_fn"]), Load(), {}
         loader = self.new_loader(
+            parts["dataset"],
             self.indices,
             collate_fn=witness.collate,
             worker_init_fn=witness.begin,
@@ -119,40 +134,44 @@ class Trial:
             if not isinstance(error, Exception):
                 raise
             load.failure = Failure.of_workers(error)
+            if SPARED in load.failure.text:
+                load.failure, load.spared = None, "a stream of the notebook's"
         for start, batch in arrived:
             starts.update(start)
             load.batches.append(contents.read(batch))
         return load, starts
 
-    def _sampler(self) -> Any:
+    def _first_indices(self) -> list[Any]:
         loader = self.loader
-        if not self.spares_sampler:
-            return loader.batch_sampler if self.is_batched else loader.sampler
-        in_order = range(len(loader.dataset))
-        if not self.is_batched:
-            return in_order
-        return torch.utils.data.BatchSampler(in_order, loader.batch_size or 1, False)
+        sampler = loader.batch_sampler if self.is_batched else loader.sampler
+        drawer = SimulatedWorker({"sampler": sampler}, spares_streams=True, files=self.files)
 
+        def first(indices: Any) -> list[Any]:
+            drawn = itertools.islice(indices, self.count)
+            return list(map(copy.deepcopy, drawn))  # a sampler may refill one list
 
-def begin_worker(worker: int, seed: int, init: Callable[[int], object] | None) -> None:
-    generators.seed_shared(seed)  # torch has done so in a worker, but NumPy's in a private way
-    if init is not None:
-        init(worker)
+        try:
+            return drawer.run(lambda: first(drawer.parts["sampler"]))
+        except Obstacle:  # from the placeholder for a generator
+            self.spares_sampler = True
+        in_order: Any = range(len(loader.dataset))
+        if self.is_batched:
+            in_order = torch.utils.data.BatchSampler(in_order, loader.batch_size or 1, False)
+        return first(in_order)
 
 
 class _Witness:
     """Goes to each worker, and sends the states that it began with along with its first batch."""
 
-    def __init__(self, loader: Any) -> None:
-        self.collate_fn, self.worker_init_fn = loader.collate_fn, loader.worker_init_fn
+    def __init__(self, collate_fn: Any, worker_init_fn: Any) -> None:
+        self.collate_fn, self.worker_init_fn = collate_fn, worker_init_fn
         self._start: dict[int, generators.States] = {}
 
     def begin(self, worker: int) -> None:
         info: Any = torch.utils.data.get_worker_info()
-        begin_worker(worker, info.seed, self.worker_init_fn)
+        begin_worker(worker, info.seed, self.worker_init_fn)  # seeded just as the notebook will be
         parts = types.SimpleNamespace(**vars(self), dataset=info.dataset)
-        found = generators.shared() | generators.private(sent_parts(parts))
-        self._start = {worker: generators.states_of(found)}
+        self._start = {worker: generators.states_of(generators.in_use(sent_parts(parts)))}
 
     def collate(self, samples: Any) -> tuple[dict[int, generators.States], Any]:
         start, self._start = self._start, {}
@@ -161,8 +180,3 @@ class _Witness:
 
 def _generator(epoch: int) -> torch.Generator:
     return torch.Generator(torch.get_default_device()).manual_seed(epoch)
-
-
-def _is_used_up_by_reading(*samplers: Any) -> bool:
-    held = [part for each in samplers for part in origins.namespace_of(each).values()]
-    return any(map(is_single_use, (*samplers, *held)))

@@ -22,21 +22,27 @@ def judge(
     there, here = _outcome(workers, count), _outcome(notebook, count)
     inconclusive = ""
     if workers.failure and workers.failure.is_fatal and not notebook.failure:
-        here = "", "not loaded, in case it does the same to the notebook"
-    if there[0] != here[0]:
+        here = "", "not loaded, to keep the notebook as it is"
+    if stream := workers.spared or notebook.spared:
+        inconclusive = f"batch {count} reads {stream}, which comparing would use up."
+    elif there[0] != here[0]:
         found.append(Difference(differences.ROOT, count, there[1], here[1]))
     elif workers.failure:
         inconclusive = f"on both sides, batch {count} {here[1]}"
     elif not count:
         inconclusive = "the loader gave no batches."
-    elif not differences.has_steady_value(notebook.batches, unsteady):
+    elif not differences.has_value(notebook.batches):
         inconclusive = "types and shapes agree, but the batches hold no value that can be compared."
     if unsteady:
         varying = (
-            f"Not compared, since two loads in the notebook with the same seeds differ there: "
-            f"{listed(path for path, _ in unsteady)}."
+            f"{listed(path for path, _ in unsteady)} could not be compared, since two loads in the "
+            "notebook with the same seeds differ there. Draw random numbers from torch, "
+            "numpy.random or random, or seed your generator from get_worker_info().seed."
         )
-        notes = [varying, *notes]
+        if found or inconclusive:
+            notes = [varying, *notes]
+        else:
+            inconclusive = varying
     return Comparison(count, tuple(found), tuple(notes), inconclusive)
 
 

@@ -1,4 +1,4 @@
-"""A loader whose workers need something that stayed behind carries on as with num_workers=0."""
+"""A loader whose workers need something that cannot be sent carries on in the notebook."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import NotShippableError, WorkerError, is_new_notice, say
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.loaders import exactness
+from nbsafeloader.loaders.fallback_workers import FallbackWorkers, unshared
+from nbsafeloader.loaders.simulation.worker import read_settings
 from nbsafeloader.loaders.worker_group import WorkerGroup, sent_parts
 from nbsafeloader.shipping import parcel
 from nbsafeloader.shipping.destination import ToWorker
@@ -19,9 +21,10 @@ _ATTRIBUTE = "_nbsafeloader_epoch"
 
 
 class Epoch:
-    """What one of torch's iterators needs to go on without its workers. The iterator holds it.
+    """What one of torch's iterators needs to go on without its workers.
 
-    Only the thread that iterates calls it.
+    The iterator holds it, and so does a persistent loader that has fallen back. Only the thread
+    that iterates calls it.
     """
 
     def __init__(self, iterator: Any, loader: Any, entry: LoaderEntry) -> None:
@@ -29,20 +32,34 @@ class Epoch:
         self.entry = entry
         self._substitute: Any = None  # the iterator that loads here
         self._shared_part = dict(vars(iterator))
-        self._sent = sent_parts(loader)
+        self._sent, self._settings = sent_parts(loader), read_settings()
+        self._worker_count, self._is_persistent = loader.num_workers, loader.persistent_workers
+        self._prefetched = loader.num_workers * (loader.prefetch_factor or 2)
+        self._pipe_seed = torch_private.PIPE_SEED.of(iterator)  # of a DataPipe's shuffling
         self._indices: Iterator[Any] = iter(())
         self._handed_out: dict[int, Any] = {}  # by torch's number for the task
+        self._epochs_begun = 0
+        self._kept: FallbackWorkers | None = None  # for later epochs
         vars(iterator)[_ATTRIBUTE] = self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of a loader starts workers of its own
+
     @staticmethod
-    def of(iterator: Any) -> Epoch | None:
-        return getattr(iterator, "__dict__", {}).get(_ATTRIBUTE)
+    def of(holder: Any) -> Epoch | None:
+        return getattr(holder, "__dict__", {}).get(_ATTRIBUTE)
 
     def follow_sampler(self, iterator: Any) -> None:
         """torch does not keep the indices that it has handed to workers."""
         self._indices, self._handed_out = torch_private.SAMPLER_ITERATOR.of(iterator), {}
         noted = _noting(self._indices, self._handed_out)
         torch_private.SAMPLER_ITERATOR.put(iterator, noted)
+        self._count_epoch(iterator)
+
+    def _count_epoch(self, iterator: Any) -> None:
+        if self._epochs_begun:  # workers begin with the seed from before their first epoch
+            self._pipe_seed = torch_private.PIPE_SEED.of(iterator)
+        self._epochs_begun += 1
 
     def next_batch(self, step: Callable[[Any], Any], iterator: Any, group: WorkerGroup) -> Any:
         __tracebackhide__ = True
@@ -52,17 +69,37 @@ class Epoch:
             try:
                 return group.read(step, iterator)
             except (NotShippableError, WorkerError) as failure:
-                self.leave_workers(group, failure, bool(torch_private.YIELDED.of(iterator)))
-            self._take_over()
+                has_yielded = bool(torch_private.YIELDED.of(iterator))
+                self.leave_workers(group, failure, has_yielded)
+            rest = itertools.chain(self._handed_out.values(), self._indices)
+            self._substitute = self._serve(self._bare_iterator(), rest, has_yielded)
         return step(self._substitute)
 
-    def _take_over(self) -> None:
-        kind = torch_private.INLINE_ITERATOR.find()
-        self._substitute = object.__new__(kind)
-        vars(self._substitute).update(self._shared_part)
-        rest = itertools.chain(self._handed_out.values(), self._indices)
-        torch_private.SAMPLER_ITERATOR.put(self._substitute, rest)
-        kind.__init__(self._substitute, None)  # our hook skips the shared part, which draws seeds
+    def load_here(self, loader: Any) -> Any:
+        """A whole epoch, with the draws that the notebook makes for workers."""
+        iterator = self._bare_iterator()
+        vars(iterator)[_ATTRIBUTE] = self
+        torch_private.begin_epoch(iterator, loader)
+        self._count_epoch(iterator)
+        if self._is_persistent:
+            vars(loader)[_ATTRIBUTE] = self
+        return self._serve(iterator, torch_private.SAMPLER_ITERATOR.of(iterator), False)
+
+    def _bare_iterator(self) -> Any:
+        iterator = object.__new__(torch_private.INLINE_ITERATOR.find())
+        vars(iterator).update(self._shared_part)
+        return iterator
+
+    def _serve(self, iterator: Any, indices: Iterator[Any], has_yielded: bool) -> Any:
+        # The numbers that real workers have drawn for delivered batches must not come again.
+        is_seed_used = has_yielded or self._epochs_begun > 1
+        seed = torch_private.BASE_SEED.of(iterator) + self._worker_count * is_seed_used
+        workers = self._kept or FallbackWorkers(
+            self._sent, self._settings, self._worker_count, seed
+        )
+        self._kept = workers if self._is_persistent else None
+        workers.serve(iterator, indices, self._prefetched, self._pipe_seed)
+        return iterator
 
     def leave_workers(self, group: WorkerGroup, failure: Exception, has_yielded: bool) -> None:
         """Say so, and remember it for later epochs. If that cannot be done, raise `failure`."""
@@ -101,12 +138,17 @@ def still_holds(loader: Any, entry: LoaderEntry) -> bool:
         if _signature(kinds, known.culprit) == known.signature:
             return True
     entry.fallback = None
+    vars(loader).pop(_ATTRIBUTE, None)
     return False
 
 
-def load_here(loader: Any) -> Any:
-    """A whole epoch, with the draws that num_workers=0 makes."""
-    return torch_private.INLINE_ITERATOR.find()(loader)
+def load_here(loader: Any, earlier: Epoch | None) -> Any:
+    """`earlier` is that of persistent workers which have just ended."""
+    if (epoch := earlier or Epoch.of(loader)) is None:
+        iterator = object.__new__(kind := torch_private.INLINE_ITERATOR.find())
+        super(kind, iterator).__init__(loader)  # the shared part, to which our hook adds an Epoch
+        epoch = vars(iterator)[_ATTRIBUTE]
+    return epoch.load_here(loader)
 
 
 def without_workers(iterator: Any) -> None:
@@ -123,7 +165,7 @@ def _is_on(entry: LoaderEntry) -> bool:
 
 def _noting(indices: Iterator[Any], handed_out: dict[int, Any]) -> Iterator[Any]:
     def note(task: int, index: Any) -> Any:
-        handed_out[task] = index[:] if type(index) is list else index  # a sampler may refill it
+        handed_out[task] = unshared(index)
         return index
 
     return map(note, itertools.count(), indices)

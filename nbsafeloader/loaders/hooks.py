@@ -82,7 +82,9 @@ def _iterate(original: Any, loader: Any) -> Any:
     if group:
         torch_private.KEPT_ITERATOR.clear(loader)  # persistent workers that are gone
     if loader.num_workers and fallback.still_holds(loader, supervisor().board.entry_of(loader)):
-        return fallback.load_here(loader)
+        began, iterator = time.perf_counter(), fallback.load_here(loader, Epoch.of(iterator))
+        _show_epoch(supervisor().board.entry_of(loader), began, iterator, loader)
+        return iterator
     if loader.num_workers and supervisor().warm().are_taken(loader.num_workers):
         gc.collect()  # cheaper than a cold start, and tqdm.auto leaves iterators in cycles
     with supervisor().all_or_none(Role.WORKER):
@@ -102,11 +104,8 @@ def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
     entry = board.starting.loader = board.entry_of(loader)
     board.starting.owner = weakref.ref(loader)
     entry.name, entry.began = entry.name or _name_of(loader), time.perf_counter()
-    if entry.fallback and torch_private.INLINE_ITERATOR.is_type_of(iterator):
-        fallback.without_workers(iterator)
-        Epoch(iterator, loader, entry)
-        _show_epoch(entry, entry.began, iterator, loader)
-    elif fallback.is_possible(iterator, entry):
+    has_fallen_back = entry.fallback and torch_private.INLINE_ITERATOR.is_type_of(iterator)
+    if has_fallen_back or fallback.is_possible(iterator, entry):
         Epoch(iterator, loader, entry)
     return None
 

@@ -67,7 +67,7 @@ def test_compare_plays_a_worker_and_leaves_no_trace(comparing):
                 before = state()
                 report = nbsafeloader.compare(loader)
                 assert report.ok != broken and not report.differences, report
-                assert noted(report, "ran the dataset in the notebook") and not noted(report, "Not compared")
+                assert noted(report, "ran the dataset in the notebook") and not noted(report, "could not be compared")
                 assert state() == before
         finally:
             torch.set_num_threads(threads)
@@ -80,7 +80,7 @@ def test_compare_tells_chance_from_a_difference(comparing):
     comparing.run("""
         scaler = Forgetful(5)
         report = compared(Calls(lambda _: (os.urandom(8), scaler.gain, scaler.rng.random())), None, 1)
-        assert paths(report) == ["batch[1]", "batch[2]"] and noted(report, "differ there: batch[0]")
+        assert paths(report) == ["batch[1]", "batch[2]"] and noted(report, "batch[0] could not be compared")
         assert (report.differences[0].in_worker, report.differences[0].in_notebook) == ("1", "5")
     """)
 
@@ -134,10 +134,46 @@ def test_compare_reports_what_stops_a_worker(comparing):
     comparing.run("""
         rows = (n for n in range(9))
         (found,) = compared(Calls(lambda _: next(rows))).differences
-        assert "rows is of type generator" in found.in_worker and found.in_notebook == "loaded"
+        assert "rows is of type generator" in found.in_worker and "not loaded" in found.in_notebook
+        assert next(rows) == 0
         (found,) = compared(Calls(lambda _: os._exit(3))).differences
         assert "exit code 3" in found.in_worker and "not loaded" in found.in_notebook
         assert not compared([]).ok
+    """)
+
+
+def test_compare_uses_up_no_stream(comparing):
+    comparing.run("""
+        class Lines(IterableDataset):
+            def __init__(self, stream): self.stream = stream
+            def __iter__(self): return map(int, self.stream)
+        def report_on(stream, **options):
+            report = compared(Lines(stream), num_workers=1, **options)
+            assert list(map(int, stream)) == list(range(40)), report
+            return report
+        pathlib.Path("rows").write_text("".join(f"{n}\\n" for n in range(40)))
+        for context in ("spawn", "fork"):
+            with open("rows") as file:
+                assert report_on(file, multiprocessing_context=context).ok
+        with open("rows") as file:
+            report = report_on((line for line in file), multiprocessing_context="fork")
+        assert not report.ok and not report.differences and "would use up" in repr(report)
+        tasks = mp.Queue()
+        tasks.put(7)
+        report = compared(Calls(lambda _: tasks.get(timeout=1)), num_workers=1)
+        assert "would use up" in repr(report) and tasks.get() == 7
+        tasks.close(), tasks.join_thread()
+    """)
+
+
+def test_compare_shows_and_undoes_what_a_pickling_hook_does_to_its_object(comparing):
+    comparing.run("""
+        class Careless(Calls):
+            def __getstate__(self):
+                self.function = abs
+                return vars(self)
+        rows = Careless(float)
+        assert paths(compared(rows, num_workers=1)) == ["batch"] and rows.function is float
     """)
 
 

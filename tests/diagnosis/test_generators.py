@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from nbsafeloader.diagnosis import generators
+from nbsafeloader.loaders.simulation import random_state
 
 
 @pytest.mark.parametrize(
@@ -20,9 +21,9 @@ from nbsafeloader.diagnosis import generators
 def test_a_private_generator_is_found_and_wound_back(held, draw):
     others = [random.random, np.random.rand, torch.default_generator, random.SystemRandom()]
     ((path, generator),) = generators.private({"it": [held, *others]}).items()
-    state, first = generators.state_of(generator), draw(held)
-    assert path == "it[0]" and generators.state_of(generator) != state
-    generators.set_state(generator, state)
+    state, first = random_state.state_of(generator), draw(held)
+    assert path == "it[0]" and random_state.state_of(generator) != state
+    random_state.set_state(generator, state)
     assert draw(held) == first
 
 

@@ -32,13 +32,15 @@ def test_what_is_not_ok(workers, notebook, count, words):
     assert words in repr(report) and len(repr(report)) < 2000
 
 
-def test_chance_is_a_note_unless_nothing_else_is_left():
-    def report(*rest):
-        unsteady = differences.between(load([1, *rest]).batches, load([2, *rest]).batches)
-        return judge(load([3, *rest]), load([2, *rest]), unsteady)
+def test_a_path_left_uncompared_is_inconclusive_unless_another_differs():
+    def report(label):
+        unsteady = differences.between(load([1, "cat"]).batches, load([2, "cat"]).batches)
+        return judge(load([3, label]), load([2, "cat"]), unsteady)
 
-    assert report("label").ok and "batch[0]" in report("label").notes[0]
-    assert not report().ok and not report().differences
+    assert not report("cat").ok and not report("cat").differences
+    assert "inconclusive: batch[0] could not be compared" in repr(report("cat"))
+    assert [each.path for each in report("dog").differences] == ["batch[1]"]
+    assert "batch[0] could not be compared" in report("dog").notes[0]
 
 
 def test_text_stays_text():

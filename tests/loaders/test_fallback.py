@@ -1,4 +1,4 @@
-"""A loader whose workers use a stand-in carries on as num_workers=0 would, or else raises."""
+"""A loader whose workers use a stand-in carries on in the notebook, or else raises."""
 
 import pytest
 from kernel_fixtures import with_pinning
@@ -36,7 +36,6 @@ def notebook(notebook):
     "of_workers, of_both",
     [
         ("", ""),
-        ("persistent_workers=True", ""),
         ("timeout=200, prefetch_factor=5", ""),
         ("", "batch_size=None"),
         ("", "drop_last=True"),
@@ -56,6 +55,83 @@ def test_at_each_place_in_the_epoch(notebook):
             assert values(Rows(place)) == values(Rows(place), 0), place
     """)
     assert printed.count(NOTICE) == 1  # since one cell made them all
+
+
+AS_FORKED = """
+    import ctypes, random
+    handle = ctypes.pointer(ctypes.c_int(2))
+    def same_as_forked(story):
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        forked = story(multiprocessing_context="fork")
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        assert (here := story()) == forked, (here, forked)
+    def draws(): return torch.rand(1).item(), np.random.rand(), random.random()
+"""
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_batches_and_the_notebook_are_as_under_fork(notebook, persistent):
+    notebook.run(AS_FORKED)
+    printed = notebook.run(f"""
+        class Tiles:
+            def __len__(self): return 6
+            def __getitem__(self, index):
+                gain, noise = handle[0], draws()
+                reads[index] += 1
+                if index == 0: torch.manual_seed(0), np.random.seed(0), torch.set_grad_enabled(False)
+                return self.pixels[index].mul_(gain), noise, reads[index], self.step
+        def story(**options):
+            global reads
+            tiles, reads, log = Tiles(), [0] * 6, []
+            tiles.pixels, tiles.step = torch.ones(6, 1), 0
+            # One persistent worker, since each real one compounds only its own edits.
+            loader = DataLoader(tiles, None, shuffle=True, num_workers=2 - {persistent}, persistent_workers={persistent}, **options)
+            for epoch in range(3):
+                for number, (pixels, *rest) in enumerate(loader):
+                    log.append((pixels.item(), rest, draws(), torch.is_grad_enabled()))
+                    tiles.step += 1
+                    tiles.pixels[0] += 1
+                    # Real workers read ahead, which persistent ones would remember.
+                    if number == 2 and epoch == 1 and not {persistent}: break
+            return log, tiles.pixels.tolist(), tiles.step, reads, draws()
+        same_as_forked(story)
+    """)
+    assert printed.count(NOTICE) == 1
+
+
+def test_an_iterable_dataset_that_is_left_early_or_fails(notebook):
+    notebook.run(AS_FORKED)
+    notebook.run("""
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                try:
+                    with torch.no_grad():
+                        while self.rows: yield handle[0] // self.rows.pop(), draws()
+                finally:
+                    self.is_closed = True
+                    random.seed(1)
+        def story(**options):
+            stream, log = Stream(), []
+            stream.rows = [0, 2, 1]
+            loader = DataLoader(stream, None, num_workers=1, **options)
+            for wanted in (1, 2, 1, 3):
+                try:
+                    for number, batch in enumerate(loader, 1):
+                        log.append((batch, torch.is_grad_enabled()))
+                        if number == wanted: break
+                except ZeroDivisionError: log.append("failed")
+                log.append((draws(), repr(vars(stream)), torch.is_grad_enabled()))
+            return log
+        same_as_forked(story)
+    """)
+
+
+def test_numbers_that_workers_have_drawn_do_not_come_again(notebook):
+    notebook.run("""
+        class Noisy(Rows):
+            def __getitem__(self, index): return super().__getitem__(index) * 0 + torch.rand(()).item()
+        assert len(set(values(Noisy()))) == 40
+    """)
 
 
 def test_the_global_generator_ends_as_without_workers(notebook):
@@ -111,7 +187,9 @@ def test_with_a_pinning_thread(notebook, persistent):
             loader = shuffled(Rows(), 2, collate_fn=PinnableBatch, pin_memory=True, persistent_workers={persistent})
             found = [*loader, *loader]
         assert all(each.pinned for each in found)
-        assert [each.rows for each in found] == sum(epochs(shuffled(Rows(), 0), 2), [])
+        sound = shuffled(Rows(None), 2, persistent_workers={persistent})
+        indices = [[23 if row >= 100 else row for row in each.rows] for each in found]
+        assert indices == sum(epochs(sound, 2), [])
     """)
     assert NOTICE in printed and "Traceback" not in printed
 
