@@ -17,9 +17,10 @@ from typing import Any
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import origins, paths
 
 _NUMPY = "numpy.random.bit_generator"
+_SEARCHED_PARTS = 5000
 _CHUNK, _MOST_CHUNKS = 2**16, 2**11  # how far along its stream a generator is looked for
 
 
@@ -60,6 +61,12 @@ def is_unseeded(value: Any) -> bool:
     return id(entropy) in seeds.entropy and _is_on_its_own_stream(engine)
 
 
+def engines_held_by(arguments: dict[str, Any]) -> set[int]:
+    """By id. Fork and stock spawn both copy these, seeded or not."""
+    held = paths.nearby(arguments, _SEARCHED_PARTS, through_code=False)
+    return {id(engine_of(each)) for each in held}
+
+
 def torch_is_unseeded(torch: Any) -> bool:
     return bool(torch.initial_seed() == this_process.seeds.of_torch)
 
@@ -90,6 +97,13 @@ def reseed(engine: Any) -> None:
         random.Random.seed(engine)
     else:
         type(engine).__init__(engine)  # a new state alone would leave spawn() its old seed
+
+
+def fresh_like(generator: Any) -> Any:
+    """A new one of the same kind, which the system has seeded."""
+    engine = engine_of(generator)
+    fresh = random.Random() if isinstance(engine, random.Random) else type(engine)()
+    return fresh if engine is generator else type(generator)(fresh)
 
 
 def reseed_torch(torch: Any) -> None:

@@ -35,7 +35,7 @@ from nbsafeloader.loaders.simulation.kinds import (
     is_users_code,
 )
 from nbsafeloader.loaders.simulation.reopening import reopened
-from nbsafeloader.objects import attributes, lru_caches, names, origins, paths
+from nbsafeloader.objects import attributes, lru_caches, names, origins, paths, random_generators
 from nbsafeloader.shipping import standins
 from nbsafeloader.shipping.per_worker import is_per_worker
 from nbsafeloader.shipping.state import parts
@@ -54,7 +54,7 @@ class WorkerObjects(Copier):
         self.places: list[swaps.Swap] = []
         self.readers = Rollback()  # it closes those that were opened for the worker
         self._spares_streams, self._room = spares_streams, _MOST_IN_PLACE
-        near = nearby.objects_of(roots)
+        self._arguments, near = roots, nearby.objects_of(roots)
         self.arrays = Arrays(self.places, nearby.pointers(near), files)
         super().__init__(self.arrays.view_of)
         self._near, self._held_elsewhere = (
@@ -253,7 +253,11 @@ class WorkerObjects(Copier):
         if self._room <= 0 and id(value) not in self._near:
             return copy.deepcopy(value)
         self._room -= 1
-        self.places.append(random_state.swap_of(value))
+        self.places.append(place := random_state.swap_of(value))
+        if random_generators.is_unseeded(value):
+            engine = random_generators.engine_of(value)
+            if id(engine) not in random_generators.engines_held_by(self._arguments):
+                place.other = random_state.state_of(random_generators.fresh_like(value))
         return value
 
     def _make_frame(self, frame: Any) -> Any:

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from nbsafeloader.base import torch_private
+from nbsafeloader.base.patches import beneath_ours
 from nbsafeloader.loaders.simulation import swaps
 from nbsafeloader.loaders.simulation.kinds import generator_behind, is_a
 from nbsafeloader.memory import storages
@@ -49,7 +50,7 @@ def state_of(generator: Any) -> Any:
 
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
-        generator.setstate(state)
+        beneath_ours(type(generator).setstate)(generator, state)  # or it would count as seeded
     elif is_a(generator, "torch", "Generator"):
         torch = sys.modules["torch"]
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

@@ -5,12 +5,10 @@ from __future__ import annotations
 import random
 from typing import Any
 
-from nbsafeloader.objects import paths, random_generators
+from nbsafeloader.objects import random_generators
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
-
-_SEARCHED_PARTS = 5000
 
 
 @reduces(random.Random, "numpy.random:BitGenerator", subclasses=True)
@@ -30,10 +28,8 @@ def reduce_random_state(generator: Any, destination: Destination) -> Reduced:
 
 
 def _gets_fresh_entropy(generator: Any, destination: Destination) -> bool:
-    """What the arguments hold is copied, since fork and stock spawn both do so."""
     if not (destination.is_sending_globals and random_generators.is_unseeded(generator)):
         return False
     if "held engines" not in destination.scratch:
-        held = paths.nearby(destination.roots, _SEARCHED_PARTS, through_code=False)
-        destination.scratch["held engines"] = {id(random_generators.engine_of(e)) for e in held}
+        destination.scratch["held engines"] = random_generators.engines_held_by(destination.roots)
     return id(random_generators.engine_of(generator)) not in destination.scratch["held engines"]

@@ -27,8 +27,10 @@ import torch
 
 import nbsafeloader
 from nbsafeloader.base.errors import NotShippableError
+from nbsafeloader.base.patches import Patches
 from nbsafeloader.loaders.simulation import arrays, swaps
 from nbsafeloader.loaders.simulation.worker import SimulatedWorker
+from nbsafeloader.objects import random_generators
 
 CALLS = 0
 LARGE = 2**20  # items, which is more than stays in place
@@ -523,3 +525,17 @@ def test_a_module_whose_effects_are_undone_is_imported_again(tmp_path, monkeypat
         for _ in range(2):
             assert run(lambda _: importlib.import_module("late_plugin") and CALLS) == 1
         assert CALLS == 0 and "late_plugin" not in sys.modules
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_an_unseeded_generator_is_fresh_unless_the_dataset_holds_it(make):
+    with Patches() as patches:
+        random_generators.observe(patches)
+        held, named = make(), make()
+
+        def draw():
+            return held.random(), named.random()
+
+        first, second = (SimulatedWorker({"held": held, "draw": draw}).run(draw) for _ in range(2))
+        assert first[0] == second[0] and first[1] != second[1]
+        assert random_generators.is_unseeded(named)
