@@ -33,6 +33,7 @@ _OTHER_MATTERS = (
     NotShippableError,
 )
 _ONLY_RUN = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
+_STORES = ("STORE_ATTR", "STORE_SUBSCR")  # as into a ctypes structure or array
 _SEARCHED_PARTS = 5000
 _TOOL_IDS = (4, 3)  # those that Python has not set aside
 _CAUSE = "C code refused what stands in for it: "
@@ -106,11 +107,11 @@ def _inspect(error: BaseException, trace: types.TracebackType | None) -> None:
 
 
 def _rejected(text: str, trace: types.TracebackType) -> StandIn | None:
-    """A call that fails with no frame of its own fails in C, whose message may name no type."""
+    """A call or a store that fails with no frame of its own fails in C, which may name no type."""
     frame = trace.tb_frame
-    is_call, names = _operation_at(frame.f_code, trace.tb_lasti)
+    hands_over, names = _operation_at(frame.f_code, trace.tb_lasti)
     names_ours = StandIn.__name__ in text or standins.REPR_ENDS in text
-    if (names_ours or is_call) and (named := list(itertools.islice(_named(frame, names), 1))):
+    if (names_ours or hands_over) and (named := list(itertools.islice(_named(frame, names), 1))):
         return named[0]
     roots = {**frame.f_locals, **received.current().roots} if names_ours else {}
     return next((part for _, part in paths.walk(roots) if type(part) is StandIn), None)
@@ -118,12 +119,13 @@ def _rejected(text: str, trace: types.TracebackType) -> StandIn | None:
 
 @functools.lru_cache(maxsize=256)
 def _operation_at(code: types.CodeType, offset: int) -> tuple[bool, frozenset[str]]:
-    """Whether it is a call, and the names and texts in its expression."""
+    """Whether it is a call or a store, and the names and texts in its expression or statement."""
     line_at = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
 
     def is_inside(step: dis.Instruction, call: dis.Instruction) -> bool:
         inner, outer = (getattr(each, "positions", (None,)) for each in (step, call))
-        if None in (*inner, *outer):  # Python 3.10 knows only lines
+        # Python 3.10 knows only lines, and a store's position leaves out what is stored.
+        if None in (*inner, *outer) or call.opname in _STORES:
             return (line_at[step.offset] or sys.maxsize) >= (line_at[call.offset] or 0)
         # Each is a first line, a last line, a first column and a last one.
         return bool(inner[::2] >= outer[::2] and inner[1::2] <= outer[1::2])
@@ -133,7 +135,7 @@ def _operation_at(code: types.CodeType, offset: int) -> tuple[bool, frozenset[st
     # From Python 3.13, one instruction may load two locals.
     given = (step.argval if type(step.argval) is tuple else [step.argval] for step in inside)
     names = frozenset(each for values in given for each in values if type(each) is str)
-    return "CALL" in steps[-1].opname, names
+    return "CALL" in steps[-1].opname or steps[-1].opname in _STORES, names
 
 
 def _named(frame: types.FrameType, names: frozenset[str]) -> Iterator[StandIn]:

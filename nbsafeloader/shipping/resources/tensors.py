@@ -19,7 +19,7 @@ from nbsafeloader.shipping import contents, reducers
 from nbsafeloader.shipping.contents import Contents
 from nbsafeloader.shipping.destination import Destination, ToWorker
 from nbsafeloader.shipping.reducers import reduces
-from nbsafeloader.shipping.resources import reopening
+from nbsafeloader.shipping.resources import autograd, reopening
 
 _OWN_WAYS = ("__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__torch_dispatch__")
 
@@ -31,9 +31,9 @@ def reduce_tensor(tensor: Any, destination: Destination) -> Reduced:
     if tensor.requires_grad and not tensor.is_leaf:
         if data is not tensor:  # as_subclass() alone makes it so, and torch pickles that
             return NotImplemented
-        raise Obstacle(
-            "it is part of an autograd graph", "Keep tensor.detach() in place of the tensor."
-        )
+        if not destination.gets_stand_ins:
+            raise autograd.IN_A_GRAPH.but()
+        return _with_state(tensor, (autograd.rebuild, autograd.arguments_for(tensor)))
     if data.device.type not in ("cpu", "meta"):
         return _reduce_on_device(tensor, destination)
     if not is_plain(data):
