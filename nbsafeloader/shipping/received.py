@@ -81,6 +81,8 @@ class Received:
         blank = ModuleType("__main__")
         for name in origins.MAIN_NAMES:
             self.changes.set_item(sys.modules, name, blank)
+        if dill := sys.modules.get("dill._dill"):  # it holds the __main__ that its import found
+            self.changes.set_item(vars(dill), "_main_module", blank)
 
 
 _current = Received()
