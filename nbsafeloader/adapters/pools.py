@@ -10,7 +10,7 @@ import multiprocessing.util
 import pickletools
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -162,7 +162,7 @@ def _patch(backend: str, patches: Patches) -> None:
     patches.wrap(f"{backend}.pool:Pool._repopulate_pool", _start_from_one_parcel)
     patches.wrap(f"{backend}.pool:Pool._get_sentinels", _without_results)
     patches.wrap(f"{backend}.pool:Pool.apply_async", _apply_async)
-    for method in ("map_async", "starmap_async", "imap", "imap_unordered"):
+    for method in ("map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"):
         patches.wrap(f"{backend}.pool:Pool.{method}", _map_async)
 
 
@@ -203,12 +203,13 @@ def _apply_async(
 
 
 def _map_async(original: Any, pool: Any, func: Any, *rest: Any, **more: Any) -> Any:
-    return original(pool, _for_pool(pool, func, ()), *rest, **more)
+    items = rest[0] if rest else more.get("iterable")
+    return original(pool, _for_pool(pool, func, (), items), *rest, **more)
 
 
-def _for_pool(pool: Any, function: Any, given: Iterable[Any]) -> Any:
+def _for_pool(pool: Any, function: Any, given: Sequence[Any], items: Any = ()) -> Any:
     is_spawned = hasattr(pool._inqueue, "_nbsafeloader")
-    return as_submitted(function, given, supervisor().supplies) if is_spawned else function
+    return as_submitted(function, given, supervisor().supplies, items) if is_spawned else function
 
 
 def _submit(original: Any, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import types
 from typing import Any
 
 from nbsafeloader.objects import origins
+
+_READ = object.__getattribute__
 
 
 def held_by(instance: Any) -> dict[str, Any]:
@@ -28,6 +31,14 @@ def put(instance: Any, attributes: dict[str, Any]) -> None:
             members[name].__set__(instance, value)
         else:
             namespace[name] = value
+
+
+def shares_its_dict(instance: Any) -> bool:
+    """Whether something else holds its `__dict__`, as after `options = vars(arguments)`."""
+    try:  # it is asked of every instance that is sent, so it spares a call of namespace_of
+        return sys.getrefcount(_READ(instance, "__dict__")) > 2  # the instance, and this argument
+    except AttributeError:
+        return False
 
 
 def slots(kind: type) -> dict[str, Any]:

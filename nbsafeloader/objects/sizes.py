@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import pickle
 import sys
 from typing import Any, NamedTuple
 
@@ -31,7 +33,7 @@ def parts_by_size(roots: dict[str, Any], most: int) -> list[Weighed]:
         if inside := paths.few_parts(value, _CROWDED) if may_open else None:
             queue += [((trail, step), part, depth + 1) for step, part in inside]
         else:
-            weighed.append(Weighed(_estimate(value, [most]), trail, value))
+            weighed.append(Weighed(estimate(value, most), trail, value))
     return sorted(weighed, key=lambda part: part.size, reverse=True)
 
 
@@ -39,6 +41,29 @@ def _has_its_own_form(kind: type) -> bool:
     """As a DataFrame or a model has. The paths inside it would mean nothing to the user."""
     libraries = (each for each in kind.__mro__[:-1] if not origins.is_user_module(each.__module__))
     return any("__getstate__" in vars(each) for each in libraries)
+
+
+def pickles_to_more_than(limit: int, value: Any) -> bool:
+    """For what no walk can weigh, such as a DataFrame. The pickler is stopped at the limit."""
+    meter = _Meter(limit)
+    with contextlib.suppress(Exception):  # then what has been counted is all that is known
+        pickle.Pickler(meter, 5, buffer_callback=meter.write).dump(value)
+    return meter.room < 0
+
+
+class _Meter:
+    def __init__(self, room: int) -> None:
+        self.room = room
+
+    def write(self, data: Any) -> None:
+        self.room -= memoryview(data).nbytes
+        if self.room < 0:
+            raise OverflowError
+
+
+def estimate(value: Any, most: int = 1000) -> float:
+    """Roughly how many bytes `value` holds, from a look at no more than `most` of its parts."""
+    return _estimate(value, [most])
 
 
 def _estimate(value: Any, budget: list[int], depth: int = 0) -> float:

@@ -1,6 +1,6 @@
 """Definitions that no code names, for a pickle that the child may read. They may need any library.
 
-They follow the parcel's pickle as a second one with the same memo, so a worker can leave them
+They follow the parcel's pickle as a second one with the same memo, so a child can leave them
 unread until something looks for one in `__main__`.
 """
 
@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.objects import origins
-from nbsafeloader.shipping import received
+from nbsafeloader.shipping import cache_entries, received
 from nbsafeloader.shipping.code import implicit_globals, modules
-from nbsafeloader.shipping.destination import ToWorker
+from nbsafeloader.shipping.destination import ToPool, ToWorker
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.unpickler import Unpickler
 
@@ -23,23 +23,35 @@ class Appendix:
     names: list[str]
     libraries: list[str]
     from_files: list[str]
-    can_wait: bool  # any other child may pass them on, or be sent newer ones
+    can_wait: bool  # a child whose own code unpickles may pass them on, unless it is a worker
 
     @classmethod
     def write(cls, pickler: Pickler) -> Appendix | None:
         """What it needs stays out of the parcel's own lists."""
         destination, definitions = pickler.destination, pickler.destination.definitions
-        if not (names := implicit_globals.for_pickles(definitions)):
+        # Nobody knows yet what a pool's tasks will read. Most read no pickle, and must not suffer.
+        is_precaution = isinstance(destination, ToPool) and not definitions.may_unpickle
+        is_wanted = definitions.may_unpickle or is_precaution
+        if not (is_wanted and (names := implicit_globals.for_pickles(definitions))):
             return None
+        definitions.weighs_by_pickling = is_precaution
+        can_wait = is_precaution or isinstance(destination, ToWorker)
         before = definitions.libraries, definitions.incomplete
         definitions.libraries, definitions.incomplete = {}, {}
-        pickler.dumps(implicit_globals.sending(definitions, names)).release()
-        libraries, incomplete = definitions.libraries, definitions.incomplete
-        definitions.libraries, definitions.incomplete = before
+        steps = [implicit_globals.sending(definitions, names), cache_entries.step(pickler)]
+        try:
+            pickler.dumps(steps).release()
+        except Exception:
+            if is_precaution:  # what has been written of it is never read
+                return None
+            raise
+        finally:
+            libraries, incomplete = definitions.libraries, definitions.incomplete
+            definitions.libraries, definitions.incomplete = before
         from_files = (
             [] if destination.is_remote else filter(modules.importable_unchanged, incomplete)
         )
-        return cls(names, list(libraries), list(from_files), isinstance(destination, ToWorker))
+        return cls(names, list(libraries), list(from_files), can_wait)
 
     def offer(self, loader: Unpickler) -> None:
         """While the parcel's buffers and handles are being delivered."""

@@ -1,8 +1,8 @@
 """A loader's *bulk*: its large built-in containers and texts, with nothing else inside.
 
-Loading them runs no code, so it can be done once, ahead of many workers. They are pickled first,
-and the rest of the parcel carries on with the same memo. So whatever else holds them or a part of
-them still does, and equal bytes mean that nothing in them has changed.
+Loading them runs none of the user's code, so it can be done once, ahead of many workers. They are
+pickled first, and the rest of the parcel carries on with the same memo. So whatever else holds them
+or a part of them still does, and equal bytes mean that nothing in them has changed.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 
 from nbsafeloader.base import collector
 from nbsafeloader.objects import paths
-from nbsafeloader.shipping import reducers
+from nbsafeloader.shipping import reducers, sets_and_nans
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.unpickler import Unpickler
 
@@ -36,13 +36,15 @@ _ITEMS_AT_ONCE = 2000  # which fit the processor's cache
 _LARGE_BYTES = 2**20
 _SEARCHED_PARTS, _SAMPLED_ITEMS, _SAMPLED_DEPTH = 300, 3, 5
 _FEW_ITEMS = 20  # so few may be of any kinds, and are looked at one by one
-_ATTEMPTS = 3
+_ATTEMPTS = 4
 _PUT = struct.Struct("<cI")
 
 
 def write(pickler: Pickler, roots: dict[str, Any]) -> int:
     """The first thing that a pickler does. Returns how many objects its memo then has."""
     chosen = _find(roots)
+    if chosen and sets_and_nans.are_near({"": chosen}):
+        pickler.keep_sets_and_nans()
     for _ in range(_ATTEMPTS):
         if not chosen:
             break
@@ -53,18 +55,21 @@ def write(pickler: Pickler, roots: dict[str, Any]) -> int:
             pickler.memo = dict(zip(unshared, enumerate(unshared.values()), strict=True))
             for latest in chosen:
                 _dump_plain(pickler, latest)
-            return count_memos(pickler)
+            if not pickler.has_spoiled_sets_or_nans():
+                return count_memos(pickler)
+            pickler.keep_sets_and_nans()
         except (pickle.PicklingError, RecursionError):
             chosen = [each for each in chosen if each is not latest]
-            pickler.clear_memo()
-            pickler.file.seek(0)
-            pickler.file.truncate()
+        pickler.clear_memo()
+        pickler.file.seek(0)
+        pickler.file.truncate()
     return 0
 
 
 def _dump_plain(pickler: Pickler, value: Any) -> None:
     """Raises PicklingError at the first object that is no built-in container or atom."""
     usual, pickler.handlers = pickler.handlers, collections.defaultdict(lambda: _refuse)
+    pickler.handlers[sets_and_nans.InOrder] = None
     try:
         pickler.dumps(value).release()
     finally:

@@ -40,6 +40,7 @@ class Destination:
         self.by_value: set[int] = set()  # ids of those whose name leads elsewhere
         self.library_kinds: Container[int] = ()  # ids of the types that `reference_to` may know
         self.reference_to: Any = None  # reduces a library's own instance
+        self.caches: list[Any] = []  # lru_caches whose entries are yet to be written
         self.scratch: dict[Any, Any] = {}  # for reducers
         self.handlers: dict[type, Any] = {}  # the pickler's choice for each type
         self.by_name: dict[int, Any] = {}  # definitions that need no decision, by id

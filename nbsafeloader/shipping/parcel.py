@@ -23,7 +23,7 @@ from nbsafeloader.memory import files, handles
 from nbsafeloader.memory.segments import Place, Shelf
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.steps import Call, Later
-from nbsafeloader.shipping import bulk, contents, findings
+from nbsafeloader.shipping import bulk, cache_entries, contents, findings, sets_and_nans
 from nbsafeloader.shipping.advice import fixes
 from nbsafeloader.shipping.appendix import Appendix
 from nbsafeloader.shipping.code import implicit_globals, modules
@@ -84,7 +84,16 @@ def pack(
     A child's first parcel has a `survey`, and takes the state of this process and its libraries.
     """
     origins.refresh()
-    attempt = functools.partial(_pack, value, survey, roots if with_bulk else {})
+    pack_once = functools.partial(_pack, value, survey, roots if with_bulk else {})
+
+    def attempt(destination: Destination, links: list[Any]) -> Packed:
+        is_likely = survey is not None and sets_and_nans.are_near(roots)
+        packed = pack_once(destination, links, is_likely)
+        if packed is None:
+            packed = pack_once(destination.anew(), links, True)
+        assert packed is not None
+        return packed
+
     try:
         try:
             packed = _pack_beside_threads(attempt, destination, [])
@@ -127,7 +136,9 @@ def _pack(
     bulk_roots: dict[str, Any],
     destination: Destination,
     links: list[Any],
-) -> Packed:
+    keeps_sets_and_nans: bool,
+) -> Packed | None:
+    """None if it turns out that `keeps_sets_and_nans` was needed."""
     buffers: list[pickle.PickleBuffer] = []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -147,13 +158,17 @@ def _pack(
         return implicit_globals.steps(definitions, isinstance(destination, ToPool))
 
     state = ambient.Ambience(survey, destination) if survey else None
-    late, rest = (
-        (state.first_step(), [state.last_step(), Later(implicit)]) if state else (None, None)
-    )
+    late, rest = (state.first_step(), [state.last_step(), Later(implicit)]) if state else (None, [])
     bulk_memos, bulk_end = bulk.write(pickler, bulk_roots), pickler.file.tell()
+    if keeps_sets_and_nans:
+        pickler.keep_sets_and_nans()
     with collected.collecting() if collected else contextlib.nullcontext():
+        rest.append(cache_entries.step(pickler))
         pickler.dumps([late, Later(mark), links, value, Later(mark), rest]).release()
         appendix = Appendix.write(pickler) if state else None
+    if pickler.has_spoiled_sets_or_nans(bulk_end):
+        pickler.clear_memo()
+        return None
     incomplete = {} if destination.is_remote else definitions.incomplete
     from_files = list(filter(modules.importable_unchanged, incomplete))
     mended = {position for name in from_files for span in incomplete[name] for position in span}

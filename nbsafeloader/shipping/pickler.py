@@ -19,9 +19,9 @@ import cloudpickle
 
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import Obstacle
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import attributes, ordered_sets, origins
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, after, last
-from nbsafeloader.shipping import reducers, standins, subclasses, unpickler
+from nbsafeloader.shipping import pointers, reducers, sets_and_nans, standins, subclasses, unpickler
 from nbsafeloader.shipping.code import classes, native_classes, nested
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.standins import StandIn
@@ -52,6 +52,27 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self.file, destination.protocol, buffer_callback)
         self.destination, self.handlers = destination, destination.handlers
         self._named = destination.by_name
+        self.hook: sets_and_nans.Hook | None = None
+
+    def keep_sets_and_nans(self) -> None:
+        """From here on, and more slowly. Only our own Unpickler can read the pickle then."""
+        if self.hook is None:
+            self.hook = sets_and_nans.Hook()
+            self.persistent_id = self.hook.persistent_id
+            makers = ordered_sets.empty_set, ordered_sets.fill, ordered_sets.frozen_set
+            self._named.update({id(each): each for each in makers})
+
+    def has_spoiled_sets_or_nans(self, start: int = 0) -> bool:
+        """Whether the pickle needs writing again from `start`, after `keep_sets_and_nans`."""
+        return self.hook is None and sets_and_nans.are_in(self.file.getvalue(), start, self)
+
+    def written_ids(self) -> set[int]:
+        return {*self.memo.copy(), *(self.hook.answers if self.hook else ())}
+
+    def clear_memo(self) -> None:
+        super().clear_memo()
+        if self.hook:
+            self.hook.answers.clear()
 
     def dumps(self, value: Any) -> memoryview:
         pickle.Pickler.dump(self, value)
@@ -68,8 +89,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented if handler is None else handler(self, value)
 
     def _choose(self, kind: type) -> Callable[[Pickler, Any], Reduced] | None:
-        if kind in (Call, Each, Later):
+        if kind in (Call, Each, Later, sets_and_nans.InOrder):
             return None
+        if kind in (ordered_sets.OrderedSet, ordered_sets.OrderedFrozenSet):
+            return Pickler._reduce_ordered_set
         if issubclass(kind, type):
             return Pickler._reduce_class
         if kind is types.FunctionType:
@@ -83,7 +106,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         chain = self._reducers_for(kind)
         if not (chain or self.destination.gets_stand_ins) and _is_reliable(kind):
             return None
-        may_lose_state = subclasses.is_pickled_by_a_library(kind)
+        may_lose_state = subclasses.may_lose_attributes(kind, self.destination)
         return functools.partial(
             Pickler._reduce_instance, chain=chain, may_lose_state=may_lose_state
         )
@@ -108,6 +131,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             chain.append(resource.reducer)
         if reducers.stock_reducer(kind):
             chain.append(lambda value, _: reducers.stock_reducer(kind)(value))
+        if self.destination.gets_stand_ins and _is_generic(kind) and pointers.may_be_kept_by(kind):
+            chain.append(pointers.reduce_holder)
         if type(kind.__getattribute__) is types.FunctionType and _is_generic(kind):
             chain.append(_reduce_without_asking)
         return chain
@@ -116,6 +141,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         obstacle.origin = id(value)
         self.destination.obstacles.append((value, obstacle))
         return StandIn, (obstacle, standins.bases_of(type(value)))
+
+    def _reduce_ordered_set(self, members: Any) -> Reduced:
+        """One that this process was sent. A message has a plain set, as it would under fork."""
+        is_inherited = self.destination.gets_stand_ins
+        return ordered_sets.reduce_in_order(members) if is_inherited else NotImplemented
 
     def _reduce_stand_in(self, stand_in: StandIn) -> Reduced:
         if not self.destination.gets_stand_ins:
@@ -187,6 +217,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return self._reduce_native(value, Obstacle.of(type(value), error))
         return NotImplemented
 
+    def _reduce_if_it_shares(self, value: Any) -> Reduced:
+        """pickle copies an instance's `__dict__`, even if something else holds that dictionary."""
+        if not attributes.shares_its_dict(value):
+            return NotImplemented
+        kind: Any = type(value)
+        reduced = kind.__reduce_ex__(value, self.destination.protocol)
+        if type(reduced) is not tuple or len(reduced) > 5:
+            return reduced
+        create, arguments, state, items, entries = (*reduced, None, None, None)[:5]
+        namespace = origins.namespace_of(value)
+        if state is not namespace and (state is not None or namespace):
+            return reduced
+        return create, arguments, namespace, items, entries, unpickler.adopt_dict
+
     def _reduce_instance(
         self, value: Any, chain: list[reducers.Reducer], may_lose_state: bool
     ) -> Reduced:
@@ -201,9 +245,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     may_lose_state = False  # that reducer answers for all of it
                     break
             else:
-                reduced = kind.__reduce_ex__(value, destination.protocol)
+                may_share = guarded and kind.__dictoffset__ and not hasattr(kind, "__setstate__")
+                reduced = may_share and self._reduce_if_it_shares(value)
+                if not may_share or reduced is NotImplemented:
+                    reduced = kind.__reduce_ex__(value, destination.protocol)
                 if not chain and _is_generic(kind) and not unpickler.has_finalizer(kind):
-                    self.handlers[kind] = None  # the C pickler does as well, and faster
+                    # The C pickler does as well, and faster.
+                    self.handlers[kind] = Pickler._reduce_if_it_shares if may_share else None
                     return reduced
             if isinstance(reduced, str):
                 if not origins.is_user_module(getattr(value, "__module__", None)):
@@ -217,8 +265,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if not guarded:
                 raise
             return self._replace(value, Obstacle.of(kind, error))
-        if not chain and _is_reliable(kind):
+        if not chain and _is_reliable(kind) and not (may_lose_state and vars(value)):
             return reduced
+        if self.hook:
+            self.hook.spare_compiled(kind, reduced[1:3])
         reduced = nested.with_names_bound(reduced, destination.definitions)
         if may_lose_state:
             reduced = subclasses.completed(value, reduced, destination)

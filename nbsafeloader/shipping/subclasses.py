@@ -1,6 +1,7 @@
-"""A library's pickling hook knows nothing of the user's subclass, and may drop what that adds.
+"""A library's pickling hook may drop what the user has added, by a subclass or by assignment.
 
-What the library's own classes store is left to the hook, which may drop it on purpose.
+What the library's own classes store is left to the hook, which may drop it on purpose. The
+exception is a number or a text that the user's code assigns to such an attribute.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import inspect
 import itertools
 import logging
 import pickle
@@ -16,19 +18,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
-from nbsafeloader.objects import attributes, origins
+from nbsafeloader.objects import attributes, origins, paths
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import reducers, unpickler
+from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.standins import StandIn
 
 _FOUND_AGAIN = (enum.Enum, logging.Logger)  # their hooks name an object that the reader has
+_OURS = ("nbsafeloader",)
 _BY_STRING = frozenset({"setattr", "__setattr__", "__dict__", "vars"})
 
 
-def is_pickled_by_a_library(kind: type) -> bool:
-    """Whether it is the user's class, and has pickling hooks, none of which the user wrote."""
-    if not origins.is_user_module(kind.__module__) or issubclass(kind, _FOUND_AGAIN):
+def may_lose_attributes(kind: type, destination: Destination) -> bool:
+    """Whether it has pickling hooks, none of which the user wrote, and the user can add to it."""
+    # Under fork, too, a message is pickled, and loses what was put on a library's own instance.
+    takes_attributes = destination.gets_stand_ins and kind.__dictoffset__
+    is_open = takes_attributes or origins.is_user_module(kind.__module__)
+    if not is_open or issubclass(kind, _FOUND_AGAIN) or origins.within(kind.__module__, _OURS):
         return False
     hooked = [base for base in kind.__mro__[:-1] if reducers.pickles_itself(base)]
     return bool(hooked) and not any(origins.is_user_module(base.__module__) for base in hooked)
@@ -38,18 +45,46 @@ def completed(value: Any, reduced: tuple[Any, ...], destination: Destination) ->
     """`reduced`, with the class and the attributes that it leaves out."""
     kind, (create, arguments) = type(value), reduced[:2]
     state, items, entries, setter = (*reduced, None, None, None, None)[2:6]
-    added = {}
+    is_subclass = origins.is_user_module(kind.__module__)
+    added, assigned = {}, {}
     for name, held in _left_out(value, arguments, state).items():
-        if (key := (_is_added, id(kind), name)) not in destination.scratch:
-            destination.scratch[key] = _is_added(kind, name)
-        # A message has no stand-ins, and one that stock pickle sends must not start to fail.
-        if destination.scratch[key] and (destination.gets_stand_ins or _pickles(held)):
+        if is_subclass and _asked(_is_added, kind, name, destination):
+            # A message has no stand-ins, and one that stock pickle sends must not start to fail.
+            if destination.gets_stand_ins or _pickles(held):
+                added[name] = held
+        elif not destination.gets_stand_ins or type(name) is not str:
+            continue
+        elif _asked(is_kept_by_library, kind, name, destination):
+            if type(held) in paths.ATOMS and _asked(_is_assigned, kind, name, destination):
+                assigned[name] = held
+        elif _asked(_is_assigned, kind, name, destination):
+            assigned[name] = held
+        elif name in destination.definitions.mentioned or _is_public_data(name, held):
             added[name] = held
-    if create is not kind and not any(argument is kind for argument in arguments):
+    if is_subclass and create is not kind and not any(each is kind for each in arguments):
         create, arguments = _create_as, (kind, destination.gets_stand_ins, create, arguments)
-    if added:
-        state, setter = (kind, added, setter, state), _restore
+    if added or assigned:
+        state, setter = (kind, is_subclass, added, assigned, setter, state), _restore
     return create, arguments, state, items, entries, setter
+
+
+def _asked(
+    question: Callable[[type, str], bool], kind: type, name: str, destination: Destination
+) -> bool:
+    """Once for each pickle, however many instances it has."""
+    if (key := (question, id(kind), name)) not in destination.scratch:
+        destination.scratch[key] = question(kind, name)
+    return bool(destination.scratch[key])
+
+
+def _is_assigned(kind: type, name: str) -> bool:
+    is_cache = type(inspect.getattr_static(kind, name, None)) is functools.cached_property
+    return not is_cache and source_text.assigns_from_outside(name)
+
+
+def _is_public_data(name: str, held: Any) -> bool:
+    """Anything else that the user's code never names may be a handle that a helper has left."""
+    return not name.startswith("_") and type(held).__module__ in ("builtins", "numpy")
 
 
 def _left_out(value: Any, arguments: tuple[Any, ...], state: Any) -> dict[str, Any]:
@@ -150,16 +185,21 @@ def _create_as(kind: type, must: bool, create: Callable[..., Any], arguments: An
     return made
 
 
-def _restore(target: Any, packed: tuple[type, dict[str, Any], Any, Any]) -> None:
-    kind, added, setter, state = packed
+def _restore(target: Any, packed: tuple[Any, ...]) -> None:
+    kind, is_subclass, added, assigned, setter, state = packed
     if type(target) is not kind:  # the hook gave something else in its place
-        added = {}
-    # Before, since the hook may call the subclass's methods. A constructor that the hook has run
-    # has left first values, which are better only than a stand-in.
-    held = attributes.held_by(target)
-    better = {name for name in added if name not in held or type(added[name]) is not StandIn}
-    attributes.put(target, {name: added[name] for name in added if name in better})
+        added = assigned = {}
+    if is_subclass:  # the hook may call the subclass's methods
+        _put_over(target, added)
     if state is not None:
         unpickler.set_state(target, setter, state)
-        held = attributes.held_by(target)  # it may have replaced the whole dictionary
-        attributes.put(target, {name: added[name] for name in added if name not in held})
+    held = attributes.held_by(target)  # it may have replaced the whole dictionary
+    attributes.put(target, {name: added[name] for name in added if name not in held})
+    _put_over(target, assigned)
+
+
+def _put_over(target: Any, values: dict[str, Any]) -> None:
+    """What a constructor or a hook has left is better only than a stand-in."""
+    held = attributes.held_by(target)
+    better = {name for name in values if name not in held or type(values[name]) is not StandIn}
+    attributes.put(target, {name: values[name] for name in values if name in better})

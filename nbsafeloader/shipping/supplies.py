@@ -29,7 +29,7 @@ from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Later
-from nbsafeloader.shipping import contents, received
+from nbsafeloader.shipping import cache_entries, contents, received
 from nbsafeloader.shipping.advice import lost_set_up
 from nbsafeloader.shipping.code import implicit_globals, modules
 from nbsafeloader.shipping.code.bindings import Stamps
@@ -187,17 +187,9 @@ class Supplies:
     def _make(self, key_object: Any, content: Any, homeward: bool) -> Supply:
         origins.refresh()
         lost_set_up.tell()
-        destination = _ToSupplyReader(stamps=self.stamps)
-        definitions, pickler = destination.definitions, Pickler(destination)
-        definitions.small_values_only = homeward
-
-        def implicit() -> list[Any]:
-            wanted = definitions.looks_up_by_name
-            return implicit_globals.steps(definitions, takes_tasks=False) if wanted else []
-
-        claims = contents.Contents(destination)
-        graph = bytes(pickler.dumps([content, Later(implicit)]))
-        stayed = destination.obstacles
+        pickler, claims = self._pickled(content, homeward)
+        destination, graph = pickler.destination, pickler.file.getvalue()
+        definitions, stayed = destination.definitions, destination.obstacles
         notes = StandInNotes.on({"": content}, stayed, destination) if stayed else None
         data = pickle.dumps([notes, graph, *claims.settle()], destination.protocol)
         pickler.clear_memo()
@@ -219,6 +211,26 @@ class Supplies:
                 _receipts_of(spill.path).touch()
                 supply.spill, supply.source = spill, replace(source, data=str(spill.path))
         return supply
+
+    def _pickled(
+        self, content: Any, homeward: bool, keeps_sets_and_nans: bool = False
+    ) -> tuple[Pickler, contents.Contents]:
+        destination = _ToSupplyReader(stamps=self.stamps)
+        definitions, pickler = destination.definitions, Pickler(destination)
+        definitions.small_values_only = homeward
+        if keeps_sets_and_nans:
+            pickler.keep_sets_and_nans()
+
+        def implicit() -> list[Any]:
+            wanted = definitions.looks_up_by_name
+            return implicit_globals.steps(definitions, takes_tasks=False) if wanted else []
+
+        claims = contents.Contents(destination)
+        pickler.dumps([content, Later(implicit), cache_entries.step(pickler)]).release()
+        if pickler.has_spoiled_sets_or_nans():
+            pickler.clear_memo()
+            return self._pickled(content, homeward, keeps_sets_and_nans=True)
+        return pickler, claims
 
     def _remove_spills(self, has_readers: bool) -> None:
         for spill in list(self._spills):

@@ -16,7 +16,7 @@ from nbsafeloader.base.errors import Obstacle, describe
 from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import received, standins
+from nbsafeloader.shipping import received, sets_and_nans, standins
 from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.standins import StandIn
 
@@ -25,6 +25,13 @@ class Unpickler(pickle.Unpickler):
     """A name that cannot be imported here becomes a stand-in too."""
 
     missing: Exception | None = None
+
+    def __init__(self, file: Any, buffers: list[Any] | None = None) -> None:
+        super().__init__(file, buffers=buffers)
+        self._nans: dict[bytes, float] = {}
+
+    def persistent_load(self, answer: Any) -> Any:
+        return sets_and_nans.load(answer, self._nans)
 
     def find_class(self, module: str, name: str) -> Any:
         try:
@@ -109,6 +116,17 @@ def set_plain_state(target: Any, state: Any) -> None:
         object.__setattr__(target, name, value)
 
 
+def adopt_dict(target: Any, namespace: dict[str, Any]) -> None:
+    """That very dictionary becomes its `__dict__`, since something else holds it too."""
+    made = object.__getattribute__(target, "__dict__")
+    try:
+        object.__setattr__(target, "__dict__", namespace)
+    except (AttributeError, TypeError):  # a class in C may keep its own
+        made.update(namespace)
+    else:
+        dict.update(namespace, {name: made[name] for name in made.keys() - namespace.keys()})
+
+
 def keep(value: Any) -> Any:
     """Hold what is only weakly referenced here, since its owner stayed behind."""
     received.current().kept.append(value)
@@ -116,7 +134,8 @@ def keep(value: Any) -> Any:
 
 
 def _noted(stand_in: StandIn) -> StandIn:
-    if (job := received.current()).is_spawned and job.alarm is None:  # its parcels are loading
+    # It has no alarm until its parcels have loaded.
+    if (job := received.current()).is_spawned and (job.alarm is None or job.loading.active):
         job.failed.append(stand_in)
     return stand_in
 

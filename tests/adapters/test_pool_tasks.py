@@ -197,3 +197,62 @@ def test_a_waiting_task_keeps_the_globals_that_it_was_submitted_with(notebook, s
             opened.set()
             assert [np.squeeze(get()) for get in waiting] == [0, 1, 2]
     """)
+
+
+@pytest.mark.no_torch
+def test_a_task_finds_the_definitions_that_a_pickle_names(notebook):
+    notebook.run("""
+        import pickle, dill
+        install("job_runner", '''if True:
+            import dill, pathlib
+            def run(pickled): return dill.loads(pickled)()
+            def run_file(name): return run(pathlib.Path(name).read_bytes())
+        ''')
+        import job_runner
+        RATE, LARGE = 3, bytes(2 * 10**6)
+        class Order:
+            def __call__(self): return RATE
+        pathlib.Path("order").write_bytes(pickle.dumps(Order()))
+        with mp.Pool(1) as pool:
+            assert pool.apply(job_runner.run_file, ("order",)) == 3
+            def later(): return len(LARGE)
+            assert pool.map(job_runner.run, [pickle.dumps(later)]) == [2 * 10**6]
+        with mp.Pool(1) as pool:  # a warm one, which has dill already
+            for STEP in (2, 3):
+                assert pool.starmap(job_runner.run, [(dill.dumps(lambda: STEP),)]) == [STEP]
+    """)
+
+
+@pytest.mark.no_torch
+def test_definitions_that_no_task_uses_cost_a_pool_nothing_large(notebook):
+    notebook.run("""
+        import io, weakref
+        from concurrent.futures import ProcessPoolExecutor
+        from nbsafeloader.shipping import parcel
+        from unittest import mock
+        opaque = io.StringIO("x" * 10**7)
+        def read(): return opaque.read()
+        held, sizes = weakref.ref(opaque), []
+        with mock.patch.object(parcel, "refuse_if_strict", lambda _, packed: sizes.append(packed.size)):
+            executor = ProcessPoolExecutor(1)
+            assert executor.submit(abs, -1).result() == 1 and max(sizes) < 10**6
+        del opaque
+        with executor: assert held() is None
+        chain = []
+        for _ in range(10**4): chain = [chain]
+        def follow(): return chain
+        assert in_child(int) == 0
+    """)
+
+
+@pytest.mark.no_torch
+def test_a_pool_imports_no_library_for_definitions_that_no_task_uses(notebook):
+    notebook.run("""
+        install("seldom_used", "def helper(): pass")
+        import json
+        from seldom_used import helper
+        def unused(): return helper()
+        def parse(text): return json.loads(text), "seldom_used" in __import__("sys").__dict__["modules"]
+        with mp.Pool(1) as pool:
+            assert pool.apply(parse, ("1",)) == (1, False)
+    """)

@@ -172,8 +172,16 @@ def finish_class(cls: Any, virtual: list[type], abstract: list[Any]) -> None:
     known.adopted.discard(id(cls))
 
 
+def is_stray(member: Any) -> bool:
+    """Whether its enum holds some other member in its place, as after %autoreload."""
+    cls = type(member)
+    if not origins.is_user_module(cls.__module__) or cls._member_map_.get(member._name_) is member:
+        return False
+    return all(each is not member for each in list(cls._value2member_map_.values()))
+
+
 def member_arguments(member: enum.Enum) -> tuple[Any, ...]:
-    """For a member of an enum that is still being sent, and so cannot look it up."""
+    """For a member that cannot be looked up: a stray, or one whose enum is still being sent."""
     base: Any = next(kind for kind in type(member).__mro__ if not is_made_in_python(kind))
     if hasattr(base, "__getnewargs__"):
         arguments = base.__getnewargs__(member)
@@ -182,9 +190,9 @@ def member_arguments(member: enum.Enum) -> tuple[Any, ...]:
     return type(member), member._value_, base, arguments
 
 
-def make_member(cls: Any, value: Any, base: Any, arguments: tuple[Any, ...]) -> Any:
-    is_blank = id(cls) in received.current().definitions.blank
-    return base.__new__(cls, *arguments) if is_blank else cls(value)
+def make_member(cls: Any, value: Any, base: Any, arguments: Any, is_stray: bool) -> Any:
+    is_new = is_stray or id(cls) in received.current().definitions.blank
+    return base.__new__(cls, *arguments) if is_new else cls(value)
 
 
 def fill_member(member: Any, attributes: dict[str, Any]) -> None:

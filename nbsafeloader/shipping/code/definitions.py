@@ -8,6 +8,7 @@ and a long chain of helpers does not deepen the recursion.
 from __future__ import annotations
 
 import enum
+import functools
 import importlib
 import importlib.util
 import marshal
@@ -18,9 +19,9 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
-from nbsafeloader.objects import names, origins, paths
+from nbsafeloader.objects import names, origins, paths, sizes
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, last, then
-from nbsafeloader.shipping.code import bindings, classes, functions, modules
+from nbsafeloader.shipping.code import bindings, classes, functions, modules, source_text
 from nbsafeloader.shipping.standins import StandIn
 
 SMALL_BYTES = 1_000_000
@@ -50,6 +51,7 @@ class Definitions:
         self.mentioned: set[str] = set()
         self.looks_up_by_name = self.may_unpickle = False
         self.small_values_only = False
+        self.weighs_by_pickling = False  # which also tells of data that is held in C
         self.incomplete: dict[str, list[range]] = {}  # by user module: its obstacles, by position
         self._obstacle_count, self._stamps = obstacle_count, stamps
         self._pending: dict[tuple[int, str], Space] = {}
@@ -67,6 +69,7 @@ class Definitions:
             self.need(space, used.globals)
             self.need(space, functions.names_in_annotations(attributes["__annotations__"]))
             self._note_uses(used, space.namespace, contents.values())
+            self._note_expressions(used, space)
         self._announce(function)
         fill = Call(functions.fill_function, function, attributes, contents)
         arguments = token, self.code(code), space.reference, self.closure(function)
@@ -106,10 +109,11 @@ class Definitions:
         )
 
     def reduce_member(self, member: enum.Enum) -> Reduced:
-        if id(type(member)) not in self._open_classes:
+        is_stray = classes.is_stray(member)
+        if not is_stray and id(type(member)) not in self._open_classes:
             return NotImplemented
         fill = Call(classes.fill_member, member, dict(vars(member)))
-        return then(classes.make_member, classes.member_arguments(member), fill)
+        return then(classes.make_member, (*classes.member_arguments(member), is_stray), fill)
 
     def reduce_module(self, module: ModuleType) -> Reduced:
         namespace = origins.namespace_of(module)
@@ -221,17 +225,23 @@ class Definitions:
         def produce() -> Call | None:
             if name in space.sent or name not in space.namespace:
                 return None
-            value = space.sent[name] = space.namespace[name]
+            value = space.namespace[name]
             stamp = self._stamps.of(space.namespace, name) if self._stamps else None
             steps = self._watched_unless_large(value, space.module)
+            space.sent[name] = value if steps[1] else None  # what stays is not kept alive
             return Call(bindings.bind, space.reference, name, stamp, *steps)
 
         return Later(produce)
 
     def _watched_unless_large(self, value: Any, module: str | None) -> tuple[Any, Any]:
-        if self.small_values_only and paths.weigh(value, SMALL_BYTES) > SMALL_BYTES:
+        if self.small_values_only and self._is_large(value):
             return Call(StandIn, Obstacle.of(type(value), _TOO_LARGE)), False
         return self._watched(value, module)
+
+    def _is_large(self, value: Any) -> bool:
+        if paths.weigh(value, SMALL_BYTES) > SMALL_BYTES:
+            return True
+        return self.weighs_by_pickling and sizes.pickles_to_more_than(SMALL_BYTES, value)
 
     def _watched(self, value: Any, module: str | None) -> tuple[Any, Any]:
         """The value, and a step after it that says whether all of it travelled."""
@@ -275,6 +285,17 @@ class Definitions:
                 self._note_submodules(sys.modules[name], used.mentioned)
         for value in [*held, *map(namespace.get, used.globals)]:
             self._note_submodules(value, used.mentioned)
+
+    def _note_expressions(self, used: names.Names, space: Space) -> None:
+        """pandas looks up `@LIMIT` among its caller's globals. The text may come from anywhere."""
+        self.need(space, used.evaluated)
+        if used.may_query and "pandas" in sys.modules:
+            self.need(space, self._after_at_signs)
+            self.looks_up_by_name |= "" in self._after_at_signs  # as in f"@{name}"
+
+    @functools.cached_property
+    def _after_at_signs(self) -> list[str]:
+        return source_text.names_after_at_signs()
 
     def _note_submodules(self, value: Any, mentioned: frozenset[str]) -> None:
         """`package.part` works only after something has imported the part."""

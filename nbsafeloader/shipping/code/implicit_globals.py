@@ -37,7 +37,7 @@ def steps(definitions: Definitions, takes_tasks: bool) -> list[Any]:
         definitions.need(space, code)
     if takes_tasks:
         scratch: dict[Any, Any] = {}
-        definitions.need(space, (name for name in own if _is_inherited_only(own[name], scratch)))
+        definitions.need(space, [name for name in own if _is_inherited_only(own[name], scratch)])
     needs_torch = "torch" in {name.partition(".")[0] for name in definitions.libraries}
     for_effect = plugins() if needs_torch else []
     definitions.libraries.update(dict.fromkeys(for_effect))
@@ -45,7 +45,7 @@ def steps(definitions: Definitions, takes_tasks: bool) -> list[Any]:
     def small_values() -> Later:
         definitions.small_values_only = True
         if definitions.looks_up_by_name:
-            definitions.need(space, own)
+            definitions.need(space, _own_globals())  # a pickler keeps this function alive
         return definitions.flush()
 
     return [
@@ -57,13 +57,18 @@ def steps(definitions: Definitions, takes_tasks: bool) -> list[Any]:
 
 def for_pickles(definitions: Definitions) -> list[str]:
     """The definitions that have not been sent, and that a pickle which the child reads may name."""
-    if not (definitions.may_unpickle and this_process.interactive):
+    if not this_process.interactive:
         return []
     sent = definitions.space(origins.main_globals()).sent
     own = _own_globals().items()
     return [
         name for name, value in own if paths.is_code(value) and _is_own(value) and name not in sent
     ]
+
+
+def among(words: Iterable[str]) -> tuple[str, ...]:
+    """Those that are globals of the notebook."""
+    return tuple(sorted(word for word in _own_globals().keys() & words if word.isidentifier()))
 
 
 def sending(definitions: Definitions, names: list[str]) -> Any:

@@ -27,6 +27,12 @@ def with_names_bound(
     return after(definitions.flush(), reduced)
 
 
+def words_about_main(values: Any, depth: int) -> set[str]:
+    """All the names in those pickles among `values` that refer to `__main__`."""
+    found = (inner for inner in _pickles(values, depth) if b"__main__" in inner)
+    return {word.partition(".")[0] for inner in found for word in _words(inner)}
+
+
 def _pickles(state: Any, depth: int) -> Iterator[bytes]:
     if type(state) is bytes:
         if state[:1] == b"\x80" and state[-1:] == b".":

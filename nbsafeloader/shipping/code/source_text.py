@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import itertools
 import linecache
 import re
 import sys
+import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.shipping.code import modules
+
+_AFTER_AT_SIGN = re.compile(r"(?<!\w)@(\w+|(?=[{%]|$))")
 
 
 def of_all() -> Iterator[tuple[dict[str, Any], list[str]]]:
@@ -23,6 +28,48 @@ def of_all() -> Iterator[tuple[dict[str, Any], list[str]]]:
     if this_process.interactive:
         for lines in filter(None, map(modules.cell_source, list(linecache.cache))):
             yield origins.main_globals(), lines
+
+
+def names_after_at_signs() -> list[str]:
+    """Those in the user's string literals. The name is "" if code fills it in, as in f"@{name}"."""
+    texts = (text for text in _texts() if "@" in text)
+    return sorted({name for text in texts for name in _read(text).after_at_signs})
+
+
+def assigns_from_outside(attribute: str) -> bool:
+    """Whether the user's code sets that attribute on anything but `self`."""
+    return any(attribute in _read(text).assigned for text in _texts() if attribute in text)
+
+
+class _Reading(NamedTuple):
+    after_at_signs: set[str]
+    assigned: set[str]
+
+
+def _texts() -> Iterator[str]:
+    return ("".join(lines) for _, lines in of_all())
+
+
+@functools.lru_cache(maxsize=2048)
+def _read(text: str) -> _Reading:
+    found = _Reading(set(), set())
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # it was warned of when it was compiled
+            nodes = ast.walk(ast.parse(text))
+    except (SyntaxError, ValueError):  # a cell that failed, or a file that has changed
+        return found
+    for node in nodes:
+        match node:
+            case ast.Constant(str(literal)):
+                found.after_at_signs.update(_AFTER_AT_SIGN.findall(literal))
+            case ast.Attribute(ast.Name("self")):
+                pass
+            case ast.Attribute(_, name, ast.Store()):
+                found.assigned.add(name)
+            case ast.Call(ast.Name("setattr"), [_, ast.Constant(str(name)), _]):
+                found.assigned.add(name)
+    return found
 
 
 def of_cells() -> dict[int, str]:

@@ -8,8 +8,9 @@ import types
 import typing
 from typing import Any
 
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import lru_caches, origins
 from nbsafeloader.objects.steps import Reduced
+from nbsafeloader.shipping.code import references
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
 
@@ -34,12 +35,17 @@ def reduce_builtin(function: Any, _destination: Destination) -> Reduced:
     return NotImplemented
 
 
-@reduces(type(functools.cache(len)), messages=True)
+@reduces(lru_caches.CACHED, messages=True)
 def reduce_cached(cached: Any, destination: Destination) -> Reduced:
-    own = origins.is_user_module(cached.__module__) or id(cached) in destination.by_value
-    if not own and origins.found_by_name(cached):
-        return NotImplemented
+    is_users = origins.is_user_module(getattr(cached, "__module__", None))
+    if hasattr(cached, "__qualname__") and origins.found_by_name(cached):
+        if not (is_users or id(cached) in destination.by_value):
+            return NotImplemented
+        if is_users and not destination.gets_stand_ins:  # every task must use the same cache
+            home = origins.namespace_of(sys.modules[cached.__module__])
+            return _first_named, (references.naming(home, (cached.__qualname__,)),)
     state = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+    destination.caches.append(cached)
     return _cached, (cached.__wrapped__, cached.cache_parameters()), state
 
 
@@ -57,6 +63,10 @@ def reduce_type_marker(marker: Any, _destination: Destination) -> Reduced:
         getattr(marker, name) for name in ("__supertype__", "__value__") if hasattr(marker, name)
     ]
     return type(marker), (marker.__name__, *meaning)
+
+
+def _first_named(naming: Any) -> Any:
+    return naming()[0]
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

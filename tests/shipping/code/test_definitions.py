@@ -279,3 +279,41 @@ def test_a_class_stays_registered_with_a_librarys_abstract_class(notebook):
         Sequence.register(Window)
         assert in_worker(lambda: isinstance(Window(), Sequence))
     """)
+
+
+@pytest.mark.no_torch
+def test_a_member_that_its_enum_no_longer_holds_keeps_its_name(notebook):
+    notebook.run("""
+        import enum
+        old = enum.IntEnum("Pet", "CAT DOG").CAT
+        class Pet(enum.IntEnum):
+            BIRD, CAT = 1, 2
+        old.__class__, kept = Pet, [old]  # as %autoreload does
+        same_in_child(lambda: (old.name, old + 0, kept[0] is old, old is Pet.BIRD, Pet(1).name))
+    """)
+
+
+@pytest.mark.no_torch
+def test_a_text_that_a_library_evaluates_brings_the_globals_that_it_names(notebook):
+    notebook.run("""
+        install("formulas", "import sys\\ndef evaluate(text): return eval(text, sys._getframe(1).f_globals)")
+        import formulas
+        WEIGHTS = bytes(2 * 10**6)
+        same_in_child(lambda: formulas.evaluate("len(WEIGHTS) + 1"))
+    """)
+
+
+def test_a_tensor_with_a_grad_fn_arrives_without_its_graph(notebook):
+    notebook.run("""
+        weight = torch.ones(2, requires_grad=True)
+        features = weight * 3
+        features.label, values_of = "kept", features.detach()
+        def look():
+            slope, = torch.autograd.grad((features**2).sum(), features)
+            features.add_(1)
+            flags = features.requires_grad, features.is_leaf
+            return slope.tolist(), values_of.tolist(), flags, features.label
+        same_in_worker(look)
+    """)
+    error = notebook.fail("in_worker(lambda: features.sum().backward())")
+    assert "features.sum().backward()" in error and "autograd graph" in error
