@@ -41,7 +41,7 @@ def check_named(value: Any, name: str) -> Report:
 
 def _largest(roots: dict[str, Any], whole: parcel.Packed) -> tuple[Part, ...]:
     """Each with the bytes that it adds to the smaller ones, so that what they share counts once."""
-    sent = whole.pickler.memo.copy()  # a __getstate__ may have left a part out
+    sent = whole.pickler.written_ids()  # a __getstate__ may have left a part out
     likely = [part for part in sizes.parts_by_size(roots, _PARTS_WEIGHED) if id(part.value) in sent]
     parts, values, so_far = [], [], _size_of([])
     for _, trail, value in reversed(likely[:_LARGEST_SHOWN]):
