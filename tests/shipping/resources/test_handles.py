@@ -244,9 +244,13 @@ def test_unusual_tensors_go_there_and_back(notebook):
 
 @pytest.mark.parametrize("use", ["torch.stack([weights])", "torch.is_tensor(weights)"])
 def test_a_tensor_that_stayed_behind_is_named_when_torch_meets_it(notebook, use):
-    notebook.run("weights = torch.ones(2, requires_grad=True) * 2")
+    notebook.run("""
+        class Sealed(torch.Tensor):
+            def __reduce_ex__(self, protocol): raise TypeError("it is sealed")
+        weights = torch.ones(2).as_subclass(Sealed)
+    """)
     error = notebook.fail(f"in_worker(lambda: {use})")
-    assert "weights is of type Tensor" in error and "detach()" in error
+    assert "weights is of type Sealed" in error and "it is sealed" in error
 
 
 @pytest.mark.slow
