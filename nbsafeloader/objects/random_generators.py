@@ -63,7 +63,8 @@ def is_unseeded(value: Any) -> bool:
 
 def engines_held_by(arguments: dict[str, Any]) -> set[int]:
     """By id. Fork and stock spawn both copy these, seeded or not."""
-    held = paths.nearby(arguments, _SEARCHED_PARTS, through_code=False)
+    data = {name: value for name, value in arguments.items() if not paths.is_code(value)}
+    held = paths.nearby(data, _SEARCHED_PARTS, through_code=False)
     return {id(engine_of(each)) for each in held}
 
 
