@@ -163,6 +163,8 @@ def _pack(
     bulk_memos, bulk_end = bulk.write(pickler, bulk_roots), pickler.file.tell()
     if keeps_sets_and_nans:
         pickler.keep_sets_and_nans()
+    if state and state.references:
+        pickler.refer_to(state.references)
     with collected.collecting() if collected else contextlib.nullcontext():
         rest.append(cache_entries.step(pickler))
         pickler.dumps([late, Later(mark), links, value, Later(mark), rest]).release()

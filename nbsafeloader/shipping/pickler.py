@@ -62,6 +62,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             makers = ordered_sets.empty_set, ordered_sets.fill, ordered_sets.frozen_set
             self._named.update({id(each): each for each in makers})
 
+    def refer_to(self, references: dict[int, Call]) -> None:
+        """From here on, write these calls in place of the objects with these ids."""
+        self.keep_sets_and_nans()
+        otherwise = self.persistent_id
+        self.persistent_id = lambda value: references.get(id(value)) or otherwise(value)
+
     def has_spoiled_sets_or_nans(self, start: int = 0) -> bool:
         """Whether the pickle needs writing again from `start`, after `keep_sets_and_nans`."""
         return self.hook is None and sets_and_nans.are_in(self.file.getvalue(), start, self)

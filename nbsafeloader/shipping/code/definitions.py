@@ -28,6 +28,7 @@ from nbsafeloader.shipping.code import (
     modules,
     registrations,
     source_text,
+    unnamed,
 )
 from nbsafeloader.shipping.standins import StandIn
 
@@ -129,6 +130,7 @@ class Definitions:
                 classes.virtual_bases(cls),
             ),
             Later(lambda: self._open_classes.discard(id(cls))),
+            unnamed.subclasses_of(cls) if self._lists_subclasses else None,
             closing,
         )
 
@@ -315,6 +317,8 @@ class Definitions:
         self.looks_up_by_name |= used.looks_up_by_name and origins.is_user_namespace(namespace)
         self.may_unpickle |= used.may_unpickle
         self.mentioned |= used.mentioned
+        if used.mentioned & unnamed.IMPORTING and origins.is_user_namespace(namespace):
+            self._pending_modules.update(dict.fromkeys(self._importable_modules))
         for level, name in used.imports:
             if level and namespace.get("__package__"):
                 name = importlib.util.resolve_name("." * level + name, namespace["__package__"])
@@ -330,6 +334,14 @@ class Definitions:
         if used.may_query and "pandas" in sys.modules:
             self.need(space, self._after_at_signs)
             self.looks_up_by_name |= "" in self._after_at_signs  # as in f"@{name}"
+
+    @functools.cached_property
+    def _importable_modules(self) -> list[str]:
+        return unnamed.importable_modules()
+
+    @functools.cached_property
+    def _lists_subclasses(self) -> bool:
+        return unnamed.user_lists_subclasses()
 
     @functools.cached_property
     def _after_at_signs(self) -> list[str]:

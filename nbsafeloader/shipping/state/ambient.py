@@ -9,9 +9,9 @@ from typing import Any
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import say_once
 from nbsafeloader.objects import origins
-from nbsafeloader.objects.steps import Call
+from nbsafeloader.objects.steps import Call, last
 from nbsafeloader.shipping import received
-from nbsafeloader.shipping.code import registrations
+from nbsafeloader.shipping.code import registrations, unnamed
 from nbsafeloader.shipping.destination import Destination, ToWorker
 from nbsafeloader.shipping.state import assigned, incoming, logs, native, scope
 from nbsafeloader.shipping.state.outgoing import Sender
@@ -52,6 +52,7 @@ class Ambience:
         self._properties = assigned.properties(parents.properties if parents else [])
         destination.library_kinds = survey.surveyor.kinds
         destination.reference_to = sender.reference_to
+        self.references = sender.references_to_containers()
         for mode in torch_private.active_modes():
             say_once(
                 f"the torch mode {mode} is active here, but not in children. If they need it, "
@@ -63,7 +64,8 @@ class Ambience:
         changed = [*(change.place for change, _, _ in entries), *self._properties]
         destination.definitions.libraries.update(dict.fromkeys(place[0] for place in changed))
         logging = None if destination.is_remote else logs.capture()
-        return Call(_apply_late, entries, self._properties, logging)
+        late = Call(_apply_late, entries, self._properties, logging)
+        return Call(last, unnamed.subclasses_that_libraries_list(), late)
 
     def last_step(self) -> Call:
         """What the user has registered, with us or with Python. Its own children get it in turn."""

@@ -17,7 +17,7 @@ from typing import Any
 
 from nbsafeloader.base.errors import Obstacle, describe, say_once
 from nbsafeloader.objects import descriptors, paths
-from nbsafeloader.objects.steps import Reduced
+from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping.code import registrations
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.state import caches, incoming, init_flags, intent, parts, places, scope
@@ -29,7 +29,7 @@ from nbsafeloader.shipping.state.surveyor import Survey
 from nbsafeloader.shipping.state.tokens import PID
 
 _MOST_EARLY_BYTES = 20_000_000  # children map the parcel's arrays, and copy these
-_SEARCHED_PARTS = 5000
+_SEARCHED_PARTS = 500
 
 
 @dataclass
@@ -73,6 +73,14 @@ class Sender:
                 self._pickler(opened=value).dumps(value)
                 return incoming.original_at, (place,)
         return NotImplemented
+
+    def references_to_containers(self) -> dict[int, Call]:
+        """The same for a library's lists, dicts and sets, by id. No reducer is asked about those."""
+        held = (each for each in self._arguments.values() if type(each) in (dict, list, set))
+        reduced = {id(each): self.reference_to(each) for each in held}
+        return {
+            key: Call(how[0], *how[1]) for key, how in reduced.items() if how is not NotImplemented
+        }
 
     def _add(self, name: str, found: list[Difference], changes: Changes) -> None:
         sent, late = self._sort(found)
@@ -148,13 +156,14 @@ class Sender:
     def _is_an_argument(self, found: Difference) -> bool:
         """Whether a weak table lists an object that the child is sent. It must list that copy."""
         held = caches.weakly_held(found)
-        if held is None or self._surveyor.is_paired(held) or id(held) not in self._argument_ids:
+        if held is None or self._surveyor.is_paired(held) or id(held) not in self._arguments:
             return False
         return self._goes_early([each for each in found.contents if each is not held])
 
     @functools.cached_property
-    def _argument_ids(self) -> set[int]:
-        return {*map(id, paths.nearby(self._destination.roots, _SEARCHED_PARTS))}
+    def _arguments(self) -> dict[int, Any]:
+        """The nearest objects that the child is sent, by id."""
+        return {id(each): each for each in paths.nearby(self._destination.roots, _SEARCHED_PARTS)}
 
     def _is_of_no_use(self, found: Difference) -> bool:
         if (held := caches.weakly_held(found)) is not None and not caches.is_by_name(found):

@@ -145,3 +145,29 @@ def test_a_class_that_its_base_lists_does_not_keep_later_globals_behind(notebook
         LIMIT = 3
         same_in_child(lambda: (Plain.known[0].__name__, LIMIT))
     """)
+
+
+def test_a_librarys_table_that_a_cell_has_imported_is_still_the_librarys(notebook):
+    notebook.install("kinds", "TABLE = {'tea': 1}\ndef count(): return len(TABLE)")
+    notebook.run("""
+        from kinds import TABLE, count
+        def write():
+            TABLE["jam"] = 2
+            pathlib.Path("count").write_text(str(count()))
+        child = mp.Process(target=write)
+        child.start(); child.join()
+        assert pathlib.Path("count").read_text() == "2"
+    """)
+
+
+def test_classes_that_are_found_only_as_subclasses_come_in_their_order(notebook):
+    notebook.install("codec_base", "class Codec: pass\ndef known(): return Codec.__subclasses__()")
+    notebook.run("""
+        import codec_base
+        class Own: pass
+        class B(codec_base.Codec, Own): pass
+        class A(codec_base.Codec, Own): pass
+        names = lambda classes: [each.__name__ for each in classes]
+        assert in_child(lambda: names(codec_base.known())) == ["B", "A"]
+        assert in_child(lambda: (A, names(Own.__subclasses__())))[1] == ["B", "A"]
+    """)
