@@ -1,4 +1,4 @@
-"""Modules and classes that code finds without naming them, through importlib or `__subclasses__`."""
+"""Modules and classes that code does not name, but finds by importlib or `__subclasses__`."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def subclasses_of(base: type) -> list[type]:
 
 
 def subclasses_that_libraries_list() -> list[type]:
-    """Those of each library's class that a class in a cell derives from, if its module lists any."""
+    """The user's, for each base of a cell's class whose library module looks for subclasses."""
     classes = [
         each for each in list(origins.main_globals().values()) if issubclass(type(each), type)
     ]

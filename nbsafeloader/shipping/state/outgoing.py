@@ -75,7 +75,7 @@ class Sender:
         return NotImplemented
 
     def references_to_containers(self) -> dict[int, Call]:
-        """The same for a library's lists, dicts and sets, by id. No reducer is asked about those."""
+        """The same for a library's lists, dicts and sets, by id. Those have no reducer."""
         held = (each for each in self._arguments.values() if type(each) in (dict, list, set))
         reduced = {id(each): self.reference_to(each) for each in held}
         return {
