@@ -46,8 +46,7 @@ def install() -> None:
         for module, patch in getattr(adapter, "PATCHES", {}).items():
             when_imported(module, functools.partial(patch, patches), patches)
     patches.enter_context(queues.patched())
-    earlier_code = (line for _, lines in source_text.of_all() for line in lines)
-    random_generators.observe(patches, any(map(_SEEDING.search, earlier_code)))
+    random_generators.observe(patches, any(map(_SEEDING.search, source_text.texts())))
 
 
 def uninstall() -> None:

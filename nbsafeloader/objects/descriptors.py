@@ -13,7 +13,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nbsafeloader.objects import origins, paths
@@ -26,7 +26,17 @@ _SEARCHED_PARTS = 100
 def holds_one(module: str, values: Mapping[str, Any]) -> bool:
     """Whether one of these, which `module`'s code knows by these names, has a descriptor."""
     file = origins.namespace_of(sys.modules.get(module)).get("__file__")
-    names = _names_given_one(file) if type(file) is str else ()
+    return _any_open(_names_in_file(file) if type(file) is str else (), values)
+
+
+def cells_hold_one(cells: Iterable[str], name: str, value: Any) -> bool:
+    """The same for a global of the notebook. `cells` is read only if it has such a number."""
+    if not _any_open([name], {name: value}):
+        return False
+    return any(name in _names_given_one(source) for source in cells)
+
+
+def _any_open(names: Iterable[str], values: Mapping[str, Any]) -> bool:
     return any(_is_open(each) for name in names for each in _numbers_in(values.get(name), depth=2))
 
 
@@ -46,9 +56,14 @@ def _is_open(number: int) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _names_given_one(file: str) -> set[str]:
+def _names_in_file(file: str) -> set[str]:
+    return _names_given_one.__wrapped__("".join(linecache.getlines(file)))
+
+
+@functools.lru_cache(maxsize=256)
+def _names_given_one(source: str) -> set[str]:
     """Variables, attributes, containers and the functions that return one, wherever they are."""
-    if not _MENTIONS_OPENING.search(source := "".join(linecache.getlines(file))):
+    if not _MENTIONS_OPENING.search(source):
         return set()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it was warned of when it was compiled

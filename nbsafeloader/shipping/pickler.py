@@ -275,6 +275,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if self.hook:
             self.hook.spare_compiled(kind, reduced[1:3])
+        reduced = destination.definitions.without_constructor(kind, reduced)
         reduced = nested.with_names_bound(reduced, destination.definitions)
         if may_lose_state:
             reduced = subclasses.completed(value, reduced, destination)

@@ -7,19 +7,19 @@ is looked at. The attribute arrives as a stand-in, where the number would crash 
 from __future__ import annotations
 
 import copyreg
-import sys
 import threading
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbsafeloader.base.errors import Obstacle
-from nbsafeloader.objects import attributes, names, origins
+from nbsafeloader.objects import addresses, attributes, names, origins
 from nbsafeloader.objects.steps import Call, Reduced
-from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.standins import StandIn
 
+if TYPE_CHECKING:
+    from nbsafeloader.shipping.destination import Destination
+
 _FOREIGN = ("ctypes", "_ctypes", "cffi", "_cffi_backend")
-_LOWEST_ADDRESS, _NEAR, _ALIGNMENT = 2**32, 2**38, 8
 _ADDRESS = Obstacle("it is an address in the memory of the process that made it")
 
 
@@ -40,20 +40,29 @@ def reduce_holder(holder: Any, destination: Destination) -> Reduced:
     return copyreg.__newobj__, (type(holder),), held, None, None, attributes.put  # type: ignore[attr-defined]
 
 
+def in_a_global(namespace: dict[str, Any], value: Any) -> Obstacle | None:
+    """The same for a global, of a module that has imported ctypes or cffi."""
+    if not _is_address(value) or not any(map(_is_foreign, list(namespace.values()))):
+        return None
+    return Obstacle.of(int, _ADDRESS)
+
+
 def _uses_c(function: FunctionType) -> bool:
     used = names.used_by(function.__code__)
-    homes = [name for _, name in used.imports]
-    for value in map(function.__globals__.get, used.globals):
-        if issubclass(type(value), ModuleType):
-            homes.append(origins.namespace_of(value).get("__name__", ""))
-        else:
-            homes.append((value if type(value) is FunctionType else type(value)).__module__)
-    return any(origins.within(home, _FOREIGN) for home in homes)
+    imports_it = any(origins.within(name, _FOREIGN) for _, name in used.imports)
+    return imports_it or any(map(_is_foreign, map(function.__globals__.get, used.globals)))
+
+
+def _is_foreign(value: Any) -> bool:
+    if issubclass(type(value), ModuleType):
+        return origins.within(origins.namespace_of(value).get("__name__"), _FOREIGN)
+    return origins.within(
+        (value if type(value) is FunctionType else type(value)).__module__, _FOREIGN
+    )
 
 
 def _is_address(value: Any) -> bool:
-    """Whether it lies near one of this process's heaps, and is no thread's id."""
-    if type(value) is not int or value < _LOWEST_ADDRESS or value % _ALIGNMENT:
-        return False
-    is_near = any(abs(value - id(sample)) < _NEAR for sample in (object(), bytes(4096), sys))
-    return is_near and all(thread.ident != value for thread in threading.enumerate())
+    """A thread's id is one too, but is never followed."""
+    return addresses.is_address(value) and all(
+        each.ident != value for each in threading.enumerate()
+    )

@@ -248,6 +248,10 @@ class System(abc.ABC):
     def lower_priority(self) -> int:
         """For psutil: one that gives way to this process, but is never starved."""
 
+    def unshare_offsets(self) -> None:
+        """In a fork: read each inherited file from an offset that no other process moves."""
+        return
+
     def has_opened_gpu(self) -> bool:
         return False
 

@@ -159,6 +159,16 @@ class Linux(Posix):
         if cores != self.cores():
             os.sched_setaffinity(0, cores)
 
+    def unshare_offsets(self) -> None:
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):  # it was the listing's own
+                flags, link = fcntl.fcntl(fd, fcntl.F_GETFL), f"/proc/self/fd/{fd}"
+                if flags & os.O_ACCMODE == os.O_RDONLY and fd > 2 and os.path.isfile(link):
+                    own = os.open(link, os.O_RDONLY)
+                    os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+                    os.dup2(own, fd, os.get_inheritable(fd))
+                    os.close(own)
+
     def has_opened_gpu(self) -> bool:
         return any(path.startswith(_GPU_DEVICES) for path in self.open_paths())
 

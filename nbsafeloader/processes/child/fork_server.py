@@ -104,6 +104,7 @@ class _Server:
             if order.is_server:
                 serve(order.channel, self._parent_sentinel)
             random_generators.reseed_imported()
+            system.unshare_offsets()  # of files that imports have left open
             code = _work(Uplink(order.channel, True, self._parent_sentinel), self._held)
         except BaseException:
             traceback.print_exc()

@@ -150,6 +150,15 @@ def make_class(
     return cls
 
 
+def has_no_c_base(cls: type) -> bool:
+    return all(map(is_made_in_python, cls.__mro__[:-1]))
+
+
+def new_instance(cls: Any) -> Any:
+    is_blank = id(cls) in received.current().definitions.blank
+    return object.__new__(cls) if is_blank else cls.__new__(cls)
+
+
 def set_attribute(cls: type, name: str, value: Any, whole: bool = True) -> None:
     known = received.current().definitions
     if id(cls) in known.blank or (id(cls) in known.adopted and whole and _is_setting(name, value)):

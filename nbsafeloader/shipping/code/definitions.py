@@ -7,6 +7,7 @@ and a long chain of helpers does not deepen the recursion.
 
 from __future__ import annotations
 
+import copyreg
 import enum
 import functools
 import importlib
@@ -21,6 +22,7 @@ from typing import Any
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects import descriptors, names, origins, paths, sizes
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, last, then
+from nbsafeloader.shipping import pointers
 from nbsafeloader.shipping.code import (
     bindings,
     classes,
@@ -33,6 +35,7 @@ from nbsafeloader.shipping.code import (
 from nbsafeloader.shipping.standins import StandIn
 
 SMALL_BYTES = 1_000_000
+_NEW_OBJECT = vars(copyreg)["__newobj__"]
 _TOO_LARGE = Obstacle(
     "it is large, and no code that was sent names it",
     "Use its name in the function that needs it, rather than looking it up by a string.",
@@ -207,6 +210,13 @@ class Definitions:
         """A step that sends whatever is needed by the time the pickler reaches it."""
         return Later(lambda: None if self._depth else self._drain())
 
+    def without_constructor(self, kind: type, reduced: Reduced) -> Reduced:
+        """A class that holds its own instance is only half there when that instance is rebuilt."""
+        is_bare = reduced[0] is _NEW_OBJECT and len(reduced[1]) == 1 and classes.has_no_c_base(kind)
+        if is_bare and id(kind) in self._open_classes:
+            return classes.new_instance, *reduced[1:]
+        return reduced
+
     def ahead_of_instance(self, kind: type) -> list[Later]:
         """An instance inside a definition cannot wait: rebuilding it may run its class's code."""
         if not self._depth:
@@ -260,11 +270,12 @@ class Definitions:
                 return None
             value = space.namespace[name]
             stamp = self._stamps.of(space.namespace, name) if self._stamps else None
-            if space.module and descriptors.holds_one(space.module, {name: value}):
+            if space.module and (obstacle := _of_this_process(space, name)):
                 space.sent[name] = None
                 self.incomplete.setdefault(space.module, [])  # so its file makes the child's own
-                stand_in = Call(StandIn, Obstacle.of(type(value), _DESCRIPTOR))
-                return Call(bindings.bind, space.reference, name, stamp, stand_in, False)
+                return Call(
+                    bindings.bind, space.reference, name, stamp, Call(StandIn, obstacle), False
+                )
             steps = self._watched_unless_large(value, space.module)
             space.sent[name] = value if steps[1] else None  # what stays is not kept alive
             return Call(bindings.bind, space.reference, name, stamp, *steps)
@@ -362,6 +373,18 @@ class Definitions:
         if id(original) not in self._parts:
             self._parts[id(original)] = original, make()
         return self._parts[id(original)][1]
+
+
+def _of_this_process(space: Space, name: str) -> Obstacle | None:
+    """For a global that is only a number, and stands for a file or for memory."""
+    value = space.namespace[name]
+    if space.module == "__main__":
+        is_descriptor = descriptors.cells_hold_one(source_text.texts(), name, value)
+    else:
+        is_descriptor = descriptors.holds_one(str(space.module), {name: value})
+    if is_descriptor:
+        return Obstacle.of(type(value), _DESCRIPTOR)
+    return pointers.in_a_global(space.namespace, value)
 
 
 def _rank(entry: tuple[Space, str]) -> int:

@@ -32,13 +32,13 @@ def of_all() -> Iterator[tuple[dict[str, Any], list[str]]]:
 
 def names_after_at_signs() -> list[str]:
     """Those in the user's string literals. The name is "" if code fills it in, as in f"@{name}"."""
-    texts = (text for text in _texts() if "@" in text)
-    return sorted({name for text in texts for name in _read(text).after_at_signs})
+    with_signs = (text for text in texts() if "@" in text)
+    return sorted({name for text in with_signs for name in _read(text).after_at_signs})
 
 
 def assigns_from_outside(attribute: str) -> bool:
     """Whether the user's code sets that attribute on anything but `self`."""
-    return any(attribute in _read(text).assigned for text in _texts() if attribute in text)
+    return any(attribute in _read(text).assigned for text in texts() if attribute in text)
 
 
 class _Reading(NamedTuple):
@@ -46,7 +46,7 @@ class _Reading(NamedTuple):
     assigned: set[str]
 
 
-def _texts() -> Iterator[str]:
+def texts() -> Iterator[str]:
     return ("".join(lines) for _, lines in of_all())
 
 

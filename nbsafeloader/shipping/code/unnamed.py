@@ -22,7 +22,7 @@ def importable_modules() -> list[str]:
     """
     values = list(origins.main_globals().values())
     held = {id(value) for value in values if issubclass(type(value), ModuleType)}
-    text = "".join(line for _, lines in source_text.of_all() for line in lines)
+    text = "".join(source_text.texts())
     return [
         name
         for name in origins.user_modules()
@@ -32,12 +32,13 @@ def importable_modules() -> list[str]:
 
 
 def user_lists_subclasses() -> bool:
-    return any(_LISTING in line for _, lines in source_text.of_all() for line in lines)
+    return any(_LISTING in text for text in source_text.texts())
 
 
 def subclasses_of(base: type) -> list[type]:
     """The user's, oldest first."""
-    return [each for each in type.__subclasses__(base) if origins.is_user_module(each.__module__)]
+    subclasses: list[type] = type.__subclasses__(base)
+    return [*filter(_is_users, subclasses)]
 
 
 def subclasses_that_libraries_list() -> list[type]:

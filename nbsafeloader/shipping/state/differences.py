@@ -13,8 +13,8 @@ from typing import Any
 
 from nbsafeloader.base import patches
 from nbsafeloader.objects import lru_caches, origins, paths, random_generators
+from nbsafeloader.objects.addresses import is_address
 from nbsafeloader.shipping.state import digests, parts, scope
-from nbsafeloader.shipping.state.addresses import is_address
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.places import WHOLE, Place
 from nbsafeloader.shipping.state.tokens import ADDRESS, Key, Reader, Token

@@ -12,11 +12,10 @@ import zlib
 from types import FunctionType
 from typing import Any
 
-from nbsafeloader.objects import origins, random_generators
+from nbsafeloader.objects import addresses, origins, random_generators
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import reducers
 from nbsafeloader.shipping.destination import ToMachine
-from nbsafeloader.shipping.state import addresses
 
 # torch seeds these in a worker, and they travel as native settings otherwise.
 _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")

@@ -11,13 +11,13 @@ from typing import Any
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.patches import beneath_ours
-from nbsafeloader.objects import attributes, descriptors, origins, paths
+from nbsafeloader.objects import addresses, attributes, descriptors, origins, paths
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced
 from nbsafeloader.shipping import reducers, unpickler
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.per_worker import is_per_worker
 from nbsafeloader.shipping.pickler import Pickler
-from nbsafeloader.shipping.state import addresses, parts, scope, tokens
+from nbsafeloader.shipping.state import parts, scope, tokens
 from nbsafeloader.shipping.state.differences import is_front_ends, is_users
 from nbsafeloader.shipping.state.surveyor import Surveyor
 

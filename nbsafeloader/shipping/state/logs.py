@@ -19,9 +19,8 @@ _BLANK = {"level": logging.NOTSET, "propagate": True, "disabled": False}
 def capture() -> tuple[Any, ...]:
     loggers = _loggers()
     described = {name: _describe(name, logger) for name, logger in loggers.items()}
-    # By name, so that a filter for a library's warning does not import that library.
     filters = [
-        (action, text, (kind.__module__, kind.__qualname__), module, line)
+        (action, text, _category(kind), module, line)
         for action, text, kinds, module, line in warnings.filters
         for kind in (kinds if isinstance(kinds, tuple) else [kinds])
     ]
@@ -47,9 +46,29 @@ def apply(captured: tuple[Any, ...]) -> None:
         logging.addLevelName(level, name)
     logging.disable(disabled_below)  # also clears what loggers have cached of their levels
     warnings.resetwarnings()
-    for action, text, kind, module, line in filters:
-        if category := origins.look_up(*kind):
-            warnings.filters.append((action, text, category, module, line))  # type: ignore[attr-defined]
+    added: list[Any] = [None] * len(filters)
+    for position, (_, _, kind, _, _) in enumerate(filters):
+        add = functools.partial(_add_filter, filters[position], position, added)
+        if type(kind) is tuple and kind[0] not in sys.modules:
+            incoming.inheritance().on_import.setdefault(kind[0], []).append(add)
+        else:
+            add()
+
+
+def _category(kind: type) -> Any:
+    """A library's goes by name, so that its filter does not import that library."""
+    return kind if origins.is_user_module(kind.__module__) else (kind.__module__, kind.__qualname__)
+
+
+def _add_filter(described: tuple[Any, ...], position: int, added: list[Any]) -> None:
+    """Ahead of those that it precedes in the parent."""
+    action, text, kind, module, line = described
+    if category := origins.look_up(*kind) if type(kind) is tuple else kind:
+        filters: Any = warnings.filters
+        later = {id(each) for each in added[position:]}
+        at = next((at for at, each in enumerate(filters) if id(each) in later), len(filters))
+        added[position] = action, text, category, module, line
+        filters.insert(at, added[position])
 
 
 def restore_later(patches: Patches) -> None:

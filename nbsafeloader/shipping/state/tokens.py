@@ -19,10 +19,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects import addresses, origins, paths
 from nbsafeloader.shipping import reducers
 from nbsafeloader.shipping.code import classes
-from nbsafeloader.shipping.state import addresses, digests, parts, scope
+from nbsafeloader.shipping.state import digests, parts, scope
 
 Token = Any  # None, a whole number, text, or a tuple of tokens
 Key = Any  # an attribute's name, or an item's label and how many before it have the same

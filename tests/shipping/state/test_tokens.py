@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch.nn.attention import SDPBackend
 
-from nbsafeloader.shipping.state.addresses import is_address
+from nbsafeloader.objects.addresses import is_address
 from nbsafeloader.shipping.state.tokens import CLOSED, Reader
 
 

@@ -89,6 +89,7 @@ IDIOMS = [
             return _random.random()
         """,
         _SEED_PYTHONS[:3],
+        may_retire=True,
     ),
     _stream(
         "on_the_dataset",

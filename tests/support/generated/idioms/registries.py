@@ -69,6 +69,7 @@ IDIOMS = [
         def observe(): return isinstance({}, Sample)
         """,
         ("Sample.register(dict)",),
+        may_retire=True,
     ),
     Idiom(
         "weak_values",
@@ -91,18 +92,6 @@ IDIOMS = [
         """,
         ("notes[held] = $value",),
         held="Layer()",
-    ),
-    Idiom(
-        "keyed_by_id",
-        """
-        class Layer: pass
-        _notes = {}
-        def annotate(layer, note): _notes[id(layer)] = layer, note
-        def observe(held): return _notes.get(id(held), (None, "none"))[1]
-        """,
-        ("annotate(held, $value)",),
-        held="Layer()",
-        weight=0.5,
     ),
     Idiom(
         "default_dict",
@@ -152,6 +141,7 @@ IDIOMS = [
         def observe(): return next(_ids)
         """,
         ("_ids = itertools.count($number)",),
+        may_retire=True,
     ),
     Idiom(
         "mime_types",

@@ -1,4 +1,4 @@
-"""Random streams, fork hooks and what else belongs to one process, across a real one."""
+"""Random streams, hooks, handles and registrations, in a real child that needs no torch."""
 
 import pytest
 
@@ -170,4 +170,52 @@ def test_classes_that_are_found_only_as_subclasses_come_in_their_order(notebook)
         names = lambda classes: [each.__name__ for each in classes]
         assert in_child(lambda: names(codec_base.known())) == ["B", "A"]
         assert in_child(lambda: (A, names(Own.__subclasses__())))[1] == ["B", "A"]
+    """)
+
+
+def test_each_child_reads_a_file_that_an_import_opened_from_its_start(notebook):
+    notebook.install("ledger", "source = open(__file__)")
+    notebook.run("""
+        import ledger
+        lines = [in_prepared_child(lambda: ledger.source.readline()) for _ in range(3)]
+        assert lines == ["source = open(__file__)"] * 3
+    """)
+
+
+def test_a_descriptor_or_a_pointer_in_a_cells_global_is_refused_by_name(notebook):
+    notebook.run("""
+        import ctypes
+        number, buffer = os.open(os.devnull, os.O_RDONLY), ctypes.create_string_buffer(4096)
+        pointer = ctypes.addressof(buffer)
+    """)
+    assert "number" in notebook.fail("in_prepared_child(lambda: number + 0)")
+    if "True" in notebook.run("print(pointer > 2**32)"):  # a lower one passes for a number
+        assert "an address" in notebook.fail("in_prepared_child(lambda: pointer + 0)")
+
+
+def test_a_singleton_that_its_class_holds(notebook):
+    notebook.run("""
+        class Settings:
+            _instance = None
+            def __new__(cls):
+                cls._instance = cls._instance or super().__new__(cls)
+                return cls._instance
+        held = Settings()
+        held.size = 64
+        assert in_child(lambda: (held is Settings(), Settings().size)) == (True, 64)
+    """)
+
+
+def test_a_filter_for_a_warning_of_the_users_or_of_a_library_yet_to_be_imported(notebook):
+    notebook.install("lossy", "class Lossy(UserWarning): pass")
+    notebook.run("""
+        import lossy, warnings
+        class Own(UserWarning): pass
+        def look():
+            kinds = [each[2].__name__ for each in __import__("lossy") and warnings.filters]
+            return kinds[:3]
+        with warnings.catch_warnings():
+            for kind in (Own, lossy.Lossy, BytesWarning):
+                warnings.simplefilter("error", kind)
+            assert in_child(look) == ["BytesWarning", "Lossy", "Own"]
     """)
