@@ -39,6 +39,7 @@ class Received:
     outer: Received | None = None
     pid: int = field(default_factory=os.getpid)
     changes: Rollback = field(default_factory=Rollback)  # to this interpreter and its libraries
+    until_exit: Rollback = field(default_factory=Rollback)  # those that exit handlers must not see
 
     # Code
     definitions: KnownDefinitions = field(default_factory=KnownDefinitions)

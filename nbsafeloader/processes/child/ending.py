@@ -25,6 +25,7 @@ _BUFFERING = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom})
 
 
 def wind_up(run_exit_handlers: Callable[[], object]) -> None:
+    received.current().until_exit.close()
     run_exit_handlers()
     _flush(reversed(received.current().writers))
     streams.release_unfinished_lines()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import io
 import os
@@ -206,7 +205,7 @@ class Inheritance:
             self._job.changes.callback(_undo, write, owner, target, own)
             if issubclass(type(owner), parts.WEAK) or (not is_clean and _is_a_path(own)):
                 # The library's exit handlers must clean up this process's things, not the parent's.
-                atexit.register(_undo, write, owner, target, own)
+                self._job.until_exit.callback(_undo, write, owner, target, own)
                 self._job.kept.append(entry)
         return is_clean
 

@@ -199,3 +199,12 @@ def test_an_interpreter_that_has_started_a_gpu_is_retired(notebook):
         start = lambda: setattr(torch.cuda, "is_initialized", lambda: True)
         assert pid_after(start) != pid_after(int) and "used a GPU" in cold_start()
     """)
+
+
+def test_a_temp_folder_that_an_import_made_does_not_retire_it(notebook):
+    notebook.install("scratchpad", "import tempfile\nfolder = tempfile.TemporaryDirectory()")
+    notebook.run("""
+        import scratchpad
+        look = lambda: (scratchpad.folder.name, os.getpid())
+        assert in_worker(look) == in_worker(look) and in_worker(look)[0] == look()[0]
+    """)
