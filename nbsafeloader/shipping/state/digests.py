@@ -12,13 +12,14 @@ import zlib
 from types import FunctionType
 from typing import Any
 
-from nbsafeloader.objects import addresses, origins, random_generators
+from nbsafeloader.objects import addresses, origins, paths, random_generators
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import reducers
 from nbsafeloader.shipping.destination import ToMachine
 
 # torch seeds these in a worker, and they travel as native settings otherwise.
 _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
+_UNSHARED = frozenset({*paths.ATOMS, tuple})
 UNSEEDED = ("unseeded",)  # whatever it has drawn, a child's own is as good
 
 
@@ -89,23 +90,24 @@ class _Digester(pickle.Pickler):
 
     def __init__(self, checksum: _Checksum) -> None:
         super().__init__(checksum, 4)
-        self._met: dict[int, Any] = {}
-        self.fast = True  # or equal values would differ in which strings they share
+        self.fast = True  # no memo, or equal values would differ in which strings they share
+        self._met: dict[int, tuple[int, Any]] = {}  # in its place, for all other objects
 
     def persistent_id(self, value: Any) -> Any:
         if addresses.is_address(value):
             raise pickle.PicklingError("it is an address in this process")
-        if type(value) in (set, frozenset):  # whose order is each process's own
-            return sorted(map(repr, value))
-        return None
+        if type(value) in _UNSHARED:
+            return None
+        if id(value) in self._met:
+            return self._met[id(value)][0]
+        self._met[id(value)] = len(self._met), value
+        is_a_set = type(value) in (set, frozenset)  # whose order is each process's own
+        return sorted(map(repr, value)) if is_a_set else None
 
     def reducer_override(self, value: Any) -> Reduced:
         kind = type(value)
         if issubclass(kind, (type, FunctionType)):
             return NotImplemented
-        if id(value) in self._met and not hashes_by_value(value):
-            return int, ()  # without a memo, a cycle would never end
-        self._met[id(value)] = value
         if issubclass(kind, io.IOBase) and hasattr(value, "name"):
             return _sign_of_file(value)
         if sign := _of_memory(value):

@@ -55,3 +55,10 @@ def database(script):
     connection = sqlite3.connect(":memory:")
     connection.executescript(script)
     return connection
+
+
+def test_a_graph_with_many_paths_is_read_once():
+    graph = []
+    for _ in range(100):
+        graph = [graph, graph]
+    assert Reader().token(slice(graph)) != Reader().token(slice([]))
