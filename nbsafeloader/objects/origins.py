@@ -27,7 +27,8 @@ PARTIAL = "__spawnable__"
 _FRONT_ENDS = tuple(
     """
     IPython ipykernel ipywidgets comm jupyter_client jupyter_core matplotlib_inline google.colab
-    jedi parso prompt_toolkit stack_data debugpy pdb bdb _pytest pytest pluggy hypothesis coverage
+    jedi parso prompt_toolkit stack_data executing asttokens pure_eval debugpy pdb bdb
+    _pytest pytest pluggy hypothesis coverage
     """.split()
 )
 _DEBUGGERS_PARTS = ("pydev", "_pydev")  # dozens of modules begin so

@@ -19,6 +19,7 @@ from nbsafeloader.shipping.destination import ToMachine
 
 # torch seeds these in a worker, and they travel as native settings otherwise.
 _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
+_MOST_INSTANCES = 1000
 _UNSHARED = frozenset({*paths.ATOMS, tuple})
 UNSEEDED = ("unseeded",)  # whatever it has drawn, a child's own is as good
 
@@ -91,6 +92,7 @@ class _Digester(pickle.Pickler):
     def __init__(self, checksum: _Checksum) -> None:
         super().__init__(checksum, 4)
         self.fast = True  # no memo, or equal values would differ in which strings they share
+        self._room = _MOST_INSTANCES
         self._met: dict[int, tuple[int, Any]] = {}  # in its place, for all other objects
 
     def persistent_id(self, value: Any) -> Any:
@@ -108,6 +110,9 @@ class _Digester(pickle.Pickler):
         kind = type(value)
         if issubclass(kind, (type, FunctionType)):
             return NotImplemented
+        self._room -= bool(kind.__dictoffset__)
+        if self._room < 0:
+            raise pickle.PicklingError("it leads to a whole graph of Python's objects")
         if issubclass(kind, io.IOBase) and hasattr(value, "name"):
             return _sign_of_file(value)
         if sign := _of_memory(value):

@@ -29,7 +29,7 @@ _CODE_ONLY = tuple(
     """.split()
 )
 # Their instances only describe code, or count.
-_DESCRIPTIVE = ("dataclasses", "typing_extensions", "__future__", "itertools")
+_DESCRIPTIVE = ("ast", "dataclasses", "typing_extensions", "__future__", "itertools")
 
 
 def is_compared(module: str) -> bool:

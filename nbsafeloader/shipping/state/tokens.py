@@ -33,6 +33,7 @@ _CONSTANTS = (re.Pattern, operator.itemgetter, operator.attrgetter, operator.met
 # Data, although the rest of their modules' objects are machinery.
 _DATA = (io.IOBase, itertools.count, ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
 _DEEPEST_TUPLE = 20
+_LARGEST_CACHE = 5000  # entries, which is about 1 MB
 _GLIMPSED_ITEMS = 10
 _HASHED_NEIGHBOURS = 50
 _NO_ATTRIBUTES: dict[str, Any] = {}
@@ -112,6 +113,8 @@ class Reader:
     def items(self, owner: Any) -> dict[Key, tuple[Any, Any]]:
         found: dict[Key, tuple[Any, Any]] = {}
         counts: dict[Token, int] = {}
+        if type(owner) is parts.CACHED and owner.cache_info().currsize > _LARGEST_CACHE:
+            return found  # so the child's is emptied
         for item in parts.items(owner):
             label = item[0] if type(item[0]) in _OWN_TOKENS else self._label(item[0])
             counts[label] = before = counts.get(label, -1) + 1
