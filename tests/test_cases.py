@@ -124,15 +124,16 @@ def skip_what_cannot_run(name, request):
 
 
 def play(name, kernel):
-    _, *parts = MARKER.split(TEXTS[name])
+    header, *parts = MARKER.split(TEXTS[name])
+    notices = re.findall(r"^# notice: (.+)", header, re.MULTILINE)
     for marker, source in zip(parts[::2], parts[1::2], strict=True):
         directive, _, expected = marker.partition(":")
         phrases = [*filter(None, map(str.strip, expected.split("|")))]
         action = {"interrupt": kernel.interrupt, "kill": kernel.kill}.get(directive)
         outcome = kernel.execute(source.strip("\n"), when_ready=action)
         for notice in re.split(r"(?m)^nbsafeloader: ", outcome.printed)[1:]:
-            is_expected = directive == "prints" and any(words in notice for words in phrases)
-            assert is_expected, f"an unexpected notice: {notice}"
+            allowed = notices + phrases * (directive == "prints")
+            assert any(words in notice for words in allowed), f"an unexpected notice: {notice}"
         if directive == "kill":
             assert not kernel.survivors()
         elif directive == "interrupt":

@@ -84,7 +84,7 @@ def test_a_redefined_class_is_freed_on_both_sides_while_a_pool_lives(notebook):
         {SUPERVISOR}
         def versions():
             gc.collect()
-            return sum(kind.__name__ == "Table" for kind in Base.__subclasses__())
+            return sum(Base in getattr(each, "__bases__", ()) for each in gc.get_objects() if type(each) is type)
         class Base: pass
         pool = mp.Pool(1)
     """)

@@ -13,6 +13,7 @@ from nbsafeloader.shipping.code import source_text
 
 IMPORTING = frozenset({"import_module", "__import__"})
 _LISTING = "__subclasses__"
+_IN_A_FUNCTION = re.compile(rf"^([ \t]|.*\b(def|lambda)\b).*{_LISTING}", re.MULTILINE)
 
 
 def importable_modules() -> list[str]:
@@ -32,7 +33,8 @@ def importable_modules() -> list[str]:
 
 
 def user_lists_subclasses() -> bool:
-    return any(_LISTING in text for text in source_text.texts())
+    """In a function, since a child runs no other line."""
+    return any(_LISTING in text and _IN_A_FUNCTION.search(text) for text in source_text.texts())
 
 
 def subclasses_of(base: type) -> list[type]:

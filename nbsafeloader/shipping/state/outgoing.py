@@ -21,7 +21,7 @@ from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping.code import registrations
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.state import caches, incoming, init_flags, intent, parts, places, scope
-from nbsafeloader.shipping.state.differences import Difference, is_plain
+from nbsafeloader.shipping.state.differences import Difference, is_plain, is_users
 from nbsafeloader.shipping.state.incoming import Change, Entry, Package
 from nbsafeloader.shipping.state.library_pickler import LibraryPickler
 from nbsafeloader.shipping.state.parts import ABSENT
@@ -158,6 +158,8 @@ class Sender:
         held = caches.weakly_held(found)
         if held is None or self._surveyor.is_paired(held) or id(held) not in self._arguments:
             return False
+        if not (caches.is_costly(found) or is_users(held) or self._goes_early(held)):
+            return False  # it would bring a stand-in into the library
         return self._goes_early([each for each in found.contents if each is not held])
 
     @functools.cached_property
