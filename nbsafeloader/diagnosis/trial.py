@@ -108,7 +108,9 @@ class Trial:
         # Pickling hooks may change what they pickle. Workers that would read the notebook's own
         # streams, as forked ones do, get placeholders.
         spares = self.start_method == "fork" or any(map(is_channel, paths.nearby(parts, _SEARCHED)))
-        parent = SimulatedWorker(parts, spares_streams=spares, files=self.files)
+        parent = SimulatedWorker(
+            parts, spares_streams=spares, files=self.files, starts_workers=True
+        )
         return parent.run(lambda: self._load_in_workers(parent.parts, count))
 
     def _load_in_workers(

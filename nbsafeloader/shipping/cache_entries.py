@@ -31,7 +31,7 @@ def step(pickler: Pickler) -> Later:
             for cached in waiting
             if (entries := lru_caches.entries(cached)) and not _is_huge(entries, pickler)
         ]
-        return [steps, step(pickler)] if steps else None
+        return [destination.definitions.as_globals(steps), step(pickler)] if steps else None
 
     return Later(next_round)
 

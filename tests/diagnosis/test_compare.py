@@ -53,7 +53,7 @@ def test_compare_plays_a_worker_and_leaves_no_trace(comparing):
             process = torch.get_num_threads(), get_worker_info(), signal.getsignal(signal.SIGINT)
             return streams, tensors, process, rng.bit_generator.state, sampler.epoch, offset, gpu_seeds[:]
 
-        offset, rng, sampler, gpu_seeds = 0, np.random.default_rng(0), Turning(), []
+        offset, rng, sampler, gpu_seeds = 0, np.random.default_rng(), Turning(), []
         serials = nbsafeloader.per_worker(lambda: (n for n in range(99)))
         loader = DataLoader(
             Calls(sample), batch_sampler=sampler, num_workers=2, worker_init_fn=init, generator=torch.Generator()

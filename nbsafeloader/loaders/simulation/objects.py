@@ -54,7 +54,8 @@ class WorkerObjects(Copier):
         self.places: list[swaps.Swap] = []
         self.readers = Rollback()  # it closes those that were opened for the worker
         self._spares_streams, self._room = spares_streams, _MOST_IN_PLACE
-        self._arguments, near = roots, nearby.objects_of(roots)
+        self.unseeded: list[tuple[Any, swaps.Swap]] = []  # generators, each with its state
+        near = nearby.objects_of(roots)
         self.arrays = Arrays(self.places, nearby.pointers(near), files)
         super().__init__(self.arrays.view_of)
         self._near, self._held_elsewhere = (
@@ -255,9 +256,7 @@ class WorkerObjects(Copier):
         self._room -= 1
         self.places.append(place := random_state.swap_of(value))
         if random_generators.is_unseeded(value):
-            engine = random_generators.engine_of(value)
-            if id(engine) not in random_generators.engines_held_by(self._arguments):
-                place.other = random_state.state_of(random_generators.fresh_like(value))
+            self.unseeded.append((value, place))
         return value
 
     def _make_frame(self, frame: Any) -> Any:

@@ -18,7 +18,7 @@ from nbsafeloader.loaders.simulation import random_state, swaps
 from nbsafeloader.loaders.simulation.arrays import Files
 from nbsafeloader.loaders.simulation.copying import Copier
 from nbsafeloader.loaders.simulation.objects import WorkerObjects
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import origins, random_generators
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.state import native
 
@@ -43,11 +43,15 @@ class SimulatedWorker:
         settings: Settings | None = None,
         spares_streams: bool = False,
         files: Files | None = None,
+        starts_workers: bool = False,
     ) -> None:
         """`settings` are from an earlier `read_settings`. Workers may share `files`, and so one
-        copy of each large array, for as long as the notebook does not change those arrays."""
+        copy of each large array, for as long as the notebook does not change those arrays.
+        One that `starts_workers` leaves it to them to give unseeded generators fresh entropy."""
         with self._running:
             objects = WorkerObjects(parts, spares_streams, Files() if files is None else files)
+            if objects.unseeded and not starts_workers:
+                _give_fresh_entropy(objects.unseeded, parts)
             generators = [*random_state.global_generators().values()]
             cuda = sys.modules["torch"].cuda
             self._has_cuda = cuda.is_initialized()  # or else reading a state would start the GPU
@@ -134,6 +138,13 @@ class SimulatedWorker:
             for name in ("manual_seed", "manual_seed_all"):
                 if hasattr(device, name):
                     patches.set(device, name, ignore)
+
+
+def _give_fresh_entropy(unseeded: list[tuple[Any, swaps.Swap]], arguments: dict[str, Any]) -> None:
+    copied = random_generators.engines_held_by(arguments)
+    for generator, place in unseeded:
+        if id(random_generators.engine_of(generator)) not in copied:
+            place.other = random_state.state_of(random_generators.fresh_like(generator))
 
 
 def begin_worker(number: int, seed: int, init: Callable[[int], object] | None) -> None:

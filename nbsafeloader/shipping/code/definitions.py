@@ -206,6 +206,14 @@ class Definitions:
     def need_module(self, name: str) -> None:
         self._pending_modules[name] = None
 
+    def as_globals(self, steps: Any) -> list[Any]:
+        """For what belongs to definitions that have been sent, such as the entries of a cache."""
+
+        def count(change: int) -> None:
+            self._open_values += change
+
+        return [Later(lambda: count(1)), steps, Later(lambda: count(-1))]
+
     def flush(self) -> Later:
         """A step that sends whatever is needed by the time the pickler reaches it."""
         return Later(lambda: None if self._depth else self._drain())

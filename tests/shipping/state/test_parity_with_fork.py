@@ -20,6 +20,15 @@ def test_an_unseeded_generator_is_fresh_wherever_an_import_would_make_it(noteboo
     """)
 
 
+def test_an_unseeded_generator_in_a_cache_is_fresh_too(notebook):
+    notebook.run("""
+        import functools, random
+        get = functools.cache(lambda: random.Random())
+        draw = lambda: get().random()
+        assert len({draw(), in_prepared_child(draw), in_prepared_child(draw), draw()}) == 4
+    """)
+
+
 def test_one_among_the_arguments_is_copied_as_fork_and_stock_spawn_do(notebook):
     notebook.run("""
         import random
