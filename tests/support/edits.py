@@ -63,7 +63,7 @@ EDITS = {
     "order of a dict": ("lib.formats['png'] = lib.formats.pop('png')", "lib.formats"),
     "greatest length": ("lib.recent = lib.collections.deque(maxlen=5)", "lib.recent"),
     "struct": ("lib.layout = lib.struct.Struct('>q')", "lib.layout.format"),
-    "counter": ("lib.serials = lib.itertools.count(7)", "lib.serials"),
+    "counter": ("lib.serials = lib.itertools.count(7)", "repr(lib.serials)"),
     "text buffer": ("lib.buffer = lib.io.StringIO('tea')", "lib.buffer.getvalue()"),
     "event": ("lib.stopping.set()", "lib.stopping.is_set()"),
     "large table": (
