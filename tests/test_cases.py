@@ -64,6 +64,7 @@ SLOW = {
         spawnable/checkpoint_* state/environment_and_folder state/workers_know_their_rank
     """),
 }
+SOAK = named("safety/suspended_worker_survives")
 # The real libraries that .ci/run tries.
 SAMPLE = named("""
     ecosystem/torchvision_pipeline ecosystem/lightning_memmaps ecosystem/hf_datasets
@@ -102,7 +103,7 @@ def case(name, is_slow):
     if name.startswith("ecosystem/"):
         marks += [pytest.mark.ecosystem] + [pytest.mark.sample] * (name in SAMPLE)
     else:
-        marks += [pytest.mark.slow] * is_slow
+        marks += [pytest.mark.soak] if name in SOAK else [pytest.mark.slow] * is_slow
         marks += [pytest.mark.no_torch] * (not re.search("torch|casekit", TEXTS[name]))
     return pytest.param(name, marks=marks)
 
