@@ -25,9 +25,12 @@ def is_cache(found: Difference) -> bool:
 
 def is_costly(found: Difference) -> bool:
     """It is large, or would bring a class of the user's that the child may not need."""
-    return is_cache(found) and (
-        is_users(found.item_key) or paths.weigh(found.contents, _LARGE_BYTES) > _LARGE_BYTES
-    )
+    if not is_cache(found):
+        return False
+    keys = [found.item_key]
+    if type(found.owner) is parts.CACHED:
+        keys = [each for key, _ in found.value.values() for each in _arguments_in(key)]
+    return any(map(is_users, keys)) or paths.weigh(found.contents, _LARGE_BYTES) > _LARGE_BYTES
 
 
 def emptied(found: Difference) -> list[Difference]:
@@ -54,3 +57,7 @@ def weakly_held(found: Difference) -> Any:
 def is_by_name(found: Difference) -> bool:
     """Whether a weak table finds the object for code that does not have it."""
     return issubclass(type(found.owner), weakref.WeakValueDictionary)
+
+
+def _arguments_in(key: Any) -> tuple[Any, ...]:
+    return key if type(key) is tuple else (key,)

@@ -228,3 +228,15 @@ def test_a_filter_for_a_warning_of_the_users_or_of_a_library_yet_to_be_imported(
                 warnings.simplefilter("error", kind)
             assert in_child(look) == ["BytesWarning", "Lossy", "Own"]
     """)
+
+
+def test_a_librarys_cache_does_not_bring_a_class_that_the_child_has_no_use_for(notebook):
+    notebook.install(
+        "inspector", "import functools\nname_of = functools.cache(lambda cls: cls.__name__)"
+    )
+    notebook.run("""
+        import inspector
+        class Model: pass
+        inspector.name_of(Model)
+        assert in_child(lambda: inspector.name_of.cache_info().currsize) == 0
+    """)
