@@ -32,8 +32,8 @@ def test_examples(page, shared_kernel, request):
     if page.stem == "libraries":
         request.getfixturevalue("only_loopback")
     for example in EXAMPLE.findall(PAGES[page]):
-        notices = shared_kernel.run(example).count("nbsafeloader: ")
-        assert notices == ("fallback = True" in example)
+        printed = shared_kernel.run(example)
+        assert printed.count("nbsafeloader: ") == ("fallback = True" in example), printed
         shared_kernel.run("%config NBSafeLoader.fallback = None")
 
 

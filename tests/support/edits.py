@@ -66,6 +66,7 @@ EDITS = {
     "counter": ("lib.serials = lib.itertools.count(7)", "repr(lib.serials)"),
     "text buffer": ("lib.buffer = lib.io.StringIO('tea')", "lib.buffer.getvalue()"),
     "event": ("lib.stopping.set()", "lib.stopping.is_set()"),
+    "list that refuses to grow": ("lib.fixed = lib.Fixed([1, 2])", "getattr(lib, 'fixed', [])[:]"),
     "large table": (
         "lib.settings_table = dict.fromkeys(range(3000), 1); lib.private.update(lib.settings_table)",
         "len(lib.table)",

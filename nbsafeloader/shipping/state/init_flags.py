@@ -41,6 +41,7 @@ class _Summary:
     """What the source of one function does with names, be they globals, attributes or tables."""
 
     assigned: dict[str, list[Any]] = field(default_factory=dict)  # constants, or the two marks
+    given: set[str] = field(default_factory=set)  # assigned an argument as it stands
     tested: set[str] = field(default_factory=set)
     refused: set[str] = field(default_factory=set)  # tested before a raise, or in an assert
     touched: set[str] = field(default_factory=set)  # other than by being emptied
@@ -90,8 +91,9 @@ def is_made_at_first_use(found: Difference) -> bool:
 def is_an_argument_of_a_setter(found: Difference) -> bool:
     """Whether only public functions put a value there, and that is what their caller gives."""
     writers = [each for each in writers_of(found) if any(each.values)]
+    name = places.name_at(found.place)
     return bool(writers) and all(
-        _ARGUMENT in each.values and not each.is_guarded and each.function.__name__[0] != "_"
+        name in _summary(each.function.__code__).given and each.function.__name__[0] != "_"
         for each in writers
     )
 
@@ -255,6 +257,7 @@ def _summary(code: CodeType) -> _Summary:
                     name = _last_name(target.value if is_an_item else target)
                     kind = given.value if is_constant and not is_an_item else kind
                     summary.assigned.setdefault(name, []).append(kind)
+                    summary.given.update([name] * (getattr(given, "id", None) in arguments))
                     resets.update([target] * (kind is None))
             case ast.Name(id=name) | ast.Attribute(attr=name) if node not in resets:
                 summary.touched.add(name)

@@ -14,6 +14,7 @@ from nbsafeloader.base.patches import beneath_ours
 from nbsafeloader.objects import addresses, attributes, descriptors, origins, paths
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced
 from nbsafeloader.shipping import reducers, unpickler
+from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.per_worker import is_per_worker
 from nbsafeloader.shipping.pickler import Pickler
@@ -65,6 +66,9 @@ class LibraryPickler(Pickler):
             and not reducers.resource_for(type(value))
         ):
             raise Obstacle("it holds a file descriptor of this process")
+        if base := _plain_base_of(type(value)):
+            state = attributes.held_by(value), parts.items(value)
+            return base.__new__, (type(value),), state, None, None, _fill
         try:
             return super().reducer_override(value)
         except (TypeError, pickle.PicklingError, NotImplementedError) as error:
@@ -102,3 +106,17 @@ class LibraryPickler(Pickler):
 
     def _replace(self, value: Any, obstacle: Obstacle) -> Reduced:
         raise obstacle
+
+
+def _plain_base_of(kind: type) -> Any:
+    """For a library's list or dict that pickle would fill through its methods, which may refuse."""
+    if (base := parts.base_among(kind, (list, dict))) is None or reducers.registered_for(kind):
+        return None
+    own = [each for each in kind.__mro__[:-1] if each is not base]
+    is_plain = all(classes.is_made_in_python(e) and not reducers.pickles_itself(e) for e in own)
+    return base if is_plain and not reducers.stock_reducer(kind) else None
+
+
+def _fill(container: Any, state: tuple[dict[str, Any], list[tuple[Any, Any]]]) -> None:
+    attributes.put(container, state[0])
+    parts.refill(container, state[1])

@@ -348,7 +348,7 @@ def test_the_fallback_inside_lightning(notebook):
                 return self.layer(batch["x"]).sum()
         def fit(workers):
             L.seed_everything(0, workers=True)
-            loader, model = DataLoader(Rows(), 2, True, num_workers=workers, persistent_workers=workers > 0), Model()
+            loader, model = DataLoader(Rows(), 2, True, num_workers=workers), Model()
             L.Trainer(max_epochs=3, logger=False, enable_checkpointing=False, accelerator="cpu").fit(model, loader)
             assert loader.worker_init_fn
             return model.seen

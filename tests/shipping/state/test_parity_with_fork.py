@@ -240,3 +240,21 @@ def test_a_librarys_cache_does_not_bring_a_class_that_the_child_has_no_use_for(n
         inspector.name_of(Model)
         assert in_child(lambda: inspector.name_of.cache_info().currsize) == 0
     """)
+
+
+def test_a_notice_is_for_what_a_setter_was_given_and_not_for_what_a_library_made(notebook):
+    notebook.install(
+        "runner",
+        """
+        _source = _pool = None
+        def use(source):
+            global _source
+            _source = source
+        def start(count):
+            global _pool
+            _pool = (n for n in range(count))
+        """,
+    )
+    assert not notebook.run("import runner\nrunner.start(2)\n_ = in_child(int)")
+    printed = notebook.run("runner.use(n for n in ())\n_ = in_child(int)\nrunner.use(None)")
+    assert printed.count("nbsafeloader: ") == 1 and "runner._source" in printed
