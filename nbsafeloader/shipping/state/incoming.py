@@ -245,7 +245,7 @@ def _is_imported(name: str) -> bool:
 
 
 def _is_a_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike) and os.path.exists(value)
+    return isinstance(value, str | os.PathLike) and os.path.isabs(value)
 
 
 def _in_order(own: dict[Key, Any], order: Order, new: dict[Key, Any]) -> list[tuple[Any, Any]]:

@@ -99,12 +99,14 @@ def test_a_childs_exit_handler_removes_its_own_temp_folder_and_not_the_notebooks
         """
         import atexit, shutil, tempfile
         folder = tempfile.mkdtemp()
-        atexit.register(lambda: shutil.rmtree(folder))
+        atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True))
         """,
     )
     notebook.run("""
         import scratch
-        assert os.path.isdir(same_in_child(lambda: __import__("scratch").folder))
+        for _ in range(3):
+            assert in_prepared_child(lambda: scratch.folder) == scratch.folder
+            assert os.path.isdir(scratch.folder)
     """)
 
 
