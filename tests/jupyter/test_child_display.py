@@ -104,9 +104,10 @@ def test_defaults_that_the_notebook_gives_tqdm_hold(new_kernel, module):
     assert line.startswith("by default: 100%")
 
 
-def test_a_widget_bar_from_the_notebook_does_no_harm(notebook):
-    notebook.run("""
-        from tqdm.auto import tqdm
+@pytest.mark.parametrize("module", ["tqdm.auto", "tqdm.notebook"])
+def test_a_widget_bar_from_the_notebook_does_no_harm(notebook, module):
+    notebook.run(f"""
+        from {module} import tqdm
         bar = tqdm(total=4, mininterval=0)
         def step():
             bar.update(), bar.set_description("more"), bar.write("words"), bar.close()

@@ -85,6 +85,8 @@ def follow(send: Callable[[Bar], object], patches: Patches) -> None:
     def without_widgets() -> None:
         patches.wrap("tqdm.notebook:tqdm_notebook.__init__", _create_unseen)
         patches.wrap("tqdm.notebook:tqdm_notebook.display", _draw_as_text)
+        # It is kept in the widget, which a bar that comes from the notebook lacks.
+        patches.set(sys.modules["tqdm.notebook"].tqdm_notebook, "colour", None)
 
     def without_a_printer() -> None:
         """A bar of tqdm.auto that comes from the notebook was a widget there, and draws nothing."""
