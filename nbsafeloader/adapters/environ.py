@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.this_process import this_process
+from nbsafeloader.base.this_process import SetByImport, this_process
 from nbsafeloader.objects import origins
 
 
@@ -22,6 +22,6 @@ def _note_who_sets(original: Any, key: Any, value: Any) -> None:
     """os.environ calls this before it stores the value."""
     original(key, value)
     name, noted = os.fsdecode(key), this_process.set_by_imports
-    before, _ = noted.pop(name, (os.environ.get(name), None))
-    if origins.is_in_a_librarys_import(sys._getframe()):
-        noted[name] = before, os.fsdecode(value)
+    before = noted.pop(name).before if name in noted else os.environ.get(name)
+    if module := origins.library_being_imported(sys._getframe()):
+        noted[name] = SetByImport(module, before, os.fsdecode(value))

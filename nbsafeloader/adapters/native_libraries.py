@@ -32,7 +32,7 @@ PATCHES = {"os": _patch_folders, "ctypes": _patch_loading}
 def _note_folder(original: Any, path: Any) -> Any:
     """It stays noted when its `with` block ends, since a child has yet to import."""
     added = original(path)
-    if not origins.is_in_a_librarys_import(sys._getframe()):
+    if not origins.library_being_imported(sys._getframe()):
         this_process.dll_folders[os.fsdecode(path)] = None
     return added
 

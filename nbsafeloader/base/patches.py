@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, MutableMapping
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from nbsafeloader.base.errors import say_once
@@ -63,6 +63,8 @@ class Patches(contextlib.ExitStack):
             finally:
                 del args, kwargs  # or a traceback would hold them because of us
 
+        if type(found) is BuiltinFunctionType:  # which a class may hold, and does not bind
+            binder = staticmethod
         self.set(owner, name, binder(wrapper) if binder else wrapper)
         self.callback(active.clear)
 
@@ -80,6 +82,11 @@ class Rollback(Patches):
 
 def beneath_ours(value: Any) -> Any:
     """What `wrap` found in the place where it put `value`. Anything else is itself."""
+    if (
+        type(value) is staticmethod
+        and (original := beneath_ours(value.__func__)) is not value.__func__
+    ):
+        return original if type(original) is BuiltinFunctionType else value
     if type(value) is FunctionType and value.__globals__ is globals():
         return beneath_ours(value.__wrapped__) if vars(value) else value  # type: ignore[attr-defined]
     return value

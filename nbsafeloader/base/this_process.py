@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbsafeloader.base.settings import NBSafeLoader
 
@@ -26,6 +26,14 @@ class SystemSeeds:
     of_torch: int | None = None
 
 
+class SetByImport(NamedTuple):
+    """What a library's import did to a variable of the environment."""
+
+    module: str
+    before: str | None
+    after: str
+
+
 @dataclass(eq=False)
 class ThisProcess:
     """Our patches and hooks, the settings, and what kind of process this is.
@@ -40,8 +48,7 @@ class ThisProcess:
     cell: str = ""  # the front end's id for the running cell, or else its text
     hash_seed: str = ""  # one for all children, at any depth
     seeds: SystemSeeds = field(default_factory=SystemSeeds)
-    # For each variable: its value before, and the one that a library's import gave it.
-    set_by_imports: dict[str, tuple[str | None, str]] = field(default_factory=dict)
+    set_by_imports: dict[str, SetByImport] = field(default_factory=dict)  # by variable
     dll_folders: dict[str, None] = field(default_factory=dict)  # that the user has added
     dlls: dict[str, int] = field(default_factory=dict)  # that the user has loaded, with the mode
     lock: threading.RLock = field(default_factory=threading.RLock)

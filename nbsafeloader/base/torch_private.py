@@ -111,6 +111,9 @@ SHARED_OVER_FILE = Name(
 )
 SHARED_DECREF = Name("torch", "UntypedStorage._shared_decref", "unread batches may stay in memory")
 QUEUED_SEEDS = Attribute("torch.cuda", "_lazy_seed_tracker", "ranks do not get the seed for GPUs")
+RUN_BACKWARD = Name(
+    "torch.autograd", "_engine_run_backward", "autograd.grad skips a graph that was not sent"
+)
 SPARSE_INDICES = Name("torch", "Tensor._indices", _SPARSE_PILES_UP)
 SPARSE_VALUES = Name("torch", "Tensor._values", _SPARSE_PILES_UP)
 SET_DETERMINISTIC = Name(

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 from nbsafeloader.base.system import system
 
 # Below 4 GB lie the numbers that people use, and whether one is also mapped proves nothing.
 LOWEST, _HIGHEST = 2**32, 2**57
+CTYPES_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
+
+
+def is_ctypes_data(value: Any) -> bool:
+    return issubclass(type(value), CTYPES_DATA)
 
 
 def is_address(value: Any) -> bool:

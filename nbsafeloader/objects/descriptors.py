@@ -13,7 +13,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nbsafeloader.objects import origins, paths
@@ -26,18 +26,13 @@ _SEARCHED_PARTS = 100
 def holds_one(module: str, values: Mapping[str, Any]) -> bool:
     """Whether one of these, which `module`'s code knows by these names, has a descriptor."""
     file = origins.namespace_of(sys.modules.get(module)).get("__file__")
-    return _any_open(_names_in_file(file) if type(file) is str else (), values)
+    names = _names_in_file(file) if type(file) is str else ()
+    return any(is_or_holds_one(values.get(name)) for name in names)
 
 
-def cells_hold_one(cells: Iterable[str], name: str, value: Any) -> bool:
-    """The same for a global of the notebook. `cells` is read only if it has such a number."""
-    if not _any_open([name], {name: value}):
-        return False
-    return any(name in _names_given_one(source) for source in cells)
-
-
-def _any_open(names: Iterable[str], values: Mapping[str, Any]) -> bool:
-    return any(_is_open(each) for name in names for each in _numbers_in(values.get(name), depth=2))
+def is_or_holds_one(value: Any) -> bool:
+    """For the value of a name that is given descriptors."""
+    return any(map(_is_open, _numbers_in(value, depth=2)))
 
 
 def _numbers_in(value: Any, depth: int) -> Iterator[int]:
@@ -57,11 +52,11 @@ def _is_open(number: int) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _names_in_file(file: str) -> set[str]:
-    return _names_given_one.__wrapped__("".join(linecache.getlines(file)))
+    return names_given_one.__wrapped__("".join(linecache.getlines(file)))
 
 
-@functools.lru_cache(maxsize=256)
-def _names_given_one(source: str) -> set[str]:
+@functools.lru_cache(maxsize=4096)
+def names_given_one(source: str) -> set[str]:
     """Variables, attributes, containers and the functions that return one, wherever they are."""
     if not _MENTIONS_OPENING.search(source):
         return set()
@@ -82,7 +77,7 @@ def _flows(tree: ast.AST) -> Iterator[tuple[str, Any]]:
     for node in ast.walk(tree):
         match node:
             case ast.Assign(targets=targets, value=value):
-                yield from ((name, value) for target in targets for name in _names_of(target))
+                yield from (flow for target in targets for flow in _assigned(target, value))
             case ast.AnnAssign(target=target, value=value) | ast.NamedExpr(target, value):
                 yield from ((name, value) for name in _names_of(target))
             case ast.Call(ast.Attribute(table, "append" | "add" | "setdefault"), [*_, value]):
@@ -90,6 +85,16 @@ def _flows(tree: ast.AST) -> Iterator[tuple[str, Any]]:
             case ast.FunctionDef(name=name):
                 returns = (each for each in ast.walk(node) if type(each) is ast.Return)
                 yield from ((name, each.value) for each in returns)
+
+
+def _assigned(target: Any, value: Any) -> Iterator[tuple[str, Any]]:
+    """Of what a call returns, as in `fd, path = mkstemp()`, only a pipe has one in second place."""
+    targets = getattr(target, "elts", [target])
+    if hasattr(target, "elts") and hasattr(value, "elts"):
+        pairs = zip(targets, value.elts, strict=False)
+    else:
+        pairs = zip(targets, [value] * (1 + ("pipe" in ast.unparse(value))), strict=False)
+    return ((name, given) for each, given in pairs for name in _names_of(each))
 
 
 def _is_one(value: Any, names: set[str]) -> bool:

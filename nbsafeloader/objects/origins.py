@@ -12,7 +12,7 @@ import sys
 import sysconfig
 import traceback
 from dataclasses import dataclass, field
-from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -160,14 +160,19 @@ def is_user_namespace(namespace: dict[str, Any]) -> bool:
     return is_user_module(namespace.get("__name__"))
 
 
-def is_in_a_librarys_import(frame: FrameType) -> bool:
-    """Whether the innermost import around it is one. Text that `exec` runs has no spec."""
+def is_users(spec: ModuleSpec) -> bool:
+    """For a module that is about to be imported."""
+    return spec.has_location and not (is_installed(str(spec.origin)) or is_excluded(spec.name))
+
+
+def library_being_imported(frame: FrameType) -> str | None:
+    """By the innermost import around it. Text that `exec` runs has no spec."""
     for outer, _ in traceback.walk_stack(frame):
         if outer.f_code.co_name == "<module>" and outer.f_globals.get("__spec__") is not None:
-            return not is_user_namespace(outer.f_globals)
+            return None if is_user_namespace(outer.f_globals) else outer.f_globals.get("__name__")
         if outer.f_code.co_name == "<module>" and outer.f_globals is main_globals():
             break  # a cell, and beyond it the kernel's own start
-    return False
+    return None
 
 
 def is_partial(namespace: dict[str, Any]) -> bool:

@@ -1,8 +1,8 @@
 """Every message that our processes send each other.
 
-parent to child         Preload, Hold, Job
+parent to child         Preload, Hold, Job, ModuleSent
 child to parent         Output, Display, Bar, Notice, Delivered, Loaded, LoadFailed, StandInUsed,
-                        SetUp, RankStatus, Imported, UnfitToWait, Ended
+                        SetUp, ModuleWanted, RankStatus, Imported, UnfitToWait, Ended
 parent to fork server   Preload, Hold, Fork, Retire
 fork server to parent   Holding, Forked, Exited, UnfitToWait, HasThreads
 parent to reference     Follow, Describe
@@ -19,6 +19,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbsafeloader.objects.module_table import ModuleTable
 from nbsafeloader.shipping.findings import Finding
 from nbsafeloader.shipping.opening import Ticket
 from nbsafeloader.shipping.state.baseline import Baseline
@@ -58,6 +59,7 @@ class Reads:
     variables: set[str] = field(default_factory=set)  # of the environment, by name
     prefixes: set[str] = field(default_factory=set)  # and all that begin with one of these
     folder: bool = False  # the working one
+    files: dict[str, Any] = field(default_factory=dict)  # outside libraries, each with its stamp
 
 
 class Message:
@@ -83,6 +85,7 @@ class Job(Message):
     hash_seed: str
     preparation: dict[str, dict[str, Any]]  # multiprocessing's own, by back end
     state: ProcessState
+    modules: ModuleTable
     settings: dict[str, Any]
     reporting: Reporting
     shared: Ticket | None  # the user's part, if it was packed apart, as for a loader's workers
@@ -144,6 +147,18 @@ class SetUp(Message):
 
 
 @dataclass
+class ModuleWanted(Message):
+    """The child is importing one of the user's modules, which it was not sent."""
+
+    name: str
+
+
+@dataclass
+class ModuleSent(Message):
+    pickled: bytes | None  # None if it cannot be
+
+
+@dataclass
 class StandInUsed(Message):
     explanation: str
 
@@ -159,7 +174,6 @@ class Imported(Message):
 
     libraries: list[str]
     is_for_exit: bool = False  # only exit handlers did so, which decide none of a job's values
-    files: dict[str, str] = field(default_factory=dict)  # by module
 
 
 @dataclass
@@ -169,7 +183,8 @@ class Ended(Message):
     code: int
     idle_bytes: int | None = None  # what it takes to keep, if it is fit for another job
     why_retired: str | None = None
-    drawn_from: frozenset[str] = frozenset()  # modules with a generator that has been wound back
+    own_packages: frozenset[str] = frozenset()  # that it has imported, and the parent had not
+    files: dict[str, Any] = field(default_factory=dict)  # that such imports read, with their stamps
 
 
 @dataclass

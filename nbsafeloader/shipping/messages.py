@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import pickle
 import sys
 from types import FunctionType, ModuleType
@@ -95,6 +96,14 @@ def dumps(value: Any, destination: ToRunningProcess) -> memoryview:
         kept = choices[destination.gets_resources] = mark, {}, {}
     _, destination.handlers, destination.by_name = kept
     return Pickler(destination).dumps(value)
+
+
+def pickled_module(supplies: Supplies, name: str) -> bytes | None:
+    """One of the user's, as it is now. A rank may have to ask its own parent for it."""
+    supplies.invalidate()
+    with contextlib.suppress(Exception):  # then the child imports its file, as under stock spawn
+        return bytes(dumps(importlib.import_module(name), ToRunningProcess(supplies)))
+    return None
 
 
 def explain_failure(

@@ -21,7 +21,14 @@ from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects import attributes, ordered_sets, origins
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, after, last
-from nbsafeloader.shipping import pointers, reducers, sets_and_nans, standins, subclasses, unpickler
+from nbsafeloader.shipping import (
+    raw_handles,
+    reducers,
+    sets_and_nans,
+    standins,
+    subclasses,
+    unpickler,
+)
 from nbsafeloader.shipping.code import classes, native_classes, nested
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.standins import StandIn
@@ -137,8 +144,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             chain.append(resource.reducer)
         if reducers.stock_reducer(kind):
             chain.append(lambda value, _: reducers.stock_reducer(kind)(value))
-        if self.destination.gets_stand_ins and _is_generic(kind) and pointers.may_be_kept_by(kind):
-            chain.append(pointers.reduce_holder)
+        is_open = self.destination.gets_stand_ins and _is_generic(kind)
+        if is_open and raw_handles.may_be_kept_by(kind, self.destination.definitions):
+            chain.append(raw_handles.reduce_holder)
         if type(kind.__getattribute__) is types.FunctionType and _is_generic(kind):
             chain.append(_reduce_without_asking)
         return chain

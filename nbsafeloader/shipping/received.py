@@ -15,6 +15,7 @@ from nbsafeloader.base.errors import NotShippableError, Obstacle, say_once
 from nbsafeloader.base.patches import Rollback, ignore
 from nbsafeloader.base.this_process import after_fork
 from nbsafeloader.objects import origins
+from nbsafeloader.objects.module_table import ModuleTable
 from nbsafeloader.shipping.findings import Finding
 from nbsafeloader.shipping.identity import KnownDefinitions
 
@@ -24,6 +25,7 @@ Global = tuple[int, str]  # the id of a namespace, and a name in it
 
 class _Loading(threading.local):
     active = False  # a stand-in that is used now only spreads to the object that needed it
+    from_files = False  # the user's modules that are imported now run their files
 
 
 @dataclass(eq=False)
@@ -49,6 +51,10 @@ class Received:
     choices: dict[Any, Any] = field(default_factory=dict)  # see messages.dumps
     stamps: dict[Global, Stamp | None] = field(default_factory=dict)
     made_by_import: dict[Global, Any] = field(default_factory=dict)
+    replaced: dict[Global, Any] = field(
+        default_factory=dict
+    )  # of those. A pointer may lead to one.
+    parents_modules: ModuleTable = field(default_factory=ModuleTable)
     supplies: dict[bytes, Any] = field(default_factory=dict)
     start_hooks: list[Any] = field(default_factory=list)
     # Abstract classes of libraries, each with a class registered, and whether this job did that.
@@ -74,6 +80,8 @@ class Received:
     loading: _Loading = field(default_factory=_Loading)
     fixes: dict[int, str] = field(default_factory=dict)  # by an obstacle's origin
     alarm: Callable[[Finding], object] | None = None  # tells the parent of a use, once the job runs
+    watches_gradients: bool = False  # these two are for resources/autograd.py
+    differentiable: set[int] = field(default_factory=set)
     watches_errors: bool = False  # see rejections.py
 
     @property

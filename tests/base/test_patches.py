@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbsafeloader.base.patches import Patches, Rollback
+from nbsafeloader.base.patches import Patches, Rollback, beneath_ours
 
 
 @pytest.mark.parametrize("before", [{}, {"key": "theirs"}])
@@ -36,6 +36,14 @@ def test_the_environment_is_compared_by_value(monkeypatch):
     with Patches() as patches:
         patches.set_item(os.environ, "COLOUR", "green")
     assert os.environ["COLOUR"] == "red"
+
+
+def test_a_class_may_hold_a_wrapped_builtin_as_it_would_the_builtin():
+    builtin = os.getpid
+    with Patches() as patches:
+        patches.wrap("os:getpid", lambda original: -original())
+        assert type("Holder", (), {"pid": os.getpid})().pid() == -builtin()
+        assert beneath_ours(os.getpid) is beneath_ours(builtin)
 
 
 class Sample:

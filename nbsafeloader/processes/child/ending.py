@@ -72,6 +72,12 @@ def spare_existing_objects() -> None:
     logs[:] = [held for held in logs if type(held()) is not logging.StreamHandler]
 
 
+def excuse_missing_files() -> None:
+    """Each fork runs the exit handlers of a server's imports. Only the first finds their files."""
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda failure: failure.exc_type is FileNotFoundError or report(failure)
+
+
 def libraries_exit_handlers() -> list[Any]:
     """A list that gains each one from now on. A job's own never get this far."""
     handlers = []
@@ -115,7 +121,7 @@ class JobExitHandlers:
 
     def _register(self, original: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(2)
-        if not callable(handler) or origins.is_in_a_librarys_import(caller):
+        if not callable(handler) or origins.library_being_imported(caller):
             return original(handler, *args, **kwargs)
         # One that only ends an object of this job's leaves the library as it was.
         is_of_the_job = type(handler) is MethodType and not self._is_older(handler.__self__)

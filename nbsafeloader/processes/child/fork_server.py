@@ -113,6 +113,7 @@ class _Server:
 
 
 def _work(uplink: Uplink, held: bulk.Loaded | None) -> int:
+    atexit.register(ending.excuse_missing_files)  # it runs between the job's and the server's
     loaded, job = len(sys.modules), runner.await_job(uplink)
     code = runner.run(job, uplink, is_warm=True, held=held)
     ending.wind_up(atexit._run_exitfuncs)

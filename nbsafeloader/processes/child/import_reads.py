@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -13,10 +14,13 @@ from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.protocol import Reads
 from nbsafeloader.shipping.state import scope
+from nbsafeloader.shipping.state.versions import stamp_of
 
 _PASSING_ON = ("nbsafeloader", "os", "collections", "posixpath", "ntpath", "pathlib")
 # Nearly every notebook has these, and they go through the environment only for their own names.
 _PREFIXES = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
+_PROBES = ("os.path:exists", "os.path:isfile", "pathlib:Path.exists", "pathlib:Path.is_file")
+_LIVE_FILES = re.compile("/(dev|proc|sys)/")  # whose stamps say nothing
 
 
 class _Site(NamedTuple):
@@ -43,17 +47,55 @@ def noted() -> Iterator[Reads]:
             locating.add(_calling_site())
         return original(*path)
 
-    with Patches() as patches:
+    with _noted_files(reads), Patches() as patches:
         patches.wrap("os:_Environ.__getitem__", read)
         patches.wrap("os:_Environ.__iter__", scan)
         patches.wrap("os:getcwd", locate)
         if accessor := origins.look_up("pathlib", "_NormalAccessor"):  # Python 3.10's holds getcwd
-            patches.set(accessor, "getcwd", staticmethod(os.getcwd))
+            patches.set(accessor, "getcwd", os.getcwd)
         if hasattr(os.path, "_getfullpathname"):  # Windows' abspath calls it instead
             patches.wrap("os.path:_getfullpathname", locate)
         yield reads
     reads.prefixes = {_PREFIXES.get(package, "") for package in _libraries_among(scanning)}
     reads.folder = bool(_libraries_among(locating))
+
+
+@contextlib.contextmanager
+def _noted_files(reads: Reads) -> Iterator[None]:
+    """Those that were read, or looked for in vain. What an import writes is its own business."""
+    found: dict[str, Any] = {}
+    written = set()
+
+    def note(file: Any) -> None:
+        if isinstance(file, str | os.PathLike):
+            found.setdefault(path := os.fsdecode(file), stamp_of(path))
+
+    def open_file(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if "r" in mode and "+" not in mode:
+            note(file)
+        else:
+            written.add(str(file))
+        return original(file, mode, *args, **kwargs)
+
+    def probe(original: Any, path: Any, **kwargs: Any) -> Any:
+        if not (exists := original(path, **kwargs)):
+            note(path)
+        return exists
+
+    with Patches() as patches:
+        for target in ("builtins:open", "io:open"):
+            patches.wrap(target, open_file)
+        if accessor := origins.look_up("pathlib", "_NormalAccessor"):
+            patches.set(accessor, "open", open)
+        for target in _PROBES:
+            patches.wrap(target, probe)
+        yield
+    reads.files = {
+        path: stamp
+        for path, stamp in found.items()
+        if not (path in written or _LIVE_FILES.match(path) or origins.is_installed(path))
+        and stamp == stamp_of(path)
+    }
 
 
 def _calling_site() -> _Site:

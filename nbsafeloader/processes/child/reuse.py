@@ -24,6 +24,7 @@ from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import ending, leftovers, native_state, runner
 from nbsafeloader.processes.child.leftovers import Vitals
 from nbsafeloader.processes.child.uplink import Uplink
+from nbsafeloader.processes.child.worker_imports import WorkerImports
 from nbsafeloader.shipping import bulk, received
 from nbsafeloader.shipping.state import logs
 from nbsafeloader.shipping.state.clean_state import CleanState
@@ -37,6 +38,7 @@ def serve(uplink: Uplink) -> NoReturn:
     clean: Vitals | None = None
     ahead, pid_seeds = _Ahead(), native_state.PidSeeds()
     jobs, libraries = 0, CleanState(ending.libraries_exit_handlers())
+    imports = WorkerImports(libraries)
     libraries.take_in_imports()
     memory = Vitals.measure().memory
     while packet := uplink.next_order():
@@ -62,7 +64,7 @@ def serve(uplink: Uplink) -> NoReturn:
         jobs += 1
         uplink.is_between_jobs = False
         users_threads: set[threading.Thread] = set()
-        code, why = _run(order, uplink, libraries, users_threads, ahead.loaded)
+        code, why = _run(order, uplink, libraries, imports, users_threads, ahead.loaded)
         ahead.drop()
         uplink.is_between_jobs = True
         del order
@@ -79,7 +81,9 @@ def serve(uplink: Uplink) -> NoReturn:
             uplink.send(protocol.Ended(code, why_retired=why))
             os._exit(code)
         leave_working_folder()
-        uplink.send(protocol.Ended(code, now.memory, drawn_from=libraries.drawn_from))
+        uplink.send(
+            protocol.Ended(code, now.memory, None, frozenset(imports.packages), imports.files)
+        )
         last = now
     if jobs:
         atexit._run_exitfuncs()
@@ -90,6 +94,7 @@ def _run(
     job: protocol.Job,
     uplink: Uplink,
     libraries: CleanState,
+    imports: WorkerImports,
     users_threads: set[threading.Thread],
     held: bulk.Loaded | None,
 ) -> tuple[int, str | None]:
@@ -102,7 +107,8 @@ def _run(
         patches.callback(libraries.restore_signal_handlers)
         _survive_bootstrap(patches)
         logs.restore_later(patches)
-        code = contextvars.copy_context().run(runner.run, job, uplink, True, libraries, held)
+        code = contextvars.copy_context().run(runner.run, job, uplink, True, imports, held)
+        imports.check_source()
         ending.wind_up(handlers.run)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     has_registered = any(received.current().virtual_subclasses.values())
@@ -110,6 +116,7 @@ def _run(
     why = (
         "an earlier worker used a GPU" if native_state.has_started_a_gpu() else libraries.restore()
     )
+    imports.check_generators()
     ending.collect()
     for name in set(linecache.cache) - sources:
         del linecache.cache[name]
@@ -123,7 +130,7 @@ def _run(
         return code, f"an earlier worker ran an exit handler of {library}"
     if vars(threading).get("_SHUTTING_DOWN"):
         return code, "an earlier worker had to wait for a thread at its end"
-    return code, why
+    return code, why or imports.why_retired
 
 
 class _Ahead:

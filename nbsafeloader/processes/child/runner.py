@@ -12,6 +12,7 @@ import linecache
 import multiprocessing.process
 import multiprocessing.util
 import os
+import pickle
 import re
 import signal
 import sys
@@ -31,6 +32,7 @@ from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import bars, ending, streams
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.child.watch import Watch
+from nbsafeloader.processes.child.worker_imports import WorkerImports
 from nbsafeloader.processes.protocol import Job, Preload, Reporting, Role
 from nbsafeloader.shipping import opening, received, start_hooks
 from nbsafeloader.shipping.bulk import Loaded
@@ -38,8 +40,6 @@ from nbsafeloader.shipping.code import bindings, modules
 from nbsafeloader.shipping.destination import ToWorker
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.received import Received
-from nbsafeloader.shipping.state import incoming
-from nbsafeloader.shipping.state.clean_state import CleanState
 from nbsafeloader.shipping.state.process import leave_working_folder
 
 _SHELL = "IPython.core.interactiveshell"
@@ -53,7 +53,7 @@ def run(
     job: Job,
     uplink: Uplink,
     is_warm: bool,
-    libraries: CleanState | None = None,
+    imports: WorkerImports | None = None,
     held: Loaded | None = None,
 ) -> int:
     """Begins a Received, which `ending.free_objects` ends. Returns the exit code."""
@@ -63,13 +63,15 @@ def run(
     sent.notify = lambda text: uplink.send(protocol.Notice(text))
     if job.has_a_spare:
         sent.report_set_up = functools.partial(_report_set_up, uplink)
-    if libraries:
-        libraries.follow(incoming.inheritance().imports)
+    if imports:
+        imports.follow(job, sent.changes)
     attend(job.reporting, uplink, sent.changes, is_spawned=True)
     current: Any = multiprocessing.current_process()
     current._inheriting = True  # as in stock spawn, where it stops a script from starting itself
     try:
         _prepare(job, sent, is_warm)
+        sent.parents_modules = job.modules
+        job.modules.apply(sent.changes, functools.partial(_fetch_module, uplink))
         process = _unpack(job, sent, held)
         tell_once = functools.cache(lambda text: uplink.send(protocol.StandInUsed(text)))
         sent.alarm = lambda finding: tell_once(str(finding))
@@ -96,6 +98,15 @@ def run(
     return code
 
 
+def _fetch_module(uplink: Uplink, name: str) -> Any:
+    job = received.current()
+    if job.loading.from_files or not job.is_spawned:  # a fork of this child has no channel
+        return None
+    answer = uplink.ask(protocol.ModuleWanted(name))
+    pickled = isinstance(answer, protocol.ModuleSent) and answer.pickled
+    return pickle.loads(pickled) if pickled else None
+
+
 def _report_set_up(uplink: Uplink, has_failed: bool) -> None:
     uplink.send(protocol.SetUp(has_failed))
     if has_failed:
@@ -112,9 +123,7 @@ class _ImportReporter:
         if self._count != len(sys.modules):
             new, self._count = origins.imported_since(self._count), len(sys.modules)
             if libraries := modules.libraries_among(new):
-                self._uplink.send(
-                    protocol.Imported(libraries, is_for_exit, origins.files_of(libraries))
-                )
+                self._uplink.send(protocol.Imported(libraries, is_for_exit))
 
 
 def await_job(uplink: Uplink) -> Job:
@@ -220,6 +229,7 @@ def _rehearse(patterns: list[tuple[str, int]]) -> None:
 def _prepare(job: Job, sent: Received, is_warm: bool) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     job.state.apply()
+    this_process.set_by_imports.clear()
     this_process.hash_seed = job.hash_seed
     this_process.settings.override(job.settings)
     if is_warm or this_process.interactive:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
+import threading
 import time
 
 from nbsafeloader.base import threads
@@ -27,6 +28,7 @@ class Uplink:
         self.is_between_jobs = False  # and so has exit handlers to run when it is dismissed
         self._channel, self._tied = channel.kept_from_forks(), tied
         self._orders: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
+        self._asking = threading.Lock()
         if tied:
             system.die_with(parent_sentinel)
         threads.HiddenThread(self._attend)
@@ -38,6 +40,14 @@ class Uplink:
     def next_order(self) -> Packet | None:
         """None if the parent has hung up."""
         return self._orders.get()
+
+    def ask(self, question: Message) -> Message | None:
+        """During a job, when no other order comes."""
+        with self._asking:
+            self.send(question)
+            if (packet := self.next_order()) is None:
+                self._orders.put(None)
+        return packet.load() if packet else None
 
     def report_status(self) -> None:
         if (look := self.reporting.own_children) and (snapshot := look()).loaders:

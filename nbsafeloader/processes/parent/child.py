@@ -61,6 +61,7 @@ class Child:
         self.seat = contextlib.ExitStack()  # its place among the running, and what goes with that
         self.needs_until_loaded: Any = None  # the parcels, with the locks and files in them
         self.start_anew: Callable[[], object] | None = None  # until its set-up has succeeded
+        self.pickle_module: Callable[[str], bytes | None] = lambda _name: None
         self.in_flight: list[Any] = []  # copies of the handles in its job, until it has them
         self.has_its_job = threading.Event()  # or never will
         self.returncode: int | None = None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base.errors import is_new_notice
+from nbsafeloader.base.threads import HiddenThread
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
@@ -90,6 +91,8 @@ class Interpreter:
         elif isinstance(message, protocol.Notice):
             if is_new_notice(message.text):
                 self._output.notify(message.text)
+        elif isinstance(message, protocol.ModuleWanted) and (child := self.child):
+            HiddenThread(lambda: self.send(protocol.ModuleSent(child.pickle_module(message.name))))
         elif self.child:
             self.child.hear(message)
 

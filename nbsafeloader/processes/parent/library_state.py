@@ -52,13 +52,15 @@ class LibraryState:
 
     @contextlib.contextmanager
     def survey(self, is_warm_start: bool) -> Iterator[Survey]:
-        edition = self._prepare()
-        while not self._hear_out(edition):
-            edition = self._prepare()
+        edition = self._whole_edition()
         # A warm interpreter has read the files already, and a look at thousands takes a while.
         if not is_warm_start or edition.cell_checked != this_process.cell_number:
             edition.versions.check_files()
             edition.cell_checked = this_process.cell_number
+        if file := edition.reference.premises.changed_file():
+            self._renew(f"{file} has changed, and a library reads it as it is imported")
+            self.close()
+            edition = self._whole_edition()
         _report_outdated(edition.versions)
         self.clean_bytes = edition.reference.memory() or self.clean_bytes
         if not budget.has_room(USUAL_BYTES):
@@ -72,12 +74,21 @@ class LibraryState:
             edition.reference.dismiss()
         self._following.end()
 
+    def _whole_edition(self) -> Edition:
+        edition = self._prepare()
+        while not self._hear_out(edition):
+            edition = self._prepare()
+        return edition
+
+    def _renew(self, why: str) -> None:
+        self.generation, self.why_anew = self.generation + 1, why
+
     def _prepare(self) -> Edition:
         origins.refresh()
         loaded = sys.modules.copy()
         edition, new = self._edition, self._new_among(loaded)
         if edition and (why := edition.why_untrue(new)):
-            self.generation, self.why_anew = self.generation + 1, why
+            self._renew(why)
             edition = None
         if edition is None or (new and edition.reference.is_closed):
             edition = self._begin_edition()

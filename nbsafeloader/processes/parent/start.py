@@ -17,6 +17,7 @@ from nbsafeloader.base.this_process import this_process
 from nbsafeloader.base.threads import HiddenThread
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.memory.segments import Shelf
+from nbsafeloader.objects.module_table import ModuleTable
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import arrival
 from nbsafeloader.processes.parent import launching, queues, warm
@@ -25,7 +26,7 @@ from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.set_up import SpareJob
 from nbsafeloader.processes.parent.supervisor import Supervisor, snapshot, supervisor
 from nbsafeloader.processes.protocol import Job, Reporting, Role, Terms
-from nbsafeloader.shipping import start_hooks
+from nbsafeloader.shipping import messages, received, start_hooks
 from nbsafeloader.shipping.code.implicit_globals import likely_libraries
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.parcel import Parcel
@@ -115,6 +116,7 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Pla
         hash_seed=launching.hash_seed(),
         preparation=preparation,
         state=(plan.shared or own).process_state,
+        modules=ModuleTable.capture(received.current().parents_modules),
         settings=this_process.settings.overrides(),
         reporting=plan.reporting,
         shared=plan.shared.ticket(envelope) if plan.shared else None,
@@ -126,6 +128,7 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Pla
         job.tracker = envelope.descriptor(_tracker_of(backend))
     child = _new_child(owner, method, plan)
     child.needs_until_loaded = own, plan.shared
+    child.pickle_module = functools.partial(messages.pickled_module, owner.supplies)
     child.in_flight = system.hold_in_flight(envelope.numbers)
     # Once an interpreter is chosen, nothing else knows of it until it has its child.
     with interrupts.deferred():

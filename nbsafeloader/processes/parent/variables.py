@@ -6,9 +6,9 @@ import collections
 import os
 from collections.abc import Mapping
 
-from nbsafeloader.base.this_process import this_process
 from nbsafeloader.processes.protocol import Reads
-from nbsafeloader.shipping.state.process import ProcessState, working_folder
+from nbsafeloader.shipping.state.process import ProcessState, as_the_user_set, working_folder
+from nbsafeloader.shipping.state.versions import first_changed
 
 # Read once, when a process starts or a library loads, so a change needs a new process.
 _READ_AT_START = tuple(
@@ -28,19 +28,6 @@ def read_at_start(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def as_the_user_set(environment: Mapping[str, str]) -> dict[str, str]:
-    """What an import sets comes too late for libraries that are loaded, under fork as well."""
-    found: dict[str, str | None] = dict(environment)
-    for name, (before, after) in list(this_process.set_by_imports.items()):
-        if found.get(name) == after:
-            found[name] = before
-    return {name: value for name, value in found.items() if value is not None}
-
-
-def first_difference(one: dict[str, str], other: dict[str, str]) -> str | None:
-    return None if one == other else min(name for name, _ in one.items() ^ other.items())
-
-
 class Premises:
     """What the reference's imports have read, with the values that it was given for them.
 
@@ -54,6 +41,7 @@ class Premises:
         self._variables: set[tuple[str, str | None]] = set()
         self._scanned: set[tuple[str, frozenset[tuple[str, str]]]] = set()  # by prefix
         self._folders: set[str] = set()
+        self._files: dict[str, object] = {}
 
     def note_question(self, state: ProcessState) -> None:
         self._asked.append(state)
@@ -74,12 +62,17 @@ class Premises:
             return f"the variable {min(names)}"
         return "the working folder" if self._folders - {working_folder()} else None
 
+    def changed_file(self) -> str | None:
+        """Asked once for each start, after `changed`, since a file may never stop changing."""
+        return first_changed(self._files)
+
     def _take_in(self, state: ProcessState, reads: Reads) -> None:
         environment = state.environment
         for name in reads.variables:
             stored_as = os.environ.decodekey(os.environ.encodekey(name))  # Windows has capitals
             self._variables.add((stored_as, environment.get(stored_as)))
         self._scanned.update((each, _beginning_with(each, environment)) for each in reads.prefixes)
+        self._files = {**reads.files, **self._files}
         if reads.folder:
             self._folders.add(state.folder)
 

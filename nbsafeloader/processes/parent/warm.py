@@ -27,7 +27,7 @@ from nbsafeloader.processes.parent.warm_pools import Libraries, Pool, ReusePool,
 from nbsafeloader.processes.protocol import Role, Terms
 from nbsafeloader.shipping import start_hooks
 from nbsafeloader.shipping.parcel import Parcel
-from nbsafeloader.shipping.state.process import ProcessState
+from nbsafeloader.shipping.state.process import ProcessState, first_difference
 
 _ATTEMPTS = 5
 _RESTOCK_SECONDS = 0.2
@@ -185,7 +185,7 @@ class WarmInterpreters:
         hooks = start_hooks.serials() if kind is ReusePool else None  # what they set up in C stays
         at_start = variables.read_at_start(state.environment)
         fit = _Fit((mode, terms), at_start, self._state.generation, hooks)
-        if place.pool and place.fit and (why := self._why_unfit(place.pool, place.fit, fit, state)):
+        if place.pool and place.fit and (why := self._why_unfit(place.pool, place.fit, fit)):
             place.why_new = why
             place.close()
         if place.pool is None and mode != "off":
@@ -201,12 +201,9 @@ class WarmInterpreters:
                 place.pool.idle_bytes = max(place.pool.idle_bytes, self._state.clean_bytes)
         return place.pool
 
-    def _why_unfit(self, pool: Pool, was: _Fit, now: _Fit, state: ProcessState) -> str | None:
-        variable = variables.first_difference(was.variables, now.variables)
-        if variable := variable or pool.variable_against(state.environment):
+    def _why_unfit(self, pool: Pool, was: _Fit, now: _Fit) -> str | None:
+        if variable := first_difference(was.variables, now.variables):
             return f"the variable {variable} has changed. Set it before the first loader is built"
-        if package := pool.libraries.take_upgraded():
-            return f"{package} has changed on disk"
         if was.generation != now.generation:
             return self._state.why_anew
         if was.start_hooks != now.start_hooks:

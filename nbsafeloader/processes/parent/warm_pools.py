@@ -14,7 +14,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,12 +24,12 @@ from nbsafeloader.memory.segments import Segment
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.parent import launching, variables
+from nbsafeloader.processes.parent import launching
 from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
-from nbsafeloader.shipping.state.process import ProcessState
-from nbsafeloader.shipping.state.versions import stamp_of
+from nbsafeloader.shipping.state.process import ProcessState, as_the_user_set, first_difference
+from nbsafeloader.shipping.state.versions import first_changed
 
 _USUAL_IDLE_BYTES = 250_000_000
 _MOST_SET_UPS = 3  # a training, a validation and a test loader
@@ -45,19 +45,6 @@ class Libraries:
     wanted: dict[str, None] = field(default_factory=dict)
     for_exit: dict[str, None] = field(default_factory=dict)
     unfit: set[str] = field(default_factory=set)  # to be imported ahead
-    stamps: dict[tuple[str, str], object] = field(default_factory=dict)  # by module and file
-
-    def take_upgraded(self) -> str | None:
-        """A package that only workers import, and whose files have changed since they did."""
-        now = {key: stamp_of(key[1]) for key in list(self.stamps)}
-        changed = [key[0] for key, stamp in now.items() if stamp != self.stamps[key]]
-        self.stamps.update(now)
-        return changed[0].partition(".")[0] if changed else None
-
-
-def _is_only_in_workers(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package not in sys.modules and package not in sys.stdlib_module_names
 
 
 def _may_be_imported_ahead(module: str) -> bool:
@@ -76,6 +63,8 @@ class WarmInterpreter(Interpreter):
         self.why_new = pool.why_short
         self.is_reused = False
         self.set_up: Hashable = None  # that has run in it
+        self.environment: dict[str, str] = {}  # of its last job, as the user set it
+        self.ended = protocol.Ended(0)  # its last job
         self.bulk: weakref.ref[Segment] | None = None  # that it has been told to hold
         self.has_answered = threading.Event()  # for a fork: its pid is known, or never will be
 
@@ -107,6 +96,15 @@ class WarmInterpreter(Interpreter):
         if self.child and self.child.role is protocol.Role.WORKER:
             self.pool.why_short = _ENDED_BADLY
         super().exited(code)
+
+    def why_stale(self, environment: dict[str, str]) -> str | None:
+        """A fork would import anew what the notebook has not, and that may read any variable."""
+        variable = first_difference(self.environment, environment)
+        if variable and self.ended.own_packages:
+            package = min(self.ended.own_packages)
+            return f"the variable {variable} has changed, and only workers import {package}"
+        file = first_changed(self.ended.files)
+        return file and f"{file} has changed on disk"
 
     def hold(self, bulk: Segment | None) -> None:
         if self.bulk != (wanted := weakref.ref(bulk) if bulk else None):
@@ -148,15 +146,6 @@ class Pool:
         self.is_closed = False
         self.set_up: Hashable = None  # of the workers that come next
         self.idle_bytes = _USUAL_IDLE_BYTES
-        self._environment = variables.as_the_user_set(state.environment)
-        self._varied: str | None = None  # the first variable that has
-        self._has_own_imports = any(map(_is_only_in_workers, list(libraries.wanted)))
-
-    def variable_against(self, environment: dict[str, str]) -> str | None:
-        """A fork would import anew what the notebook has not, and that may read any variable."""
-        now = variables.as_the_user_set(environment)
-        self._varied = self._varied or variables.first_difference(self._environment, now)
-        return self._varied if self._has_own_imports else None
 
     def usable(self) -> list[WarmInterpreter]:
         """The idle ones that may serve the next job, best first."""
@@ -250,9 +239,15 @@ class ReusePool(Pool):
         self._recent = [*dict.fromkeys([self.set_up, *self._recent])][:_MOST_SET_UPS]
         if len(self.usable()) < min(count, len(self.idle)):
             self.why_short = _OTHER_SET_UP
-        self._dismiss_if(lambda set_up: set_up not in (None, *self._recent))
+        self._dismiss(
+            [each for each in list(self.idle) if each.set_up not in (None, *self._recent)]
+        )
+        environment = as_the_user_set(self.state.environment)
+        while (fit := self.usable()) and (why := fit[0].why_stale(environment)):
+            self.why_short = why
+            self._dismiss([each for each in fit if each.ended == fit[0].ended])
         if chosen := super().take(count, bulk):
-            chosen.set_up = self.set_up
+            chosen.set_up, chosen.environment = self.set_up, environment
             chosen.hold(bulk)
         self.expect(count - 1, bulk)
         return chosen
@@ -260,8 +255,8 @@ class ReusePool(Pool):
     def note_single_use(self, set_up: Hashable) -> None:
         self._single_use.add(set_up)
 
-    def _dismiss_if(self, is_unwanted: Callable[[Hashable], bool]) -> None:
-        for each in [each for each in list(self.idle) if is_unwanted(each.set_up)]:
+    def _dismiss(self, unwanted: list[WarmInterpreter]) -> None:
+        for each in unwanted:
             with contextlib.suppress(ValueError):  # the listener has just dismissed it
                 self.idle.remove(each)
                 each.dismiss()
@@ -269,21 +264,11 @@ class ReusePool(Pool):
     def cancel_start(self) -> None:
         self.expect(0, None)
 
-    def note_imports(self, imported: protocol.Imported) -> None:
-        self.libraries.wanted.update(dict.fromkeys(imported.libraries))
-        self._has_own_imports |= any(map(_is_only_in_workers, imported.libraries))
-        for module, file in imported.files.items():
-            if _is_only_in_workers(module):
-                self.libraries.stamps.setdefault((module, file), stamp_of(file))
-
     def take_back(self, used: WarmInterpreter, ended: protocol.Ended, is_sound: bool) -> None:
         self.last_used, used.is_reused = time.monotonic(), True
         self.idle_bytes = ended.idle_bytes or self.idle_bytes
-        if only_there := ended.drawn_from.difference(sys.modules.copy()):
-            # A fork would import it anew, and perhaps get another seed.
-            self.why_short = f"workers draw random numbers from {min(only_there)}. Import it here"
-            used.dismiss()
-        elif used.set_up in self._single_use:
+        used.ended = ended
+        if used.set_up in self._single_use:
             self.why_short = "the workers' set-up cannot run twice in one process"
             used.dismiss()
         elif is_sound and ended.idle_bytes and not self.is_closed and self._has_room():

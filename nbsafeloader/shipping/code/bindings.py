@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbsafeloader.shipping import received
+from nbsafeloader.shipping.code import overlay
 from nbsafeloader.shipping.received import Global, Stamp
 from nbsafeloader.shipping.standins import StandIn
 
@@ -51,13 +52,29 @@ class Stamps:
 def bind(namespace: dict[str, Any], name: str, sent: Stamp | None, value: Any, whole: bool) -> None:
     job, key = received.current(), (id(namespace), name)
     if name in namespace and type(namespace[name]) is not StandIn:
-        if key in job.made_by_import:
-            if not whole or namespace[name] is not job.made_by_import.pop(key):
+        if key not in job.made_by_import:
+            if not _is_newer(sent, job.stamps.get(key)):
                 return
-        elif not _is_newer(sent, job.stamps.get(key)):
+        elif namespace[name] is not job.made_by_import[key]:
+            return
+        elif whole:
+            job.replaced[key] = job.made_by_import.pop(key)
+        else:
+            if key not in job.stamps or _is_newer(sent, job.stamps[key]):
+                _keep_what_the_file_made(namespace, name, value)
+            job.stamps[key] = sent
             return
     namespace[name] = value
     job.stamps[key] = sent
+
+
+def _keep_what_the_file_made(namespace: dict[str, Any], name: str, incomplete: Any) -> None:
+    job = received.current()
+    overlay.lay_over(namespace[name], incomplete)
+    for flag in overlay.flags_of([name], list(namespace.values())):
+        job.made_by_import.pop(key := (id(namespace), flag), None)
+        if key in job.replaced:
+            namespace[flag] = job.replaced.pop(key)
 
 
 def mark_from_file(namespace: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ from typing import Any
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects import descriptors, names, origins, paths, sizes
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, last, then
-from nbsafeloader.shipping import pointers
+from nbsafeloader.shipping import raw_handles
 from nbsafeloader.shipping.code import (
     bindings,
     classes,
@@ -39,10 +39,6 @@ _NEW_OBJECT = vars(copyreg)["__newobj__"]
 _TOO_LARGE = Obstacle(
     "it is large, and no code that was sent names it",
     "Use its name in the function that needs it, rather than looking it up by a string.",
-)
-_DESCRIPTOR = Obstacle(
-    "it holds a file descriptor, which is only a number in another process",
-    "Keep a file object instead, and call its fileno() where you need the number.",
 )
 
 
@@ -278,11 +274,14 @@ class Definitions:
                 return None
             value = space.namespace[name]
             stamp = self._stamps.of(space.namespace, name) if self._stamps else None
-            if space.module and (obstacle := _of_this_process(space, name)):
+            if space.module:
+                named = self.descriptor_names(space.module)
+                value = raw_handles.in_place_of_global(space.namespace, name, named)
+            if type(value) is Obstacle and value is not space.namespace[name]:
                 space.sent[name] = None
-                self.incomplete.setdefault(space.module, [])  # so its file makes the child's own
+                self.incomplete.setdefault(str(space.module), [])  # its file makes the child's own
                 return Call(
-                    bindings.bind, space.reference, name, stamp, Call(StandIn, obstacle), False
+                    bindings.bind, space.reference, name, stamp, Call(StandIn, value), False
                 )
             steps = self._watched_unless_large(value, space.module)
             space.sent[name] = value if steps[1] else None  # what stays is not kept alive
@@ -354,6 +353,19 @@ class Definitions:
             self.need(space, self._after_at_signs)
             self.looks_up_by_name |= "" in self._after_at_signs  # as in f"@{name}"
 
+    def descriptor_names(self, module: str) -> set[str]:
+        """Those that a module of the user's, or any cell, gives a file descriptor."""
+        return self._descriptor_names.get(id(origins.namespace_of(sys.modules.get(module))), set())
+
+    @functools.cached_property
+    def _descriptor_names(self) -> dict[int, set[str]]:
+        found: dict[int, set[str]] = {}
+        for namespace, lines in source_text.of_all():
+            found.setdefault(id(namespace), set()).update(
+                descriptors.names_given_one("".join(lines))
+            )
+        return found
+
     @functools.cached_property
     def _importable_modules(self) -> list[str]:
         return unnamed.importable_modules()
@@ -381,18 +393,6 @@ class Definitions:
         if id(original) not in self._parts:
             self._parts[id(original)] = original, make()
         return self._parts[id(original)][1]
-
-
-def _of_this_process(space: Space, name: str) -> Obstacle | None:
-    """For a global that is only a number, and stands for a file or for memory."""
-    value = space.namespace[name]
-    if space.module == "__main__":
-        is_descriptor = descriptors.cells_hold_one(source_text.texts(), name, value)
-    else:
-        is_descriptor = descriptors.holds_one(str(space.module), {name: value})
-    if is_descriptor:
-        return Obstacle.of(type(value), _DESCRIPTOR)
-    return pointers.in_a_global(space.namespace, value)
 
 
 def _rank(entry: tuple[Space, str]) -> int:

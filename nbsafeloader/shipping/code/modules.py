@@ -15,7 +15,9 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects import origins
+from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import bindings
 
 # Import machinery, which make_module sets up itself.
@@ -74,8 +76,10 @@ def import_from_files(names: list[str]) -> None:
     if not names:
         return
     before = set(sys.modules)
-    for name in names:
-        importlib.import_module(name)
+    with Patches() as patches:
+        patches.set(received.current().loading, "from_files", True)
+        for name in names:
+            importlib.import_module(name)
     for name in set(sys.modules) - before:
         if origins.is_user_module(name):
             bindings.mark_from_file(vars(sys.modules[name]))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import sys
+from array import array as TypedArray
 from typing import Any
 
 from nbsafeloader.base.system import system
@@ -31,7 +33,7 @@ def reduce_array(array: Any, destination: Destination) -> Reduced:
         return NotImplemented
     plain = array if kind is np.ndarray else np.ndarray.view(array, np.ndarray)
     if plain.dtype.hasobject:
-        return NotImplemented
+        return _reduce_objects(array, destination)
     form = kind, plain.shape, plain.dtype, plain.flags.writeable
     if not plain.nbytes:
         return _with_labels(array, (_array, (form, bytearray(), 0, None)))
@@ -49,6 +51,45 @@ def reduce_array(array: Any, destination: Destination) -> Reduced:
     )
 
 
+def _reduce_objects(array: Any, destination: Destination) -> Reduced:
+    """Each view puts its own items into one empty base, so no others are sent."""
+    import numpy as np
+
+    root = _root_of(array)
+    is_plain = type(array) is type(root) is np.ndarray and array.dtype == root.dtype == object
+    if not (
+        is_plain
+        and array.size
+        and root.flags.forc
+        and root.flags.writeable
+        and Contents.of(destination)
+    ):
+        return NotImplemented
+    if not contents.is_worth_sending_whole(root.nbytes, array.nbytes):
+        return NotImplemented
+    empty = Call(np.empty, root.shape, object, "C" if root.flags.c_contiguous else "F")
+    _, base = destination.scratch.setdefault(("objects", id(root)), (root, empty))
+    place = (
+        None if array is root else (array.shape, _address(array) - _address(root), array.strides)
+    )
+    state = array.ravel().tolist(), array.flags.writeable
+    return _view_of_objects, (base, place), state, None, None, _fill_objects
+
+
+def _view_of_objects(base: Any, place: tuple[Any, int, Any] | None) -> Any:
+    import numpy as np
+
+    return np.ndarray(place[0], object, base.ravel("K"), *place[1:]) if place else base
+
+
+def _fill_objects(array: Any, state: tuple[list[Any], bool]) -> None:
+    import numpy as np
+
+    items, writeable = state
+    array[...] = np.fromiter(items, object, len(items)).reshape(array.shape)
+    array.flags.writeable = writeable
+
+
 def _reduce_view(array: Any, plain: Any, form: Form, destination: Destination) -> Reduced:
     """As a view of what it looks into, or None if that stays behind."""
     root, start, strides = _root_of(array), _address(plain), plain.strides
@@ -56,6 +97,10 @@ def _reduce_view(array: Any, plain: Any, form: Form, destination: Destination) -
         if remapped := _mapped(root, destination):
             mapped, first = remapped
             return _view_of_map, (form, mapped, start - first, strides, _labels(array))
+        if (buffer := _shared_buffer(root)) is not None:
+            return _with_labels(
+                array, (_array, (form, buffer, start - regions.address_of(buffer), strides))
+            )
         over_tensor = isinstance(root.base, origins.look_up("torch", "Tensor") or ())
         if over_tensor and root.base.is_shared():
             storage = root.base.untyped_storage()
@@ -97,6 +142,14 @@ def _root_of(array: Any) -> Any:
     return root
 
 
+def _shared_buffer(root: Any) -> Any:
+    """The bytearray or the like under it, if anything else holds that and so can see a write."""
+    is_indirect = isinstance(root.base, memoryview)
+    source = root.base.obj if is_indirect else root.base
+    is_held = sys.getrefcount(source) > 3  # by the array or its view, by `source`, and the argument
+    return source if is_held and type(source) in (bytearray, TypedArray) else None
+
+
 def _mapped(root: Any, destination: Destination) -> tuple[Call, int] | None:
     """How the map under `root` travels, and the address here of that map's first byte."""
     source = root.base.obj if isinstance(root.base, memoryview) else root.base
@@ -108,6 +161,8 @@ def _mapped(root: Any, destination: Destination) -> tuple[Call, int] | None:
     remapped = region and reopening.of_map(region, destination)
     if not remapped and getattr(root, "mode", None) in ("r+", "w+") and destination.handles:
         raise filerefs.gone()  # a copy would lose the workers' writes in silence
+    if not remapped and region and region.is_inherited_only and destination.handles:
+        raise reopening.UNMAPPABLE.but()
     return remapped or None
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects.steps import Call
-from nbsafeloader.shipping import standins
+from nbsafeloader.shipping import received, standins
 from nbsafeloader.shipping.standins import StandIn
 
 IN_A_GRAPH = Obstacle(
@@ -24,8 +25,33 @@ def rebuild(values: Any, graph: StandIn) -> Any:
     """It still requires grad and is no leaf. A backward pass that reaches it uses the stand-in."""
     import torch
 
+    if not (job := received.current()).watches_gradients:
+        job.watches_gradients = True
+        torch_private.RUN_BACKWARD.wrap(job.changes, _check_graph)
     with torch.inference_mode(False), torch.enable_grad():
-        return _graph_end().apply(torch.zeros((), requires_grad=True), [values, graph])
+        leaf = torch.zeros((), requires_grad=True)
+        return note_arrival(_graph_end().apply(leaf, [values, graph]))
+
+
+def note_arrival(tensor: Any) -> Any:
+    """Only a tensor that was sent can be part of a graph that was not."""
+    received.current().differentiable.add(id(tensor))
+    return tensor
+
+
+def _check_graph(run: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Asked for some inputs only, torch would skip our node, whose graph may have led to them."""
+    inputs = args[3] if len(args) > 3 else kwargs.get("inputs", ())
+    sent = [each for each in inputs if id(each) in received.current().differentiable]
+    nodes, met = [getattr(each, "grad_fn", None) for each in outputs if sent], set()
+    for node in nodes:
+        if node is not None and node not in met:
+            met.add(node)
+            graph = getattr(node, "graph", None)
+            if type(graph) is StandIn and any(each.grad_fn is not node for each in sent):
+                standins.trip(graph)
+            nodes += (earlier for earlier, _ in node.next_functions)
+    return run(outputs, *args, **kwargs)
 
 
 @functools.cache

@@ -24,10 +24,7 @@ def reduce_mmap(mapped: mmap.mmap, destination: Destination) -> Reduced:
     with memoryview(mapped) as memory:
         private = memory.readonly or regions.of_mmap(mapped).access == mmap.ACCESS_COPY
     if not private and not (region is None and system.lists_maps):
-        raise Obstacle(
-            "it is writable, and its file cannot be found, so a copy would lose the writes",
-            "Use np.memmap on a named file, or multiprocessing.shared_memory.",
-        )
+        raise reopening.UNMAPPABLE.but()
     return _copy, (mapped[:], mapped.tell())
 
 

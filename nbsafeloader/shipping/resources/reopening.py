@@ -15,6 +15,11 @@ from nbsafeloader.objects.steps import Call, RiskyCall
 from nbsafeloader.shipping import unpickler
 from nbsafeloader.shipping.destination import Destination
 
+UNMAPPABLE = Obstacle(
+    "it is writable, and its file cannot be found, so a copy would lose the writes",
+    "Use np.memmap on a named file, or multiprocessing.shared_memory.",
+)
+
 
 def started_without() -> Obstacle:
     return Obstacle(

@@ -236,8 +236,10 @@ def _dressed(kind: Any, tensor: Any, requires_grad: bool) -> Any:
     import torch
 
     if kind is not type(tensor):  # this makes a leaf of any subclass, and runs none of its code
-        return torch.nn.Parameter.__new__(kind, tensor, requires_grad)
-    return tensor.requires_grad_() if requires_grad else tensor
+        tensor = torch.nn.Parameter.__new__(kind, tensor, requires_grad)
+    elif requires_grad:
+        tensor.requires_grad_()
+    return autograd.note_arrival(tensor) if requires_grad else tensor
 
 
 def _set_state(tensor: Any, state: tuple[dict[str, Any], Any]) -> None:

@@ -8,13 +8,14 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects import origins, paths, random_generators
 from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.state import parts, scope
 from nbsafeloader.shipping.state.places import Place
@@ -39,8 +40,10 @@ def properties(inherited: list[Place]) -> dict[Place, Any]:
             if type(value := read(owner, name)) in paths.ATOMS:
                 is_hidden = held.get(name, parts.ABSENT) is not value
             else:
-                is_hidden = name not in held and not scope.is_code_only(place[0])
-            if is_hidden:
+                home = owner if issubclass(type(owner), type) else type(owner)
+                is_seen = name in held or inspect.getattr_static(home, name, None) is value
+                is_hidden = not (is_seen or scope.is_code_only(place[0]))
+            if is_hidden and random_generators.engine_of(owner) is None:  # its state is compared
                 found[place] = value
     return found
 

@@ -48,10 +48,10 @@ def emptied(found: Difference) -> list[Difference]:
 
 def weakly_held(found: Difference) -> Any:
     """The object that a weak table has gained, unless that is code or a plain value."""
-    if not issubclass(type(found.owner), parts.WEAK) or any(map(paths.is_code, found.contents)):
+    if not issubclass(type(found.owner), parts.WEAK) or found.value is ABSENT:
         return None
     held = found.value if is_by_name(found) else found.item_key
-    return None if found.value is ABSENT else held
+    return None if paths.is_code(held) or paths.is_code(found.item_key) else held
 
 
 def is_by_name(found: Difference) -> bool:

@@ -26,7 +26,9 @@ class _Contents(NamedTuple):
     @classmethod
     def of(cls, owner: Any) -> _Contents:
         items = parts.items(owner) if issubclass(type(owner), parts.CONTAINERS) else []
-        return cls({} if type(owner) in (dict, list, set) else parts.attributes(owner), items)
+        if type(owner) in (dict, list, set):
+            return cls({}, items)
+        return cls({**parts.attributes(owner), "__class__": type(owner)}, items)
 
     def changed_names(self, other: _Contents) -> list[str]:
         either = {**self.attributes, **other.attributes}
@@ -58,8 +60,8 @@ class _Contents(NamedTuple):
 class _Native(NamedTuple):
     value: Any
     digest: Any
-    state: Any
-    module: str | None  # the nearest that holds it
+    state: Any  # of a generator of random numbers. Nothing else in C is wound back.
+    module: str  # the nearest that holds it
 
     def has_changed(self) -> bool:
         return bool(digests.of_native(self.value) != self.digest)
@@ -73,8 +75,10 @@ class CleanState:
 
     def __init__(self, exit_handlers: list[Any]) -> None:
         self.drawn_from = frozenset[str]()  # modules whose generators the last job has used
+        self.altered_by_import: set[str] = set()  # the packages that the last one changed
         self._exit_handlers = exit_handlers
         self._clean: dict[int, _Contents] = {}
+        self._homes: dict[int, str] = {}  # the nearest module that holds each
         self._natives: dict[int, _Native] = {}
         self._settings: dict[str, bytes] = {}
         self._watch: Watch[Any] = Watch()
@@ -94,13 +98,17 @@ class CleanState:
         """`before` has what a job had changed when they began."""
         # First, since a getter may import.
         self._settings = {**native.capture(remote=False, for_loader=True), **self._settings}
-        changed = self._take_changed()
+        changed, new, altered = self._take_changed(), self._new_modules(), set()
         for owner in changed:
             clean = self._clean[id(owner)]
-            self._clean[id(owner)] = clean.with_edits(
-                (before or {}).get(id(owner), clean), _Contents.of(owner)
-            )
-        self._enrol(self._new_modules(), changed, before or {})
+            was, now = (before or {}).get(id(owner), clean), _Contents.of(owner)
+            self._clean[id(owner)] = clean.with_edits(was, now)
+            if not (issubclass(type(owner), (parts.CACHED, *parts.WEAK)) or was.is_same(now)):
+                altered.add(self._homes.get(id(owner), "builtins").partition(".")[0])
+        # A package that has imported more of itself may have changed itself.
+        grown = {name.partition(".")[0] for name in new}
+        self.altered_by_import = altered - grown - sys.stdlib_module_names
+        self._enrol(new, changed, before or {})
 
     def is_older(self, value: Any) -> bool:
         """Whether the libraries had it before this job."""
@@ -128,7 +136,10 @@ class CleanState:
             if not clean.is_same(now):
                 self._watch.note_restless(owner)
             for name in clean.changed_names(now):
-                parts.set_attribute(owner, name, clean.attributes.get(name, ABSENT))
+                if name == "__class__":
+                    vars(object)[name].__set__(owner, clean.attributes[name])
+                else:
+                    parts.set_attribute(owner, name, clean.attributes.get(name, ABSENT))
             if not clean.has_items_of(now):
                 parts.refill(owner, clean.items)
         for owner in changed:
@@ -137,10 +148,10 @@ class CleanState:
 
     def _wind_back_generators(self) -> str | None:
         used = [each for each in self._natives.values() if each.has_changed()]
-        self.drawn_from = frozenset(each.module for each in used if each.module)
+        self.drawn_from = frozenset(each.module for each in used)
         for each in used:
             if each.state is not None:
-                _wind_back(each.value, each.state)
+                _engine(each.value).__setstate__(each.state)
             if each.has_changed():
                 return f"an earlier worker changed a library's {type(each.value).__name__} in place"
         return None
@@ -183,8 +194,9 @@ class CleanState:
         for function, was in self._watch.take_changed_functions().items():
             if id(function) not in self._clean:
                 self._clean[id(function)] = _Contents(
-                    dict(zip(parts.OF_A_FUNCTION, was, strict=True)), []
+                    dict(zip(parts.OF_A_FUNCTION, was, strict=True), __class__=FunctionType), []
                 )
+                self._homes[id(function)] = str(function.__module__)
                 self._unwatched.append(function)
         taken, self._unwatched = [*self._unwatched, *self._watch.take_suspects()], []
         return taken
@@ -200,11 +212,11 @@ class CleanState:
         self, modules: dict[str, Any], others: list[Any], in_use: dict[int, _Contents]
     ) -> None:
         """Watch these, and all that they hold when they are clean."""
-        owners: list[tuple[str | None, Any]] = [*modules.items(), *((None, e) for e in others)]
+        owners = [*modules.items(), *((self._homes.get(id(e), "builtins"), e) for e in others)]
         reader, met = Reader(), {id(owner) for _, owner in owners}
         for module, owner in owners:
             if id(owner) not in self._clean:
-                self._clean[id(owner)] = _Contents.of(owner)
+                self._clean[id(owner)], self._homes[id(owner)] = _Contents.of(owner), module
             clean = self._clean[id(owner)]
             is_clean = id(owner) not in in_use or clean.is_same(_Contents.of(owner))
             self._watch_if_possible(owner, is_clean)
@@ -222,25 +234,21 @@ class CleanState:
         else:
             self._unwatched.append(owner)
 
-    def _note_if_native(self, part: Any, nature: Nature, module: str | None) -> None:
+    def _note_if_native(self, part: Any, nature: Nature, module: str) -> None:
         if nature is Nature.NATIVE and id(part) not in self._natives:
             native = part.__self__ if type(part) is BuiltinFunctionType else part
             if (digest := digests.of_native(native)) == digests.UNSEEDED:
                 random_generators.note_imported([native])
             else:
-                self._natives[id(part)] = _Native(native, digest, _state_of(native), module)
+                is_a_generator = random_generators.engine_of(native) is not None
+                state = _engine(native).__reduce__()[2] if is_a_generator else None
+                self._natives[id(part)] = _Native(native, digest, state, module)
 
 
 def _signal_handlers() -> dict[int, Any]:
     return {number: signal.getsignal(number) for number in signal.valid_signals()}
 
 
-def _state_of(value: Any) -> Any:
-    """That of a generator of random numbers. Nothing else in C is wound back."""
-    if random_generators.engine_of(value) is None:
-        return None
-    return getattr(value, "bit_generator", value).__reduce__()[2]
-
-
-def _wind_back(generator: Any, state: Any) -> None:
-    getattr(generator, "bit_generator", generator).__setstate__(state)
+def _engine(generator: Any) -> Any:
+    """A RandomState has more state than its bit generator, and a Generator has none."""
+    return getattr(generator, "bit_generator", generator)

@@ -7,6 +7,7 @@ import copyreg
 import io
 import operator
 import pickle
+import re
 import sys
 import zlib
 from types import FunctionType
@@ -20,6 +21,7 @@ from nbsafeloader.shipping.destination import ToMachine
 # torch seeds these in a worker, and they travel as native settings otherwise.
 _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
 _MOST_INSTANCES = 1000
+_POINTERS = re.compile(r"(?<![:\w])\d*([OPz&X]|Z(?![fdg]))")  # among the items of a buffer's format
 _UNSHARED = frozenset({*paths.ATOMS, tuple})
 UNSEEDED = ("unseeded",)  # whatever it has drawn, a child's own is as good
 
@@ -39,12 +41,12 @@ def of_native(value: Any) -> Any:
     if random_generators.is_unseeded(value):
         return UNSEEDED
     with contextlib.suppress(Exception):  # however it refuses
-        return _of_memory(value) or _of_pickle(value)
+        return _of_memory_and_attributes(value) or _of_pickle(value)
     return None
 
 
 def may_change(value: Any) -> bool:
-    return not hashes_by_value(value) or _is_a_tensor(value)
+    return not hashes_by_value(value) or _is_a_tensor(value) or addresses.is_ctypes_data(value)
 
 
 def hashes_by_value(value: Any) -> bool:
@@ -52,15 +54,21 @@ def hashes_by_value(value: Any) -> bool:
     return method not in (None, object.__hash__)
 
 
+def _of_memory_and_attributes(value: Any) -> Any:
+    """A subclass may keep more beside its buffer, such as a mask or a unit."""
+    sign, attributes = _of_memory(value), origins.namespace_of(value)
+    with contextlib.suppress(Exception):  # then its memory is all that there is to go by
+        return (*sign, _of_pickle(attributes)) if sign and attributes else sign
+    return sign
+
+
 def _of_memory(value: Any) -> Any:
     if _is_a_tensor(value):
         dense = value.detach().to_dense()  # NumPy lacks some of torch's types, so read the bytes
         content = dense.reshape(-1).contiguous().view(_held_at("torch:uint8")).numpy()
         return str(value.dtype), tuple(value.shape), value.requires_grad, of_bytes(content)
-    if hasattr(type(value), "from_address"):  # ctypes, whose pickle refuses pointers
-        return None
     with contextlib.suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
-        if view.format != "O":
+        if not _POINTERS.search(view.format):
             return view.format, view.shape, of_bytes(view if view.c_contiguous else view.tobytes())
     return None
 
@@ -116,7 +124,7 @@ class _Digester(pickle.Pickler):
         if issubclass(kind, io.IOBase) and hasattr(value, "name"):
             return _sign_of_file(value)
         if sign := _of_memory(value):
-            return tuple, (sign,)
+            return tuple, (sign,), origins.namespace_of(value) or None
         resource = reducers.resource_for(kind)
         return resource.reducer(value, ToMachine()) if resource else NotImplemented
 

@@ -40,10 +40,7 @@ class Imports:
     def _run_module(self, original: Any, spec: Any) -> Any:
         __tracebackhide__ = True
         progress = self._progress
-        is_users = spec.has_location and not (
-            origins.is_installed(spec.origin) or origins.is_excluded(spec.name)
-        )
-        if is_users and not progress.depth:
+        if not progress.depth and origins.is_users(spec):
             try:
                 return original(spec)
             finally:

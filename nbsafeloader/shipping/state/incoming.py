@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import io
 import os
 import pickle
@@ -12,7 +13,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbsafeloader.base.errors import Obstacle, describe
-from nbsafeloader.objects import paths
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.objects import addresses, paths
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import registrations
 from nbsafeloader.shipping.standins import StandIn, obstacle_of
@@ -89,6 +91,9 @@ class Inheritance:
             self._fork_hooks.run_due()
 
     def _take_on_imports(self) -> None:
+        for name, (module, before, _) in list(this_process.set_by_imports.items()):
+            if before is not None and module in self._job.parents_modules:
+                os.environ[name] = before  # it has that import's effect, and all that came since
         for name in list(filter(_is_imported, list(self.on_import))):
             for action in self.on_import.pop(name, ()):
                 action()
@@ -200,7 +205,10 @@ class Inheritance:
         self._written.add(place)
         if own is not ABSENT and is_clean:
             self._originals.setdefault(place, own)
-        if own is not value:
+        if addresses.is_ctypes_data(own) and type(own) is type(value):
+            self._job.changes.callback(_write_in_place, own, bytes(own))
+            _write_in_place(own, bytes(value))  # C code, or a number, may hold its address
+        elif own is not value:
             write(owner, target, value)
             self._job.changes.callback(_undo, write, owner, target, own)
             if issubclass(type(owner), parts.WEAK) or (not is_clean and _is_a_path(own)):
@@ -263,6 +271,10 @@ def _in_order(own: dict[Key, Any], order: Order, new: dict[Key, Any]) -> list[tu
 def _copy_into(container: Any, contents: Any) -> None:
     container.clear()
     (container.extend if type(container) is list else container.update)(contents)
+
+
+def _write_in_place(target: Any, content: bytes) -> None:
+    ctypes.memmove(ctypes.addressof(target), content, len(content))
 
 
 def _set_or_delete(owner: Any, name: str, value: Any) -> None:

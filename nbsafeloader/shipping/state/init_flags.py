@@ -7,21 +7,19 @@ apart, so this reads the source of the functions that use the name.
 
 from __future__ import annotations
 
-import ast
 import ctypes
 import functools
-import inspect
 import re
 import sys
 import threading
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects.assignments import ARGUMENT, COMPUTED, summary
 from nbsafeloader.shipping.code import modules
 from nbsafeloader.shipping.state import parts, places
 from nbsafeloader.shipping.state.differences import Difference
@@ -33,19 +31,6 @@ _SOUNDS_LIKE_A_FLAG = re.compile("initiali|regist|loaded|started|ready|installed
 # Whatever else the standard library and NumPy do in C either reaches children, or does not last.
 _KEEPING_STATE = ("signal", "faulthandler")
 _MOST_HELPERS = 30
-_ARGUMENT, _COMPUTED = object(), object()
-
-
-@dataclass
-class _Summary:
-    """What the source of one function does with names, be they globals, attributes or tables."""
-
-    assigned: dict[str, list[Any]] = field(default_factory=dict)  # constants, or the two marks
-    given: set[str] = field(default_factory=set)  # assigned an argument as it stands
-    tested: set[str] = field(default_factory=set)
-    refused: set[str] = field(default_factory=set)  # tested before a raise, or in an assert
-    touched: set[str] = field(default_factory=set)  # other than by being emptied
-    commands: list[list[str]] = field(default_factory=list)  # dotted calls made for their effect
 
 
 @dataclass
@@ -72,7 +57,7 @@ def without_effects(found: list[Difference], stayed: list[Difference]) -> Iterat
             is_unseen = not (touched - {name}) & sent and _is_only_a_guard(each)
             is_lacking = calls_into_c or is_unseen or not left.isdisjoint(touched - {name})
         else:  # a computed value may guard a pool or a connection too, as its size does
-            initialisers = _initialisers(each, _COMPUTED) if left and name[:1] == "_" else []
+            initialisers = _initialisers(each, COMPUTED) if left and name[:1] == "_" else []
             is_lacking = not left.isdisjoint(_effects_of(*initialisers)[0])
         if is_lacking:
             yield each
@@ -93,7 +78,7 @@ def is_an_argument_of_a_setter(found: Difference) -> bool:
     writers = [each for each in writers_of(found) if any(each.values)]
     name = places.name_at(found.place)
     return bool(writers) and all(
-        name in _summary(each.function.__code__).given and each.function.__name__[0] != "_"
+        name in summary(each.function.__code__).given and each.function.__name__[0] != "_"
         for each in writers
     )
 
@@ -101,20 +86,20 @@ def is_an_argument_of_a_setter(found: Difference) -> bool:
 def is_refused_if_changed(found: Difference) -> bool:
     """Whether some code tests it in order to raise, rather than to start afresh."""
     name = places.name_at(found.place)
-    summaries = (_summary(function.__code__) for function in _users_of(found))
+    summaries = (summary(function.__code__) for function in _users_of(found))
     return any(name in each.refused and name not in each.assigned for each in summaries)
 
 
 def writers_of(found: Difference) -> list[Writer]:
     name, users = places.name_at(found.place), _users_of(found)
-    summaries = {function: _summary(function.__code__) for function in users}
+    summaries = {function: summary(function.__code__) for function in users}
     guarded = {
         called for each in summaries.values() if name in each.tested for called in each.touched
     }
     return [
-        Writer(function, values, name in summary.tested or function.__name__ in guarded)
-        for function, summary in summaries.items()
-        if (values := summary.assigned.get(name))
+        Writer(function, values, name in each.tested or function.__name__ in guarded)
+        for function, each in summaries.items()
+        if (values := each.assigned.get(name))
     ]
 
 
@@ -126,7 +111,7 @@ def _initialisers(found: Difference, value: Any) -> list[FunctionType]:
     if not may_be_a_flag(found):
         return []
     writers = writers_of(found)
-    if any(_ARGUMENT in each.values for each in writers):
+    if any(ARGUMENT in each.values for each in writers):
         return []
     givers = [each for each in writers if repr(value) in map(repr, each.values)]
     return [each.function for each in givers] if all(e.is_guarded for e in givers) else []
@@ -136,7 +121,7 @@ def _initialisers(found: Difference, value: Any) -> list[FunctionType]:
 def _effects_of(*functions: FunctionType) -> tuple[set[str], bool]:
     """The names that they touch, and whether they give C a command."""
     reach = [*_with_helpers([*functions])]
-    touched = {name for function in reach for name in _summary(function.__code__).touched}
+    touched = {name for function in reach for name in summary(function.__code__).touched}
     return touched, any(map(_calls_into_c, reach))
 
 
@@ -146,7 +131,7 @@ def _is_only_a_guard(found: Difference) -> bool:
         return all(result is None or result is True for _, result in found.value.values())
     name, writers = places.name_at(found.place), writers_of(found)
     own = {each.function.__name__ for each in writers}
-    summaries = (_summary(function.__code__) for function in _users_of(found))
+    summaries = (summary(function.__code__) for function in _users_of(found))
     return all(
         name in each.assigned or (name in each.tested and own & each.touched) for each in summaries
     )
@@ -157,7 +142,7 @@ def _with_helpers(functions: list[FunctionType]) -> Iterator[FunctionType]:
     waiting = [*functions]
     for function in waiting:
         yield function
-        namespace, names = function.__globals__, _summary(function.__code__).touched
+        namespace, names = function.__globals__, summary(function.__code__).touched
         package = str(namespace.get("__name__")).partition(".")[0]
         held = [namespace.get(name) for name in names]
         held.append(namespace.get(function.__qualname__.partition(".")[0]))  # its class
@@ -169,7 +154,7 @@ def _with_helpers(functions: list[FunctionType]) -> Iterator[FunctionType]:
 
 
 def _calls_into_c(function: FunctionType) -> bool:
-    for first, *steps in _summary(function.__code__).commands:
+    for first, *steps in summary(function.__code__).commands:
         callee = function.__globals__.get(first)
         for step in steps:
             if issubclass(type(callee), ctypes.CDLL):
@@ -232,59 +217,3 @@ def _functions_in(value: Any) -> Iterator[FunctionType]:
     elif type(value) in (staticmethod, classmethod, property):
         for function in parts.attributes(value).values():
             yield from _functions_in(function)
-
-
-@functools.lru_cache(maxsize=1024)
-def _summary(code: CodeType) -> _Summary:
-    summary, resets = _Summary(), set[ast.AST]()
-    arguments = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]} - {"self", "cls"}
-    for node in ast.walk(_parse(code)):
-        match node:
-            case ast.If(test=test, body=[*_, ast.Raise()]) | ast.Assert(test=test):
-                summary.refused.update(_names_in(test))
-            case ast.If(test=test) | ast.While(test=test) | ast.IfExp(test=test):
-                texts = (each.value for each in ast.walk(test) if type(each) is ast.Constant)
-                summary.tested.update(_names_in(test), map(str, texts))  # as hasattr is given
-            case ast.Expr(ast.Call(func=ast.Attribute(emptied, "clear" | "cache_clear"))):
-                resets.add(emptied)
-            case ast.Expr(ast.Call(func=callee)):
-                summary.commands.append(ast.unparse(callee).split("."))
-            case ast.Assign(value=value) | ast.AnnAssign(value=value) | ast.AugAssign(value=value):
-                for target, given in _assignments(node, value):
-                    kind = _ARGUMENT if arguments.intersection(_names_in(given)) else _COMPUTED
-                    is_constant = type(given) is ast.Constant and type(node) is not ast.AugAssign
-                    is_an_item = type(target) is ast.Subscript
-                    name = _last_name(target.value if is_an_item else target)
-                    kind = given.value if is_constant and not is_an_item else kind
-                    summary.assigned.setdefault(name, []).append(kind)
-                    summary.given.update([name] * (getattr(given, "id", None) in arguments))
-                    resets.update([target] * (kind is None))
-            case ast.Name(id=name) | ast.Attribute(attr=name) if node not in resets:
-                summary.touched.add(name)
-    return summary
-
-
-def _parse(code: CodeType) -> ast.AST:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # it was warned of when it was compiled
-            source = inspect.getsource(code)
-            return ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
-    except (OSError, SyntaxError):
-        return ast.Pass()
-
-
-def _assignments(statement: Any, value: Any) -> Iterator[tuple[Any, Any]]:
-    """Each target with the expression that it gets."""
-    for target in getattr(statement, "targets", None) or [statement.target]:
-        targets = getattr(target, "elts", [target])
-        is_pairwise = hasattr(target, "elts") and len(getattr(value, "elts", ())) == len(targets)
-        yield from zip(targets, value.elts if is_pairwise else [value] * len(targets), strict=True)
-
-
-def _names_in(expression: ast.AST | None) -> set[str]:
-    return {_last_name(node) for node in ast.walk(expression or ast.Pass())} - {""}
-
-
-def _last_name(node: Any) -> str:
-    return node.id if type(node) is ast.Name else node.attr if type(node) is ast.Attribute else ""

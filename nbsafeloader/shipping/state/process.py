@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nbsafeloader.base.system import system
@@ -25,6 +26,19 @@ def leave_working_folder() -> None:
     """For an interpreter that is about to wait, where it would keep the user from deleting that."""
     if system.locks_working_folder:
         os.chdir(os.path.abspath(os.sep))
+
+
+def as_the_user_set(environment: Mapping[str, str]) -> dict[str, str]:
+    """What an import sets comes too late for libraries that are loaded, under fork as well."""
+    found: dict[str, str | None] = dict(environment)
+    for name, (_, before, after) in list(this_process.set_by_imports.items()):
+        if found.get(name) == after:
+            found[name] = before
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def first_difference(one: dict[str, str], other: dict[str, str]) -> str | None:
+    return None if one == other else min(name for name, _ in one.items() ^ other.items())
 
 
 @dataclass(frozen=True)

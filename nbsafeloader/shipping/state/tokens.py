@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import collections
 import contextlib
-import ctypes
 import enum
 import io
 import itertools
@@ -19,6 +18,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nbsafeloader.base.patches import beneath_ours
 from nbsafeloader.objects import addresses, origins, paths
 from nbsafeloader.shipping import reducers
 from nbsafeloader.shipping.code import classes
@@ -31,7 +31,7 @@ _BARE = frozenset({dict, list, set})
 # Made in C from their arguments, and never changed.
 _CONSTANTS = (re.Pattern, operator.itemgetter, operator.attrgetter, operator.methodcaller)
 # Data, although the rest of their modules' objects are machinery.
-_DATA = (io.IOBase, itertools.count, ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
+_DATA = (io.IOBase, itertools.count, *addresses.CTYPES_DATA)
 _DEEPEST_TUPLE = 20
 _LARGEST_CACHE = 5000  # entries, which is about 1 MB
 _GLIMPSED_ITEMS = 10
@@ -163,8 +163,10 @@ class Reader:
         return sorted(each for each in held if type(each) is str)
 
     def _verdict(self, value: Any) -> Verdict:
-        judge = self._judges.get(id(type(value))) or self._judge_of(type(value))
-        found = self._verdicts[id(value)] = judge(value)
+        # The reference patches functions while it imports, and `from os import getcwd` keeps one.
+        seen = beneath_ours(value) if self._pid else value
+        judge = self._judges.get(id(type(seen))) or self._judge_of(type(seen))
+        found = self._verdicts[id(value)] = judge(seen)
         self._held.append(value)
         return found
 
@@ -339,7 +341,8 @@ def _of_native(value: Any, name: Token) -> Verdict:
     """What we cannot look into is compared by what would be sent for it."""
     if (digest := digests.of_native(value)) is None or type(digest) is str:
         return (*name, digest), OPEN if parts.namespace(value) else CLOSED
-    may_change = digests.may_change(value) and not callable(value)
+    is_data = not callable(value) or reducers.resource_for(type(value))  # as a connection is
+    may_change = is_data and digests.may_change(value)
     return (*name, digest), NATIVE if may_change else CLOSED
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import stat
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,17 +72,22 @@ class Versions:
         kind.add(package)
 
 
+def first_changed(stamps: dict[str, Any]) -> str | None:
+    """The first of these files that no longer has its stamp."""
+    return next((file for file, stamp in stamps.items() if stamp_of(file) != stamp), None)
+
+
 def stamp_of(file: str | None) -> tuple[int, int] | None:
-    """It changes when the file does."""
+    """It changes when the file does. A folder has none."""
     return _stamp(_status(file))
 
 
 def _status(file: str | None) -> os.stat_result | None:
     try:
         return os.stat(file) if file else None
-    except OSError:  # it is in an archive, or has been uninstalled
+    except (OSError, ValueError):  # it is in an archive, or has been uninstalled
         return None
 
 
 def _stamp(status: os.stat_result | None) -> tuple[int, int] | None:
-    return status and (status.st_mtime_ns, status.st_size)
+    return (status.st_mtime_ns, status.st_size) if status and stat.S_ISREG(status.st_mode) else None

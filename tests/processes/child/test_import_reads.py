@@ -31,3 +31,29 @@ def test_only_the_librarys_own_reading_is_noted(tmp_path, monkeypatch, reading, 
         importlib.import_module("reading")
     del sys.modules["reading"]
     assert reads == expected
+
+
+@pytest.mark.parametrize(
+    "reading, expected",
+    [
+        ("open('rc').close()", {"rc"}),
+        ("pathlib.Path('rc').read_text()", {"rc"}),
+        ("os.path.exists('absent'), pathlib.Path('gone').is_file()", {"absent", "gone"}),
+        ("os.path.exists('rc')", set()),
+        ("open('rc').close(); open('rc', 'a').close()", set()),
+        ("os.path.exists('log') or os.close(os.open('log', os.O_CREAT))", set()),
+        ("open(__file__).close()", set()),
+    ],
+)
+def test_files_count_if_they_are_only_read_and_are_no_librarys(
+    tmp_path, monkeypatch, reading, expected
+):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "reading.py").write_text(f"import os, pathlib\n{reading}")
+    (tmp_path / "rc").touch()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.chdir(tmp_path)
+    with import_reads.noted() as reads:
+        importlib.import_module("reading")
+    del sys.modules["reading"]
+    assert reads.files.keys() == expected

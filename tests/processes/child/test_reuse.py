@@ -80,7 +80,7 @@ def test_a_generator_is_wound_back_only_once_the_notebook_has_its_module(noteboo
     notebook.install("coin", "import random\nrng = random.Random(0)")
     notebook.run("""
         draw = lambda: __import__("coin").rng.random()
-        assert pid_after(draw) != pid_after(draw) and "random numbers from coin" in cold_start()
+        assert pid_after(draw) != pid_after(draw) and "only workers import coin" in cold_start()
         import coin
         assert pid_after(draw) == pid_after(draw) and in_worker(draw) == draw()
     """)

@@ -168,3 +168,22 @@ def test_an_interrupt_ends_the_wait_for_a_baseline(new_kernel):
         "KeyboardInterrupt"
     )
     kernel.run("assert in_child(lambda: importlib.import_module('slow').level) == 2")
+
+
+@pytest.mark.no_torch
+@pytest.mark.parametrize("before", ["old", None])
+def test_a_file_that_an_import_read_or_missed_changes_later(new_kernel, before):
+    kernel = new_kernel()
+    kernel.install(
+        "tuned", "import os\nlevel = open('rc').read() if os.path.exists('rc') else None"
+    )
+    assert not kernel.run(f"""
+        if {before!r}: pathlib.Path("rc").write_text({before!r})
+        import tuned
+        same_in_child(lambda: tuned.level)
+        pathlib.Path("rc").write_text("newer")
+        def write(): pathlib.Path("seen").write_text(repr(tuned.level))
+        child = mp.Process(target=write)
+        child.start(); child.join()
+        assert pathlib.Path("seen").read_text() == repr(tuned.level)
+    """)

@@ -193,17 +193,6 @@ def test_each_child_reads_a_file_that_an_import_opened_from_its_start(notebook):
     """)
 
 
-def test_a_descriptor_or_a_pointer_in_a_cells_global_is_refused_by_name(notebook):
-    notebook.run("""
-        import ctypes
-        number, buffer = os.open(os.devnull, os.O_RDONLY), ctypes.create_string_buffer(4096)
-        pointer = ctypes.addressof(buffer)
-    """)
-    assert "number" in notebook.fail("in_prepared_child(lambda: number + 0)")
-    if "True" in notebook.run("print(pointer > 2**32)"):  # a lower one passes for a number
-        assert "an address" in notebook.fail("in_prepared_child(lambda: pointer + 0)")
-
-
 def test_a_singleton_that_its_class_holds(notebook):
     notebook.run("""
         class Settings:
@@ -260,3 +249,77 @@ def test_a_notice_is_for_what_a_setter_was_given_and_not_for_what_a_library_made
     assert not notebook.run("import runner\nrunner.start(2)\n_ = in_child(int)")
     printed = notebook.run("runner.use(n for n in ())\n_ = in_child(int)\nrunner.use(None)")
     assert printed.count("nbsafeloader: ") == 1 and "runner._source" in printed
+
+
+def test_an_import_that_the_notebook_has_made_leaves_a_childs_variables_alone(notebook):
+    source = "import os\nos.environ['FOLDERS'] = os.environ.get('FOLDERS', '') + ':' + __name__"
+    notebook.install("extender", source)
+    notebook.install("late_extender", source)
+    notebook.run("""
+        import extender
+        def look():
+            import extender, late_extender
+            return os.environ["FOLDERS"]
+        assert in_child(look) == ":extender:late_extender"
+    """)
+
+
+def test_a_weak_table_may_give_an_argument_a_class(notebook):
+    notebook.install(
+        "typed", "import weakref\nkinds = weakref.WeakKeyDictionary()\nclass Column: pass"
+    )
+    notebook.run("""
+        import typed
+        typed.kinds[column := typed.Column()] = float
+        def write(given): pathlib.Path("seen").write_text(repr(typed.kinds.get(given)))
+        child = mp.Process(target=write, args=(column,))
+        child.start(); child.join()
+        assert pathlib.Path("seen").read_text() == repr(float)
+    """)
+
+
+def test_an_assignment_that_has_not_run_changes_no_generator(notebook):
+    notebook.install(
+        "shaker",
+        """
+        import numpy as np
+        rng = np.random.default_rng()
+        class Noise: R = np.random.RandomState()
+        noise = Noise()
+        """,
+    )
+    notebook.run("""
+        import shaker
+        def never():
+            shaker.rng.bit_generator.state = shaker.noise.R = None
+        draw = lambda: (shaker.rng.random(), shaker.noise.R is shaker.Noise.R)
+        first, second = in_child(draw), in_child(draw)
+        assert first[0] != second[0] and first[1]
+    """)
+
+
+def test_a_librarys_array_differs_by_its_mask_and_its_buffer_changes_in_place(notebook):
+    notebook.install(
+        "buffers",
+        """
+        import ctypes, numpy as np
+        valid, name = np.ma.array([1, 2], mask=[0, 0]), ctypes.create_string_buffer(b"abc")
+        address = ctypes.addressof(name)
+        """,
+    )
+    notebook.run("""
+        import buffers, ctypes, numpy as np
+        buffers.valid, buffers.name.value = np.ma.array([1, 2], mask=[0, 1]), b"xyz"
+        same_in_child(lambda: (buffers.valid.tolist(), ctypes.string_at(buffers.address)))
+    """)
+
+
+def test_an_imports_exit_handler_is_quiet_when_an_earlier_child_has_run_it(notebook):
+    notebook.install(
+        "tidy", "import atexit, os, tempfile\natexit.register(os.rmdir, tempfile.mkdtemp())"
+    )
+    assert not notebook.run(
+        "import tidy\nfor _ in range(3): in_prepared_child(lambda: tidy.os.sep)"
+    )
+    printed = notebook.run("_ = in_child(lambda: tidy.atexit.register(os.rmdir, 'absent') and 0)")
+    assert "FileNotFoundError" in printed

@@ -22,6 +22,12 @@ IDIOMS = [
         files=_LINES,
     ),
     _handle(
+        "descriptor_on_the_dataset",
+        "def observe(held): return os.pread(held, 6, 7)",
+        held="os.open('$tag.txt', os.O_RDONLY)",
+        files=_LINES,
+    ),
+    _handle(
         "file_at_first_use",
         """
         _file, offset = None, 0

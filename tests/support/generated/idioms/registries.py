@@ -79,8 +79,9 @@ IDIOMS = [
             def __init__(self, name, colours): self.colours, _by_name[name] = colours, self
         def observe(held): return {name: each.colours for name, each in _by_name.items()}
         """,
-        ("held.append(Palette('roads', $value))", "held.clear()"),
-        ("kept = Palette('rivers', $value)",),
+        ("held.append(Palette('roads', $value))",),
+        # Not in a worker, where all that was sent lives until the job ends.
+        ("kept = Palette('rivers', $value)", "held.clear()"),
         held="[]",
     ),
     Idiom(

@@ -312,6 +312,16 @@ IDIOMS = [
         weight=0.3,
     ),
     Idiom(
+        "variable_extended_at_import",
+        """
+        os.environ["SEARCH_$tag"] = os.environ.get("SEARCH_$tag", "") + ":plugins"
+        def observe(): return os.environ["SEARCH_$tag"]
+        """,
+        cell_changes=("observe()\nos.environ['SEARCH_$tag'] = '$number'",),
+        may_retire=True,
+        weight=0.3,
+    ),
+    Idiom(
         "file_read_at_import",
         """
         size = pathlib.Path("$tag.cfg").read_text()

@@ -1,0 +1,116 @@
+"""Libraries that a worker imports and the notebook has not. A fork would import them in each job.
+
+Python cannot unload a library. So an interpreter that holds one is reused only if nothing shows
+that a second import would differ, or that a job which skips it could tell.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import random
+import sys
+import traceback
+from typing import Any
+
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.objects import origins
+from nbsafeloader.processes.child import import_reads
+from nbsafeloader.processes.protocol import Job
+from nbsafeloader.shipping.code import source_text
+from nbsafeloader.shipping.state import incoming
+from nbsafeloader.shipping.state.clean_state import CleanState
+from nbsafeloader.shipping.state.process import as_the_user_set, first_difference
+from nbsafeloader.shipping.state.versions import stamp_of
+
+_CLOCK_AND_ENTROPY = ("time:time", "time:time_ns", "os:urandom", "random:_urandom")
+_PASSING_ON = ("nbsafeloader", "random", "secrets", "uuid")
+
+
+class WorkerImports:
+    """It lasts as long as the interpreter."""
+
+    def __init__(self, libraries: CleanState) -> None:
+        self.files: dict[str, Any] = {}  # with their stamps, for the parent to watch
+        self.packages: set[str] = set()
+        self.why_retired: str | None = None
+        self._libraries = libraries
+        self._readers: dict[str, str] = {}  # by variable: a module whose import read it
+        self._is_inside = False
+        self._new_package: str | None = None
+
+    def follow(self, job: Job, patches: Patches) -> None:
+        self._in_notebook, self._environment = job.modules, job.state.environment
+        imports = incoming.inheritance().imports
+        self._libraries.follow(imports)
+        imports.after.append(self._check_effects)
+        patches.wrap("importlib._bootstrap:_load_unlocked", self._run_module)
+
+    def check_source(self) -> None:
+        """While the job's code is here. Another epoch may set a variable before it imports."""
+        text = "".join(source_text.texts()).replace("'", '"') if self._readers else ""
+        for variable, module in self._readers.items():
+            if f'"{variable}"' in text:
+                self._retire(module, f"reads the variable {variable}")
+
+    def check_generators(self) -> None:
+        """Once the libraries have been restored. A new import might choose another seed."""
+        for module in self._libraries.drawn_from:
+            self._retire(module, "has a generator of random numbers")
+
+    def _run_module(self, original: Any, spec: Any) -> Any:
+        __tracebackhide__ = True
+        name, package = spec.name, spec.name.partition(".")[0]
+        is_pythons = package in (*sys.stdlib_module_names, "nbsafeloader")
+        if self._is_inside or is_pythons or name in self._in_notebook or origins.is_users(spec):
+            return original(spec)
+        if variable := first_difference(as_the_user_set(os.environ), self._environment):
+            self._retire(package, f"may read {variable}, which a worker has set")
+        streams, count, self._is_inside = _global_streams(), len(sys.modules), True
+        try:
+            with import_reads.noted() as reads, Patches() as patches:
+                for target in _CLOCK_AND_ENTROPY:
+                    patches.wrap(target, self._note_clock_or_entropy)
+                module = original(spec)
+        finally:
+            self._is_inside = False
+        if not streams.items() <= _global_streams().items():
+            self._retire(name, "draws random numbers, or sets a seed")
+        self._readers.update(dict.fromkeys(reads.variables, name))
+        self.files.update(reads.files)
+        if package not in self._in_notebook:
+            self.packages.add(package)
+            self._new_package = package
+        new = origins.files_of(origins.imported_since(count))
+        for other, file in new.items():  # the parent watches those that it has itself
+            if other.partition(".")[0] not in self._in_notebook and origins.is_installed(file):
+                self.files[file] = stamp_of(file)
+        return module
+
+    def _note_clock_or_entropy(self, original: Any, *args: Any) -> Any:
+        """Python's own uses, such as the time of a log record, decide no library's values."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        modules = (str(frame.f_globals.get("__name__")) for frame in frames)
+        caller = next((each for each in modules if not origins.within(each, _PASSING_ON)), "os")
+        importing = origins.library_being_imported(sys._getframe())
+        if importing and caller.partition(".")[0] not in sys.stdlib_module_names:
+            self._retire(importing, "reads the clock, or makes up a random value")
+        return original(*args)
+
+    def _check_effects(self) -> None:
+        package, self._new_package = self._new_package, None
+        if package and (altered := self._libraries.altered_by_import):
+            self._retire(package, f"changes {min(altered)}")
+
+    def _retire(self, module: str, finding: str) -> None:
+        if module not in self._in_notebook:
+            self.why_retired = f"only workers import {module}, which {finding}. Import it here"
+
+
+def _global_streams() -> dict[str, object]:
+    found: dict[str, object] = {"random": random.getstate()}
+    if numpys := origins.namespace_of(sys.modules.get("numpy.random")).get("get_state"):
+        found["numpy"] = pickle.dumps(numpys(legacy=False))
+    if torchs := origins.namespace_of(sys.modules.get("torch")).get("default_generator"):
+        found["torch"] = torchs.get_state().tolist()
+    return found
