@@ -24,7 +24,8 @@ def start(module: str, name: str, has_kernel: bool) -> None:
     config = Config({"HistoryManager": {"enabled": False}})
     if has_kernel:
         config["IPKernelApp"] = Config()
-    kind = type(name, (InteractiveShell,), {"__module__": module})
+    # It would put the packages of $VIRTUAL_ENV first on the path, as no kernel does.
+    kind = type(name, (InteractiveShell,), {"__module__": module, "init_virtualenv": ignore})
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         shell = kind.instance(config=config, ipython_dir=folder)  # type: ignore[attr-defined]
     if has_kernel:

@@ -13,6 +13,7 @@ import sys
 import traceback
 from typing import Any
 
+from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.child import import_reads
@@ -24,6 +25,7 @@ from nbsafeloader.shipping.state.process import as_the_user_set, first_differenc
 from nbsafeloader.shipping.state.versions import stamp_of
 
 _CLOCK_AND_ENTROPY = ("time:time", "time:time_ns", "os:urandom", "random:_urandom")
+_HARMLESS_READERS = ("numpy.f2py", "multiprocess", "torch")  # for a date to print, or a key
 _PASSING_ON = ("nbsafeloader", "random", "secrets", "uuid")
 
 
@@ -45,6 +47,9 @@ class WorkerImports:
         self._libraries.follow(imports)
         imports.after.append(self._check_effects)
         patches.wrap("importlib._bootstrap:_load_unlocked", self._run_module)
+        # Pillow imports its 50 plugins one by one, and each would cost two looks at all libraries.
+        pillow = "PIL.Image"
+        when_imported(pillow, lambda: patches.wrap(f"{pillow}:init", imports.call_as_one), patches)
 
     def check_source(self) -> None:
         """While the job's code is here. Another epoch may set a variable before it imports."""
@@ -78,13 +83,11 @@ class WorkerImports:
             self._retire(name, "draws random numbers, or sets a seed")
         self._readers.update(dict.fromkeys(reads.variables, name))
         self.files.update(reads.files)
-        if package not in self._in_notebook:
-            self.packages.add(package)
-            self._new_package = package
-        new = origins.files_of(origins.imported_since(count))
-        for other, file in new.items():  # the parent watches those that it has itself
-            if other.partition(".")[0] not in self._in_notebook and origins.is_installed(file):
-                self.files[file] = stamp_of(file)
+        for other, file in origins.files_of(origins.imported_since(count)).items():
+            package = other.partition(".")[0]
+            if package not in self._in_notebook and package not in sys.stdlib_module_names:
+                self.packages.add(package)
+                self._new_package, self.files[file] = package, stamp_of(file)
         return module
 
     def _note_clock_or_entropy(self, original: Any, *args: Any) -> Any:
@@ -93,7 +96,8 @@ class WorkerImports:
         modules = (str(frame.f_globals.get("__name__")) for frame in frames)
         caller = next((each for each in modules if not origins.within(each, _PASSING_ON)), "os")
         importing = origins.library_being_imported(sys._getframe())
-        if importing and caller.partition(".")[0] not in sys.stdlib_module_names:
+        is_pythons = caller.partition(".")[0] in sys.stdlib_module_names
+        if importing and not (is_pythons or origins.within(importing, _HARMLESS_READERS)):
             self._retire(importing, "reads the clock, or makes up a random value")
         return original(*args)
 

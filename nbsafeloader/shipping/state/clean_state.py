@@ -16,7 +16,8 @@ from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.tokens import Nature, Reader
 from nbsafeloader.shipping.state.watch import Watch
 
-_MOST_IMPORTS = 30  # in one job. Each costs two looks, and a new interpreter would preload them.
+_MOST_IMPORTS = 100  # in one job, since each costs two looks
+_OWN_BOOKS = ("numpy._core", "numpy.core", "_cython")  # tables that any use of them fills
 
 
 class _Contents(NamedTuple):
@@ -80,10 +81,11 @@ class CleanState:
         self._clean: dict[int, _Contents] = {}
         self._homes: dict[int, str] = {}  # the nearest module that holds each
         self._natives: dict[int, _Native] = {}
+        self._natives_in_use: set[int] = set()  # that the job had changed before an import
         self._settings: dict[str, bytes] = {}
         self._watch: Watch[Any] = Watch()
         self._unwatched: list[Any] = []
-        self._module_ids: list[int] = []
+        self._module_ids: dict[str, int] = {}  # of those that have been seen, by name
         self._before_import: dict[int, _Contents] | None = None
         self._imports = 0
         self._is_whole = True
@@ -98,16 +100,26 @@ class CleanState:
         """`before` has what a job had changed when they began."""
         # First, since a getter may import.
         self._settings = {**native.capture(remote=False, for_loader=True), **self._settings}
-        changed, new, altered = self._take_changed(), self._new_modules(), set()
-        for owner in changed:
+        changed, new, altered = list[Any](), self._new_modules(), set()
+        for key in self._changed_natives() - self._natives_in_use:
+            value, _, _, module = self._natives.pop(key)
+            self._note_native(key, value, module)
+            altered.add(module)
+        for owner in self._take_changed():
             clean = self._clean[id(owner)]
             was, now = (before or {}).get(id(owner), clean), _Contents.of(owner)
+            if was.is_same(now):
+                self._watch_if_possible(owner, clean.is_same(now))
+                continue
             self._clean[id(owner)] = clean.with_edits(was, now)
-            if not (issubclass(type(owner), (parts.CACHED, *parts.WEAK)) or was.is_same(now)):
-                altered.add(self._homes.get(id(owner), "builtins").partition(".")[0])
+            self._watch.note_restless(owner)
+            changed.append(owner)
+            if not issubclass(type(owner), (parts.CACHED, *parts.WEAK)):
+                altered.add(self._homes[id(owner)])
         # A package that has imported more of itself may have changed itself.
         grown = {name.partition(".")[0] for name in new}
-        self.altered_by_import = altered - grown - sys.stdlib_module_names
+        packages = {name.partition(".")[0] for name in altered if not name.startswith(_OWN_BOOKS)}
+        self.altered_by_import = packages - grown - sys.stdlib_module_names
         self._enrol(new, changed, before or {})
 
     def is_older(self, value: Any) -> bool:
@@ -147,7 +159,10 @@ class CleanState:
         return self._wind_back_generators()
 
     def _wind_back_generators(self) -> str | None:
-        used = [each for each in self._natives.values() if each.has_changed()]
+        used, self._natives_in_use = (
+            [*map(self._natives.__getitem__, self._changed_natives())],
+            set(),
+        )
         self.drawn_from = frozenset(each.module for each in used)
         for each in used:
             if each.state is not None:
@@ -178,6 +193,7 @@ class CleanState:
         )
         if self._is_whole:
             changed = self._take_changed()
+            self._natives_in_use = self._changed_natives()
             self._before_import = {id(owner): _Contents.of(owner) for owner in changed}
             self._unwatched, self._handlers_before_import = changed, _signal_handlers()
 
@@ -188,6 +204,9 @@ class CleanState:
             for number, handler in _signal_handlers().items():
                 if handler != self._handlers_before_import[number]:
                     self._handlers[number] = handler
+
+    def _changed_natives(self) -> set[int]:
+        return {key for key, each in self._natives.items() if each.has_changed()}
 
     def _take_changed(self) -> list[Any]:
         """With some that have not. None of them is watched until it is enrolled again."""
@@ -202,17 +221,20 @@ class CleanState:
         return taken
 
     def _new_modules(self) -> dict[str, Any]:
-        if self._module_ids == (ids := [*map(id, list(sys.modules.values()))]):
-            return {}
-        self._module_ids = ids
-        compared = scope.compared_modules().items()
+        unseen = {
+            name: module
+            for name, module in sys.modules.copy().items()
+            if self._module_ids.get(name) != id(module) and not scope.is_midway(module)
+        }
+        self._module_ids.update((name, id(module)) for name, module in unseen.items())
+        compared = scope.compared_modules(unseen).items()
         return {name: each for name, each in compared if id(each) not in self._clean}
 
     def _enrol(
         self, modules: dict[str, Any], others: list[Any], in_use: dict[int, _Contents]
     ) -> None:
         """Watch these, and all that they hold when they are clean."""
-        owners = [*modules.items(), *((self._homes.get(id(e), "builtins"), e) for e in others)]
+        owners = [*modules.items(), *((self._homes[id(e)], e) for e in others)]
         reader, met = Reader(), {id(owner) for _, owner in owners}
         for module, owner in owners:
             if id(owner) not in self._clean:
@@ -225,7 +247,9 @@ class CleanState:
                     met.add(id(part))
                     nature = reader.nature(part)
                     owners += [(module, part)] if nature is Nature.OPEN else []
-                    self._note_if_native(part, nature, module)
+                    if nature is Nature.NATIVE and id(part) not in self._natives:
+                        is_a_method = type(part) is BuiltinFunctionType
+                        self._note_native(id(part), part.__self__ if is_a_method else part, module)
         self._watch.add_functions(reader.plain_functions)
 
     def _watch_if_possible(self, owner: Any, is_clean: bool) -> None:
@@ -234,15 +258,13 @@ class CleanState:
         else:
             self._unwatched.append(owner)
 
-    def _note_if_native(self, part: Any, nature: Nature, module: str) -> None:
-        if nature is Nature.NATIVE and id(part) not in self._natives:
-            native = part.__self__ if type(part) is BuiltinFunctionType else part
-            if (digest := digests.of_native(native)) == digests.UNSEEDED:
-                random_generators.note_imported([native])
-            else:
-                is_a_generator = random_generators.engine_of(native) is not None
-                state = _engine(native).__reduce__()[2] if is_a_generator else None
-                self._natives[id(part)] = _Native(native, digest, state, module)
+    def _note_native(self, key: int, value: Any, module: str) -> None:
+        if (digest := digests.of_native(value)) == digests.UNSEEDED:
+            random_generators.note_imported([value])
+        else:
+            is_a_generator = random_generators.engine_of(value) is not None
+            state = _engine(value).__reduce__()[2] if is_a_generator else None
+            self._natives[key] = _Native(value, digest, state, module)
 
 
 def _signal_handlers() -> dict[int, Any]:

@@ -30,9 +30,12 @@ class Imports:
         patches.wrap("importlib._bootstrap:_find_and_load_unlocked", self._find_module)
 
     def import_as_one(self, names: Iterable[str]) -> None:
+        self.call_as_one(lambda: modules.import_libraries(names))
+
+    def call_as_one(self, importing: Callable[[], Any]) -> Any:
         self._progress.depth += 1
         try:
-            modules.import_libraries(names)
+            return importing()
         finally:
             self._progress.depth -= 1
             self._end()

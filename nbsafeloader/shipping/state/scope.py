@@ -88,9 +88,9 @@ def is_midway(module: Any) -> bool:
     return bool(getattr(origins.namespace_of(module).get("__spec__"), "_initializing", False))
 
 
-def compared_modules() -> dict[str, Any]:
+def compared_modules(among: dict[str, Any] = sys.modules) -> dict[str, Any]:
     """In the order in which their imports ended."""
-    loaded = sys.modules.copy().items()
+    loaded = among.copy().items()
     return {name: each for name, each in loaded if is_compared(name) and is_library(name, each)}
 
 

@@ -118,3 +118,16 @@ def test_a_librarys_database_and_buffer_are_as_its_import_left_them(notebook):
             return stateful.count.value
         assert [epoch(read)[1] for read in (insert, insert, count, count)] == ["1"] * 4
     """)
+
+
+def test_dozens_of_imports_and_a_counter_that_they_advance_retire_nothing(notebook):
+    notebook.install("formats.__init__", "import itertools\nserials = itertools.count()")
+    for number in range(50):
+        notebook.install(
+            f"formats.n{number}", "from formats import serials\nserial = next(serials)"
+        )
+    notebook.run("""
+        import formats
+        read = lambda: [importlib.import_module(f"{formats.__name__}.n{n}").serial for n in range(50)]
+        assert epoch(read) == epoch(read)
+    """)

@@ -1,5 +1,8 @@
 """The reference interpreter follows what happens to libraries, and says when it cannot."""
 
+import sysconfig
+from pathlib import Path
+
 import pytest
 
 
@@ -187,3 +190,13 @@ def test_a_file_that_an_import_read_or_missed_changes_later(new_kernel, before):
         child.start(); child.join()
         assert pathlib.Path("seen").read_text() == repr(tuned.level)
     """)
+
+
+@pytest.mark.no_torch
+def test_a_kernel_that_jupyter_started_from_another_environment(new_kernel, tmp_path):
+    site = sysconfig.get_path("purelib", vars={"base": (other := str(tmp_path / "other"))})
+    Path(site).mkdir(parents=True)
+    Path(site, "scaled.py").write_text("size = 0")
+    kernel = new_kernel(VIRTUAL_ENV=other)
+    kernel.install("scaled", "size = 1")
+    assert not kernel.run("import scaled\nscaled.size = 2\n_ = same_in_child(lambda: scaled.size)")
