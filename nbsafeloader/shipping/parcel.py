@@ -171,6 +171,7 @@ def _pack(
         appendix = Appendix.write(pickler) if state else None
     if pickler.has_spoiled_sets_or_nans(bulk_end):
         pickler.clear_memo()
+        destination.reference_to = None  # a cycle, which would hold the user's objects
         return None
     incomplete = {} if destination.is_remote else definitions.incomplete
     from_files = list(filter(modules.importable_unchanged, incomplete))

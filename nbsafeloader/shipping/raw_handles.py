@@ -11,6 +11,7 @@ from __future__ import annotations
 import copyreg
 import ctypes
 import io
+import linecache
 import os
 import stat
 import threading
@@ -24,7 +25,6 @@ from nbsafeloader.objects.steps import Call, Reduced, RiskyCall
 from nbsafeloader.shipping.standins import StandIn
 
 if TYPE_CHECKING:
-    from nbsafeloader.shipping.code.definitions import Definitions
     from nbsafeloader.shipping.destination import Destination
 
 _FOREIGN = ("ctypes", "_ctypes", "cffi", "_cffi_backend")
@@ -35,19 +35,16 @@ _DESCRIPTOR = Obstacle(
 )
 
 
-def may_be_kept_by(kind: type, definitions: Definitions) -> bool:
-    return bool(_descriptor_names(kind, definitions)) or any(map(_uses_c, _users_methods(kind)))
+def may_be_kept_by(kind: type) -> bool:
+    return bool(_descriptor_names(kind)) or any(map(_uses_c, _users_methods(kind)))
 
 
 def reduce_holder(holder: Any, destination: Destination) -> Reduced:
     """For an instance that is only its attributes."""
-    held, named = (
-        attributes.held_by(holder),
-        _descriptor_names(type(holder), destination.definitions),
-    )
-    has_pointers = any(map(_is_address, held.values())) and any(
-        map(_uses_c, _users_methods(type(holder)))
-    )
+    held, kind = attributes.held_by(holder), type(holder)
+    if (key := (_descriptor_names, kind)) not in destination.scratch:
+        destination.scratch[key] = _descriptor_names(kind), any(map(_uses_c, _users_methods(kind)))
+    named, has_pointers = destination.scratch[key]
     found = {name: _in_place_of(name, held, named, has_pointers) for name in held}
     if all(found[name] is held[name] for name in held):
         return NotImplemented
@@ -112,12 +109,12 @@ def _descriptor_of(file: Any) -> int:
         return os.dup(getattr(file, "shared", file).fileno())
 
 
-def _descriptor_names(kind: type, definitions: Definitions) -> set[str]:
-    return {
-        name
-        for method in _users_methods(kind)
-        for name in definitions.descriptor_names(method.__module__) & {*method.__code__.co_names}
-    }
+def _descriptor_names(kind: type) -> set[str]:
+    """Those that its methods use, and that their cell or file gives a descriptor."""
+    codes = [method.__code__ for method in _users_methods(kind)]
+    sources = ("".join(linecache.getlines(file)) for file in {code.co_filename for code in codes})
+    given = {name for source in sources for name in descriptors.names_given_one(source)}
+    return given.intersection(name for code in codes for name in code.co_names)
 
 
 def _users_methods(kind: type) -> list[FunctionType]:

@@ -26,8 +26,8 @@ from nbsafeloader.processes.child.leftovers import Vitals
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.child.worker_imports import WorkerImports
 from nbsafeloader.shipping import bulk, received
-from nbsafeloader.shipping.state import logs
 from nbsafeloader.shipping.state.clean_state import CleanState
+from nbsafeloader.shipping.state.logs import CleanLoggers
 from nbsafeloader.shipping.state.process import leave_working_folder
 
 _STRAY_BLOCKS = 5000
@@ -106,7 +106,7 @@ def _run(
         patches.wrap("threading:Thread.start", functools.partial(_note_thread, users_threads))
         patches.callback(libraries.restore_signal_handlers)
         _survive_bootstrap(patches)
-        logs.restore_later(patches)
+        imports.loggers = CleanLoggers(patches)
         code = contextvars.copy_context().run(runner.run, job, uplink, True, imports, held)
         imports.check_source()
         ending.wind_up(handlers.run)

@@ -21,6 +21,7 @@ from nbsafeloader.processes.protocol import Job
 from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.state import incoming
 from nbsafeloader.shipping.state.clean_state import CleanState
+from nbsafeloader.shipping.state.logs import CleanLoggers
 from nbsafeloader.shipping.state.process import as_the_user_set, first_difference
 from nbsafeloader.shipping.state.versions import stamp_of
 
@@ -31,6 +32,8 @@ _PASSING_ON = ("nbsafeloader", "random", "secrets", "uuid")
 
 class WorkerImports:
     """It lasts as long as the interpreter."""
+
+    loggers: CleanLoggers  # the running job's
 
     def __init__(self, libraries: CleanState) -> None:
         self.files: dict[str, Any] = {}  # with their stamps, for the parent to watch
@@ -73,7 +76,7 @@ class WorkerImports:
             self._retire(package, f"may read {variable}, which a worker has set")
         streams, count, self._is_inside = _global_streams(), len(sys.modules), True
         try:
-            with import_reads.noted() as reads, Patches() as patches:
+            with import_reads.noted() as reads, self.loggers.keeping_new(), Patches() as patches:
                 for target in _CLOCK_AND_ENTROPY:
                     patches.wrap(target, self._note_clock_or_entropy)
                 module = original(spec)

@@ -275,7 +275,7 @@ class Definitions:
             value = space.namespace[name]
             stamp = self._stamps.of(space.namespace, name) if self._stamps else None
             if space.module:
-                named = self.descriptor_names(space.module)
+                named = self._descriptor_names.get(id(space.namespace), ())
                 value = raw_handles.in_place_of_global(space.namespace, name, named)
             if type(value) is Obstacle and value is not space.namespace[name]:
                 space.sent[name] = None
@@ -353,12 +353,9 @@ class Definitions:
             self.need(space, self._after_at_signs)
             self.looks_up_by_name |= "" in self._after_at_signs  # as in f"@{name}"
 
-    def descriptor_names(self, module: str) -> set[str]:
-        """Those that a module of the user's, or any cell, gives a file descriptor."""
-        return self._descriptor_names.get(id(origins.namespace_of(sys.modules.get(module))), set())
-
     @functools.cached_property
     def _descriptor_names(self) -> dict[int, set[str]]:
+        """By the id of each namespace of the user's."""
         found: dict[int, set[str]] = {}
         for namespace, lines in source_text.of_all():
             found.setdefault(id(namespace), set()).update(

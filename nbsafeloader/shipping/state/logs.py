@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
@@ -71,20 +73,28 @@ def _add_filter(described: tuple[Any, ...], position: int, added: list[Any]) -> 
         filters.insert(at, added[position])
 
 
-def restore_later(patches: Patches) -> None:
-    """Undo whatever a job does to the loggers."""
-    before = {logger: _setup_of(logger) for logger in _loggers().values()}
+class CleanLoggers:
+    """Undoes whatever one job does to the loggers, when `patches` close."""
 
-    def restore() -> None:
+    def __init__(self, patches: Patches) -> None:
+        self._clean = {logger: _setup_of(logger) for logger in _loggers().values()}
+        patches.callback(self._restore)
+        for table in (logging._levelToName, logging._nameToLevel):
+            patches.callback(parts.refill, table, parts.items(table))
+
+    @contextlib.contextmanager
+    def keeping_new(self) -> Iterator[None]:
+        """Around an import, which the next job will not repeat."""
+        known = set(_loggers().values())
+        yield
+        self._clean.update((each, _setup_of(each)) for each in {*_loggers().values()} - known)
+
+    def _restore(self) -> None:
         for name, logger in _loggers().items():
-            if logger in before or not _is_a_librarys(name):
-                vars(logger).update(before.get(logger) or _setup_of(logging.Logger(name)))
+            if logger in self._clean or not _is_a_librarys(name):
+                vars(logger).update(self._clean.get(logger) or _setup_of(logging.Logger(name)))
         logging.disable(logging.NOTSET)
         warnings.simplefilter("ignore")  # such as of the job's files, as they are freed
-
-    patches.callback(restore)
-    for table in (logging._levelToName, logging._nameToLevel):
-        patches.callback(parts.refill, table, parts.items(table))
 
 
 def _set_up(name: str, setup: dict[str, Any], is_late: bool = False) -> None:

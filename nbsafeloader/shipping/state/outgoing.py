@@ -144,6 +144,7 @@ class Sender:
                     late.add(each)
             except Exception as error:
                 stayed.append(each)
+                error.__traceback__ = None  # a cycle, which would hold the user's objects
                 if self._is_deliberate(each):
                     _give_notice(each, error)
         left = {*stayed, *init_flags.without_effects(found, stayed)}

@@ -131,3 +131,14 @@ def test_dozens_of_imports_and_a_counter_that_they_advance_retire_nothing(notebo
         read = lambda: [importlib.import_module(f"{formats.__name__}.n{n}").serial for n in range(50)]
         assert epoch(read) == epoch(read)
     """)
+
+
+def test_a_logger_that_the_import_set_up_stays_so(notebook):
+    notebook.install("chatty", "import logging\n(log := logging.getLogger('app')).setLevel(12)")
+    notebook.run("""
+        def read():
+            log = __import__("chatty").log
+            level, log.level = log.level, 40
+            return level
+        assert epoch(read)[1] == epoch(read)[1] == "12"
+    """)

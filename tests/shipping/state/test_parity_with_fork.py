@@ -323,3 +323,21 @@ def test_an_imports_exit_handler_is_quiet_when_an_earlier_child_has_run_it(noteb
     )
     printed = notebook.run("_ = in_child(lambda: tidy.atexit.register(os.rmdir, 'absent') and 0)")
     assert "FileNotFoundError" in printed
+
+
+def test_a_start_that_is_packed_twice_keeps_nothing_in_a_weak_table(notebook):
+    notebook.install(
+        "named", "import weakref\nknown = weakref.WeakValueDictionary()\nclass Item: pass"
+    )
+    notebook.run("""
+        import gc, named
+        item = named.known["a"] = named.Item()
+        rows = [[n, 0.5] for n in range(5000)] + [[float("nan")]]
+        gc.disable()
+        try:
+            (child := mp.Process(target=id, args=(rows,))).start(); child.join()
+            del item
+            assert not named.known
+        finally:
+            gc.enable()
+    """)

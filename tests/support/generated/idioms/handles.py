@@ -1,6 +1,6 @@
 """Files, descriptors, connections, locks and threads."""
 
-from .idiom import Idiom
+from .idiom import FILES, Idiom
 
 _LINES = (("$tag.txt", "".join(f"line {number}\n" for number in range(200))),)
 
@@ -134,6 +134,7 @@ IDIOMS = [
             return client.timeout
         """,
         ("client.timeout = $value",),
+        places=FILES,  # in a cell, the thread is a stand-in, and a real loader falls back
     ),
     _handle(
         "scratch_folder",

@@ -158,7 +158,9 @@ IDIOMS = [
             import $plugin
             return readers
         """,
-        ("import $plugin", "readers.append($number)"),
+        # An import has its effect when a child makes it, so in a worker it must come first.
+        ("import $plugin", "import $plugin\nreaders.append($number)"),
+        ("readers.append($number)",),
         plugin="readers.append('plugin')",
         places=FILES,
     ),
