@@ -30,23 +30,23 @@ class Summary:
 def summary(code: CodeType) -> Summary:
     found, resets = Summary(), set[ast.AST]()
     arguments = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]} - {"self", "cls"}
-    for node in ast.walk(_parse(code)):
+    for node in ast.walk(parse(code)):
         match node:
             case ast.If(test=test, body=[*_, ast.Raise()]) | ast.Assert(test=test):
-                found.refused.update(_names_in(test))
+                found.refused.update(names_in(test))
             case ast.If(test=test) | ast.While(test=test) | ast.IfExp(test=test):
                 texts = (each.value for each in ast.walk(test) if type(each) is ast.Constant)
-                found.tested.update(_names_in(test), map(str, texts))  # as hasattr is given
+                found.tested.update(names_in(test), map(str, texts))  # as hasattr is given
             case ast.Expr(ast.Call(func=ast.Attribute(emptied, "clear" | "cache_clear"))):
                 resets.add(emptied)
             case ast.Expr(ast.Call(func=callee)):
                 found.commands.append(ast.unparse(callee).split("."))
             case ast.Assign(value=value) | ast.AnnAssign(value=value) | ast.AugAssign(value=value):
                 for target, given in pairs_in(node, value):
-                    kind = ARGUMENT if arguments.intersection(_names_in(given)) else COMPUTED
+                    kind = ARGUMENT if arguments.intersection(names_in(given)) else COMPUTED
                     is_constant = type(given) is ast.Constant and type(node) is not ast.AugAssign
                     is_an_item = type(target) is ast.Subscript
-                    name = _last_name(target.value if is_an_item else target)
+                    name = last_name(target.value if is_an_item else target)
                     kind = given.value if is_constant and not is_an_item else kind
                     found.assigned.setdefault(name, []).append(kind)
                     found.given.update([name] * (getattr(given, "id", None) in arguments))
@@ -56,7 +56,8 @@ def summary(code: CodeType) -> Summary:
     return found
 
 
-def _parse(code: CodeType) -> ast.AST:
+@functools.lru_cache(maxsize=256)
+def parse(code: CodeType) -> ast.AST:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # it was warned of when it was compiled
@@ -74,9 +75,9 @@ def pairs_in(statement: Any, value: Any) -> Iterator[tuple[Any, Any]]:
         yield from zip(targets, value.elts if is_pairwise else [value] * len(targets), strict=True)
 
 
-def _names_in(expression: ast.AST | None) -> set[str]:
-    return {_last_name(node) for node in ast.walk(expression or ast.Pass())} - {""}
+def names_in(expression: ast.AST | None) -> set[str]:
+    return {last_name(node) for node in ast.walk(expression or ast.Pass())} - {""}
 
 
-def _last_name(node: Any) -> str:
+def last_name(node: Any) -> str:
     return node.id if type(node) is ast.Name else node.attr if type(node) is ast.Attribute else ""

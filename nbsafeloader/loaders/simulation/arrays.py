@@ -72,6 +72,11 @@ class Arrays:
             block.memory[low - block.first : high - block.first] = _memory((low, high))
         return _tensor_over(block, array) if _is_tensor(array) else _array_over(block, array)
 
+    def leave_alone(self, array: Any) -> None:
+        """Before any `view_of` its memory."""
+        if found := _owner_of(array):
+            self._blocks.setdefault(_span(found[0]), None)
+
     def finish(self) -> None:
         """After the last `view_of`."""
         self._blocks.clear()

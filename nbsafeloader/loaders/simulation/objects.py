@@ -23,7 +23,7 @@ from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.patches import Rollback
-from nbsafeloader.loaders.simulation import nearby, random_state, swaps
+from nbsafeloader.loaders.simulation import in_step, nearby, random_state, swaps
 from nbsafeloader.loaders.simulation.arrays import Arrays, Files
 from nbsafeloader.loaders.simulation.copying import Copier
 from nbsafeloader.loaders.simulation.kinds import (
@@ -65,8 +65,10 @@ class WorkerObjects(Copier):
         self._variables: set[object] = set()  # the globals and cells that have been dealt with
         self._global_generators = set(map(id, random_state.global_generators().values()))
         self._trackers: set[int] = set()
+        self._mirrors: dict[int, set[str]] = {}  # attributes, by the id of their owner
         if not spares_streams:
             self._find_trackers(near)
+            self._find_what_is_in_step(near)
         self._unfilled.append((self._reach_behind_handles, near))
         self.roots = dict(zip(roots, self.copy_all(tuple(roots.values())), strict=True))
         self.arrays.finish()
@@ -108,6 +110,25 @@ class WorkerObjects(Copier):
                 self._unfilled.extend(
                     (self._keep_tracked, each) for each in self._variables_of(part)
                 )
+
+    def _find_what_is_in_step(self, near: list[Any]) -> None:
+        """An array that a shared stream fills, and a note of a handle's setting, are shared too."""
+        for part in near:
+            is_a_function = type(part) is types.FunctionType and is_users_code(part)
+            if not (is_a_function or self._is_own_instance(part)):
+                continue
+            held, functions = in_step.variables_of(part)
+            kinds = {name: self._kinds.of(value) for name, value in held.items()}
+            if handles := {name for name, kind in kinds.items() if kind is Kind.HANDLE}:
+                self._mirrors[id(part)] = in_step.mirroring(handles, functions)
+            if streams := {
+                name
+                for name, value in held.items()
+                if id(value) in self._trackers or self._has_shared_stream([value])
+            }:
+                for name in in_step.filled_from(streams, functions):
+                    if kinds.get(name) is Kind.ARRAY:
+                        self.arrays.leave_alone(held[name])
 
     def _has_shared_stream(self, values: Iterable[Any]) -> bool:
         return any(
@@ -169,7 +190,8 @@ class WorkerObjects(Copier):
         if base:
             self._unfilled.append((self._keep_items, value))
         if type(value) is not base:
-            self._unfilled.append((self._keep, swaps.of_attributes(value)))
+            place = swaps.without(swaps.of_attributes(value), self._mirrors.get(id(value), ()))
+            self._unfilled.append((self._keep, place))
         return value
 
     def _keep_tracker(self, value: Any) -> Any:

@@ -47,6 +47,15 @@ def hand_over_unless(swap: Swap, holds: Callable[[Any], bool]) -> None:
     swap.write = write_until
 
 
+def without(swap: Swap, names: Collection[str]) -> Swap:
+    """For a swap of named values."""
+
+    def read() -> dict[str, Any]:
+        return {name: value for name, value in swap.read().items() if name not in names}
+
+    return Swap(read, swap.write, read()) if names else swap
+
+
 def of_value(read: Callable[[], Any], write: Callable[[Any], object]) -> Swap:
     """For plain data, which is compared by equality."""
     return Swap(read, lambda new, old: new == old or write(new), read())

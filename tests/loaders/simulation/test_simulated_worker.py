@@ -304,6 +304,43 @@ def test_what_notes_the_place_of_a_stream_stays_in_step_with_it():
     assert [simulate(frames)(Frames.read) for _ in range(3)] == [(n, [n], 2, 2) for n in range(3)]
 
 
+@pytest.mark.parametrize("size", [4, LARGE])
+def test_an_array_that_is_filled_from_a_stream_stays_in_step_with_its_counter(size):
+    class Frames(Rows):
+        def decode(self):
+            return next(self.source)
+
+        def read(self):
+            while self.count < 2:
+                frame = self.decode()
+                self.frames[self.count] = frame
+                self.sums[0] += frame
+                self.count += 1
+            self.gain[0] *= 2
+            return self.frames[:2].tolist(), self.gain[0]
+
+    frames = Frames(source=(n for n in (7, 8)), count=0, frames=np.zeros(size))
+    frames.gain, frames.sums = np.ones(1), np.zeros(1)
+    assert [simulate(frames)(Frames.read) for _ in range(2)] == [([7, 8], 2)] * 2
+    assert frames.sums[0] == 15
+
+
+def test_a_note_of_a_handles_setting_stays_in_step_with_it():
+    class Parsing(Rows):
+        def read(self):
+            self.calls += 1
+            for size in (1000, 2000):
+                if self.size != size:
+                    self.parser.buffer_size = size
+                    self.size = size
+                yield self.parser.buffer_size, self.calls
+
+    rows = Parsing(parser=expat.ParserCreate(), size=1000, calls=0)
+    rows.parser.buffer_size = 1000
+    epochs = [simulate(rows)(lambda rows: list(rows.read())) for _ in range(2)]
+    assert epochs == [[(1000, 1), (2000, 1)]] * 2
+
+
 def test_a_variable_that_notes_the_place_of_a_stream_stays_in_step_too():
     def read():
         nonlocal place
