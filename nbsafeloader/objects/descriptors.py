@@ -1,7 +1,7 @@
 """Tell a number that is an open file descriptor, and so means nothing in another process.
 
 A notebook has dozens open, so a setting of 64 may equal one. The module's source tells which of
-its names are given a descriptor.
+its names are given a descriptor, or are used as one.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from typing import Any
 from nbsafeloader.objects import origins, paths
 
 _OPENING = re.compile(r"\bos\.(open|dup|pipe2?|memfd_create|eventfd)$|\b(mkstemp|fileno)$")
-_MENTIONS_OPENING = re.compile(r"\bos\.(open|dup|pipe2?|memfd_create|eventfd)\(|(mkstemp|fileno)\(")
+_USING = re.compile(r"\bos\.(p?readv?|p?writev?|lseek|fstat)$")
+_MENTIONED = re.compile(f"{_OPENING.pattern}|{_USING.pattern}".replace("$", r"\("))
 _SEARCHED_PARTS = 100
 
 
@@ -58,15 +59,17 @@ def _names_in_file(file: str) -> set[str]:
 @functools.lru_cache(maxsize=4096)
 def names_given_one(source: str) -> set[str]:
     """Variables, attributes, containers and the functions that return one, wherever they are."""
-    if not _MENTIONS_OPENING.search(source):
+    if not _MENTIONED.search(source):
         return set()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it was warned of when it was compiled
         try:
-            flows = [*_flows(ast.parse(source))]
+            tree = ast.parse(source)
         except SyntaxError:  # it has been edited since
             return set()
-    names: set[str] = set()
+    calls = (node for node in ast.walk(tree) if type(node) is ast.Call and node.args)
+    used = (call.args[0] for call in calls if _USING.search(ast.unparse(call.func)))
+    flows, names = [*_flows(tree)], {name for each in used for name in _names_of(each)}
     while more := {name for name, value in flows if _is_one(value, names)} - names:
         names |= more
     return names
@@ -103,6 +106,8 @@ def _is_one(value: Any, names: set[str]) -> bool:
             return bool(_OPENING.search(ast.unparse(callee))) or _is_one(callee, names)
         case ast.Tuple(parts) | ast.List(parts) | ast.Dict(values=parts):
             return any(_is_one(part, names) for part in parts)
+        case ast.ListComp(part) | ast.DictComp(value=part):
+            return _is_one(part, names)
     return not names.isdisjoint(_names_of(value))
 
 

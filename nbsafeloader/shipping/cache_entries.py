@@ -10,7 +10,7 @@ from typing import Any
 
 from nbsafeloader.objects import lru_caches, paths, sizes
 from nbsafeloader.objects.steps import Call, Later
-from nbsafeloader.shipping import received
+from nbsafeloader.shipping import raw_handles, received
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.standins import StandIn
@@ -29,7 +29,8 @@ def step(pickler: Pickler) -> Later:
         steps = [
             _refilling(cached, entries, destination)
             for cached in waiting
-            if (entries := lru_caches.entries(cached)) and not _is_huge(entries, pickler)
+            if (entries := lru_caches.entries(cached))
+            and not (_is_huge(entries, pickler) or raw_handles.are_results(cached, entries))
         ]
         return [destination.definitions.as_globals(steps), step(pickler)] if steps else None
 

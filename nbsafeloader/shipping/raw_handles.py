@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import copyreg
 import ctypes
+import inspect
 import io
 import linecache
 import os
@@ -59,6 +60,14 @@ def in_place_of_global(namespace: dict[str, Any], name: str, named: Container[st
     """What to send for it, or an Obstacle. `named` are the names that are given descriptors."""
     has_pointers = _is_address(namespace[name]) and any(map(_is_foreign, list(namespace.values())))
     return _in_place_of(name, namespace, named, has_pointers)
+
+
+def are_results(cached: Any, entries: list[tuple[Any, Any]]) -> bool:
+    """Whether an `lru_cache` has descriptors. The child's function then opens its own."""
+    if (code := getattr(inspect.unwrap(cached), "__code__", None)) is None:
+        return False
+    is_named = code.co_name in _names_in(code.co_filename)
+    return is_named and any(descriptors.is_or_holds_one(result) for _, result in entries)
 
 
 def _in_place_of(name: str, held: dict[str, Any], named: Container[str], has_pointers: bool) -> Any:
@@ -112,9 +121,12 @@ def _descriptor_of(file: Any) -> int:
 def _descriptor_names(kind: type) -> set[str]:
     """Those that its methods use, and that their cell or file gives a descriptor."""
     codes = [method.__code__ for method in _users_methods(kind)]
-    sources = ("".join(linecache.getlines(file)) for file in {code.co_filename for code in codes})
-    given = {name for source in sources for name in descriptors.names_given_one(source)}
+    given = {name for file in {code.co_filename for code in codes} for name in _names_in(file)}
     return given.intersection(name for code in codes for name in code.co_names)
+
+
+def _names_in(file: str) -> set[str]:
+    return descriptors.names_given_one("".join(linecache.getlines(file)))
 
 
 def _users_methods(kind: type) -> list[FunctionType]:

@@ -23,16 +23,32 @@ def test_a_descriptor_for_reading_has_an_offset_for_each_child(notebook):
             def __init__(self):
                 self.fd, self.size = os.open("rows", os.O_RDONLY), 0
                 self.size = self.fd + 0
-        store, table = Store(), {}
-        table["rows"] = os.open("rows", os.O_RDONLY)
+        store, table = Store(), {name: os.open(name, os.O_RDONLY) for name in ["rows"]}
         os.read(store.fd, 2)
         def check(given, size):
-            assert (os.read(given.fd, 2), os.read(table["rows"], 2)) == (b"23", b"01")
+            assert tuple(os.read(each, 2) for each in (given.fd, table["rows"])) == (b"23", b"01")
             assert given.size == size
             os.close(given.fd)
         for _ in range(2): run(check, store, store.size)
         check(store, store.size)
         os.close(table["rows"])
+    """)
+
+
+def test_one_that_is_only_used_as_a_descriptor_or_waits_in_a_cache(notebook):
+    notebook.run("""
+        import functools
+        class Given:
+            def __init__(self, source): self.source = source
+            def read(self): return os.read(self.source, 2)
+        @functools.cache
+        def shard(): return os.open("rows", os.O_RDONLY)
+    """)
+    notebook.run("""
+        given = Given(shard())
+        def check(): assert given.read() == os.read(shard(), 2) == b"01"
+        run(check)
+        os.close(shard())
     """)
 
 

@@ -16,7 +16,7 @@ from nbsafeloader.processes.protocol import Reads
 from nbsafeloader.shipping.state import scope
 from nbsafeloader.shipping.state.versions import stamp_of
 
-_PASSING_ON = ("nbsafeloader", "os", "collections", "posixpath", "ntpath", "pathlib")
+_PASSING_ON = ("nbsafeloader", "os", "collections", "posixpath", "ntpath", "pathlib", "glob")
 # Nearly every notebook has these, and they go through the environment only for their own names.
 _PREFIXES = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
 _PROBES = ("os.path:exists", "os.path:isfile", "pathlib:Path.exists", "pathlib:Path.is_file")
@@ -62,7 +62,7 @@ def noted() -> Iterator[Reads]:
 
 @contextlib.contextmanager
 def _noted_files(reads: Reads) -> Iterator[None]:
-    """Those that were read, or looked for in vain. What an import writes is its own business."""
+    """Those that were read, listed, or looked for in vain, less those that were written."""
     found: dict[str, Any] = {}
     written = set()
 
@@ -82,7 +82,17 @@ def _noted_files(reads: Reads) -> Iterator[None]:
             note(path)
         return exists
 
+    def list_folder(original: Any, path: Any = os.curdir) -> Any:
+        is_pythons = _calling_site().module.partition(".")[0] in sys.stdlib_module_names
+        is_a_path = isinstance(path, str | os.PathLike)
+        # One on the search path is listed only to find packages.
+        if is_a_path and not is_pythons and os.path.abspath(path) not in sys.path:
+            note(os.path.join(path, ""))
+        return original(path)
+
     with Patches() as patches:
+        for target in ("os:listdir", "os:scandir"):
+            patches.wrap(target, list_folder)
         for target in ("builtins:open", "io:open"):
             patches.wrap(target, open_file)
         if accessor := origins.look_up("pathlib", "_NormalAccessor"):

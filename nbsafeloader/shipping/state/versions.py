@@ -39,7 +39,7 @@ class Versions:
         namespace = origins.namespace_of(module)
         file = namespace.get("__file__") if type(namespace.get("__file__")) is str else None
         status = _status(file)
-        self.known[name] = _Version(module, file, _stamp(status))
+        self.known[name] = _Version(module, file, status and (status.st_mtime_ns, status.st_size))
         self._namespaces.append(namespace)
         self._specs.append(namespace.get("__spec__"))
         # It may have changed before or after it was imported, and only its code can tell.
@@ -78,8 +78,11 @@ def first_changed(stamps: dict[str, Any]) -> str | None:
 
 
 def stamp_of(file: str | None) -> tuple[int, int] | None:
-    """It changes when the file does. A folder has none."""
-    return _stamp(_status(file))
+    """It changes when the file does. A folder has one only if its path ends in a separator."""
+    if not (status := _status(file)):
+        return None
+    is_meant = stat.S_ISREG(status.st_mode) or str(file).endswith(os.sep)
+    return (status.st_mtime_ns, status.st_size) if is_meant else None
 
 
 def _status(file: str | None) -> os.stat_result | None:
@@ -87,7 +90,3 @@ def _status(file: str | None) -> os.stat_result | None:
         return os.stat(file) if file else None
     except (OSError, ValueError):  # it is in an archive, or has been uninstalled
         return None
-
-
-def _stamp(status: os.stat_result | None) -> tuple[int, int] | None:
-    return (status.st_mtime_ns, status.st_size) if status and stat.S_ISREG(status.st_mode) else None

@@ -39,7 +39,8 @@ def test_only_the_librarys_own_reading_is_noted(tmp_path, monkeypatch, reading, 
         ("open('rc').close()", {"rc"}),
         ("pathlib.Path('rc').read_text()", {"rc"}),
         ("os.path.exists('absent'), pathlib.Path('gone').is_file()", {"absent", "gone"}),
-        ("os.path.exists('rc')", set()),
+        ("os.listdir('site-packages'), list(pathlib.Path('data').glob('*'))", {f"data{os.sep}"}),
+        ("os.path.exists('rc'), os.path.isfile('data')", {"data"}),
         ("open('rc').close(); open('rc', 'a').close()", set()),
         ("os.path.exists('log') or os.close(os.open('log', os.O_CREAT))", set()),
         ("open(__file__).close()", set()),
@@ -51,6 +52,7 @@ def test_files_count_if_they_are_only_read_and_are_no_librarys(
     (site := tmp_path / "site-packages").mkdir()
     (site / "reading.py").write_text(f"import os, pathlib\n{reading}")
     (tmp_path / "rc").touch()
+    (tmp_path / "data").mkdir()
     monkeypatch.syspath_prepend(site)
     monkeypatch.chdir(tmp_path)
     with import_reads.noted() as reads:
