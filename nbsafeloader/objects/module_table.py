@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib
 import sys
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,12 +21,17 @@ from nbsafeloader.objects import origins
 
 @dataclass(frozen=True)
 class ModuleTable:
-    names: str = ""  # one on each line, which is far quicker to send than a set of thousands
+    # The parent's, its parent's and so on. Compressed, since a job must fit the pipe's buffer.
+    names: tuple[bytes, ...] = ()
     users: frozenset[str] = frozenset()
     aliases: dict[str, str | None] = field(default_factory=dict)  # None blocks the import
 
     def __contains__(self, module: object) -> bool:
-        return f"\n{module}\n" in self.names
+        return any(f"\n{module}\n".encode() in lines for lines in self._lines)
+
+    @functools.cached_property
+    def _lines(self) -> list[bytes]:
+        return [*map(zlib.decompress, self.names)]
 
     @classmethod
     def capture(cls, inherited: ModuleTable) -> ModuleTable:
@@ -37,7 +43,7 @@ class ModuleTable:
             if not origins.is_partial(origins.namespace_of(loaded.get(name)))
         }
         return cls(
-            names + inherited.names,
+            (names, *inherited.names),
             inherited.users.union(users).difference(origins.MAIN_NAMES),
             {**inherited.aliases, **aliases},
         )
@@ -79,7 +85,7 @@ class ModuleTable:
 
 
 @functools.lru_cache(maxsize=1)
-def _read(_ids: tuple[int, ...], names: tuple[str, ...]) -> tuple[str, dict[str, str | None]]:
+def _read(_ids: tuple[int, ...], names: tuple[str, ...]) -> tuple[bytes, dict[str, str | None]]:
     """The names, and the aliases of libraries."""
     real = {name: _real_name(sys.modules.get(name)) for name in names}
     aliases = {
@@ -88,7 +94,8 @@ def _read(_ids: tuple[int, ...], names: tuple[str, ...]) -> tuple[str, dict[str,
         if (target not in (None, name) and not origins.is_user_module(name))
         or sys.modules.get(name, ...) is None
     }
-    return "".join(f"\n{name}" for name in names) + "\n", aliases
+    lines = "".join(f"\n{name}" for name in (*names, ""))
+    return zlib.compress(lines.encode(errors="replace"), 1), aliases
 
 
 def _real_name(module: Any) -> str | None:

@@ -147,6 +147,7 @@ def test_no_change_to_a_library_reaches_the_next_job(notebook, warm):
     retiring = {"array in place", "seeded generator"}  # apart, or one would hide the other
     notebook.run(f"""
         import string
+        importlib.import_module("unheard.state")  # or what its import makes up would retire each
         def job(edits):
             digits, string.digits = string.digits, "changed"
             import unheard.state as lib
