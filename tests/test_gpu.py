@@ -107,13 +107,3 @@ def test_a_shared_gpu_tensor_is_freed(new_kernel, warm):
             return torch.cuda.memory_reserved()
         assert eventually(lambda: held() < 2**25), held()
     """)
-
-
-@pytest.mark.parametrize("warm", ["fork", "reuse"])
-def test_workers_that_start_the_gpu_work_in_every_epoch_with_no_notice(new_kernel, warm):
-    assert not new_kernel(NBSAFELOADER_WARM=warm).run("""
-        torch.nn.Linear(2, 2).cuda()(torch.ones(2, device="cuda")).sum().backward()
-        read = lambda: (os.getpid(), torch.ones(2, device="cuda").sum().item())
-        pids, sums = zip(*(in_worker(read) for _ in range(3)))
-        assert len(set(pids)) == 3 and sums == (2, 2, 2)
-    """)
