@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import operator
 from collections.abc import Callable, MutableMapping
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -12,6 +13,13 @@ from typing import Any
 from nbsafeloader.base.errors import say_once
 
 _ABSENT = object()
+
+
+class _LikeABuiltin(staticmethod):  # type: ignore[type-arg]
+    """A library may keep it. So it must not bind to an instance, and can be copied."""
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ([beneath_ours(self)], 0)
 
 
 class Patches(contextlib.ExitStack):
@@ -63,8 +71,8 @@ class Patches(contextlib.ExitStack):
             finally:
                 del args, kwargs  # or a traceback would hold them because of us
 
-        if type(found) is BuiltinFunctionType:  # which a class may hold, and does not bind
-            binder = staticmethod
+        if type(found) in (BuiltinFunctionType, _LikeABuiltin):
+            binder = _LikeABuiltin
         self.set(owner, name, binder(wrapper) if binder else wrapper)
         self.callback(active.clear)
 
@@ -82,11 +90,8 @@ class Rollback(Patches):
 
 def beneath_ours(value: Any) -> Any:
     """What `wrap` found in the place where it put `value`. Anything else is itself."""
-    if (
-        type(value) is staticmethod
-        and (original := beneath_ours(value.__func__)) is not value.__func__
-    ):
-        return original if type(original) is BuiltinFunctionType else value
+    if type(value) is _LikeABuiltin:
+        return beneath_ours(value.__func__)
     if type(value) is FunctionType and value.__globals__ is globals():
         return beneath_ours(value.__wrapped__) if vars(value) else value  # type: ignore[attr-defined]
     return value

@@ -102,7 +102,9 @@ def pickled_module(supplies: Supplies, name: str) -> bytes | None:
     """One of the user's, as it is now. A rank may have to ask its own parent for it."""
     supplies.invalidate()
     with contextlib.suppress(Exception):  # then the child imports its file, as under stock spawn
-        return bytes(dumps(importlib.import_module(name), ToRunningProcess(supplies)))
+        # An import would wait for one that is under way, and that may be waiting for the child.
+        module = sys.modules.get(name) or importlib.import_module(name)
+        return bytes(dumps(module, ToRunningProcess(supplies)))
     return None
 
 

@@ -1,3 +1,4 @@
+import copy
 import os
 from types import SimpleNamespace
 
@@ -43,7 +44,7 @@ def test_a_class_may_hold_a_wrapped_builtin_as_it_would_the_builtin():
     with Patches() as patches:
         patches.wrap("os:getpid", lambda original: -original())
         assert type("Holder", (), {"pid": os.getpid})().pid() == -builtin()
-        assert beneath_ours(os.getpid) is beneath_ours(builtin)
+        assert beneath_ours(os.getpid) is copy.deepcopy(os.getpid) is beneath_ours(builtin)
 
 
 class Sample:

@@ -46,3 +46,13 @@ def test_aliases_stubs_and_blocked_imports(notebook):
             for name in entries: del sys.modules[name]
         assert in_child(lambda: find("shadowed").Sample) is None
     """)
+
+
+def test_a_module_whose_import_is_waiting_for_the_child(notebook):
+    notebook.write(
+        "script.py", "import __main__\nsize = 3\nseen = __main__.in_child(__main__.look)"
+    )
+    notebook.run("""
+        look = lambda: find("tpircs"[::-1]).size
+        assert __import__("SCRIPT".lower()).seen == 3
+    """)
