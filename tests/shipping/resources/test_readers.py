@@ -101,7 +101,8 @@ def test_a_reader_keeps_its_file_its_place_and_what_was_added(notebook, library)
             assert in_worker(lambda: reader.label) == 3
         before = pathlib.Path("data").read_bytes()
         {SAME}; {SAME}
-        assert nbsafeloader.check(reader).ok and pathlib.Path("data").read_bytes() == before
+        assert (report := nbsafeloader.check(reader)).ok, report
+        assert pathlib.Path("data").read_bytes() == before
         if {library != "openslide"}:  # which goes by the name again for each read
             os.chdir("other")
             {SAME}
