@@ -1,11 +1,13 @@
 """What differs on Windows and macOS, as far as any system can show it."""
 
+import os
 import sys
 
 import pytest
 from kernel import MACOS
 
 from nbsafeloader.base.errors import describe
+from nbsafeloader.base.system import system
 from nbsafeloader.processes.child import runner
 
 
@@ -56,3 +58,16 @@ def test_sixteen_workers_within_the_descriptors_of_macos(new_kernel, count):
             assert torch.cat(list(running)).equal(rows) and wait([last.sentinel], 9)
             del running, last
     """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reads links")
+def test_open_files_are_listed_though_another_thread_closes_one(tmp_path, monkeypatch):
+    def read_link(path, read=os.readlink):
+        if path.endswith(f"/fd/{closing}"):
+            os.close(closing)
+        return read(path)
+
+    with open(tmp_path / "kept", "w") as kept:
+        closing = os.open(os.devnull, os.O_RDONLY)
+        monkeypatch.setattr(os, "readlink", read_link)
+        assert os.path.realpath(kept.name) in system.open_paths()

@@ -40,7 +40,11 @@ class Linux(Posix):
 
     def open_paths(self) -> list[str]:
         """psutil would report a deleted file under the name of its replacement."""
-        return [os.path.realpath(self.descriptor_path(fd)) for fd in _descriptors()]
+        paths = []
+        for fd in _descriptors():
+            with contextlib.suppress(OSError):  # it has been closed since
+                paths.append(os.path.realpath(self.descriptor_path(fd)))
+        return paths
 
     def descriptor_of_deleted(self, inode: int) -> int | None:
         for fd in _descriptors():
