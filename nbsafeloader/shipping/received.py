@@ -59,6 +59,8 @@ class Received:
     start_hooks: list[Any] = field(default_factory=list)
     # Abstract classes of libraries, each with a class registered, and whether this job did that.
     virtual_subclasses: dict[tuple[type, type], bool] = field(default_factory=dict)
+    # The user's classes that a library finds by `__subclasses__()`.
+    listed_subclasses: weakref.WeakSet[type] = field(default_factory=weakref.WeakSet)
     inheritance: Any = None  # see state/incoming.py
     notify: Callable[[str], object] = say_once
     report_imports: Callable[..., object] = ignore

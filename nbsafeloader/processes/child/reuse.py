@@ -112,6 +112,7 @@ def _run(
         ending.wind_up(handlers.run)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     has_registered = any(received.current().virtual_subclasses.values())
+    listed = received.current().listed_subclasses
     ending.drop_job(origins.user_modules())
     why = (
         "an earlier worker used a GPU" if native_state.has_started_a_gpu() else libraries.restore()
@@ -124,6 +125,8 @@ def _run(
     status = job.reporting.status
     if code or (status and status.state != "finished"):
         return code, "an earlier worker failed or was interrupted"
+    if listed:
+        return code, "something kept an earlier worker's class, which its base would list again"
     if has_registered:
         return code, "an earlier worker registered a class with an abstract class"
     if library := handlers.library_shut_down:

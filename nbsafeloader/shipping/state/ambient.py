@@ -65,7 +65,7 @@ class Ambience:
         destination.definitions.libraries.update(dict.fromkeys(place[0] for place in changed))
         logging = None if destination.is_remote else logs.capture()
         late = Call(_apply_late, entries, self._properties, logging)
-        return Call(last, unnamed.subclasses_that_libraries_list(), late)
+        return Call(last, Call(_note_listed, unnamed.subclasses_that_libraries_list()), late)
 
     def last_step(self) -> Call:
         """What the user has registered, with us or with Python. Its own children get it in turn."""
@@ -96,6 +96,10 @@ def _give_notice(module: str, why: str) -> None:
         f"interpreter cannot import it for comparison ({why}). If you have changed it, do so "
         "again in a function that you give to nbsafeloader.on_child_start."
     )
+
+
+def _note_listed(subclasses: list[Any]) -> None:
+    received.current().listed_subclasses.update(c for c in subclasses if issubclass(type(c), type))
 
 
 def _apply_late(

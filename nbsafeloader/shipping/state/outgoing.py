@@ -161,7 +161,8 @@ class Sender:
             return False
         if not (caches.is_costly(found) or is_users(held) or self._goes_early(held)):
             return False  # it would bring a stand-in into the library
-        return self._goes_early([each for each in found.contents if each is not held])
+        others = (each for each in found.contents if each is not held)
+        return self._goes_early([e for e in others if not (paths.is_code(e) and is_users(e))])
 
     @functools.cached_property
     def _arguments(self) -> dict[int, Any]:

@@ -142,3 +142,15 @@ def test_a_logger_that_the_import_set_up_stays_so(notebook):
             return level
         assert epoch(read)[1] == epoch(read)[1] == "12"
     """)
+
+
+def test_a_subclass_that_outlives_its_job_is_not_listed_in_the_next(notebook):
+    notebook.install("kinds", "class Kind: pass\ndef known(): return Kind.__subclasses__()")
+    notebook.run("""
+        import kinds
+        class Mine(kinds.Kind): pass
+        def read():
+            vars(sys)["kept"] = kinds.known()
+            return len(sys.kept)
+        assert epoch(read)[1] == epoch(read)[1] == "1"
+    """)

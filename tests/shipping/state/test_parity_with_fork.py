@@ -264,17 +264,18 @@ def test_an_import_that_the_notebook_has_made_leaves_a_childs_variables_alone(no
     """)
 
 
-def test_a_weak_table_may_give_an_argument_a_class(notebook):
+@pytest.mark.parametrize("kind", ["float", "lambda text: float(text)"])
+def test_a_weak_table_may_give_an_argument_code(notebook, kind):
     notebook.install(
         "typed", "import weakref\nkinds = weakref.WeakKeyDictionary()\nclass Column: pass"
     )
-    notebook.run("""
+    notebook.run(f"""
         import typed
-        typed.kinds[column := typed.Column()] = float
-        def write(given): pathlib.Path("seen").write_text(repr(typed.kinds.get(given)))
+        typed.kinds[column := typed.Column()] = {kind}
+        def write(given): pathlib.Path("seen").write_text(repr(typed.kinds.get(given, str)("1")))
         child = mp.Process(target=write, args=(column,))
         child.start(); child.join()
-        assert pathlib.Path("seen").read_text() == repr(float)
+        assert pathlib.Path("seen").read_text() == "1.0"
     """)
 
 

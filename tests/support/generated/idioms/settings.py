@@ -307,6 +307,8 @@ IDIOMS = [
         size = os.environ.get("SIZE_$tag", "unset")
         def observe(): return size
         """,
+        # An import reads it when a child makes that import, so in a worker it must come first.
+        ("observe()\nos.environ['SIZE_$tag'] = '$number'",),
         ("os.environ['SIZE_$tag'] = '$number'",),
         may_retire=True,
         weight=0.3,
