@@ -41,7 +41,9 @@ def properties(inherited: list[Place]) -> dict[Place, Any]:
                 is_hidden = held.get(name, parts.ABSENT) is not value
             else:
                 home = owner if issubclass(type(owner), type) else type(owner)
-                is_seen = name in held or inspect.getattr_static(home, name, None) is value
+                member = inspect.getattr_static(home, name, parts.ABSENT)
+                is_inherited = member is not parts.ABSENT and not inspect.isdatadescriptor(member)
+                is_seen = name in held or is_inherited
                 is_hidden = not (is_seen or scope.is_code_only(place[0]))
             if is_hidden and random_generators.engine_of(owner) is None:  # its state is compared
                 found[place] = value

@@ -279,21 +279,23 @@ def test_a_weak_table_may_give_an_argument_code(notebook, kind):
     """)
 
 
-def test_an_assignment_that_has_not_run_changes_no_generator(notebook):
+def test_an_assignment_that_has_not_run_changes_nothing(notebook):
     notebook.install(
         "shaker",
         """
         import numpy as np
         rng = np.random.default_rng()
-        class Noise: R = np.random.RandomState()
+        class Noise:
+            R = np.random.RandomState()
+            def add(self): pass
         noise = Noise()
         """,
     )
     notebook.run("""
         import shaker
         def never():
-            shaker.rng.bit_generator.state = shaker.noise.R = None
-        draw = lambda: (shaker.rng.random(), shaker.noise.R is shaker.Noise.R)
+            shaker.rng.bit_generator.state = shaker.noise.R = shaker.noise.add = None
+        draw = lambda: (shaker.rng.random(), not vars(shaker.noise))
         first, second = in_child(draw), in_child(draw)
         assert first[0] != second[0] and first[1]
     """)
