@@ -105,7 +105,8 @@ def judge(program, part, ours, fork, fork_again, stock):
         gave = f"fork         {wanted[at]}\nstock spawn  {spawned.get(at, 'fails')}"
         found.append((verdict, f"In {_where(at)}:\n{gave}\nwe           {got[at]}"))
     draws = [at for at in unseeded if at[1] != NOTEBOOK and not _is_error(got[at])]
-    found += _judge_draws(draws, got, wanted, spawned)
+    # Stock spawn copies what the dataset holds, as fork does, unless another part stops it.
+    found += _judge_draws(draws, got, wanted, spawned or (wanted if part.idiom.held else {}))
     if notices := [text for text in ours.notices if _concerns(text, program, part)]:
         found = [each for each in found if each[0] in (Verdict.HARM, Verdict.NOISE)]
         verdict = Verdict.NOISE if found or all(map(agree, wanted)) else Verdict.NOTICE
