@@ -59,12 +59,20 @@ def summary(code: CodeType) -> Summary:
 @functools.lru_cache(maxsize=256)
 def parse(code: CodeType) -> ast.AST:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # it was warned of when it was compiled
-            source = inspect.getsource(code)
-            return ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
+        source = inspect.getsource(code)
     except (OSError, SyntaxError):
         return ast.Pass()
+    return tree_of(f"if 1:\n{source}" if source[0].isspace() else source)
+
+
+def tree_of(source: str) -> ast.Module:
+    """Empty for a cell that failed, or a file that has been edited since it ran."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it was warned of when it was compiled
+        try:
+            return ast.parse(source)
+        except (SyntaxError, ValueError):
+            return ast.Module([], [])
 
 
 def pairs_in(statement: Any, value: Any) -> Iterator[tuple[Any, Any]]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from nbsafeloader.objects import origins
 
+PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _READ = object.__getattribute__
 
 
@@ -39,6 +41,17 @@ def shares_its_dict(instance: Any) -> bool:
         return sys.getrefcount(_READ(instance, "__dict__")) > 2  # the instance, and this argument
     except AttributeError:
         return False
+
+
+def pickles_itself(kind: type) -> bool:
+    return any(method in vars(kind) for method in PICKLING_METHODS)
+
+
+def methods_of(classes: Iterable[type]) -> list[types.FunctionType]:
+    """With their static and class methods."""
+    members = (member for each in classes for member in list(vars(each).values()))
+    plain = (m.__func__ if type(m) in (staticmethod, classmethod) else m for m in members)
+    return [each for each in plain if type(each) is types.FunctionType]
 
 
 def slots(kind: type) -> dict[str, Any]:

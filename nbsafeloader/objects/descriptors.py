@@ -12,11 +12,10 @@ import linecache
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects import assignments, origins, paths
 
 _OPENING = re.compile(r"\bos\.(open|dup|pipe2?|memfd_create|eventfd)$|\b(mkstemp|fileno)$")
 _USING = re.compile(r"\bos\.(p?readv?|p?writev?|lseek|fstat)$")
@@ -61,12 +60,7 @@ def names_given_one(source: str) -> set[str]:
     """Variables, attributes, containers and the functions that return one, wherever they are."""
     if not _MENTIONED.search(source):
         return set()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # it was warned of when it was compiled
-        try:
-            tree = ast.parse(source)
-        except SyntaxError:  # it has been edited since
-            return set()
+    tree = assignments.tree_of(source)
     calls = (node for node in ast.walk(tree) if type(node) is ast.Call and node.args)
     used = (call.args[0] for call in calls if _USING.search(ast.unparse(call.func)))
     flows, names = [*_flows(tree)], {name for each in used for name in _names_of(each)}

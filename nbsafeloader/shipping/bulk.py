@@ -24,6 +24,7 @@ from typing import Any, NoReturn
 
 from nbsafeloader.base import collector
 from nbsafeloader.objects import paths
+from nbsafeloader.objects.attributes import pickles_itself
 from nbsafeloader.shipping import reducers, sets_and_nans
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.unpickler import Unpickler
@@ -187,7 +188,7 @@ def _find(roots: dict[str, Any]) -> list[Any]:
 def _sends_all_attributes(kind: type) -> bool:
     """Whether an instance is sure to go as it stands, with none of its code run here."""
     return not (
-        any(map(reducers.pickles_itself, kind.__mro__[:-1]))
+        any(map(pickles_itself, kind.__mro__[:-1]))
         or reducers.resource_for(kind)
         or reducers.registered_for(kind)
         or reducers.stock_reducer(kind)

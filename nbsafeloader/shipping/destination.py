@@ -59,7 +59,7 @@ class Destination:
 
     @functools.cached_property
     def definitions(self) -> Definitions:
-        return Definitions(self.obstacles.__len__, self.stamps)
+        return Definitions(self.obstacles, self.stamps)
 
     def reduce_definition(self, definition: Any) -> Reduced:
         """A function or class that no import would find."""

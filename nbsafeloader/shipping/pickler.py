@@ -145,7 +145,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reducers.stock_reducer(kind):
             chain.append(lambda value, _: reducers.stock_reducer(kind)(value))
         is_open = self.destination.gets_stand_ins and _is_generic(kind)
-        if is_open and raw_handles.may_be_kept_by(kind):
+        if is_open and raw_handles.may_be_kept_by(kind, self.destination):
             chain.append(raw_handles.reduce_holder)
         if type(kind.__getattribute__) is types.FunctionType and _is_generic(kind):
             chain.append(_reduce_without_asking)

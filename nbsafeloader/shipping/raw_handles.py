@@ -36,16 +36,14 @@ _DESCRIPTOR = Obstacle(
 )
 
 
-def may_be_kept_by(kind: type) -> bool:
-    return bool(_descriptor_names(kind)) or any(map(_uses_c, _users_methods(kind)))
+def may_be_kept_by(kind: type, destination: Destination) -> bool:
+    return any(_signs_in(kind, destination))
 
 
 def reduce_holder(holder: Any, destination: Destination) -> Reduced:
     """For an instance that is only its attributes."""
-    held, kind = attributes.held_by(holder), type(holder)
-    if (key := (_descriptor_names, kind)) not in destination.scratch:
-        destination.scratch[key] = _descriptor_names(kind), any(map(_uses_c, _users_methods(kind)))
-    named, has_pointers = destination.scratch[key]
+    held = attributes.held_by(holder)
+    named, has_pointers = _signs_in(type(holder), destination)
     found = {name: _in_place_of(name, held, named, has_pointers) for name in held}
     if all(found[name] is held[name] for name in held):
         return NotImplemented
@@ -118,22 +116,20 @@ def _descriptor_of(file: Any) -> int:
         return os.dup(getattr(file, "shared", file).fileno())
 
 
-def _descriptor_names(kind: type) -> set[str]:
-    """Those that its methods use, and that their cell or file gives a descriptor."""
-    codes = [method.__code__ for method in _users_methods(kind)]
-    given = {name for file in {code.co_filename for code in codes} for name in _names_in(file)}
-    return given.intersection(name for code in codes for name in code.co_names)
+def _signs_in(kind: type, destination: Destination) -> tuple[set[str], bool]:
+    """The names in its methods that their source gives a descriptor, and whether they use C."""
+    if (key := (_signs_in, kind)) not in destination.scratch:
+        own = (base for base in kind.__mro__ if origins.is_user_module(base.__module__))
+        methods = attributes.methods_of(own)
+        codes = [method.__code__ for method in methods]
+        given = {name for file in {code.co_filename for code in codes} for name in _names_in(file)}
+        named = given.intersection(name for code in codes for name in code.co_names)
+        destination.scratch[key] = named, any(map(_uses_c, methods))
+    return destination.scratch[key]  # type: ignore[no-any-return]
 
 
 def _names_in(file: str) -> set[str]:
     return descriptors.names_given_one("".join(linecache.getlines(file)))
-
-
-def _users_methods(kind: type) -> list[FunctionType]:
-    own = (base for base in kind.__mro__ if origins.is_user_module(base.__module__))
-    return [
-        each for base in own for each in list(vars(base).values()) if type(each) is FunctionType
-    ]
 
 
 def _uses_c(function: FunctionType) -> bool:

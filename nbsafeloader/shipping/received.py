@@ -51,9 +51,8 @@ class Received:
     choices: dict[Any, Any] = field(default_factory=dict)  # see messages.dumps
     stamps: dict[Global, Stamp | None] = field(default_factory=dict)
     made_by_import: dict[Global, Any] = field(default_factory=dict)
-    replaced: dict[Global, Any] = field(
-        default_factory=dict
-    )  # of those. A pointer may lead to one.
+    # Those, and class attributes, that the parent's have replaced. A pointer may lead to one.
+    replaced: dict[Global, Any] = field(default_factory=dict)
     parents_modules: ModuleTable = field(default_factory=ModuleTable)
     supplies: dict[bytes, Any] = field(default_factory=dict)
     start_hooks: list[Any] = field(default_factory=list)

@@ -16,12 +16,12 @@ import cloudpickle
 
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.objects import origins
+from nbsafeloader.objects.attributes import PICKLING_METHODS, pickles_itself
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.destination import Destination
 
 Reducer = Callable[[Any, Destination], Reduced]
-PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,6 @@ def resource_for(kind: type) -> Resource | None:
         if origins.is_user_module(base.__module__) and pickles_itself(base):
             break
     return None
-
-
-def pickles_itself(kind: type) -> bool:
-    return any(method in vars(kind) for method in PICKLING_METHODS)
 
 
 def reduces_itself(kind: type) -> bool:

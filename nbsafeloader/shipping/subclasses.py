@@ -19,8 +19,9 @@ from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.objects import attributes, origins, paths
+from nbsafeloader.objects.attributes import PICKLING_METHODS, pickles_itself
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import reducers, unpickler
+from nbsafeloader.shipping import unpickler
 from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.standins import StandIn
@@ -37,7 +38,7 @@ def may_lose_attributes(kind: type, destination: Destination) -> bool:
     is_open = takes_attributes or origins.is_user_module(kind.__module__)
     if not is_open or issubclass(kind, _FOUND_AGAIN) or origins.within(kind.__module__, _OURS):
         return False
-    hooked = [base for base in kind.__mro__[:-1] if reducers.pickles_itself(base)]
+    hooked = [base for base in kind.__mro__[:-1] if pickles_itself(base)]
     return bool(hooked) and not any(origins.is_user_module(base.__module__) for base in hooked)
 
 
@@ -102,7 +103,7 @@ def _left_out(value: Any, arguments: tuple[Any, ...], state: Any) -> dict[str, A
 def _is_added(kind: type, name: str) -> bool:
     """Whether the hook's library knows nothing of an attribute."""
     bases = kind.__mro__[:-1]
-    aware = {_package(base) for base in bases if reducers.pickles_itself(base)}
+    aware = {_package(base) for base in bases if pickles_itself(base)}
     if any(name in _names_kept_by_library(base) for base in bases if _package(base) in aware):
         return False
     # Its helpers also leave private notes on an instance, so such a name must be a subclass's.
@@ -135,7 +136,7 @@ def _names_kept_by(cls: type) -> frozenset[str]:
         if hasattr(type(member), "__get__") and not callable(member)
     }
     for method, code in _methods(cls):
-        names |= _stored_by(code, method in (*reducers.PICKLING_METHODS, "__setstate__"))
+        names |= _stored_by(code, method in (*PICKLING_METHODS, "__setstate__"))
     return frozenset(names)
 
 

@@ -23,8 +23,7 @@ def variables_of(owner: Any) -> tuple[dict[str, Any], list[FunctionType]]:
         held = {name: owner.__globals__[name] for name in used if name in owner.__globals__}
         cells = parts.attributes(owner).items()
         return held | {name.rpartition(".")[2]: value for name, value in cells}, [owner]
-    members = (each for base in type(owner).__mro__ for each in vars(base).values())
-    methods = [each for each in members if type(each) is FunctionType and is_users_code(each)]
+    methods = filter(is_users_code, attributes.methods_of(type(owner).__mro__))
     return attributes.held_by(owner), [each for each in methods if each.__name__ != "__init__"]
 
 

@@ -6,13 +6,12 @@ import ast
 import functools
 import linecache
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from nbsafeloader.objects import attributes, origins, paths
+from nbsafeloader.objects import assignments, attributes, origins, paths
 from nbsafeloader.shipping.code import modules, source_text
 
 UNKNOWN = object()
@@ -208,12 +207,7 @@ def _inside_magic(text: str) -> str:
 
 @functools.lru_cache(maxsize=64)
 def parse(text: str) -> ast.Module:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # it was warned of when it was compiled
-        try:
-            return ast.parse(text)
-        except (SyntaxError, ValueError):
-            return ast.Module([], [])
+    return assignments.tree_of(text)
 
 
 def _lines_in(scope: Scope, node: ast.AST, around: tuple[ast.stmt, ...]) -> Iterator[Line]:

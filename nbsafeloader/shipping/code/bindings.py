@@ -70,7 +70,8 @@ def bind(namespace: dict[str, Any], name: str, sent: Stamp | None, value: Any, w
 
 def _keep_what_the_file_made(namespace: dict[str, Any], name: str, incomplete: Any) -> None:
     job = received.current()
-    overlay.lay_over(namespace[name], incomplete)
+    key = id(namespace), name
+    namespace[name] = job.made_by_import[key] = overlay.laid_over(namespace[name], incomplete)
     for flag in overlay.flags_of([name], list(namespace.values())):
         job.made_by_import.pop(key := (id(namespace), flag), None)
         if key in job.replaced:

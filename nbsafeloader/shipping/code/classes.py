@@ -14,9 +14,10 @@ from typing import Any
 from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import names, origins
+from nbsafeloader.objects.attributes import methods_of
 from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping import received
-from nbsafeloader.shipping.code import functions, modules
+from nbsafeloader.shipping.code import functions, modules, overlay, source_text
 from nbsafeloader.shipping.standins import StandIn
 
 _AT_CREATION = ("__module__", "__doc__", "__slots__", "__firstlineno__")
@@ -33,6 +34,7 @@ _MADE_BY_PYTHON = {
 }
 _SLOT_TYPES = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_ABSENT = object()
 
 
 def is_made_in_python(cls: type) -> bool:
@@ -160,8 +162,13 @@ def new_instance(cls: Any) -> Any:
 
 
 def set_attribute(cls: type, name: str, value: Any, whole: bool = True) -> None:
-    known = received.current().definitions
-    if id(cls) in known.blank or (id(cls) in known.adopted and whole and _is_setting(name, value)):
+    job = received.current()
+    if id(cls) in job.definitions.blank:
+        assign(cls, name, value)
+    elif id(cls) in job.definitions.adopted and not whole:
+        _keep_what_the_file_made(cls, name, value)
+    elif id(cls) in job.definitions.adopted and _is_setting(name, value):
+        job.replaced[id(cls), name] = vars(cls).get(name, _ABSENT)
         assign(cls, name, value)
 
 
@@ -224,11 +231,26 @@ def _imported_twin(namespace: dict[str, Any]) -> type | None:
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    """Methods and public data override an imported twin's. Its machinery is left alone."""
+    """Methods and the user's data override an imported twin's. A metaclass's is left alone."""
     if type(value) is types.FunctionType:
         return True
-    machinery = hasattr(type(value), "__get__") or type(value) is StandIn
-    return not name.startswith("_") and not machinery
+    if type(value) is StandIn:  # for one that a cell has assigned, unless it failed to load
+        return id(value) not in map(id, received.current().failed)
+    if hasattr(type(value), "__get__") or (name.startswith("_") and name.endswith("_")):
+        return False
+    unmangled = name[name.find("__") :] if "__" in name else name
+    return not name.startswith("_") or any(unmangled in text for text in source_text.texts())
+
+
+def _keep_what_the_file_made(cls: type, name: str, incomplete: Any) -> None:
+    made = vars(cls).get(name, _ABSENT)
+    if made is not _ABSENT and _is_setting(name, made):
+        assign(cls, name, overlay.laid_over(made, incomplete))
+    replaced = received.current().replaced
+    for flag in overlay.flags_of([name], methods_of(cls.__mro__)):
+        if (id(cls), flag) in replaced:
+            own = replaced.pop((id(cls), flag))
+            type.__delattr__(cls, flag) if own is _ABSENT else assign(cls, flag, own)
 
 
 def _create_bare(

@@ -55,7 +55,9 @@ class Space:
 class Definitions:
     """The code in one pickle."""
 
-    def __init__(self, obstacle_count: Callable[[], int], stamps: bindings.Stamps | None) -> None:
+    def __init__(
+        self, obstacles: list[tuple[Any, Obstacle]], stamps: bindings.Stamps | None
+    ) -> None:
         self.spaces: dict[int, Space] = {}
         self.libraries: dict[str, None] = {}
         self.shipped: list[Any] = []
@@ -64,7 +66,7 @@ class Definitions:
         self.small_values_only = False
         self.weighs_by_pickling = False  # which also tells of data that is held in C
         self.incomplete: dict[str, list[range]] = {}  # by user module: its obstacles, by position
-        self._obstacle_count, self._stamps = obstacle_count, stamps
+        self._obstacles, self._stamps = obstacles, stamps
         self._pending: dict[tuple[int, str], Space] = {}
         self._pending_modules: dict[str, None] = {}
         self._parts: dict[int, tuple[Any, Any]] = {}
@@ -300,20 +302,24 @@ class Definitions:
         return self.weighs_by_pickling and sizes.pickles_to_more_than(SMALL_BYTES, value)
 
     def _watched(self, value: Any, module: str | None) -> tuple[Any, Any]:
-        """The value, and a step after it that says whether all of it travelled."""
+        """The value, and a step after it that says whether it replaces what an import has made."""
         if type(value) in paths.ATOMS or paths.is_code(value):
             return value, True
         start = 0
 
         def begin() -> Any:
             nonlocal start
-            start = self._obstacle_count()
+            start = len(self._obstacles)
             self._open_values += 1
             return value
 
         def end() -> bool:
             self._open_values -= 1
-            inside = range(start, self._obstacle_count())
+            inside = range(start, len(self._obstacles))
+            handles = {id(self._obstacles[at][0]) for at in inside}
+            is_of_a_file = module and module not in origins.MAIN_NAMES
+            if handles and is_of_a_file and source_text.cells_assign_any(handles, value):
+                return True  # so the file's handle does not take its place
             if inside and module:
                 self.incomplete.setdefault(module, []).append(inside)
             return not inside

@@ -8,15 +8,17 @@ import itertools
 import linecache
 import re
 import sys
-import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
 
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import assignments, origins, paths
 from nbsafeloader.shipping.code import modules
 
 _AFTER_AT_SIGN = re.compile(r"(?<!\w)@(\w+|(?=[{%]|$))")
+_SEARCHED_PARTS = 1000
 
 
 def of_all() -> Iterator[tuple[dict[str, Any], list[str]]]:
@@ -38,37 +40,76 @@ def names_after_at_signs() -> list[str]:
 
 def assigns_from_outside(attribute: str) -> bool:
     """Whether the user's code sets that attribute on anything but `self`."""
-    return any(attribute in _read(text).assigned for text in texts() if attribute in text)
+    return any(attribute in _read(text).set_from_outside for text in texts() if attribute in text)
 
 
-class _Reading(NamedTuple):
-    after_at_signs: set[str]
-    assigned: set[str]
+def assigned_names() -> set[object]:
+    """The attributes and constant keys that the user's code assigns to."""
+    return {name for text in texts() for name in _read(text).last_names}
+
+
+def dotted_targets() -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """Such as `library.options.level`, each with the globals of the code that assigns to it."""
+    for namespace, lines in of_all():
+        yield from ((namespace, steps) for steps in _read("".join(lines)).dotted)
+
+
+def cells_assign_any(ids: set[int], held: Any) -> bool:
+    """Whether one of these objects lies where a cell has assigned into a module, or into `held`."""
+    main = origins.main_globals()
+
+    def read(node: ast.expr) -> Any:
+        match node:
+            case ast.Name(name) if main.get(name) is held or type(main.get(name)) is ModuleType:
+                return main.get(name)
+            case ast.Attribute(owner, key) | ast.Subscript(owner, ast.Constant(key)):
+                parts = paths.all_parts(read(owner), _SEARCHED_PARTS)
+                return next(
+                    (p for (_, at), p in parts if type(at) is type(key) and at == key), None
+                )
+        return None
+
+    cells = ("".join(lines) for namespace, lines in of_all() if namespace is main)
+    assigned = [read(target) for text in cells for target in _read(text).targets]
+    inside = paths.nearby({"": assigned}, _SEARCHED_PARTS, through_code=False)
+    return not ids.isdisjoint(map(id, inside))
+
+
+@dataclass
+class _Reading:
+    after_at_signs: set[str] = field(default_factory=set)
+    set_from_outside: set[str] = field(default_factory=set)
+    targets: list[ast.expr] = field(default_factory=list)  # of values other than constants
+    last_names: set[object] = field(default_factory=set)
+    dotted: list[list[str]] = field(default_factory=list)
 
 
 def texts() -> Iterator[str]:
     return ("".join(lines) for _, lines in of_all())
 
 
-@functools.lru_cache(maxsize=2048)
+@functools.lru_cache(maxsize=4096)
 def _read(text: str) -> _Reading:
-    found = _Reading(set(), set())
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # it was warned of when it was compiled
-            nodes = ast.walk(ast.parse(text))
-    except (SyntaxError, ValueError):  # a cell that failed, or a file that has changed
-        return found
-    for node in nodes:
+    found, given_a_constant = _Reading(), list[ast.expr]()
+    for node in ast.walk(assignments.tree_of(text)):
         match node:
             case ast.Constant(str(literal)):
                 found.after_at_signs.update(_AFTER_AT_SIGN.findall(literal))
-            case ast.Attribute(ast.Name("self")):
-                pass
-            case ast.Attribute(_, name, ast.Store()):
-                found.assigned.add(name)
             case ast.Call(ast.Name("setattr"), [_, ast.Constant(str(name)), _]):
-                found.assigned.add(name)
+                found.set_from_outside.add(name)
+            case ast.Assign(targets, ast.Constant()):
+                given_a_constant += targets
+            case ast.Subscript(_, ast.Constant(key), ast.Store()):
+                found.targets.append(node)
+                found.last_names.add(key)
+            case ast.Attribute(_, name, ast.Store()):
+                found.targets.append(node)
+                found.last_names.add(name)
+                if (steps := ast.unparse(node).split(".")) != ["self", name]:
+                    found.set_from_outside.add(name)
+                if all(map(str.isidentifier, steps)):
+                    found.dotted.append(steps)
+    found.targets = [*{*found.targets}.difference(given_a_constant)]
     return found
 
 

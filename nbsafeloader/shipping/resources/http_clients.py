@@ -9,8 +9,8 @@ import queue
 from typing import Any
 
 from nbsafeloader.objects import attributes
+from nbsafeloader.objects.attributes import pickles_itself
 from nbsafeloader.objects.steps import Reduced
-from nbsafeloader.shipping import reducers
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
 
@@ -28,7 +28,7 @@ def reduce_pool(pool: Any, _destination: Destination) -> Reduced:
 @reduces("botocore.httpsession:URLLib3Session", subclasses=True)
 def reduce_boto_session(session: Any, _destination: Destination) -> Reduced:
     """Its pool managers hold an SSLContext, which cannot be read back. botocore makes another."""
-    if not hasattr(session, "_get_pool_manager_kwargs") or reducers.pickles_itself(type(session)):
+    if not hasattr(session, "_get_pool_manager_kwargs") or pickles_itself(type(session)):
         return NotImplemented
     state: dict[str, Any] = {**vars(session), "_manager": None, "_proxy_managers": {}}
     schemes = session._manager.pool_classes_by_scheme

@@ -7,9 +7,10 @@ from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.system import system
+from nbsafeloader.objects.attributes import pickles_itself
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.destination import Destination
-from nbsafeloader.shipping.reducers import pickles_itself, reduces
+from nbsafeloader.shipping.reducers import reduces
 
 
 @reduces(type(threading.Lock()))

@@ -1,12 +1,14 @@
-"""Views and weak references, which must still follow what they refer to."""
+"""Views, weak references and sentinels, which must still follow what they refer to."""
 
 from __future__ import annotations
 
 import gc
+import sys
 import types
 import weakref
 from typing import Any
 
+from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Reduced, then
 from nbsafeloader.shipping import unpickler
 from nbsafeloader.shipping.destination import Destination
@@ -42,6 +44,27 @@ def reduce_weak_container(container: Any, _destination: Destination) -> Reduced:
     return then(
         type(container), (), Call(type(container).update, container, Call(unpickler.keep, contents))
     )
+
+
+@reduces(object, messages=True)
+def reduce_sentinel(sentinel: object, destination: Destination) -> Reduced:
+    """If a child runs the file of the module that holds it, the file's values hold another."""
+    if reduce_sentinel not in destination.scratch:
+        destination.scratch[reduce_sentinel] = {
+            id(value): (module, name)
+            for module in origins.user_modules()
+            if "__file__" in (namespace := origins.namespace_of(sys.modules.get(module)))
+            for name, value in namespace.copy().items()
+            if type(value) is object
+        }
+    home = destination.scratch[reduce_sentinel].get(id(sentinel))
+    is_inherited = destination.is_starting or destination.is_sending_globals
+    return (_sentinel, home) if home and is_inherited else NotImplemented
+
+
+def _sentinel(module: str, name: str) -> object:
+    own = origins.namespace_of(sys.modules.get(module)).get(name)
+    return own if type(own) is object else object()
 
 
 def _read_only(mapping: Any) -> Any:

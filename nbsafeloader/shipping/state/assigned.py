@@ -1,11 +1,10 @@
-"""What the user's source assigns to, for the two things that a comparison cannot tell.
+"""Properties of libraries that keep their value in C, where no comparison can see it.
 
-It cannot see a property that keeps its value in C, nor tell which text another machine may have.
+Those that the user's source assigns by a dotted name are read back.
 """
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import inspect
@@ -13,21 +12,12 @@ import sys
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbsafeloader.objects import origins, paths, random_generators
 from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.state import parts, scope
 from nbsafeloader.shipping.state.places import Place
-
-
-class _Targets(NamedTuple):
-    last_names: set[object]  # attributes and constant keys
-    dotted: list[list[str]]
-
-
-def names() -> set[object]:
-    return {name for _, targets in _all_targets() for name in targets.last_names}
 
 
 def properties(inherited: list[Place]) -> dict[Place, Any]:
@@ -63,36 +53,15 @@ def read(owner: Any, name: str) -> Any:
 
 
 def _places() -> Iterator[Place]:
-    for namespace, targets in _all_targets():
-        for first, *steps in targets.dotted:
-            root: Any = namespace.get(first)
-            if issubclass(type(root), ModuleType):
-                module = str(origins.namespace_of(root).get("__name__"))
-                while len(steps) > 1 and f"{module}.{steps[0]}" in sys.modules:
-                    module += f".{steps.pop(0)}"
-            elif issubclass(type(root), type):
-                module, steps = str(root.__module__), [*root.__qualname__.split("."), *steps]
-            else:
-                continue
-            if scope.is_compared(module):
-                yield module, *steps
-
-
-def _all_targets() -> Iterator[tuple[dict[str, Any], _Targets]]:
-    return ((namespace, _targets_in(tuple(lines))) for namespace, lines in source_text.of_all())
-
-
-@functools.lru_cache(maxsize=4096)
-def _targets_in(lines: tuple[str, ...]) -> _Targets:
-    found = _Targets(set(), [])
-    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # it was warned of when it was compiled
-        for node in ast.walk(ast.parse("".join(lines))):
-            match node:
-                case ast.Attribute(attr=name, ctx=ast.Store()):
-                    found.last_names.add(name)
-                    if all(map(str.isidentifier, steps := ast.unparse(node).split("."))):
-                        found.dotted.append(steps)
-                case ast.Subscript(slice=ast.Constant(value=key), ctx=ast.Store()):
-                    found.last_names.add(key)
-    return found
+    for namespace, (first, *steps) in source_text.dotted_targets():
+        root: Any = namespace.get(first)
+        if issubclass(type(root), ModuleType):
+            module = str(origins.namespace_of(root).get("__name__"))
+            while len(steps) > 1 and f"{module}.{steps[0]}" in sys.modules:
+                module += f".{steps.pop(0)}"
+        elif issubclass(type(root), type):
+            module, steps = str(root.__module__), [*root.__qualname__.split("."), *steps]
+        else:
+            continue
+        if scope.is_compared(module):
+            yield module, *steps

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from types import FunctionType
 
 from nbsafeloader.objects import origins, paths
-from nbsafeloader.shipping.state import assigned, caches, init_flags, parts, places
+from nbsafeloader.shipping.code import source_text
+from nbsafeloader.shipping.state import caches, init_flags, parts, places
 from nbsafeloader.shipping.state.differences import Difference, is_plain, is_users
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.surveyor import Surveyor
@@ -31,7 +32,7 @@ def is_deliberate(found: Difference, surveyor: Surveyor) -> bool:
     names = [name]
     if type(found.value) is FunctionType:  # whose private attributes are the library's notes
         names += [*parts.OF_A_FUNCTION, *(each for each in vars(found.value) if each[0] != "_")]
-    is_assigned = not assigned.names().isdisjoint(names)
+    is_assigned = not source_text.assigned_names().isdisjoint(names)
     return is_assigned or init_flags.is_an_argument_of_a_setter(found)
 
 
@@ -44,7 +45,7 @@ def is_made_on_demand(found: Difference) -> bool:
 
 def for_another_machine(surveyor: Surveyor) -> Callable[[Difference], bool]:
     """Numbers, the user's code and what they assigned. Other text may be a path or a token."""
-    names = assigned.names()
+    names = source_text.assigned_names()
 
     def may_go(found: Difference) -> bool:
         name = found.item_key if type(found.item_key) is str else found.place[-1]

@@ -12,6 +12,7 @@ from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import Obstacle
 from nbsafeloader.base.patches import beneath_ours
 from nbsafeloader.objects import addresses, attributes, descriptors, origins, paths
+from nbsafeloader.objects.attributes import pickles_itself
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced
 from nbsafeloader.shipping import reducers, unpickler
 from nbsafeloader.shipping.code import classes
@@ -113,7 +114,7 @@ def _plain_base_of(kind: type) -> Any:
     if (base := parts.base_among(kind, (list, dict))) is None or reducers.registered_for(kind):
         return None
     own = [each for each in kind.__mro__[:-1] if each is not base]
-    is_plain = all(classes.is_made_in_python(e) and not reducers.pickles_itself(e) for e in own)
+    is_plain = all(classes.is_made_in_python(e) and not pickles_itself(e) for e in own)
     return base if is_plain and not reducers.stock_reducer(kind) else None
 
 

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from nbsafeloader.base.patches import beneath_ours
 from nbsafeloader.objects import addresses, origins, paths
+from nbsafeloader.objects.attributes import pickles_itself
 from nbsafeloader.shipping import reducers
 from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.state import digests, parts, scope
@@ -218,8 +219,8 @@ class Reader:
         if issubclass(kind, (*parts.CONTAINERS, *parts.PER_THREAD)):
             return lambda _: (name, OPEN)
         if parts.are_all_seen(kind):
-            pickles_itself = any(map(reducers.pickles_itself, kind.__mro__[:-1]))
-            return lambda value: (pickles_itself and self._of_wrapper(value, name)) or (name, OPEN)
+            has_a_hook = any(map(pickles_itself, kind.__mro__[:-1]))
+            return lambda value: (has_a_hook and self._of_wrapper(value, name)) or (name, OPEN)
         if issubclass(kind, types.BuiltinFunctionType):
             return self._of_builtin
         if base := parts.base_among(kind, (int, float, str, bytes)):

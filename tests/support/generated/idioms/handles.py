@@ -137,6 +137,26 @@ IDIOMS = [
         places=FILES,  # in a cell, the thread is a stand-in, and a real loader falls back
     ),
     _handle(
+        "settings_beside_a_generator",
+        """
+        def _ones():
+            while True: yield 1
+        class Source:
+            shared, _size = {"ones": _ones(), "size": $default}, $default
+        steps, options = [_ones(), $default], {"ones": _ones(), "old": $default}
+        def observe():
+            ones = next(steps[0]), next(options["ones"]), next(Source.shared["ones"])
+            return ones, steps[1:], [*options], Source.shared["size"], Source._size
+        """,
+        (
+            "steps.append($value)",
+            "options.pop('old', None)",
+            "Source.shared['size'] = $value",
+            "Source._size = $value",
+        ),
+        places=FILES,
+    ),
+    _handle(
         "scratch_folder",
         """
         _folder = None
