@@ -34,6 +34,7 @@ class Obstacle(NotShippableError):
     """
 
     origin = 0  # the value's id in the process that sent it
+    is_assigned = False  # by a cell, in a module whose file would make another
     is_final = False  # loading in the sender would not help, or would hide the user's own error
 
     def __init__(

@@ -28,9 +28,14 @@ class Summary:
 
 @functools.lru_cache(maxsize=1024)
 def summary(code: CodeType) -> Summary:
+    return summarise(parse(code), code)
+
+
+def summarise(tree: ast.AST, within: CodeType | None = None) -> Summary:
     found, resets = Summary(), set[ast.AST]()
-    arguments = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]} - {"self", "cls"}
-    for node in ast.walk(parse(code)):
+    named = within.co_varnames[: within.co_argcount + within.co_kwonlyargcount] if within else ()
+    arguments = {*named} - {"self", "cls"}
+    for node in ast.walk(tree):
         match node:
             case ast.If(test=test, body=[*_, ast.Raise()]) | ast.Assert(test=test):
                 found.refused.update(names_in(test))

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbsafeloader.objects import origins
 from nbsafeloader.shipping import cache_entries, received
-from nbsafeloader.shipping.code import implicit_globals, modules
+from nbsafeloader.shipping.code import file_imports, implicit_globals, modules
 from nbsafeloader.shipping.destination import ToPool, ToWorker
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.unpickler import Unpickler
@@ -49,7 +49,7 @@ class Appendix:
             libraries, incomplete = definitions.libraries, definitions.incomplete
             definitions.libraries, definitions.incomplete = before
         from_files = (
-            [] if destination.is_remote else filter(modules.importable_unchanged, incomplete)
+            [] if destination.is_remote else filter(file_imports.importable_unchanged, incomplete)
         )
         return cls(names, list(libraries), list(from_files), can_wait)
 
@@ -73,5 +73,5 @@ class Appendix:
 
     def _load(self, loader: Unpickler) -> None:
         modules.import_libraries(self.libraries)
-        modules.import_from_files(self.from_files)
+        file_imports.import_all(self.from_files)
         loader.load()

@@ -15,7 +15,7 @@ from nbsafeloader.memory import handles
 from nbsafeloader.memory.segments import Place
 from nbsafeloader.shipping import bulk, contents, findings, received, rejections, standins
 from nbsafeloader.shipping.appendix import Appendix
-from nbsafeloader.shipping.code import modules
+from nbsafeloader.shipping.code import file_imports, modules
 from nbsafeloader.shipping.findings import Finding
 from nbsafeloader.shipping.stand_in_notes import StandInNotes
 from nbsafeloader.shipping.state import ambient, incoming
@@ -84,7 +84,7 @@ def unpack(
 ) -> Any:
     job = received.current()
     incoming.inheritance().imports.import_as_one(manifest.libraries)
-    modules.import_from_files(manifest.from_files)
+    file_imports.import_all(manifest.from_files)
     if manifest.state:
         manifest.state.apply()
     loader = held or bulk.Loaded()

@@ -26,7 +26,7 @@ from nbsafeloader.objects.steps import Call, Later
 from nbsafeloader.shipping import bulk, cache_entries, contents, findings, sets_and_nans
 from nbsafeloader.shipping.advice import fixes
 from nbsafeloader.shipping.appendix import Appendix
-from nbsafeloader.shipping.code import implicit_globals, modules
+from nbsafeloader.shipping.code import file_imports, implicit_globals
 from nbsafeloader.shipping.code.definitions import Definitions
 from nbsafeloader.shipping.destination import Destination, ToPool
 from nbsafeloader.shipping.opening import Manifest, Ticket
@@ -174,8 +174,8 @@ def _pack(
         destination.reference_to = None  # a cycle, which would hold the user's objects
         return None
     incomplete = {} if destination.is_remote else definitions.incomplete
-    from_files = list(filter(modules.importable_unchanged, incomplete))
-    mended = {position for name in from_files for span in incomplete[name] for position in span}
+    from_files = list(filter(file_imports.importable_unchanged, incomplete))
+    mended = {position for name in from_files for position in incomplete[name]}
     obstacles = [destination.obstacles[at] for at in range(*marks) if at not in mended]
     early = state.early() if state else None
     manifest = Manifest(list(definitions.libraries), from_files, early, appendix)

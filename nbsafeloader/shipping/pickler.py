@@ -153,6 +153,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _replace(self, value: Any, obstacle: Obstacle) -> Reduced:
         obstacle.origin = id(value)
+        obstacle.is_assigned = id(value) in self.destination.definitions.assigned_by_cells
         self.destination.obstacles.append((value, obstacle))
         return StandIn, (obstacle, standins.bases_of(type(value)))
 

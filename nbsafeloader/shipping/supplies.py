@@ -31,7 +31,7 @@ from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, Later
 from nbsafeloader.shipping import cache_entries, contents, received
 from nbsafeloader.shipping.advice import lost_set_up
-from nbsafeloader.shipping.code import implicit_globals, modules
+from nbsafeloader.shipping.code import file_imports, implicit_globals, modules
 from nbsafeloader.shipping.code.bindings import Stamps
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.pickler import Pickler
@@ -58,7 +58,7 @@ class Source:
         with job.definitions.lock:
             if self.digest not in job.supplies:
                 modules.import_libraries(self.libraries)
-                modules.import_from_files(self.from_files)
+                file_imports.import_all(self.from_files)
                 notes, graph, *buffers = pickle.loads(self._read())
                 with contents.delivering(buffers):
                     content = Unpickler(io.BytesIO(graph)).load()[0]
@@ -194,7 +194,7 @@ class Supplies:
         data = pickle.dumps([notes, graph, *claims.settle()], destination.protocol)
         pickler.clear_memo()
         digest = hashlib.blake2b(data, digest_size=16).digest()
-        from_files = list(filter(modules.importable_unchanged, definitions.incomplete))
+        from_files = list(filter(file_imports.importable_unchanged, definitions.incomplete))
         source = Source(os.getpid(), digest, data, list(definitions.libraries), from_files)
         stamps = [
             (space.namespace, name, self.stamps.of(space.namespace, name))

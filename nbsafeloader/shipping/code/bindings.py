@@ -13,8 +13,10 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
+from nbsafeloader.objects import guarded_code
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import overlay
 from nbsafeloader.shipping.received import Global, Stamp
@@ -57,7 +59,7 @@ def bind(namespace: dict[str, Any], name: str, sent: Stamp | None, value: Any, w
                 return
         elif namespace[name] is not job.made_by_import[key]:
             return
-        elif whole:
+        elif whole and not overlay.has_a_stand_in(value):  # which another global may have brought
             job.replaced[key] = job.made_by_import.pop(key)
         else:
             if key not in job.stamps or _is_newer(sent, job.stamps[key]):
@@ -72,7 +74,8 @@ def _keep_what_the_file_made(namespace: dict[str, Any], name: str, incomplete: A
     job = received.current()
     key = id(namespace), name
     namespace[name] = job.made_by_import[key] = overlay.laid_over(namespace[name], incomplete)
-    for flag in overlay.flags_of([name], list(namespace.values())):
+    own = [f for f in namespace.values() if type(f) is FunctionType and f.__globals__ is namespace]
+    for flag in guarded_code.going_with({name}, own):
         job.made_by_import.pop(key := (id(namespace), flag), None)
         if key in job.replaced:
             namespace[flag] = job.replaced.pop(key)
@@ -82,6 +85,14 @@ def mark_from_file(namespace: dict[str, Any]) -> None:
     """An import made these values. The parent's replace them, if they arrive whole."""
     made = {(id(namespace), name): value for name, value in namespace.items()}
     received.current().made_by_import.update(made)
+
+
+def drop_others(namespace: dict[str, Any], names: list[str]) -> None:
+    """What the file has made here, and the parent has deleted."""
+    made = received.current().made_by_import
+    for name in namespace.keys() - names:
+        if made.get((id(namespace), name), made) is namespace[name]:
+            del namespace[name]
 
 
 def bind_import(namespace: dict[str, Any], name: str, sender: int) -> None:

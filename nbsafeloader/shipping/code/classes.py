@@ -13,12 +13,11 @@ from typing import Any
 
 from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import names, origins
+from nbsafeloader.objects import guarded_code, names, origins
 from nbsafeloader.objects.attributes import methods_of
 from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import functions, modules, overlay, source_text
-from nbsafeloader.shipping.standins import StandIn
 
 _AT_CREATION = ("__module__", "__doc__", "__slots__", "__firstlineno__")
 _C_FUNCTION: Any = vars(ctypes)["_CFuncPtr"]
@@ -165,7 +164,7 @@ def set_attribute(cls: type, name: str, value: Any, whole: bool = True) -> None:
     job = received.current()
     if id(cls) in job.definitions.blank:
         assign(cls, name, value)
-    elif id(cls) in job.definitions.adopted and not whole:
+    elif id(cls) in job.definitions.adopted and (not whole or overlay.has_a_stand_in(value)):
         _keep_what_the_file_made(cls, name, value)
     elif id(cls) in job.definitions.adopted and _is_setting(name, value):
         job.replaced[id(cls), name] = vars(cls).get(name, _ABSENT)
@@ -234,8 +233,6 @@ def _is_setting(name: str, value: Any) -> bool:
     """Methods and the user's data override an imported twin's. A metaclass's is left alone."""
     if type(value) is types.FunctionType:
         return True
-    if type(value) is StandIn:  # for one that a cell has assigned, unless it failed to load
-        return id(value) not in map(id, received.current().failed)
     if hasattr(type(value), "__get__") or (name.startswith("_") and name.endswith("_")):
         return False
     unmangled = name[name.find("__") :] if "__" in name else name
@@ -244,10 +241,10 @@ def _is_setting(name: str, value: Any) -> bool:
 
 def _keep_what_the_file_made(cls: type, name: str, incomplete: Any) -> None:
     made = vars(cls).get(name, _ABSENT)
-    if made is not _ABSENT and _is_setting(name, made):
-        assign(cls, name, overlay.laid_over(made, incomplete))
+    if _is_setting(name, made) and (new := overlay.laid_over(made, incomplete)) is not _ABSENT:
+        assign(cls, name, new)
     replaced = received.current().replaced
-    for flag in overlay.flags_of([name], methods_of(cls.__mro__)):
+    for flag in guarded_code.going_with({name}, methods_of(cls.__mro__)):
         if (id(cls), flag) in replaced:
             own = replaced.pop((id(cls), flag))
             type.__delattr__(cls, flag) if own is _ABSENT else assign(cls, flag, own)

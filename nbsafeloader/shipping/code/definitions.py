@@ -20,7 +20,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle
-from nbsafeloader.objects import descriptors, names, origins, paths, sizes
+from nbsafeloader.objects import descriptors, guarded_code, names, origins, paths, sizes
 from nbsafeloader.objects.steps import Call, Each, Later, Reduced, last, then
 from nbsafeloader.shipping import raw_handles
 from nbsafeloader.shipping.code import (
@@ -65,7 +65,7 @@ class Definitions:
         self.looks_up_by_name = self.may_unpickle = False
         self.small_values_only = False
         self.weighs_by_pickling = False  # which also tells of data that is held in C
-        self.incomplete: dict[str, list[range]] = {}  # by user module: its obstacles, by position
+        self.incomplete: dict[str, list[int]] = {}  # by user module: its obstacles, by position
         self._obstacles, self._stamps = obstacles, stamps
         self._pending: dict[tuple[int, str], Space] = {}
         self._pending_modules: dict[str, None] = {}
@@ -79,6 +79,10 @@ class Definitions:
     def is_inside(self) -> bool:
         """Whether the pickler is inside a definition, or the value of a global."""
         return bool(self._depth or self._open_values)
+
+    @functools.cached_property
+    def assigned_by_cells(self) -> set[int]:
+        return source_text.assigned_by_cells()
 
     def reduce_function(self, function: FunctionType, token: str | None) -> Reduced:
         code, space = function.__code__, self.space(function.__globals__)
@@ -160,12 +164,14 @@ class Definitions:
         space = self.spaces.setdefault(id(namespace), Space(namespace, name, Call(vars, module)))
         if isinstance(space.reference, dict):  # its functions went first, not knowing of it
             space = self.spaces[id(module)] = Space(namespace, name, Call(vars, module))
-        self.need(space, [origins.PARTIAL] if origins.is_partial(namespace) else namespace)
-        if not origins.is_partial(namespace):
+        is_whole = not origins.is_partial(namespace)
+        self.need(space, namespace if is_whole else [origins.PARTIAL])
+        if is_whole:
             self._unregistered.append(namespace)
         folders = list(namespace["__path__"]) if "__path__" in namespace else None
         arguments = namespace["__name__"], namespace.get("__file__"), folders, name is not None
-        return then(modules.make_module, arguments, self._open())
+        forgetting = Call(bindings.drop_others, space.reference, [*namespace]) if is_whole else None
+        return then(modules.make_module, arguments, forgetting, self._open())
 
     def closure(self, function: FunctionType) -> Any:
         """One new cell for each old one, so that two functions still share a nonlocal."""
@@ -279,6 +285,8 @@ class Definitions:
             if space.module:
                 named = self._descriptor_names.get(id(space.namespace), ())
                 value = raw_handles.in_place_of_global(space.namespace, name, named)
+            if value is True and type(space.namespace.get("__file__")) is str:
+                value = guarded_code.value_to_send(space.namespace, name)
             if type(value) is Obstacle and value is not space.namespace[name]:
                 space.sent[name] = None
                 self.incomplete.setdefault(str(space.module), [])  # its file makes the child's own
@@ -302,7 +310,7 @@ class Definitions:
         return self.weighs_by_pickling and sizes.pickles_to_more_than(SMALL_BYTES, value)
 
     def _watched(self, value: Any, module: str | None) -> tuple[Any, Any]:
-        """The value, and a step after it that says whether it replaces what an import has made."""
+        """The value, and a step after it that says whether all of it travelled."""
         if type(value) in paths.ATOMS or paths.is_code(value):
             return value, True
         start = 0
@@ -315,13 +323,10 @@ class Definitions:
 
         def end() -> bool:
             self._open_values -= 1
-            inside = range(start, len(self._obstacles))
-            handles = {id(self._obstacles[at][0]) for at in inside}
-            is_of_a_file = module and module not in origins.MAIN_NAMES
-            if handles and is_of_a_file and source_text.cells_assign_any(handles, value):
-                return True  # so the file's handle does not take its place
-            if inside and module:
-                self.incomplete.setdefault(module, []).append(inside)
+            inside = self._obstacles[start:]
+            for at, (_, obstacle) in enumerate(inside, start):
+                if module and not obstacle.is_assigned:
+                    self.incomplete.setdefault(module, []).append(at)
             return not inside
 
         return Later(begin), Later(end)

@@ -7,18 +7,13 @@ import contextlib
 import importlib
 import importlib.util
 import linecache
-import os
 import sys
-import tokenize
 from collections.abc import Iterable, Iterator
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects import origins
-from nbsafeloader.shipping import received
-from nbsafeloader.shipping.code import bindings
 
 # Import machinery, which make_module sets up itself.
 NOT_SHIPPED = frozenset(
@@ -71,38 +66,6 @@ def import_libraries(names: Iterable[str]) -> None:
                 importlib.import_module(name)
 
 
-def import_from_files(names: list[str]) -> None:
-    """Import as stock spawn does, and let the parent's values override what that made."""
-    if not names:
-        return
-    before = set(sys.modules)
-    with Patches() as patches:
-        patches.set(received.current().loading, "from_files", True)
-        for name in names:
-            importlib.import_module(name)
-    for name in set(sys.modules) - before:
-        if origins.is_user_module(name):
-            bindings.mark_from_file(vars(sys.modules[name]))
-
-
-def importable_unchanged(name: str) -> bool:
-    """Whether importing `name` elsewhere would give the code that is loaded here."""
-    namespace = origins.namespace_of(sys.modules.get(name))
-    file = namespace.get("__file__")
-    if name in origins.MAIN_NAMES or origins.is_partial(namespace) or not isinstance(file, str):
-        return False
-    stem = os.path.splitext(file)[0].removesuffix(f"{os.sep}__init__")
-    tail = name.replace(".", os.sep)
-    if not stem.endswith(os.sep + tail):
-        return False  # loaded by path, under an invented name
-    try:
-        with tokenize.open(file) as source:
-            on_disk = set(nested_code(compile(source.read(), file, "exec", dont_inherit=True)))
-    except (OSError, SyntaxError, ValueError):
-        return False
-    return all(code in on_disk for code in _live_code(namespace) if code.co_filename == file)
-
-
 def differs_from_its_file(name: str) -> bool:
     """Whether a library holds code that its loader would no longer give."""
     namespace = origins.namespace_of(sys.modules.get(name))
@@ -114,9 +77,7 @@ def differs_from_its_file(name: str) -> bool:
         return True
     on_disk = set(nested_code(code))
     return any(
-        each not in on_disk
-        for each in _live_code(namespace)
-        if each.co_filename == code.co_filename
+        each not in on_disk for each in live_code(namespace) if each.co_filename == code.co_filename
     )
 
 
@@ -139,7 +100,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
-def _live_code(namespace: dict[str, Any]) -> Iterator[CodeType]:
+def live_code(namespace: dict[str, Any]) -> Iterator[CodeType]:
     for value in list(namespace.values()):
         for member in list(vars(value).values()) if issubclass(type(value), type) else [value]:
             if type(member) is FunctionType:

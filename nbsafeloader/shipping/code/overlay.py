@@ -1,16 +1,17 @@
 """Give a value that has not arrived whole the handles that its module's file has made here.
 
-The flags that say whether those have been set up stay the file's too.
+The flags that say whether those have been set up stay the file's too. A handle that a cell has
+assigned is another than the file's, so it stays a stand-in.
 """
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
-from types import FunctionType
+from types import MethodType
 from typing import Any
 
-from nbsafeloader.objects import assignments, attributes, origins, paths
+from nbsafeloader.objects import attributes, guarded_code, origins, paths
 from nbsafeloader.shipping.standins import StandIn, obstacle_of
 
 _SEARCHED_PARTS = 200
@@ -20,8 +21,13 @@ _MACHINERY = ("threading", "_thread", "queue", "_queue", "multiprocessing", "asy
 
 def laid_over(made: Any, sent: Any, outer: tuple[int, ...] = ()) -> Any:
     """`made`, changed to match `sent` but for its handles. In place, since others may hold it."""
-    if type(sent) is StandIn or _label(sent) != _label(made) or id(sent) in outer:
-        return made
+    if type(sent) is StandIn:
+        return sent if obstacle_of(sent).is_assigned else made
+    if _label(sent) != _label(made) or id(sent) in outer:
+        return sent if id(sent) not in outer and _is_assigned(sent) else made
+    if type(sent) is MethodType:
+        owner = laid_over(made.__self__, sent.__self__, outer)
+        return MethodType(sent.__func__, owner)
     outer = (*outer, id(sent))
     if issubclass(type(made), tuple):
         return tuple.__new__(type(sent), _elements(made, sent, outer))
@@ -41,47 +47,40 @@ def laid_over(made: Any, sent: Any, outer: tuple[int, ...] = ()) -> Any:
     return made
 
 
-def flags_of(names: Iterable[Any], neighbours: Iterable[Any]) -> set[str]:
-    """The initialisation flags that these functions set as they assign one of `names`."""
-    own = (f for f in neighbours if type(f) is FunctionType and f.__name__ != "__init__")
-    summaries = [assignments.summary(function.__code__) for function in own]
-    tested = {name for each in summaries for name in each.tested}
-    return tested & {
-        flag
-        for each in summaries
-        if not each.assigned.keys().isdisjoint(names)
-        for flag, values in each.assigned.items()
-        if assignments.ARGUMENT not in values
-    }
+def has_a_stand_in(value: Any) -> bool:
+    return bool(_stand_ins_in(value))
 
 
 def _entries(
     made: dict[Any, Any], sent: dict[Any, Any], methods: Iterable[Any], outer: tuple[int, ...]
 ) -> dict[Any, Any]:
     """A handle that the file has not made is left out, so that its code opens one."""
-    lacking = {key for key, part in sent.items() if _has_a_stand_in(part)}
-    flags = flags_of(lacking, methods) if lacking else ()
+    lacking = {key for key, part in sent.items() if has_a_stand_in(part)}
+    flags = guarded_code.going_with(lacking, methods)
     found = {}
     for key, part in sent.items():
-        if key in lacking or key in flags:
-            if key in made:
-                found[key] = laid_over(made[key], part, outer) if key in lacking else made[key]
-        else:
-            is_machinery = origins.within(type(part).__module__, _MACHINERY)
-            found[key] = made.get(key, part) if is_machinery else part
-    return found
+        if key in lacking and key in made:
+            found[key] = laid_over(made[key], part, outer)
+        elif key in made and (key in flags or origins.within(type(part).__module__, _MACHINERY)):
+            found[key] = made[key]
+        elif key not in flags and (key not in lacking or _is_assigned(part)):
+            found[key] = part
+    # The file's handles may have other keys, such as serial numbers.
+    return found if lacking <= found.keys() else {**made, **found}
 
 
 def _elements(made: Any, sent: Any, outer: tuple[int, ...]) -> list[Any]:
     """Handles are paired in order by their class, since others may have been put among them."""
     unpaired, found = dict(enumerate(made)), []
     for index, part in enumerate(sent):
-        if not _has_a_stand_in(part):
+        if not has_a_stand_in(part):
             found.append(part)
             continue
         alike = (at for at, each in unpaired.items() if _label(each) == _label(part))
         if (at := next(alike, index if len(made) == len(sent) else None)) in unpaired:
             found.append(laid_over(unpaired.pop(at), part, outer))
+        elif _is_assigned(part):
+            found.append(part)
     return found
 
 
@@ -91,8 +90,12 @@ def _label(value: Any) -> tuple[str, str]:
     return str(type(value).__module__), type(value).__qualname__
 
 
-def _has_a_stand_in(value: Any) -> bool:
-    return type(value) not in paths.ATOMS and any(
-        type(part) is StandIn
-        for part in paths.nearby({"": value}, _SEARCHED_PARTS, through_code=False)
-    )
+def _is_assigned(value: Any) -> bool:
+    return any(obstacle_of(each).is_assigned for each in _stand_ins_in(value))
+
+
+def _stand_ins_in(value: Any) -> list[StandIn]:
+    if type(value) in paths.ATOMS or paths.is_code(value):
+        return []
+    nearby = paths.nearby({"": value}, _SEARCHED_PARTS, through_code=False)
+    return [part for part in nearby if type(part) is StandIn]

@@ -10,7 +10,6 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
 from nbsafeloader.base.this_process import this_process
@@ -54,13 +53,15 @@ def dotted_targets() -> Iterator[tuple[dict[str, Any], list[str]]]:
         yield from ((namespace, steps) for steps in _read("".join(lines)).dotted)
 
 
-def cells_assign_any(ids: set[int], held: Any) -> bool:
-    """Whether one of these objects lies where a cell has assigned into a module, or into `held`."""
-    main = origins.main_globals()
+def assigned_by_cells() -> set[int]:
+    """The ids of what lies where a cell has assigned into a module, or into one of its globals."""
+    main, roots = origins.main_globals(), set[int]()
+    for module in map(sys.modules.get, {*origins.user_modules()}.difference(origins.MAIN_NAMES)):
+        roots.update(map(id, [module, *origins.namespace_of(module).values()]))
 
     def read(node: ast.expr) -> Any:
         match node:
-            case ast.Name(name) if main.get(name) is held or type(main.get(name)) is ModuleType:
+            case ast.Name(name) if id(main.get(name)) in roots:
                 return main.get(name)
             case ast.Attribute(owner, key) | ast.Subscript(owner, ast.Constant(key)):
                 parts = paths.all_parts(read(owner), _SEARCHED_PARTS)
@@ -71,8 +72,7 @@ def cells_assign_any(ids: set[int], held: Any) -> bool:
 
     cells = ("".join(lines) for namespace, lines in of_all() if namespace is main)
     assigned = [read(target) for text in cells for target in _read(text).targets]
-    inside = paths.nearby({"": assigned}, _SEARCHED_PARTS, through_code=False)
-    return not ids.isdisjoint(map(id, inside))
+    return {*map(id, paths.nearby({"": assigned}, _SEARCHED_PARTS, through_code=False))}
 
 
 @dataclass

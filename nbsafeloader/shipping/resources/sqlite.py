@@ -13,9 +13,13 @@ from nbsafeloader.memory import filerefs
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.reducers import reduces
+from nbsafeloader.shipping.resources import sqlite_callbacks
 
 _SETTINGS = ("row_factory", "text_factory", "isolation_level")
-_PRAGMAS = ("foreign_keys", "query_only", "busy_timeout", "cache_size")
+_PRAGMAS = """
+    foreign_keys query_only busy_timeout cache_size recursive_triggers reverse_unordered_selects
+    ignore_check_constraints read_uncommitted
+""".split()
 
 
 @reduces("sqlite3:Connection")
@@ -25,6 +29,8 @@ def reduce_connection(connection: Any, destination: Destination) -> Reduced:
     try:
         databases = {name: path for _, name, path in connection.execute("pragma database_list")}
         pragmas = {name: connection.execute(f"pragma {name}").fetchone()[0] for name in _PRAGMAS}
+        if connection.execute("select 'a' not like 'A'").fetchone()[0]:
+            pragmas["case_sensitive_like"] = 1  # which cannot be read
         if connection.execute("select 1 from sqlite_temp_master").fetchone():
             raise Obstacle("it has temporary tables, which no other connection can see")
         databases.pop("temp", None)
@@ -40,7 +46,15 @@ def reduce_connection(connection: Any, destination: Destination) -> Reduced:
             name: filerefs.FileRef.at(path, destination.is_remote)
             for name, path in databases.items()
         }
-        return _connect, (source, attached, pragmas, settings, _detects_types(connection))
+        callbacks = sqlite_callbacks.registered_on(connection)
+        return (
+            _connect,
+            (source, attached, pragmas, settings, _detects_types(connection)),
+            callbacks or None,
+            None,
+            None,
+            _register,
+        )
     finally:
         connection.row_factory = settings["row_factory"]
         connection.text_factory = settings["text_factory"]
@@ -91,6 +105,12 @@ def _connect(
     for name, value in settings.items():
         setattr(connection, name, value)
     return connection
+
+
+def _register(connection: Any, callbacks: list[sqlite_callbacks.Registration]) -> None:
+    """Once the connection exists, since a function may name it."""
+    for method, arguments, options in callbacks:
+        getattr(connection, method)(*arguments, **options)
 
 
 @reduces("sqlite3:Cursor")

@@ -7,7 +7,6 @@ apart, so this reads the source of the functions that use the name.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import re
 import sys
@@ -15,11 +14,12 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.assignments import ARGUMENT, COMPUTED, summary
+from nbsafeloader.objects.guarded_code import is_a_command_to_c
 from nbsafeloader.shipping.code import modules
 from nbsafeloader.shipping.state import parts, places
 from nbsafeloader.shipping.state.differences import Difference
@@ -28,8 +28,6 @@ from nbsafeloader.shipping.state.parts import ABSENT
 _UNSET = (ABSENT, None, 0, "", ("builtins", "bool", "False"))
 # An extension module has no source, so the name is all that there is to go by.
 _SOUNDS_LIKE_A_FLAG = re.compile("initiali|regist|loaded|started|ready|installed", re.IGNORECASE)
-# Whatever else the standard library and NumPy do in C either reaches children, or does not last.
-_KEEPING_STATE = ("signal", "faulthandler")
 _MOST_HELPERS = 30
 
 
@@ -154,21 +152,8 @@ def _with_helpers(functions: list[FunctionType]) -> Iterator[FunctionType]:
 
 
 def _calls_into_c(function: FunctionType) -> bool:
-    for first, *steps in summary(function.__code__).commands:
-        callee = function.__globals__.get(first)
-        for step in steps:
-            if issubclass(type(callee), ctypes.CDLL):
-                return True
-            callee = origins.namespace_of(callee).get(step)
-        if not callable(callee):
-            continue
-        package = str(getattr(callee, "__module__", None) or "builtins").partition(".")[0]
-        is_in_c = type(callee) is BuiltinFunctionType or "cython_function" in type(callee).__name__
-        if package in _KEEPING_STATE or (
-            is_in_c and package not in (*sys.stdlib_module_names, "numpy")
-        ):
-            return True
-    return False
+    commands = summary(function.__code__).commands
+    return any(is_a_command_to_c(each, function.__globals__) for each in commands)
 
 
 def _is_in_an_extension(found: Difference) -> bool:

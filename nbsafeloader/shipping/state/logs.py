@@ -100,6 +100,8 @@ class CleanLoggers:
 def _set_up(name: str, setup: dict[str, Any], is_late: bool = False) -> None:
     for key, value in setup.items():
         received.current().changes.set(logging.getLogger(name), key, value)
+    held = vars(logging.getLogger(name))
+    received.current().filled_by_parent += held, *(e for e in setup.values() if type(e) is list)
     if is_late:
         logging.disable(logging.root.manager.disable)
 

@@ -292,6 +292,34 @@ def test_sqlite_cursors_types_and_open_transactions(notebook):
     assert "unread rows" in notebook.fail("in_worker(lambda: cursor.fetchone())")
 
 
+def test_sqlite_functions_collations_and_pragmas(notebook):
+    notebook.write(
+        "store.py",
+        """
+        import sqlite3
+        def backwards(one, other): return (one < other) - (one > other)
+        def scale(number): return -1
+        def connect(scale):
+            made = sqlite3.connect(":memory:")
+            made.create_function("Twice", 1, lambda number: 2 * number, deterministic=True)
+            made.create_collation("backwards", backwards)
+            made.create_function("scaled", 1, scale)
+            made.executescript("pragma case_sensitive_like = on; create table t (x)")
+            return made
+        database = connect(abs)
+        def ask(query): return database.execute(query).fetchall()
+        """,
+    )
+    notebook.run("""
+        import store
+        store.database.execute("insert into t values ('a'), ('b')")
+        query = "select x, twice(2), x like 'A' from t order by x collate backwards"
+        assert same_in_worker(lambda: store.ask(query)) == [("b", 4, 0), ("a", 4, 0)]
+    """)
+    error = notebook.fail("in_worker(lambda: store.ask('select scaled(1)'))")
+    assert "no such function: scaled" in error  # and not the global of that name
+
+
 @pytest.mark.slow
 def test_clahe_and_thread_primitives(notebook):
     notebook.run("""

@@ -157,3 +157,118 @@ def test_an_imported_class_gets_private_settings_and_keeps_the_flag_of_its_handl
         pooled.look(); pooled.Pool.add("x"); pooled.Pool._limit = 2
         assert in_child(pooled.look) == in_prepared_child(pooled.look) == (0, 2, ["x"])
     """)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """
+        _ready = False
+        def _declare(): lib.cos.restype = ctypes.c_double; calls.append(1)
+        def look():
+            global _ready
+            if not _ready: _declare(); _ready = True
+            return lib.cos(ctypes.c_double(0)), calls
+        """,
+        """
+        class Cosine:
+            def __init__(self): self.lib, self.ready, self.calls = ctypes.CDLL(NAME), False, []
+            def prepare(self):
+                if self.ready: return
+                self.lib.cos.restype, self.ready = ctypes.c_double, True
+                self.calls.append(1)
+        cosine = Cosine()
+        def look():
+            cosine.prepare()
+            return cosine.lib.cos(ctypes.c_double(0)), cosine.calls
+        """,
+    ],
+    ids=["global", "attribute"],
+)
+def test_a_flag_stays_behind_with_the_handle_that_it_sets_up(notebook, source):
+    header = """
+        import ctypes, ctypes.util
+        NAME = ctypes.util.find_library("m") or "ucrtbase"
+        lib, calls = ctypes.CDLL(NAME), []"""
+    notebook.write("native.py", header + source)
+    notebook.run("""
+        import native
+        assert native.look() == in_child(native.look) == in_prepared_child(native.look) == (1, [1])
+    """)
+
+
+def test_a_flag_whose_only_effect_is_in_c_arrives_unset(notebook):
+    notebook.write(
+        "seeded.py",
+        """
+        import ctypes, ctypes.util
+        NAME, _ready, verbose = ctypes.util.find_library("c") or "ucrtbase", None, False
+        def talk():
+            global verbose
+            if not verbose: ctypes.CDLL(NAME).abs(0); verbose = True
+        def look():
+            global _ready
+            if _ready is None:
+                ctypes.CDLL(NAME).srand(7)
+                _ready = True
+            return ctypes.CDLL(NAME).rand(), verbose
+        """,
+    )
+    notebook.run("""
+        import seeded
+        seeded.talk()
+        assert seeded.look() == in_child(seeded.look) == in_prepared_child(seeded.look)
+    """)
+
+
+def test_other_names_for_an_object_with_a_handle_and_a_deleted_name(notebook):
+    notebook.write(
+        "aliased.py",
+        """
+        class Store:
+            def __init__(self): self.rows, self.size = (n for n in range(9)), 1
+            def get(self): return self.size
+        store, unused = Store(), 1
+        get, same, other = store.get, [store], Store().get
+        def look(): return get(), other(), get.__self__ is store is same[0], "unused" in globals()
+        """,
+    )
+    notebook.run("""
+        import aliased
+        aliased.store.size, aliased.other.__self__.size = 2, 3
+        del aliased.unused
+        assert in_child(aliased.look) == in_prepared_child(aliased.look) == (2, 3, True, False)
+    """)
+
+
+def test_a_late_import_does_not_repeat_what_it_did_to_loggers_and_libraries(notebook):
+    notebook.run("""install("searching", "FOLDERS = ['own']")""")
+    notebook.write(
+        "logged.py",
+        """
+        import logging, searching
+        rows, log = (n for n in range(9)), logging.getLogger("logged")
+        log.addHandler(logging.FileHandler("logged.log", "w")); log.setLevel(20)
+        searching.FOLDERS.append("more")
+        def look(): return len(log.handlers), log.level, searching.FOLDERS
+        """,
+    )
+    notebook.run("""
+        import logged
+        logged.log.setLevel(10); logged.log.info("kept")
+        assert in_child(logged.look) == in_prepared_child(logged.look) == (1, 10, ["own", "more"])
+        logged.log.handlers.pop().close()
+        assert open("logged.log").read().split() == ["kept"]
+    """)
+
+
+def test_the_files_handle_stays_if_it_has_another_key(notebook):
+    notebook.write(
+        "keyed.py",
+        """
+        import os
+        sinks = {f"sink {os.getpid()}": (n for n in [7])}
+        def look(): return [next(each) for each in sinks.values()]
+        """,
+    )
+    notebook.run("import keyed; assert in_child(keyed.look) == [7]")
