@@ -7,7 +7,7 @@ import functools
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
@@ -74,10 +74,10 @@ def _add_filter(described: tuple[Any, ...], position: int, added: list[Any]) -> 
 
 
 class CleanLoggers:
-    """Undoes whatever one job does to the loggers, when `patches` close."""
+    """Undoes whatever one job does to the loggers and their handlers, when `patches` close."""
 
     def __init__(self, patches: Patches) -> None:
-        self._clean = {logger: _setup_of(logger) for logger in _loggers().values()}
+        self._clean = _setups_of(_loggers().values())
         patches.callback(self._restore)
         for table in (logging._levelToName, logging._nameToLevel):
             patches.callback(parts.refill, table, parts.items(table))
@@ -87,14 +87,26 @@ class CleanLoggers:
         """Around an import, which the next job will not repeat."""
         known = set(_loggers().values())
         yield
-        self._clean.update((each, _setup_of(each)) for each in {*_loggers().values()} - known)
+        self._clean = _setups_of({*_loggers().values()} - known) | self._clean
 
     def _restore(self) -> None:
         for name, logger in _loggers().items():
-            if logger in self._clean or not _is_a_librarys(name):
-                vars(logger).update(self._clean.get(logger) or _setup_of(logging.Logger(name)))
+            if logger not in self._clean and not _is_a_librarys(name):
+                vars(logger).update(_setup_of(logging.Logger(name)))
+        for each, setup in self._clean.items():
+            vars(each).update(setup)
         logging.disable(logging.NOTSET)
         warnings.simplefilter("ignore")  # such as of the job's files, as they are freed
+
+
+def _setups_of(loggers: Iterable[logging.Logger]) -> dict[logging.Filterer, dict[str, Any]]:
+    found: dict[logging.Filterer, dict[str, Any]] = {}
+    for logger in loggers:
+        found[logger] = _setup_of(logger)
+        for each in logger.handlers:
+            own = {key: vars(each)[key] for key in ("level", "formatter") if key in vars(each)}
+            found[each] = {**own, "filters": list(getattr(each, "filters", ()))}
+    return found
 
 
 def _set_up(name: str, setup: dict[str, Any], is_late: bool = False) -> None:

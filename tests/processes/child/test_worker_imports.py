@@ -134,13 +134,15 @@ def test_dozens_of_imports_and_a_counter_that_they_advance_retire_nothing(notebo
 
 
 def test_a_logger_that_the_import_set_up_stays_so(notebook):
-    notebook.install("chatty", "import logging\n(log := logging.getLogger('app')).setLevel(12)")
+    source = "(log := logging.getLogger('app')).setLevel(12)\nlog.addHandler(logging.Handler(13))"
+    notebook.install("chatty", f"import logging\n{source}")
     notebook.run("""
         def read():
             log = __import__("chatty").log
-            level, log.level = log.level, 40
-            return level
-        assert epoch(read)[1] == epoch(read)[1] == "12"
+            levels = log.level + log.handlers[0].level
+            log.level = log.handlers[0].level = 40
+            return levels
+        assert epoch(read)[1] == epoch(read)[1] == "25"
     """)
 
 
