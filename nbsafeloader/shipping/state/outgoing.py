@@ -179,7 +179,8 @@ class Sender:
         return any(descriptors.holds_one(home, named) for home in homes) or caches.is_costly(found)
 
     def _always_travels(self, found: Difference) -> bool:
-        return all(is_plain(each) or self._surveyor.is_paired(each) for each in found.contents)
+        others = (each for each in found.contents if not is_plain(each))
+        return all(self._surveyor.is_paired(each) and not is_users(each) for each in others)
 
     def _is_late(self, found: Difference) -> bool:
         """Raises if it cannot travel at all."""

@@ -344,3 +344,16 @@ def test_a_start_that_is_packed_twice_keeps_nothing_in_a_weak_table(notebook):
         finally:
             gc.enable()
     """)
+
+
+def test_a_librarys_instance_that_is_given_a_class_of_the_users(notebook):
+    notebook.install("recast", "class Loader:\n    size = 1\ndefault = Loader()")
+    notebook.run("""
+        import recast
+        read = lambda: recast.default.size
+        assert same_in_child(read) == 1
+        class Mine(recast.Loader): size = 2
+        recast.default.__class__ = Mine
+        assert same_in_child(read) == 2
+        recast.default.__class__ = recast.Loader
+    """)
