@@ -53,7 +53,8 @@ class Received:
     made_by_import: dict[Global, Any] = field(default_factory=dict)
     # Those, and class attributes, that the parent's have replaced. A pointer may lead to one.
     replaced: dict[Global, Any] = field(default_factory=dict)
-    filled_by_parent: list[Any] = field(default_factory=list)  # libraries' lists, loggers' dicts
+    # Libraries' lists and loggers' dicts, each with a copy of what it was given.
+    filled_by_parent: list[tuple[Any, Any]] = field(default_factory=list)
     parents_modules: ModuleTable = field(default_factory=ModuleTable)
     supplies: dict[bytes, Any] = field(default_factory=dict)
     start_hooks: list[Any] = field(default_factory=list)

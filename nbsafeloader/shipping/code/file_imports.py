@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import sys
 import tokenize
+from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
@@ -24,8 +26,7 @@ def import_all(names: list[str]) -> None:
         patches.set(job.loading, "from_files", True)
         patches.wrap("logging:FileHandler.__init__", _keeping_the_log)
         if all(name in job.parents_modules for name in names):  # so these show its effects already
-            for each in (sys.path, *job.filled_by_parent):
-                patches.callback(_put_back, each, each.copy())
+            patches.enter_context(_keeping(job.filled_by_parent))
         for name in names:
             importlib.import_module(name)
     for name in set(sys.modules) - before:
@@ -39,11 +40,19 @@ def _keeping_the_log(
     original(handler, filename, mode.replace("w", "a"), *args, **options)
 
 
-def _put_back(container: Any, contents: Any) -> None:
-    if type(container) is dict:
-        container.update(contents)
-    else:
-        container[:] = contents
+@contextlib.contextmanager
+def _keeping(filled: list[tuple[Any, Any]]) -> Iterator[None]:
+    """A library that the file is the first to import adds to `filled` meanwhile."""
+    containers: list[Any] = [sys.path, *(each for each, _ in filled)]
+    earlier, count = [(each, each.copy()) for each in containers], len(filled)
+    try:
+        yield
+    finally:
+        for container, contents in earlier + filled[count:]:
+            if type(container) is dict:
+                container.update(contents)
+            else:
+                container[:] = contents
 
 
 def importable_unchanged(name: str) -> bool:

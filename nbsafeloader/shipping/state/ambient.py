@@ -48,6 +48,7 @@ class Ambience:
         self._destination = destination
         sender = Sender(survey, destination)
         self._changes, self._uncompared = sender.changes(), survey.surveyor.baseline.uncompared()
+        self._logging = None if destination.is_remote else logs.capture(sender)
         parents = received.current().inheritance
         self._properties = assigned.properties(parents.properties if parents else [])
         destination.library_kinds = survey.surveyor.kinds
@@ -63,8 +64,7 @@ class Ambience:
         entries, destination = self._changes.late, self._destination
         changed = [*(change.place for change, _, _ in entries), *self._properties]
         destination.definitions.libraries.update(dict.fromkeys(place[0] for place in changed))
-        logging = None if destination.is_remote else logs.capture()
-        late = Call(_apply_late, entries, self._properties, logging)
+        late = Call(_apply_late, entries, self._properties, self._logging)
         return Call(last, Call(_note_listed, unnamed.subclasses_that_libraries_list()), late)
 
     def last_step(self) -> Call:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafeloader.shipping.state import scope
+from nbsafeloader.shipping.state import library_loggers, scope
 from nbsafeloader.shipping.state.tokens import Key, Reader, Token
 from nbsafeloader.shipping.state.watch import Watch
 
@@ -21,6 +21,7 @@ class Baseline:
     modules: dict[str, Node] = field(default_factory=dict)
     nodes: dict[Node, bytes] = field(default_factory=dict)  # a tenth of the size that way
     failures: dict[str, str] = field(default_factory=dict)  # why a module did not import
+    loggers: dict[str, library_loggers.Outline] = field(default_factory=dict)
 
     def read(self, node: Node) -> tuple[dict[Key, Token], dict[Key, Node]]:
         """The tokens of its parts, and the nodes of those that are open."""
@@ -86,4 +87,6 @@ class Describer:
             if told != self._told.get(id(owner)):
                 found.nodes[id(owner)] = self._told[id(owner)] = told
         self._watch.add_functions(reader.plain_functions)
+        for name, logger in library_loggers.loggers().items():
+            found.loggers[name] = library_loggers.outline(logger)
         return found

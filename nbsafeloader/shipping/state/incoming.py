@@ -179,10 +179,11 @@ class Inheritance:
             return self._write(owner, entry, reader)
         if change.order:
             self._job.changes.callback(parts.refill, owner, parts.items(owner))
-            self._job.filled_by_parent += [owner] * (type(owner) is list)
             is_keyed = type(owner) is parts.CACHED
             new = value if is_keyed else {key: (each, each) for key, each in value.items()}
             parts.refill(owner, _in_order(own := reader.items(owner), change.order, new))
+            if type(owner) is list:
+                self._job.filled_by_parent.append((owner, owner.copy()))
             if not is_keyed and (awaited := {*change.order.now} - own.keys() - new.keys()):
                 self._incomplete.append((owner, awaited, Order([], change.order.now)))
         else:

@@ -29,6 +29,7 @@ _UNSET = (ABSENT, None, 0, "", ("builtins", "bool", "False"))
 # An extension module has no source, so the name is all that there is to go by.
 _SOUNDS_LIKE_A_FLAG = re.compile("initiali|regist|loaded|started|ready|installed", re.IGNORECASE)
 _MOST_HELPERS = 30
+_OF_LOGGERS = {"addHandler", "addFilter"}  # their effects are sent with the loggers
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Writer:
 def without_effects(found: list[Difference], stayed: list[Difference]) -> Iterator[Difference]:
     """The flags among one package's differences whose effects stay behind, or cannot be seen."""
     left = {places.name_at(each.place) for each in stayed}
-    sent = {places.name_at(each.place) for each in found} - left
+    sent = {places.name_at(each.place) for each in found} - left | _OF_LOGGERS
     for each in found:
         name = places.name_at(each.place)
         if type(each.owner) is threading.Event:  # it may say that a thread is running

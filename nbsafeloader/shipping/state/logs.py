@@ -13,14 +13,15 @@ from typing import Any
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects import origins
 from nbsafeloader.shipping import received
-from nbsafeloader.shipping.state import incoming, parts
+from nbsafeloader.shipping.state import incoming, library_loggers, parts
+from nbsafeloader.shipping.state.outgoing import Sender
 
 _BLANK = {"level": logging.NOTSET, "propagate": True, "disabled": False}
 
 
-def capture() -> tuple[Any, ...]:
-    loggers = _loggers()
-    described = {name: _describe(name, logger) for name, logger in loggers.items()}
+def capture(sender: Sender) -> tuple[Any, ...]:
+    loggers = library_loggers.loggers()
+    described = {name: _describe(name, logger, sender) for name, logger in loggers.items()}
     filters = [
         (action, text, _category(kind), module, line)
         for action, text, kinds, module, line in warnings.filters
@@ -77,7 +78,7 @@ class CleanLoggers:
     """Undoes whatever one job does to the loggers and their handlers, when `patches` close."""
 
     def __init__(self, patches: Patches) -> None:
-        self._clean = _setups_of(_loggers().values())
+        self._clean = _setups_of(library_loggers.loggers().values())
         patches.callback(self._restore)
         for table in (logging._levelToName, logging._nameToLevel):
             patches.callback(parts.refill, table, parts.items(table))
@@ -85,12 +86,12 @@ class CleanLoggers:
     @contextlib.contextmanager
     def keeping_new(self) -> Iterator[None]:
         """Around an import, which the next job will not repeat."""
-        known = set(_loggers().values())
+        known = set(library_loggers.loggers().values())
         yield
-        self._clean = _setups_of({*_loggers().values()} - known) | self._clean
+        self._clean = _setups_of({*library_loggers.loggers().values()} - known) | self._clean
 
     def _restore(self) -> None:
-        for name, logger in _loggers().items():
+        for name, logger in library_loggers.loggers().items():
             if logger not in self._clean and not _is_a_librarys(name):
                 vars(logger).update(_setup_of(logging.Logger(name)))
         for each, setup in self._clean.items():
@@ -104,16 +105,19 @@ def _setups_of(loggers: Iterable[logging.Logger]) -> dict[logging.Filterer, dict
     for logger in loggers:
         found[logger] = _setup_of(logger)
         for each in logger.handlers:
-            own = {key: vars(each)[key] for key in ("level", "formatter") if key in vars(each)}
+            own = {key: held for key, held in vars(each).items() if key in ("level", "formatter")}
             found[each] = {**own, "filters": list(getattr(each, "filters", ()))}
     return found
 
 
 def _set_up(name: str, setup: dict[str, Any], is_late: bool = False) -> None:
+    job, logger = received.current(), logging.getLogger(name)
     for key, value in setup.items():
-        received.current().changes.set(logging.getLogger(name), key, value)
-    held = vars(logging.getLogger(name))
-    received.current().filled_by_parent += held, *(e for e in setup.values() if type(e) is list)
+        if type(value) is list:
+            value = library_loggers.with_own_members(value, getattr(logger, key))
+            job.filled_by_parent.append((value, value.copy()))
+        job.changes.set(logger, key, value)
+    job.filled_by_parent.append((vars(logger), vars(logger).copy()))
     if is_late:
         logging.disable(logging.root.manager.disable)
 
@@ -126,11 +130,6 @@ def _maker(name: str, logger: logging.Logger) -> str | None:
     return home if origins.within(home, (package,)) else package
 
 
-def _loggers() -> dict[str, logging.Logger]:
-    known = {"": logging.root, **logging.root.manager.loggerDict}
-    return {name: each for name, each in known.items() if isinstance(each, logging.Logger)}
-
-
 def _setup_of(logger: logging.Logger) -> dict[str, Any]:
     lists = {"handlers": list(logger.handlers), "filters": list(logger.filters)}
     return {**{key: getattr(logger, key) for key in _BLANK}, **lists}
@@ -141,8 +140,9 @@ def _is_a_librarys(name: str) -> bool:
     return package in sys.modules and not origins.is_user_module(package)
 
 
-def _describe(name: str, logger: logging.Logger) -> dict[str, Any]:
-    if _is_a_librarys(name):  # which adds its own handlers again
-        return {key: value for key in ("level", "disabled") if (value := getattr(logger, key))}
+def _describe(name: str, logger: logging.Logger, sender: Sender) -> dict[str, Any]:
+    if _is_a_librarys(name):
+        levels = {key: value for key in ("level", "disabled") if (value := getattr(logger, key))}
+        return levels | sender.changes_to(logger)
     setup = _setup_of(logger)
     return setup if any(value != _BLANK.get(key, []) for key, value in setup.items()) else {}

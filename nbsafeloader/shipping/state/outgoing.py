@@ -10,17 +10,27 @@ import collections
 import contextlib
 import functools
 import itertools
+import logging
 import pickle
 import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle, describe, say_once
-from nbsafeloader.objects import descriptors, paths
+from nbsafeloader.objects import descriptors, origins, paths
 from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping.code import registrations
 from nbsafeloader.shipping.destination import Destination
-from nbsafeloader.shipping.state import caches, incoming, init_flags, intent, parts, places, scope
+from nbsafeloader.shipping.state import (
+    caches,
+    incoming,
+    init_flags,
+    intent,
+    library_loggers,
+    parts,
+    places,
+    scope,
+)
 from nbsafeloader.shipping.state.differences import Difference, is_plain, is_users
 from nbsafeloader.shipping.state.incoming import Change, Entry, Package
 from nbsafeloader.shipping.state.library_pickler import LibraryPickler
@@ -64,6 +74,25 @@ class Sender:
         others = {id(each.value) for each in self._found if not each.went_early}
         self._destination.by_value |= self._by_value & others
         return changes
+
+    def changes_to(self, logger: logging.Logger) -> dict[str, Any]:
+        """For one that is named after a library."""
+        baseline, package = self._surveyor.baseline, logger.name.partition(".")[0]
+        if not (scope.is_compared(logger.name) and package in baseline.modules):
+            return {}
+        return library_loggers.changes(logger, baseline.loggers.get(logger.name), self._can_send)
+
+    def _can_send(self, members: list[Any], what: str) -> bool:
+        try:
+            (pickler := self._pickler(with_handles=True)).dumps(members)
+            if pickler.refusal:
+                raise pickler.refusal
+        except Exception as error:
+            named = {*map(id, list(origins.main_globals().values()))}
+            if any(id(each) in named for each in members if not is_plain(each)):
+                _give_notice(what, error)
+            return False
+        return True
 
     def reference_to(self, value: Any) -> Reduced:
         """A library's own instance stays that one, if nothing in it is hidden from comparison."""
@@ -146,7 +175,7 @@ class Sender:
                 stayed.append(each)
                 error.__traceback__ = None  # a cycle, which would hold the user's objects
                 if self._is_deliberate(each):
-                    _give_notice(each, error)
+                    _give_notice(places.spell(each.place), error)
         left = {*stayed, *init_flags.without_effects(found, stayed)}
         sent = [each for each in found if each not in left]
         sent += itertools.chain.from_iterable(map(caches.emptied, stayed))
@@ -235,10 +264,10 @@ def _home_of(owner: Any) -> str:
     return str((owner if issubclass(type(owner), type) else type(owner)).__module__)
 
 
-def _give_notice(found: Difference, error: Exception) -> None:
+def _give_notice(what: str, error: Exception) -> None:
     reason = error.reason if isinstance(error, Obstacle) else describe(error)
     say_once(
-        f"{places.spell(found.place)} was changed here, but that cannot be sent to another "
+        f"{what} was changed here, but that cannot be sent to another "
         f"process ({reason}), so children keep the library's own. "
         "Make the change again in a function that you give to nbsafeloader.on_child_start."
     )

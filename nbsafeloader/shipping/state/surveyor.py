@@ -83,6 +83,7 @@ class Surveyor:
         self.baseline.modules.update(news.modules)
         self.baseline.nodes.update(news.nodes)
         self.baseline.failures.update(news.failures)
+        self.baseline.loggers.update(news.loggers)
         self._suspects.update((self._pairs[n], None) for n in news.nodes if n in self._pairs)
         self._contributors.clear()
         for name in news.modules:

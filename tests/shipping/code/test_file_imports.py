@@ -262,6 +262,25 @@ def test_a_late_import_does_not_repeat_what_it_did_to_loggers_and_libraries(note
     """)
 
 
+def test_nor_to_a_library_that_the_child_first_imports_for_that_file(notebook):
+    notebook.install("seeking", "FOLDERS = ['own']")
+    notebook.write(
+        "tracing.py",
+        """
+        import logging, seeking
+        rows, log = (n for n in range(9)), logging.getLogger("seeking")
+        log.addHandler(logging.NullHandler()); seeking.FOLDERS.append("more")
+        del seeking
+        def look(): return len(log.handlers), __import__("seek" + "ing").FOLDERS
+        """,
+    )
+    notebook.run("""
+        def look(): import tracing; return tracing.look()
+        assert look() == (1, ["own", "more"])
+        assert in_child(look) == in_prepared_child(look) == (1, ["own", "more"])
+    """)
+
+
 def test_the_files_handle_stays_if_it_has_another_key(notebook):
     notebook.write(
         "keyed.py",

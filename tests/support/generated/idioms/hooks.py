@@ -71,6 +71,31 @@ IDIOMS = [
         ),
     ),
     Idiom(
+        "logger_of_the_module",
+        """
+        class Keep(logging.Handler):
+            def emit(self, record): lines.append(self.format(record))
+        lines, log, _ready = [], logging.getLogger(__name__), False
+        log.addHandler(Keep())
+        def set_up():
+            global _ready
+            if not _ready:
+                log.addHandler(Keep())
+                _ready = True
+        def observe():
+            set_up()
+            log.error("item")
+            return lines, log.propagate
+        """,
+        (
+            "set_up()",
+            "log.addHandler(Keep())",
+            "log.handlers[0].setFormatter(logging.Formatter('$number %(message)s'))",
+            "log.addFilter(lambda record: False)",
+        ),
+        places=FILES,
+    ),
+    Idiom(
         "copyreg",
         """
         class Point: pass
