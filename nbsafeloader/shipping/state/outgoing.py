@@ -88,6 +88,7 @@ class Sender:
             if pickler.refusal:
                 raise pickler.refusal
         except Exception as error:
+            error.__traceback__ = None  # a cycle, which would hold the user's objects
             named = {*map(id, list(origins.main_globals().values()))}
             if any(id(each) in named for each in members if not is_plain(each)):
                 _give_notice(what, error)
