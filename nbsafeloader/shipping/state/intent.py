@@ -5,8 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from types import FunctionType
+from typing import Any
 
+from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects.attributes import pickles_itself
 from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.state import caches, init_flags, parts, places
 from nbsafeloader.shipping.state.differences import Difference, is_plain, is_users
@@ -21,7 +24,7 @@ def is_deliberate(found: Difference, surveyor: Surveyor) -> bool:
     """As opposed to a cache, or machinery that the library has set up for itself."""
     if caches.is_cache(found):
         return False
-    if _holds_users_code(found, surveyor):
+    if _holds_users_code(found, surveyor) or _is_made_for_children(found.value):
         return True
     named = {*map(id, list(origins.main_globals().values()))}
     if any(id(value) in named for value in found.contents if not is_plain(value)):
@@ -53,6 +56,17 @@ def for_another_machine(surveyor: Surveyor) -> Callable[[Difference], bool]:
         return is_a_number or name in names or _holds_users_code(found, surveyor)
 
     return may_go
+
+
+def _is_made_for_children(value: Any) -> bool:
+    """Whether it pickles itself with a queue or a lock of multiprocessing, as a log's sink may."""
+
+    def is_of_multiprocessing(each: Any) -> bool:
+        return origins.within(type(each).__module__, BACKENDS)
+
+    has_a_hook = not paths.is_code(value) and pickles_itself(type(value))
+    held = origins.namespace_of(value).values() if has_a_hook else ()
+    return any(map(is_of_multiprocessing, list(held))) and not is_of_multiprocessing(value)
 
 
 def _holds_users_code(found: Difference, surveyor: Surveyor) -> bool:

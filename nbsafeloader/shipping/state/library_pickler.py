@@ -71,7 +71,10 @@ class LibraryPickler(Pickler):
             state = attributes.held_by(value), parts.items(value)
             return base.__new__, (type(value),), state, None, None, _fill
         try:
-            return super().reducer_override(value)
+            reduced = super().reducer_override(value)
+            # A semaphore's state has an address, which the child does not use.
+            is_a_semaphore = self.destination.handles and "_semlock" in held
+            return (object, ()) if is_a_semaphore else reduced
         except (TypeError, pickle.PicklingError, NotImplementedError) as error:
             kind = type(value)
             if not (parts.are_all_seen(kind) and scope.has_settings(str(kind.__module__))):
