@@ -250,6 +250,13 @@ def original_at(place: Place, reader: Reader | None = None) -> Any:
     return found
 
 
+def current_at(place: Place) -> Any:
+    """What is there with the parent's early changes."""
+    if (found := places.part_of(original_at(place[:-1]), place[-1], Reader())) is ABSENT:
+        raise LookupError(f"{places.spell(place)} does not exist there")
+    return found
+
+
 def _is_imported(name: str) -> bool:
     return name in sys.modules and not scope.is_midway(sys.modules.get(name))
 

@@ -97,12 +97,18 @@ class Sender:
 
     def reference_to(self, value: Any) -> Reduced:
         """A library's own instance stays that one, if nothing in it is hidden from comparison."""
-        place = self._surveyor.place_of(value)
-        if place and not self._destination.is_remote and all(type(key) is str for key in place):
+        if self._is_known_by_name(place := self._surveyor.place_of(value)):
             with contextlib.suppress(Exception):  # then its stand-ins will say why
                 self._pickler(opened=value).dumps(value)
                 return incoming.original_at, (place,)
+        if self._is_known_by_name(place := self._surveyor.holder_of(value)) and all(
+            each.went_early for each in self._found if each.value is value
+        ):
+            return incoming.current_at, (place,)
         return NotImplemented
+
+    def _is_known_by_name(self, place: places.Place | None) -> bool:
+        return {*map(type, place or ())} == {str} and not self._destination.is_remote
 
     def references_to_containers(self) -> dict[int, Call]:
         """The same for a library's lists, dicts and sets, by id. Those have no reducer."""

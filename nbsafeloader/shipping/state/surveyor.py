@@ -14,7 +14,8 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 from nbsafeloader.base import collector
-from nbsafeloader.shipping.state import differences, digests, parts, scope
+from nbsafeloader.objects import random_generators
+from nbsafeloader.shipping.state import differences, digests, parts, places, scope
 from nbsafeloader.shipping.state.baseline import Baseline, Node
 from nbsafeloader.shipping.state.differences import Difference
 from nbsafeloader.shipping.state.parts import ABSENT
@@ -66,6 +67,7 @@ class Surveyor:
         self.kinds: set[int] = set()  # ids of the types that have been paired
         self._pairs: dict[Node, _Pair] = {}
         self._by_id: dict[int, _Pair] = {}
+        self._generators: dict[int, tuple[_Pair, str]] = {}  # by id: a holder, and its attribute
         self._watch: Watch[_Pair] = Watch()
         self._suspects: dict[_Pair, None] = {}
         self._new_modules = dict(self.baseline.modules)
@@ -107,6 +109,14 @@ class Surveyor:
     def place_of(self, value: Any) -> Place | None:
         """Where a clean interpreter has its counterpart."""
         return self._by_id[id(value)].place if self.is_paired(value) else None
+
+    def holder_of(self, generator: Any) -> Place | None:
+        """An attribute that now holds this generator of random numbers. Those are not paired."""
+        pair, name = self._generators.get(id(generator), (None, ""))
+        if pair and self._by_id.get(id(pair.owner)) is pair:
+            is_there = places.part_of(pair.owner, name, self._reader) is generator
+            return (*pair.place, name) if is_there else None
+        return None
 
     @contextlib.contextmanager
     def survey(self, left_out: Container[str]) -> Iterator[Survey]:
@@ -242,6 +252,10 @@ class Surveyor:
             self._suspects[pair] = None
         else:
             self._watch.add_to_last(seen.natives)
+        for name, part in seen.parts.items() if seen.natives else ():
+            if type(name) is str and random_generators.engine_of(part) is not None:
+                self._generators[id(part)] = pair, name
+                self.kinds.add(id(type(part)))
         if not is_alike:
             keys = seen.tokens.keys() | before.keys()
             self._differing[pair] = {

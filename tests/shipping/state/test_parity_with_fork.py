@@ -1,5 +1,7 @@
 """Random streams, hooks, handles and registrations, in a real child that needs no torch."""
 
+import sys
+
 import pytest
 
 pytestmark = pytest.mark.no_torch
@@ -18,6 +20,63 @@ def test_an_unseeded_generator_is_fresh_wherever_an_import_would_make_it(noteboo
             each.seed(2**100)
         same_in_child(draw)
     """)
+
+
+@pytest.mark.parametrize(
+    "make", ["random.Random", "np.random.default_rng", "np.random.RandomState"]
+)
+def test_a_librarys_generator_that_an_object_also_holds_stays_one(notebook, make):
+    name = f"faking_{make.rpartition('.')[2]}"
+    notebook.install(
+        name,
+        f"""import random, numpy as np
+shared = {make}()
+class Fake:
+    of_class = {make}(1)
+    def __init__(self): self.own, self.draw = shared, self.of_class.random
+""",
+    )
+    notebook.run(f"""
+        import random, numpy as np, {name} as faking
+        fake = faking.Fake()
+        look = lambda: (fake.own is faking.shared, fake.draw(), faking.Fake.of_class.random())
+        for _ in range(2):
+            assert in_prepared_child(look) == look()
+        assert in_prepared_child(lambda: fake.own.random()) != fake.own.random()
+        fake.own = faking.shared = {make}(2)
+        assert in_prepared_child(look) == look()
+        assert in_prepared_child(lambda: fake.own.random()) == fake.own.random()
+        faking.shared = {make}(3)
+        assert in_prepared_child(look) == look()
+    """)
+
+
+def test_a_sink_that_a_library_feeds_through_a_queue_gets_the_childs_messages(notebook):
+    notebook.install(
+        "queued",
+        """import threading
+sinks = {}
+class Sink:
+    def __init__(self, context): self.queue, self.thread = context.SimpleQueue(), threading.Thread()
+    def __getstate__(self): return {"queue": self.queue}
+def add(context): sinks[len(sinks)] = Sink(context)
+def log(text): [each.queue.put(text) for each in sinks.values()]
+""",
+    )
+    notebook.run("""
+        import queued
+        queued.add(mp)
+        in_child(lambda: queued.log("hello"))
+        queue = queued.sinks.pop(0).queue
+        assert not queue.empty() and queue.get() == "hello"
+    """)
+    if sys.platform != "win32":
+        printed = notebook.run("""
+            queued.add(mp.get_context("fork"))
+            in_child(lambda: queued.log("hello"))
+            queued.sinks.clear()
+        """)
+        assert "queued.sinks[0]" in printed and "fork" in printed
 
 
 def test_an_unseeded_generator_in_a_cache_is_fresh_too(notebook):

@@ -98,6 +98,15 @@ IDIOMS = [
         held="random.Random()",
     ),
     _stream(
+        "also_on_the_dataset",
+        """
+        _random = random.Random(0)
+        def observe(held): return held.random(), _random.random()
+        """,
+        _SEED_PYTHONS[:3],
+        held="_random",
+    ),
+    _stream(
         "system",
         """
         _random = random.SystemRandom()
