@@ -14,7 +14,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 from nbsafeloader.base import collector
-from nbsafeloader.objects import random_generators
+from nbsafeloader.objects import paths, random_generators
 from nbsafeloader.shipping.state import differences, digests, parts, places, scope
 from nbsafeloader.shipping.state.baseline import Baseline, Node
 from nbsafeloader.shipping.state.differences import Difference
@@ -30,10 +30,11 @@ _ANCHORS = (type, types.ModuleType)
 class _Pair:
     """An object, its node, and where it was first met. A module's key is its name."""
 
-    __slots__ = ("holder", "key", "node", "owner")
+    __slots__ = ("holder", "is_shared", "key", "node", "owner")
 
     def __init__(self, owner: Any, node: Node, holder: _Pair | None, key: Key) -> None:
         self.owner, self.node, self.holder, self.key = owner, node, holder, key
+        self.is_shared = False  # whether it has been met at another place too
 
     @property
     def place(self) -> Place:
@@ -185,8 +186,7 @@ class Surveyor:
             self._watch.note_restless(pair)
             if pair.holder and not issubclass(type(pair.owner), _ANCHORS):
                 self._released[pair.node] = id(pair.owner)
-                del self._by_id[id(pair.owner)]
-                pair.owner = ABSENT
+                self._unpair(pair)
             else:
                 self._suspects[pair] = None
         self._suspects.update(dict.fromkeys(self._watch.drop(exposed.keys())))
@@ -197,6 +197,12 @@ class Surveyor:
         self._by_id[id(owner)] = pair
         self.kinds.add(id(type(owner)))
         return pair
+
+    def _unpair(self, pair: _Pair) -> None:
+        self._by_id.pop(id(pair.owner), None)
+        self._found.pop(pair, None)
+        self._differing.pop(pair, None)
+        pair.owner = ABSENT
 
     def _explore(self, suspects: list[_Pair]) -> None:
         """Objects that agree with their counterparts are paired first.
@@ -213,7 +219,10 @@ class Surveyor:
 
     def _follow(self, holder: _Pair, key: Key, value: Any, node: Node, is_last_call: bool) -> None:
         pair, rival = self._by_id.get(id(value)), self._pairs.get(node)
+        if rival and not (pair or is_last_call) and _gives_way(rival, holder, key):
+            self._unpair(rival)
         if pair and pair is rival:
+            pair.is_shared |= (holder, key) != (pair.holder, pair.key)
             if not holder.holder and pair.holder and _is_a_better_home(holder, pair):
                 pair.holder, pair.key = holder, key
         elif pair or (rival and rival.owner is not ABSENT):
@@ -222,8 +231,7 @@ class Surveyor:
             is_sure = is_last_call or issubclass(type(value), type)
             pair = self._pair(value, node, holder, key)
             if not self._examine(pair, only_if_alike=not is_sure):
-                pair.owner = ABSENT
-                del self._by_id[id(value)]
+                self._unpair(pair)
                 if self._is_another_value(value, node):
                     self._differing.setdefault(holder, set()).add(key)
                 else:
@@ -317,6 +325,12 @@ class Surveyor:
 
 def _has_namesakes(key: Key, before: Container[Key], now: Container[Key]) -> bool:
     return type(key) is tuple and ((key[0], 1) in before or (key[0], 1) in now)
+
+
+def _gives_way(replaced: _Pair, holder: _Pair, key: Key) -> bool:
+    """To what is now at its only place, which a first pass would have paired instead."""
+    is_data = not paths.is_code(replaced.owner)
+    return is_data and not replaced.is_shared and (holder, key) == (replaced.holder, replaced.key)
 
 
 def _is_a_better_home(module: _Pair, pair: _Pair) -> bool:

@@ -79,6 +79,49 @@ def log(text): [each.queue.put(text) for each in sinks.values()]
         assert "queued.sinks[0]" in printed and "fork" in printed
 
 
+@pytest.mark.parametrize(
+    ("name", "first", "copy", "read"),
+    [
+        ("table", "dict(ids=IDS, gain=1)", "{**state, 'gain': gain}", "state['gain']"),
+        ("listing", "[IDS, 1]", "[IDS, gain]", "state[1]"),
+        (
+            "nested",
+            "{'a': dict(ids=IDS, gain=1)}",
+            "{'a': {'ids': IDS, 'gain': gain}}",
+            "state['a']['gain']",
+        ),
+        ("record", "Config(IDS, 1)", "dataclasses.replace(state, gain=gain)", "state.gain"),
+    ],
+)
+def test_what_a_library_replaces_with_an_edited_copy_arrives_at_every_start(
+    notebook, name, first, copy, read
+):
+    notebook.install(
+        f"copying_{name}",
+        f"""import dataclasses
+@dataclasses.dataclass
+class Config:
+    ids: object
+    gain: int
+IDS = (n for n in ())  # which no pickle can hold
+state = {first}
+def amplify(factor):
+    global state
+    gain = {read} * factor
+    state = {copy}
+def read(): return {read}
+""",
+    )
+    printed = notebook.run(f"""
+        import copying_{name} as copying
+        for factor in (2, 3, 5):
+            assert in_prepared_child(copying.read) == copying.read()
+            copying.amplify(factor)
+        assert in_child(copying.read) == 30
+    """)
+    assert not printed
+
+
 def test_an_unseeded_generator_in_a_cache_is_fresh_too(notebook):
     notebook.run("""
         import functools, random

@@ -1,6 +1,6 @@
 """Tables that code adds to."""
 
-from .idiom import FILES, Idiom
+from .idiom import FILES, LIBRARIES, Idiom
 
 IDIOMS = [
     Idiom(
@@ -19,6 +19,18 @@ IDIOMS = [
             "register('same')(functools.partial(max, $number))",
             "_by_name.pop('same', None)",
         ),
+    ),
+    Idiom(
+        "copied_on_write",
+        """
+        _entries = {"ids": (n for n in ()), "levels": {"first": $default}}
+        def enter(name, value):
+            global _entries
+            _entries = {**_entries, "levels": {**_entries["levels"], name: value}}
+        def observe(): return _entries["levels"]
+        """,
+        ("enter('first', $value)", "enter('n$number', $value)"),
+        places=LIBRARIES,
     ),
     Idiom(
         "init_subclass",
