@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -24,7 +24,7 @@ def is_deliberate(found: Difference, surveyor: Surveyor) -> bool:
     """As opposed to a cache, or machinery that the library has set up for itself."""
     if caches.is_cache(found):
         return False
-    if _holds_users_code(found, surveyor) or _is_made_for_children(found.value):
+    if _holds_users_code(found, surveyor) or any(map(_is_made_for_children, _with_members(found))):
         return True
     named = {*map(id, list(origins.main_globals().values()))}
     if any(id(value) in named for value in found.contents if not is_plain(value)):
@@ -67,6 +67,14 @@ def _is_made_for_children(value: Any) -> bool:
     has_a_hook = not paths.is_code(value) and pickles_itself(type(value))
     held = origins.namespace_of(value).values() if has_a_hook else ()
     return any(map(is_of_multiprocessing, list(held))) and not is_of_multiprocessing(value)
+
+
+def _with_members(found: Difference) -> Iterator[Any]:
+    """The new values, and what is directly in them. A library's machinery lies deeper."""
+    for value in found.contents:
+        yield value
+        if type(value) in (tuple, list, dict, set):
+            yield from (part for _, part in paths.first_parts(value, _SEARCHED_PARTS))
 
 
 def _holds_users_code(found: Difference, surveyor: Surveyor) -> bool:

@@ -60,15 +60,19 @@ class Sink:
     def __init__(self, context): self.queue, self.thread = context.SimpleQueue(), threading.Thread()
     def __getstate__(self): return {"queue": self.queue}
 def add(context): sinks[len(sinks)] = Sink(context)
-def log(text): [each.queue.put(text) for each in sinks.values()]
+spares = ()
+def add_spare(context):
+    global spares
+    spares += (Sink(context),)
+def log(text): [each.queue.put(text) for each in [*sinks.values(), *spares]]
 """,
     )
     notebook.run("""
         import queued
-        queued.add(mp)
+        queued.add(mp); queued.add_spare(mp)
         in_child(lambda: queued.log("hello"))
-        queue = queued.sinks.pop(0).queue
-        assert not queue.empty() and queue.get() == "hello"
+        for sink in (queued.sinks.pop(0), *queued.spares):
+            assert not sink.queue.empty() and sink.queue.get() == "hello"
     """)
     if sys.platform != "win32":
         printed = notebook.run("""
