@@ -19,7 +19,7 @@ from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.per_worker import is_per_worker
 from nbsafeloader.shipping.pickler import Pickler
-from nbsafeloader.shipping.state import parts, scope, tokens
+from nbsafeloader.shipping.state import incoming, parts, scope, tokens
 from nbsafeloader.shipping.state.differences import is_front_ends, is_users
 from nbsafeloader.shipping.state.surveyor import Surveyor
 
@@ -40,7 +40,7 @@ class LibraryPickler(Pickler):
     def __init__(self, surveyor: Surveyor, opened: Any, with_handles: bool) -> None:
         super().__init__(Destination() if with_handles else _ToLibrary())
         self.met_users_code = False
-        self.refusal: Exception | None = None  # by an object that was then copied as it stands
+        self.refusal: Exception | None = None  # by an object that was then sent another way
         self._surveyor, self._opened = surveyor, opened
 
     @property
@@ -76,6 +76,11 @@ class LibraryPickler(Pickler):
             is_a_semaphore = self.destination.handles and "_semlock" in held
             return (object, ()) if is_a_semaphore else reduced
         except (TypeError, pickle.PicklingError, NotImplementedError) as error:
+            # A new object may hold what an import made, as an edited copy of the defaults does.
+            if self._opened is parts.ABSENT and (place := self._surveyor.place_of_opaque(value)):
+                self.refusal = error.with_traceback(None)
+                self.destination.definitions.libraries[place[0]] = None
+                return incoming.original_at, (place,)
             kind = type(value)
             if not (parts.are_all_seen(kind) and scope.has_settings(str(kind.__module__))):
                 raise

@@ -10,7 +10,7 @@ import collections
 import contextlib
 import enum
 import types
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from nbsafeloader.base import collector
@@ -69,6 +69,7 @@ class Surveyor:
         self._pairs: dict[Node, _Pair] = {}
         self._by_id: dict[int, _Pair] = {}
         self._generators: dict[int, tuple[_Pair, str]] = {}  # by id: a holder, and its attribute
+        self._opaque: dict[int, tuple[_Pair, Key]] = {}  # the same, if the baseline has one there
         self._watch: Watch[_Pair] = Watch()
         self._suspects: dict[_Pair, None] = {}
         self._new_modules = dict(self.baseline.modules)
@@ -113,10 +114,18 @@ class Surveyor:
 
     def holder_of(self, generator: Any) -> Place | None:
         """An attribute that now holds this generator of random numbers. Those are not paired."""
-        pair, name = self._generators.get(id(generator), (None, ""))
+        return self._place_among(self._generators, generator)
+
+    def place_of_opaque(self, value: Any) -> Place | None:
+        """Where an import has put something that may not pickle, such as an iterator."""
+        return self._place_among(self._opaque, value)
+
+    def _place_among(self, holders: Mapping[int, tuple[_Pair, Key]], value: Any) -> Place | None:
+        pair, key = holders.get(id(value), (None, ""))
         if pair and self._by_id.get(id(pair.owner)) is pair:
-            is_there = places.part_of(pair.owner, name, self._reader) is generator
-            return (*pair.place, name) if is_there else None
+            is_there = places.part_of(pair.owner, key, reader := Reader()) is value
+            reader.forget()
+            return (*pair.place, key) if is_there else None
         return None
 
     @contextlib.contextmanager
@@ -264,6 +273,9 @@ class Surveyor:
             if type(name) is str and random_generators.engine_of(part) is not None:
                 self._generators[id(part)] = pair, name
                 self.kinds.add(id(type(part)))
+        for key in seen.opaque:
+            if seen.tokens[key] == before.get(key):
+                self._opaque[id(seen.parts[key])] = pair, key
         if not is_alike:
             keys = seen.tokens.keys() | before.keys()
             self._differing[pair] = {

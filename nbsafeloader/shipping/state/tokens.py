@@ -47,9 +47,10 @@ class Nature(enum.Enum):
     OPEN = enum.auto()  # it has parts, which may change
     NATIVE = enum.auto()  # C code may change it, and then its token changes
     LARGE = enum.auto()  # a number, which only its owner can show to be a hash
+    OPAQUE = enum.auto()  # we cannot look into it, and perhaps cannot send it
 
 
-CLOSED, OPEN, NATIVE, LARGE = Nature
+CLOSED, OPEN, NATIVE, LARGE, OPAQUE = Nature
 Verdict = tuple[Token, Nature]
 
 
@@ -60,6 +61,7 @@ class Description(NamedTuple):
     tokens: dict[Key, Token]
     open: list[Key]
     natives: list[tuple[Any, Any]]  # each with its digest
+    opaque: list[Key]
     is_per_thread: bool
 
 
@@ -85,7 +87,7 @@ class Reader:
     def describe(self, owner: Any) -> Description:
         """This loop meets every part of every library."""
         found = self.parts(owner)
-        tokens, opened, natives, known = found.copy(), [], [], self._verdicts
+        tokens, opened, natives, opaque, known = found.copy(), [], [], [], self._verdicts
         for key, value in found.items():
             if type(value) not in _OWN_TOKENS:
                 tokens[key], nature = known.get(id(value)) or self._verdict(value)
@@ -96,9 +98,10 @@ class Reader:
                 elif nature is NATIVE:
                     native = value.__self__ if type(value) is types.BuiltinFunctionType else value
                     natives.append((native, self.token(native)[-1]))
-        return Description(
-            found, tokens, opened, natives, issubclass(type(owner), parts.PER_THREAD)
-        )
+                elif nature is OPAQUE:
+                    opaque.append(key)
+        is_per_thread = issubclass(type(owner), parts.PER_THREAD)
+        return Description(found, tokens, opened, natives, opaque, is_per_thread)
 
     def parts(self, owner: Any) -> dict[Key, Any]:
         kind = type(owner)
@@ -207,7 +210,7 @@ class Reader:
         if issubclass(kind, _DATA) and not parts.are_all_seen(kind):
             return lambda value: _of_native(value, name)
         if not scope.has_settings(name[0]):
-            return lambda value: ((*name, _text(parts.namespace(value).get("name"))), CLOSED)
+            return lambda value: ((*name, _text(parts.namespace(value).get("name"))), OPAQUE)
         if issubclass(kind, enum.Enum):
             return lambda member: ((*name, str(member._name_)), OPEN)
         if issubclass(kind, parts.FROZEN):
@@ -341,7 +344,7 @@ def _of_class(cls: type) -> Verdict:
 def _of_native(value: Any, name: Token) -> Verdict:
     """What we cannot look into is compared by what would be sent for it."""
     if (digest := digests.of_native(value)) is None or type(digest) is str:
-        return (*name, digest), OPEN if parts.namespace(value) else CLOSED
+        return (*name, digest), OPEN if parts.namespace(value) else CLOSED if digest else OPAQUE
     is_data = not callable(value) or reducers.resource_for(type(value))  # as a connection is
     may_change = is_data and digests.may_change(value)
     return (*name, digest), NATIVE if may_change else CLOSED

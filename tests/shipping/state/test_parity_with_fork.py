@@ -95,6 +95,9 @@ def log(text): [each.queue.put(text) for each in [*sinks.values(), *spares]]
             "state['a']['gain']",
         ),
         ("record", "Config(IDS, 1)", "dataclasses.replace(state, gain=gain)", "state.gain"),
+        ("defaults", "DEFAULTS", "dataclasses.replace(state, gain=gain)", "state.gain"),
+        ("pair", "(IDS, 1)", "(state[0], gain)", "state[1]"),
+        ("unset", "None", "Config(IDS, gain)", "(state or DEFAULTS).gain"),
     ],
 )
 def test_what_a_library_replaces_with_an_edited_copy_arrives_at_every_start(
@@ -108,6 +111,7 @@ class Config:
     ids: object
     gain: int
 IDS = (n for n in ())  # which no pickle can hold
+DEFAULTS = Config(IDS, 1)
 state = {first}
 def amplify(factor):
     global state
@@ -124,6 +128,30 @@ def read(): return {read}
         assert in_child(copying.read) == 30
     """)
     assert not printed
+
+
+def test_a_new_object_holds_the_childs_own_handle_or_is_named_in_a_notice(notebook):
+    notebook.install(
+        "holding",
+        """HANDLES = {0: (n for n in ())}
+state = None
+def configure(how):
+    global state
+    state = {"handle": HANDLES[0], "how": how}
+def read(): return state and (state["handle"] is HANDLES[0], state["how"](-2))
+""",
+    )
+    assert not notebook.run("""
+        import holding
+        holding.configure(abs)
+        assert in_prepared_child(holding.read) == (True, 2)
+    """)
+    printed = notebook.run("""
+        holding.configure(lambda n: n)
+        assert in_prepared_child(holding.read) is None
+        holding.state = None
+    """)
+    assert "holding.state" in printed and "generator" in printed
 
 
 def test_an_unseeded_generator_in_a_cache_is_fresh_too(notebook):
