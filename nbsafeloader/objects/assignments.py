@@ -24,6 +24,7 @@ class Summary:
     refused: set[str] = field(default_factory=set)  # tested before a raise, or in an assert
     touched: set[str] = field(default_factory=set)  # other than by being emptied
     commands: list[list[str]] = field(default_factory=list)  # dotted calls made for their effect
+    reaches_out: bool = False  # by a call, an import, or a write into another object
 
 
 @functools.lru_cache(maxsize=1024)
@@ -36,6 +37,7 @@ def summarise(tree: ast.AST, within: CodeType | None = None) -> Summary:
     named = within.co_varnames[: within.co_argcount + within.co_kwonlyargcount] if within else ()
     arguments = {*named} - {"self", "cls"}
     for node in ast.walk(tree):
+        found.reaches_out |= _reaches_out(node)
         match node:
             case ast.If(test=test, body=[*_, ast.Raise()]) | ast.Assert(test=test):
                 found.refused.update(names_in(test))
@@ -59,6 +61,12 @@ def summarise(tree: ast.AST, within: CodeType | None = None) -> Summary:
             case ast.Name(id=name) | ast.Attribute(attr=name) if node not in resets:
                 found.touched.add(name)
     return found
+
+
+def _reaches_out(node: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return type(node.ctx) is not ast.Load and last_name(node.value) not in ("self", "cls")
+    return isinstance(node, ast.Call | ast.Import | ast.ImportFrom)
 
 
 @functools.lru_cache(maxsize=256)

@@ -53,7 +53,8 @@ def without_effects(found: list[Difference], stayed: list[Difference]) -> Iterat
             is_lacking = may_be_a_flag(each) and _SOUNDS_LIKE_A_FLAG.search(name) is not None
         elif initialisers := _initialisers(each, each.value):
             touched, calls_into_c = _effects_of(*initialisers)
-            is_unseen = not (touched - {name}) & sent and _is_only_a_guard(each)
+            is_seen = (touched - {name}) & sent or _only_assign_to(each.owner, initialisers)
+            is_unseen = not is_seen and _is_only_a_guard(each)
             is_lacking = calls_into_c or is_unseen or not left.isdisjoint(touched - {name})
         else:  # a computed value may guard a pool or a connection too, as its size does
             initialisers = _initialisers(each, COMPUTED) if left and name[:1] == "_" else []
@@ -122,6 +123,15 @@ def _effects_of(*functions: FunctionType) -> tuple[set[str], bool]:
     reach = [*_with_helpers([*functions])]
     touched = {name for function in reach for name in summary(function.__code__).touched}
     return touched, any(map(_calls_into_c, reach))
+
+
+def _only_assign_to(owner: Any, functions: list[FunctionType]) -> bool:
+    """Then all that they do is compared, even where they have left a value as it was."""
+    names, summaries = parts.namespace(owner), (summary(each.__code__) for each in functions)
+    return all(
+        each.assigned and each.assigned.keys() <= names.keys() and not each.reaches_out
+        for each in summaries
+    )
 
 
 def _is_only_a_guard(found: Difference) -> bool:

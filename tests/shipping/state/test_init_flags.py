@@ -41,6 +41,20 @@ def test_a_flag_goes_with_its_effects_and_stays_with_them(is_held_back):
     assert is_held_back(source, stayed=["formats"]) and is_held_back(source)
 
 
+@pytest.mark.parametrize(
+    "effect", ["_size = size", "_size = start()", "os._size = size", "_size[0] = size", "import a"]
+)
+def test_it_goes_if_its_only_effects_are_variables_that_kept_their_values(is_held_back, effect):
+    source = f"""
+        _size = None
+        def init(size=None):
+            global _on, _size
+            if not _on:
+                {effect}; _on = True
+    """
+    assert is_held_back(source) is (effect != "_size = size")
+
+
 def test_it_stays_if_one_effect_is_in_c(is_held_back):
     assert is_held_back(GUARDED.format("formats.append(1); _c.srand(0)"), sent=["formats"])
     assert not is_held_back(GUARDED.format("formats.append(1); os.mkdir(path)"), sent=["formats"])
