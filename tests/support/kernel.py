@@ -5,6 +5,7 @@ import os
 import queue
 import re
 import sys
+import tempfile
 import textwrap
 import time
 import uuid
@@ -47,13 +48,16 @@ class Kernel:
         if sys.platform == "linux":
             environment["GLOO_SOCKET_IFNAME"] = "lo"
         specs = KernelSpecManager(kernel_dirs=[])
-        self.manager = KernelManager(ip="127.0.0.1", kernel_spec_manager=specs)
+        self.manager = KernelManager(**self._address(), kernel_spec_manager=specs)
         self.log = self.folder / "kernel.log"
         with open(self.log, "wb") as log:
             self.manager.start_kernel(cwd=str(folder), env=environment, stdout=log, stderr=log)
         self.client = self.manager.client()
         self.client.start_channels()
-        self.client.wait_for_ready(timeout=SECONDS_PER_CELL)
+        try:
+            self.client.wait_for_ready(timeout=SECONDS_PER_CELL)
+        except RuntimeError as error:
+            raise RuntimeError(self.log.read_text(errors="replace")) from error
         self.run(f"__import__('multiprocessing').set_start_method({method!r})")
         if extension:
             self.run("%load_ext nbsafeloader")
@@ -153,6 +157,13 @@ class Kernel:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         assert not left, f"these outlived the kernel: {left}"
+
+    def _address(self):
+        """Jupyter picks free ports before the kernel binds them, so another test may take one."""
+        if sys.platform == "win32":
+            return {"ip": "127.0.0.1"}
+        # A test's own folder is too long for the path of a socket.
+        return {"transport": "ipc", "ip": os.path.join(tempfile.gettempdir(), self.owner)}
 
     def _with_reply(self, request, outcome):
         reply = self.client.get_shell_msg(timeout=30)
