@@ -145,7 +145,7 @@ MACHINERY = tuple(
     f"torch.{name}"
     for name in """
     _dynamo _inductor _jit_internal _functorch _export _subclasses _higher_order_ops _decomp _refs
-    _prims _meta_registrations _library _ops _classes utils.data._utils.worker
+    _prims _numpy _meta_registrations _library _ops _classes utils.data._utils.worker
     """.split()
 )
 
@@ -169,6 +169,11 @@ def active_modes() -> list[str]:
     stacks = (name.find() for name in (FUNCTION_MODES, DISPATCH_MODES) if "torch" in sys.modules)
     kinds = (type(mode) for stack in stacks if stack for mode in stack())
     return [kind.__name__ for kind in kinds if kind.__module__ != _DEVICE_MODE]
+
+
+def compile_report() -> Any:
+    """The compiler's exit handler, if it is loaded. It imports a library only to log a table."""
+    return getattr(sys.modules.get("torch._dynamo.utils"), "dump_compile_times", None)
 
 
 def device_modes() -> list[Any]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import signal
 import sys
 import threading
-from types import BuiltinFunctionType, FunctionType, MethodType
+from collections.abc import Iterable, Mapping
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType
 from typing import Any, NamedTuple
 
 from nbsafeloader.base import torch_private
@@ -13,23 +14,34 @@ from nbsafeloader.objects import names, paths, random_generators
 from nbsafeloader.shipping.state import digests, native, parts, scope
 from nbsafeloader.shipping.state.imports import Imports
 from nbsafeloader.shipping.state.parts import ABSENT
-from nbsafeloader.shipping.state.tokens import Nature, Reader
+from nbsafeloader.shipping.state.tokens import NATIVE, OPEN, Reader
 from nbsafeloader.shipping.state.watch import Watch
 
 _MOST_IMPORTS = 100  # in one job, since each costs two looks
+_NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
 _OWN_BOOKS = ("numpy._core", "numpy.core", "_cython")  # tables that any use of them fills
 
 
 class _Contents(NamedTuple):
-    attributes: dict[str, Any]
-    items: list[tuple[Any, Any]]
+    attributes: Mapping[str, Any]
+    held: Any  # its items, or a copy of a plain container, which takes a third of the memory
+    is_bare: bool = False
 
     @classmethod
     def of(cls, owner: Any) -> _Contents:
-        items = parts.items(owner) if issubclass(type(owner), parts.CONTAINERS) else []
-        if type(owner) in (dict, list, set):
-            return cls({}, items)
-        return cls({**parts.attributes(owner), "__class__": type(owner)}, items)
+        if (kind := type(owner)) is dict or kind is list or kind is set:
+            return cls(_NO_ATTRIBUTES, owner.copy() if kind is dict else [*owner], True)
+        (attributes := parts.attributes(owner))["__class__"] = kind
+        return cls(attributes, parts.items(owner) if parts.is_a(kind, parts.CONTAINERS) else ())
+
+    @property
+    def items(self) -> list[tuple[Any, Any]]:
+        return parts.items(self.held) if self.is_bare else [*self.held]
+
+    def values(self) -> Iterable[Any]:
+        if self.is_bare:
+            return self.held.values() if type(self.held) is dict else self.held
+        return [*self.attributes.values(), *(value for _, value in self.held)]
 
     def changed_names(self, other: _Contents) -> list[str]:
         either = {**self.attributes, **other.attributes}
@@ -114,7 +126,7 @@ class CleanState:
             self._clean[id(owner)] = clean.with_edits(was, now)
             self._watch.note_restless(owner)
             changed.append(owner)
-            if not issubclass(type(owner), (parts.CACHED, *parts.WEAK)):
+            if not parts.is_a(type(owner), (parts.CACHED, *parts.WEAK)):
                 altered.add(self._homes[id(owner)])
         # A package that has imported more of itself may have changed itself.
         grown = {name.partition(".")[0] for name in new}
@@ -235,22 +247,25 @@ class CleanState:
     ) -> None:
         """Watch these, and all that they hold when they are clean."""
         owners = [*modules.items(), *((self._homes[id(e)], e) for e in others)]
-        reader, met = Reader(), {id(owner) for _, owner in owners}
+        reader, met, atoms = Reader(), {id(owner) for _, owner in owners}, paths.ATOMS
         for module, owner in owners:
-            if id(owner) not in self._clean:
-                self._clean[id(owner)], self._homes[id(owner)] = _Contents.of(owner), module
-            clean = self._clean[id(owner)]
-            is_clean = id(owner) not in in_use or clean.is_same(_Contents.of(owner))
+            if (key := id(owner)) not in self._clean:
+                self._clean[key], self._homes[key] = _Contents.of(owner), module
+            clean = self._clean[key]
+            is_clean = key not in in_use or clean.is_same(_Contents.of(owner))
             self._watch_if_possible(owner, is_clean)
-            for part in [*clean.attributes.values(), *(value for _, value in clean.items)]:
-                if id(part) not in met and id(part) not in self._clean:
-                    met.add(id(part))
-                    nature = reader.nature(part)
-                    owners += [(module, part)] if nature is Nature.OPEN else []
-                    if nature is Nature.NATIVE and id(part) not in self._natives:
-                        is_a_method = type(part) is BuiltinFunctionType
-                        self._note_native(id(part), part.__self__ if is_a_method else part, module)
+            for part in clean.values():
+                if type(part) in atoms or (key := id(part)) in met or key in self._clean:
+                    continue
+                if (nature := reader.nature(part)) is OPEN:
+                    met.add(key)
+                    owners.append((module, part))
+                elif nature is NATIVE and key not in self._natives:
+                    met.add(key)
+                    is_a_method = type(part) is BuiltinFunctionType
+                    self._note_native(key, part.__self__ if is_a_method else part, module)
         self._watch.add_functions(reader.plain_functions)
+        reader.forget()
 
     def _watch_if_possible(self, owner: Any, is_clean: bool) -> None:
         if is_clean and not issubclass(type(owner), parts.PER_THREAD):

@@ -54,9 +54,19 @@ _BOOKKEEPING = frozenset(
 _OF_A_SHELL = frozenset("__IPYTHON__ _ __ ___ exit quit help copyright credits license".split())
 
 
+def is_a(kind: type, bases: tuple[type, ...]) -> bool:
+    """By inheritance. The weak containers are abstract classes, for which `issubclass` is slow."""
+    return not _ids_of(bases).isdisjoint(map(id, type.__getattribute__(kind, "__mro__")))
+
+
+@functools.cache
+def _ids_of(bases: tuple[type, ...]) -> frozenset[int]:
+    return frozenset(map(id, bases))
+
+
 def base_among(kind: type, bases: tuple[type, ...]) -> Any:
     for base in bases:
-        if issubclass(kind, base):
+        if type.__subclasscheck__(base, kind):
             return base
     return None
 
@@ -89,7 +99,7 @@ def attributes(owner: Any) -> dict[str, Any]:
         return {} if (value := owner.get(ABSENT)) is ABSENT else {_VALUE: value}
     if kind is threading.Event:
         return {"_flag": owner.is_set()}
-    if issubclass(kind, (*WEAK, CACHED)):
+    if kind is CACHED or is_a(kind, WEAK):
         return {}
     found = dict.copy(namespace(owner))
     for name in _BOOKKEEPING.intersection(found):
@@ -177,7 +187,7 @@ def stores(owner: Any) -> list[Any]:
         return [namespace(owner)]
     if kind is CACHED:
         return [owner, *(each for each in gc.get_referents(owner) if type(each) is dict)]
-    if issubclass(kind, WEAK):
+    if is_a(kind, WEAK):
         return [owner.data]
     if issubclass(kind, FROZEN):
         return []

@@ -16,6 +16,7 @@ _UNSEEN = torch_private.MACHINERY + tuple(
     nbsafeloader cloudpickle dill wrapt psutil traitlets zmq tornado unittest
     multiprocessing multiprocess concurrent asyncio _asyncio threading sys gc weakref _weakrefset
     linecache typing site importlib _frozen_importlib _frozen_importlib_external zipimport
+    triton.language triton.compiler triton._C cuda.bindings torchgen
     numba llvmlite torch.jit torch.library torch.ops torch.distributed.distributed_c10d
     """.split()
 )
@@ -34,6 +35,11 @@ _DESCRIPTIVE = ("ast", "dataclasses", "typing_extensions", "__future__", "iterto
 
 def is_compared(module: str) -> bool:
     return not (_is_unseen(module, origins.exclusions()) or origins.is_user_module(module))
+
+
+def is_worth_asking_for(module: str) -> bool:
+    """Any library's import may change those that are compared. Python's machinery does not."""
+    return is_compared(module) or module.partition(".")[0] not in sys.stdlib_module_names
 
 
 def is_code_only(module: object) -> bool:

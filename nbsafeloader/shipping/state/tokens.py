@@ -6,6 +6,7 @@ import builtins
 import collections
 import contextlib
 import enum
+import functools
 import io
 import itertools
 import operator
@@ -32,7 +33,7 @@ _BARE = frozenset({dict, list, set})
 # Made in C from their arguments, and never changed.
 _CONSTANTS = (re.Pattern, operator.itemgetter, operator.attrgetter, operator.methodcaller)
 # Data, although the rest of their modules' objects are machinery.
-_DATA = (io.IOBase, itertools.count, *addresses.CTYPES_DATA)
+_DATA = (*io.IOBase.__bases__, itertools.count, *addresses.CTYPES_DATA)
 _DEEPEST_TUPLE = 20
 _LARGEST_CACHE = 5000  # entries, which is about 1 MB
 _GLIMPSED_ITEMS = 10
@@ -74,6 +75,8 @@ class Reader:
         self.plain_functions: dict[types.FunctionType, tuple[Any, ...]] = {}  # as they were read
         self._judges: dict[int, Callable[[Any], Verdict]] = {}
         self._verdicts: dict[int, Verdict] = {}
+        self._is_compared = functools.cache(scope.is_compared)
+        self._is_users = functools.cache(origins.is_user_module)
         self._labels: dict[int, Token] = {}
         self._first_items: dict[int, dict[Key, tuple[Any, Any]]] = {}
         self._held: list[Any] = []  # so that no id is used twice
@@ -110,7 +113,7 @@ class Reader:
         if kind is dict and {*map(type, copy := owner.copy())} == {str}:
             return {(name, 0): value for name, value in copy.items()}
         found: dict[Key, Any] = {} if kind in _BARE else parts.attributes(owner)
-        if issubclass(kind, parts.CONTAINERS):
+        if parts.is_a(kind, parts.CONTAINERS):
             found.update((key, value) for key, (_, value) in self.items(owner).items())
         return found
 
@@ -138,11 +141,12 @@ class Reader:
         return (self._verdicts.get(id(value)) or self._verdict(value))[0]
 
     def nature(self, value: Any) -> Nature:
-        return (
-            CLOSED
-            if type(value) in paths.ATOMS
-            else (self._verdicts.get(id(value)) or self._verdict(value))[1]
-        )
+        """Quicker than a token."""
+        if (kind := type(value)) is types.FunctionType:
+            return CLOSED if value in self.plain_functions else self._nature_of_function(value)
+        if kind in paths.ATOMS or (kind is tuple and paths.ATOMS.issuperset(map(type, value))):
+            return CLOSED
+        return (self._verdicts.get(id(value)) or self._verdict(value))[1]
 
     def _label(self, value: Any) -> Token:
         """A token that also tells most instances of one class apart."""
@@ -219,7 +223,7 @@ class Reader:
             return self._of_cache
         if issubclass(kind, collections.deque):
             return lambda queue: ((*name, queue.maxlen), OPEN)
-        if issubclass(kind, (*parts.CONTAINERS, *parts.PER_THREAD)):
+        if parts.is_a(kind, (*parts.CONTAINERS, *parts.PER_THREAD)):
             return lambda _: (name, OPEN)
         if parts.are_all_seen(kind):
             has_a_hook = any(map(pickles_itself, kind.__mro__[:-1]))
@@ -273,15 +277,28 @@ class Reader:
         return None
 
     def _of_function(self, function: types.FunctionType) -> Verdict:
-        token = _definition_of(function)
-        if not scope.is_compared(token[1]):
-            return token, CLOSED
-        if function.__closure__ or vars(function) or _has_a_mutable_default(function):
-            is_users = origins.is_user_module(function.__module__)
-            return (*token, "with parts"), CLOSED if is_users else OPEN
-        code, positional, named = function.__code__, function.__defaults__, function.__kwdefaults__
+        code, nature = function.__code__, self._nature_of_function(function)
+        token = "def", _module_name(function.__globals__), code.co_name, code.co_firstlineno
+        if not self._is_compared(token[1]):
+            return token, nature
+        if not (plain := self.plain_functions.get(function)):
+            return (*token, "with parts"), nature
+        if not (plain[1] or plain[2]):
+            return token, nature
+        defaults = *(plain[1] or ()), *(plain[2] or {}).values()
+        return (*token, repr([each for each in defaults if type(each) in paths.ATOMS])), nature
+
+    def _nature_of_function(self, function: types.FunctionType) -> Nature:
+        if not self._is_compared(_module_name(function.__globals__)):
+            return CLOSED
+        positional, named = function.__defaults__, function.__kwdefaults__
+        defaults = (*(positional or ()), *named.values()) if named else positional
+        has_a_mutable_default = defaults and not _BARE.isdisjoint(map(type, defaults))
+        if function.__closure__ or function.__dict__ or has_a_mutable_default:
+            return CLOSED if self._is_users(_text(function.__module__)) else OPEN
+        code = function.__code__
         self.plain_functions[function] = code, positional, named and named.copy(), _NO_ATTRIBUTES
-        return of_plain_function(function), CLOSED
+        return CLOSED
 
     def _of_builtin(self, routine: Any) -> Verdict:
         """A method of a constant or of a generator of random numbers is known by that too."""
@@ -295,6 +312,8 @@ class Reader:
         """Its token holds those of its parts, since another must take its place if one differs."""
         if self._depth > _DEEPEST_TUPLE:
             return name, CLOSED
+        if type(value) is tuple and _OWN_TOKENS.issuperset(map(type, value)):
+            return (*name, *value), CLOSED
         self._depth += 1
         try:
             if issubclass(type(value), frozenset):
@@ -304,29 +323,6 @@ class Reader:
         finally:
             self._depth -= 1
         return (*name, *inside.tokens.values()), OPEN if inside.open or inside.natives else CLOSED
-
-
-def of_plain_function(function: types.FunctionType) -> Token:
-    """Its token for as long as it has no attributes."""
-    token, positional, named = (
-        _definition_of(function),
-        function.__defaults__,
-        function.__kwdefaults__,
-    )
-    if not (positional or named):
-        return token
-    defaults = *(positional or ()), *(named or {}).values()
-    return *token, repr([each for each in defaults if type(each) in paths.ATOMS])
-
-
-def _has_a_mutable_default(function: types.FunctionType) -> bool:
-    positional, named = function.__defaults__ or (), function.__kwdefaults__
-    return not _BARE.isdisjoint(map(type, (*positional, *named.values()) if named else positional))
-
-
-def _definition_of(function: types.FunctionType) -> Token:
-    code = function.__code__
-    return "def", _module_name(function.__globals__), code.co_name, code.co_firstlineno
 
 
 def is_of_a_module(table: dict[Any, Any]) -> bool:
@@ -361,8 +357,8 @@ def _is_of_an_extension(kind: type, module: str) -> bool:
 
 def _is_a_hash(number: int, owner: Any, held: dict[Key, Any]) -> bool:
     """Of its owner or of something beside it. Each process hashes text in its own way."""
-    neighbours = [each for each in held.values() if type(each) is not int][:_HASHED_NEIGHBOURS]
-    for value in (owner, *neighbours):
+    neighbours = (each for each in held.values() if type(each) is not int)
+    for value in (owner, *itertools.islice(neighbours, _HASHED_NEIGHBOURS)):
         with contextlib.suppress(Exception):  # it has no hash
             if hash(value) == number:
                 return True
