@@ -30,6 +30,7 @@ class Manifest:
     state: ambient.Early | None
     appendix: Appendix | None
     notes: StandInNotes | None = None
+    deferred_plugins: list[str] = field(default_factory=list)
     own_memos: range = range(0)  # those that follow the bulk's
     graph_end: int = 0
     places: list[Place] = field(default_factory=list)  # of the buffers
@@ -83,6 +84,7 @@ def unpack(
     manifest: Manifest, graph: Any, buffers: list[Any], held: bulk.Loaded | None = None
 ) -> Any:
     job = received.current()
+    job.deferred_plugins += manifest.deferred_plugins
     incoming.inheritance().imports.import_as_one(manifest.libraries)
     file_imports.import_all(manifest.from_files)
     if manifest.state:

@@ -156,7 +156,9 @@ def _pack(
         marks.append(len(destination.obstacles))
 
     def implicit() -> list[Any]:
-        return implicit_globals.steps(definitions, isinstance(destination, ToPool))
+        return implicit_globals.steps(
+            definitions, destination.roots, isinstance(destination, ToPool)
+        )
 
     state = ambient.Ambience(survey, destination) if survey else None
     late, rest = (state.first_step(), [state.last_step(), Later(implicit)]) if state else (None, [])
@@ -179,6 +181,7 @@ def _pack(
     obstacles = [destination.obstacles[at] for at in range(*marks) if at not in mended]
     early = state.early() if state else None
     manifest = Manifest(list(definitions.libraries), from_files, early, appendix)
+    manifest.deferred_plugins = definitions.deferred_plugins
     manifest.own_memos = range(bulk_memos, bulk.count_memos(pickler) if bulk_end else 0)
     with pickler.file.getbuffer() as whole:
         graph, ahead = whole[bulk_end:], whole[:bulk_end] if bulk_end else None

@@ -62,6 +62,7 @@ class Received:
     virtual_subclasses: dict[tuple[type, type], bool] = field(default_factory=dict)
     # The user's classes that a library finds by `__subclasses__()`.
     listed_subclasses: weakref.WeakSet[type] = field(default_factory=weakref.WeakSet)
+    deferred_plugins: list[str] = field(default_factory=list)  # see code/plugins.py
     inheritance: Any = None  # see state/incoming.py
     notify: Callable[[str], object] = say_once
     report_imports: Callable[..., object] = ignore

@@ -223,7 +223,7 @@ class Supplies:
 
         def implicit() -> list[Any]:
             wanted = definitions.looks_up_by_name
-            return implicit_globals.steps(definitions, takes_tasks=False) if wanted else []
+            return implicit_globals.steps(definitions, {}, takes_tasks=False) if wanted else []
 
         claims = contents.Contents(destination)
         pickler.dumps([content, Later(implicit), cache_entries.step(pickler)]).release()

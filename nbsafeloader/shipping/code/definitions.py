@@ -60,6 +60,7 @@ class Definitions:
     ) -> None:
         self.spaces: dict[int, Space] = {}
         self.libraries: dict[str, None] = {}
+        self.deferred_plugins: list[str] = []
         self.shipped: list[Any] = []
         self.mentioned: set[str] = set()
         self.looks_up_by_name = self.may_unpickle = False

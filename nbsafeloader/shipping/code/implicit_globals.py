@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-import sys
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
-from nbsafeloader.base.errors import describe
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import regions
 from nbsafeloader.objects import origins, paths
-from nbsafeloader.objects.steps import Call, Later
-from nbsafeloader.shipping import received
-from nbsafeloader.shipping.code import bindings
+from nbsafeloader.objects.steps import Later
 from nbsafeloader.shipping.code.definitions import Definitions
+from nbsafeloader.shipping.code.plugins import Plugins
 
 _SHELL_NAMES = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|__\w+__")
 _SEARCHED_PARTS, _GUESSED_PARTS = 300, 500
@@ -30,7 +26,7 @@ _OWNERS = (
 )
 
 
-def steps(definitions: Definitions, takes_tasks: bool) -> list[Any]:
+def steps(definitions: Definitions, roots: dict[str, Any], takes_tasks: bool) -> list[Any]:
     space, own = definitions.space(origins.main_globals()), _own_globals()
     code = [name for name, value in own.items() if paths.is_code(value)]
     if definitions.looks_up_by_name:
@@ -38,9 +34,9 @@ def steps(definitions: Definitions, takes_tasks: bool) -> list[Any]:
     if takes_tasks:
         scratch: dict[Any, Any] = {}
         definitions.need(space, [name for name in own if _is_inherited_only(own[name], scratch)])
-    needs_torch = "torch" in {name.partition(".")[0] for name in definitions.libraries}
-    for_effect = plugins() if needs_torch else []
-    definitions.libraries.update(dict.fromkeys(for_effect))
+    plugins = Plugins.for_child(definitions.libraries, roots)
+    definitions.libraries.update(dict.fromkeys(plugins.imported))
+    definitions.deferred_plugins = plugins.deferred
 
     def small_values() -> Later:
         definitions.small_values_only = True
@@ -48,11 +44,7 @@ def steps(definitions: Definitions, takes_tasks: bool) -> list[Any]:
             definitions.need(space, _own_globals())  # a pickler keeps this function alive
         return definitions.flush()
 
-    return [
-        Call(_import_plugins, for_effect, os.getpid()),
-        definitions.flush(),
-        Later(small_values),
-    ]
+    return [plugins.step(), definitions.flush(), Later(small_values)]
 
 
 def for_pickles(definitions: Definitions) -> list[str]:
@@ -88,32 +80,6 @@ def _is_own(definition: Any) -> bool:
     return origins.is_user_module(getattr(definition, "__module__", None))
 
 
-def plugins() -> list[str]:
-    """`import hdf5plugin` does its work by being imported. An aliased import is made for use."""
-    return [
-        name
-        for name, value in list(origins.main_globals().items())
-        if this_process.interactive
-        and issubclass(type(value), ModuleType)
-        and sys.modules.get(name) is value
-        and not (origins.is_user_module(name) or origins.is_front_end(name))
-    ]
-
-
-def _import_plugins(names: list[str], sender: int) -> None:
-    """They are globals here too, so that this child's own children get them."""
-    for name in names:
-        try:
-            bindings.bind_import(origins.main_globals(), name, sender)
-        except Exception as error:
-            why = describe(error).partition("\n")[0]
-            received.current().notify(
-                f"a child could not import {name} ({why}), so it lacks whatever that import sets "
-                "up. If children need that, set it up in a function that you give to "
-                "nbsafeloader.on_child_start."
-            )
-
-
 def likely_libraries(roots: dict[str, Any], known: Iterable[str] = ()) -> list[str]:
     """A quick guess at what a child will import. Its parcel tells for certain."""
     origins.refresh()
@@ -124,8 +90,8 @@ def likely_libraries(roots: dict[str, Any], known: Iterable[str] = ()) -> list[s
         elif paths.is_code(part):
             found.append(part.__module__)
     found = [name for name in found if name and type(name) is str]
-    found += plugins() if any(origins.within(name, ("torch",)) for name in found) else ()
-    return [name for name in found if not origins.is_user_module(name)]
+    found = [name for name in found if not origins.is_user_module(name)]
+    return found + Plugins.for_child(found, roots).imported
 
 
 def _is_inherited_only(value: Any, scratch: dict[Any, Any]) -> bool:

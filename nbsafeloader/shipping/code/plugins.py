@@ -1,0 +1,138 @@
+"""Libraries that a cell may have imported only for their effect, as in `import hdf5plugin`.
+
+A child that needs torch imports them too. A loader's worker leaves out the large ones, which are
+nearly always frameworks, unless something fails without them.
+"""
+
+from __future__ import annotations
+
+import collections
+import dis
+import functools
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+from nbsafeloader.base.errors import NotShippableError, describe
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.objects import origins
+from nbsafeloader.objects.steps import Call
+from nbsafeloader.shipping import received
+from nbsafeloader.shipping.code import bindings
+
+Result = TypeVar("Result")
+_MOST_EXTRA_MODULES = 150  # which take about a third of a second to import
+
+
+class Plugins(NamedTuple):
+    imported: list[str]
+    deferred: list[str]
+
+    @classmethod
+    def for_child(cls, needed: Collection[str], roots: dict[str, Any]) -> Plugins:
+        """`needed` are the modules that it imports anyway."""
+        packages = {name.partition(".")[0] for name in needed}
+        packages |= {"torch"} if "dataset" in roots else set()  # a worker runs torch's loop
+        names = _imported_by_own_name() if "torch" in packages else []
+        if not _can_try_again(roots.get("dataset")):
+            return cls(names, [])
+        large = _large_among(tuple(names), frozenset(packages), len(sys.modules))
+        return cls([name for name in names if name not in large], large)
+
+    def step(self) -> Call:
+        return Call(_import_all, self.imported, os.getpid())
+
+
+def retried(call: Callable[..., Result], *args: Any) -> Result:
+    """In a child. If it fails, it may only have lacked the plugins that were deferred."""
+    try:
+        return call(*args)
+    except Exception as error:
+        job = received.current()
+        if not job.deferred_plugins or _is_deliberate(error):
+            raise
+    names, job.deferred_plugins = job.deferred_plugins, []
+    job.inheritance.imports.call_as_one(lambda: _import_all(names, job.parent_pid or 0))
+    return call(*args)
+
+
+def _is_deliberate(error: Exception) -> bool:
+    """Whether the user's own `raise` or `assert` began it, or it is about a placeholder."""
+    trace: Any = error.__traceback__
+    while trace.tb_next:
+        trace = trace.tb_next
+    frame = trace.tb_frame
+    is_raised = dis.opname[frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    is_users = is_raised and origins.is_user_namespace(frame.f_globals) and not error.__context__
+    return is_users or isinstance(error, NotShippableError)
+
+
+def _imported_by_own_name() -> list[str]:
+    """An aliased import is made for use."""
+    return [
+        name
+        for name, value in list(origins.main_globals().items())
+        if this_process.interactive
+        and issubclass(type(value), ModuleType)
+        and sys.modules.get(name) is value
+        and not (origins.is_user_module(name) or origins.is_front_end(name))
+    ]
+
+
+def _can_try_again(dataset: Any) -> bool:
+    """A sample can be asked for twice. A stream, a rank or a task cannot be wound back."""
+    stream = origins.look_up("torch.utils.data", "IterableDataset") or ()
+    return dataset is not None and not issubclass(type(dataset), stream)
+
+
+@functools.lru_cache(maxsize=16)
+def _large_among(names: tuple[str, ...], needed: frozenset[str], _imports: int) -> list[str]:
+    if not (unneeded := [n for n in names if n not in needed and n not in sys.stdlib_module_names]):
+        return []
+    modules = collections.defaultdict(list)
+    for name, module in sys.modules.copy().items():
+        if not (origins.is_front_end(name) or origins.is_user_module(name)):
+            modules[name.partition(".")[0]].append(module)
+
+    def with_dependencies(packages: Iterable[str], known: Collection[str]) -> list[str]:
+        found = [each for each in packages if each not in known]
+        for package in found:
+            used = _packages_named_in(modules[package]) - sys.stdlib_module_names
+            found += used.difference(found, known)
+        return found
+
+    present = with_dependencies(needed - sys.stdlib_module_names, ())
+    return [
+        name
+        for name in unneeded
+        if sum(len(modules[each]) for each in with_dependencies([name], present))
+        > _MOST_EXTRA_MODULES
+    ]
+
+
+def _packages_named_in(modules: list[Any]) -> set[str]:
+    """Those whose modules, classes or functions are among their globals."""
+    homes = set()
+    for module in modules:
+        for value in list(origins.namespace_of(module).values()):
+            if type(value) is FunctionType or type(value) is type:
+                homes.add(getattr(value, "__module__", None))
+            elif issubclass(type(value), ModuleType):
+                homes.add(origins.namespace_of(value).get("__name__"))
+    return {str(home).partition(".")[0] for home in homes}
+
+
+def _import_all(names: list[str], sender: int) -> None:
+    """They are globals here too, so that this child's own children get them."""
+    for name in names:
+        try:
+            bindings.bind_import(origins.main_globals(), name, sender)
+        except Exception as error:
+            why = describe(error).partition("\n")[0]
+            received.current().notify(
+                f"a child could not import {name} ({why}), so it lacks whatever that import sets "
+                "up. If children need that, set it up in a function that you give to "
+                "nbsafeloader.on_child_start."
+            )
