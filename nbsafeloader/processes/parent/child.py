@@ -64,6 +64,7 @@ class Child:
         self.pickle_module: Callable[[str], bytes | None] = lambda _name: None
         self.in_flight: list[Any] = []  # copies of the handles in its job, until it has them
         self.has_its_job = threading.Event()  # or never will
+        self.has_loaded = threading.Event()  # the same
         self.returncode: int | None = None
         self.error: str | None = None
         self.failed_to_load: list[Finding] = []
@@ -122,6 +123,7 @@ class Child:
                 self._stop_holding()
             case protocol.Loaded():
                 self.needs_until_loaded = None
+                self.has_loaded.set()
             case protocol.SetUp():
                 self.start_anew = None
             case protocol.LoadFailed(explanation, found):
@@ -139,6 +141,7 @@ class Child:
         self.leave_interpreter()
         try:
             self._stop_holding()
+            self.has_loaded.set()
             was_stopped = self._explain(code)
             self.needs_until_loaded = self.start_anew = None
             self.group.note_end(self)
