@@ -1,6 +1,6 @@
-"""Properties of libraries that keep their value in C, where no comparison can see it.
+"""What the user's source assigns by a dotted name is read back, since a comparison may miss it.
 
-Those that the user's source assigns by a dotted name are read back.
+A property may keep its value in C. And a baseline may hold by chance what the user has assigned.
 """
 
 from __future__ import annotations
@@ -17,7 +17,10 @@ from typing import Any
 from nbsafeloader.objects import origins, paths, random_generators
 from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.state import parts, scope
+from nbsafeloader.shipping.state.differences import Difference, is_plain
 from nbsafeloader.shipping.state.places import Place
+from nbsafeloader.shipping.state.surveyor import Survey
+from nbsafeloader.shipping.state.tokens import Reader
 
 
 def properties(inherited: list[Place]) -> dict[Place, Any]:
@@ -37,6 +40,18 @@ def properties(inherited: list[Place]) -> dict[Place, Any]:
                 is_hidden = not (is_seen or scope.is_code_only(place[0]))
             if is_hidden and random_generators.engine_of(owner) is None:  # its state is compared
                 found[place] = value
+    return found
+
+
+def unnoticed(survey: Survey) -> list[Difference]:
+    """The assigned numbers and texts that equal the baseline's. A child's import may not."""
+    noticed, found = {each.place for each in survey.differences}, []
+    for place in dict.fromkeys(_places()):
+        with contextlib.suppress(Exception):  # it has gone, or its getter refuses
+            owner, name = owner_of(place), place[-1]
+            value, home = parts.attributes(owner)[name], survey.surveyor.place_of(owner)
+            if home and is_plain(value) and (*home, name) not in noticed:
+                found.append(Difference((*home, name), owner, Reader().token(value), value))
     return found
 
 

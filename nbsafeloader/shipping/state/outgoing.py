@@ -13,6 +13,7 @@ import itertools
 import logging
 import pickle
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping.code import registrations
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.state import (
+    assigned,
     caches,
     incoming,
     init_flags,
@@ -53,7 +55,8 @@ class Sender:
     """For one packing, while its survey lasts."""
 
     def __init__(self, survey: Survey, destination: Destination) -> None:
-        self._surveyor, self._found = survey
+        self._surveyor = survey.surveyor
+        self._found = [*survey.differences, *assigned.unnoticed(survey)]
         self._destination = destination
         if destination.is_remote:
             self._found = [*filter(intent.for_another_machine(self._surveyor), self._found)]
@@ -163,32 +166,44 @@ class Sender:
 
     def _goes_early(self, value: Any) -> bool:
         with contextlib.suppress(Exception):
-            (pickler := self._pickler()).dumps(value)
-            return not pickler.met_users_code
+            size = (pickler := self._pickler()).dumps(value).nbytes
+            return size <= _MOST_EARLY_BYTES and not pickler.met_users_code
         return False
 
     def _sort(self, found: list[Difference]) -> tuple[list[Difference], set[Difference]]:
         """Those that travel, and which of them are late."""
-        late, stayed = set(), []
+        late, stayed, doubtful = set(), [], []
         for each in found:
-            try:
+            with self._or_stays(each, stayed):
                 if self._is_an_argument(each):
                     late.add(each)
                 elif self._is_of_no_use(each):
                     stayed.append(each)
-                elif not (each.went_early or self._always_travels(each)) and self._is_late(each):
-                    late.add(each)
-            except Exception as error:
-                stayed.append(each)
-                error.__traceback__ = None  # a cycle, which would hold the user's objects
-                if self._is_deliberate(each):
-                    _give_notice(places.spell(each.place), error)
+                elif not (each.went_early or self._always_travels(each)):
+                    doubtful.append(each)
+        # Together first, since each may lead to the same large web of objects.
+        if len(doubtful) == 1 or (
+            doubtful and not self._goes_early([e.contents for e in doubtful])
+        ):
+            for each in doubtful:
+                with self._or_stays(each, stayed):
+                    late.update([each] * self._is_late(each))
         left = {*stayed, *init_flags.without_effects(found, stayed)}
         sent = [each for each in found if each not in left]
         sent += itertools.chain.from_iterable(map(caches.emptied, stayed))
         # A container's entries stay together, and so in their order.
         containers = {id(each.owner) for each in late if type(each.place[-1]) is tuple}
         return sent, late.union(each for each in sent if id(each.owner) in containers)
+
+    @contextlib.contextmanager
+    def _or_stays(self, found: Difference, stayed: list[Difference]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            stayed.append(found)
+            error.__traceback__ = None  # a cycle, which would hold the user's objects
+            if self._is_deliberate(found):
+                _give_notice(places.spell(found.place), error)
 
     def _is_an_argument(self, found: Difference) -> bool:
         """Whether a weak table lists an object that the child is sent. It must list that copy."""
