@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import tempfile
 
 import psutil
 import pytest
@@ -32,6 +33,10 @@ def pytest_configure(config):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every child compiles its imports again
     # Or the idle threads of torch and NumPy spin, on cores that other tests are waiting for.
     os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
+    if not hasattr(config, "workerinput"):  # xdist's workers share it
+        cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        config.add_cleanup(cache.cleanup)
+        os.environ["NBSAFELOADER_CACHE"] = cache.name
     if warm := config.getoption("--warm"):
         os.environ["NBSAFELOADER_WARM"] = warm
     if config.getoption("--macos"):

@@ -43,6 +43,7 @@ PATCHES = {"torch.multiprocessing": _patch}
 def _start_all_or_none(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Ranks that have started would wait for one that never will."""
     __tracebackhide__ = True
+    supervisor().board.starting.ranks = args[2] if len(args) > 2 else kwargs.get("nprocs", 1)
     with supervisor().all_or_none(Role.RANK):
         return original(*args, **kwargs)
 

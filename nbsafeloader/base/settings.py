@@ -14,6 +14,7 @@ _DEFAULTS: dict[str, Any] = {
     "fallback": None,
     "exclude": "",
     "idle_seconds": 300.0,
+    "cache": "",
 }
 
 
@@ -39,6 +40,9 @@ class NBSafeLoader(Configurable):
     ).tag(config=True)
     idle_seconds = Float(
         None, allow_none=True, min=0, help="How long unused warm processes and data are kept."
+    ).tag(config=True)
+    cache = Unicode(
+        None, allow_none=True, help="The folder for descriptions of clean libraries, or off."
     ).tag(config=True)
 
     def read(self, name: str) -> Any:

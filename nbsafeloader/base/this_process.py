@@ -59,6 +59,7 @@ class ThisProcess:
     notices_given: set[str] = field(default_factory=set)
     streams: dict[str, Any] = field(default_factory=dict)  # libraries keep these
     send_up: Callable[[Any], object] | None = None  # a child's way to the notebook
+    own_server: Any = None  # in a rank, see processes/child/own_server.py
     bars: Any = None  # a child's progress bars
     find_sample: Callable[[], Any] | None = None  # while a worker reads without noting each
     closed_at_fork: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
@@ -70,6 +71,7 @@ class ThisProcess:
 
     def _note_fork(self) -> None:
         self.forked, self.lock = True, threading.RLock()  # its holder may have stayed behind
+        self.own_server = None
         for each in list(self.closed_at_fork):
             each.close()
 

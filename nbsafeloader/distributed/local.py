@@ -42,6 +42,7 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> l
     usable = torch.cuda.is_available() and torch.distributed.is_nccl_available()
     group = group.given(torch.cuda.device_count() if usable else 0)
     roots = {"fn": fn, "args": args}
+    supervisor().board.starting.ranks = group.size
     parcel = start.first_parcel(roots, roots, ToLaunchedRank(), Role.RANK)
     # The ranks meet in a private file: torch's TCP store would listen on every interface.
     meeting = supervisor().temp.path() / f"rendezvous-{uuid.uuid4().hex}"

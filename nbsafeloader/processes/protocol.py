@@ -6,7 +6,7 @@ child to parent         Output, Display, Bar, Notice, Delivered, Loaded, LoadFai
 parent to fork server   Preload, Hold, Fork, Retire
 fork server to parent   Holding, Forked, Exited, UnfitToWait, HasThreads
 parent to reference     Follow, Describe
-reference to parent     Importing, Described
+reference to parent     Importing, DescribedInPart, Described, Spent
 worker to its loader    Batch, BatchFailed
 rank to launch()        Returned, Raised
 """
@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.objects.module_table import ModuleTable
+from nbsafeloader.processes.import_environment import ImportEnvironment
 from nbsafeloader.shipping.findings import Finding
 from nbsafeloader.shipping.opening import Ticket
 from nbsafeloader.shipping.state.baseline import Baseline
@@ -50,16 +51,6 @@ class Reporting:
     status: SharedStatus | None = None
     own_children: Callable[[], Snapshot] | None = None  # for a rank to call
     is_watched: bool = False  # it is in the panel, so its stack is looked at
-
-
-@dataclass
-class Reads:
-    """What some imports have read."""
-
-    variables: set[str] = field(default_factory=set)  # of the environment, by name
-    prefixes: set[str] = field(default_factory=set)  # and all that begin with one of these
-    folder: bool = False  # the working one
-    files: dict[str, Any] = field(default_factory=dict)  # outside libraries, each with its stamp
 
 
 class Message:
@@ -173,7 +164,6 @@ class Imported(Message):
     """Libraries that a warm interpreter did not have ready."""
 
     libraries: list[str]
-    is_for_exit: bool = False  # only exit handlers did so, which decide none of a job's values
 
 
 @dataclass
@@ -191,7 +181,8 @@ class Ended(Message):
 class Fork(Message):
     serial: int
     channel: Any  # the new process's end
-    is_server: bool = False
+    is_server: bool
+    is_rank: bool
 
 
 @dataclass
@@ -235,7 +226,7 @@ class HasThreads(Message):
 
 @dataclass
 class Follow(Message):
-    """Import these as well."""
+    """These will be asked about."""
 
     modules: list[str]
     state: ProcessState
@@ -246,25 +237,31 @@ class Follow(Message):
 
 @dataclass
 class Describe(Follow):
-    """And then tell what is new."""
+    """Tell what is new with these."""
 
 
 @dataclass
 class Importing(Message):
-    module: str  # to blame, should the reference die now
+    module: str | None  # to blame, should the reference die now. None once it has done.
 
 
 @dataclass
-class Followed(Message):
-    """The imports of one order have ended."""
-
-    reads: Reads
-
-
-@dataclass
-class Described(Message):
+class DescribedInPart(Message):
     baseline: Baseline
+
+
+@dataclass
+class Described(DescribedInPart):
+    """The last part of an answer."""
+
     files: dict[str, str]  # by module
+    environments: list[ImportEnvironment]
+    memory: int  # what an interpreter takes with these libraries
+
+
+@dataclass
+class Spent(Message):
+    """The answers came from disk, and no other fits. Another reference must take over."""
 
 
 @dataclass

@@ -28,6 +28,7 @@ class Viewer(Protocol):
 class _Starting(threading.local):
     loader: LoaderEntry | None = None  # whose iterator this thread made last
     owner: weakref.ref[Any] | None = None  # the DataLoader itself
+    ranks: int = 1  # how many it is starting together
 
 
 class Board:

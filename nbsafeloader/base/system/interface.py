@@ -244,9 +244,13 @@ class System(abc.ABC):
     def set_cores(self, cores: set[int]) -> None:
         return None
 
-    @abc.abstractmethod
-    def lower_priority(self) -> int:
-        """For psutil: one that gives way to this process, but is never starved."""
+    def lock(self, file: IO[bytes], seconds: float) -> None:
+        """Until it is closed. It may give up after `seconds`, so it can only spare work."""
+        return
+
+    def is_private(self, folder: os.PathLike[str]) -> bool:
+        """Whether only this user can open it. On Windows, that holds for the whole profile."""
+        return True
 
     def unshare_offsets(self) -> None:
         """In a fork: read each inherited file from an offset that no other process moves."""

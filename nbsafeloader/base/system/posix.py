@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
 import resource
@@ -12,7 +13,7 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 from multiprocessing import connection, resource_tracker
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
@@ -96,8 +97,17 @@ class Posix(System):
             with contextlib.suppress(ValueError, OSError):  # only root may raise a hard limit
                 resource.setrlimit(kind, limit)
 
-    def lower_priority(self) -> int:
-        return min(os.nice(0) + 5, 19)
+    def lock(self, file: IO[bytes], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.02)
+        return None
+
+    def is_private(self, folder: os.PathLike[str]) -> bool:
+        status = os.lstat(folder)
+        return status.st_uid == os.getuid() and not status.st_mode & 0o077
 
     def lift_handle_limit(self) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

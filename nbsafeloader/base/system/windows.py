@@ -140,9 +140,6 @@ class Windows(System):
         listed = psutil.Process().memory_maps(grouped=False)
         return {int(each.addr, 16): each.path for each in listed}
 
-    def lower_priority(self) -> int:
-        return int(psutil.BELOW_NORMAL_PRIORITY_CLASS)
-
     def c_library(self) -> ctypes.CDLL:
         return ctypes.cdll.msvcrt
 

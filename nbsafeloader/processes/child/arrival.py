@@ -14,7 +14,7 @@ from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.child import ending, fork_server, reference, reuse, runner
+from nbsafeloader.processes.child import ending, fork_server, reuse, runner
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.protocol import Reporting, Terms
 
@@ -35,6 +35,8 @@ class BySpawn:
             system.hear_interrupts()
             system.lift_handle_limit()  # each job brings its own
         if self.mode == "reference":
+            from nbsafeloader.processes.child import reference  # which no other child needs
+
             return reference.serve(Uplink(self.channel, True, parent_sentinel))
         importlib.import_module("nbsafeloader").install()  # a rank's own workers need it
         if self.mode == "fork":

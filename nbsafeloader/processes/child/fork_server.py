@@ -14,13 +14,16 @@ from typing import NoReturn, cast
 
 import psutil
 
+from nbsafeloader.base import torch_private
 from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins, random_generators
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import ending, runner
+from nbsafeloader.processes.child.own_server import OwnServer
 from nbsafeloader.processes.child.uplink import Uplink
-from nbsafeloader.shipping import bulk, received
+from nbsafeloader.shipping import bulk
 from nbsafeloader.shipping.code import modules
 
 
@@ -103,6 +106,9 @@ class _Server:
             resource_tracker._resource_tracker._fd = self._tracker  # type: ignore[attr-defined]
             if order.is_server:
                 serve(order.channel, self._parent_sentinel)
+            order.channel.kept_from_forks()
+            with contextlib.suppress(OSError):  # no room for a process, so its workers start cold
+                this_process.own_server = OwnServer(serve) if order.is_rank else None
             random_generators.reseed_imported()
             system.unshare_offsets()  # of files that imports have left open
             code = _work(Uplink(order.channel, True, self._parent_sentinel), self._held)
@@ -115,9 +121,14 @@ class _Server:
 def _work(uplink: Uplink, held: bulk.Loaded | None) -> int:
     atexit.register(ending.excuse_missing_files)  # it runs between the job's and the server's
     loaded, job = len(sys.modules), runner.await_job(uplink)
+    if this_process.own_server:
+        this_process.own_server.state = job.state
     code = runner.run(job, uplink, is_warm=True, held=held)
+    if unused := this_process.own_server:
+        unused.close()
+    if job.role is protocol.Role.WORKER and (report := torch_private.compile_report()):
+        atexit.unregister(report)  # which would take longer than the rest of a short epoch
     ending.wind_up(atexit._run_exitfuncs)
-    received.current().report_imports(is_for_exit=True)
     imported = origins.imported_since(loaded)
     ending.free_objects(set(imported).difference(modules.libraries_among(imported)))
     system.c_library().fflush(None)  # os._exit() would drop what C code has written

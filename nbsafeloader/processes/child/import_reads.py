@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects import origins
-from nbsafeloader.processes.protocol import Reads
+from nbsafeloader.processes.import_environment import Reads
 from nbsafeloader.shipping.state import scope
 from nbsafeloader.shipping.state.versions import stamp_of
 
 _PASSING_ON = ("nbsafeloader", "os", "collections", "posixpath", "ntpath", "pathlib", "glob")
 # Nearly every notebook has these, and they go through the environment only for their own names.
 _PREFIXES = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
+# These note the working folder only for debugging output, tracebacks and docstrings.
+_UNMOVED_BY_THE_FOLDER = {"torch", "rich", "transformers"}
 _PROBES = ("os.path:exists", "os.path:isfile", "pathlib:Path.exists", "pathlib:Path.is_file")
 _LIVE_FILES = re.compile("/(dev|proc|sys)/")  # whose stamps say nothing
 
@@ -57,7 +59,7 @@ def noted() -> Iterator[Reads]:
             patches.wrap("os.path:_getfullpathname", locate)
         yield reads
     reads.prefixes = {_PREFIXES.get(package, "") for package in _libraries_among(scanning)}
-    reads.folder = bool(_libraries_among(locating))
+    reads.folder = bool(_libraries_among(locating) - _UNMOVED_BY_THE_FOLDER)
 
 
 @contextlib.contextmanager
@@ -100,12 +102,9 @@ def _noted_files(reads: Reads) -> Iterator[None]:
         for target in _PROBES:
             patches.wrap(target, probe)
         yield
-    reads.files = {
-        path: stamp
-        for path, stamp in found.items()
-        if not (path in written or _LIVE_FILES.match(path) or origins.is_installed(path))
-        and stamp == stamp_of(path)
-    }
+    for path, stamp in found.items():
+        if not (path in written or _LIVE_FILES.match(path)) and stamp == stamp_of(path):
+            (reads.library_files if origins.is_installed(path) else reads.files)[path] = stamp
 
 
 def _calling_site() -> _Site:

@@ -44,8 +44,8 @@ def serve(uplink: Uplink) -> NoReturn:
     while packet := uplink.next_order():
         order = packet.load()
         if isinstance(order, protocol.Preload):
+            runner.preload(order, lambda: False)
             with collector.paused():
-                runner.preload(order, lambda: False)
                 libraries.take_in_imports()
                 gc.freeze()
             clean, memory = None, Vitals.measure().memory

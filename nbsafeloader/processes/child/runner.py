@@ -119,11 +119,11 @@ class _ImportReporter:
     def __init__(self, uplink: Uplink) -> None:
         self._uplink, self._count = uplink, len(sys.modules)
 
-    def __call__(self, is_for_exit: bool = False) -> None:
+    def __call__(self) -> None:
         if self._count != len(sys.modules):
             new, self._count = origins.imported_since(self._count), len(sys.modules)
             if libraries := modules.libraries_among(new):
-                self._uplink.send(protocol.Imported(libraries, is_for_exit))
+                self._uplink.send(protocol.Imported(libraries))
 
 
 def await_job(uplink: Uplink) -> Job:
@@ -189,7 +189,7 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
     sys.path[:] = order.search_path
     if this_process.interactive:
         streams.redirect(ignore)  # the notebook has seen what they print
-    with collector.paused():
+    with collector.only_for_new_objects():
         for name in order.libraries:
             if name not in sys.modules:
                 with contextlib.suppress(Exception):  # the job that needs it will report this
@@ -198,7 +198,6 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
                     return name
         _rehearse(order.patterns)
         ending.clear_typing_caches()
-        gc.collect()
         random_generators.note_imported()
         gc.freeze()  # so a collection in a job neither looks at these nor copies their pages
     leave_working_folder()

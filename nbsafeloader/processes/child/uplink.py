@@ -37,6 +37,10 @@ class Uplink:
         with contextlib.suppress(OSError):  # nobody is listening any more
             self._channel.send(message)
 
+    def send_pickled(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.send_pickled(message)
+
     def next_order(self) -> Packet | None:
         """None if the parent has hung up."""
         return self._orders.get()

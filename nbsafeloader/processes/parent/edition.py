@@ -8,10 +8,10 @@ import sys
 from typing import Any
 
 from nbsafeloader.base import interrupts
-from nbsafeloader.base.errors import WorkerError
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.base.threads import HiddenThread
 from nbsafeloader.objects import origins
+from nbsafeloader.processes import import_environment, protocol
 from nbsafeloader.processes.parent.reference import Reference
 from nbsafeloader.shipping.state import scope
 from nbsafeloader.shipping.state.surveyor import Surveyor
@@ -27,6 +27,8 @@ class Edition:
     def __init__(self, reference: Reference) -> None:
         self.reference, self.surveyor, self.versions = reference, Surveyor(), Versions()
         self.rules = origins.rules()
+        self.environments: list[import_environment.ImportEnvironment] = []
+        self.clean_bytes = 0  # what an interpreter takes with all of these libraries
         self.module_ids: list[int] = []
         self.asked = self.heard = 0
         self.cell_checked = this_process.cell_number
@@ -36,8 +38,8 @@ class Edition:
 
     def why_untrue(self, new: dict[str, Any]) -> str | None:
         """`new` are the modules that it has yet to be told of."""
-        if what := self.reference.premises.changed():
-            return f"{what} has changed, and a library reads it as it is imported"
+        if why := import_environment.first_change(self.environments):
+            return why
         if self.rules != origins.rules():
             return "the setting exclude has changed, or the modules that travel by value"
         is_replaced = any(itertools.starmap(self.versions.is_replaced, new.items()))
@@ -56,24 +58,34 @@ class Edition:
         self._is_awaited = True
         if ahead := self._ahead:
             interrupts.wait_in_slices(lambda seconds: _has_ended(ahead, seconds), None)
-        return self._take_answers()
-
-    def _take_answers(self) -> bool:
         while self.heard < self.asked:
-            if (answer := self.reference.next_answer()) is None:
+            if not self._take_part():
                 return False
-            with interrupts.deferred():
+            if self.heard < self.asked and not self.reference.answers:
+                with self.surveyor.survey(()):  # of the parts so far, while it describes the next
+                    pass
+        return True
+
+    def _take_part(self) -> bool:
+        if (part := self.reference.next_answer()) is None:
+            return False
+        with interrupts.deferred():
+            self.surveyor.take_in(self.reference.answers.popleft().baseline)
+            if isinstance(part, protocol.Described):
                 self.heard += 1
-                self.surveyor.take_in(self.reference.answers.popleft().baseline)
-                self.versions.check_sources(answer.files)
+                self.environments = [*self.environments, *part.environments]
+                self.clean_bytes = part.memory
+                self.versions.check_sources(part.files)
         return True
 
     def _compare(self) -> None:
         """Whatever goes wrong, the start will meet it again, and say so."""
-        with contextlib.suppress(WorkerError):
-            if self._take_answers() and self._is_complete() and not self._is_awaited:
-                with contextlib.suppress(Exception):
-                    self.surveyor.pair_ahead(self._is_complete)
+        with contextlib.suppress(Exception):
+            while self.heard < self.asked:
+                if self._is_awaited or not self._take_part():
+                    return
+            if self._is_complete() and not self._is_awaited:
+                self.surveyor.pair_ahead(self._is_complete)
 
     def _is_complete(self) -> bool:
         """An import that the baseline lacks would pair objects with the wrong counterparts."""

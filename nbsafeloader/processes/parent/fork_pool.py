@@ -1,6 +1,7 @@
 """The `fork` mode, in which a server forks an interpreter for each job.
 
-    server ──┬─ worker, rank, pool's worker
+    server ──┬─ worker, pool's worker
+             ├─ rank ── its own server ── worker
              └─ holder, with one loader's bulk unpickled ── worker
 
 The threads are as in warm_pools.py.
@@ -13,6 +14,7 @@ import itertools
 import weakref
 from typing import Any
 
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.memory.segments import Segment
 from nbsafeloader.processes import protocol
@@ -29,7 +31,10 @@ class ForkPool(Pool):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self.has_threads = False
-        self._server = self._source = _Server(self, *self._launch("nbsafeloader-server"))
+        own, this_process.own_server = this_process.own_server, None
+        launched = (own.channel, own) if own else self._launch("nbsafeloader-server")
+        self.inherited_state = own and own.state
+        self._server = self._source = _Server(self, *launched)
         self._server.listen()
         self._holders: weakref.WeakKeyDictionary[Segment, _Holder] = weakref.WeakKeyDictionary()
 
@@ -98,7 +103,8 @@ class _Server(WarmInterpreter):
         self._forks[serial] = new
         new.listen()
         try:
-            self.send(protocol.Fork(serial, theirs, issubclass(kind, _Server)), Handles())
+            is_rank = self.pool.role is protocol.Role.RANK
+            self.send(protocol.Fork(serial, theirs, issubclass(kind, _Server), is_rank), Handles())
         finally:
             theirs.close()
             if not self.is_open:

@@ -14,13 +14,15 @@ from nbsafeloader.base.errors import WorkerError, say_once
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import budget
 from nbsafeloader.objects import origins
+from nbsafeloader.processes import import_environment
 from nbsafeloader.processes.parent.edition import Edition
-from nbsafeloader.processes.parent.follower import Following
+from nbsafeloader.processes.parent.follower import Follower
 from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
-from nbsafeloader.processes.parent.reference import USUAL_BYTES, Reference
+from nbsafeloader.processes.parent.reference import Reference
 from nbsafeloader.shipping.state import scope
+from nbsafeloader.shipping.state.process import ProcessState
 from nbsafeloader.shipping.state.surveyor import Survey
 from nbsafeloader.shipping.state.versions import Versions
 
@@ -34,7 +36,7 @@ class LibraryState:
         self.clean_bytes = 0  # what an interpreter takes with all of these libraries
         self._listener, self._output, self._starting = listener, output, starting
         self._edition: Edition | None = None
-        self._following = Following(self._new_reference, listener, starting)
+        self._follower: Follower | None = None
         self._unimportable: set[str] = set()
 
     @property
@@ -42,9 +44,15 @@ class LibraryState:
         return self._edition is None
 
     def follow(self) -> None:
-        """Have a reference import what this process does, until a baseline is needed."""
+        """Give the reference a head start, until a baseline is needed."""
         if not self._edition:
-            self._following.begin()
+            with interrupts.deferred():
+                self._follower = Follower(self._new_reference(), self._listener, self._starting)
+
+    def why_untrue_of(self, state: ProcessState) -> str | None:
+        """Why the baseline does not describe libraries that were imported under `state`."""
+        known = self._edition.environments if self._edition else []
+        return import_environment.first_change(known, state)
 
     def prepare(self) -> None:
         """Have all that is imported here described and compared, in the background."""
@@ -57,13 +65,14 @@ class LibraryState:
         if not is_warm_start or edition.cell_checked != this_process.cell_number:
             edition.versions.check_files()
             edition.cell_checked = this_process.cell_number
-        if file := edition.reference.premises.changed_file():
+        # Only once for each start, since a file may never stop changing.
+        if file := import_environment.first_changed_file(edition.environments):
             self._renew(f"{file} has changed, and a library reads it as it is imported")
             self.close()
             edition = self._whole_edition()
         _report_outdated(edition.versions)
-        self.clean_bytes = edition.reference.memory() or self.clean_bytes
-        if not budget.has_room(USUAL_BYTES):
+        self.clean_bytes = edition.clean_bytes
+        if not budget.has_room(self.clean_bytes):
             edition.reference.dismiss()
         with edition.surveyor.survey(left_out=edition.versions.other_code) as found:
             yield found
@@ -72,7 +81,8 @@ class LibraryState:
         edition, self._edition = self._edition, None
         if edition:
             edition.reference.dismiss()
-        self._following.end()
+        if self._follower:
+            self._follower.end()
 
     def _whole_edition(self) -> Edition:
         edition = self._prepare()
@@ -101,7 +111,7 @@ class LibraryState:
 
     def _begin_edition(self) -> Edition:
         with interrupts.deferred():
-            reference = self._following.hand_over()
+            reference = self._follower and self._follower.hand_over()
             self.close()
             self._edition = Edition(reference or self._new_reference())
         return self._edition
@@ -122,6 +132,7 @@ class LibraryState:
             if (name not in known.known or known.is_replaced(name, module))
             and scope.is_library(name, module)
             and name.partition(".")[0] not in self._unimportable
+            and scope.is_worth_asking_for(name)
         }
 
     def _ask(self, edition: Edition, new: dict[str, Any]) -> None:
@@ -138,7 +149,7 @@ class LibraryState:
         """Whether it is whole, and its answers have not shown it to be untrue."""
         reference = edition.reference
         if edition.hear_out():
-            return not reference.premises.changed()
+            return not import_environment.first_change(edition.environments)
         was_dismissed = reference.was_dismissed
         self.close()
         if not was_dismissed:

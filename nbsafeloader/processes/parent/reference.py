@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import threading
 import time
-from typing import Any
 
-import psutil
-
-from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
@@ -19,10 +14,8 @@ from nbsafeloader.processes.parent.child import send_signal
 from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
-from nbsafeloader.processes.parent.variables import Premises
 from nbsafeloader.shipping.state.process import ProcessState
 
-USUAL_BYTES = 400_000_000
 _LONGEST_IMPORT_SECONDS = 180
 
 
@@ -35,8 +28,7 @@ class Reference(Interpreter):
             "multiprocessing", "spawn", "nbsafeloader-reference", terms, "reference"
         )
         super().__init__(listener, output, *launched)
-        self.answers: collections.deque[protocol.Described] = collections.deque()
-        self.premises = Premises()
+        self.answers: collections.deque[protocol.DescribedInPart] = collections.deque()
         self.importing: str | None = None
         self.last_used = time.monotonic()
         self.is_closed = False  # it takes no more questions
@@ -47,27 +39,21 @@ class Reference(Interpreter):
 
     def follow(self, modules: list[str]) -> None:
         self.is_busy = True
-        self._order(protocol.Follow(modules, *_setting()))
+        self._order(protocol.Follow, modules)
 
     def describe(self, modules: list[str]) -> None:
-        self._order(protocol.Describe(modules, *_setting()))
-
-    def memory(self) -> int:
-        with contextlib.suppress(psutil.Error):  # it has just ended
-            return 0 if self.is_closed else system.private_memory(self.pid)
-        return 0
+        self._order(protocol.Describe, modules)
 
     def hear(self, message: protocol.Message) -> None:
         if isinstance(message, protocol.Importing):
-            self.importing = message.module
-        elif isinstance(message, protocol.Followed):
-            self.premises.note_answer(message.reads)
-            self.importing, self.is_busy = None, False
-        elif isinstance(message, protocol.Described):
+            self.importing, self.is_busy = message.module, message.module is not None
+        elif isinstance(message, protocol.DescribedInPart):
             self.answers.append(message)
+        elif isinstance(message, protocol.Spent):
+            self.dismiss()
         self._news.set()
 
-    def next_answer(self) -> protocol.Described | None:
+    def next_answer(self) -> protocol.DescribedInPart | None:
         """None if it has died, or hangs in an import."""
         while not self.answers and not self.is_gone:
             if not self._listener.wait(self._news, _LONGEST_IMPORT_SECONDS) and self.importing:
@@ -81,18 +67,15 @@ class Reference(Interpreter):
 
     close = dismiss
 
-    def _order(self, order: protocol.Follow) -> None:
-        self.premises.note_question(order.state)
-        self.send(order)
+    def _order(self, kind: type[protocol.Follow], modules: list[str]) -> None:
+        shell = origins.look_up("IPython.core.interactiveshell", "InteractiveShell._instance")
+        like = shell and (type(shell).__module__, type(shell).__name__, hasattr(shell, "kernel"))
+        state, settings = (
+            ProcessState.capture(in_background=True),
+            this_process.settings.overrides(),
+        )
+        self.send(kind(modules, state, launching.search_path(), settings, like))
 
     def _end_job(self, code: int) -> None:
         self.is_closed = True
         self._news.set()
-
-
-def _setting() -> tuple[ProcessState, list[str], dict[str, Any], Any]:
-    """What decides how a library imports here."""
-    shell = origins.look_up("IPython.core.interactiveshell", "InteractiveShell._instance")
-    kind = shell and (type(shell).__module__, type(shell).__name__, hasattr(shell, "kernel"))
-    state = ProcessState.capture(in_background=True)
-    return state, launching.search_path(), this_process.settings.overrides(), kind

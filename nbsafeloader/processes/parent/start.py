@@ -87,8 +87,9 @@ def first_parcel(
         if this_process.settings.read("warm") == "off":
             owner.dismiss_warm()
         elif is_warm and role is not Role.WORKER and owner.libraries().is_unread:
-            # The first comparison takes seconds, in which an interpreter can import.
-            owner.warm().prepare(role, 1, likely_libraries(roots), terms_for(role))
+            # The first comparison takes seconds, in which interpreters can import.
+            count = owner.board.starting.ranks if role is Role.RANK else 1
+            owner.warm().prepare(role, count, likely_libraries(roots), terms_for(role))
         with owner.survey(is_warm) as found:
             return Parcel(value, roots, destination, found, shelf)
 

@@ -16,7 +16,7 @@ from nbsafeloader.base.locks import run_if_free
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory.segments import Segment
-from nbsafeloader.processes.parent import variables
+from nbsafeloader.processes.import_environment import read_at_start
 from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.processes.parent.fork_pool import ForkPool
 from nbsafeloader.processes.parent.idling import close_when_unused
@@ -110,7 +110,7 @@ class WarmInterpreters:
     def expect(self, count: int, bulk: Segment | None, set_up: Hashable = None) -> None:
         """Have workers forked while their parcel is being packed."""
         if self._main.pool:
-            self._main.pool.set_up = set_up
+            self._main.pool.role, self._main.pool.set_up = Role.WORKER, set_up
         self._tell(self._main, lambda pool: pool.expect(count, bulk))
 
     def acquire(
@@ -124,7 +124,7 @@ class WarmInterpreters:
             pool = self._pool_for(role, parcel.libraries, terms, parcel.process_state)
             if pool is None:
                 break
-            pool.set_up = set_up
+            pool.role, pool.set_up = role, set_up
             if chosen := pool.take(count, parcel.bulk):
                 if self._may_serve(pool, role):  # which is known only once it has imported
                     return chosen
@@ -156,7 +156,7 @@ class WarmInterpreters:
 
     def _prepare_as_before(self, place: _Place, count: int) -> None:
         """Not if a new process would start with other variables than the pool was made for."""
-        if place.fit and place.fit.variables == variables.read_at_start(os.environ):
+        if place.fit and place.fit.variables == read_at_start(os.environ):
             self._tell(place, lambda pool: pool.prepare(count))
 
     def _count(self, role: Role) -> int:
@@ -183,7 +183,7 @@ class WarmInterpreters:
         place.libraries.wanted.update(dict.fromkeys(libraries))
         kind = Pool if place is self._fresh else ForkPool if mode == "fork" else ReusePool
         hooks = start_hooks.serials() if kind is ReusePool else None  # what they set up in C stays
-        at_start = variables.read_at_start(state.environment)
+        at_start = read_at_start(state.environment)
         fit = _Fit((mode, terms), at_start, self._state.generation, hooks)
         if place.pool and place.fit and (why := self._why_unfit(place.pool, place.fit, fit)):
             place.why_new = why
@@ -206,6 +206,8 @@ class WarmInterpreters:
             return f"the variable {variable} has changed. Set it before the first loader is built"
         if was.generation != now.generation:
             return self._state.why_anew
+        if pool.inherited_state and (why := self._state.why_untrue_of(pool.inherited_state)):
+            return why
         if was.start_hooks != now.start_hooks:
             return "a function of on_child_start is new or has changed"
         if was.kind != now.kind:

@@ -43,7 +43,6 @@ class Libraries:
     """What children have needed so far. It outlasts any one pool."""
 
     wanted: dict[str, None] = field(default_factory=dict)
-    for_exit: dict[str, None] = field(default_factory=dict)
     unfit: set[str] = field(default_factory=set)  # to be imported ahead
 
 
@@ -115,7 +114,7 @@ class WarmInterpreter(Interpreter):
         """Whether it had anything to import."""
         known = self.pool.libraries
         left_out = (*known.unfit, *origins.exclusions())
-        new = [name for name in [*known.wanted, *known.for_exit] if name not in self.libraries]
+        new = [name for name in [*known.wanted] if name not in self.libraries]
         self.libraries.update(new)
         if new := [name for name in new if not origins.within(name, left_out)]:
             parts = (part for entry in warnings.filters for part in entry)
@@ -144,7 +143,9 @@ class Pool:
         self.idle: collections.deque[WarmInterpreter] = collections.deque()
         self.last_used = time.monotonic()
         self.is_closed = False
-        self.set_up: Hashable = None  # of the workers that come next
+        self.inherited_state: ProcessState | None = None  # that a rank's server imported under
+        self.role = protocol.Role.WORKER  # these two are of the children that come next
+        self.set_up: Hashable = None
         self.idle_bytes = _USUAL_IDLE_BYTES
 
     def usable(self) -> list[WarmInterpreter]:
@@ -175,11 +176,8 @@ class Pool:
         return None
 
     def note_imports(self, imported: protocol.Imported) -> None:
-        if imported.is_for_exit:
-            self.libraries.for_exit.update(dict.fromkeys(imported.libraries))
-        else:
-            shared = filter(_may_be_imported_ahead, imported.libraries)
-            self.libraries.wanted.update(dict.fromkeys(shared))
+        shared = filter(_may_be_imported_ahead, imported.libraries)
+        self.libraries.wanted.update(dict.fromkeys(shared))
 
     def take_back(self, used: WarmInterpreter, ended: protocol.Ended, is_sound: bool) -> None:
         self.last_used = time.monotonic()

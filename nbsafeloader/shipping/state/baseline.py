@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import marshal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from nbsafeloader.shipping.state import library_loggers, scope
 from nbsafeloader.shipping.state.tokens import Key, Reader, Token
 from nbsafeloader.shipping.state.watch import Watch
 
+_NODES_IN_A_PART = 12_000  # which take a quarter of a second
 Node = int  # the number of one object in the clean interpreter
 
 
@@ -62,31 +63,37 @@ class Describer:
         self._watch: Watch[Any] = Watch()
         self._unwatched: list[Any] = []
 
-    def news(self, failures: dict[str, str]) -> Baseline:
-        found, reader = Baseline(failures=failures), Reader(is_baseline=True)
-        waiting, self._unwatched = [*self._watch.take_suspects(), *self._unwatched], []
-
-        def node_of(value: Any) -> Node:
-            if id(value) not in self._objects:
-                self._objects[id(value)] = value
-                waiting.append(value)
-            return id(value)
-
+    def news(self, failures: dict[str, str], send_part: Callable[[Baseline], object]) -> Baseline:
+        """The last part. Each has whole modules, so the parent can compare it in the meantime."""
+        found, reader = Baseline(), Reader(is_baseline=True)
+        suspects, self._unwatched = [*self._watch.take_suspects(), *self._unwatched], []
+        self._describe(suspects, reader, found)
         for name, module in scope.compared_modules().items():
+            if len(found.nodes) > _NODES_IN_A_PART:
+                send_part(found)
+                found = Baseline()
             if id(module) not in self._objects:
-                found.modules[name] = node_of(module)
-        for owner in waiting:
+                found.modules[name], self._objects[id(module)] = id(module), module
+                self._describe([module], reader, found)
+        self._watch.add_functions(reader.plain_functions)
+        for name, logger in library_loggers.loggers().items():
+            found.loggers[name] = library_loggers.outline(logger)
+        found.failures = failures
+        return found
+
+    def _describe(self, owners: list[Any], reader: Reader, found: Baseline) -> None:
+        """With all that they lead to, unless that has been told."""
+        for owner in owners:
             self._watch.add(owner, owner)
             seen = reader.describe(owner)
             self._watch.add_to_last(seen.natives)
             if seen.is_per_thread:
                 self._unwatched.append(owner)
-            told = marshal.dumps(
-                (seen.tokens, {key: node_of(seen.parts[key]) for key in seen.open})
-            )
-            if told != self._told.get(id(owner)):
+            nodes = {}
+            for key in seen.open:
+                if (node := id(part := seen.parts[key])) not in self._objects:
+                    self._objects[node] = part
+                    owners.append(part)
+                nodes[key] = node
+            if (told := marshal.dumps((seen.tokens, nodes))) != self._told.get(id(owner)):
                 found.nodes[id(owner)] = self._told[id(owner)] = told
-        self._watch.add_functions(reader.plain_functions)
-        for name, logger in library_loggers.loggers().items():
-            found.loggers[name] = library_loggers.outline(logger)
-        return found

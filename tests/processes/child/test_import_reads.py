@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from nbsafeloader.processes.child import import_reads
-from nbsafeloader.processes.protocol import Reads
+from nbsafeloader.processes.import_environment import Reads
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import sys
 
 import psutil
 import pytest
-from kernel import UNDER_WINE
 
 pytestmark = [
     pytest.mark.slow,
@@ -43,10 +42,11 @@ FOLLOW = """
 
 @pytest.fixture
 def start(new_kernel, tmp_path):
-    def start(**options):
+    def start(library=LIBRARY, **options):
         options.setdefault("NBSAFELOADER_WARM", "auto")
         kernel = new_kernel(prelude=False, search_first=tmp_path / "site-packages", **options)
-        kernel.write("site-packages/taste.py", LIBRARY)
+        if library:
+            kernel.write("site-packages/taste.py", library)
         kernel.run(HELPERS)
         return kernel
 
@@ -54,19 +54,34 @@ def start(new_kernel, tmp_path):
     return start
 
 
-def test_it_follows_at_low_priority_and_becomes_the_reference(start):
+def test_it_follows_and_becomes_the_reference(start):
     kernel = start()
     kernel.run("import json")
     kernel.run("assert not helpers()")
     kernel.run("os.environ['TASTE_MODE'] = 'mild'\nimport torch, taste\nfrom casekit import *")
-    kernel.run(f"""
+    kernel.run("""
         assert eventually(lambda: len(imports()) == 2)
         [follower] = helpers()
         assert imports() == [[str(os.getpid()), "mild", "True"], [str(follower.pid), "mild", "False"]]
-        assert {UNDER_WINE} or follower.nice() != psutil.Process().nice()
-        same_in_worker(lambda: (taste.mode, taste.was_first, psutil.Process().nice()))
+        same_in_worker(lambda: (taste.mode, taste.was_first))
         assert follower in helpers() and len(imports()) == 3, imports()
     """)
+
+
+def test_it_imports_nothing_that_a_baseline_on_disk_has_and_leaves_once_it_has_answered(start):
+    start(LIBRARY.replace(".copy()", "").replace("os.path.dirname(__file__)", "'.'"))
+    for count in (3, 2):  # the notebook, its child, and the first time the follower
+        kernel = start(library=None, PYTHONDONTWRITEBYTECODE="1")
+        kernel.run(FOLLOW + "    open('imports.txt', 'w').close()\n    import taste")
+        kernel.run(f"""
+            [follower] = helpers()
+            taste.mode = {count}
+            same_in_child(lambda: taste.mode)
+            assert len(imports("imports.txt")) == {count}
+            assert {count} == 3 or eventually(lambda: follower not in helpers())
+        """)
+        kernel.run("%unload_ext nbsafeloader")
+        kernel.run("assert eventually(lambda: not helpers())")
 
 
 @pytest.mark.parametrize(
@@ -141,7 +156,7 @@ def test_it_leaves_the_users_modules_alone_and_goes_when_idle(start):
             {"method": "fork"}, "", marks=pytest.mark.skipif(os.name == "nt", reason="no fork")
         ),
         ({"NBSAFELOADER_WARM": "off"}, ""),
-        ({}, "type(sys.modules['nbsafeloader.base.system'].system).free_memory = lambda _: 10**9"),
+        ({}, "type(sys.modules['nbsafeloader.base.system'].system).free_memory = lambda _: 10**7"),
     ],
     ids=["fork", "off", "little memory"],
 )

@@ -1,7 +1,7 @@
 import pytest
 
 from nbsafeloader.memory import budget
-from nbsafeloader.processes.parent.variables import read_at_start
+from nbsafeloader.processes.import_environment import read_at_start
 from nbsafeloader.processes.parent.warm import choose_mode
 
 

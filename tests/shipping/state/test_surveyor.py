@@ -46,7 +46,7 @@ class Notebook(Copy):
     def __init__(self):
         Copy()
         self.surveyor = Surveyor()
-        self.surveyor.take_in(Describer().news({}))
+        self.surveyor.take_in(Describer().news({}, self.surveyor.take_in))
         super().__init__()
 
     def places(self):

@@ -1,0 +1,190 @@
+"""A later process takes its baseline from disk. Whatever is wrong with that costs only time."""
+
+import os
+import stat
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from kernel import SUPPORT
+
+# Each import leaves a line, so the parent and its child make two, and a reference one more.
+LIBRARY = """
+import importlib.util, os, subprocess, sys
+print(file=open(os.environ["IMPORT_LOG"], "a"))
+level = {}
+"""
+SCRIPT = """
+import multiprocessing, os, nbsafeloader
+from plainkit import in_child
+multiprocessing.set_start_method("spawn")
+nbsafeloader.install()
+import tuned
+def level(): return tuned.level
+"""
+SET_BY_A_CALL = "setattr(tuned, 'le' + 'vel', 'old')\nprint(in_child(level))"
+
+
+class Machine:
+    def __init__(self, folder):
+        self.folder, self.site = folder, folder / "site-packages"
+        self.cache = folder / "cache" / "baselines"
+        self.site.mkdir()
+        self.write("work/readme", "")
+        self.install("'old'")
+
+    def write(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(text)
+
+    def install(self, level):
+        self.write("site-packages/tuned.py", LIBRARY.format(level))
+
+    def run(self, program=SET_BY_A_CALL, cwd="work", **variables):
+        """What it printed. `imports` then counts the processes that imported the library."""
+        self.write("imports", "")
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(map(str, (self.site, SUPPORT))),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "NBSAFELOADER_CACHE": str(self.cache.parent),
+            "IMPORT_LOG": str(self.folder / "imports"),
+            **variables,
+        }
+        command = [sys.executable, "-c", SCRIPT + textwrap.dedent(program)]
+        done = subprocess.run(
+            command, env=environment, cwd=self.folder / cwd, capture_output=True, text=True
+        )
+        assert not done.stderr
+        self.imports = len((self.folder / "imports").read_text().splitlines())
+        return done.stdout.split()
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path)
+
+
+def test_a_second_run_needs_no_import_even_in_another_folder(machine):
+    program = "tuned.level = {}\nprint(in_child(level))"
+    assert (machine.run(program.format(1)), machine.imports) == (["1"], 3)
+    machine.write("other/notes.py", "")
+    assert (machine.run(program.format(2), "other", UNREAD="1"), machine.imports) == (["2"], 2)
+
+
+def test_later_imports_are_kept_too_and_others_are_described_anew(machine):
+    program = """
+        setattr(tuned, "level", 1)
+        in_child(int)
+        import {0}
+        setattr({0}, "size", 5)
+        print(*in_child(lambda: (level(), {0}.size)))
+    """
+    for name in ("one", "two"):
+        machine.write(f"site-packages/{name}.py", "size = 0")
+    runs = [(machine.run(program.format(n)), machine.imports) for n in "one one two two".split()]
+    assert runs == [(["1", "5"], imports) for imports in (3, 2, 3, 2)]
+
+
+def has(name):
+    return f"'new' if importlib.util.find_spec({name!r}) else 'old'"
+
+
+STALE = {
+    "an upgrade": ("'old'", lambda m: m.install("'newer'")),
+    "a variable": ("os.getenv('LEVEL', 'old')", lambda m: {"LEVEL": "new"}),
+    "a variable that C reads": (
+        "subprocess.getoutput(sys.executable + ' -c \"import os; print(os.getenv(\\'OMP_X\\', \\'old\\'))\"')",
+        lambda m: {"OMP_X": "new"},
+    ),
+    "a file that appears": (
+        "open('rc').read() if os.path.exists('rc') else 'old'",
+        lambda m: m.write("work/rc", "new"),
+    ),
+    "a file of the library's": (
+        "open(os.path.dirname(__file__) + '/data/level').read()",
+        lambda m: m.write("site-packages/data/level", "newer"),
+    ),
+    "the folder": (
+        "'old' if os.getcwd().endswith('work') else 'new'",
+        lambda m: {"cwd": "site-packages/data"},
+    ),
+    "a library that is installed": (has("extra"), lambda m: m.write("site-packages/extra.py", "")),
+    "a module of the user's": (has("local"), lambda m: m.write("work/local.py", "")),
+    "a plugin in the library's folder": (
+        "'new' if len(os.listdir(os.path.dirname(__file__))) > 2 else 'old'",
+        lambda m: m.write("site-packages/plugin.txt", ""),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level, change", STALE.values(), ids=STALE)
+def test_a_value_that_only_a_stale_baseline_has_is_still_sent(machine, level, change):
+    machine.write("site-packages/data/level", "old")
+    machine.install(level)
+    assert machine.run(f"print(level())\n{SET_BY_A_CALL}") == ["old", "old"]
+    fresh, sent = machine.run(f"print(level())\n{SET_BY_A_CALL}", **change(machine) or {})
+    assert fresh.startswith("new") and sent == "old"
+
+
+def test_what_the_user_assigns_is_sent_even_if_nothing_shows_that_the_baseline_is_stale(machine):
+    machine.install("os.read(os.open('level', os.O_RDONLY), 9).decode()")
+    machine.write("work/mine.py", "import tuned\ndef set_up(): tuned.level = 'old'")
+    for level in ("old", "new"):
+        machine.write("work/level", level)
+        assert machine.run("import mine; mine.set_up(); print(in_child(level))") == ["old"]
+    assert machine.imports == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b[:-50], lambda b: b[:900] + bytes([b[900] ^ 1]) + b[901:], lambda b: b""],
+    ids=["cut short", "one bit", "empty"],
+)
+def test_a_damaged_file_is_replaced(machine, damage):
+    machine.run()
+    [file] = machine.cache.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    assert [(machine.run(), machine.imports) for _ in range(2)] == [(["old"], 3), (["old"], 2)]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a profile is private as a whole")
+def test_only_a_folder_that_is_the_owners_alone_is_used(machine):
+    machine.run()
+    assert stat.S_IMODE(machine.cache.stat().st_mode) == 0o700
+    machine.cache.chmod(0o777)
+    assert (machine.run(), machine.imports) == (["old"], 3)
+
+
+@pytest.mark.parametrize(
+    "name, value, is_kept",
+    [
+        ("HUB_TOKEN", "made-up-token", False),
+        ("SERVICE_APIKEY", "made-up-key", False),
+        ("DATABASE", "postgresql://user:made-up@localhost/rows", False),
+        ("TOKENIZERS_PARALLELISM", "disabled", True),
+    ],
+)
+def test_nothing_is_kept_if_an_import_read_a_credential(machine, name, value, is_kept):
+    machine.install(f"os.environ[{name!r}]")
+    assert machine.run("print(in_child(level))", **{name: value}) == [value]
+    assert any(machine.cache.glob("*")) == is_kept
+
+
+@pytest.mark.parametrize("setting", ["off", os.path.join(os.devnull, "cache")])
+def test_it_works_without_a_cache(machine, setting):
+    for _ in range(2):
+        assert (machine.run(NBSAFELOADER_CACHE=setting), machine.imports) == (["old"], 3)
+    assert os.listdir(machine.folder / "work") == ["readme"]
+
+
+def test_only_the_latest_files_stay(machine):
+    machine.cache.mkdir(0o700, parents=True)
+    for age in range(30):
+        (file := machine.cache / f"{age}.baseline").touch()
+        os.utime(file, (1000 - age,) * 2)
+    machine.run()
+    left = {file.stem for file in machine.cache.iterdir()}
+    assert len(left) == 20 and left > {*map(str, range(19))}
