@@ -1,5 +1,6 @@
 """What runs inside each contender's kernel."""
 
+import contextlib
 import multiprocessing
 import statistics
 import threading
@@ -103,6 +104,15 @@ def epoch(loader, weigh=False):
             memory = megabytes()
             started += time.perf_counter() - last
     return time.perf_counter() - started, (count - loader.num_workers) / (last - flowing), memory
+
+
+def cpu_seconds():
+    """Of this process and all below it, with those that have ended."""
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):  # it has just ended
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def megabytes():

@@ -24,8 +24,18 @@ CONTENDERS = {  # label, start method, NBSAFELOADER_WARM
     "ours-reuse": ("nbsafeloader, reuse", "spawn", "reuse"),
 }
 FIGURES = [  # workload, figure, heading
-    ("busy", "imports", "Busy notebook: the imports (s)"),
-    ("busy", "run_all", "Run All, to the end of an epoch (s)"),
+    ("run_all", "imports", "Busy notebook: the imports (s)"),
+    ("run_all", "run_all", "Run All, to the end of an epoch (s)"),
+    ("run_all", "cpu", "CPU time by then (s)"),
+    ("run_all", "memory", "Memory during an epoch (MB)"),
+    ("run_all", "idle_memory", "Memory 10 s later (MB)"),
+    ("run_all", "new run_all", "With an empty cache: Run All (s)"),
+    ("run_all", "new cpu", "With an empty cache: CPU time (s)"),
+    ("run_all", "new memory", "With an empty cache: memory (MB)"),
+    ("launches", "first", "Two ranks with a worker each (s)"),
+    ("launches", "second", "The same, a second time (s)"),
+    ("launches", "new first", "With an empty cache: the first time (s)"),
+    ("launches", "new second", "With an empty cache: the second time (s)"),
     ("busy", "same_cell", "Later epoch, busy notebook (s)"),
     ("busy", "new_cell", "The same in a new cell (s)"),
     ("busy", "fold", "With a new model and loader (s)"),
@@ -45,14 +55,16 @@ FIGURES = [  # workload, figure, heading
     ("overheads", "pool", "A pool beside a list of 10 million (s)"),
     ("overheads", "cells", "100 cells after 2,000 (CPU s)"),
 ]
-CHARTED = [FIGURES[position] for position in (1, 2, 5, 9, 12, 13)]
+CHARTED = [FIGURES[position] for position in (1, 2, 3, 9, 12, 23)]
 WORKLOADS = [*dict.fromkeys(workload for workload, _, _ in FIGURES), "panel"]
 
 
 def cells_of(workload):
     """They find `contender` and `pause`, and leave `result`."""
-    if workload == "busy":
-        return busy.CELLS
+    if cells := {"busy": busy.CELLS, "run_all": busy.RUN_ALL, "launches": [busy.LAUNCHES]}.get(
+        workload
+    ):
+        return cells
     if workload == "overheads":
         run = "overheads.measure_all(measure.context_for(contender), get_ipython(), measure.repeat)"
         return ["import measure, overheads", f"result = {run}"]
@@ -67,8 +79,17 @@ def cells_of(workload):
 
 
 def measure(workload, contender, pause):
+    """A figure that begins with "new" is from a run with no baselines on disk."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        new = measure_once(workload, contender, pause, cache)
+        runs_again = CONTENDERS[contender][2] and workload in ("run_all", "launches")
+        usual = measure_once(workload, contender, pause, cache) if runs_again else new
+    return usual | {f"new {name}": values for name, values in new.items()}
+
+
+def measure_once(workload, contender, pause, cache):
     _, method, warm = CONTENDERS[contender]
-    variables = {"NBSAFELOADER_WARM": warm} if warm else {}
+    variables = {"NBSAFELOADER_WARM": warm, "NBSAFELOADER_CACHE": cache} if warm else {}
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         contextlib.closing(Kernel(folder, method, bool(warm), **variables)) as kernel,

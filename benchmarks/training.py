@@ -25,9 +25,9 @@ def brightness(index):
     return float(thumbnail(index).mean())
 
 
-def new_loader(context):
+def new_loader(context, workers=4):
     return torch.utils.data.DataLoader(
-        Thumbnails(), 4, num_workers=4, multiprocessing_context=context
+        Thumbnails(), 4, num_workers=workers, multiprocessing_context=context
     )
 
 
@@ -40,9 +40,13 @@ def fit(model, loader):
         torch.nn.functional.cross_entropy(model(images), labels).backward()
 
 
-def run_ranks(context):
+def train_rank(_rank):
+    fit(new_model(), new_loader(None, workers=1))
+
+
+def run_ranks(context, work=brightness):
     method = context.get_start_method()
-    torch.multiprocessing.start_processes(brightness, nprocs=2, start_method=method)
+    torch.multiprocessing.start_processes(work, nprocs=2, start_method=method)
 
 
 def run_pool(context):
