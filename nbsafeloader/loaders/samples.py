@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,9 +14,6 @@ from nbsafeloader.base import torch_private
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.loaders import odd_sample
-from nbsafeloader.loaders.simulation import random_state
-from nbsafeloader.shipping import received
-from nbsafeloader.shipping.code import plugins
 from nbsafeloader.status.shared_status import SharedStatus, name_of_index
 
 _INDICES_NAMED = 256
@@ -38,21 +34,6 @@ class Culprit:
     batches_before: int = 0  # in this epoch, which is all that is known of an IterableDataset
 
 
-def retried_with_same_draws(call: Callable[..., Any], *args: Any) -> Any:
-    """As `plugins.retried`, but a second try finds the global generators as the first did."""
-    if not received.current().deferred_plugins:
-        return call(*args)
-    generators = random_state.global_generators().values()
-    states = [(each, random_state.state_of(each)) for each in generators]
-
-    def attempt() -> Any:
-        for generator, state in states:
-            random_state.set_state(generator, state)
-        return call(*args)
-
-    return plugins.retried(attempt)
-
-
 class Samples:
     """It stands between torch's fetcher and the user's dataset and collate_fn, for one job."""
 
@@ -63,7 +44,7 @@ class Samples:
         self._is_batched = self._has_init_failed = False
         self._oddity: str | None = None
         self._subsets: list[Any] = []
-        self._last_seconds = math.inf  # for a batch
+        self._last_seconds = float("inf")  # for a batch
 
     def follow(self, dataset: Any, patches: Patches) -> None:
         from torch.utils.data import Subset
@@ -121,11 +102,6 @@ class Samples:
     def _fetch(self, original: Any, fetcher: Any, task: Any) -> Any:
         if fetcher.collate_fn != self.collate:  # a loader inside the user's dataset
             return original(fetcher, task)
-        # Keeping the generators' states would slow small batches, and the first is the one to fail.
-        retried = retried_with_same_draws if self._last_seconds == math.inf else plugins.retried
-        return retried(self._fetch_once, original, fetcher, task)
-
-    def _fetch_once(self, original: Any, fetcher: Any, task: Any) -> Any:
         self._task, self._is_batched = task, fetcher.auto_collation
         self._index = _NONE if self._is_batched else task
         if not self._is_batched:

@@ -13,7 +13,7 @@ from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
 from nbsafeloader.loaders.batches import SHARED_FROM_BYTES, ResultPacker
-from nbsafeloader.loaders.samples import Samples, retried_with_same_draws
+from nbsafeloader.loaders.samples import Samples
 from nbsafeloader.loaders.unread import UnreadBatches
 from nbsafeloader.memory.recycling import BatchMemory
 from nbsafeloader.processes.channel import Channel
@@ -48,7 +48,7 @@ def run(
         if common["worker_init_fn"] is not None:
             status.enter("initializing")
             try:
-                retried_with_same_draws(common["worker_init_fn"], worker_id)
+                common["worker_init_fn"](worker_id)
             except Exception:
                 job.report_set_up(has_failed=True)
                 samples.note_failed_init()

@@ -36,7 +36,8 @@ class Reads:
     prefixes: set[str] = field(default_factory=set)  # and all that begin with one of these
     folder: bool = False  # the working one
     files: dict[str, Any] = field(default_factory=dict)  # outside libraries, each with its stamp
-    library_files: dict[str, Any] = field(default_factory=dict, compare=False)
+    # Those inside libraries, and those only seen to exist. They matter to a baseline on disk.
+    other_files: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

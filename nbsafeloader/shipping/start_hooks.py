@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from nbsafeloader.base.errors import WorkerError
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.shipping import received
-from nbsafeloader.shipping.code import plugins
 
 Function = TypeVar("Function", bound=Callable[[], object])
 
@@ -51,7 +50,7 @@ def on_child_start(fn: Function) -> Function:
 def run_all() -> None:
     for hook in received.current().start_hooks:
         try:
-            plugins.retried(hook.function)
+            hook.function()
         except (Exception, SystemExit) as error:
             received.current().report_set_up(has_failed=True)
             raise WorkerError("A function that was given to on_child_start failed.") from error

@@ -17,7 +17,7 @@ from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import received, sets_and_nans, standins
-from nbsafeloader.shipping.code import classes, plugins
+from nbsafeloader.shipping.code import classes
 from nbsafeloader.shipping.standins import StandIn
 
 
@@ -61,7 +61,7 @@ def guard(kind: type, reduced: tuple[Any, ...]) -> Reduced:
 
 def build(module: str, name: str, create: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     try:
-        made = plugins.retried(create, *arguments)
+        made = create(*arguments)
     except Exception as error:
         return _noted(StandIn(_obstacle(module, name, error)))
     if has_finalizer(type(made)):
@@ -91,7 +91,7 @@ def restore(target: Any, packed: tuple[Callable[..., Any] | None, Any]) -> None:
     if type(target) is StandIn:
         return
     try:
-        plugins.retried(set_state, target, setter, state)
+        set_state(target, setter, state)
     except Exception as error:
         kind = type(target)
         obstacle = _obstacle(*_label(kind), error)

@@ -114,14 +114,26 @@ class Recorder:
     """Make it before the imports. It is a finder on `sys.meta_path` that only takes notes."""
 
     def __init__(self) -> None:
-        self.library_files: dict[str, Any] = {}  # that imports have read, with their stamps
         self._records: list[_Record] | None = []  # None once an answer could not be kept
         self._looked_for = {name.partition(".")[0] for name in sys.modules}
         self._stamped: set[str] = set()
+        self._stamps: dict[str, Any] = {}  # these two are for its next record
+        self._locations: dict[str, str | None] = {}
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         self._looked_for.add(name.partition(".")[0])
+
+    def note_imports(self, other_files: dict[str, Any]) -> None:
+        """At once, since a library may be upgraded before the first question comes."""
+        files = origins.files_of(list(sys.modules)).values()
+        # A folder's stamp changes when a file is added to it.
+        folders = {*map(os.path.dirname, filter(os.path.isabs, files)), *_library_folders()}
+        new = {*files, *(os.path.join(folder, "") for folder in folders)} - self._stamped
+        self._stamped |= new
+        self._stamps = {path: stamp_of(path) for path in new} | other_files | self._stamps
+        looked_for, self._looked_for = self._looked_for, set()
+        self._locations = _locate(looked_for) | self._locations
 
     def add(
         self,
@@ -134,23 +146,18 @@ class Recorder:
         if records is None or not _may_be_kept(environments, failures):
             return
         with contextlib.suppress(OSError):  # the cache only saves time
-            folder, stamps, locations = _folder(), self._new_stamps(), _locate(self._looked_for)
+            folder, stamps, locations = _folder(), self._stamps, self._locations
             compressed = [zlib.compress(part, 1) for part in answer]
             records.append(_Record(question, compressed, environments, stamps, locations))
             content = pickle.dumps(records)
             path = folder / f"{records[0].question.digest}{_SUFFIX}"
             write_atomically(path, _digest(content).encode() + content)
-            self._records, self._looked_for, self.library_files = records, set(), {}
-            for old in sorted(folder.glob(f"*{_SUFFIX}*"), key=os.path.getmtime)[:-_MOST_FILES]:
+            self._records, self._stamps, self._locations = records, {}, {}
+            # With the drafts and locks of references that were killed, and our own lock.
+            for old in sorted(folder.glob(f"*{_SUFFIX}*"), key=os.path.getmtime)[
+                : -_MOST_FILES - 1
+            ]:
                 _remove(old)
-
-    def _new_stamps(self) -> dict[str, Any]:
-        """A folder's stamp changes when a file is added to it."""
-        files = origins.files_of(list(sys.modules)).values()
-        folders = map(os.path.dirname, filter(os.path.isabs, files))
-        new = {*files, *(os.path.join(folder, "") for folder in folders)} - self._stamped
-        self._stamped |= new
-        return {path: stamp_of(path) for path in new} | self.library_files
 
 
 @contextlib.contextmanager
@@ -158,7 +165,7 @@ def one_at_a_time(question: Question) -> Iterator[None]:
     """Ranks ask the same at once. One reference imports, and the others then find its answer."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            path = _folder() / f"{question.digest}.lock"
+            path = _folder() / f"{question.digest}{_SUFFIX}.lock"
             # Not filelock's: the reference must not have used a library that it may describe.
             system.lock(stack.enter_context(path.open("ab")), _LONGEST_WAIT_SECONDS)
             stack.callback(_remove, path)
@@ -174,7 +181,9 @@ def _may_be_kept(environments: list[ImportEnvironment], failures: Iterable[str])
     """Not a failed import, which may succeed next time, and nothing that may hold a secret."""
     variables = (pair for each in environments for pair in each.variables.items())
     has_a_secret = any(value and _CREDENTIAL.match(f"{name}={value}") for name, value in variables)
-    return not (has_a_secret or any(map(scope.is_compared, {*failures} - sys.modules.keys())))
+    has_every_variable = any("" in each.prefixes for each in environments)
+    has_failed = any(map(scope.is_compared, {*failures} - sys.modules.keys()))
+    return not (has_a_secret or has_every_variable or has_failed)
 
 
 def _read(path: Path) -> list[_Record]:
@@ -199,11 +208,14 @@ def _folder() -> Path:
 
 def _installation() -> str:
     """A digest of the machine, the interpreter and what has been installed for it."""
-    folders = [entry for entry in sys.path if origins.is_installed(os.path.join(entry, "any"))]
-    stamps = [(folder, stamp_of(os.path.join(folder, ""))) for folder in folders]
+    stamps = [(folder, stamp_of(os.path.join(folder, ""))) for folder in _library_folders()]
     interpreter = sys.executable, sys.version, sys.flags, sys.warnoptions, stamps
     machine = platform.node(), platform.release(), os.cpu_count(), system.count_cores()
     return _digest(ascii((interpreter, machine)).encode())
+
+
+def _library_folders() -> list[str]:
+    return [entry for entry in sys.path if origins.is_installed(os.path.join(entry, "any"))]
 
 
 def _digest(content: bytes) -> str:

@@ -21,7 +21,13 @@ _PASSING_ON = ("nbsafeloader", "os", "collections", "posixpath", "ntpath", "path
 _PREFIXES = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
 # These note the working folder only for debugging output, tracebacks and docstrings.
 _UNMOVED_BY_THE_FOLDER = {"torch", "rich", "transformers"}
-_PROBES = ("os.path:exists", "os.path:isfile", "pathlib:Path.exists", "pathlib:Path.is_file")
+_PROBES = (
+    "os.path:exists",
+    "os.path:isfile",
+    "pathlib:Path.exists",
+    "pathlib:Path.is_file",
+    "os:access",
+)
 _LIVE_FILES = re.compile("/(dev|proc|sys)/")  # whose stamps say nothing
 
 
@@ -36,8 +42,8 @@ def noted() -> Iterator[Reads]:
     reads, scanning, locating = Reads(), set[_Site](), set[_Site]()
 
     def read(original: Any, environment: Any, name: str) -> Any:
-        if type(name) is str and _calling_site() not in scanning:  # a copy asks for every name
-            reads.variables.add(name)
+        if type(name) in (str, bytes) and _calling_site() not in scanning:  # a copy asks for all
+            reads.variables.add(os.fsdecode(name))
         return original(environment, name)
 
     def scan(original: Any, environment: Any) -> Any:
@@ -66,11 +72,12 @@ def noted() -> Iterator[Reads]:
 def _noted_files(reads: Reads) -> Iterator[None]:
     """Those that were read, listed, or looked for in vain, less those that were written."""
     found: dict[str, Any] = {}
+    probed: dict[str, Any] = {}  # seen to exist
     written = set()
 
-    def note(file: Any) -> None:
+    def note(file: Any, stamps: dict[str, Any] = found) -> None:
         if isinstance(file, str | os.PathLike):
-            found.setdefault(path := os.fsdecode(file), stamp_of(path))
+            stamps.setdefault(path := os.fsdecode(file), stamp_of(path))
 
     def open_file(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if "r" in mode and "+" not in mode:
@@ -79,10 +86,14 @@ def _noted_files(reads: Reads) -> Iterator[None]:
             written.add(str(file))
         return original(file, mode, *args, **kwargs)
 
-    def probe(original: Any, path: Any, **kwargs: Any) -> Any:
-        if not (exists := original(path, **kwargs)):
-            note(path)
+    def probe(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        exists = original(path, *args, **kwargs)
+        note(path, probed if exists else found)
         return exists
+
+    def read_link(original: Any, path: Any, **kwargs: Any) -> Any:
+        note(path, probed)
+        return original(path, **kwargs)
 
     def list_folder(original: Any, path: Any = os.curdir) -> Any:
         is_pythons = _calling_site().module.partition(".")[0] in sys.stdlib_module_names
@@ -99,12 +110,14 @@ def _noted_files(reads: Reads) -> Iterator[None]:
             patches.wrap(target, open_file)
         if accessor := origins.look_up("pathlib", "_NormalAccessor"):
             patches.set(accessor, "open", open)
+        patches.wrap("os:readlink", read_link)
         for target in _PROBES:
             patches.wrap(target, probe)
         yield
-    for path, stamp in found.items():
+    for path, stamp in (probed | found).items():
         if not (path in written or _LIVE_FILES.match(path)) and stamp == stamp_of(path):
-            (reads.library_files if origins.is_installed(path) else reads.files)[path] = stamp
+            is_followed = path in found and not origins.is_installed(path)
+            (reads.files if is_followed else reads.other_files)[path] = stamp
 
 
 def _calling_site() -> _Site:

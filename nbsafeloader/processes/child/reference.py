@@ -114,7 +114,7 @@ class _Reference:
                             failures[name] = describe(error).partition("\n")[0]
         self._uplink.send(protocol.Importing(None))
         self._environments.append(ImportEnvironment.of(reads, order.state))
-        self._recorder.library_files |= reads.library_files
+        self._recorder.note_imports(reads.other_files)
         origins.refresh()
         return failures
 

@@ -172,7 +172,7 @@ class Sender:
 
     def _sort(self, found: list[Difference]) -> tuple[list[Difference], set[Difference]]:
         """Those that travel, and which of them are late."""
-        late, stayed, doubtful = set(), [], []
+        late, stayed, doubtful = set(), list[Difference](), []
         for each in found:
             with self._or_stays(each, stayed):
                 if self._is_an_argument(each):

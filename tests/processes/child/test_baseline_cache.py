@@ -1,6 +1,8 @@
 """A later process takes its baseline from disk. Whatever is wrong with that costs only time."""
 
+import concurrent.futures
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -102,6 +104,14 @@ STALE = {
         "open('rc').read() if os.path.exists('rc') else 'old'",
         lambda m: m.write("work/rc", "new"),
     ),
+    "a file that is only looked for": (
+        "'new' if os.access('fast', os.R_OK) else 'old'",
+        lambda m: m.write("work/fast", ""),
+    ),
+    "a file that has gone": (
+        "'old' if os.path.exists('readme') else 'new'",
+        lambda m: (m.folder / "work/readme").unlink(),
+    ),
     "a file of the library's": (
         "open(os.path.dirname(__file__) + '/data/level').read()",
         lambda m: m.write("site-packages/data/level", "newer"),
@@ -171,6 +181,24 @@ def test_nothing_is_kept_if_an_import_read_a_credential(machine, name, value, is
     machine.install(f"os.environ[{name!r}]")
     assert machine.run("print(in_child(level))", **{name: value}) == [value]
     assert any(machine.cache.glob("*")) == is_kept
+
+
+def test_nothing_is_kept_if_an_import_read_every_variable(machine):
+    machine.install("dict(os.environ) and 'old'")
+    bare = {
+        name: ""
+        for name in os.environ
+        if re.search("TOKEN|KEY|SECRET|PASS|AUTH|PROXY|URL", name, re.I)
+    }
+    assert machine.run(**bare) == ["old"] and not any(machine.cache.glob("*"))
+
+
+def test_two_at_once_need_one_reference_to_import(machine):
+    machine.install("__import__('time').sleep(1) or 'old'")
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        log = {"IMPORT_LOG": str(machine.folder / "both")}
+        assert [*threads.map(lambda _: machine.run(**log), range(2))] == [["old"]] * 2
+    assert len((machine.folder / "both").read_text().splitlines()) == 5 + (os.name == "nt")
 
 
 @pytest.mark.parametrize("setting", ["off", os.path.join(os.devnull, "cache")])

@@ -84,6 +84,20 @@ def test_it_imports_nothing_that_a_baseline_on_disk_has_and_leaves_once_it_has_a
         kernel.run("assert eventually(lambda: not helpers())")
 
 
+def test_what_it_imported_before_an_upgrade_is_not_kept_as_the_new_release(start):
+    old = LIBRARY.replace(".copy()", "") + "    level = 'old'"
+    kernel = start(old, PYTHONDONTWRITEBYTECODE="1")
+    kernel.write("site-packages/imports.txt", "")
+    kernel.run(FOLLOW + "    import taste\n    assert eventually(lambda: len(imports()) == 2)")
+    kernel.run("time.sleep(0.5)")
+    kernel.write("site-packages/taste.py", old.replace("'old'", "'newer'"))
+    kernel.run("in_child(int)\n%unload_ext nbsafeloader")
+    kernel.run("assert eventually(lambda: not helpers())")
+    kernel = start(library=None, PYTHONDONTWRITEBYTECODE="1")
+    kernel.run(FOLLOW + "    import taste\n    setattr(taste, 'level', 'old')")
+    kernel.run("assert in_child(lambda: taste.level) == 'old'")
+
+
 @pytest.mark.parametrize(
     "change",
     [
