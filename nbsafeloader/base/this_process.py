@@ -59,6 +59,7 @@ class ThisProcess:
     notices_given: set[str] = field(default_factory=set)
     streams: dict[str, Any] = field(default_factory=dict)  # libraries keep these
     send_up: Callable[[Any], object] | None = None  # a child's way to the notebook
+    workers_need_all_plugins: bool = False  # one has failed without them
     own_server: Any = None  # in a rank, see processes/child/own_server.py
     bars: Any = None  # a child's progress bars
     find_sample: Callable[[], Any] | None = None  # while a worker reads without noting each

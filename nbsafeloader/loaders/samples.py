@@ -14,6 +14,7 @@ from nbsafeloader.base import torch_private
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.loaders import odd_sample
+from nbsafeloader.shipping.code import plugins
 from nbsafeloader.status.shared_status import SharedStatus, name_of_index
 
 _INDICES_NAMED = 256
@@ -43,6 +44,7 @@ class Samples:
         self._index: Any = _NONE  # of the sample that is being read, if they are read one by one
         self._is_batched = self._has_init_failed = False
         self._oddity: str | None = None
+        self._lacking: list[str] = []  # plugins that might have spared the last error
         self._subsets: list[Any] = []
         self._last_seconds = float("inf")  # for a batch
 
@@ -95,6 +97,9 @@ class Samples:
             return
         words += f": {self._oddity}" if self._oddity else ""
         raised.where += f", while {words}"
+        if self._lacking:
+            names = ", ".join(self._lacking)
+            raised.where += f" (it has not imported {names}; if it needs to, do so in __getitem__)"
         task = None if task is _NONE else task
         raised.culprit = Culprit(info.id, info.seed, words, task, is_one, before)
         self._task, self._index, self._oddity = _NONE, _NONE, None
@@ -111,7 +116,12 @@ class Samples:
         else:
             task = self._followed(task)
         began = time.perf_counter()
-        batch = original(fetcher, task)
+        try:
+            batch = original(fetcher, task)
+        except Exception as error:
+            plugins.start_anew_if_suspected(error)
+            self._lacking = plugins.suspected_of(error)
+            raise
         self._last_seconds = time.perf_counter() - began
         return batch
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import pickle
 import queue
 import sys
 from collections.abc import Callable
@@ -53,7 +55,8 @@ def run(
                 job.report_set_up(has_failed=True)
                 samples.note_failed_init()
                 raise
-        job.report_set_up(has_failed=False)
+        if not job.deferred_plugins:  # or else the first batch counts as set-up too
+            job.report_set_up(has_failed=False)
         status.enter("reading")  # an IterableDataset's __iter__ comes next
         status.begin_epoch()
 
@@ -89,10 +92,13 @@ class _Tasks:
     ) -> None:
         self._indices, self._done, self._status, self._on_idle = indices, done, status, on_idle
         self.dismissed = False
+        self._job, self._is_first = received.current(), True
 
     def get(self, timeout: float | None = None) -> Any:
         self._status.enter("waiting")
-        if system.wait_for([self._indices._reader], _CHECK_SECONDS):
+        if self._is_first and self._job.first_task and self._job.is_spawned:
+            task = pickle.loads(self._job.first_task)
+        elif system.wait_for([self._indices._reader], _CHECK_SECONDS):
             task = self._indices.get()
         else:
             self._on_idle()  # we are ahead, or between epochs
@@ -102,7 +108,17 @@ class _Tasks:
             task = None
         self._status.enter("reading")
         self.dismissed = task is None
+        if self._is_first:
+            self._is_first = False
+            self._keep_for_a_second_start(task)
         return task
+
+    def _keep_for_a_second_start(self, task: Any) -> None:
+        self._job.first_task = None
+        with contextlib.suppress(Exception):  # indices may be of any class
+            self._job.first_task = pickle.dumps(task) if self._job.deferred_plugins else None
+        if not (type(task) is tuple and self._job.first_task):
+            self._job.report_set_up(has_failed=False)
 
     def is_set(self) -> bool:
         """Event.is_set() takes a lock. A worker killed while holding it would hang the parent.
@@ -132,6 +148,7 @@ class _Outlet:
         self._thread = threads.HiddenThread(self._send_all)
 
     def put(self, item: tuple[Any, Any]) -> None:
+        received.current().report_set_up(has_failed=False)
         batch = Batch(*item)
         if not isinstance(batch.index, int):  # a persistent worker is told of a new epoch
             self._status.begin_epoch()

@@ -1,6 +1,6 @@
 """Every message that our processes send each other.
 
-parent to child         Preload, Hold, Job, ModuleSent
+parent to child         Preload, Hold, Resume, Job, ModuleSent
 child to parent         Output, Display, Bar, Notice, Delivered, Loaded, LoadFailed, StandInUsed,
                         SetUp, ModuleWanted, RankStatus, Imported, UnfitToWait, Ended
 parent to fork server   Preload, Hold, Fork, Retire
@@ -83,6 +83,14 @@ class Job(Message):
     own: Ticket
     tracker: Any = None  # multiprocess's resource tracker, which no warm interpreter has inherited
     has_a_spare: bool = False  # so if its set-up fails, it can run in a new interpreter
+    first_task: bytes | None = None  # from a Resume
+
+
+@dataclass
+class Resume(Message):
+    """The job to come has failed once, as a worker that had taken this from its queue."""
+
+    first_task: bytes | None
 
 
 @dataclass
@@ -132,9 +140,14 @@ class LoadFailed(Message):
 
 @dataclass
 class SetUp(Message):
-    """For a job that has a spare: its start hooks and its `worker_init_fn` have run."""
+    """For a job that has a spare: its start hooks and its `worker_init_fn` have run.
+
+    If it has left out plugins, so has its first batch.
+    """
 
     has_failed: bool  # and the interpreter is leaving
+    lacks_plugins: bool
+    first_task: bytes | None
 
 
 @dataclass

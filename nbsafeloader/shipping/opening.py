@@ -15,7 +15,7 @@ from nbsafeloader.memory import handles
 from nbsafeloader.memory.segments import Place
 from nbsafeloader.shipping import bulk, contents, findings, received, rejections, standins
 from nbsafeloader.shipping.appendix import Appendix
-from nbsafeloader.shipping.code import file_imports, modules
+from nbsafeloader.shipping.code import file_imports, modules, plugins
 from nbsafeloader.shipping.findings import Finding
 from nbsafeloader.shipping.stand_in_notes import StandInNotes
 from nbsafeloader.shipping.state import ambient, incoming
@@ -84,8 +84,9 @@ def unpack(
     manifest: Manifest, graph: Any, buffers: list[Any], held: bulk.Loaded | None = None
 ) -> Any:
     job = received.current()
-    job.deferred_plugins += manifest.deferred_plugins
-    incoming.inheritance().imports.import_as_one(manifest.libraries)
+    large_plugins = [] if job.has_a_spare else manifest.deferred_plugins
+    job.deferred_plugins += manifest.deferred_plugins if job.has_a_spare else []
+    incoming.inheritance().imports.import_as_one([*manifest.libraries, *large_plugins])
     file_imports.import_all(manifest.from_files)
     if manifest.state:
         manifest.state.apply()
@@ -97,6 +98,7 @@ def unpack(
             manifest.appendix.offer(loader)
     job.kept.append(loader)  # as under fork, nothing that was inherited is freed during the job
     modules.import_libraries(manifest.libraries)  # one may have needed a patch of the parent's
+    plugins.import_all(large_plugins, job.parent_pid or 0)
     if manifest.notes:
         manifest.notes.take()
     if job.failed:

@@ -221,6 +221,7 @@ class Parcel:
         refuse_if_strict(roots, packed)
         self.size = packed.size
         self.libraries = packed.manifest.libraries
+        self.defers_plugins = bool(packed.manifest.deferred_plugins)
         self.definitions = definitions.shipped
         self.kinds = packed.kinds
         self._packed = packed

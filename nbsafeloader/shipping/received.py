@@ -67,6 +67,8 @@ class Received:
     notify: Callable[[str], object] = say_once
     report_imports: Callable[..., object] = ignore
     report_set_up: Callable[..., object] = ignore  # if that has failed, it may never return
+    has_a_spare: bool = False  # so it can start once more, until its set-up is over
+    first_task: bytes | None = None  # that a worker has taken from its queue, pickled
 
     # Values
     roots: dict[str, Any] = field(default_factory=dict)  # by the names that messages use

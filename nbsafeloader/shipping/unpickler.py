@@ -17,7 +17,7 @@ from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import received, sets_and_nans, standins
-from nbsafeloader.shipping.code import classes
+from nbsafeloader.shipping.code import classes, plugins
 from nbsafeloader.shipping.standins import StandIn
 
 
@@ -63,6 +63,7 @@ def build(module: str, name: str, create: Callable[..., Any], arguments: tuple[A
     try:
         made = create(*arguments)
     except Exception as error:
+        plugins.start_anew_if_suspected(error)
         return _noted(StandIn(_obstacle(module, name, error)))
     if has_finalizer(type(made)):
         _never_finalize(made)
@@ -93,6 +94,7 @@ def restore(target: Any, packed: tuple[Callable[..., Any] | None, Any]) -> None:
     try:
         set_state(target, setter, state)
     except Exception as error:
+        plugins.start_anew_if_suspected(error)
         kind = type(target)
         obstacle = _obstacle(*_label(kind), error)
         with contextlib.suppress(TypeError):  # it may have slots, or a base written in C

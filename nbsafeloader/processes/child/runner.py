@@ -61,6 +61,7 @@ def run(
     if is_warm:
         sent.report_imports = _ImportReporter(uplink)
     sent.notify = lambda text: uplink.send(protocol.Notice(text))
+    sent.has_a_spare, sent.first_task = job.has_a_spare, job.first_task
     if job.has_a_spare:
         sent.report_set_up = functools.partial(_report_set_up, uplink)
     if imports:
@@ -108,7 +109,9 @@ def _fetch_module(uplink: Uplink, name: str) -> Any:
 
 
 def _report_set_up(uplink: Uplink, has_failed: bool) -> None:
-    uplink.send(protocol.SetUp(has_failed))
+    job = received.current()
+    job.report_set_up = ignore
+    uplink.send(protocol.SetUp(has_failed, bool(job.deferred_plugins), job.first_task))
     if has_failed:
         os._exit(1)
 
@@ -128,13 +131,18 @@ class _ImportReporter:
 
 def await_job(uplink: Uplink) -> Job:
     """For an interpreter that runs one. Until then, it imports what it is told to."""
+    first_task = None
     while packet := uplink.next_order():
-        if isinstance(order := packet.load(), Job):
-            return order
-        assert isinstance(order, Preload)
-        if culprit := preload(order, system.has_opened_gpu):
-            uplink.send(protocol.UnfitToWait(culprit))
-        forget_missing_folders()
+        match packet.load():
+            case Job() as job:
+                job.first_task = first_task
+                return job
+            case protocol.Resume(task):
+                first_task = task
+            case Preload() as order:
+                if culprit := preload(order, system.has_opened_gpu):
+                    uplink.send(protocol.UnfitToWait(culprit))
+                forget_missing_folders()
     os._exit(1)
 
 

@@ -60,7 +60,7 @@ class Child:
         self.results: Channel | None = None  # its own pipe, for batches or a return value
         self.seat = contextlib.ExitStack()  # its place among the running, and what goes with that
         self.needs_until_loaded: Any = None  # the parcels, with the locks and files in them
-        self.start_anew: Callable[[], object] | None = None  # until its set-up has succeeded
+        self.start_anew: Callable[[protocol.SetUp], object] | None = None  # during its set-up
         self.pickle_module: Callable[[str], bytes | None] = lambda _name: None
         self.in_flight: list[Any] = []  # copies of the handles in its job, until it has them
         self.has_its_job = threading.Event()  # or never will

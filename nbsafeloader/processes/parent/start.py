@@ -25,7 +25,7 @@ from nbsafeloader.processes.parent.child import Child, Group
 from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.set_up import SpareJob
 from nbsafeloader.processes.parent.supervisor import Supervisor, snapshot, supervisor
-from nbsafeloader.processes.protocol import Job, Reporting, Role, Terms
+from nbsafeloader.processes.protocol import Job, Reporting, Resume, Role, SetUp, Terms
 from nbsafeloader.shipping import messages, received, start_hooks
 from nbsafeloader.shipping.code.implicit_globals import likely_libraries
 from nbsafeloader.shipping.destination import Destination
@@ -145,7 +145,8 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Pla
         _enrol(owner, child, interpreter, plan)
         if not ready:
             interpreter.listen()
-        if ready and ready.is_reused and (plan.set_up or start_hooks.serials()):
+        repeats_set_up = ready and ready.is_reused and (plan.set_up or start_hooks.serials())
+        if repeats_set_up or (ready and parcel.defers_plugins):
             launch = functools.partial(_launch, owner, backend, method, process.name, terms)
             _keep_a_spare(child, job, envelope, launch)
         interpreter.send(job, envelope)
@@ -164,7 +165,7 @@ def _launch(owner: Supervisor, backend: str, method: str, name: str, terms: Term
 def _keep_a_spare(
     child: Child, job: Job, envelope: Handles, launch: Callable[[], Interpreter]
 ) -> None:
-    """A set-up may fail only because an earlier job did the same in that interpreter."""
+    """A set-up may fail only for lack of a plugin, or because an earlier job did the same there."""
     if any(parcel.has_single_use_values for parcel in filter(None, child.needs_until_loaded)):
         return
     copy = Handles()
@@ -172,10 +173,12 @@ def _keep_a_spare(
     with copy.collecting():
         spare = SpareJob(pickle.dumps(job), copy.numbers, child.needs_until_loaded)
     job.has_a_spare = True
-    child.start_anew = lambda: HiddenThread(lambda: _start_anew(child, spare, launch))
+    child.start_anew = lambda why: HiddenThread(lambda: _start_anew(child, spare, launch, why))
 
 
-def _start_anew(child: Child, spare: SpareJob, launch: Callable[[], Interpreter]) -> None:
+def _start_anew(
+    child: Child, spare: SpareJob, launch: Callable[[], Interpreter], failed: SetUp
+) -> None:
     with supervisor().starting:
         try:
             interpreter = launch()
@@ -183,10 +186,15 @@ def _start_anew(child: Child, spare: SpareJob, launch: Callable[[], Interpreter]
             child.note_lost(f"no new process could start for it ({error})")
             child.listener.call_soon(lambda: child.end(1))
             return
-        interpreter.why_new = "the workers' set-up cannot run twice in one process"
+        interpreter.why_new = (
+            "a worker failed, and tried once more with all that the cells have imported"
+            if failed.lacks_plugins
+            else "the workers' set-up cannot run twice in one process"
+        )
         interpreter.take(child)
         interpreter.listen()
         child.in_flight = [spare]
+        interpreter.send(Resume(failed.first_task))
         interpreter.send_pickled(spare.pickled, spare.handles)
         if child.signalled:  # while it had no process
             child.kill()

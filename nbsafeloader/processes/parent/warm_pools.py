@@ -18,6 +18,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import budget
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.memory.segments import Segment
@@ -78,9 +79,12 @@ class WarmInterpreter(Interpreter):
             case protocol.SetUp(has_failed=True) if self.child and self.child.start_anew:
                 failed, start_anew, self.child = self.child, self.child.start_anew, None
                 failed.leave_interpreter()
-                self.pool.note_single_use(self.set_up)
+                if message.lacks_plugins:
+                    this_process.workers_need_all_plugins = True
+                else:
+                    self.pool.note_single_use(self.set_up)
                 failed.start_anew = None
-                start_anew()
+                start_anew(message)
             case protocol.Ended(code) if child := self.child:
                 child.leave_interpreter()
                 self.child = self.why_new = self.bulk = None

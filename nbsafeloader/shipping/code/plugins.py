@@ -1,7 +1,7 @@
 """Libraries that a cell may have imported only for their effect, as in `import hdf5plugin`.
 
 A child that needs torch imports them too. A loader's worker leaves out the large ones, which are
-nearly always frameworks, unless something fails without them.
+nearly always frameworks. If it then fails before its first batch, it starts once more with them.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ import dis
 import functools
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from nbsafeloader.base.errors import NotShippableError, describe
 from nbsafeloader.base.this_process import this_process
@@ -22,7 +22,6 @@ from nbsafeloader.objects.steps import Call
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import bindings
 
-Result = TypeVar("Result")
 _MOST_EXTRA_MODULES = 150  # which take about a third of a second to import
 
 
@@ -36,26 +35,25 @@ class Plugins(NamedTuple):
         packages = {name.partition(".")[0] for name in needed}
         packages |= {"torch"} if "dataset" in roots else set()  # a worker runs torch's loop
         names = _imported_by_own_name() if "torch" in packages else []
-        if not _can_try_again(roots.get("dataset")):
+        if this_process.workers_need_all_plugins or not _is_map_style(roots.get("dataset")):
             return cls(names, [])
         large = _large_among(tuple(names), frozenset(packages), len(sys.modules))
         return cls([name for name in names if name not in large], large)
 
     def step(self) -> Call:
-        return Call(_import_all, self.imported, os.getpid())
+        return Call(import_all, self.imported, os.getpid())
 
 
-def retried(call: Callable[..., Result], *args: Any) -> Result:
-    """In a child. If it fails, it may only have lacked the plugins that were deferred."""
-    try:
-        return call(*args)
-    except Exception as error:
-        job = received.current()
-        if not job.deferred_plugins or _is_deliberate(error):
-            raise
-    names, job.deferred_plugins = job.deferred_plugins, []
-    job.inheritance.imports.call_as_one(lambda: _import_all(names, job.parent_pid or 0))
-    return call(*args)
+def suspected_of(error: Exception) -> list[str]:
+    """In a child: the plugins whose absence may be the cause."""
+    deferred = received.current().deferred_plugins
+    return deferred if deferred and not _is_deliberate(error) else []
+
+
+def start_anew_if_suspected(error: Exception) -> None:
+    """It may never return. A second try here would meet what the first has changed."""
+    if suspected_of(error):
+        received.current().report_set_up(has_failed=True)
 
 
 def _is_deliberate(error: Exception) -> bool:
@@ -81,8 +79,8 @@ def _imported_by_own_name() -> list[str]:
     ]
 
 
-def _can_try_again(dataset: Any) -> bool:
-    """A sample can be asked for twice. A stream, a rank or a task cannot be wound back."""
+def _is_map_style(dataset: Any) -> bool:
+    """A sample can be asked for twice. What a stream, a rank or a task has done may not repeat."""
     stream = origins.look_up("torch.utils.data", "IterableDataset") or ()
     return dataset is not None and not issubclass(type(dataset), stream)
 
@@ -124,7 +122,7 @@ def _packages_named_in(modules: list[Any]) -> set[str]:
     return {str(home).partition(".")[0] for home in homes}
 
 
-def _import_all(names: list[str], sender: int) -> None:
+def import_all(names: list[str], sender: int) -> None:
     """They are globals here too, so that this child's own children get them."""
     for name in names:
         try:

@@ -46,7 +46,7 @@ def test_a_worker_does_without_a_large_one_but_a_stream_and_a_rank_do_not(notebo
 
 FAILING = {
     "the first sample": "epoch(Calls(lambda i: read(i)))",
-    "a later sample": "epoch(Calls(lambda i: i and read(i)))",
+    "a persistent worker": "epoch(Calls(lambda i: read(i)), persistent_workers=True)",
     "collate_fn": "epoch(range(2), collate_fn=read)",
     "worker_init_fn": "epoch(range(2), worker_init_fn=read)",
     "a start hook": "nbsafeloader.on_child_start(lambda: read(0)) and epoch(range(2))",
@@ -67,15 +67,24 @@ def test_what_fails_without_a_large_one_is_tried_again_with_it(notebook, failing
     """)
 
 
-def test_a_second_try_draws_what_the_first_did(notebook):
+def test_a_second_start_has_the_same_data_seeds_and_order_and_later_ones_are_warm(notebook):
     notebook.run("""
-        draw = lambda: random.random() + np.random.rand() + torch.rand(()).item()
-        plain = epoch(Calls(lambda _: draw()))
-        assert epoch(Calls(lambda _: draw() * known.readers["large"](1))) == plain
+        class Doubling(list):
+            def __getitem__(self, index):
+                self.seen = getattr(self, "seen", 0) + 1
+                return index, self.seen, random.random() + torch.rand(()).item(), self.read(1)
+        rows = Doubling(range(6))
+        rows.read = abs
+        plain = epoch(rows, 2, shuffle=True)
+        rows.read = lambda number: known.readers["large"](number)
+        assert epoch(rows, 2, shuffle=True) == plain
+        log = lambda _: print(file=open("set-ups", "a"))
+        assert epoch(rows, 2, shuffle=True, worker_init_fn=log) == plain
+        assert len(open("set-ups").readlines()) == 2
     """)
 
 
-def test_a_real_error_comes_through_and_the_users_own_is_not_tried_again(notebook):
+def test_real_errors_come_through(notebook):
     error = notebook.fail("""
         def once(_):
             if not os.path.exists("tried"):
@@ -83,6 +92,9 @@ def test_a_real_error_comes_through_and_the_users_own_is_not_tried_again(noteboo
                 raise ValueError("only this once")
         epoch(Calls(once))
     """)
-    assert "only this once" in error
-    error = notebook.fail("epoch(Calls(lambda _: known.readers['none']))")
-    assert "KeyError" in error and "sample 0" in error and "During handling" not in error
+    assert "only this once" in error and "not imported" not in error
+    taking = "rows = {}\nepoch(Calls(lambda _: int(rows.pop(0))))"
+    error = notebook.fail(taking.format(["1", "bad", "3"]))
+    assert "'bad'" in error and "sample 1 (it has not imported large;" in error
+    error = notebook.fail(taking.format(["bad", "2", "3"]))
+    assert "'bad'" in error and "sample 0." in error
