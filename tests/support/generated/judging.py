@@ -106,7 +106,9 @@ def judge(program, part, ours, fork, fork_again, stock):
         found.append((verdict, f"In {_where(at)}:\n{gave}\nwe           {got[at]}"))
     draws = [at for at in unseeded if at[1] != NOTEBOOK and not _is_error(got[at])]
     # Stock spawn copies what the dataset holds, as fork does, unless another part stops it.
-    found += _judge_draws(draws, got, wanted, spawned or (wanted if part.idiom.held else {}))
+    has_started = any(at[1] != NOTEBOOK for at in spawned)
+    in_stock = spawned if has_started else wanted if part.idiom.held else {}
+    found += _judge_draws(draws, got, wanted, in_stock)
     if notices := [text for text in ours.notices if _concerns(text, program, part)]:
         found = [each for each in found if each[0] in (Verdict.HARM, Verdict.NOISE)]
         verdict = Verdict.NOISE if found or all(map(agree, wanted)) else Verdict.NOTICE
