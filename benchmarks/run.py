@@ -80,20 +80,19 @@ def cells_of(workload):
 
 def measure(workload, contender, pause):
     """A figure that begins with "new" is from a run with no baselines on disk."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        new = measure_once(workload, contender, pause, cache)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        new = measure_once(workload, contender, pause, folder)
         runs_again = CONTENDERS[contender][2] and workload in ("run_all", "launches")
-        usual = measure_once(workload, contender, pause, cache) if runs_again else new
+        usual = measure_once(workload, contender, pause, folder) if runs_again else new
     return usual | {f"new {name}": values for name, values in new.items()}
 
 
-def measure_once(workload, contender, pause, cache):
+def measure_once(workload, contender, pause, folder):
+    """`folder` has a site-packages, so a run in another would count as another environment."""
     _, method, warm = CONTENDERS[contender]
+    cache = str(Path(folder, "cache"))
     variables = {"NBSAFELOADER_WARM": warm, "NBSAFELOADER_CACHE": cache} if warm else {}
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        contextlib.closing(Kernel(folder, method, bool(warm), **variables)) as kernel,
-    ):
+    with contextlib.closing(Kernel(folder, method, bool(warm), **variables)) as kernel:
         kernel.run(f"import json, sys, time; sys.path.append({str(HERE)!r})")
         kernel.run(f"contender, pause = {contender!r}, {pause if warm else 0}")  # only we use it
         for cell in cells_of(workload):

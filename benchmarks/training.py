@@ -1,5 +1,7 @@
 """The code of the busy notebook. It sits in a file, so that stock spawn can run it at all."""
 
+import multiprocessing
+
 import pandas as pd
 import torch
 from torchvision.transforms import v2
@@ -41,7 +43,7 @@ def fit(model, loader):
 
 
 def train_rank(_rank):
-    fit(new_model(), new_loader(None, workers=1))
+    fit(new_model(), new_loader(multiprocessing.get_context(), workers=1))
 
 
 def run_ranks(context, work=brightness):
