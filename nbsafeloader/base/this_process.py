@@ -61,6 +61,7 @@ class ThisProcess:
     send_up: Callable[[Any], object] | None = None  # a child's way to the notebook
     workers_need_all_plugins: bool = False  # one has failed without them
     own_server: Any = None  # in a rank, see processes/child/own_server.py
+    edition_ahead: Any = None  # for a rank to come, see processes/edition.py
     bars: Any = None  # a child's progress bars
     find_sample: Callable[[], Any] | None = None  # while a worker reads without noting each
     closed_at_fork: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)

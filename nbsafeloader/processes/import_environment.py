@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbsafeloader.objects import origins
 from nbsafeloader.shipping.state.process import ProcessState, as_the_user_set, working_folder
 from nbsafeloader.shipping.state.versions import first_changed
 
@@ -28,6 +29,14 @@ def read_at_start(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def shell() -> tuple[str, str, bool] | None:
+    """This process's, as `jupyter.lookalike` takes it. Imports ask for it."""
+    found = origins.look_up("IPython.core.interactiveshell", "InteractiveShell._instance")
+    return (
+        (type(found).__module__, type(found).__name__, hasattr(found, "kernel")) if found else None
+    )
+
+
 @dataclass
 class Reads:
     """What some imports have read."""
@@ -36,8 +45,8 @@ class Reads:
     prefixes: set[str] = field(default_factory=set)  # and all that begin with one of these
     folder: bool = False  # the working one
     files: dict[str, Any] = field(default_factory=dict)  # outside libraries, each with its stamp
-    # Those inside libraries, and those only seen to exist. They matter to a baseline on disk.
-    other_files: dict[str, Any] = field(default_factory=dict, compare=False)
+    # With those inside libraries, and those only seen to exist, for a baseline on disk.
+    paths: set[str] = field(default_factory=set, compare=False)
 
 
 @dataclass(frozen=True)

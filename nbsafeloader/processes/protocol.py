@@ -2,11 +2,11 @@
 
 parent to child         Preload, Hold, Resume, Job, ModuleSent
 child to parent         Output, Display, Bar, Notice, Delivered, Loaded, LoadFailed, StandInUsed,
-                        SetUp, ModuleWanted, RankStatus, Imported, UnfitToWait, Ended
+                        SetUp, ModuleWanted, RankStatus, Imported, Compared, UnfitToWait, Ended
 parent to fork server   Preload, Hold, Fork, Retire
 fork server to parent   Holding, Forked, Exited, UnfitToWait, HasThreads
 parent to reference     Follow, Describe
-reference to parent     Importing, DescribedInPart, Described, Spent
+reference to parent     Importing, DescribedInPart, Described, AnsweredOnDisk
 worker to its loader    Batch, BatchFailed
 rank to launch()        Returned, Raised
 """
@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.objects.module_table import ModuleTable
+from nbsafeloader.processes.baseline_cache import Question
 from nbsafeloader.processes.import_environment import ImportEnvironment
 from nbsafeloader.shipping.findings import Finding
 from nbsafeloader.shipping.opening import Ticket
@@ -65,6 +66,8 @@ class Preload(Message):
     state: ProcessState
     search_path: list[str]
     patterns: list[tuple[str, int]]  # of the warning filters, which every job brings
+    settings: dict[str, Any]
+    questions: list[Question]  # for the baseline that a rank will probably need for its workers
 
 
 @dataclass
@@ -180,6 +183,13 @@ class Imported(Message):
 
 
 @dataclass
+class Compared(Message):
+    """What a child asked for, before it could start its own first child."""
+
+    questions: list[Question]
+
+
+@dataclass
 class Ended(Message):
     """A DataLoader's warm worker is done. Any other job ends with its process."""
 
@@ -252,6 +262,8 @@ class Follow(Message):
 class Describe(Follow):
     """Tell what is new with these."""
 
+    question: Question
+
 
 @dataclass
 class Importing(Message):
@@ -273,8 +285,8 @@ class Described(DescribedInPart):
 
 
 @dataclass
-class Spent(Message):
-    """The answers came from disk, and no other fits. Another reference must take over."""
+class AnsweredOnDisk(Message):
+    """Another reference was asked the same a moment earlier. This one has no answer."""
 
 
 @dataclass

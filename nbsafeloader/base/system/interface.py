@@ -244,9 +244,9 @@ class System(abc.ABC):
     def set_cores(self, cores: set[int]) -> None:
         return None
 
-    def lock(self, file: IO[bytes], seconds: float) -> None:
-        """Until it is closed. It may give up after `seconds`, so it can only spare work."""
-        return
+    def lock(self, file: IO[bytes], seconds: float) -> bool:
+        """Until it is closed. Returns whether another had it. After `seconds`, it gives up."""
+        return False
 
     def is_private(self, folder: os.PathLike[str]) -> bool:
         """Whether only this user can open it. On Windows, that holds for the whole profile."""

@@ -28,6 +28,14 @@ _PROBES = (
     "pathlib:Path.is_file",
     "os:access",
 )
+_GLANCES = (
+    "os:readlink",
+    "os.path:isdir",
+    "os.path:getmtime",
+    "os.path:getsize",
+    "pathlib:Path.is_dir",
+    "pathlib:Path.stat",
+)
 _LIVE_FILES = re.compile("/(dev|proc|sys)/")  # whose stamps say nothing
 
 
@@ -72,7 +80,7 @@ def noted() -> Iterator[Reads]:
 def _noted_files(reads: Reads) -> Iterator[None]:
     """Those that were read, listed, or looked for in vain, less those that were written."""
     found: dict[str, Any] = {}
-    probed: dict[str, Any] = {}  # seen to exist
+    probed: dict[str, Any] = {}  # only looked at
     written = set()
 
     def note(file: Any, stamps: dict[str, Any] = found) -> None:
@@ -91,9 +99,9 @@ def _noted_files(reads: Reads) -> Iterator[None]:
         note(path, probed if exists else found)
         return exists
 
-    def read_link(original: Any, path: Any, **kwargs: Any) -> Any:
+    def glance(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         note(path, probed)
-        return original(path, **kwargs)
+        return original(path, *args, **kwargs)
 
     def list_folder(original: Any, path: Any = os.curdir) -> Any:
         is_pythons = _calling_site().module.partition(".")[0] in sys.stdlib_module_names
@@ -110,14 +118,16 @@ def _noted_files(reads: Reads) -> Iterator[None]:
             patches.wrap(target, open_file)
         if accessor := origins.look_up("pathlib", "_NormalAccessor"):
             patches.set(accessor, "open", open)
-        patches.wrap("os:readlink", read_link)
+        for target in _GLANCES:
+            patches.wrap(target, glance)
         for target in _PROBES:
             patches.wrap(target, probe)
         yield
     for path, stamp in (probed | found).items():
         if not (path in written or _LIVE_FILES.match(path)) and stamp == stamp_of(path):
-            is_followed = path in found and not origins.is_installed(path)
-            (reads.files if is_followed else reads.other_files)[path] = stamp
+            reads.paths.add(path)
+            if path in found and not origins.is_installed(path):
+                reads.files[path] = stamp
 
 
 def _calling_site() -> _Site:

@@ -1,7 +1,4 @@
-"""The reference interpreter: it describes the parent's libraries as a clean import leaves them.
-
-It either repeats an earlier reference's answers from disk, or imports and records its own.
-"""
+"""The reference interpreter: it describes the parent's libraries as a clean import leaves them."""
 
 from __future__ import annotations
 
@@ -19,8 +16,9 @@ from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins, random_generators
-from nbsafeloader.processes import protocol
-from nbsafeloader.processes.child import baseline_cache, import_reads, runner
+from nbsafeloader.processes import baseline_cache, protocol
+from nbsafeloader.processes.child import runner
+from nbsafeloader.processes.child.recorder import Recorder
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.import_environment import ImportEnvironment
 from nbsafeloader.shipping.state.baseline import Describer
@@ -40,7 +38,7 @@ def serve(uplink: Uplink) -> NoReturn:
         if isinstance(order, protocol.Describe):
             reference.describe(order)
         else:
-            reference.follow(order)
+            reference.import_all(order)
         leave_working_folder()
         uplink.is_between_jobs = True
     atexit._run_exitfuncs()
@@ -50,33 +48,19 @@ def serve(uplink: Uplink) -> NoReturn:
 class _Reference:
     def __init__(self, uplink: Uplink) -> None:
         self._uplink = uplink
-        self._followed: dict[str, None] = {}
-        self._asked: dict[str, None] = {}
-        self._replay = baseline_cache.Replay()
-        self._recorder: baseline_cache.Recorder | None = None  # once it has begun to import
+        self._recorder, self._has_answered = Recorder(), False
         self._describer = Describer()
         self._environments: list[ImportEnvironment] = []  # of the imports since its last answer
 
-    def follow(self, order: protocol.Follow) -> None:
-        self._followed.update(dict.fromkeys(order.modules))
-        if self._recorder:
-            self._import_all(order.modules, order)
-        elif self._replay.may_answer(self._followed.keys()):
-            self._uplink.send(protocol.Importing(None))
-        else:
-            self._import_all([*self._followed], order)
-
     def describe(self, order: protocol.Describe) -> None:
-        self._asked.update(dict.fromkeys(order.modules))
-        question = baseline_cache.Question.about(self._asked, order.shell)
-        with baseline_cache.one_at_a_time(question):
-            if self._recorder or not self._repeat(question):
-                self._import_and_describe(order, question)
+        with baseline_cache.turn_to_answer(order.question) as is_ours:
+            if is_ours or self._has_answered:
+                self._answer(order)
+            else:
+                self._uplink.send(protocol.AnsweredOnDisk())
 
-    def _import_and_describe(
-        self, order: protocol.Describe, question: baseline_cache.Question
-    ) -> None:
-        failures, sent = self._import_all(order.modules, order), list[bytes]()
+    def _answer(self, order: protocol.Describe) -> None:
+        failures, sent, self._has_answered = self.import_all(order), list[bytes](), True
 
         def send(part: protocol.DescribedInPart) -> None:
             sent.append(pickle.dumps(part))
@@ -87,24 +71,15 @@ class _Reference:
         files, memory = origins.files_of(order.modules), system.private_memory(os.getpid())
         send(protocol.Described(last, files, environments, memory))
         self._uplink.is_between_jobs = True  # so that being dismissed leaves it time to write
-        assert self._recorder
-        self._recorder.add(question, sent, environments, failures)
+        self._recorder.add(order.question, sent, environments, failures)
 
-    def _repeat(self, question: baseline_cache.Question) -> bool:
-        """Whether this reference lives on what is on disk. It cannot add to that by importing."""
-        for part in self._replay.answer(question):
-            self._uplink.send_pickled(part)
-        if self._replay.has_begun and not self._replay.has_more:
-            self._uplink.send(protocol.Spent())
-        return self._replay.has_begun
-
-    def _import_all(self, modules: list[str], order: protocol.Follow) -> dict[str, str]:
+    def import_all(self, order: protocol.Follow) -> dict[str, str]:
         """Returns the errors, by module."""
-        self._recorder, failures = self._recorder or baseline_cache.Recorder(), {}
+        failures = {}
         if order.shell and not hasattr(builtins, "__IPYTHON__"):
             importlib.import_module("nbsafeloader.jupyter.lookalike").start(*order.shell)
-        with import_reads.noted() as reads:
-            for name in modules:
+        with self._recorder.importing() as reads:
+            for name in order.modules:
                 if name not in sys.modules:
                     self._uplink.send(protocol.Importing(name))
                     try:
@@ -114,7 +89,6 @@ class _Reference:
                             failures[name] = describe(error).partition("\n")[0]
         self._uplink.send(protocol.Importing(None))
         self._environments.append(ImportEnvironment.of(reads, order.state))
-        self._recorder.note_imports(reads.other_files)
         origins.refresh()
         return failures
 

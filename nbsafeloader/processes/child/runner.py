@@ -33,6 +33,7 @@ from nbsafeloader.processes.child import bars, ending, streams
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.child.watch import Watch
 from nbsafeloader.processes.child.worker_imports import WorkerImports
+from nbsafeloader.processes.edition import Edition
 from nbsafeloader.processes.protocol import Job, Preload, Reporting, Role
 from nbsafeloader.shipping import opening, received, start_hooks
 from nbsafeloader.shipping.bulk import Loaded
@@ -193,6 +194,7 @@ def bootstrap(process: Any, uplink: Uplink) -> int:
 def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
     """Import libraries ahead of need. Returns the first that leaves the process `spoiled`."""
     order.state.apply()
+    this_process.settings.override(order.settings)
     system.lift_handle_limit()
     sys.path[:] = order.search_path
     if this_process.interactive:
@@ -205,6 +207,8 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
                 if spoiled():
                     return name
         _rehearse(order.patterns)
+        if order.questions:
+            this_process.edition_ahead = Edition.paired_ahead(order.questions)
         ending.clear_typing_caches()
         random_generators.note_imported()
         gc.freeze()  # so a collection in a job neither looks at these nor copies their pages

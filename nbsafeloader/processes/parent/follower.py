@@ -1,6 +1,6 @@
 """Tell the reference of each library as the notebook imports it, before a baseline is needed.
 
-Unless a baseline on disk has them all, it imports them at once, on another core.
+It imports them at once, on another core. None starts while a baseline on disk has them all.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from nbsafeloader.base.backends import default_start_method
@@ -18,7 +19,9 @@ from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import budget
 from nbsafeloader.objects import origins
+from nbsafeloader.processes import baseline_cache
 from nbsafeloader.processes.import_environment import read_at_start
+from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.reference import Reference
 from nbsafeloader.shipping.state import scope
@@ -37,12 +40,18 @@ def is_wanted() -> bool:
 class Follower:
     """The listener keeps it up, until it is handed over. Other callers hold `starting`."""
 
-    def __init__(self, reference: Reference, listener: Listener, starting: threading.RLock) -> None:
-        self._reference: Reference | None = reference
-        self._listener, self._starting = listener, starting
+    def __init__(
+        self, launch: Callable[[], Reference], listener: Listener, starting: threading.RLock
+    ) -> None:
+        self.last_used, self.is_closed = time.monotonic(), False
+        self._launch, self._listener, self._starting = launch, listener, starting
+        self._on_disk = baseline_cache.first_modules()
+        self._reference = None if self._on_disk else launch()
+        self._untold: list[str] = []
         self._told: dict[str, Any] = {}
         self._seen: set[str] = set()
         self._terms: object = None
+        close_when_unused(self, listener, starting)
         listener.call_soon(self._tend)
 
     def hand_over(self) -> Reference | None:
@@ -51,11 +60,11 @@ class Follower:
         was_reloaded = any((_spec_of(name) or spec) is not spec for name, spec in specs if spec)
         if not reference or reference.is_closed or was_reloaded or not self._is_true():
             return None
-        self._reference = None
+        self._reference, self.is_closed = None, True
         return reference
 
-    def end(self) -> None:
-        reference, self._reference = self._reference, None
+    def close(self) -> None:
+        reference, self._reference, self.is_closed = self._reference, None, True
         if reference:
             reference.dismiss()
 
@@ -66,18 +75,27 @@ class Follower:
         # A start will say what is wrong, and another thread may be setting a variable.
         with contextlib.suppress(OSError, ValueError, KeyError):
             run_if_free(self._starting, self._keep_up)
-        if (reference := self._reference) and not reference.is_closed:
+        if not self.is_closed:
             self._listener.call_soon(self._tend, _TENDING_SECONDS)
 
     def _keep_up(self) -> None:
         """One order at a time, so that sending it never waits."""
-        if not (self._reference and is_wanted() and self._is_true()):
-            self.end()
-        elif not self._reference.is_busy and (new := self._newly_imported()):
-            self._terms = self._terms or _terms()
-            self._told.update((name, _spec_of(name)) for name in new)
-            self._reference.last_used = time.monotonic()
-            self._reference.follow(new)
+        has_ended = self.is_closed or (self._reference and self._reference.is_closed)
+        if has_ended or not (is_wanted() and self._is_true()):
+            self.close()
+        elif not (self._reference and self._reference.is_busy) and (new := self._newly_imported()):
+            self.last_used = time.monotonic()
+            self._untold += new
+            self._on_disk = [each for each in self._on_disk if each.issuperset(new)]
+            if not self._on_disk:
+                self._tell()
+
+    def _tell(self) -> None:
+        reference = self._reference = self._reference or self._launch()
+        new, self._untold, reference.last_used = self._untold, [], self.last_used
+        self._terms = self._terms or _terms()
+        self._told.update((name, _spec_of(name)) for name in new)
+        reference.follow(new)
 
     def _newly_imported(self) -> list[str]:
         loaded = sys.modules.copy()
@@ -89,7 +107,7 @@ class Follower:
         self._seen = self._seen.intersection(loaded).union(ended)
         new = [name for name in ended if scope.is_library(name, loaded[name])]
         new = [*filter(scope.is_worth_asking_for, new)]
-        if "torch" in midway and "torch" not in self._told and scope.is_compared("torch"):
+        if "torch" in midway and not self._terms and scope.is_compared("torch"):
             new.append("torch")  # which does none of that
         return new
 

@@ -42,6 +42,9 @@ class ForkPool(Pool):
         if self._server.preload():
             self._dismiss_idle()  # each would have to import those for itself
 
+    def compare_ahead(self) -> None:
+        self._server.compare_ahead()
+
     def expect(self, count: int, bulk: Segment | None) -> None:
         self.prepare(count)
         source = self._server_with(bulk)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,8 +13,8 @@ from nbsafeloader.base.errors import WorkerError, say_once
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import budget
 from nbsafeloader.objects import origins
-from nbsafeloader.processes import import_environment
-from nbsafeloader.processes.parent.edition import Edition
+from nbsafeloader.processes import import_environment, protocol
+from nbsafeloader.processes.edition import CachedAnswers, Edition
 from nbsafeloader.processes.parent.follower import Follower
 from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.listener import Listener
@@ -38,6 +37,7 @@ class LibraryState:
         self._edition: Edition | None = None
         self._follower: Follower | None = None
         self._unimportable: set[str] = set()
+        self._has_compared = False
 
     @property
     def is_unread(self) -> bool:
@@ -47,7 +47,7 @@ class LibraryState:
         """Give the reference a head start, until a baseline is needed."""
         if not self._edition:
             with interrupts.deferred():
-                self._follower = Follower(self._new_reference(), self._listener, self._starting)
+                self._follower = Follower(self._new_reference, self._listener, self._starting)
 
     def why_untrue_of(self, state: ProcessState) -> str | None:
         """Why the baseline does not describe libraries that were imported under `state`."""
@@ -71,7 +71,9 @@ class LibraryState:
             self.close()
             edition = self._whole_edition()
         _report_outdated(edition.versions)
-        self.clean_bytes = edition.clean_bytes
+        if this_process.send_up and not self._has_compared:
+            this_process.send_up(protocol.Compared(edition.questions))
+        self.clean_bytes, self._has_compared = edition.clean_bytes, True
         if not budget.has_room(self.clean_bytes):
             edition.reference.dismiss()
         with edition.surveyor.survey(left_out=edition.versions.other_code) as found:
@@ -82,7 +84,7 @@ class LibraryState:
         if edition:
             edition.reference.dismiss()
         if self._follower:
-            self._follower.end()
+            self._follower.close()
 
     def _whole_edition(self) -> Edition:
         edition = self._prepare()
@@ -95,26 +97,37 @@ class LibraryState:
 
     def _prepare(self) -> Edition:
         origins.refresh()
+        ahead, this_process.edition_ahead = this_process.edition_ahead, None
+        if ahead and ahead.still_fits():
+            self._edition = ahead
         loaded = sys.modules.copy()
         edition, new = self._edition, self._new_among(loaded)
         if edition and (why := edition.why_untrue(new)):
             self._renew(why)
             edition = None
-        if edition is None or (new and edition.reference.is_closed):
-            edition = self._begin_edition()
-            new = self._new_among(loaded)
-        if new:
-            self._ask(edition, new)
+        try:
+            if not (edition and edition.ask(new)):
+                edition = self._begin_edition(loaded)
+        except BaseException:
+            self.close()
+            raise
         edition.module_ids = [*map(id, loaded.values())]
-        edition.reference.last_used = time.monotonic()
         return edition
 
-    def _begin_edition(self) -> Edition:
-        with interrupts.deferred():
-            reference = self._follower and self._follower.hand_over()
+    def _begin_edition(self, loaded: dict[str, Any]) -> Edition:
+        if self._edition:
             self.close()
-            self._edition = Edition(reference or self._new_reference())
-        return self._edition
+        edition = Edition(CachedAnswers())
+        is_on_disk = edition.ask(everything := self._new_among(loaded))
+        with interrupts.deferred():
+            if not is_on_disk:
+                followed = self._follower and self._follower.hand_over()
+                edition = Edition(followed or self._new_reference())
+            self.close()
+            self._edition = edition
+        if not is_on_disk:
+            edition.ask(everything)
+        return edition
 
     def _new_reference(self) -> Reference:
         reference = Reference(self._listener, self._output)
@@ -135,25 +148,14 @@ class LibraryState:
             and scope.is_worth_asking_for(name)
         }
 
-    def _ask(self, edition: Edition, new: dict[str, Any]) -> None:
-        try:
-            edition.reference.describe([*new])
-            for name, module in new.items():
-                edition.versions.add(name, module)
-            edition.asked += 1
-        except BaseException:
-            self.close()
-            raise
-
     def _hear_out(self, edition: Edition) -> bool:
         """Whether it is whole, and its answers have not shown it to be untrue."""
-        reference = edition.reference
-        if edition.hear_out():
+        if not edition.is_of_other_imports and edition.hear_out():
             return not import_environment.first_change(edition.environments)
-        was_dismissed = reference.was_dismissed
+        if isinstance(edition.reference, Reference) and not edition.reference.was_dismissed:
+            self.close()
+            self._note_death(edition.reference)
         self.close()
-        if not was_dismissed:
-            self._note_death(reference)
         return False
 
     def _note_death(self, reference: Reference) -> None:

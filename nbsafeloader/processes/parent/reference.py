@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import threading
 import time
+from typing import Any
 
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
-from nbsafeloader.processes import protocol
+from nbsafeloader.processes import import_environment, protocol
+from nbsafeloader.processes.baseline_cache import Question
 from nbsafeloader.processes.parent import launching
 from nbsafeloader.processes.parent.child import send_signal
 from nbsafeloader.processes.parent.interpreter import Interpreter
@@ -34,6 +35,7 @@ class Reference(Interpreter):
         self.is_closed = False  # it takes no more questions
         self.was_dismissed = False
         self.is_busy = False  # with an order to follow
+        self._was_asked = False
         self._news = threading.Event()
         self.listen()
 
@@ -41,20 +43,23 @@ class Reference(Interpreter):
         self.is_busy = True
         self._order(protocol.Follow, modules)
 
-    def describe(self, modules: list[str]) -> None:
-        self._order(protocol.Describe, modules)
+    def describe(self, modules: list[str], question: Question) -> bool:
+        if self._was_asked and self.is_closed:  # one that dies before that is found dead later
+            return False
+        self._was_asked = True
+        self._order(protocol.Describe, modules, question)
+        return True
 
     def hear(self, message: protocol.Message) -> None:
         if isinstance(message, protocol.Importing):
             self.importing, self.is_busy = message.module, message.module is not None
         elif isinstance(message, protocol.DescribedInPart):
             self.answers.append(message)
-        elif isinstance(message, protocol.Spent):
+        elif isinstance(message, protocol.AnsweredOnDisk):
             self.dismiss()
         self._news.set()
 
     def next_answer(self) -> protocol.DescribedInPart | None:
-        """None if it has died, or hangs in an import."""
         while not self.answers and not self.is_gone:
             if not self._listener.wait(self._news, _LONGEST_IMPORT_SECONDS) and self.importing:
                 send_signal(self.pid, self._popen, "kill")
@@ -67,14 +72,10 @@ class Reference(Interpreter):
 
     close = dismiss
 
-    def _order(self, kind: type[protocol.Follow], modules: list[str]) -> None:
-        shell = origins.look_up("IPython.core.interactiveshell", "InteractiveShell._instance")
-        like = shell and (type(shell).__module__, type(shell).__name__, hasattr(shell, "kernel"))
-        state, settings = (
-            ProcessState.capture(in_background=True),
-            this_process.settings.overrides(),
-        )
-        self.send(kind(modules, state, launching.search_path(), settings, like))
+    def _order(self, kind: type[protocol.Follow], modules: list[str], *more: Any) -> None:
+        state, shell = ProcessState.capture(in_background=True), import_environment.shell()
+        settings = this_process.settings.overrides()
+        self.send(kind(modules, state, launching.search_path(), settings, shell, *more))
 
     def _end_job(self, code: int) -> None:
         self.is_closed = True

@@ -152,7 +152,9 @@ class WarmInterpreters:
         # A start will say what is wrong, and another thread may be setting a variable.
         with contextlib.suppress(OSError, ValueError, KeyError):
             if not self._count(role):
-                self._prepare_as_before(self._place_for(role), self._most_together[role])
+                self._prepare_as_before(place := self._place_for(role), self._most_together[role])
+                if role is Role.RANK:
+                    self._tell(place, lambda pool: pool.compare_ahead())
 
     def _prepare_as_before(self, place: _Place, count: int) -> None:
         """Not if a new process would start with other variables than the pool was made for."""

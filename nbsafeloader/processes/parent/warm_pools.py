@@ -14,7 +14,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ from nbsafeloader.memory.handles import Handles
 from nbsafeloader.memory.segments import Segment
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
+from nbsafeloader.processes.baseline_cache import Question
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.parent import launching
 from nbsafeloader.processes.parent.interpreter import Interpreter
@@ -45,6 +46,7 @@ class Libraries:
 
     wanted: dict[str, None] = field(default_factory=dict)
     unfit: set[str] = field(default_factory=set)  # to be imported ahead
+    questions: list[Question] = field(default_factory=list)  # that the last rank asked
 
 
 def _may_be_imported_ahead(module: str) -> bool:
@@ -60,6 +62,7 @@ class WarmInterpreter(Interpreter):
         super().__init__(pool.listener, pool.output, channel, popen)
         self.pool = pool
         self.libraries: set[str] = set()
+        self.questions: list[Question] = []  # that it has been told to compare with
         self.why_new = pool.why_short
         self.is_reused = False
         self.set_up: Hashable = None  # that has run in it
@@ -73,6 +76,8 @@ class WarmInterpreter(Interpreter):
             case protocol.Imported(libraries):
                 self.libraries.update(libraries)
                 self.pool.note_imports(message)
+            case protocol.Compared(questions) if self.pool.role is protocol.Role.RANK:
+                self.pool.libraries.questions = questions
             case protocol.UnfitToWait(library):
                 self.pool.libraries.unfit.add(library.partition(".")[0])
                 self.pool.give_up()
@@ -114,17 +119,24 @@ class WarmInterpreter(Interpreter):
             self.bulk, envelope = wanted, Handles()
             self.send(protocol.Hold(bulk and envelope.descriptor(bulk.fileno())), envelope)
 
-    def preload(self) -> bool:
+    def preload(self, questions: Sequence[Question] = ()) -> bool:
         """Whether it had anything to import."""
         known = self.pool.libraries
         left_out = (*known.unfit, *origins.exclusions())
         new = [name for name in [*known.wanted] if name not in self.libraries]
         self.libraries.update(new)
-        if new := [name for name in new if not origins.within(name, left_out)]:
+        if (new := [name for name in new if not origins.within(name, left_out)]) or questions:
             parts = (part for entry in warnings.filters for part in entry)
             patterns = [(each.pattern, each.flags) for each in parts if type(each) is re.Pattern]
-            self.send(protocol.Preload(new, self.pool.state, launching.search_path(), patterns))
+            state, path = self.pool.state, launching.search_path()
+            settings = this_process.settings.overrides()
+            self.send(protocol.Preload(new, state, path, patterns, settings, [*questions]))
         return bool(new)
+
+    def compare_ahead(self) -> None:
+        if self.questions != self.pool.libraries.questions:
+            self.questions = self.pool.libraries.questions
+            self.preload(self.questions)
 
 
 class Pool:
@@ -162,6 +174,11 @@ class Pool:
             self._add()
         for waiting in list(self.idle):
             waiting.preload()
+
+    def compare_ahead(self) -> None:
+        """A rank's first loader waits a second for the comparison of its libraries."""
+        for waiting in list(self.idle):
+            waiting.compare_ahead()
 
     def expect(self, count: int, bulk: Segment | None) -> None:
         """A start has begun, though it may turn out to need another pool or `bulk`."""

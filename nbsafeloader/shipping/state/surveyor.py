@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import enum
+import sys
 import types
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -177,7 +178,10 @@ class Surveyor:
         self._watch.add_functions(self._reader.plain_functions)
         self._conclude()
         self._reader.forget()
-        self._new_modules, self._released = {}, {}
+        self._new_modules = {
+            n: node for n, node in self._new_modules.items() if n not in sys.modules
+        }
+        self._released = {}
         return differences.without_hash_order(
             [each for found in self._found.values() for each in found]
         )

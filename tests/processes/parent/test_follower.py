@@ -44,6 +44,7 @@ FOLLOW = """
 def start(new_kernel, tmp_path):
     def start(library=LIBRARY, **options):
         options.setdefault("NBSAFELOADER_WARM", "auto")
+        options.setdefault("NBSAFELOADER_CACHE", str(tmp_path / "cache"))
         kernel = new_kernel(prelude=False, search_first=tmp_path / "site-packages", **options)
         if library:
             kernel.write("site-packages/taste.py", library)
@@ -68,20 +69,37 @@ def test_it_follows_and_becomes_the_reference(start):
     """)
 
 
-def test_it_imports_nothing_that_a_baseline_on_disk_has_and_leaves_once_it_has_answered(start):
+def test_none_starts_for_what_a_baseline_on_disk_has(start):
     start(LIBRARY.replace(".copy()", "").replace("os.path.dirname(__file__)", "'.'"))
     for count in (3, 2):  # the notebook, its child, and the first time the follower
         kernel = start(library=None, PYTHONDONTWRITEBYTECODE="1")
         kernel.run(FOLLOW + "    open('imports.txt', 'w').close()\n    import taste")
         kernel.run(f"""
-            [follower] = helpers()
+            time.sleep(0.3)
+            assert len(helpers()) == {count - 2}
             taste.mode = {count}
             same_in_child(lambda: taste.mode)
             assert len(imports("imports.txt")) == {count}
-            assert {count} == 3 or eventually(lambda: follower not in helpers())
         """)
         kernel.run("%unload_ext nbsafeloader")
         kernel.run("assert eventually(lambda: not helpers())")
+
+
+def test_it_starts_late_and_catches_up_once_the_disk_lacks_a_library(start):
+    library = LIBRARY.replace(".copy()", "").replace("os.path.dirname(__file__)", "'.'")
+    kernel = start(library, PYTHONDONTWRITEBYTECODE="1")
+    kernel.run(FOLLOW + "    import taste\n    in_child(int)\n    %unload_ext nbsafeloader")
+    kernel.run("assert eventually(lambda: not helpers())")
+    kernel = start(library=None, PYTHONDONTWRITEBYTECODE="1")
+    kernel.run(FOLLOW + "    open('imports.txt', 'w').close()\n    import taste")
+    kernel.run("""
+        time.sleep(0.3)
+        assert not helpers()
+        import sched
+        assert eventually(lambda: len(imports("imports.txt")) == 2)
+        [follower] = helpers()
+        assert same_in_child(lambda: taste.mode) is None and follower in helpers()
+    """)
 
 
 def test_what_it_imported_before_an_upgrade_is_not_kept_as_the_new_release(start):

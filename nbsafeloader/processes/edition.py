@@ -2,20 +2,62 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
+import pickle
 import sys
-from typing import Any
+import time
+import zlib
+from typing import Any, Protocol
 
 from nbsafeloader.base import interrupts
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.base.threads import HiddenThread
 from nbsafeloader.objects import origins
-from nbsafeloader.processes import import_environment, protocol
-from nbsafeloader.processes.parent.reference import Reference
+from nbsafeloader.processes import baseline_cache, import_environment, protocol
+from nbsafeloader.processes.baseline_cache import Question, Record
 from nbsafeloader.shipping.state import scope
 from nbsafeloader.shipping.state.surveyor import Surveyor
 from nbsafeloader.shipping.state.versions import Versions
+
+
+class Answering(Protocol):
+    """The reference, or what an earlier one left on disk."""
+
+    answers: collections.deque[protocol.DescribedInPart]
+    last_used: float
+
+    def describe(self, modules: list[str], question: Question) -> bool:
+        """Whether it takes the question."""
+
+    def next_answer(self) -> protocol.DescribedInPart | None:
+        """The first of `answers`, once there is one. None if it has died, or hangs in an import."""
+
+    def dismiss(self) -> None: ...
+
+
+class CachedAnswers:
+    """An earlier reference's answers, for as long as the questions are the same."""
+
+    def __init__(self) -> None:
+        self.answers: collections.deque[protocol.DescribedInPart] = collections.deque()
+        self.last_used = time.monotonic()
+        self._records: list[Record] | None = None  # until the first question
+
+    def describe(self, modules: list[str], question: Question) -> bool:
+        records = baseline_cache.read(question) if self._records is None else self._records
+        if not (records and records[0].answers(question)):
+            return False
+        self.answers += (pickle.loads(zlib.decompress(part)) for part in records[0].answer)
+        self._records = records[1:]
+        return True
+
+    def next_answer(self) -> protocol.DescribedInPart | None:
+        return self.answers[0]
+
+    def dismiss(self) -> None:
+        """It has no process."""
 
 
 class Edition:
@@ -24,17 +66,56 @@ class Edition:
     While the thread of `work_ahead` lives, it alone hears answers and calls the surveyor.
     """
 
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: Answering) -> None:
         self.reference, self.surveyor, self.versions = reference, Surveyor(), Versions()
         self.rules = origins.rules()
         self.environments: list[import_environment.ImportEnvironment] = []
         self.clean_bytes = 0  # what an interpreter takes with all of these libraries
         self.module_ids: list[int] = []
-        self.asked = self.heard = 0
+        self.questions: list[Question] = []
+        self.heard = 0  # of their answers
         self.cell_checked = this_process.cell_number
         self._ahead: HiddenThread | None = None
         self._imported: set[str] = set()
         self._is_awaited = False
+
+    @classmethod
+    def paired_ahead(cls, questions: list[Question]) -> Edition | None:
+        """In an interpreter that waits for a rank's job, if the disk has the answers."""
+        edition = cls(CachedAnswers())
+        if not all(edition.reference.describe([], each) for each in questions):
+            return None
+        edition.questions += questions
+        edition.ask({n: m for n, m in sys.modules.copy().items() if n in questions[-1].modules})
+        edition.hear_out()
+        edition.surveyor.pair_ahead(lambda: True)
+        return edition
+
+    def still_fits(self) -> bool:
+        """For one that was made ahead, under another job's variables and settings."""
+        last = self.questions[-1]
+        return Question.about(last.modules) == last and not self.why_untrue({})
+
+    @property
+    def asked(self) -> int:
+        return len(self.questions)
+
+    @property
+    def is_of_other_imports(self) -> bool:
+        """Whether it was made ahead, for modules that have not all been imported since."""
+        return self.asked > 0 and len(self.versions.known) < len(self.questions[-1].modules)
+
+    def ask(self, new: dict[str, Any]) -> bool:
+        """Whether it will cover these modules too."""
+        earlier = self.questions[-1].modules if self.questions else frozenset()
+        if not earlier.issuperset(new):
+            if not self.reference.describe([*new], question := Question.about(earlier.union(new))):
+                return False
+            self.questions.append(question)
+        for name, module in new.items():
+            self.versions.add(name, module)
+        self.reference.last_used = time.monotonic()
+        return True
 
     def why_untrue(self, new: dict[str, Any]) -> str | None:
         """`new` are the modules that it has yet to be told of."""

@@ -3,6 +3,8 @@
 import concurrent.futures
 import os
 import re
+import socket
+import sqlite3
 import stat
 import subprocess
 import sys
@@ -13,7 +15,7 @@ from kernel import SUPPORT
 
 # Each import leaves a line, so the parent and its child make two, and a reference one more.
 LIBRARY = """
-import importlib.util, os, subprocess, sys
+import ctypes, importlib.util, io, os, sqlite3, subprocess, sys
 print(file=open(os.environ["IMPORT_LOG"], "a"))
 level = {}
 """
@@ -93,12 +95,48 @@ def has(name):
     return f"'new' if importlib.util.find_spec({name!r}) else 'old'"
 
 
+def swap_keeping_size_and_time(machine):
+    was = (path := machine.site / "data/level").stat()
+    path.write_text("new")
+    os.utime(path, ns=(was.st_atime_ns, was.st_mtime_ns))
+
+
+def store(machine, level):
+    with sqlite3.connect(machine.folder / "work/rows.db") as database:
+        database.executescript(f"drop view if exists v; create view v as select '{level}'")
+    database.close()
+
+
 STALE = {
     "an upgrade": ("'old'", lambda m: m.install("'newer'")),
     "a variable": ("os.getenv('LEVEL', 'old')", lambda m: {"LEVEL": "new"}),
     "a variable that C reads": (
-        "subprocess.getoutput(sys.executable + ' -c \"import os; print(os.getenv(\\'OMP_X\\', \\'old\\'))\"')",
+        "'new' if ctypes.CDLL('msvcrt' if os.name == 'nt' else None).getenv(b'OMP_X') else 'old'",
         lambda m: {"OMP_X": "new"},
+    ),
+    "a program": (
+        "subprocess.getoutput('type level' if os.name == 'nt' else 'cat level')",
+        lambda m: m.write("work/level", "new"),
+    ),
+    "a database": (
+        "sqlite3.connect('rows.db').execute('select * from v').fetchone()[0]",
+        lambda m: store(m, "new"),
+    ),
+    "a descriptor": (
+        "os.read(os.open('level', os.O_RDONLY), 9).decode()",
+        lambda m: m.write("work/level", "new"),
+    ),
+    "a folder that appears": (
+        "'new' if os.path.isdir('fast') else 'old'",
+        lambda m: m.write("work/fast/any", ""),
+    ),
+    "a file's size": (
+        "'new' if os.path.getsize('level') > 3 else 'old'",
+        lambda m: m.write("work/level", "newer"),
+    ),
+    "a file with its old size and time": (
+        "open(os.path.dirname(__file__) + '/data/level').read()",
+        swap_keeping_size_and_time,
     ),
     "a file that appears": (
         "open('rc').read() if os.path.exists('rc') else 'old'",
@@ -133,14 +171,38 @@ STALE = {
 @pytest.mark.parametrize("level, change", STALE.values(), ids=STALE)
 def test_a_value_that_only_a_stale_baseline_has_is_still_sent(machine, level, change):
     machine.write("site-packages/data/level", "old")
+    machine.write("work/level", "old")
+    store(machine, "old")
     machine.install(level)
     assert machine.run(f"print(level())\n{SET_BY_A_CALL}") == ["old", "old"]
     fresh, sent = machine.run(f"print(level())\n{SET_BY_A_CALL}", **change(machine) or {})
     assert fresh.startswith("new") and sent == "old"
 
 
+def test_nothing_is_kept_if_an_import_asked_a_server(machine):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        machine.install(f"__import__('socket').create_connection({server.getsockname()}).close()")
+        assert machine.run() == ["old"] and not any(machine.cache.glob("*"))
+
+
+def test_an_import_may_ask_about_the_machine(machine):
+    machine.install("__import__('platform').processor() * 0")
+    assert [(machine.run(), machine.imports) for _ in range(2)] == [(["old"], 3), (["old"], 2)]
+
+
+def test_it_lasts_for_the_day(machine):
+    tomorrow = """
+        import datetime, types, nbsafeloader.processes.baseline_cache as cache
+        today = lambda: datetime.date.today() + datetime.timedelta({})
+        cache.datetime = types.SimpleNamespace(date=types.SimpleNamespace(today=today))
+        in_child(level)
+    """
+    runs = [(machine.run(tomorrow.format(days)), machine.imports)[1] for days in (0, 0, 1)]
+    assert runs == [3, 2, 3]
+
+
 def test_what_the_user_assigns_is_sent_even_if_nothing_shows_that_the_baseline_is_stale(machine):
-    machine.install("os.read(os.open('level', os.O_RDONLY), 9).decode()")
+    machine.install("io.FileIO('level').read().decode()")
     machine.write("work/mine.py", "import tuned\ndef set_up(): tuned.level = 'old'")
     for level in ("old", "new"):
         machine.write("work/level", level)
@@ -150,7 +212,7 @@ def test_what_the_user_assigns_is_sent_even_if_nothing_shows_that_the_baseline_i
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda b: b[:-50], lambda b: b[:900] + bytes([b[900] ^ 1]) + b[901:], lambda b: b""],
+    [lambda b: b[:-50], lambda b: b[:-900] + bytes([b[-900] ^ 1]) + b[-899:], lambda b: b""],
     ids=["cut short", "one bit", "empty"],
 )
 def test_a_damaged_file_is_replaced(machine, damage):
@@ -163,7 +225,8 @@ def test_a_damaged_file_is_replaced(machine, damage):
 @pytest.mark.skipif(os.name == "nt", reason="a profile is private as a whole")
 def test_only_a_folder_that_is_the_owners_alone_is_used(machine):
     machine.run()
-    assert stat.S_IMODE(machine.cache.stat().st_mode) == 0o700
+    paths = machine.cache, *machine.cache.iterdir()
+    assert [stat.S_IMODE(each.stat().st_mode) for each in paths] == [0o700, 0o600]
     machine.cache.chmod(0o777)
     assert (machine.run(), machine.imports) == (["old"], 3)
 

@@ -1,0 +1,182 @@
+"""References' answers on disk, so that a later process needs no reference.
+
+A file holds one reference's answers in order, since each builds on those before it. An answer is
+used only if nothing that its imports depended on has changed. Any doubt costs a real import.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import hashlib
+import os
+import pickle
+import platform
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import platformdirs
+
+from nbsafeloader.base.system import system
+from nbsafeloader.base.temp import write_atomically
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.objects import origins
+from nbsafeloader.processes import import_environment
+from nbsafeloader.processes.import_environment import ImportEnvironment
+
+_MOST_FILES = 20
+_SUFFIX = ".baseline"
+_DIGEST_CHARACTERS = 24
+_LONGEST_WAIT_SECONDS = 60
+
+
+class Question(NamedTuple):
+    """All the modules that have been asked for so far."""
+
+    modules: frozenset[str]
+    digest: str  # of those, and of what no import can be seen to read
+
+    @classmethod
+    def about(cls, modules: Iterable[str]) -> Question:
+        variables = sorted(
+            (name, value)
+            for name, value in os.environ.items()
+            if name.startswith(import_environment.READ_AT_START) and name != "PYTHONPATH"
+            if name != "PYTHONHASHSEED"  # which we set for children
+        )
+        facts = variables, import_environment.shell(), origins.exclusions(), sorted(modules)
+        return cls(frozenset(modules), _installation() + _digest(ascii(facts).encode()))
+
+
+class Record(NamedTuple):
+    question: Question
+    answer: list[bytes]  # its messages, compressed
+    environments: list[ImportEnvironment]
+    fingerprints: dict[str, object]  # of the files and folders that its imports read
+    locations: dict[str, str | None]  # of the top-level modules that they looked for
+
+    def answers(self, question: Question) -> bool:
+        return (
+            self.question == question
+            and not import_environment.first_change(self.environments)
+            and all(fingerprint(path) == was for path, was in self.fingerprints.items())
+            and self.locations == locate(self.locations)
+        )
+
+
+def read(first: Question) -> list[Record]:
+    """The file that begins with this question."""
+    with contextlib.suppress(Exception):  # there is none, it is damaged, or of another release
+        with (path := _path_of(first)).open("rb") as file:
+            _modules_in(file)
+            digest, pickled = file.read(_DIGEST_CHARACTERS), file.read()
+        path.touch()
+        return pickle.loads(pickled) if digest.decode() == _digest(pickled) else []
+    return []
+
+
+def first_modules() -> list[frozenset[str]]:
+    """Those with which each of this installation's files begins."""
+    found = []
+    with contextlib.suppress(OSError):
+        for path in _folder().glob(f"{_installation()}*{_SUFFIX}"):
+            with contextlib.suppress(ValueError), path.open("rb") as file:
+                found.append(_modules_in(file))
+    return found
+
+
+def write(records: list[Record]) -> None:
+    """A line that names its first modules, a digest, and the pickle."""
+    first, pickled = records[0].question, pickle.dumps(records)
+    header = f"{' '.join(first.modules)}\n{_digest(pickled)}"
+    (path := _path_of(first)).touch(0o600)  # the new file takes its mode
+    write_atomically(path, header.encode() + pickled)
+    # With the drafts and locks of references that were killed, and our own lock.
+    for old in sorted(path.parent.glob(f"*{_SUFFIX}*"), key=os.path.getmtime)[: -_MOST_FILES - 1]:
+        _remove(old)
+
+
+@contextlib.contextmanager
+def turn_to_answer(question: Question) -> Iterator[bool]:
+    """Ranks ask the same at once. Gives False if another reference has answered in the meantime."""
+    is_answered = False
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            before = fingerprint(path := _path_of(question))
+            lock = stack.enter_context(open(f"{path}.lock", "ab"))
+            stack.callback(_remove, lock.name)
+            # Not filelock's: the reference must not have used a library that it may describe.
+            if system.lock(lock, _LONGEST_WAIT_SECONDS):
+                is_answered = fingerprint(path) != before
+                stack.close()  # if that answer could not be kept, the rest need not take turns
+        yield not is_answered
+
+
+def fingerprint(path: str | Path) -> object:
+    """It changes even if a file's size and time are put back.
+
+    A folder's entries count only if its path ends in a separator.
+    """
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    if not (stat.S_ISREG(status.st_mode) or str(path).endswith(os.sep)):
+        return stat.S_IFMT(status.st_mode)
+    return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+
+
+def locate(names: Iterable[str]) -> dict[str, str | None]:
+    """A namespace package has no origin, and gives an empty text."""
+    specs = {name: PathFinder.find_spec(name) for name in names}
+    found = {name: spec.origin for name, spec in specs.items() if spec}
+    return dict.fromkeys(specs) | {n: os.path.abspath(o) if o else "" for n, o in found.items()}
+
+
+def library_folders() -> list[str]:
+    folders = (os.path.join(os.path.abspath(entry), "") for entry in sys.path)
+    return [each for each in folders if origins.is_installed(f"{each}any")]
+
+
+def _modules_in(file: IO[bytes]) -> frozenset[str]:
+    return frozenset(file.readline().decode().split())
+
+
+def _path_of(first: Question) -> Path:
+    return _folder() / f"{first.digest}{_SUFFIX}"
+
+
+def _folder() -> Path:
+    """Raises OSError unless only its owner can use it, since a pickle can run code."""
+    chosen = this_process.settings.read("cache")
+    usual = platformdirs.user_cache_path("nbsafeloader", appauthor=False)
+    folder = Path(os.path.expanduser(chosen or usual), "baselines")
+    if chosen != "off":
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    if chosen == "off" or not system.is_private(folder):
+        raise PermissionError(folder)
+    return folder
+
+
+def _installation() -> str:
+    """A digest of the machine, the interpreter and what has been installed for it.
+
+    The date counts too, since an import may read it unseen.
+    """
+    installed = [(folder, fingerprint(folder)) for folder in library_folders()]
+    interpreter = sys.executable, sys.version, sys.flags, sys.warnoptions, installed
+    machine = platform.node(), platform.release(), os.cpu_count(), system.count_cores()
+    return _digest(ascii((interpreter, machine, datetime.date.today())).encode())
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:_DIGEST_CHARACTERS]
+
+
+def _remove(path: str | Path) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
