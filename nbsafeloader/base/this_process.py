@@ -60,6 +60,8 @@ class ThisProcess:
     streams: dict[str, Any] = field(default_factory=dict)  # libraries keep these
     send_up: Callable[[Any], object] | None = None  # a child's way to the notebook
     workers_need_all_plugins: bool = False  # one has failed without them
+    costly_modules: set[str] = field(default_factory=set)  # these two: see state/on_demand.py
+    modules_of_workers: set[str] = field(default_factory=set)
     own_server: Any = None  # in a rank, see processes/child/own_server.py
     edition_ahead: Any = None  # for a rank to come, see processes/edition.py
     bars: Any = None  # a child's progress bars

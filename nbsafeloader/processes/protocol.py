@@ -1,8 +1,9 @@
 """Every message that our processes send each other.
 
-parent to child         Preload, Hold, Resume, Job, ModuleSent
+parent to child         Preload, Hold, Resume, Job, ModuleSent, ChangesSent
 child to parent         Output, Display, Bar, Notice, Delivered, Loaded, LoadFailed, StandInUsed,
-                        SetUp, ModuleWanted, RankStatus, Imported, Compared, UnfitToWait, Ended
+                        SetUp, ModuleWanted, ChangesWanted, ChangesUsed, RankStatus, Imported,
+                        Compared, UnfitToWait, Ended
 parent to fork server   Preload, Hold, Fork, Retire
 fork server to parent   Holding, Forked, Exited, UnfitToWait, HasThreads
 parent to reference     Follow, Describe
@@ -163,6 +164,25 @@ class ModuleWanted(Message):
 @dataclass
 class ModuleSent(Message):
     pickled: bytes | None  # None if it cannot be
+
+
+@dataclass
+class ChangesWanted(Message):
+    """A worker has imported a module whose changes were held back."""
+
+    module: str
+
+
+@dataclass
+class ChangesUsed(Message):
+    """A worker has imported a module whose changes are costly, so they must not be held back."""
+
+    module: str
+
+
+@dataclass
+class ChangesSent(Message):
+    pickled: bytes | str  # or why they cannot be
 
 
 @dataclass

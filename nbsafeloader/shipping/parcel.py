@@ -28,11 +28,11 @@ from nbsafeloader.shipping.advice import fixes
 from nbsafeloader.shipping.appendix import Appendix
 from nbsafeloader.shipping.code import file_imports, implicit_globals
 from nbsafeloader.shipping.code.definitions import Definitions
-from nbsafeloader.shipping.destination import Destination, ToPool
+from nbsafeloader.shipping.destination import Destination, ToPool, ToWorker
 from nbsafeloader.shipping.opening import Manifest, Ticket
 from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.stand_in_notes import StandInNotes
-from nbsafeloader.shipping.state import ambient
+from nbsafeloader.shipping.state import ambient, on_demand
 from nbsafeloader.shipping.state.process import ProcessState
 from nbsafeloader.shipping.state.surveyor import Survey
 
@@ -56,6 +56,7 @@ class Packed:
     bulk: memoryview | None  # the pickles that come before it
     buffers: list[pickle.PickleBuffer]
     obstacles: list[tuple[Any, Obstacle]]  # inside the value itself
+    held_back: dict[str, Any]  # the changes to libraries, by module, that wait to be asked for
     pickler: Pickler  # its memo keeps alive the locks and files that the pickle refers to
 
     def __del__(self) -> None:
@@ -109,6 +110,10 @@ def pack(
         raise NotShippableError(
             f"{' or '.join(roots)} cannot be sent to another process ({describe(error)})."
         ) from error
+    if survey and isinstance(destination, ToWorker):
+        on_demand.note_use(packed.manifest.libraries)
+        if not this_process.modules_of_workers.isdisjoint(packed.held_back):
+            return pack(value, roots, destination.anew(), survey, with_bulk)
     if packed.obstacles:
         packed.manifest.notes = StandInNotes.on(roots, packed.obstacles, destination)
     return packed
@@ -185,7 +190,8 @@ def _pack(
     manifest.own_memos = range(bulk_memos, bulk.count_memos(pickler) if bulk_end else 0)
     with pickler.file.getbuffer() as whole:
         graph, ahead = whole[bulk_end:], whole[:bulk_end] if bulk_end else None
-    return Packed(manifest, graph, ahead, buffers + claims.settle(), obstacles, pickler)
+    held_back = state.held_back if state else {}
+    return Packed(manifest, graph, ahead, buffers + claims.settle(), obstacles, held_back, pickler)
 
 
 def _links(roots: dict[str, Any]) -> list[Any]:
@@ -222,6 +228,7 @@ class Parcel:
         self.size = packed.size
         self.libraries = packed.manifest.libraries
         self.defers_plugins = bool(packed.manifest.deferred_plugins)
+        self.held_back = packed.held_back
         self.definitions = definitions.shipped
         self.kinds = packed.kinds
         self._packed = packed

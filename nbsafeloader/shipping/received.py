@@ -66,6 +66,8 @@ class Received:
     inheritance: Any = None  # see state/incoming.py
     notify: Callable[[str], object] = say_once
     report_imports: Callable[..., object] = ignore
+    report_use: Callable[[str], object] = ignore  # these two: see state/on_demand.py
+    fetch_changes: Callable[[str], object] = ignore
     report_set_up: Callable[..., object] = ignore  # if that has failed, it may never return
     has_a_spare: bool = False  # so it can start once more, until its set-up is over
     first_task: bytes | None = None  # that a worker has taken from its queue, pickled

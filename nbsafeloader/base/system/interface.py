@@ -154,6 +154,10 @@ class System(abc.ABC):
         memory = psutil.Process(pid).memory_info()
         return int(memory.rss - getattr(memory, "shared", 0))
 
+    def be_expendable(self, is_expendable: bool) -> None:
+        """Whether a system that runs out of memory should kill this process before any other."""
+        return
+
     def free_memory(self) -> int:
         return psutil.virtual_memory().available
 

@@ -25,6 +25,7 @@ _MAPS_LINE = re.compile(r"(\w+)-(\w+) (\S+) (\w+) \S+ (\d+) +(/.*)")
 # In the top byte of a /proc/self/pagemap entry: swapped out, or present and not the file's.
 _PRIVATE_PAGES = re.compile(rb"[\x40-\x5f\x80-\x9f\xc0-\xdf]+")
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg")
+_KILLERS_SCORE = Path("/proc/self/oom_score_adj")
 _MADV_POPULATE_WRITE = 23
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
@@ -34,6 +35,7 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 class Linux(Posix):
     can_serve_forks = lists_open_files = lists_maps = True
     shares_gpu_tensors = "microsoft" not in platform.release().lower()  # not under WSL
+    _usual_score = b""
 
     def descriptor_path(self, fd: int) -> str:
         return f"/proc/self/fd/{fd}"
@@ -53,6 +55,11 @@ class Linux(Posix):
                 if nameless and os.fstat(fd).st_ino == inode:
                     return fd
         return None
+
+    def be_expendable(self, is_expendable: bool) -> None:
+        with contextlib.suppress(OSError):  # a sandbox may not allow it
+            self._usual_score = self._usual_score or _KILLERS_SCORE.read_bytes()
+            _KILLERS_SCORE.write_bytes(b"1000" if is_expendable else self._usual_score)
 
     def free_memory(self) -> int:
         """A container's limit counts, which the machine's own figure ignores."""

@@ -34,6 +34,7 @@ class BySpawn:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the whole group
             system.hear_interrupts()
             system.lift_handle_limit()  # each job brings its own
+            system.be_expendable(True)  # until it has a job
         if self.mode == "reference":
             from nbsafeloader.processes.child import reference  # which no other child needs
 

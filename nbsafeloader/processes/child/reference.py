@@ -69,8 +69,8 @@ class _Reference:
         last = self._describer.news(failures, lambda part: send(protocol.DescribedInPart(part)))
         environments, self._environments = self._environments, []
         files, memory = origins.files_of(order.modules), system.private_memory(os.getpid())
-        send(protocol.Described(last, files, environments, memory))
         self._uplink.is_between_jobs = True  # so that being dismissed leaves it time to write
+        send(protocol.Described(last, files, environments, memory))
         self._recorder.add(order.question, sent, environments, failures)
 
     def import_all(self, order: protocol.Follow) -> dict[str, str]:

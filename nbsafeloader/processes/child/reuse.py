@@ -81,6 +81,7 @@ def serve(uplink: Uplink) -> NoReturn:
             uplink.send(protocol.Ended(code, why_retired=why))
             os._exit(code)
         leave_working_folder()
+        system.be_expendable(True)
         uplink.send(
             protocol.Ended(code, now.memory, None, frozenset(imports.packages), imports.files)
         )

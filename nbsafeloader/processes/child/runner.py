@@ -60,8 +60,11 @@ def run(
     """Begins a Received, which `ending.free_objects` ends. Returns the exit code."""
     sent = received.begin(job.parent_pid)
     if is_warm:
+        system.be_expendable(False)
         sent.report_imports = _ImportReporter(uplink)
     sent.notify = lambda text: uplink.send(protocol.Notice(text))
+    sent.report_use = lambda module: uplink.send(protocol.ChangesUsed(module))
+    sent.fetch_changes = functools.partial(_fetch_changes, uplink)
     sent.has_a_spare, sent.first_task = job.has_a_spare, job.first_task
     if job.has_a_spare:
         sent.report_set_up = functools.partial(_report_set_up, uplink)
@@ -107,6 +110,11 @@ def _fetch_module(uplink: Uplink, name: str) -> Any:
     answer = uplink.ask(protocol.ModuleWanted(name))
     pickled = isinstance(answer, protocol.ModuleSent) and answer.pickled
     return pickle.loads(pickled) if pickled else None
+
+
+def _fetch_changes(uplink: Uplink, module: str) -> bytes | str | None:
+    answer = uplink.ask(protocol.ChangesWanted(module))
+    return answer.pickled if isinstance(answer, protocol.ChangesSent) else None
 
 
 def _report_set_up(uplink: Uplink, has_failed: bool) -> None:

@@ -20,6 +20,7 @@ from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.shipping.findings import Finding
+from nbsafeloader.shipping.state import on_demand
 from nbsafeloader.status import frames
 from nbsafeloader.status.children import ChildEntry, task_of
 
@@ -62,6 +63,7 @@ class Child:
         self.needs_until_loaded: Any = None  # the parcels, with the locks and files in them
         self.start_anew: Callable[[protocol.SetUp], object] | None = None  # during its set-up
         self.pickle_module: Callable[[str], bytes | None] = lambda _name: None
+        self.pickle_changes: Callable[[str], bytes | str] = str
         self.in_flight: list[Any] = []  # copies of the handles in its job, until it has them
         self.has_its_job = threading.Event()  # or never will
         self.has_loaded = threading.Event()  # the same
@@ -131,6 +133,8 @@ class Child:
                 self.error = f"{self} could not start:\n{explanation}"
             case protocol.StandInUsed(explanation):
                 self._output.notify(explanation)
+            case protocol.ChangesUsed(module) if self.role is protocol.Role.WORKER:
+                on_demand.note_use([module])
             case protocol.RankStatus(snapshot):
                 self.entry.below = snapshot
 
@@ -144,6 +148,7 @@ class Child:
             self.has_loaded.set()
             was_stopped = self._explain(code)
             self.needs_until_loaded = self.start_anew = None
+            self.pickle_changes = str  # which holds libraries' objects
             self.group.note_end(self)
             self.entry.end(self.error or self.entry.error, was_stopped)
         finally:

@@ -33,7 +33,7 @@ def is_wanted() -> bool:
     """Whether children will be spawned, and there is a core and memory to spare."""
     if this_process.forked or default_start_method() not in ("spawn", "forkserver"):
         return False
-    has_room = budget.has_room(system.private_memory(os.getpid()))  # it grows as we do
+    has_room = budget.has_room_for_our_imports()  # it grows as we do
     return has_room and system.count_cores() > 1 and this_process.settings.read("warm") != "off"
 
 
@@ -62,6 +62,9 @@ class Follower:
             return None
         self._reference, self.is_closed = None, True
         return reference
+
+    def make_room(self) -> None:
+        """It closes itself, as soon as it is not wanted."""
 
     def close(self) -> None:
         reference, self._reference, self.is_closed = self._reference, None, True

@@ -14,13 +14,17 @@ import itertools
 import weakref
 from typing import Any
 
+import psutil
+
+from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
+from nbsafeloader.memory import budget
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.memory.segments import Segment
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.parent.interpreter import KILLED
-from nbsafeloader.processes.parent.warm_pools import Pool, WarmInterpreter
+from nbsafeloader.processes.parent.warm_pools import SHORT_OF_MEMORY, Pool, WarmInterpreter
 
 
 class ForkPool(Pool):
@@ -66,6 +70,15 @@ class ForkPool(Pool):
     def cancel_start(self) -> None:
         self._dismiss_idle()
 
+    def make_room(self) -> None:
+        """While a fork runs, the server's memory is that one's too. A rank's own is the rank's."""
+        with contextlib.suppress(psutil.Error):  # it has just gone
+            is_idle = not any(each.has_a_job for each in (self._server, *self._holders.values()))
+            size = 0 if self.inherited_state else system.private_memory(self._server.pid)
+            if is_idle and size and not budget.has_room(size):
+                self.why_short = SHORT_OF_MEMORY
+                self.close()
+
     def give_up(self) -> None:
         self.is_closed = True
 
@@ -99,6 +112,10 @@ class _Server(WarmInterpreter):
         self.is_open = True
         self._forks: dict[int, WarmInterpreter] = {}
         self._serials = itertools.count()
+
+    @property
+    def has_a_job(self) -> bool:
+        return any(not isinstance(each, _Server) for each in list(self._forks.values()))
 
     def fork(self, kind: Any) -> Any:
         ours, theirs = Channel.pair()

@@ -1,4 +1,4 @@
-"""Let kept processes go once they have been unused for `idle_seconds`."""
+"""Let kept processes go once they have been unused for `idle_seconds`, or memory runs short."""
 
 from __future__ import annotations
 
@@ -14,10 +14,15 @@ from nbsafeloader.processes.parent.child import Child
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.protocol import Role
 
+_CHECK_SECONDS = 0.5
+
 
 class Kept(Protocol):
     last_used: float
     is_closed: bool
+
+    def make_room(self) -> None:
+        """Let go of what no longer fits the budget."""
 
     def close(self) -> None: ...
 
@@ -31,12 +36,14 @@ def close_when_unused(
         if in_use := any(each.role in (Role.WORKER, Role.RANK) for each in list(users)):
             kept.last_used = time.monotonic()
         is_due = not in_use and time.monotonic() - kept.last_used >= patience
-        if not (is_due and run_if_free(starting, kept.close)) and not kept.is_closed:
+        if not kept.is_closed:
+            run_if_free(starting, kept.close if is_due else kept.make_room)
+        if not kept.is_closed:
             check_later(patience)
 
     def check_later(patience: float) -> None:
         with contextlib.suppress(ValueError):  # a loader's next start says what is wrong with it
             patience = this_process.settings.read("idle_seconds")
-        listener.call_soon(lambda: check(patience), min(max(patience / 4, 0.1), 5))
+        listener.call_soon(lambda: check(patience), min(max(patience / 4, 0.1), _CHECK_SECONDS))
 
     check_later(1)

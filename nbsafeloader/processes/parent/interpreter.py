@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -93,6 +94,9 @@ class Interpreter:
                 self._output.notify(message.text)
         elif isinstance(message, protocol.ModuleWanted) and (child := self.child):
             HiddenThread(lambda: self.send(protocol.ModuleSent(child.pickle_module(message.name))))
+        elif isinstance(message, protocol.ChangesWanted) and self.child:
+            pickled = functools.partial(self.child.pickle_changes, message.module)
+            HiddenThread(lambda: self.send(protocol.ChangesSent(pickled())))
         elif self.child:
             self.child.hear(message)
 

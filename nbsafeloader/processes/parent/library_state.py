@@ -17,6 +17,7 @@ from nbsafeloader.processes import import_environment, protocol
 from nbsafeloader.processes.edition import CachedAnswers, Edition
 from nbsafeloader.processes.parent.follower import Follower
 from nbsafeloader.processes.parent.idling import close_when_unused
+from nbsafeloader.processes.parent.interpreter import KILLED
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
 from nbsafeloader.processes.parent.reference import Reference
@@ -42,6 +43,15 @@ class LibraryState:
     @property
     def is_unread(self) -> bool:
         return self._edition is None
+
+    @property
+    def needs_all_room(self) -> bool:
+        """Whether a reference is at work, and other interpreters had better wait for its end."""
+        edition = self._edition
+        is_awaited = not edition or (
+            edition.heard < edition.asked and isinstance(edition.reference, Reference)
+        )
+        return is_awaited and not budget.has_room_for_our_imports()
 
     def follow(self) -> None:
         """Give the reference a head start, until a baseline is needed."""
@@ -74,8 +84,6 @@ class LibraryState:
         if this_process.send_up and not self._has_compared:
             this_process.send_up(protocol.Compared(edition.questions))
         self.clean_bytes, self._has_compared = edition.clean_bytes, True
-        if not budget.has_room(self.clean_bytes):
-            edition.reference.dismiss()
         with edition.surveyor.survey(left_out=edition.versions.other_code) as found:
             yield found
 
@@ -159,7 +167,8 @@ class LibraryState:
         return False
 
     def _note_death(self, reference: Reference) -> None:
-        if reference.importing:
+        # The system kills it first when memory runs out, which is no library's fault.
+        if reference.importing and (reference.has_hung or reference.exit_code != KILLED):
             package = reference.importing.partition(".")[0]
             self._unimportable.add(package)
             say_once(

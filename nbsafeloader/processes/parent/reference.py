@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from nbsafeloader.base.this_process import this_process
+from nbsafeloader.memory import budget
 from nbsafeloader.processes import import_environment, protocol
 from nbsafeloader.processes.baseline_cache import Question
 from nbsafeloader.processes.parent import launching
@@ -33,9 +34,9 @@ class Reference(Interpreter):
         self.importing: str | None = None
         self.last_used = time.monotonic()
         self.is_closed = False  # it takes no more questions
-        self.was_dismissed = False
+        self.was_dismissed = self.has_hung = False
         self.is_busy = False  # with an order to follow
-        self._was_asked = False
+        self._was_asked, self._unanswered, self._bytes = False, collections.deque[Question](), 0
         self._news = threading.Event()
         self.listen()
 
@@ -47,6 +48,7 @@ class Reference(Interpreter):
         if self._was_asked and self.is_closed:  # one that dies before that is found dead later
             return False
         self._was_asked = True
+        self._unanswered.append(question)
         self._order(protocol.Describe, modules, question)
         return True
 
@@ -55,6 +57,10 @@ class Reference(Interpreter):
             self.importing, self.is_busy = message.module, message.module is not None
         elif isinstance(message, protocol.DescribedInPart):
             self.answers.append(message)
+            if isinstance(message, protocol.Described):
+                self._bytes = message.memory
+                self._unanswered.popleft()
+                self.make_room()
         elif isinstance(message, protocol.AnsweredOnDisk):
             self.dismiss()
         self._news.set()
@@ -62,6 +68,7 @@ class Reference(Interpreter):
     def next_answer(self) -> protocol.DescribedInPart | None:
         while not self.answers and not self.is_gone:
             if not self._listener.wait(self._news, _LONGEST_IMPORT_SECONDS) and self.importing:
+                self.has_hung = True
                 send_signal(self.pid, self._popen, "kill")
             self._news.clear()
         return self.answers[0] if self.answers else None
@@ -71,6 +78,10 @@ class Reference(Interpreter):
         super().dismiss()
 
     close = dismiss
+
+    def make_room(self) -> None:
+        if not (self._unanswered or budget.has_room(self._bytes)):
+            self.dismiss()
 
     def _order(self, kind: type[protocol.Follow], modules: list[str], *more: Any) -> None:
         state, shell = ProcessState.capture(in_background=True), import_environment.shell()

@@ -30,7 +30,9 @@ from nbsafeloader.shipping import messages, received, start_hooks
 from nbsafeloader.shipping.code.implicit_globals import likely_libraries
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.parcel import Parcel
+from nbsafeloader.shipping.state import on_demand
 from nbsafeloader.shipping.state.process import working_folder
+from nbsafeloader.shipping.state.surveyor import Survey
 from nbsafeloader.status.children import ChildEntry
 from nbsafeloader.status.shared_status import SharedStatus
 
@@ -130,6 +132,7 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Pla
     child = _new_child(owner, method, plan)
     child.needs_until_loaded = own, plan.shared
     child.pickle_module = functools.partial(messages.pickled_module, owner.supplies)
+    child.pickle_changes = functools.partial(_pickled_changes, (plan.shared or own).held_back)
     child.in_flight = system.hold_in_flight(envelope.numbers)
     # Once an interpreter is chosen, nothing else knows of it until it has its child.
     with interrupts.deferred():
@@ -155,6 +158,18 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Pla
         for earlier in [each for each in list(owner.running) if each.in_flight]:
             earlier.listener.wait(earlier.has_its_job, None)
     return child
+
+
+def _pickled_changes(held_back: dict[str, Any], module: str) -> bytes | str:
+    on_demand.note_use([module])
+    try:
+        with (owner := supervisor()).survey(is_warm_start=True) as (surveyor, _):
+            owner.supplies.invalidate()
+            destination = messages.ToRunningProcess(owner.supplies)
+            dump = functools.partial(messages.dumps, destination=destination)
+            return on_demand.pickled_changes(module, Survey(surveyor, held_back[module]), dump)
+    except Exception as error:
+        return on_demand.explain(module, error)
 
 
 def _launch(owner: Supervisor, backend: str, method: str, name: str, terms: Terms) -> Interpreter:

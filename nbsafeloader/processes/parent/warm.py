@@ -23,7 +23,13 @@ from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.library_state import LibraryState
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
-from nbsafeloader.processes.parent.warm_pools import Libraries, Pool, ReusePool, WarmInterpreter
+from nbsafeloader.processes.parent.warm_pools import (
+    SHORT_OF_MEMORY,
+    Libraries,
+    Pool,
+    ReusePool,
+    WarmInterpreter,
+)
 from nbsafeloader.processes.protocol import Role, Terms
 from nbsafeloader.shipping import start_hooks
 from nbsafeloader.shipping.parcel import Parcel
@@ -92,6 +98,8 @@ class WarmInterpreters:
 
     def prepare(self, role: Role, count: int, libraries: Iterable[str], terms: Terms) -> None:
         """Get ready for `count` children, in the background."""
+        if self._state.needs_all_room:
+            return
         with interrupts.deferred():
             if pool := self._pool_for(role, libraries, terms, ProcessState.capture()):
                 pool.prepare(count)
@@ -216,6 +224,8 @@ class WarmInterpreters:
             return "the setting warm has changed"
         if not pool.is_closed:
             return None
+        if pool.why_short == SHORT_OF_MEMORY:
+            return SHORT_OF_MEMORY
         if time.monotonic() - pool.last_used >= this_process.settings.read("idle_seconds"):
             return "the warm processes were unused for longer than the setting idle_seconds"
         return "the process that forks workers had to be replaced"

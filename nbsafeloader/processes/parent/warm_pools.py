@@ -35,6 +35,7 @@ from nbsafeloader.shipping.state.versions import first_changed
 
 _USUAL_IDLE_BYTES = 250_000_000
 _MOST_SET_UPS = 3  # a training, a validation and a test loader
+SHORT_OF_MEMORY = "there is too little free memory to keep idle workers"
 _OTHER_SET_UP = "the kept workers ran another worker_init_fn"
 _ENDED_BADLY = "an earlier worker failed or was interrupted"
 _ALL_BUSY = "more workers are running than before. If an old iterator is among them, delete it"
@@ -210,6 +211,13 @@ class Pool:
     def cancel_start(self) -> None:
         """The workers that it expected will not come."""
 
+    def make_room(self) -> None:
+        """The notebook may have grown since they were kept. The last is the least likely next."""
+        with contextlib.suppress(IndexError):
+            while self.idle and not budget.has_room(len(self.idle) * self.idle_bytes):
+                self.idle.pop().dismiss()
+                self.why_short = SHORT_OF_MEMORY
+
     def give_up(self) -> None:
         """One of its interpreters has imported what none may."""
         self.close()
@@ -293,6 +301,5 @@ class ReusePool(Pool):
         elif is_sound and ended.idle_bytes and not self.is_closed and self._has_room():
             self.idle.appendleft(used)
         else:
-            short_of_memory = "there is too little free memory to keep idle workers"
-            self.why_short = ended.why_retired or (short_of_memory if is_sound else _ENDED_BADLY)
+            self.why_short = ended.why_retired or (SHORT_OF_MEMORY if is_sound else _ENDED_BADLY)
             used.dismiss()

@@ -8,12 +8,13 @@ from typing import Any
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import say_once
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, last
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import registrations, unnamed
 from nbsafeloader.shipping.destination import Destination, ToWorker
-from nbsafeloader.shipping.state import assigned, incoming, logs, native, scope
+from nbsafeloader.shipping.state import assigned, incoming, logs, native, on_demand, scope
 from nbsafeloader.shipping.state.outgoing import Sender
 from nbsafeloader.shipping.state.places import Place
 from nbsafeloader.shipping.state.surveyor import Survey
@@ -26,6 +27,7 @@ class Early:
     native: dict[str, bytes]
     packages: dict[str, bytes]
     uncompared: dict[str, str]
+    costly: dict[str, bool]  # modules, each with whether its changes have been held back
 
     def apply(self) -> None:
         waiting = incoming.inheritance()
@@ -36,6 +38,9 @@ class Early:
             waiting.on_import.setdefault(name, []).append(
                 functools.partial(_give_notice, name, why)
             )
+        for name, is_held_back in self.costly.items():
+            action = on_demand.fetch if is_held_back else received.current().report_use
+            waiting.on_import.setdefault(name, []).append(functools.partial(action, name))
         waiting.settings, waiting.uncompared = self.native, self.uncompared
         waiting.packages.update(self.packages)
         waiting.catch_up()
@@ -46,13 +51,15 @@ class Ambience:
 
     def __init__(self, survey: Survey, destination: Destination) -> None:
         self._destination = destination
-        sender = Sender(survey, destination)
+        found = [*survey.differences, *assigned.unnoticed(survey)]
+        sender = Sender(Survey(survey.surveyor, found), destination)
         self._changes, self._uncompared = sender.changes(), survey.surveyor.baseline.uncompared()
         self._logging = None if destination.is_remote else logs.capture(sender)
         parents = received.current().inheritance
         self._properties = assigned.properties(parents.properties if parents else [])
         destination.library_kinds = survey.surveyor.kinds
         destination.reference_to = sender.reference_to
+        self.held_back = self._changes.held_back
         self.references = sender.references_to_containers()
         for mode in torch_private.active_modes():
             say_once(
@@ -87,6 +94,7 @@ class Ambience:
             native.capture(destination.is_remote, isinstance(destination, ToWorker), settings),
             {**packages, **self._changes.early},
             {**self._uncompared, **(parents.uncompared if parents else {})},
+            {name: name in self.held_back for name in this_process.costly_modules.copy()},
         )
 
 

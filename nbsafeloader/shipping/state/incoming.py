@@ -99,7 +99,7 @@ class Inheritance:
                 action()
         for name in list(filter(_is_imported, list(self.packages))):
             if packed := self.packages.pop(name, None):
-                self._take_on(name, pickle.loads(packed))
+                self.take_on(name, pickle.loads(packed))
         entries, self._unsettled = self._unsettled, []
         self.apply(entries)
         for owner, awaited, order in self._incomplete:
@@ -140,7 +140,7 @@ class Inheritance:
             self._originals[place] = found
         return self._originals[place]
 
-    def _take_on(self, name: str, package: Package) -> None:
+    def take_on(self, name: str, package: Package) -> None:
         self.imports.import_as_one(package.modules)
         entries, hooks = package.plain, []
         try:

@@ -6,6 +6,7 @@ import contextlib
 import io
 import pickle
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
@@ -37,11 +38,13 @@ class LibraryPickler(Pickler):
     The pickle can be loaded unless it `met_users_code`, or was made `with_handles`.
     """
 
-    def __init__(self, surveyor: Surveyor, opened: Any, with_handles: bool) -> None:
+    def __init__(
+        self, surveyor: Surveyor, opened: Any, with_handles: bool, parts_met: Iterator[int]
+    ) -> None:
         super().__init__(Destination() if with_handles else _ToLibrary())
         self.met_users_code = False
         self.refusal: Exception | None = None  # by an object that was then sent another way
-        self._surveyor, self._opened = surveyor, opened
+        self._surveyor, self._opened, self._parts = surveyor, opened, parts_met
 
     @property
     def has_only_files(self) -> bool:
@@ -89,6 +92,7 @@ class LibraryPickler(Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
+        next(self._parts)
         if kind in paths.ATOMS:
             if addresses.is_address(value):
                 raise Obstacle("it is an address in this process")

@@ -13,17 +13,17 @@ import itertools
 import logging
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base.errors import Obstacle, describe, say_once
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import descriptors, origins, paths
 from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping.code import registrations
-from nbsafeloader.shipping.destination import Destination
+from nbsafeloader.shipping.destination import Destination, ToWorker
 from nbsafeloader.shipping.state import (
-    assigned,
     caches,
     incoming,
     init_flags,
@@ -42,6 +42,7 @@ from nbsafeloader.shipping.state.tokens import PID
 
 _MOST_EARLY_BYTES = 20_000_000  # children map the parcel's arrays, and copy these
 _SEARCHED_PARTS = 500
+_COSTLY_PARTS = 10_000  # which take about as long to pickle as a warm start does
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Changes:
     early: dict[str, bytes] = field(default_factory=dict)  # a pickled Package, by its name
     late: list[Entry] = field(default_factory=list)
     modules: dict[str, list[str]] = field(default_factory=dict)  # what each package imports first
+    held_back: dict[str, list[Difference]] = field(default_factory=dict)  # see on_demand.py
 
 
 class Sender:
@@ -56,24 +58,28 @@ class Sender:
 
     def __init__(self, survey: Survey, destination: Destination) -> None:
         self._surveyor = survey.surveyor
-        self._found = [*survey.differences, *assigned.unnoticed(survey)]
+        self._found = survey.differences
         self._destination = destination
+        self._parts_met = itertools.count()  # by all its picklers
         if destination.is_remote:
             self._found = [*filter(intent.for_another_machine(self._surveyor), self._found)]
         self._is_deliberate = functools.cache(lambda each: intent.is_deliberate(each, survey[0]))
         self._by_value = {id(each.value) for each in self._found if self._has_a_new_name(each)}
 
     def changes(self) -> Changes:
-        changes, by_package = Changes(), collections.defaultdict(list)
-        for each in self._found:
-            by_package[scope.package_of(each.place[0])].append(each)
-        for name, found in by_package.items():
-            try:
-                self._add(name, found, changes)
-            except Exception:  # one of them no longer travels as it did
-                for each in found:
-                    each.went_early = False
-                self._add(name, found, changes)
+        changes, costly = Changes(), this_process.costly_modules
+        unused = costly - this_process.modules_of_workers
+        waiting = _grouped(self._found, lambda m: m if m in costly else scope.package_of(m))
+        while waiting:
+            found = waiting.pop(name := next(iter(waiting)))
+            if name in unused and isinstance(self._destination, ToWorker):
+                changes.held_back[name] = found
+                continue
+            before = len(changes.late)
+            is_costly = self._is_costly(functools.partial(self._add_somehow, name, found, changes))
+            if is_costly and name not in costly and (apart := self._split_off(name, found)):
+                del changes.late[before:], changes.early[name], changes.modules[name]
+                waiting |= apart
         others = {id(each.value) for each in self._found if not each.went_early}
         self._destination.by_value |= self._by_value & others
         return changes
@@ -120,6 +126,31 @@ class Sender:
         return {
             key: Call(how[0], *how[1]) for key, how in reduced.items() if how is not NotImplemented
         }
+
+    def _add_somehow(self, name: str, found: list[Difference], changes: Changes) -> None:
+        try:
+            self._add(name, found, changes)
+        except Exception:  # one of them no longer travels as it did
+            for each in found:
+                each.went_early = False
+            self._add(name, found, changes)
+
+    def _is_costly(self, pickling: Callable[[], object]) -> bool:
+        before = next(self._parts_met)
+        pickling()
+        return next(self._parts_met) - before > _COSTLY_PARTS
+
+    def _split_off(self, package: str, found: list[Difference]) -> dict[str, list[Difference]]:
+        """Those of its modules that are costly alone count as packages from now on."""
+        alone = {
+            module
+            for module, own in _grouped(found, str).items()
+            if self._is_costly(functools.partial(self._goes_early, [e.contents for e in own]))
+        } - {package}
+        this_process.costly_modules.update(alone or [package])
+        return (
+            _grouped(found, lambda module: module if module in alone else package) if alone else {}
+        )
 
     def _add(self, name: str, found: list[Difference], changes: Changes) -> None:
         sent, late = self._sort(found)
@@ -251,7 +282,7 @@ class Sender:
         return is_late or pickler.met_users_code
 
     def _pickler(self, opened: Any = ABSENT, with_handles: bool = False) -> LibraryPickler:
-        pickler = LibraryPickler(self._surveyor, opened, with_handles)
+        pickler = LibraryPickler(self._surveyor, opened, with_handles, self._parts_met)
         pickler.destination.by_value = self._by_value
         return pickler
 
@@ -274,7 +305,18 @@ class Sender:
         if package.startswith("torch."):  # whose registries name half of what is installed
             return own
         noted = {each.place[0] for each in sent if init_flags.may_be_a_flag(each)}
+        if not noted:
+            return [each for each in own if each not in this_process.costly_modules]
         return [*own, *itertools.chain.from_iterable(map(self._surveyor.contributors, noted))]
+
+
+def _grouped(
+    found: list[Difference], name_for: Callable[[str], str]
+) -> dict[str, list[Difference]]:
+    groups = collections.defaultdict(list)
+    for each in found:
+        groups[name_for(each.place[0])].append(each)
+    return groups
 
 
 def _entry(found: Difference) -> Entry:
