@@ -59,13 +59,14 @@ def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Non
     if (method or default_start_method()) in ("spawn", "forkserver"):
         owner, terms = supervisor(), start.terms_for(Role.WORKER)
         with owner.starting, contextlib.suppress(OSError):  # the start will say what is short
-            owner.libraries().prepare()
+            if not owner.libraries().is_unread:  # it may show that the warm ones are outdated
+                owner.libraries().ask_ahead()
             libraries = implicit_globals.likely_libraries(sent_parts(loader), _ALWAYS_NEEDED)
             owner.warm().prepare(Role.WORKER, loader.num_workers, libraries, terms)
             # While the interpreters boot, fill the caches that the first start needs.
             origins.user_modules()
             torch_private.look_up_ahead()
-            owner.libraries().prepare()  # for what all that has imported
+            owner.libraries().compare_ahead()  # with what all that has imported
 
 
 def _iterate(original: Any, loader: Any) -> Any:

@@ -64,8 +64,12 @@ class LibraryState:
         known = self._edition.environments if self._edition else []
         return import_environment.first_change(known, state)
 
-    def prepare(self) -> None:
-        """Have all that is imported here described and compared, in the background."""
+    def ask_ahead(self) -> None:
+        """Have all that is imported here described, in the background."""
+        self._prepare()
+
+    def compare_ahead(self) -> None:
+        """The same, and compared too. Until that ends, each system call here waits for the GIL."""
         self._prepare().work_ahead()
 
     @contextlib.contextmanager

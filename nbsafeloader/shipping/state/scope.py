@@ -31,6 +31,8 @@ _CODE_ONLY = tuple(
 )
 # Their instances only describe code, or count.
 _DESCRIPTIVE = ("ast", "dataclasses", "typing_extensions", "__future__", "itertools")
+# They are large, and their subpackages are imported apart. Each of those counts as a package.
+_IN_PARTS = ("torch", "numpy", "scipy")
 
 
 def is_compared(module: str) -> bool:
@@ -71,9 +73,9 @@ def pythons_books() -> dict[int, Any]:
 
 
 def package_of(module: str) -> str:
-    """What a child takes on as one. torch is too large for that, and counts as many."""
+    """What a child takes on as one."""
     names = module.split(".")
-    return ".".join(names[: 2 if names[0] == "torch" else 1])
+    return ".".join(names[: 2 if names[0] in _IN_PARTS else 1])
 
 
 def is_library(name: str, module: Any) -> bool:
