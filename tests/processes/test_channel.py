@@ -8,6 +8,7 @@ import threading
 
 import pytest
 
+from nbsafeloader.base import collector
 from nbsafeloader.base.system import system
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.processes import protocol
@@ -66,7 +67,7 @@ def test_an_interrupt_at_any_line_loses_the_whole_message_or_nothing(ends, file)
         lines_left = line
         sender, receiver = Channel.pair()
         sender.peer_pid = os.getpid()
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt), collector.paused():  # a finalizer has lines
             sys.settrace(trace)
             try:
                 send_file(sender, file)

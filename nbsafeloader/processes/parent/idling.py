@@ -37,7 +37,8 @@ def close_when_unused(
             kept.last_used = time.monotonic()
         is_due = not in_use and time.monotonic() - kept.last_used >= patience
         if not kept.is_closed:
-            run_if_free(starting, kept.close if is_due else kept.make_room)
+            with contextlib.suppress(OSError):  # no descriptor is left to read free memory with
+                run_if_free(starting, kept.close if is_due else kept.make_room)
         if not kept.is_closed:
             check_later(patience)
 

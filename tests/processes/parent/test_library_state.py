@@ -49,7 +49,7 @@ def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(
     kernel = new_kernel()
     assert not kernel.run("""
         import importlib, threading
-        from nbsafeloader.processes.parent import edition
+        from nbsafeloader.processes import edition
         from nbsafeloader.processes.parent.supervisor import supervisor
         from nbsafeloader.shipping.state.surveyor import Surveyor
         install("host", "engine, level = [(n for n in ())], 0")
