@@ -102,8 +102,9 @@ def exclusions() -> tuple[str, ...]:
 
 
 def rules() -> object:
-    """Equal for as long as each module is judged the same."""
-    return _verdicts.excluded, _verdicts.by_value
+    """Equal for as long as each module is judged the same. That of `%%spawnable` always is."""
+    by_value = [n for n in _verdicts.by_value if not is_partial(namespace_of(sys.modules.get(n)))]
+    return _verdicts.excluded, by_value
 
 
 def is_excluded(name: str) -> bool:

@@ -141,9 +141,10 @@ class Edition:
             with collector.paused():  # which that thread could not do to the user's code
                 interrupts.wait_in_slices(lambda seconds: _has_ended(ahead, seconds), None)
         while self.heard < self.asked:
+            is_last_answer = self.heard + 1 == self.asked  # an earlier one lacks some imports
             if not self._take_part():
                 return False
-            if self.heard < self.asked and not self.reference.answers:
+            if is_last_answer and self.heard < self.asked and not self.reference.answers:
                 with self.surveyor.survey(()):  # of the parts so far, while it describes the next
                     pass
         return True

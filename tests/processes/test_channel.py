@@ -8,7 +8,6 @@ import threading
 
 import pytest
 
-from nbsafeloader.base import collector
 from nbsafeloader.base.system import system
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.processes import protocol
@@ -62,12 +61,14 @@ def test_an_interrupt_at_any_line_loses_the_whole_message_or_nothing(ends, file)
             signal.raise_signal(signal.SIGINT)
         return trace
 
+    send_file(ends[0], file)  # the first one imports, which has lines of its own
+    assert files_in(ends[1].receive().load(), file) == [True]
     arrived, tracer = [], sys.gettrace()
     for line in range(1, 1000):
         lines_left = line
         sender, receiver = Channel.pair()
         sender.peer_pid = os.getpid()
-        with contextlib.suppress(KeyboardInterrupt), collector.paused():  # a finalizer has lines
+        with contextlib.suppress(KeyboardInterrupt):
             sys.settrace(trace)
             try:
                 send_file(sender, file)

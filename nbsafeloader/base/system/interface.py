@@ -168,6 +168,10 @@ class System(abc.ABC):
     def is_mapped(self, address: int) -> bool:
         """Whether this process has memory there."""
 
+    def return_freed_memory(self) -> None:
+        """For a process that has done something large, and will now wait."""
+        return
+
     def keep_freed_memory(self) -> None:
         """Have the allocator hold on to what one sample frees, for the next."""
         return

@@ -71,6 +71,10 @@ class Linux(Posix):
             free = min(free, room)
         return free
 
+    def return_freed_memory(self) -> None:
+        with contextlib.suppress(AttributeError):  # only glibc has it
+            self.c_library().malloc_trim(0)
+
     def keep_freed_memory(self) -> None:
         """glibc gives back all but twice the largest block, under 32 MB, that it has seen freed.
 

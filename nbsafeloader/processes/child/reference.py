@@ -40,6 +40,7 @@ def serve(uplink: Uplink) -> NoReturn:
         else:
             reference.import_all(order)
         leave_working_folder()
+        system.return_freed_memory()
         uplink.is_between_jobs = True
     atexit._run_exitfuncs()
     os._exit(0)

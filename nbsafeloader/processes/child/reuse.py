@@ -48,6 +48,7 @@ def serve(uplink: Uplink) -> NoReturn:
             with collector.paused():
                 libraries.take_in_imports()
                 gc.freeze()
+            system.return_freed_memory()
             clean, memory = None, Vitals.measure().memory
             continue
         if isinstance(order, protocol.Hold):

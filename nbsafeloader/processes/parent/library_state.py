@@ -21,6 +21,7 @@ from nbsafeloader.processes.parent.interpreter import KILLED
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.parent.output import CellOutput
 from nbsafeloader.processes.parent.reference import Reference
+from nbsafeloader.shipping import received
 from nbsafeloader.shipping.state import scope
 from nbsafeloader.shipping.state.process import ProcessState
 from nbsafeloader.shipping.state.surveyor import Survey
@@ -108,6 +109,8 @@ class LibraryState:
         self.generation, self.why_anew = self.generation + 1, why
 
     def _prepare(self) -> Edition:
+        if inherited := received.current().inheritance:
+            inherited.complete()
         origins.refresh()
         ahead, this_process.edition_ahead = this_process.edition_ahead, None
         if ahead and ahead.still_fits():

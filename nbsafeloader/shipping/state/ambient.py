@@ -14,7 +14,7 @@ from nbsafeloader.objects.steps import Call, last
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import registrations, unnamed
 from nbsafeloader.shipping.destination import Destination, ToWorker
-from nbsafeloader.shipping.state import assigned, incoming, logs, native, on_demand, scope
+from nbsafeloader.shipping.state import assigned, incoming, logs, native, on_demand
 from nbsafeloader.shipping.state.outgoing import Sender
 from nbsafeloader.shipping.state.places import Place
 from nbsafeloader.shipping.state.surveyor import Survey
@@ -41,6 +41,7 @@ class Early:
         for name, is_held_back in self.costly.items():
             action = on_demand.fetch if is_held_back else received.current().report_use
             waiting.on_import.setdefault(name, []).append(functools.partial(action, name))
+        waiting.put_off += filter(self.costly.get, self.costly)
         waiting.settings, waiting.uncompared = self.native, self.uncompared
         waiting.packages.update(self.packages)
         waiting.catch_up()
@@ -84,9 +85,6 @@ class Ambience:
     def early(self) -> Early:
         """Call it once the pickle is complete."""
         destination, parents = self._destination, received.current().inheritance
-        preloaded = destination.definitions.libraries
-        for package in {*map(scope.package_of, preloaded)} & self._changes.modules.keys():
-            preloaded.update(dict.fromkeys(self._changes.modules[package]))
         destination.reference_to = None
         # What this process was sent, and has not imported, goes on as it came.
         settings, packages = (parents.settings, parents.packages) if parents else ({}, {})

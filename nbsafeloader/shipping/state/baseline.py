@@ -59,7 +59,7 @@ class Describer:
 
     def __init__(self) -> None:
         self._objects: dict[Node, Any] = {}  # by id, which they keep while they are held
-        self._told: dict[Node, bytes] = {}
+        self._told: dict[Node, int] = {}  # hashes
         self._watch: Watch[Any] = Watch()
         self._unwatched: list[Any] = []
 
@@ -76,6 +76,7 @@ class Describer:
                 found.modules[name], self._objects[id(module)] = id(module), module
                 self._describe([module], reader, found)
         self._watch.add_functions(reader.plain_functions)
+        reader.forget()
         for name, logger in library_loggers.loggers().items():
             found.loggers[name] = library_loggers.outline(logger)
         found.failures = failures
@@ -95,5 +96,5 @@ class Describer:
                     self._objects[node] = part
                     owners.append(part)
                 nodes[key] = node
-            if (told := marshal.dumps((seen.tokens, nodes))) != self._told.get(id(owner)):
-                found.nodes[id(owner)] = self._told[id(owner)] = told
+            if hash(told := marshal.dumps((seen.tokens, nodes))) != self._told.get(id(owner)):
+                found.nodes[id(owner)], self._told[id(owner)] = told, hash(told)

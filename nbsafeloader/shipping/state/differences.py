@@ -49,6 +49,13 @@ class Difference:
     def contents(self) -> list[Any]:
         return [*self.value.values()] if self.order else [self.item_key, self.value]
 
+    @property
+    def is_a_reordering(self) -> bool:
+        """A dict's entries come and go by differences of their own."""
+        if not self.order or self.value:
+            return False
+        return issubclass(type(self.owner), dict) or len(self.order.before) == len(self.order.now)
+
     def is_harmless(self, libraries_own: Container[int]) -> bool:
         """Whether holding it keeps nothing of the user's alive."""
         if (self.place[-1] == WHOLE and not self.order) or issubclass(type(self.owner), parts.WEAK):
@@ -162,11 +169,7 @@ def _modules_of(value: Any) -> tuple[Any, ...]:
 
 def without_hash_order(found: list[Difference]) -> list[Difference]:
     """Nobody reorders dozens of a package's lists. They were made from sets."""
-    reordered = [
-        each
-        for each in found
-        if each.order and not each.value and len(each.order.before) == len(each.order.now)
-    ]
+    reordered = [each for each in found if each.is_a_reordering]
     counts = collections.Counter(scope.package_of(each.place[0]) for each in reordered)
     left = {each for each in reordered if counts[scope.package_of(each.place[0])] > _MOST_REORDERED}
     return [each for each in found if each not in left]

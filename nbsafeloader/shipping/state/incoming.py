@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import io
 import os
 import pickle
@@ -47,7 +48,8 @@ class Cache(NamedTuple):
 
 @dataclass
 class Package:
-    modules: list[str]  # to import first
+    homes: set[str]  # the modules in which something has changed, other than an order
+    modules: list[str]  # to import first, once the child has one of those
     plain: list[Entry]  # numbers and text, which always load
     pickled: bytes  # the other entries, and the package's fork hooks
     is_pickled: list[bool]  # for each entry, in their order
@@ -66,6 +68,7 @@ class Inheritance:
         self.uncompared: dict[str, str] = {}
         self.properties: list[Place] = []
         self.loggers: list[tuple[str, str, dict[str, Any]]] = []  # those that wait for a library
+        self.put_off: list[str] = []  # imports, without which its own children would lack changes
         self._job = job
         self._unsettled: list[Entry] = []  # a later import may make their place, or overwrite it
         self._written: set[Place] = set()
@@ -83,6 +86,12 @@ class Inheritance:
             self._take_on_imports()
         finally:
             self.run_fork_hooks()
+
+    def complete(self) -> None:
+        """Before it starts a child, which gets only the changes that a comparison finds here."""
+        modules, self.put_off = self.put_off, []
+        if modules:
+            self.imports.import_as_one(modules)
 
     def run_fork_hooks(self) -> None:
         """Call it once, when the job has loaded. Later imports then have theirs run too."""
@@ -141,7 +150,13 @@ class Inheritance:
         return self._originals[place]
 
     def take_on(self, name: str, package: Package) -> None:
-        self.imports.import_as_one(package.modules)
+        import_rest = functools.partial(self.imports.import_as_one, package.modules)
+        if any(map(_is_imported, package.homes)):
+            import_rest()
+        else:
+            self.put_off += package.modules
+            for home in package.homes:
+                self.on_import.setdefault(home, []).append(import_rest)
         entries, hooks = package.plain, []
         try:
             if package.pickled:

@@ -49,7 +49,6 @@ _COSTLY_PARTS = 10_000  # which take about as long to pickle as a warm start doe
 class Changes:
     early: dict[str, bytes] = field(default_factory=dict)  # a pickled Package, by its name
     late: list[Entry] = field(default_factory=list)
-    modules: dict[str, list[str]] = field(default_factory=dict)  # what each package imports first
     held_back: dict[str, list[Difference]] = field(default_factory=dict)  # see on_demand.py
 
 
@@ -78,7 +77,7 @@ class Sender:
             before = len(changes.late)
             is_costly = self._is_costly(functools.partial(self._add_somehow, name, found, changes))
             if is_costly and name not in costly and (apart := self._split_off(name, found)):
-                del changes.late[before:], changes.early[name], changes.modules[name]
+                del changes.late[before:], changes.early[name]
                 waiting |= apart
         others = {id(each.value) for each in self._found if not each.went_early}
         self._destination.by_value |= self._by_value & others
@@ -163,8 +162,10 @@ class Sender:
         settings = [each for each in early if each not in in_caches]
         pickled = [each for each in settings if not is_plain(*each.contents)]
         hooks = self._fork_hooks(name, pickled) if settings else []
+        meant = [each for each in sent if not (caches.is_cache(each) or each.is_a_reordering)]
         package = Package(
-            modules=self._imported_first(name, [e for e in sent if not caches.is_cache(e)]),
+            homes={each.place[0] for each in meant},
+            modules=self._imported_first(name, meant),
             plain=[_entry(each) for each in settings if is_plain(*each.contents)],
             pickled=self._dumps(pickled, hooks)[0] if pickled or hooks else b"",
             is_pickled=[not is_plain(*each.contents) for each in settings],
@@ -174,7 +175,7 @@ class Sender:
             each.went_early = False
         for each in early:
             each.went_early = True
-        changes.early[name], changes.modules[name] = pickle.dumps(package), package.modules
+        changes.early[name] = pickle.dumps(package)
         changes.late += [_entry(each) for each in sent if each in late]
 
     def _dumps(self, early: list[Difference], hooks: list[Any]) -> tuple[bytes, list[str]]:

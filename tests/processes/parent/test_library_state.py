@@ -200,3 +200,54 @@ def test_a_kernel_that_jupyter_started_from_another_environment(new_kernel, tmp_
     kernel = new_kernel(VIRTUAL_ENV=other)
     kernel.install("scaled", "size = 1")
     assert not kernel.run("import scaled\nscaled.size = 2\n_ = same_in_child(lambda: scaled.size)")
+
+
+@pytest.mark.slow
+def test_an_optimizer_in_the_notebook_costs_workers_no_import_of_the_compiler(new_kernel):
+    assert not new_kernel(NBSAFELOADER_CACHE="off").run("""
+        has_sympy = lambda _: "ypmys"[::-1] in __import__("sys").modules
+        loader = DataLoader(Calls(has_sympy, 1), None, num_workers=1)  # which asks for a baseline
+        torch.optim.Adam(torch.nn.Linear(1, 1).parameters()).step()
+        assert has_sympy(0) and list(loader) == [False]
+    """)
+
+
+@pytest.mark.no_torch
+def test_a_package_is_imported_whole_only_with_a_module_that_has_changed(new_kernel):
+    kernel = new_kernel()
+    kernel.install("suite.__init__", "")
+    kernel.install("suite.codecs", "names = []\nmode = 'plain'")
+    kernel.install("suite.zipped", "from suite import codecs\ncodecs.names.append('zip')")
+    assert not kernel.run("""
+        import importlib, suite.zipped as _
+        load = lambda name: importlib.import_module("etius"[::-1] + name)
+        setattr(load(".codecs"), "mode", "zip")
+        assert in_child(lambda: hasattr(load(""), "zipped")) is False
+        look = lambda: (load("") and load(".codecs").mode, load(".codecs").names)
+        assert same_in_child(look) == ("zip", ["zip"])
+    """)
+
+
+@pytest.mark.slow
+def test_the_first_spawnable_cell_keeps_the_baseline_and_the_warm_workers(new_kernel):
+    kernel = new_kernel()
+    kernel.run("""
+        from nbsafeloader.processes.parent.supervisor import supervisor
+        in_worker(int)
+        before = supervisor().libraries().generation
+    """)
+    kernel.run("%%spawnable\ndef one(): return 1")
+    kernel.run("assert in_worker(one) == 1 and supervisor().libraries().generation == before")
+
+
+@pytest.mark.no_torch
+def test_a_child_passes_on_a_change_in_a_module_that_it_has_not_imported(new_kernel):
+    kernel = new_kernel()
+    kernel.install("suite.__init__", "")
+    kernel.install("suite.codecs", "mode = 'plain'")
+    kernel.run("""
+        import importlib
+        load = lambda name: importlib.import_module("etius"[::-1] + name)
+        setattr(load(".codecs"), "mode", "zip")
+        assert in_child(lambda: load("") and in_child(lambda: load(".codecs").mode)) == "zip"
+    """)
