@@ -216,7 +216,8 @@ def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
                     return name
         _rehearse(order.patterns)
         if order.questions:
-            this_process.edition_ahead = Edition.paired_ahead(order.questions)
+            with contextlib.suppress(Exception):  # a rank will meet it again, and say so
+                this_process.edition_ahead = Edition.paired_ahead(order.questions)
         ending.clear_typing_caches()
         random_generators.note_imported()
         gc.freeze()  # so a collection in a job neither looks at these nor copies their pages
