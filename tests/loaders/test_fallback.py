@@ -79,7 +79,8 @@ def test_the_batches_and_the_notebook_are_as_under_fork(notebook, persistent):
                 gain, noise = handle[0], draws()
                 reads[index] += 1
                 if index == 0: torch.manual_seed(0), np.random.seed(0), torch.set_grad_enabled(False)
-                return self.pixels[index].mul_(gain), noise, reads[index], self.step
+                # A copy: under fork, sending a view moves its storage and may lose the next edit.
+                return self.pixels[index].mul_(gain).clone(), noise, reads[index], self.step
         def story(**options):
             global reads
             tiles, reads, log = Tiles(), [0] * 6, []
