@@ -18,10 +18,10 @@ def paused() -> Iterator[None]:
     try:
         yield
     finally:
-        if gc.get_count()[0] > _MANY and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
-            gc.freeze()  # or each generation's collection would walk them all in turn
-            gc.unfreeze()
         if was_collecting:
+            if gc.get_count()[0] > _MANY and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+                gc.freeze()  # or each generation's collection would walk them all in turn
+                gc.unfreeze()
             gc.enable()
 
 

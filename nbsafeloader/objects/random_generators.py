@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import gc
+import itertools
 import random
 import sys
 from types import BuiltinFunctionType, MethodType
@@ -178,11 +179,9 @@ def _numpy_classes(*names: str) -> tuple[Any, ...]:
 
 
 def _instances(*kinds: Any) -> list[Any]:
-    objects, bases = gc.get_objects(), tuple(filter(None, kinds))
-    wanted = {id(kind) for kind in _types_among(objects) if issubclass(kind, bases)}
-    return [each for each in objects if id(type(each)) in wanted]
-
-
-def _types_among(objects: list[Any]) -> list[type]:
-    kinds = [*map(type, objects)]
-    return [*dict(zip(map(id, kinds), kinds, strict=True)).values()]
+    """Its loop over half a million objects runs in C."""
+    classes = [*filter(None, kinds)]
+    for each in classes:
+        classes += type.__subclasses__(each)
+    objects, wanted = gc.get_objects(), {*map(id, classes)}
+    return [*itertools.compress(objects, map(wanted.__contains__, map(id, map(type, objects))))]

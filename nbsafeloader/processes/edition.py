@@ -11,7 +11,7 @@ import time
 import zlib
 from typing import Any, Protocol
 
-from nbsafeloader.base import collector, interrupts
+from nbsafeloader.base import interrupts
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.base.threads import HiddenThread
 from nbsafeloader.objects import origins
@@ -138,8 +138,7 @@ class Edition:
         """Whether every question was answered. The caller then has the surveyor to itself."""
         self._is_awaited = True
         if ahead := self._ahead:
-            with collector.paused():  # which that thread could not do to the user's code
-                interrupts.wait_in_slices(lambda seconds: _has_ended(ahead, seconds), None)
+            interrupts.wait_in_slices(lambda seconds: _has_ended(ahead, seconds), None)
         while self.heard < self.asked:
             is_last_answer = self.heard + 1 == self.asked  # an earlier one lacks some imports
             if not self._take_part():

@@ -104,11 +104,11 @@ def _is_added(kind: type, name: str) -> bool:
     """Whether the hook's library knows nothing of an attribute."""
     bases = kind.__mro__[:-1]
     aware = {_package(base) for base in bases if pickles_itself(base)}
-    if any(name in _names_kept_by_library(base) for base in bases if _package(base) in aware):
+    if any(_library_keeps(base, name) for base in bases if _package(base) in aware):
         return False
     # Its helpers also leave private notes on an instance, so such a name must be a subclass's.
     return not str(name).startswith("_") or any(
-        name in _names_kept_by(base) or any(name in code.co_names for _, code in _methods(base))
+        _keeps(base, name) or any(name in code.co_names for _, code in _methods(base))
         for base in bases
         if _package(base) not in aware
     )
@@ -116,28 +116,25 @@ def _is_added(kind: type, name: str) -> bool:
 
 def is_kept_by_library(kind: type, name: str) -> bool:
     """Whether a library's class, or a base of it, sets that attribute itself."""
-    return any(name in _names_kept_by_library(base) for base in kind.__mro__[:-1])
+    return any(_library_keeps(base, name) for base in kind.__mro__[:-1])
 
 
 def _package(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 
 
-@functools.lru_cache(maxsize=256)
-def _names_kept_by_library(cls: type) -> frozenset[str]:
-    return _names_kept_by(cls)
+def _keeps(cls: type, name: str) -> bool:
+    """Whether it is a slot or a cached property, or a method stores it on `self`."""
+    member = vars(cls).get(name)
+    return (hasattr(type(member), "__get__") and not callable(member)) or any(
+        _stores(code, name, method in (*PICKLING_METHODS, "__setstate__"))
+        for method, code in _methods(cls)
+    )
 
 
-def _names_kept_by(cls: type) -> frozenset[str]:
-    """Its slots and cached properties, and what its methods store on `self`."""
-    names = {
-        name
-        for name, member in vars(cls).copy().items()
-        if hasattr(type(member), "__get__") and not callable(member)
-    }
-    for method, code in _methods(cls):
-        names |= _stored_by(code, method in (*PICKLING_METHODS, "__setstate__"))
-    return frozenset(names)
+@functools.lru_cache(maxsize=4096)
+def _library_keeps(cls: type, name: str) -> bool:
+    return _keeps(cls, name)
 
 
 def _methods(cls: type) -> Iterator[tuple[str, types.CodeType]]:
@@ -148,19 +145,19 @@ def _methods(cls: type) -> Iterator[tuple[str, types.CodeType]]:
                 function = vars(function).get("__wrapped__")
 
 
-@functools.lru_cache(maxsize=4096)
-def _stored_by(code: types.CodeType, is_hook: bool) -> frozenset[str]:
+def _stores(code: types.CodeType, name: str, is_hook: bool) -> bool:
+    words = code.co_consts if is_hook or not _BY_STRING.isdisjoint(code.co_names) else ()
+    if any(type(word) is str and word == name for each in words for word in _flat(each)):
+        return True
+    if name not in code.co_names:  # disassembling all of a DataFrame's methods takes 0.2 s
+        return False
     this = code.co_varnames[0] if code.co_argcount else None
     steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    names = {
-        step.argval
-        for before, step in itertools.pairwise(steps)
+    return any(
         # From Python 3.13, one instruction may load two locals.
-        if step.opname == "STORE_ATTR" and _flat(before.argval)[-1] == this
-    }
-    if is_hook or not _BY_STRING.isdisjoint(code.co_names):
-        names |= {word for each in code.co_consts for word in _flat(each) if type(word) is str}
-    return frozenset(names)
+        (step.opname, step.argval) == ("STORE_ATTR", name) and _flat(before.argval)[-1] == this
+        for before, step in itertools.pairwise(steps)
+    )
 
 
 def _flat(constant: Any) -> tuple[Any, ...]:

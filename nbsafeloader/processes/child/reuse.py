@@ -121,6 +121,7 @@ def _run(
     )
     imports.check_generators()
     ending.collect()
+    gc.freeze()  # what is left is the libraries', and the next job's end need not look at it
     for name in set(linecache.cache) - sources:
         del linecache.cache[name]
     system.lift_handle_limit()

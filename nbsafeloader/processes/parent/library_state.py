@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafeloader.base import interrupts
+from nbsafeloader.base import collector, interrupts
 from nbsafeloader.base.errors import WorkerError, say_once
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import budget
@@ -100,9 +100,10 @@ class LibraryState:
             self._follower.close()
 
     def _whole_edition(self) -> Edition:
-        edition = self._prepare()
-        while not self._hear_out(edition):
+        with collector.paused():  # which a comparison ahead could not do to the user's code
             edition = self._prepare()
+            while not self._hear_out(edition):
+                edition = self._prepare()
         return edition
 
     def _renew(self, why: str) -> None:

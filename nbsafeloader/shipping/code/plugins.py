@@ -101,13 +101,14 @@ def _large_among(names: tuple[str, ...], needed: frozenset[str], _imports: int) 
             found += used.difference(found, known)
         return found
 
+    def is_large(name: str, known: Collection[str]) -> bool:
+        packages = with_dependencies([name], known)
+        return sum(len(modules[each]) for each in packages) > _MOST_EXTRA_MODULES
+
+    if not (large := [name for name in unneeded if is_large(name, needed)]):
+        return []  # as a rule, which spares a look at all of torch
     present = with_dependencies(needed - sys.stdlib_module_names, ())
-    return [
-        name
-        for name in unneeded
-        if sum(len(modules[each]) for each in with_dependencies([name], present))
-        > _MOST_EXTRA_MODULES
-    ]
+    return [name for name in large if is_large(name, present)]
 
 
 def _packages_named_in(modules: list[Any]) -> set[str]:

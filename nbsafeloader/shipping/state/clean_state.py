@@ -229,7 +229,7 @@ class CleanState:
                 )
                 self._homes[id(function)] = str(function.__module__)
                 self._unwatched.append(function)
-        taken, self._unwatched = [*self._unwatched, *self._watch.take_suspects()], []
+        taken, self._unwatched = [*self._unwatched, *self._watch.take_changed_entries()], []
         return taken
 
     def _new_modules(self) -> dict[str, Any]:

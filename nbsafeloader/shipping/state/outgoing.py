@@ -257,9 +257,7 @@ class Sender:
             return not self._surveyor.is_paired(held)
         if found.before == PID and init_flags.is_refused_if_changed(found):
             return True  # the library would think that it has been forked
-        named = {places.name_at(found.place): found.value}
-        homes = {found.place[0], _home_of(found.owner)}
-        return any(descriptors.holds_one(home, named) for home in homes) or caches.is_costly(found)
+        return _is_a_descriptor(found) or caches.is_costly(found)
 
     def _always_travels(self, found: Difference) -> bool:
         others = (each for each in found.contents if not is_plain(each))
@@ -323,6 +321,17 @@ def _grouped(
 def _entry(found: Difference) -> Entry:
     change = Change(found.place, found.before, found.order, caches.is_cache(found))
     return change, found.item_key, found.value
+
+
+def _is_a_descriptor(found: Difference) -> bool:
+    """By its value first, since parsing a large module takes a tenth of a second."""
+    named, homes = (
+        {places.name_at(found.place): found.value},
+        {found.place[0], _home_of(found.owner)},
+    )
+    return descriptors.is_or_holds_one(found.value) and any(
+        descriptors.holds_one(home, named) for home in homes
+    )
 
 
 def _home_of(owner: Any) -> str:

@@ -25,6 +25,12 @@ def view_of(value: Any) -> Any:
     return body and body.from_address(id(value) + _HEAD_BYTES)
 
 
+def views_of(functions: list[FunctionType]) -> list[Any]:
+    """The same for many, in loops that run in C."""
+    bodies = map(_HEAD_BYTES.__add__, map(id, functions))
+    return [*map(_BODIES[id(FunctionType)].from_address, bodies)]
+
+
 def read(views: list[Any]) -> bytes:
     return b"".join(views)
 

@@ -16,6 +16,7 @@ _SIZED = (dict, list, set)
 _BLOCK = 100
 _DEEPEST_WRAPPING = 3
 _OF_A_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
+_CODE_AND_DEFAULTS = operator.attrgetter("__code__", "__defaults__")
 
 
 class Watch(Generic[Entry]):
@@ -70,7 +71,10 @@ class Watch(Generic[Entry]):
 
         They are watched no longer.
         """
-        functions = {*map(id, self.take_changed_functions())}
+        return self.take_changed_entries({*map(id, self.take_changed_functions())})
+
+    def take_changed_entries(self, functions: Set[int] = frozenset()) -> list[Entry]:
+        """The same, given the ids of the changed functions."""
         hold = [b.still_holds() and not (functions and b.leads_to(functions)) for b in self._blocks]
         for block in itertools.compress(self._blocks, map(operator.not_, hold)):
             self._restless.update(map(id, block.with_changed_structs()))
@@ -182,7 +186,7 @@ class _Block(Generic[Entry]):
         seen = zip(self._viewed_for, self._views, starts, strict=False)
         return [entry for entry, view, at in seen if not self._structs.startswith(view, at)]
 
-    def leads_to(self, functions: set[int]) -> bool:
+    def leads_to(self, functions: Set[int]) -> bool:
         """Directly, or through the likes of a property or a tuple."""
         held = self._held + gc.get_referents(*self._viewed)
         for _ in range(_DEEPEST_WRAPPING):
@@ -197,12 +201,12 @@ class _Glance:
 
     def __init__(self, functions: list[FunctionType]) -> None:
         self.functions = functions
-        self._views = [*map(structs.view_of, functions)]
+        self._views = structs.views_of(functions)
         self._attributes = [*map(vars, functions)]
         self._tables = [f.__kwdefaults__ for f in functions if f.__kwdefaults__ is not None]
         self._pointed_at = self._in_tables()
         self._expected = structs.read(self._views), structs.ids_in(self._pointed_at)
-        self._pointed_at += (part for f in functions for part in (f.__code__, f.__defaults__))
+        self._pointed_at += map(_CODE_AND_DEFAULTS, functions)
 
     def still_holds(self) -> bool:
         now = structs.read(self._views), structs.ids_in(self._in_tables())
