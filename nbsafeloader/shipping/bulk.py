@@ -43,7 +43,7 @@ _PUT = struct.Struct("<cI")
 
 def write(pickler: Pickler, roots: dict[str, Any]) -> int:
     """The first thing that a pickler does. Returns how many objects its memo then has."""
-    chosen = _find(roots)
+    chosen = _find(roots) if roots else []
     if chosen and sets_and_nans.are_near({"": chosen}):
         pickler.keep_sets_and_nans()
     for _ in range(_ATTEMPTS):

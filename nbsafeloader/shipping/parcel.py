@@ -165,9 +165,10 @@ def _pack(
             definitions, destination.roots, isinstance(destination, ToPool)
         )
 
+    # First, while nothing of ours holds a row of it: that would make the row look shared.
+    bulk_memos, bulk_end = bulk.write(pickler, bulk_roots), pickler.file.tell()
     state = ambient.Ambience(survey, destination) if survey else None
     late, rest = (state.first_step(), [state.last_step(), Later(implicit)]) if state else (None, [])
-    bulk_memos, bulk_end = bulk.write(pickler, bulk_roots), pickler.file.tell()
     if keeps_sets_and_nans:
         pickler.keep_sets_and_nans()
     if state and state.references:

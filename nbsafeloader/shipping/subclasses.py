@@ -22,7 +22,6 @@ from nbsafeloader.objects import attributes, origins, paths
 from nbsafeloader.objects.attributes import PICKLING_METHODS, pickles_itself
 from nbsafeloader.objects.steps import Reduced
 from nbsafeloader.shipping import unpickler
-from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.destination import Destination
 from nbsafeloader.shipping.standins import StandIn
 
@@ -56,9 +55,9 @@ def completed(value: Any, reduced: tuple[Any, ...], destination: Destination) ->
         elif not destination.gets_stand_ins or type(name) is not str:
             continue
         elif _asked(is_kept_by_library, kind, name, destination):
-            if type(held) in paths.ATOMS and _asked(_is_assigned, kind, name, destination):
+            if type(held) in paths.ATOMS and _is_assigned(kind, name, destination):
                 assigned[name] = held
-        elif _asked(_is_assigned, kind, name, destination):
+        elif _is_assigned(kind, name, destination):
             assigned[name] = held
         elif name in destination.definitions.mentioned or _is_public_data(name, held):
             added[name] = held
@@ -78,9 +77,10 @@ def _asked(
     return bool(destination.scratch[key])
 
 
-def _is_assigned(kind: type, name: str) -> bool:
-    is_cache = type(inspect.getattr_static(kind, name, None)) is functools.cached_property
-    return not is_cache and source_text.assigns_from_outside(name)
+def _is_assigned(kind: type, name: str, destination: Destination) -> bool:
+    if name not in destination.definitions.set_from_outside:
+        return False
+    return type(inspect.getattr_static(kind, name, None)) is not functools.cached_property
 
 
 def _is_public_data(name: str, held: Any) -> bool:

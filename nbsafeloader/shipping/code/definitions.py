@@ -85,6 +85,10 @@ class Definitions:
     def assigned_by_cells(self) -> set[int]:
         return source_text.assigned_by_cells()
 
+    @functools.cached_property
+    def set_from_outside(self) -> set[str]:
+        return source_text.set_from_outside()
+
     def reduce_function(self, function: FunctionType, token: str | None) -> Reduced:
         code, space = function.__code__, self.space(function.__globals__)
         attributes, contents = functions.attributes_of(function), functions.cell_contents(function)

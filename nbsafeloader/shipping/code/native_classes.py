@@ -43,7 +43,7 @@ def home_of(value: Any) -> Home | None:
     modules = _libraries(len(sys.modules))
     if home := _holder(value, name, modules):
         return home
-    for module in modules:
+    for module in ("types", *modules):  # every start sends the type of methods
         for alias, held in list(origins.namespace_of(sys.modules.get(module)).items()):
             if held is value:
                 return module, alias

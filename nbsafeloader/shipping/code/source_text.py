@@ -37,9 +37,9 @@ def names_after_at_signs() -> list[str]:
     return sorted({name for text in with_signs for name in _read(text).after_at_signs})
 
 
-def assigns_from_outside(attribute: str) -> bool:
-    """Whether the user's code sets that attribute on anything but `self`."""
-    return any(attribute in _read(text).set_from_outside for text in texts() if attribute in text)
+def set_from_outside() -> set[str]:
+    """The attributes that the user's code sets on anything but `self`."""
+    return {name for text in texts() for name in _read(text).set_from_outside}
 
 
 def assigned_names() -> set[object]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import os
 import stat
@@ -47,7 +48,7 @@ class Versions:
             self._note_other_code(name, self.outdated)
 
     def any_was_reloaded(self) -> bool:
-        specs = map(operator.methodcaller("get", "__spec__"), self._namespaces)
+        specs = map(dict.get, self._namespaces, itertools.repeat("__spec__"))
         return any(map(operator.is_not, specs, self._specs))
 
     def is_replaced(self, name: str, module: Any) -> bool:
