@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
+from nbsafeloader.base.system import cgroups
 from nbsafeloader.base.system.interface import DELETED, Map
 from nbsafeloader.base.system.posix import Posix
 
@@ -63,13 +64,7 @@ class Linux(Posix):
 
     def free_memory(self) -> int:
         """A container's limit counts, which the machine's own figure ignores."""
-        free = super().free_memory()
-        with contextlib.suppress(OSError, ValueError):  # no such group, or no limit
-            group = Path("/sys/fs/cgroup")
-            used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            room = int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
-            free = min(free, room)
-        return free
+        return min([super().free_memory(), *cgroups.rooms()])
 
     def return_freed_memory(self) -> None:
         with contextlib.suppress(AttributeError):  # only glibc has it
