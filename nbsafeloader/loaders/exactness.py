@@ -8,13 +8,8 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from nbsafeloader.objects import names, origins, paths
+from nbsafeloader.objects import names, origins, paths, seeding
 
-_ONLY_SEEDING = (
-    ("lightning.fabric.utilities.seed", "pl_worker_init_function"),
-    ("lightning_fabric.utilities.seed", "pl_worker_init_function"),
-    ("transformers.trainer_utils", "seed_worker"),
-)
 _ASKING = "get_worker_info"
 
 
@@ -35,7 +30,7 @@ def why_not(sent: dict[str, Any], has_yielded: bool) -> str | None:
 def has_own_start(init: Any) -> bool:
     while type(init) is functools.partial:
         init = init.func
-    return init is not None and not any(init is origins.look_up(*name) for name in _ONLY_SEEDING)
+    return init is not None and not seeding.is_of_a_framework(init)
 
 
 def _functions_of(sent: dict[str, Any], dataset: type) -> Iterator[FunctionType]:

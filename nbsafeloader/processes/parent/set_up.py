@@ -12,17 +12,17 @@ from types import FunctionType
 from typing import Any
 
 from nbsafeloader.base.system import system
-from nbsafeloader.objects import paths
+from nbsafeloader.objects import paths, seeding
 
 _SEARCHED_PARTS = 50
 
 
 def key_of(worker_init_fn: Any) -> Hashable:
-    """Equal for the same code with the same options, and None for no function.
+    """Equal for the same code with the same options, and None for one that leaves nothing behind.
 
     Numbers do not count, since a seed or an epoch changes what is set and not where.
     """
-    if worker_init_fn is None:
+    if worker_init_fn is None or seeding.only_seeds(worker_init_fn):
         return None
     key: set[Hashable] = {getattr(worker_init_fn, "__qualname__", None)}
     for part in paths.nearby({"": worker_init_fn}, _SEARCHED_PARTS):

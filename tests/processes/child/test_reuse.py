@@ -150,9 +150,24 @@ def test_definitions_for_a_pickle_are_loaded_only_when_one_is_named(notebook):
 def test_each_set_up_keeps_interpreters_of_its_own(notebook):
     notebook.run("""
         pid = lambda start: values(Calls(lambda _: os.getpid(), 1), 1, worker_init_fn=start)[0]
-        def start(worker): pass
+        def start(worker): torch.set_flush_denormal(True)
         first = pid(start), pid(None)
         assert first[0] != first[1] and (pid(start), pid(None)) == first
+    """)
+
+
+def test_set_ups_that_only_seed_share_interpreters_and_leave_no_trace(notebook):
+    notebook.run("""
+        import random
+        def alike(worker): random.seed(1), np.random.seed(2), torch.manual_seed(3)
+        def apart(worker): np.random.seed(torch.initial_seed() % 2**32)
+        def epochs(**options):
+            torch.manual_seed(0)
+            rows = Calls(lambda _: (os.getpid(), random.random(), np.random.rand(), torch.rand(1).item()), 1)
+            found = [values(rows, 1, worker_init_fn=each, **options)[0] for each in (alike, None, apart, alike, None)]
+            return {row[0] for row in found}, [row[1:] for row in found]
+        pids, drawn = epochs()
+        assert len(pids) == 1 and drawn == epochs(multiprocessing_context="fork")[1]
     """)
 
 

@@ -4,11 +4,11 @@ from nbsafeloader.processes.parent.set_up import key_of
 
 
 def start(worker, seed=0, backend="plain"):
-    return worker, seed, backend
+    print(worker, seed, backend)
 
 
 def with_switch(is_on):
-    return lambda worker: is_on
+    return lambda worker: print(is_on)
 
 
 def test_the_same_code_with_another_number_is_the_same_set_up():
