@@ -71,6 +71,17 @@ def test_a_workers_edits_never_last_and_reach_no_equal_array(notebook):
     """)
 
 
+def test_rows_that_share_nothing_are_pickled_without_a_memo(notebook):
+    notebook.run("""
+        from unittest import mock
+        from nbsafeloader.shipping import bulk
+        files = [(f"{number}.jpg", number) for number in range(50_000)]
+        with mock.patch.object(bulk, "_dump_without_memo", wraps=bulk._dump_without_memo) as quick:
+            assert next(iter(DataLoader(files, None, num_workers=1))) == ["0.jpg", 0]
+        assert quick.call_count == 1
+    """)
+
+
 def test_an_older_iterator_keeps_what_it_began_with(notebook):
     notebook.run("""
         Data.__len__ = lambda _: 20

@@ -14,7 +14,7 @@ from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.child import ending, fork_server, reuse, runner
+from nbsafeloader.processes.child import ending, fork_server, preloading, reuse, runner
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.protocol import Reporting, Terms
 
@@ -45,7 +45,7 @@ class BySpawn:
         uplink = Uplink(self.channel, self.terms.tied, parent_sentinel)
         if self.mode == "reuse":
             return reuse.serve(uplink)
-        runner.forget_missing_folders()
+        preloading.forget_missing_folders()
         code = runner.run(runner.await_job(uplink), uplink, is_warm=self.mode == "fresh")
         ending.wind_up(atexit._run_exitfuncs)
         ending.free_objects(origins.user_modules())

@@ -20,7 +20,7 @@ from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins, random_generators
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.child import ending, runner
+from nbsafeloader.processes.child import ending, preloading, runner
 from nbsafeloader.processes.child.own_server import OwnServer
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.shipping import bulk
@@ -68,7 +68,7 @@ class _Server:
                 self._held = bulk.load_ahead(fd)
                 self._channel.send(protocol.Holding(psutil.Process().memory_info().rss - before))
             case protocol.Preload() if self._is_open:
-                if culprit := runner.preload(order, _is_unfit_to_fork):
+                if culprit := preloading.preload(order, _is_unfit_to_fork):
                     self._channel.send(protocol.UnfitToWait(culprit))
                     self._is_open = False
                 elif system.has_threads_that_a_fork_misses():
@@ -139,7 +139,7 @@ def _work(uplink: Uplink, held: bulk.Loaded | None) -> int:
 
 def _prepare_to_fork() -> None:
     ending.spare_existing_objects()
-    runner.forget_missing_folders()
+    preloading.forget_missing_folders()
 
 
 def _is_unfit_to_fork() -> bool:

@@ -17,7 +17,7 @@ from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins, random_generators
 from nbsafeloader.processes import baseline_cache, protocol
-from nbsafeloader.processes.child import runner
+from nbsafeloader.processes.child import preloading
 from nbsafeloader.processes.child.recorder import Recorder
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.import_environment import ImportEnvironment
@@ -103,7 +103,7 @@ def _silence() -> None:
 def _take_on_setting(order: protocol.Follow) -> None:
     order.state.apply()
     sys.path[:] = order.search_path
-    runner.forget_missing_folders()
+    preloading.forget_missing_folders()
     importlib.invalidate_caches()
     this_process.settings.override(order.settings)
     origins.refresh()

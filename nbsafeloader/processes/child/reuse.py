@@ -21,7 +21,7 @@ from nbsafeloader.base.patches import Rollback, ignore
 from nbsafeloader.base.system import system
 from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
-from nbsafeloader.processes.child import ending, leftovers, native_state, runner
+from nbsafeloader.processes.child import ending, leftovers, native_state, preloading, runner
 from nbsafeloader.processes.child.leftovers import Vitals
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.child.worker_imports import WorkerImports
@@ -44,7 +44,7 @@ def serve(uplink: Uplink) -> NoReturn:
     while packet := uplink.next_order():
         order = packet.load()
         if isinstance(order, protocol.Preload):
-            runner.preload(order, lambda: False)
+            preloading.preload(order, lambda: False)
             with collector.paused():
                 libraries.take_in_imports()
                 gc.freeze()
@@ -102,7 +102,7 @@ def _run(
 ) -> tuple[int, str | None]:
     """The exit code, and why the interpreter cannot be used again."""
     sources = set(linecache.cache)
-    runner.forget_missing_folders()
+    preloading.forget_missing_folders()
     with Rollback() as patches:
         handlers = ending.JobExitHandlers(patches, libraries.is_older)
         patches.wrap("threading:Thread.start", functools.partial(_note_thread, users_threads))

@@ -6,48 +6,37 @@ import builtins
 import contextlib
 import faulthandler
 import functools
-import gc
 import importlib
-import linecache
 import multiprocessing.process
 import multiprocessing.util
 import os
 import pickle
-import re
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from nbsafeloader.base import collector, torch_private
 from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.errors import NotShippableError, WorkerError, hint
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins, random_generators
+from nbsafeloader.objects import origins
 from nbsafeloader.processes import protocol
-from nbsafeloader.processes.child import bars, ending, streams
+from nbsafeloader.processes.child import bars, preloading, streams
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.child.watch import Watch
 from nbsafeloader.processes.child.worker_imports import WorkerImports
-from nbsafeloader.processes.edition import Edition
 from nbsafeloader.processes.protocol import Job, Preload, Reporting, Role
 from nbsafeloader.shipping import opening, received, start_hooks
 from nbsafeloader.shipping.bulk import Loaded
 from nbsafeloader.shipping.code import bindings, modules
-from nbsafeloader.shipping.destination import ToWorker
-from nbsafeloader.shipping.pickler import Pickler
 from nbsafeloader.shipping.received import Received
-from nbsafeloader.shipping.state.process import leave_working_folder
 
 _SHELL = "IPython.core.interactiveshell"
 _DEBUGGERS = ("pdb", "IPython.core.debugger", "ipdb")
-_SEEDING_MODULES = re.compile(
-    r"multiprocessing\.process|.*\.worker|torch\.random|torch\.(cuda|xpu|mtia)(\.random)?"
-)
 
 
 def run(
@@ -149,9 +138,9 @@ def await_job(uplink: Uplink) -> Job:
             case protocol.Resume(task):
                 first_task = task
             case Preload() as order:
-                if culprit := preload(order, system.has_opened_gpu):
+                if culprit := preloading.preload(order, system.has_opened_gpu):
                     uplink.send(protocol.UnfitToWait(culprit))
-                forget_missing_folders()
+                preloading.forget_missing_folders()
     os._exit(1)
 
 
@@ -197,53 +186,6 @@ def bootstrap(process: Any, uplink: Uplink) -> int:
     streams.release_unfinished_lines()
     uplink.report_status()
     return code
-
-
-def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
-    """Import libraries ahead of need. Returns the first that leaves the process `spoiled`."""
-    order.state.apply()
-    this_process.settings.override(order.settings)
-    system.lift_handle_limit()
-    sys.path[:] = order.search_path
-    if this_process.interactive:
-        streams.redirect(ignore)  # the notebook has seen what they print
-    with collector.only_for_new_objects():
-        for name in order.libraries:
-            if name not in sys.modules:
-                with contextlib.suppress(Exception):  # the job that needs it will report this
-                    importlib.import_module(name)
-                if spoiled():
-                    return name
-        _rehearse(order.patterns)
-        if order.questions:
-            with contextlib.suppress(Exception):  # a rank will meet it again, and say so
-                this_process.edition_ahead = Edition.paired_ahead(order.questions)
-        ending.clear_typing_caches()
-        random_generators.note_imported()
-        gc.freeze()  # so a collection in a job neither looks at these nor copies their pages
-    leave_working_folder()
-    return None
-
-
-def forget_missing_folders() -> None:
-    """Imports remember which folders did not exist, and the notebook may make them later."""
-    for missing in [path for path, finder in sys.path_importer_cache.items() if not finder]:
-        del sys.path_importer_cache[missing]
-
-
-def _rehearse(patterns: list[tuple[str, int]]) -> None:
-    """Fill the caches that each worker would otherwise fill for itself."""
-    origins.refresh()
-    origins.user_modules()
-    for pattern in patterns:
-        re.compile(*pattern)
-    if torch := sys.modules.get("torch"):
-        torch_private.look_up_ahead()
-        Pickler(ToWorker()).dumps(torch.zeros(1))
-        # Seeding formats the stack, which reads its files. A seed set here would be every rank's.
-        traceback.format_stack()
-        for name in filter(_SEEDING_MODULES.fullmatch, list(sys.modules)):
-            linecache.getlines(getattr(sys.modules[name], "__file__", None) or "")
 
 
 def _prepare(job: Job, sent: Received, is_warm: bool) -> None:

@@ -63,7 +63,7 @@ class Child:
         self.needs_until_loaded: Any = None  # the parcels, with the locks and files in them
         self.start_anew: Callable[[protocol.SetUp], object] | None = None  # during its set-up
         self.pickle_module: Callable[[str], bytes | None] = lambda _name: None
-        self.pickle_changes: Callable[[str], bytes | str] = str
+        self.pickle_changes: Callable[[str], bytes | str] | None = None
         self.in_flight: list[Any] = []  # copies of the handles in its job, until it has them
         self.has_its_job = threading.Event()  # or never will
         self.has_loaded = threading.Event()  # the same
@@ -148,7 +148,7 @@ class Child:
             self.has_loaded.set()
             was_stopped = self._explain(code)
             self.needs_until_loaded = self.start_anew = None
-            self.pickle_changes = str  # which holds libraries' objects
+            self.pickle_changes = None  # which holds libraries' objects
             self.group.note_end(self)
             self.entry.end(self.error or self.entry.error, was_stopped)
         finally:

@@ -72,10 +72,12 @@ class ForkPool(Pool):
 
     def make_room(self) -> None:
         """While a fork runs, the server's memory is that one's too. A rank's own is the rank's."""
+        if self.inherited_state or any(
+            s.has_a_job for s in (self._server, *self._holders.values())
+        ):
+            return
         with contextlib.suppress(psutil.Error):  # it has just gone
-            is_idle = not any(each.has_a_job for each in (self._server, *self._holders.values()))
-            size = 0 if self.inherited_state else system.private_memory(self._server.pid)
-            if is_idle and size and not budget.has_room(size):
+            if (size := system.private_memory(self._server.pid)) and not budget.has_room(size):
                 self.why_short = SHORT_OF_MEMORY
                 self.close()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -95,8 +94,8 @@ class Interpreter:
         elif isinstance(message, protocol.ModuleWanted) and (child := self.child):
             HiddenThread(lambda: self.send(protocol.ModuleSent(child.pickle_module(message.name))))
         elif isinstance(message, protocol.ChangesWanted) and self.child:
-            pickled = functools.partial(self.child.pickle_changes, message.module)
-            HiddenThread(lambda: self.send(protocol.ChangesSent(pickled())))
+            if pickled := self.child.pickle_changes:
+                HiddenThread(lambda: self.send(protocol.ChangesSent(pickled(message.module))))
         elif self.child:
             self.child.hear(message)
 
