@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import atexit
 import builtins
-import gc
 import importlib
 import os
 import pickle
 import sys
 from typing import NoReturn
 
+from nbsafeloader.base import collector
 from nbsafeloader.base.errors import describe
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
@@ -27,7 +27,6 @@ from nbsafeloader.shipping.state.process import leave_working_folder
 
 def serve(uplink: Uplink) -> NoReturn:
     _silence()  # the parent has seen what they print
-    gc.disable()  # all that it makes is kept
     random_generators.observe(Patches())
     reference = _Reference(uplink)
     while packet := uplink.next_order():
@@ -35,10 +34,11 @@ def serve(uplink: Uplink) -> NoReturn:
         order = packet.load()
         assert isinstance(order, protocol.Follow)
         _take_on_setting(order)
-        if isinstance(order, protocol.Describe):
-            reference.describe(order)
-        else:
-            reference.import_all(order)
+        with collector.only_for_new_objects():
+            if isinstance(order, protocol.Describe):
+                reference.describe(order)
+            else:
+                reference.import_all(order)
         leave_working_folder()
         system.return_freed_memory()
         uplink.is_between_jobs = True
