@@ -69,6 +69,15 @@ def _flushes_denormals(_torch: Any) -> bool:
     return sys.float_info.min / 2 == 0
 
 
+def _checks_sparse(torch: Any) -> bool:
+    return bool(torch.sparse.check_sparse_tensor_invariants.is_enabled())
+
+
+def _set_sparse_checks(torch: Any, is_on: bool) -> None:
+    checks = torch.sparse.check_sparse_tensor_invariants
+    checks.enable() if is_on else checks.disable()
+
+
 def _bit_generator(random: Any) -> Any:
     return type(random.get_bit_generator())
 
@@ -121,6 +130,7 @@ SETTINGS = {
     "grad mode": _pair("torch", "is_grad_enabled", "set_grad_enabled"),
     "anomaly mode": _pair("torch", "is_anomaly_enabled", "set_anomaly_enabled"),
     "back ends' flags": Setting("torch", torch_flags.read, torch_flags.write),
+    "sparse checks": Setting("torch", _checks_sparse, _set_sparse_checks),
     "torch threads": _pair("torch", "get_num_threads", "set_num_threads", local=True),
     "torch seed": Setting("torch", _torch_stream, _set_torch_stream),
     "GPU seeds": Setting("torch", devices.seedings, devices.seed),
@@ -135,6 +145,8 @@ SETTINGS = {
     "numpy bit generator": Setting("numpy.random", _bit_generator, _set_bit_generator),
     "numpy seed": Setting("numpy.random", _numpy_stream, _set_numpy_stream),
     "numpy errors": _keywords("numpy", "geterr", "seterr"),
+    "numpy buffer size": _pair("numpy", "getbufsize", "setbufsize"),
+    "scipy errors": _keywords("scipy.special", "geterr", "seterr"),
     "numpy printing": Setting(
         "numpy",
         lambda np: {k: v for k, v in np.get_printoptions().items() if k != "formatter"},

@@ -79,6 +79,9 @@ def test_a_setting_made_by_a_helper_file(notebook):
         ("torch.backends.mkldnn.flags(enabled=False)", "torch.backends.mkldnn.enabled"),
         ("sdpa_kernel(SDPBackend.MATH)", "torch.backends.cuda.flash_sdp_enabled()"),
         ("np.errstate(divide='raise')", "np.geterr()"),
+        ("buffer_size(16384)", "np.getbufsize()"),
+        ("scipy.special.errstate(singular='raise')", "scipy.special.geterr()"),
+        ("sparse_checks()", "sparse_checks.is_enabled()"),
         ("np.printoptions(precision=2)", "str(np.array([1 / 3]))"),
         ("sklearn.config_context(assume_finite=True)", "sklearn.get_config()['assume_finite']"),
         ("decimal.localcontext(decimal.Context(prec=3))", "decimal.Decimal(1) / 3"),
@@ -86,7 +89,13 @@ def test_a_setting_made_by_a_helper_file(notebook):
 )
 def test_native_settings_hold_and_then_pass(notebook, setting, probe):
     notebook.run(f"""
-        import decimal, sklearn
+        import contextlib, decimal, scipy.special, sklearn
+        from torch.sparse import check_sparse_tensor_invariants as sparse_checks
+        @contextlib.contextmanager
+        def buffer_size(size):
+            before = np.setbufsize(size)
+            yield
+            np.setbufsize(before)
         from torch.nn.attention import SDPBackend, sdpa_kernel
         with {setting}:
             inside = same_in_worker(lambda: {probe})
