@@ -25,6 +25,10 @@ class KnownDefinitions:
         self.blank: set[int] = set()  # ids of those just created. Only these get filled in.
         self.adopted: set[int] = set()  # ids of imported twins, whose settings are laid over them
 
+    @property
+    def are_gone(self) -> bool:
+        return not self._by_id
+
     def token_of(self, definition: Any) -> str:
         with self.lock:
             if id(definition) not in self._by_id:

@@ -112,6 +112,25 @@ def test_hooks_and_handles_run_in_each_worker_and_its_own_files_are_closed(noteb
     """)
 
 
+@pytest.mark.parametrize("is_a_cycle", [False, True])
+def test_a_workers_objects_end_with_it_though_it_put_one_among_the_rows(notebook, is_a_cycle):
+    notebook.run(f"""
+        class Log:
+            def __del__(self):
+                with open("ended.txt", "a") as file: file.write(".")
+        class Caching(Data):
+            def __getitem__(self, index):
+                global log
+                log, self.files[7] = Log(), Caching.__new__(Caching)
+                self.files[7].rows = self.files if {is_a_cycle} else None
+                return os.getpid()
+        (ended := pathlib.Path("ended.txt")).write_text("")
+        loader = DataLoader(Caching(), None, sampler=[0], num_workers=1)
+        for epoch in (1, 2, 3):
+            assert os.getpid() not in list(loader) and ended.read_text() == "." * epoch
+    """)
+
+
 def test_what_a_hook_leaves_out_is_not_sent(notebook):
     notebook.run("""
         from nbsafeloader.processes.parent.supervisor import snapshot

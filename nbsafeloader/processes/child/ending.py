@@ -20,6 +20,7 @@ from nbsafeloader.base.patches import Patches
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.child import streams
 from nbsafeloader.shipping import received
+from nbsafeloader.shipping.bulk import Loaded
 
 _BUFFERING = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom})
 
@@ -49,10 +50,16 @@ def clear_typing_caches() -> None:
         clear_cache()
 
 
-def free_objects(own_modules: Iterable[str]) -> None:
+def free_objects(own_modules: Iterable[str], held: Loaded | None = None) -> None:
     """os._exit() would not, and Python's own exit may close a file before flushing it."""
+    definitions = received.current().definitions
     drop_job(own_modules)
     collect()
+    # An instance in a loader's bulk holds all of its class's globals. Freeing a bulk is slow.
+    if held and not definitions.are_gone:
+        held.memo.clear()
+        gc.unfreeze()
+        collect()
 
 
 def collect() -> None:

@@ -130,7 +130,7 @@ def _work(uplink: Uplink, held: bulk.Loaded | None) -> int:
         atexit.unregister(report)  # which would take longer than the rest of a short epoch
     ending.wind_up(atexit._run_exitfuncs)
     imported = origins.imported_since(loaded)
-    ending.free_objects(set(imported).difference(modules.libraries_among(imported)))
+    ending.free_objects(set(imported).difference(modules.libraries_among(imported)), held)
     system.c_library().fflush(None)  # os._exit() would drop what C code has written
     if job.role is protocol.Role.WORKER:  # its loader need not wait while its memory is freed
         uplink.send(protocol.Ended(code))

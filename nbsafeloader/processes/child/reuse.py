@@ -26,6 +26,7 @@ from nbsafeloader.processes.child.leftovers import Vitals
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.child.worker_imports import WorkerImports
 from nbsafeloader.shipping import bulk, received
+from nbsafeloader.shipping.identity import KnownDefinitions
 from nbsafeloader.shipping.state.clean_state import CleanState
 from nbsafeloader.shipping.state.logs import CleanLoggers
 from nbsafeloader.shipping.state.process import leave_working_folder
@@ -65,8 +66,7 @@ def serve(uplink: Uplink) -> NoReturn:
         jobs += 1
         uplink.is_between_jobs = False
         users_threads: set[threading.Thread] = set()
-        code, why = _run(order, uplink, libraries, imports, users_threads, ahead.loaded)
-        ahead.drop()
+        code, why = _run(order, uplink, libraries, imports, users_threads, ahead)
         uplink.is_between_jobs = True
         del order
         if pid_seeds.function:
@@ -98,7 +98,7 @@ def _run(
     libraries: CleanState,
     imports: WorkerImports,
     users_threads: set[threading.Thread],
-    held: bulk.Loaded | None,
+    ahead: _Ahead,
 ) -> tuple[int, str | None]:
     """The exit code, and why the interpreter cannot be used again."""
     sources = set(linecache.cache)
@@ -109,18 +109,19 @@ def _run(
         patches.callback(libraries.restore_signal_handlers)
         _survive_bootstrap(patches)
         imports.loggers = CleanLoggers(patches)
-        code = contextvars.copy_context().run(runner.run, job, uplink, True, imports, held)
+        code = contextvars.copy_context().run(runner.run, job, uplink, True, imports, ahead.loaded)
         imports.check_source()
         ending.wind_up(handlers.run)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     has_registered = any(received.current().virtual_subclasses.values())
-    listed = received.current().listed_subclasses
+    listed, definitions = received.current().listed_subclasses, received.current().definitions
     ending.drop_job(origins.user_modules())
     why = (
         "an earlier worker used a GPU" if native_state.has_started_a_gpu() else libraries.restore()
     )
     imports.check_generators()
     ending.collect()
+    ahead.drop(definitions)
     gc.freeze()  # what is left is the libraries', and the next job's end need not look at it
     for name in set(linecache.cache) - sources:
         del linecache.cache[name]
@@ -150,11 +151,14 @@ class _Ahead:
         self._blocks_before = sys.getallocatedblocks()
         self.loaded = bulk.load_ahead(fd)
 
-    def drop(self) -> None:
+    def drop(self, definitions: KnownDefinitions | None = None) -> None:
+        """With `definitions`, those of a job that may have put its own objects into it."""
         if self.loaded:
             self.loaded.memo.clear()
             self.loaded = None
-            if sys.getallocatedblocks() > self._blocks_before + _STRAY_BLOCKS:  # it is in a cycle
+            ending.collect()
+            is_in_a_cycle = sys.getallocatedblocks() > self._blocks_before + _STRAY_BLOCKS
+            if is_in_a_cycle or (definitions and not definitions.are_gone):
                 gc.unfreeze()
                 ending.collect()
                 gc.freeze()
