@@ -111,6 +111,7 @@ def _run(
         imports.loggers = CleanLoggers(patches)
         code = contextvars.copy_context().run(runner.run, job, uplink, True, imports, ahead.loaded)
         imports.check_source()
+        imports.check_variables()
         ending.wind_up(handlers.run)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     has_registered = any(received.current().virtual_subclasses.values())

@@ -15,8 +15,10 @@ from typing import Any
 
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.child import import_reads
+from nbsafeloader.processes.import_environment import READ_AT_START
 from nbsafeloader.processes.protocol import Job
 from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.state import incoming
@@ -26,7 +28,7 @@ from nbsafeloader.shipping.state.process import as_the_user_set, first_differenc
 from nbsafeloader.shipping.state.versions import stamp_of
 
 _CLOCK_AND_ENTROPY = ("time:time", "time:time_ns", "os:urandom", "random:_urandom")
-_HARMLESS_READERS = ("numpy.f2py", "multiprocess", "torch")  # for a date to print, or a key
+_HARMLESS = ("numpy.f2py", "multiprocess", "torch")  # a date to print, a key, a cache's folder
 _PASSING_ON = ("nbsafeloader", "random", "secrets", "uuid")
 
 
@@ -60,6 +62,12 @@ class WorkerImports:
         for variable, module in self._readers.items():
             if f'"{variable}"' in text:
                 self._retire(module, f"reads the variable {variable}")
+
+    def check_variables(self) -> None:
+        """The next job begins without them. Native libraries have read theirs for good."""
+        for variable, (module, _, _) in list(this_process.set_by_imports.items()):
+            if not (variable.startswith(READ_AT_START) or origins.within(module, _HARMLESS)):
+                self._retire(module, f"sets the variable {variable}")
 
     def check_generators(self) -> None:
         """Once the libraries have been restored. A new import might choose another seed."""
@@ -100,7 +108,7 @@ class WorkerImports:
         caller = next((each for each in modules if not origins.within(each, _PASSING_ON)), "os")
         importing = origins.library_being_imported(sys._getframe())
         is_pythons = caller.partition(".")[0] in sys.stdlib_module_names
-        if importing and not (is_pythons or origins.within(importing, _HARMLESS_READERS)):
+        if importing and not (is_pythons or origins.within(importing, _HARMLESS)):
             self._retire(importing, "reads the clock, or makes up a random value")
         return original(*args)
 

@@ -79,6 +79,17 @@ def test_a_variable_that_a_worker_sets_before_the_import(notebook):
     """)
 
 
+def test_a_variable_that_the_import_sets_comes_with_it_in_each_epoch(notebook):
+    source = "import os\nos.environ[{0!r}] = 'on'\nread = lambda: os.getenv({0!r})"
+    notebook.install("switched", source.format("SWITCHED"))
+    notebook.install("native", source.format("KMP_SWITCHED"))
+    notebook.run("""
+        assert [epoch(lambda: __import__("switched").read())[1] for _ in "ab"] == ["'on'"] * 2
+        assert epoch(lambda: os.getenv("switched".upper()))[1] == "None"
+        assert len({epoch(lambda: bool(__import__("native"))) for _ in "ab"}) == 1
+    """)
+
+
 def test_a_file_that_the_import_read_changes(notebook):
     notebook.install("configured", "value = open('rc').read()")
     notebook.run("""
