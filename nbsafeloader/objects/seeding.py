@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dis
 import functools
 import sys
@@ -47,7 +48,7 @@ def only_seeds(worker_init_fn: Any) -> bool:
 def _names_only_seeds(function: FunctionType) -> bool:
     """Its globals are judged by their values, which `paths` lists only for the user's code."""
     allowed = {
-        "LOAD_GLOBAL": {*function.__globals__, "int"},
+        "LOAD_GLOBAL": collections.ChainMap(function.__globals__, {"int": int}),
         "IMPORT_NAME": _MODULES,
         "LOAD_ATTR": _ATTRIBUTES,
         "LOAD_METHOD": _ATTRIBUTES,

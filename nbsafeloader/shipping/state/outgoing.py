@@ -325,13 +325,11 @@ def _entry(found: Difference) -> Entry:
 
 def _is_a_descriptor(found: Difference) -> bool:
     """By its value first, since parsing a large module takes a tenth of a second."""
-    named, homes = (
-        {places.name_at(found.place): found.value},
-        {found.place[0], _home_of(found.owner)},
-    )
-    return descriptors.is_or_holds_one(found.value) and any(
-        descriptors.holds_one(home, named) for home in homes
-    )
+    if not descriptors.is_or_holds_one(found.value):
+        return False
+    named = {places.name_at(found.place): found.value}
+    homes = {found.place[0], _home_of(found.owner)}
+    return any(descriptors.holds_one(home, named) for home in homes)
 
 
 def _home_of(owner: Any) -> str:
