@@ -230,5 +230,5 @@ def test_turning_warm_off_lets_all_go(notebook):
         found = list(loader)
         %config NBSafeLoader.warm = None
         assert found == [data.look()] * 4
-        assert eventually(lambda: not memory_files(family()) and len(family()) <= 3)
+        assert eventually(lambda: not memory_files(family()) and len(helpers()) <= 1)  # the reference
     """)

@@ -143,7 +143,7 @@ def test_a_listener_that_fails_raises_in_the_waiter(notebook, wait):
             supervisor().listener().watch(mock.Mock(), closed)
     """)
     assert "the thread that watches child processes failed" in notebook.fail(wait)
-    notebook.run("assert not mp.active_children() and eventually(lambda: len(family()) <= 2)")
+    notebook.run("assert not mp.active_children() and eventually(lambda: not helpers())")
     notebook.run("assert in_worker(lambda: 3) == 3")
 
 

@@ -426,19 +426,12 @@ def test_workers_map_one_copy_of_an_array(notebook):
 @each_warm_mode
 def test_idle_children_hold_no_files_and_then_go(notebook):
     notebook.run("""
-        import psutil
-        def idle():
-            command = lambda p: str(p.as_dict(["cmdline"]))
-            try:
-                return [p for p in psutil.Process().children() if "resource_tracker" not in command(p)]
-            except psutil.NoSuchProcess:  # one has just gone
-                return idle()
         file, mapped = open("data", "w+b"), np.memmap("mapped", mode="w+", shape=9)
         assert in_worker(lambda: (file.tell(), int(mapped[0]))) == (0, 0)
-        held = [f.path for p in idle() for f in p.open_files()]
-        assert idle() and not [path for path in held if path.startswith(os.getcwd())], held
+        held = [f.path for p in helpers() for f in p.open_files()]
+        assert helpers() and not [path for path in held if path.startswith(os.getcwd())], held
         %config NBSafeLoader.idle_seconds = 0.2
-        assert eventually(lambda: not idle()), [p.as_dict(["pid", "status", "cmdline"]) for p in idle()]
+        assert eventually(lambda: not helpers()), [p.as_dict(["pid", "status", "cmdline"]) for p in helpers()]
         %config NBSafeLoader.idle_seconds = None
         assert in_worker(lambda: 1) == 1
     """)

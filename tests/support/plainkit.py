@@ -104,6 +104,15 @@ def family() -> list[int]:
     return found
 
 
+def helpers() -> list[psutil.Process]:
+    """This process's children, without multiprocessing's and joblib's resource trackers."""
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error, OSError):  # it has ended
+            found += [child] * ("resource_tracker" not in str(child.cmdline()))
+    return found
+
+
 def forget_last_error() -> None:
     """IPython keeps its traceback, and so all of its locals."""
     from IPython import get_ipython

@@ -25,11 +25,7 @@ LIBRARY = """
 """
 HELPERS = """
     import os, psutil, sys, time
-    def helpers():
-        try:
-            return [p for p in psutil.Process().children() if "resource_tracker" not in str(p.cmdline())]
-        except (psutil.Error, OSError):  # one has just gone
-            return helpers()
+    from plainkit import helpers
     def imports(path=os.path.abspath("site-packages/imports.txt")):
         return [line.split() for line in open(path)]
 """

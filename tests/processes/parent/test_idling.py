@@ -15,9 +15,6 @@ def notebook(new_kernel):
         import psutil
         from nbsafeloader.base.system import system
         def leave_free(size): type(system).free_memory = lambda _: size
-        def ours():
-            try: return [p for p in psutil.Process().children() if "resource_tracker" not in str(p.cmdline())]
-            except (psutil.Error, OSError): return ours()
     """)
     return kernel
 
@@ -28,12 +25,12 @@ def test_idle_interpreters_go_when_the_notebook_grows_and_the_panel_says_why(not
         loader = DataLoader(range(4), None, num_workers=2)
         assert list(loader) == [0, 1, 2, 3] and nbsafeloader.launch(int, nprocs=1) == [0]
         time.sleep(1.5)
-        assert len(ours()) >= 2
+        assert len(helpers()) >= 2
         leave_free(10**8)
-        assert eventually(lambda: not ours(), 20)
+        assert eventually(lambda: not helpers(), 20)
         assert list(loader) == [0, 1, 2, 3]
         assert "too little free memory" in repr(nbsafeloader.dashboard())
-        assert eventually(lambda: not ours(), 20)
+        assert eventually(lambda: not helpers(), 20)
     """)
 
 
@@ -50,10 +47,10 @@ def test_running_workers_stay(notebook):
 def test_workers_wait_until_the_reference_has_gone(notebook):
     notebook.run("""
         leave_free(10**8)
-        assert eventually(lambda: not ours())
+        assert eventually(lambda: not helpers())
         loader = DataLoader(Calls(lambda _: len(psutil.Process(kernel).children()), 1), None, num_workers=1)
         kernel = os.getpid()
-        assert len(ours()) == 1
+        assert len(helpers()) == 1
         trackers = len(psutil.Process().children()) - 1
         assert list(loader) == [trackers + 1]  # the worker, or its server
     """)
@@ -64,9 +61,9 @@ def test_the_system_would_kill_idle_ones_first_but_no_worker(notebook):
     notebook.run("""
         score = lambda pid="self": int(pathlib.Path(f"/proc/{pid}/oom_score_adj").read_text())
         assert [in_worker(score) for _ in range(2)] == [score()] * 2
-        assert [score(each.pid) for each in ours()] == [1000] * 2
-        for each in ours(): each.kill()
-        assert eventually(lambda: not ours()) and in_worker(int) == 0
+        assert [score(each.pid) for each in helpers()] == [1000] * 2
+        for each in helpers(): each.kill()
+        assert eventually(lambda: not helpers()) and in_worker(int) == 0
     """)
 
 
