@@ -120,7 +120,7 @@ def table(results, contenders):
 def draw(results, contenders, path):
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(3, 2, figsize=(9.5, 6.6), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(3, 2, figsize=(10.5, 6.6), sharey=True, layout="constrained")
     for axis, (workload, name, heading) in zip(axes.flat, CHARTED, strict=True):
         medians = [statistics.median(results[workload][each][name]) for each in contenders]
         colours = ["#1565c0" if CONTENDERS[each][2] else "#b0b7bf" for each in contenders]
