@@ -9,9 +9,12 @@ import weakref
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbsafeloader.base.settings import NBSafeLoader
+
+if TYPE_CHECKING:
+    from nbsafeloader.base.patches import Patches
 
 
 @dataclass
@@ -43,6 +46,7 @@ class ThisProcess:
 
     settings: NBSafeLoader = field(default_factory=NBSafeLoader)
     notebook_above: bool = False
+    main_is_sent: bool = False  # to children, although it may have a guard: see main_script.py
     forked: bool = False
     cell_number: int = 0
     cell: str = ""  # the front end's id for the running cell, or else its text
@@ -52,7 +56,7 @@ class ThisProcess:
     dll_folders: dict[str, None] = field(default_factory=dict)  # that the user has added
     dlls: dict[str, int] = field(default_factory=dict)  # that the user has loaded, with the mode
     lock: threading.RLock = field(default_factory=threading.RLock)
-    installation: ExitStack | None = None
+    installation: Patches | None = None
     queue_patch: ExitStack = field(default_factory=ExitStack)
     queue_patch_users: int = 0
     import_hooks: dict[str, list[Callable[[], object]]] = field(default_factory=dict)

@@ -201,7 +201,7 @@ def _unpack(order: _Order) -> Any:
     """A Ray Train worker serves one run, so nothing here is undone."""
     this_process.notebook_above = True
     job = received.begin(os.getppid())
-    job.give_blank_main()
+    job.give_blank_main({})
     multiprocessing.set_start_method(order.start_method, force=True)
     this_process.settings.override(order.settings)
     importlib.import_module("nbsafeloader").install()

@@ -79,6 +79,7 @@ class Job(Message):
     parent_pid: int
     hash_seed: str
     preparation: dict[str, dict[str, Any]]  # multiprocessing's own, by back end
+    main_labels: dict[str, Any] | None  # for a blank `__main__`, or None if the script runs again
     state: ProcessState
     modules: ModuleTable
     settings: dict[str, Any]

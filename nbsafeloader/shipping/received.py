@@ -97,8 +97,9 @@ class Received:
         """Whether this very process was sent the job."""
         return self.parent_pid is not None and self.pid == os.getpid()
 
-    def give_blank_main(self) -> None:
+    def give_blank_main(self, labels: dict[str, Any]) -> None:
         blank = ModuleType("__main__")
+        vars(blank).update(labels)
         for name in origins.MAIN_NAMES:
             self.changes.set_item(sys.modules, name, blank)
         if dill := sys.modules.get("dill._dill"):  # it holds the __main__ that its import found

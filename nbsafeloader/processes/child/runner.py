@@ -194,14 +194,15 @@ def _prepare(job: Job, sent: Received, is_warm: bool) -> None:
     this_process.set_by_libraries.clear()
     this_process.hash_seed = job.hash_seed
     this_process.settings.override(job.settings)
-    if is_warm or this_process.interactive:
-        sent.give_blank_main()
+    this_process.main_is_sent = job.main_labels is not None
+    if is_warm or this_process.main_is_sent:
+        sent.give_blank_main(job.main_labels or {})
     for backend, preparation in job.preparation.items():
         importlib.import_module(f"{backend}.spawn").prepare(preparation)
     if job.tracker is not None:  # one of its own would remove shared memory as this process ends
         importlib.import_module("multiprocess.resource_tracker")._resource_tracker._fd = job.tracker
     origins.refresh()
-    if not this_process.interactive:  # a script has been run again, with all that it imports
+    if not this_process.main_is_sent:  # a script has been run again, with all that it imports
         for name in origins.user_modules():
             bindings.mark_from_file(origins.namespace_of(sys.modules[name]))
 

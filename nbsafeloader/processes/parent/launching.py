@@ -12,7 +12,7 @@ from typing import Any
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import main_script, origins
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import arrival
 from nbsafeloader.processes.protocol import Terms
@@ -34,7 +34,7 @@ def launch(backend: str, method: str, name: str, terms: Terms, mode: str) -> tup
             patches.set_item(os.environ, "PYTHONHASHSEED", hash_seed())
         if mode != "off":  # it must survive an interrupt that comes while it is starting
             patches.enter_context(system.deaf_children())
-        if mode != "off" or terms.interactive:  # the job brings the rest
+        if mode != "off" or not main_script.runs_again():  # the job brings the rest
             patches.wrap(f"{backend}.spawn:get_preparation_data", _bare_preparation)
         popen = stock(arrival.BySpawn(name, theirs, terms, mode))
     if method == "spawn":
@@ -50,15 +50,16 @@ def hash_seed() -> str:
 
 
 def preparation(backend: str, name: str) -> dict[str, Any]:
-    """What multiprocessing would tell the child, less a notebook's `__main__`."""
+    """What multiprocessing would tell the child, less a `__main__` that must not run there."""
     working_folder()  # if it has gone, multiprocessing's error would not say what has
     spawn = importlib.import_module(f"{backend}.spawn")
     with Patches() as patches:
         if not hasattr(sys.modules["__main__"], "__spec__"):
             patches.set(sys.modules["__main__"], "__spec__", None)
         data: dict[str, Any] = spawn.get_preparation_data(name)
-    if this_process.interactive:
+    if not main_script.runs_again():
         data = {key: value for key, value in data.items() if not key.startswith("init_main")}
+    if this_process.interactive:
         # In a notebook, "" on the path means the folder of the moment, as it would after a fork.
         data["sys_path"] = list(sys.path)
     return {**data, "authkey": bytes(data["authkey"])}
@@ -69,5 +70,5 @@ def search_path() -> list[str]:
 
 
 def _bare_preparation(_original: Any, name: str) -> dict[str, Any]:
-    """The original would run a notebook's `__file__`, and fix the start method for good."""
+    """The original would run the `__file__` of `__main__`, and fix the start method for good."""
     return {"name": name, "sys_path": search_path()}

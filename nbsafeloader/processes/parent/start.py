@@ -17,6 +17,7 @@ from nbsafeloader.base.this_process import this_process
 from nbsafeloader.base.threads import HiddenThread
 from nbsafeloader.memory.handles import Handles
 from nbsafeloader.memory.segments import Shelf
+from nbsafeloader.objects import main_script
 from nbsafeloader.objects.module_table import ModuleTable
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import arrival
@@ -84,6 +85,7 @@ def first_parcel(
 ) -> Parcel:
     """One that takes the state of this process along."""
     working_folder()  # if it has gone, this error says more than those to come
+    main_script.note_start()
     owner, is_warm = supervisor(), warm.is_for(role)
     with owner.starting:
         if this_process.settings.read("warm") == "off":
@@ -106,6 +108,7 @@ def start(process: Any, backend: str, method: str, plan: Plan) -> Any:
 
 
 def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Plan) -> Child:
+    main_script.note_start()
     backends = dict.fromkeys(("multiprocessing", backend))
     preparation = {each: launching.preparation(each, process.name) for each in backends}
     contents = (process, plan.roots), plan.roots, plan.destination
@@ -118,6 +121,7 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Pla
         parent_pid=os.getpid(),
         hash_seed=launching.hash_seed(),
         preparation=preparation,
+        main_labels=main_script.labels(),
         state=(plan.shared or own).process_state,
         modules=ModuleTable.capture(received.current().parents_modules),
         settings=this_process.settings.overrides(),

@@ -12,8 +12,7 @@ import types
 from typing import Any
 
 from nbsafeloader.base.patches import Patches, ignore
-from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import guarded_code, names, origins
+from nbsafeloader.objects import guarded_code, main_script, names, origins
 from nbsafeloader.objects.attributes import methods_of
 from nbsafeloader.objects.steps import Call, Reduced
 from nbsafeloader.shipping import received
@@ -220,7 +219,7 @@ def _imported_twin(namespace: dict[str, Any]) -> type | None:
     """The class that this process got by running the same file."""
     module = namespace.get("__module__", "")
     if module in origins.MAIN_NAMES:
-        module = "" if this_process.interactive else "__main__"
+        module = "__main__" if main_script.runs_again() else ""
     if module in sys.modules and modules.ran_its_file(module):
         twin = origins.look_up(module, namespace["__qualname__"])
         if issubclass(type(twin), type) and not received.current().definitions.inherited_token(

@@ -9,9 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from nbsafeloader.base.backends import BACKENDS
-from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import regions
-from nbsafeloader.objects import origins, paths
+from nbsafeloader.objects import main_script, origins, paths
 from nbsafeloader.objects.steps import Later
 from nbsafeloader.shipping.code.definitions import Definitions
 from nbsafeloader.shipping.code.plugins import Plugins
@@ -49,7 +48,7 @@ def steps(definitions: Definitions, roots: dict[str, Any], takes_tasks: bool) ->
 
 def for_pickles(definitions: Definitions) -> list[str]:
     """The definitions that have not been sent, and that a pickle which the child reads may name."""
-    if not this_process.interactive:
+    if main_script.runs_again():
         return []
     sent = definitions.space(origins.main_globals()).sent
     own = _own_globals().items()

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from nbsafeloader.base.errors import NotShippableError, describe
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import main_script, origins
 from nbsafeloader.objects.steps import Call
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import bindings
@@ -68,12 +68,13 @@ def _is_deliberate(error: Exception) -> bool:
 
 
 def _imported_by_own_name() -> list[str]:
-    """An aliased import is made for use."""
+    """An aliased import is made for use. A script that runs again makes its own."""
+    if main_script.runs_again():
+        return []
     return [
         name
         for name, value in list(origins.main_globals().items())
-        if this_process.interactive
-        and issubclass(type(value), ModuleType)
+        if issubclass(type(value), ModuleType)
         and sys.modules.get(name) is value
         and not (origins.is_user_module(name) or origins.is_front_end(name))
     ]
