@@ -34,6 +34,8 @@ APART = [
     *([name] for name in named("ecosystem/* core/multiprocess_context core/unload")),
     *([name] for name in named("lifetimes/pool_temp_files* lifetimes/temp_folder*")),
     named("promises/public_names promises/stored_files_open"),
+    named("promises/names_of_5ae0924 promises/stored_by_5ae0924"),
+    named("scripts/spawnable_after_loading*"),
     named("""
         code/main_without_spec platforms/cuda_seed* faults/output_* state/library_registry
         fidelity/tf32_* platforms/shared_tensor* state/library_settings fidelity/on_child_start
@@ -55,14 +57,17 @@ APART = [
 ]
 KERNELS = {name: names[0] for names in APART for name in names}
 # These make the warm processes start afresh, or end the kernel, so they go after the others.
-LAST = named("state/environment_and_folder spawnable/* faults/kernel_killed")
+LAST = named("""
+    state/environment_and_folder spawnable/* scripts/export_* scripts/spawnable_traceback_line
+    faults/kernel_killed
+""")
 ORDER = [*(name for name in TEXTS if name not in [*KERNELS, *LAST]), *LAST, *KERNELS]
 
 SLOW = {
     *KERNELS,
     *named("""
         fidelity/* lifetimes/* resources/* insight/advice_* insight/plot_* launch/*
-        faults/kernel_killed
+        faults/kernel_killed scripts/*
         spawnable/checkpoint_* state/environment_and_folder state/workers_know_their_rank
     """),
 }

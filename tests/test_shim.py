@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -112,3 +113,17 @@ def test_a_missing_private_name_costs_one_warning(new_kernel):
         assert in_worker(lambda: 3) == 3
     """)
     assert printed.count("ProcessContext.join is missing") == 1
+
+
+def test_one_line_of_configuration_loads_it_in_every_kernel(new_kernel, tmp_path):
+    (profile := tmp_path / ".ipython/profile_default").mkdir(parents=True)
+    line = 'c.InteractiveShellApp.extensions.append("nbsafeloader")'
+    assert line in (Path(__file__).parents[1] / "docs/scripts.md").read_text("utf-8")
+    (profile / "ipython_config.py").write_text(line)
+    kernel = new_kernel(prelude=False, extension=False)
+    assert not kernel.run("""
+        import multiprocessing, psutil, sys
+        assert "torch" not in sys.modules and not psutil.Process().children()
+        with multiprocessing.Pool(1) as pool:
+            assert pool.map(lambda n: n + 1, [1]) == [2]
+    """)

@@ -2,281 +2,223 @@
 
 from __future__ import annotations
 
-import ast
-import builtins
-import contextlib
-import enum
-import itertools
-import sys
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
-from nbsafeloader.base.errors import describe
-from nbsafeloader.cells import statements, values
+from nbsafeloader.cells import amendments, contents, layout
+from nbsafeloader.cells.contents import Contents
 from nbsafeloader.cells.history import DefinitionHistory, Recipe
-from nbsafeloader.cells.readings import UNKNOWN, Reading
+from nbsafeloader.cells.literals import Source
+from nbsafeloader.cells.needs import Needs, Stage
+from nbsafeloader.cells.readings import UNKNOWN
+from nbsafeloader.cells.steps import Step
 
-_LOADER = '''\
-class _Values(pickle.Unpickler):
-    """Reads a value from the file beside this one. It may refer to the definitions here."""
+_CONSTANTS = (type(None), bool, int, float, str, bytes, tuple)
 
-    def persistent_load(self, name):
-        return globals()[name]
 
-    @classmethod
-    def read(cls, name):
-        with pathlib.Path(__file__).with_name(name).open("rb") as file:
-            return cls(file).load()'''
-_BUILD_IT_THERE = "Create it inside the class or function that uses it, or pass it in."
+@dataclass
+class Frozen:
+    """A value that the file holds as it was, in its text or in a pickle."""
+
+    name: str
+    text: str
+    file: str | None = None
+    value: Any = None
 
 
 @dataclass
 class Composition:
-    source: str = ""
-    files: dict[str, bytes] = field(default_factory=dict)  # values that are not source text
-    problems: dict[str, str] = field(default_factory=dict)
-    code: dict[str, Any] = field(default_factory=dict)  # its imports and definitions, live
-    readings: list[Reading] = field(default_factory=list)
-
-
-@dataclass
-class _Value:
-    value: Any
-    text: str | None
-    definitions: list[Any]
+    source: str
+    needs: Needs
+    problems: dict[str, str]
+    code: dict[str, Any]  # its imports and definitions, live
+    frozen: list[Frozen]
 
 
 def compose(
-    history: DefinitionHistory, roots: dict[str, Any], stem: str, heading: str
+    history: DefinitionHistory,
+    roots: dict[str, Any],
+    stem: str,
+    heading: str,
+    asks_again: bool = False,
 ) -> Composition:
-    return _Composer(history, roots, stem).compose(heading)
+    """With `asks_again`, settings that depend on the machine are written as their statements."""
+    needs = Needs(history, roots, stem, asks_again)
+    while True:
+        known = len(needs.inputs), len(needs.final)
+        draft = _Draft(needs)
+        if known == (len(needs.inputs), len(needs.final)):  # or an edit has named something new
+            break
+    future = {f"from __future__ import {n}" for m, n, _ in history.imports if m == "__future__"}
+    imports = needs.imports | draft.imports | future
+    code = {n: v for n, v in draft.bound.items() if history.recipe_of(v) or needs.imports_for(n, v)}
+    source = layout.file_text(heading, imports, draft.blocks, reads_files=bool(needs.files))
+    return Composition(source, needs, draft.problems | needs.problems, code, draft.frozen)
 
 
-class _Composer:
-    """Definitions go in the order in which they ran, each after the values that it read then.
+class _Draft:
+    """Definitions and steps go in the order in which they ran, each after the values it read then.
 
     So a default argument or a base class keeps its old meaning, as it does in the notebook.
     """
 
-    def __init__(self, history: DefinitionHistory, roots: dict[str, Any], stem: str) -> None:
-        self._history, self._stem = history, stem
-        self._current = {**history.namespace, **roots}
-        self._result = Composition()
-        self._recipes: dict[Recipe, Any] = {}
-        self._final: dict[str, Any] = {}
-        self._values: dict[int, _Value] = {}
-        self._amendments: list[tuple[Recipe, str, Any]] = []
-        self._imports: set[str] = set()
-        self._bound: dict[str, Any] = {}
+    def __init__(self, needs: Needs) -> None:
+        self.imports: set[str] = set()
+        self.blocks: list[str] = []
+        self.bound: dict[str, Any] = {}  # the live value that each name has by now
+        self.frozen: list[Frozen] = []
+        self.problems: dict[str, str] = {}
+        self._needs, self._history = needs, needs.history
+        self._stages: dict[str, Contents] = {}  # what each global that is built up holds by now
         self._started: set[str] = set()
-        self._blocks: list[str] = []
-        for name in roots:
-            self._need(name)
+        events = sorted(needs.inputs, key=lambda each: _step_of(each).order)
+        self._bind_what_never_changes(events)
+        for event in events:
+            self._run(event)
+        for name, meaning in list(needs.final.items()):
+            self._bind(name, meaning, complete=True)
+        for recipe, cls in list(needs.recipes.items()):
+            if needs.is_class_of(name := recipe.statement.name, cls) and self._is_defined(cls):
+                self._amend_class(name, recipe, cls)
+        self.blocks += (f"{name} = {name}.to({device})" for name, device in needs.devices.items())
 
-    def compose(self, heading: str) -> Composition:
-        recipes = sorted(self._recipes, key=lambda recipe: recipe.order)
-        self._bind_what_never_changes(recipes)
-        for recipe in recipes:
-            for name, reading in recipe.context.items():
-                self._bind(name, reading.value(), complete=False)
-            self._blocks.append(recipe.statement.text)
-            self._bound[recipe.statement.name] = self._recipes[recipe]
-        for name, value in self._final.items():
-            self._bind(name, value, complete=True)
-        for recipe, member, value in self._amendments:
-            if self._bound.get(recipe.statement.name) is self._recipes[recipe]:
-                self._assign(f"{recipe.statement.name}.{member}", value, complete=True)
-        if self._result.files:
-            self._imports |= {"import pathlib", "import pickle"}
-            self._blocks.insert(0, _LOADER)
-        future = {
-            f"from __future__ import {n}" for m, n, _ in self._history.imports if m == "__future__"
-        }
-        top = "\n\n".join([f'"""{heading}"""', *_grouped(self._imports | future)])
-        self._result.source = _joined([top, *self._blocks])
-        self._result.code = {
-            name: value
-            for name, value in self._bound.items()
-            if value is not UNKNOWN and id(value) not in self._values
-        }
-        return self._result
-
-    def _need(self, name: str) -> None:
-        if name == "get_ipython":
-            self._result.problems[name] = (
-                "a definition uses a %magic or !command, which works only in IPython. "
-                "Write that line in plain Python."
-            )
-        elif name not in self._final and name in self._current and not self._is_builtin(name):
-            self._final[name] = self._current[name]
-            self._collect(name, self._current[name])
-
-    def _collect(self, name: str, value: Any) -> None:
-        if recipe := self._history.recipe_of(value):
-            self._collect_recipe(recipe, value)
-        elif value is UNKNOWN:
-            self._result.problems[name] = (
-                f"a definition read {name}, which has changed since. Run its cell again, and "
-                "do not rebind that name later in the same cell."
-            )
-        elif id(value) not in self._values and not self._imports_for(name, value):
-            written = self._values[id(value)] = self._write(name, value)
-            for definition in written.definitions:
-                self._collect(name, definition)
-
-    def _collect_recipe(self, recipe: Recipe, value: Any) -> None:
-        if recipe in self._recipes:
-            return
-        self._recipes[recipe] = value
-        self._result.readings += recipe.context.values()
-        statement = recipe.statement
-        if {"eval", "exec", "globals"} & set(statement.needs_later):
-            self._result.problems[statement.name] = (
-                f"{statement.name} looks names up by string, so the file may lack some. "
-                "Add them with %spawnable NAME."
-            )
-        for name, reading in recipe.context.items():
-            if not self._is_builtin(name):
-                self._collect(name, reading.value())
-        for name in statement.needs_later:
-            self._need(name)
-        for follower in recipe.followers:
-            self._collect_recipe(follower, UNKNOWN)
-        for member, content in _changed_members(recipe, value):
-            self._amendments.append((recipe, member, content))
-            self._collect(f"{statement.name}.{member}", content)
-
-    def _write(self, name: str, value: Any) -> _Value:
-        with contextlib.suppress(values.NotLiteral):
-            literal = values.Literal(self._history.name_of)
-            text = literal.write(value)
-            self._imports |= literal.imports
-            return _Value(value, text, literal.definitions)
-        try:
-            pickled, definitions = self._pickle(value)
-        except Exception as error:
-            kind = type(value).__name__
-            self._result.problems[name] = (
-                f"{name} ({kind}) cannot be written ({describe(error)}). {_BUILD_IT_THERE}"
-            )
-            return _Value(value, None, [])
-        file = f"{self._stem}.{name}.pkl"
-        while file.lower() in map(str.lower, self._result.files):  # X and x, on Windows
-            file = file.replace(".pkl", "_.pkl")
-        self._result.files[file] = pickled
-        return _Value(value, f"_Values.read({file!r})", definitions)
-
-    def _pickle(self, value: Any) -> tuple[bytes, list[Any]]:
-        if type(value) is values.Stored:
-            return value.pickled(), value.definitions
-        snapshot = values.Snapshot(self._history.name_of)
-        snapshot.dump(value)
-        return snapshot.file.getvalue(), snapshot.definitions
-
-    def _bind_what_never_changes(self, recipes: list[Recipe]) -> None:
+    def _bind_what_never_changes(self, events: list[Recipe | Step]) -> None:
         """Imports and constants, which read best at the top."""
-        meanings: dict[str, list[Any]] = {name: [value] for name, value in self._final.items()}
-        for recipe in recipes:
-            meanings.setdefault(recipe.statement.name, []).append(self._recipes[recipe])
-            for name, reading in recipe.context.items():
-                meanings.setdefault(name, []).append(reading.value())
+        needs, rebound = self._needs, {name for each in events for name in _rebound_by(each)}
+        meanings: dict[str, list[Any]] = {name: [value] for name, value in needs.final.items()}
+        for event in events:
+            for name, meaning in needs.inputs[event].items():
+                meanings.setdefault(name, []).append(meaning)
         for name, (value, *others) in meanings.items():
-            if any(other is not value for other in others) or self._history.recipe_of(value):
+            if (
+                name in rebound
+                or any(o is not value for o in others)
+                or self._history.recipe_of(value)
+            ):
                 continue
-            if lines := self._imports_for(name, value):
-                self._imports.update(lines)
-                self._bound[name] = value
-            elif id(value) in self._values and not self._values[id(value)].definitions:
+            if lines := needs.imports_for(name, value):
+                self.imports.update(lines)
+                self.bound[name] = value
+            elif id(value) in needs.values and not needs.values[id(value)].definitions:
                 self._bind(name, value, complete=True)
 
-    def _bind(self, name: str, value: Any, complete: bool) -> None:
-        if value is UNKNOWN or self._bound.get(name, UNKNOWN) is value or self._is_builtin(name):
+    def _run(self, event: Recipe | Step) -> None:
+        for name, meaning in self._needs.inputs[event].items():
+            self._bind(name, meaning, complete=False)
+        for name in _rebound_by(event):
+            self.bound.pop(name, None)
+            self._stages.pop(name, None)
+        self._stages.update(_step_of(event).results)
+        if isinstance(event, Recipe):
+            self.blocks.append(event.statement.text)
+            self.bound[event.statement.name] = self._needs.recipes[event]
+        else:
+            self.blocks.append(event.text)
+
+    def _amend_class(self, name: str, recipe: Recipe, cls: Any) -> None:
+        if self._needs.current.get(name) is cls:
+            self._needs.need(name)  # a step may have changed it since a definition read it
+        final = self._needs.final.get(name)
+        step = final.version.step if type(final) is Stage else None
+        unseen = amendments.unseen_changes(recipe, cls, not (step and step.questions))
+        if name in self._stages:
+            now, left = self._history.provenance.capture(cls), {(f".{each}",) for each in unseen}
+            self._catch_up(name, now, cls, complete=True, leaving=left)
+        for member, content in unseen.items():
+            self._needs.collect(f"{name}.{member}", content)
+            self._assign(f"{name}.{member}", content, complete=True)
+
+    def _bind(self, name: str, meaning: Any, complete: bool) -> None:
+        """If it need not be `complete`, parts that are not defined yet can wait."""
+        if type(meaning) is Stage:
+            self._bind_stage(name, meaning, complete)
+        elif self.bound.get(name, UNKNOWN) is meaning:
+            if name in self._stages and meaning is not UNKNOWN and not self._is_defined(meaning):
+                self._catch_up(name, self._history.provenance.capture(meaning), meaning, complete)
+        elif meaning is not UNKNOWN and not self._needs.is_builtin(name):
+            self._stages.pop(name, None)
+            if lines := self._needs.imports_for(name, meaning):
+                self.blocks += lines
+            elif not self._assign(name, meaning, complete):
+                return
+            self.bound[name] = meaning
+
+    def _bind_stage(self, name: str, stage: Stage, complete: bool) -> None:
+        wanted, so_far = stage.version.contents, self._stages.get(name)
+        if self._needs.is_class_of(name, stage.live):
+            self._bind(name, stage.live, complete)
+            if name in self._stages and not complete:  # its last edits wait for all else
+                self._catch_up(name, wanted, stage.live, complete)
             return
-        if lines := self._imports_for(name, value):
-            self._blocks += lines
-        elif not self._assign(name, value, complete):
-            return
-        self._bound[name] = value
+        root, is_repeated = wanted[()], self._needs.is_repeated(name, stage.version)
+        if not (so_far and (is_repeated or so_far[()].identity == root.identity)):
+            if not (root.source and all(map(self._is_defined, root.source.definitions))):
+                self._needs.note_lost_reading(name)
+                return
+            self._freeze(name, Source(f"{name} = {root.source.text}", root.source.imports))
+            self._stages[name] = wanted
+        self._catch_up(name, wanted, stage.live, complete)
+        is_live = root.identity == id(stage.live) and not is_repeated
+        self.bound[name] = stage.live if is_live else UNKNOWN
+
+    def _catch_up(
+        self, name: str, wanted: Contents, live: Any, complete: bool, leaving: Collection[Any] = ()
+    ) -> None:
+        """Write the assignments that lead from the last stage of a global to this one."""
+        so_far = self._stages[name]
+        for edit in [e for e in contents.edits(so_far, wanted) if e.route[:1] not in leaving]:
+            source = edit.statement(name)
+            for each in source.definitions if source and (complete or not edit.holds_code) else ():
+                self._needs.collect(name, each)
+            if source and all(map(self._is_defined, source.definitions)):
+                self._freeze(name, source)
+            elif complete and edit.after:
+                target = name + "".join(edit.route)
+                self._needs.collect(target, part := eval(target, {name: live}))
+                self._assign(target, part, complete)
+            else:  # the next stage meets it again
+                wanted = contents.without(edit, wanted, so_far)
+        self._stages[name] = wanted
+
+    def _freeze(self, name: str, statement: Source) -> None:
+        self.blocks.append(statement.text)
+        self.imports |= statement.imports
+        self.frozen.append(Frozen(name, statement.text))
 
     def _assign(self, target: str, value: Any, complete: bool) -> bool:
         """Whether `target` now has its whole value."""
-        written = self._values.get(id(value))
-        alias = next((name for name, held in self._bound.items() if held is value), None)
-        is_constant = written and type(value) in (type(None), bool, int, float, str, bytes, tuple)
-        if alias and not is_constant:
-            self._blocks.append(f"{target} = {alias}")
-        elif not written and "." in target and (lines := self._imports_for("_member", value)):
-            self._blocks += [*lines, f"{target} = _member"]
+        written = self._needs.values.get(id(value))
+        alias = next((name for name, held in self.bound.items() if held is value), None)
+        lines = (
+            [] if written or target.isidentifier() else self._needs.imports_for("_member", value)
+        )
+        if alias and not (written and type(value) in _CONSTANTS):
+            self.blocks.append(f"{target} = {alias}")
+        elif lines:
+            self.blocks += [*lines, f"{target} = _member"]
         elif written and written.text and all(map(self._is_defined, written.definitions)):
-            self._blocks.append(f"{target} = {written.text}")
+            self.blocks.append(f"{target} = {written.text}")
+            self.frozen.append(Frozen(target, written.text, written.file, value))
         elif written and not complete and type(value) in (dict, list, set):
-            if target in self._started:
-                return False
-            self._blocks.append(f"{target} = {type(value)()!r}")  # a registry, about to be filled
-            self._started.add(target)
+            if target not in self._started:
+                self.blocks.append(f"{target} = {type(value)()!r}")  # a registry, to be filled
+                self._started.add(target)
             return False
         else:
             if complete or not written:
-                self._result.problems.setdefault(
-                    target,
-                    f"{target} holds an earlier version of a definition. Run its cell again.",
-                )
+                why = "holds an earlier version of a definition. Run its cell again."
+                self.problems[target] = f"{target} {why}"
             return False
         return True
 
-    def _imports_for(self, name: str, value: Any) -> list[str]:
-        mentioned = {word for recipe in self._recipes for word in recipe.statement.uses.mentioned}
-        return values.imports_for(name, value, mentioned, self._history)
-
     def _is_defined(self, definition: Any) -> bool:
-        return self._bound.get(self._history.name_of(definition) or "") is definition
-
-    def _is_builtin(self, name: str) -> bool:
-        """IPython puts a guard around open() in the namespace, and a few names of its own."""
-        value = self._current.get(name)
-        wrapped = getattr(value, "__wrapped__", None) if name == "open" else None
-        return wrapped is builtins.open or name in ("__name__", "__builtins__", "get_ipython")
+        return self.bound.get(self._history.name_of(definition) or "") is definition
 
 
-def _changed_members(recipe: Recipe, cls: Any) -> list[tuple[str, Any]]:
-    """What a class holds now that its statement would not give it, as after `Config.rate = 2`."""
-    if not isinstance(cls, type) or issubclass(cls, enum.Enum):
-        return []
-    literals = {}
-    in_body = {
-        getattr(part, "id", None) for part in statements.outside_functions(recipe.statement.node)
-    }
-    for part in getattr(recipe.statement.node, "body", ()):
-        with contextlib.suppress(ValueError, AttributeError, TypeError):  # not a literal
-            literals[statements.name_bound_by(part)] = ast.literal_eval(part.value)
-
-    def has_changed(name: str, content: Any) -> bool:
-        if recipe.members.get(name) != id(content):
-            return not name.startswith("__") or callable(content)
-        mutable = name in in_body and type(content) in (list, dict, set)
-        return mutable and not name.startswith("__") and repr(content) != repr(literals.get(name))
-
-    return [
-        (name, content) for name, content in vars(cls).copy().items() if has_changed(name, content)
-    ]
+def _step_of(event: Recipe | Step) -> Step:
+    return event.step if isinstance(event, Recipe) else event
 
 
-def _grouped(imports: set[str]) -> list[str]:
-    def group(line: str) -> int:
-        package = line.split()[1].partition(".")[0]
-        return 0 if package == "__future__" else 1 if package in sys.stdlib_module_names else 2
-
-    ordered = sorted(imports, key=lambda line: (line.startswith("from"), line.lower()))
-    groups = ("\n".join(line for line in ordered if group(line) == each) for each in range(3))
-    return list(filter(None, groups))
-
-
-def _joined(blocks: list[str]) -> str:
-    def stands_apart(block: str) -> bool:
-        return any(line.startswith(("def ", "async def ", "class ")) for line in block.split("\n"))
-
-    text = blocks[0]
-    for position, (before, block) in enumerate(itertools.pairwise(blocks)):
-        gap = 3 if stands_apart(before) or stands_apart(block) else 1 if position else 2
-        text += "\n" * gap + block
-    return text + "\n"
+def _rebound_by(event: Recipe | Step) -> Collection[str]:
+    return [event.statement.name] if isinstance(event, Recipe) else event.rebinds

@@ -5,8 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
-import itertools
-import typing
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -14,13 +12,13 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from nbsafeloader.cells import statements
+from nbsafeloader.cells.provenance import Provenance
 from nbsafeloader.cells.readings import UNKNOWN, Reading, weakly
 from nbsafeloader.cells.statements import Cell, Statement
-from nbsafeloader.objects import origins
+from nbsafeloader.cells.steps import Step
 from nbsafeloader.shipping.code import modules
 
 _RUN_ON_DEFINITION = ("__init__", "__new__", "__call__", "__init_subclass__", "__set_name__")
-_MARKERS = (typing.TypeVar, typing.ParamSpec, typing.NewType)
 
 
 @dataclass(eq=False)
@@ -28,7 +26,7 @@ class Recipe:
     statement: Statement
     context: dict[str, Reading]  # what it read as it ran
     cell_succeeded: bool
-    order: int
+    step: Step
     members: dict[str, int] = field(default_factory=dict)  # of a class: ids, as it was defined
     followers: list[Recipe] = field(default_factory=list)  # such as @function.register
 
@@ -52,7 +50,8 @@ class DefinitionHistory:
         self.imports: dict[tuple[str, str, str], None] = {}  # module, name, bound as
         self.dotted_imports: set[str] = set()
         self._recipes: dict[int, tuple[Callable[[], Any], Recipe]] = {}
-        self._order = itertools.count()
+        self.provenance = Provenance(namespace)
+        self._has_history = False
         self._held: weakref.WeakSet[Reading] = weakref.WeakSet()
 
     def recipe_of(self, value: Any) -> Recipe | None:
@@ -65,6 +64,7 @@ class DefinitionHistory:
 
     def before(self, source: str) -> Before:
         cell = statements.parse(source)
+        self.provenance.begin_cell(cell)
         defined = [each for each in cell.statements if each.is_definition]
         first_stores = {name: line for line, name in reversed(cell.stores)}
         # What a definition reads before the cell rebinds it, and what the cell defines again.
@@ -100,7 +100,9 @@ class DefinitionHistory:
             if not made_it and not (root and succeeded):
                 continue
             context = self._context(statement, weakly(value), cell, before)
-            recipe = Recipe(statement, context, succeeded, next(self._order))
+            recipe = Recipe(
+                statement, context, succeeded, self.provenance.step_of_definition(statement)
+            )
             if root and all(statement.text != other.statement.text for other in root.followers):
                 root.followers.append(recipe)
             if made_it:
@@ -120,11 +122,15 @@ class DefinitionHistory:
 
     def record_history(self, sources: list[str]) -> None:
         """Cells from before we were loaded. The last statement that fits a value made it."""
-        for source in () if self._recipes else sources:  # a reload has nothing to learn
+        if self._has_history:  # a reload has nothing to learn
+            return
+        self._has_history = True
+        self.provenance.take_in([node for each in sources for node in statements.parse(each).body])
+        for source in sources:
             self.record(source, None, succeeded=True)
 
     def _made(self, statement: Statement, value: Any, cell: Cell) -> bool:
-        if value is UNKNOWN or not _is_definition(statement, value):
+        if value is UNKNOWN or not statements.defines(statement.node, value):
             return False
         rivals = [other for other in cell.statements if other.name == statement.name]
         return max(reversed(rivals), key=lambda rival: self._fit(rival, value)) is statement
@@ -180,27 +186,6 @@ class DefinitionHistory:
                 with contextlib.suppress(ValueError, AttributeError):  # not a literal
                     return ast.literal_eval(other.node.value)  # type: ignore[attr-defined]
         return UNKNOWN
-
-
-def _is_definition(statement: Statement, value: Any) -> bool:
-    node = statement.node
-    if isinstance(node, ast.ClassDef):
-        return bool(node.decorator_list) or _is_own_class(value, statement.name)
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        plain = type(value) is FunctionType and value.__code__.co_name == statement.name
-        return bool(node.decorator_list) or plain
-    content = getattr(node, "value", None)
-    if isinstance(content, ast.Lambda):
-        return type(value) is FunctionType and value.__name__ == "<lambda>"
-    # Such as namedtuple("Pair", ...) and TypeVar("T"), which are told their own name.
-    first = next(iter(getattr(content, "args", ())), None)
-    is_type = isinstance(value, (type, *_MARKERS))
-    return is_type and getattr(first, "value", None) == statement.name
-
-
-def _is_own_class(value: Any, name: str) -> bool:
-    is_class = issubclass(type(value), type)
-    return is_class and value.__name__ == name and origins.is_user_module(value.__module__)
 
 
 def _code_of(value: Any) -> Iterator[CodeType]:

@@ -25,7 +25,7 @@ class ModuleFiles:
         """Raises OSError if there is no room."""
         folder = self._folder()
         file = folder / f"{name}.py"
-        contents = {folder / each: content for each, content in composition.files.items()}
+        contents = {folder / each: content for each, content in composition.needs.files.items()}
         contents[file] = composition.source.encode()  # last, so that what it reads is there
         for path, content in contents.items():
             digest = hashlib.sha1(content, usedforsecurity=False).digest()

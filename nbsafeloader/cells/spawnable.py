@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import keyword
-import os
 import sys
 import unicodedata
 import weakref
@@ -18,14 +17,12 @@ import cloudpickle
 
 from nbsafeloader.base import temp
 from nbsafeloader.base.errors import describe, say
-from nbsafeloader.cells import composer, statements, values
+from nbsafeloader.cells import checkpoints, composer, statements, values
 from nbsafeloader.cells.history import Before, DefinitionHistory
 from nbsafeloader.cells.module_files import ModuleFiles
 from nbsafeloader.cells.readings import UNKNOWN, Reading
 from nbsafeloader.objects import origins
 
-# A stored format: checkpoints name it, so it must never change.
-DEFAULT_MODULE = "spawnable_cells"
 _HEADING = "Definitions from a notebook. This file is rewritten as the notebook changes."
 
 
@@ -51,8 +48,11 @@ class SpawnableModules:
             self._let_go(going)
         return self.history.before(source)
 
-    def after_cell(self, source: str, before: Before, module: str | None, succeeded: bool) -> None:
+    def after_cell(
+        self, source: str, before: Before | None, module: str | None, succeeded: bool
+    ) -> None:
         """`module` is the one that the cell asked for, if any."""
+        self.history.provenance.end(succeeded)
         defined = self.history.record(source, before, succeeded)
         if module and succeeded and defined:
             self.move(defined, module)
@@ -68,7 +68,7 @@ class SpawnableModules:
             return
         if any(name.lower() == other.lower() for other in self.roots):
             raise BadRequest(f"{name!r} differs from another spawnable module only in case.")
-        if name in sys.modules or (name != DEFAULT_MODULE and _exists_elsewhere(name)):
+        if name != checkpoints.DEFAULT_MODULE and _is_taken(name):
             raise BadRequest(
                 f"There is a module named {name!r} already. Choose another with --name."
             )
@@ -77,9 +77,7 @@ class SpawnableModules:
         self.check_name(module)
         namespace = self.history.namespace
         for name in names:
-            if name not in namespace:
-                raise BadRequest(f"{name} is not defined. Run the cell that defines it first.")
-            if not self.history.recipe_of(namespace[name]):
+            if not self.history.recipe_of(self._look_up(name)):
                 raise BadRequest(
                     f"{name} is not a class or function that a cell defined. "
                     "Name the definition that uses it, and it will come along."
@@ -100,29 +98,26 @@ class SpawnableModules:
             say(text)
         self._problems = problems
 
-    def export(self, path: Path, module: str | None, force: bool) -> list[Path]:
+    def chosen(self, names: list[str], module: str | None) -> dict[str, Any]:
+        """What to export: these globals and this module's definitions, or else every module's."""
         if module and module not in self.roots:
             raise BadRequest(f"There is no spawnable module named {module!r}.")
         self.follow()
-        chosen = [self.roots[module]] if module else self.roots.values()
-        if not (roots := {name: value for each in chosen for name, value in each.items()}):
+        modules = [self.roots[module]] if module else [] if names else self.roots.values()
+        roots = {name: value for each in modules for name, value in each.items()}
+        for name in names:
+            roots[name] = self._look_up(name)
+        if not roots:
             raise BadRequest(
-                "Nothing to export yet. Mark cells with %%spawnable, or use %spawnable."
+                "Nothing to export yet. Name the definitions, as in %nbsafeloader export job.py "
+                "MyDataset, or mark their cells with %%spawnable."
             )
-        heading = "Definitions exported from a notebook."
-        composition = composer.compose(self.history, roots, path.stem, heading)
-        files = {path.with_name(name): content for name, content in composition.files.items()}
-        files[path] = composition.source.encode()
-        for file in files:
-            if file.is_dir() or not file.parent.is_dir():
-                raise BadRequest(f"{file} is a folder, or is in a folder that does not exist.")
-            if os.path.lexists(file) and not force:
-                raise BadRequest(f"{file} exists. Add --force to replace it.")
-        for file, content in files.items():
-            temp.write_atomically(file.resolve(), content)
-        for text in composition.problems.values():
-            say(f"in {path.name}, {text}")
-        return list(reversed(files))
+        return roots
+
+    def _look_up(self, name: str) -> Any:
+        if name not in self.history.namespace:
+            raise BadRequest(f"{name} is not defined. Run the cell that defines it first.")
+        return self.history.namespace[name]
 
     def _let_go(self, going: Collection[str] = ()) -> None:
         """Stop holding values that the notebook has dropped, or is `going` to, by name."""
@@ -155,11 +150,12 @@ class SpawnableModules:
 
     def _publish(self, name: str, roots: dict[str, Any]) -> list[str]:
         """Update the module and its file, and return what is wrong with them."""
-        module = sys.modules.get(name) or _new_module(name)
+        module = _live_module(name)
         vars(module).update(roots)
         try:
             composition = composer.compose(self.history, roots, name, _HEADING)
-            self._readings.update(composition.readings)
+            for recipe in composition.needs.recipes:
+                self._readings.update(recipe.context.values())
             for key in [key for key in vars(module) if not key.startswith("__")]:
                 if key not in composition.code:
                     delattr(module, key)
@@ -176,16 +172,31 @@ class SpawnableModules:
         return list(composition.problems.values())
 
 
-def _exists_elsewhere(name: str) -> bool:
+def _is_taken(name: str) -> bool:
+    """An export does not count: the notebook's cells are its source."""
+    if name in sys.modules:
+        return origins.namespace_of(sys.modules[name]).get("__doc__") != checkpoints.HEADING
     importlib.invalidate_caches()
-    spec = importlib.util.find_spec(name)
+    if (spec := importlib.util.find_spec(name)) is None:
+        return False
     # A kernel that another kernel started has that one's folder on its path.
-    return spec is not None and not temp.is_private(spec.origin or "")
+    return not (temp.is_private(file := spec.origin or "") or checkpoints.is_an_export(Path(file)))
 
 
-def _new_module(name: str) -> ModuleType:
+def _live_module(name: str) -> ModuleType:
+    """It replaces an export that a checkpoint has imported, which still answers for the rest."""
+    exported = origins.namespace_of(sys.modules.get(name))
+    if origins.is_partial(exported):
+        return sys.modules[name]
+
+    def from_the_export(attribute: str) -> Any:
+        if attribute.startswith("__") or attribute not in exported:
+            raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
+        return exported[attribute]
+
     module = sys.modules[name] = ModuleType(name)
     vars(module)[origins.PARTIAL] = True
+    vars(module).update({"__getattr__": from_the_export} if exported else {})
     cloudpickle.register_pickle_by_value(module)  # or joblib and Ray would keep a stale import
     return module
 

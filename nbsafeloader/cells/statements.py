@@ -6,14 +6,17 @@ import ast
 import functools
 import inspect
 import re
+import typing
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType
+from typing import Any
 
-from nbsafeloader.objects import names
+from nbsafeloader.objects import names, origins
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_SCOPES = (*_DEFINITIONS, ast.Lambda)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SCOPES = (*DEFINITIONS, ast.Lambda)
+_MARKERS = (typing.TypeVar, typing.ParamSpec, typing.NewType)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +29,7 @@ class Statement:
 
     @property
     def is_definition(self) -> bool:
-        return isinstance(self.node, _DEFINITIONS)
+        return isinstance(self.node, DEFINITIONS)
 
     @property
     def span(self) -> range:
@@ -41,7 +44,7 @@ class Statement:
         rest_of_line = self.lines[last - 1].encode()[self.node.end_col_offset :].strip()
         if self.node.col_offset != len(indent) or rest_of_line.startswith(b";"):
             return ast.unparse(self.node)  # it shares its line with another statement
-        while first > 1 and self.lines[first - 2].startswith(f"{indent}#"):
+        while first > 1 and re.match(f"{indent}#(?! %%)", self.lines[first - 2]):
             first -= 1
         inside_strings = {
             number
@@ -90,6 +93,13 @@ class Cell:
     stores: tuple[tuple[int, str], ...] = ()  # the line of each assignment, and "name" or "a.b"
     deletions: frozenset[str] = frozenset()
     rebindings: frozenset[str] = frozenset()  # those that no condition or loop stands around
+    body: tuple[ast.stmt, ...] = ()
+    lines: tuple[str, ...] = ()
+
+    def text_of(self, node: ast.stmt) -> str:
+        """As it was typed, if it is one of this cell's statements."""
+        twins = (each for each in self.body if ast.dump(each) == ast.dump(node))
+        return next((Statement("", each, self.lines).text for each in twins), ast.unparse(node))
 
 
 @functools.lru_cache(maxsize=16)
@@ -115,7 +125,7 @@ def parse(source: str) -> Cell:
             deletions.add(node.id)
         elif isinstance(node, ast.stmt) and (name := name_bound_by(node)):
             statements.append(Statement(name, node, lines))
-            if isinstance(node, _DEFINITIONS):
+            if isinstance(node, DEFINITIONS):
                 stores.append((node.lineno, name))
     rebindings = frozenset(
         part.id
@@ -131,17 +141,57 @@ def parse(source: str) -> Cell:
         tuple(stores),
         frozenset(deletions),
         rebindings,
+        tuple(tree.body),
+        lines,
     )
 
 
 def name_bound_by(node: ast.stmt) -> str | None:
-    if isinstance(node, _DEFINITIONS):
+    if isinstance(node, DEFINITIONS):
         return node.name
     if isinstance(node, ast.Assign) and len(node.targets) == 1:
         return getattr(node.targets[0], "id", None)
     if isinstance(node, ast.AnnAssign) and node.value:
         return getattr(node.target, "id", None)
     return None
+
+
+def is_definition_by_syntax(node: ast.AST) -> bool:
+    is_a_lambda = isinstance(getattr(node, "value", None), ast.Lambda)
+    return isinstance(node, DEFINITIONS) or (is_a_lambda and may_define(node))
+
+
+def may_define(node: Any) -> bool:
+    """Calls such as namedtuple("Pair", ...) and TypeVar("T") are told their own name."""
+    if not (name := name_bound_by(node)):
+        return False
+    content = getattr(node, "value", None)
+    is_told = (
+        getattr(next(iter(content.args), None), "value", None) == name
+        if isinstance(content, ast.Call)
+        else False
+    )
+    return is_told or isinstance(node, DEFINITIONS) or isinstance(content, ast.Lambda)
+
+
+def defines(node: ast.stmt, value: Any) -> bool:
+    """Whether `value` is a class or function that this statement may have made."""
+    name, kind = name_bound_by(node), type(value)
+    if isinstance(node, DEFINITIONS) and node.decorator_list:
+        return True
+    if isinstance(node, ast.ClassDef):
+        is_class = issubclass(kind, type)
+        return is_class and value.__name__ == name and origins.is_user_module(value.__module__)
+    if is_definition_by_syntax(node):
+        own_name = name if isinstance(node, DEFINITIONS) else "<lambda>"
+        return kind is FunctionType and value.__code__.co_name == own_name
+    return may_define(node) and issubclass(kind, (type, *_MARKERS))
+
+
+@functools.lru_cache(maxsize=16)
+def parts_of(statement: ast.stmt) -> list[Any]:
+    """Itself, and all in it that is in no function or class."""
+    return [statement, *(() if isinstance(statement, _SCOPES) else outside_functions(statement))]
 
 
 def outside_functions(node: ast.AST) -> Iterator[ast.AST]:

@@ -46,7 +46,7 @@ def load_ipython_extension(shell: Any) -> None:
     spawnable.attach(patches)
     _on(shell, "pre_run_cell", spawnable.before_cell, patches)
     _on(shell, "post_run_cell", spawnable.after_cell, patches)
-    for magics in (spawnable, Commands(shell, modules)):
+    for magics in (spawnable, Commands(shell, spawnable)):
         for kind, table in magics.magics.items():
             for name, function in table.items():
                 patches.set_item(shell.magics_manager.magics[kind], name, function)

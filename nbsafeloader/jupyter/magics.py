@@ -20,8 +20,9 @@ from IPython.display import display
 from IPython.utils.text import DollarFormatter
 
 from nbsafeloader.base.errors import WorkerError, describe
-from nbsafeloader.cells.spawnable import BadRequest, SpawnableModules
+from nbsafeloader.cells.spawnable import BadRequest
 from nbsafeloader.diagnosis.check import check_named
+from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
 from nbsafeloader.processes.parent.supervisor import supervisor
 
 _HELP = {"-h", "--help"}
@@ -29,9 +30,9 @@ _HELP = {"-h", "--help"}
 
 @magics_class
 class Commands(Magics):
-    def __init__(self, shell: Any, modules: SpawnableModules) -> None:
+    def __init__(self, shell: Any, spawnable: SpawnableMagics) -> None:
         super().__init__(shell)
-        self._modules = modules
+        self._spawnable = spawnable
 
     @no_var_expand
     @needs_local_scope
@@ -47,8 +48,8 @@ class Commands(Magics):
             Fetch here the sample that last raised in a worker, so that %debug sees its locals.
         %nbsafeloader compare EXPR
             Load a few batches of the DataLoader EXPR in workers and here, and list what differs.
-        %nbsafeloader export FILE [--force] [--name MODULE]
-            Write the %%spawnable definitions, with all that they need, as a Python file.
+        %nbsafeloader export FILE [NAME...] [--force] [--name MODULE]
+            Write these definitions, or else the %%spawnable ones, with all that they need.
             --force overwrites FILE, and --name exports one module instead of all.
         """
         command, *words = line.split(maxsplit=1) or ["help"]
@@ -58,7 +59,7 @@ class Commands(Magics):
             "check": functools.partial(_check, self.shell, evaluate),
             "replay": _replay,
             "compare": functools.partial(_compare, evaluate),
-            "export": functools.partial(_export, self.shell, local_ns, self._modules),
+            "export": functools.partial(_export, self.shell, local_ns, self._spawnable),
         }
         manual, rest = inspect.getdoc(Commands.nbsafeloader) or "", "".join(words).strip()
         if command in ("help", *_HELP) or command.startswith("#"):
@@ -143,9 +144,12 @@ def _evaluate(shell: Any, local_names: Any, expression: str) -> Any:
         raise UsageError(f"Cannot evaluate {expression}: {why}") from None
 
 
-def _export(shell: Any, local_names: Any, modules: SpawnableModules, rest: str) -> None:
+def _export(shell: Any, local_names: Any, spawnable: SpawnableMagics, rest: str) -> None:
+    from nbsafeloader.cells.export import export  # loading the extension must stay quick
+
     parser = MagicArgumentParser(prog="%nbsafeloader export")
     parser.add_argument("file")
+    parser.add_argument("names", nargs="*", default=[])
     parser.add_argument("--force", action="store_true")
     parser.add_argument("--name")
     with contextlib.suppress(Exception):  # as in any magic, the text then stands as it is
@@ -153,9 +157,11 @@ def _export(shell: Any, local_names: Any, modules: SpawnableModules, rest: str) 
     words = shlex.shlex(rest, posix=True)
     words.whitespace_split, words.escape = True, ""  # a backslash belongs to a Windows path
     try:
-        arguments = parser.parse_args(list(words))
-        path = Path(arguments.file).expanduser()
-        written = modules.export(path, arguments.name, arguments.force)
+        arguments = parser.parse_intermixed_args(list(words))
+        path, modules = Path(arguments.file).expanduser(), spawnable.up_to_date()
+        if arguments.file in shell.user_ns:
+            raise BadRequest(f"Give the file first, as in export job.py {arguments.file}.")
+        roots = modules.chosen(" ".join(arguments.names).replace(",", " ").split(), arguments.name)
+        print(export(modules.history, roots, path, arguments.force))
     except (BadRequest, OSError, ValueError) as error:
         raise UsageError(str(error)) from None
-    print("Wrote", ", ".join(map(str, written)))

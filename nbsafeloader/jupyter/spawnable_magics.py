@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import threading
+import traceback
 from typing import Any
 
 from IPython.core import magic_arguments
@@ -12,11 +13,17 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.cells.checkpoints import DEFAULT_MODULE
 from nbsafeloader.cells.history import Before
-from nbsafeloader.cells.spawnable import DEFAULT_MODULE, BadRequest, SpawnableModules
+from nbsafeloader.cells.spawnable import BadRequest, SpawnableModules
+from nbsafeloader.shipping.code.source_text import SPAWNABLE_COMMENT
 
 _WRAPPERS = re.compile(r"^[ \t]*%%(?:time|capture)\b.*\n", re.MULTILINE)
 _HEADER = re.compile(r"\s*%%spawnable(?:[ \t]+([^\r\n]*))?(?:\r?\n|\r|$)")
+
+
+def _asks_for_help(line: str) -> bool:
+    return not {"-h", "--help"}.isdisjoint(line.partition("#")[0].split())
 
 
 @magics_class
@@ -27,7 +34,7 @@ class SpawnableMagics(Magics):
         self._per_thread = threading.local()
 
     @property
-    def _running(self) -> list[tuple[str, Before, str | None]]:
+    def _running(self) -> list[tuple[str, Before | None, str | None]]:
         """This thread's cells, which may nest. A subshell's run beside the notebook's."""
         running: list[Any] = vars(self._per_thread).setdefault("cells", [])
         return running
@@ -38,9 +45,12 @@ class SpawnableMagics(Magics):
         patches.callback(lambda: self._shell.input_transformers_cleanup.remove(self._drop_header))
         history = self._shell.history_manager.input_hist_raw
         self._modules.history.record_history([self._read(cell)[0] for cell in history])
+        patches.wrap("IPython.core.compilerop:CachingCompiler.__call__", self._follow_statements)
         patches.wrap("subprocess:Popen.__init__", self._follow_first)
         patches.callback(self._modules.files.leave_search_path)
         self._modules.follow()
+        if any(frame.f_code.co_name == "run_cell_async" for frame, _ in traceback.walk_stack(None)):
+            self._running.append((self._read(history[-1])[0], None, None))  # the cell that loads us
 
     @no_var_expand
     @magic_arguments.magic_arguments()
@@ -61,18 +71,22 @@ class SpawnableMagics(Magics):
         Plain pickle, torch.save and subprocesses can then find them. DataLoader workers and
         mp.spawn do not need this.
         """
-        if {"-h", "--help"} & set(line.partition("#")[0].split()):
+        if _asks_for_help(line):
             return print(self.spawnable.parser.format_help())
         module, names = self._parse(line, is_cell=cell is not None)
         if cell is not None:
             return self._run_nested(cell, module)
-        for source, before, _ in self._running[-1:]:  # it may have been defined just above
-            self._modules.history.record(source, before, succeeded=True)
         try:
-            self._modules.move(names, module)
+            self.up_to_date().move(names, module)
         except BadRequest as refusal:
             raise UsageError(str(refusal)) from None
         return None
+
+    def up_to_date(self) -> SpawnableModules:
+        """With what the running cell has defined above this line."""
+        for source, before, _ in self._running[-1:]:
+            self._modules.history.record(source, before, succeeded=True)
+        return self._modules
 
     def before_cell(self, info: Any) -> None:
         source, module = self._read(info.raw_cell)
@@ -117,11 +131,19 @@ class SpawnableMagics(Magics):
         return None
 
     def _drop_header(self, lines: list[str]) -> list[str]:
-        """Without its first line the cell is a plain one, with await, tracebacks and all."""
+        """With a comment for its header the cell is a plain one, with await, tracebacks and all."""
         text = "".join(lines)
-        if self._module_asked_for(text) is None:
+        if (header := _HEADER.match(text)) and _asks_for_help(header[1] or ""):
+            return ["%spawnable --help\n"]  # IPython refuses a cell magic that has no body
+        if not header or self._module_asked_for(text) is None:
             return lines
-        return _HEADER.sub("", text, count=1).splitlines(keepends=True) or ["\n"]
+        body = text[header.end() :]
+        if body.lstrip().startswith("%%"):  # another cell magic, which must come first
+            return body.splitlines(keepends=True)
+        above = len(f"{text[: len(text) - len(body.lstrip())]}.".splitlines()) - 1
+        # IPython's other clean-ups go by the first line, so they must see the body alone.
+        cleaned: str = self._shell.input_transformer_manager.transform_cell(body)
+        return [SPAWNABLE_COMMENT, *["\n"] * (above - 1), *cleaned.splitlines(keepends=True)]
 
     def _run_nested(self, cell: str, module: str) -> Any:
         """For a call from code, where there is no header to drop."""
@@ -131,7 +153,8 @@ class SpawnableMagics(Magics):
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         before, succeeded = self._modules.before_cell(source), False
         try:
-            exec(shell.compile(tree, filename, "exec"), shell.user_ns)
+            for node in tree.body:
+                exec(shell.compile(ast.Module([node], []), filename, "exec"), shell.user_ns)
             shown = last and eval(
                 shell.compile(ast.Expression(last.value), filename, "eval"), shell.user_ns
             )
@@ -139,6 +162,16 @@ class SpawnableMagics(Magics):
         finally:
             self._modules.after_cell(source, before, module, succeeded)
         return shown
+
+    def _follow_statements(
+        self, original: Any, compiler: Any, tree: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """IPython compiles each statement of a cell just before it runs."""
+        code = original(compiler, tree, *args, **kwargs)
+        is_a_cells = isinstance(tree, ast.Module | ast.Interactive) and self._running
+        if is_a_cells and threading.current_thread() is threading.main_thread():
+            self._modules.history.provenance.begin(tree.body)
+        return code
 
     def _follow_first(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """A subprocess sees a change that the running cell has just made."""

@@ -27,7 +27,7 @@ def test_a_default_keeps_its_old_meaning_and_a_global_takes_the_new(cells):
 def test_a_large_value_goes_beside_the_text(cells):
     cells.run("TABLE = list(range(10**4))\ndef probe(): return TABLE[-1]", move=True)
     composition = compose(cells, "probe")
-    assert list(composition.files) == ["file.TABLE.pkl"] and len(composition.source) < 1000
+    assert list(composition.needs.files) == ["file.TABLE.pkl"] and len(composition.source) < 1000
     assert cells.imported()["probe"]() == 9999
 
 

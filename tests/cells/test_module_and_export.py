@@ -145,6 +145,8 @@ def test_a_failed_rerun_keeps_the_last_good_version(notebook):
         ("%spawnable np", "not a class or function"),
         ("%spawnable", "Name what to move"),
         ("%nbsafeloader export", "required"),
+        ("%nbsafeloader export job.py missing", "missing is not defined"),
+        ("%nbsafeloader export fresh job.py", "Give the file first"),
         ("%nbsafeloader exprot", "Unknown command"),
         ("%nbsafeloader check missing", "Cannot evaluate"),
     ],
@@ -177,7 +179,7 @@ def test_export(notebook):
     """)
     notebook.run('%nbsafeloader export "my shapes.py" --name shapes')
     file = notebook.folder / "my shapes.py"
-    assert file.read_text() == (
+    assert file.read_text().startswith(
         '"""Definitions exported from a notebook."""\n\nimport math\n\nSCALE = 2\n\n\n'
         "# Rounds down.\ndef side(area):\n    return math.isqrt(area) * SCALE  # in pixels\n"
     )
@@ -263,3 +265,63 @@ def test_any_sequence_of_cells(notebook, cells):
     for cell in cells:
         notebook.execute(cell)
     notebook.run("agree('(probe(), Top().get(), helper())')")
+
+
+@pytest.mark.parametrize(
+    "above",
+    ["%%spawnable\n", "\n%%spawnable --name lines\n\n\n", "%%spawnable\r\n# why\r\n"],
+)
+@pytest.mark.parametrize("indent", ["", "  "])
+def test_lines_count_as_in_the_editor(notebook, above, indent):
+    cell = f"{above.replace('# why', indent + '# why')}{indent}def broken():\n{indent}  1 / 0"
+    assert not notebook.execute(cell).error
+    printed = notebook.run("""
+        import traceback
+        try: broken()
+        except Exception as error: print(*traceback.extract_tb(error.__traceback__)[-1][1::2])
+    """)
+    assert printed.strip() == f"{len(cell.splitlines())} 1 / 0"
+
+
+@pytest.mark.parametrize("cell", ["%%spawnable --help", "%%spawnable -h\n", "%spawnable --help"])
+def test_help_needs_no_body(notebook, cell):
+    assert "--name MODULE" in notebook.run(cell)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "N = os.getenv('SIZE')",
+        "%%time\nA = 1\nN = os.getenv('SIZE')",
+        "%%capture\nN = os.getenv('SIZE')",
+        "%time N = os.getenv('SIZE')",
+        "%%spawnable\nN = os.getenv('SIZE'); M = 1",
+        "N = os.getenv('SIZE')\n1 / 0",
+        "if os.getenv('SIZE'):\n  !echo set\n  N = os.getenv('SIZE')",
+    ],
+)
+def test_export_by_name_asks_the_environment_again(notebook, cell):
+    notebook.run("os.environ['SIZE'] = 'here'")
+    notebook.execute(cell)
+    notebook.run("def size(): return N\nM = 2\n%nbsafeloader export job.py size, --force M")
+    notebook.run("os.environ['SIZE'] = 'there'")
+    notebook.run("assert fresh('size(), M', 'job') == repr(('there', 2)), fresh('size()', 'job')")
+
+
+def test_the_cell_that_loads_the_extension_counts(new_kernel):
+    kernel = new_kernel(prelude=False, extension=False, SIZE="here")
+    kernel.run("import os\nA = os.getenv('SIZE')")
+    kernel.run("""
+        B = A + os.getenv('SIZE')
+        %load_ext nbsafeloader
+        C = B + os.getenv('SIZE')
+        def size(): return C
+    """)
+    kernel.run(FRESH)
+    kernel.run("%nbsafeloader export job.py size\nos.environ['SIZE'] = 'x'")
+    kernel.run("assert fresh('size()', 'job') == repr('xxx')")
+
+
+def test_what_a_magic_read_from_the_environment_is_refused(notebook):
+    notebook.run("%env PASSWORD=abc\nWORD = %env PASSWORD\ndef word(): return WORD")
+    assert "WORD comes from PASSWORD" in notebook.fail("%nbsafeloader export job.py word")

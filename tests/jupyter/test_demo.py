@@ -16,6 +16,7 @@ FALLBACK = "is loading as with num_workers=0"
 SHOWS = {
     "awkward-datasets": ["dataset.hasher (HASH)", 'self.hasher.update(b"study 7")'],
     "ddp": ["rank 1: loss", "rank 1 failed with ValueError: loss is nan"],
+    "notebook-to-script": ["Worked out again on import: DEVICE, WORKERS", "The script agrees"],
     "slow-loader": ["in __getitem__: offset = np.median(BACKGROUND)", "Workers mostly wait"],
     "spawnable-to-file": ["TURNS = 7", "class Spiral:"],
 }

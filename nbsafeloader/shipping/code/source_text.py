@@ -16,6 +16,7 @@ from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import assignments, origins, paths
 from nbsafeloader.shipping.code import modules
 
+SPAWNABLE_COMMENT = "# %%spawnable\n"  # takes the place of that header, so lines keep their numbers
 _AFTER_AT_SIGN = re.compile(r"(?<!\w)@(\w+|(?=[{%]|$))")
 _SEARCHED_PARTS = 1000
 
@@ -127,6 +128,8 @@ def of_cells() -> dict[int, str]:
 
 def lines_above(number: int) -> int:
     """How many lines a cell has, as it was typed, before its code: blank ones, and a %%magic."""
+    if of_cells().get(number, "").startswith(SPAWNABLE_COMMENT.strip()):
+        return 0
     typed = origins.main_globals().get(f"_i{number}")
     rows = typed.splitlines() if type(typed) is str else []
     return len(list(itertools.takewhile(lambda row: row.strip()[:2] in ("", "%%"), rows)))

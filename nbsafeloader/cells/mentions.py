@@ -1,0 +1,156 @@
+"""What one statement or function mentions: globals, dotted names, keys and loops."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbsafeloader.cells.contents import Route
+
+
+@dataclass
+class Mentions:
+    names: set[str] = field(default_factory=set)
+    called: set[str] = field(default_factory=set)  # or passed to a call, which may call them
+    dotted: set[str] = field(default_factory=set)
+    routes: set[tuple[str, Route]] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)
+    texts: set[str] = field(default_factory=set)
+    keys: dict[str, set[str | None]] = field(
+        default_factory=dict
+    )  # by dotted name; None if computed
+    loops: list[ast.AST] = field(default_factory=list)
+    tries_an_import: bool = False
+
+
+def on_running(statement: ast.AST) -> Mentions:
+    """The bodies of the functions that it defines do not run."""
+    found = Mentions()
+    _Reader(found, enters_functions=False).visit(statement)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def on_calling(function: Any) -> Mentions:
+    found = Mentions()
+    _Reader(found, enters_functions=True).visit(function)
+    return found
+
+
+class _Reader(ast.NodeVisitor):
+    def __init__(self, found: Mentions, enters_functions: bool) -> None:
+        self._found, self._enters_functions = found, enters_functions
+        self._local: set[str] = set()
+
+    def generic_visit(self, node: ast.AST) -> None:
+        outer = self._local
+        if isinstance(node, ast.For | ast.AsyncFor | ast.While):
+            self._found.loops.append(node)
+        elif isinstance(node, ast.Try):
+            imports = (isinstance(each, ast.Import | ast.ImportFrom) for each in node.body)
+            self._found.tries_an_import |= any(imports)
+        elif isinstance(node, ast.Global):
+            self._found.assigned.update(node.names)
+        elif isinstance(node, ast.Lambda) or hasattr(node, "generators"):
+            self._local = outer | _locals_of(node)
+        super().generic_visit(node)
+        self._local = outer
+
+    def visit_FunctionDef(self, node: Any) -> None:
+        for decorator in node.decorator_list:
+            self._found.called.add(getattr(decorator, "id", ""))
+        for part in filter(None, (*node.decorator_list, node.args, node.returns)):
+            self.visit(part)
+        outer, self._local = self._local, self._local | _locals_of(node)
+        for part in node.body if self._enters_functions else ():
+            self.visit(part)
+        self._local = outer
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        self._found.called.update(getattr(each, "id", "") for each in node.decorator_list)
+        self.generic_visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> None:
+        if type(node.value) is str:
+            self._found.texts.add(node.value)
+
+    def visit_Expr(self, node: ast.Expr) -> None:
+        """`os.environ.setdefault(...)` on a line of its own only sets."""
+        is_setting = isinstance(node.value, ast.Call) and "environ." in _dotted(node.value.func)
+        for part in node.value.args if is_setting else [node.value]:  # type: ignore[attr-defined]
+            self.visit(part)
+
+    def visit_Compare(self, node: ast.Compare) -> None:
+        """`"RANK" in os.environ` asks, and gets no variable's value."""
+        if _dotted(node.comparators[0]).endswith("environ"):
+            self._found.dotted.add("os.environ")
+            self.visit(node.left)
+        else:
+            self.generic_visit(node)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        self._note(node.target)
+        self.visit(node.value)
+
+    def visit_Call(self, node: ast.Call) -> None:
+        given = [*node.args, *(each.value for each in node.keywords)]
+        for part in (node.func, *given):
+            if isinstance(part, ast.Name) and part.id not in self._local:
+                self._found.called.add(part.id)
+                self._found.routes.add((part.id, ()))
+        if isinstance(node.func, ast.Name | ast.Attribute):
+            self._note(node.func, key=given[0] if given else None)
+        else:
+            self.visit(node.func)
+        for part in given:
+            self.visit(part)
+
+    def visit_Name(self, node: Any) -> None:
+        if isinstance(node.ctx, ast.Load):
+            self._note(node)
+        elif isinstance(node, ast.Subscript):
+            self.visit(node.slice)
+
+    visit_Attribute = visit_Subscript = visit_Name
+
+    def _note(self, node: Any, key: Any = None) -> None:
+        """A chain such as `a.b["c"]`. `key` is the first argument, if the chain is called."""
+        route: list[str] = []
+        is_dotted_end = True
+        while isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            if isinstance(node, ast.Subscript):
+                self.visit(key := node.slice)
+                route = [f"[{key.value!r}]", *route] if isinstance(key, ast.Constant) else []
+            elif is_dotted_end:
+                self._found.dotted.add(dotted := _dotted(node))
+                text = getattr(key, "value", None)
+                self._found.keys.setdefault(dotted, set()).add(text if type(text) is str else None)
+            if isinstance(node, ast.Name):
+                if node.id not in self._local:
+                    self._found.names.add(node.id)
+                    if route or key:
+                        self._found.routes.add((node.id, tuple(route)))
+                return
+            if isinstance(node, ast.Attribute):
+                route.insert(0, f".{node.attr}")
+            node, is_dotted_end = node.value, isinstance(node, ast.Subscript)
+        self.visit(node)
+
+
+def _dotted(node: ast.AST) -> str:
+    """It begins with a dot if what comes before that is no name."""
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _locals_of(scope: ast.AST) -> set[str]:
+    """Those of the scopes inside it count too."""
+    parts = list(ast.walk(scope))
+    stored = {p.id for p in parts if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)}
+    declared = {name for p in parts if isinstance(p, ast.Global) for name in p.names}
+    return (stored | {p.arg for p in parts if isinstance(p, ast.arg)}) - declared

@@ -1,0 +1,196 @@
+"""Find all that some definitions need: other definitions, steps, imports and values."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import enum
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from nbsafeloader.base.errors import describe
+from nbsafeloader.cells import contents, literals, mentions, values
+from nbsafeloader.cells.history import DefinitionHistory, Recipe
+from nbsafeloader.cells.readings import UNKNOWN
+from nbsafeloader.cells.steps import Step, Version
+
+BUILD_IT_THERE = "Create it inside the class or function that uses it, or pass it in."
+
+
+@dataclass
+class Written:
+    """A value as source text, which may read a pickle file. No text if it cannot be written."""
+
+    value: Any
+    text: str | None
+    definitions: list[Any]
+    file: str | None = None
+
+
+@dataclass
+class Stage:
+    """One version of a global that the file builds up by steps and edits, as the notebook did."""
+
+    version: Version
+    live: Any
+
+
+class Needs:
+    """Each name's *meaning* is a live value, or a Stage where that value would not do."""
+
+    def __init__(
+        self, history: DefinitionHistory, roots: dict[str, Any], stem: str, asks_again: bool
+    ) -> None:
+        self.history, self.current = history, {**history.namespace, **roots}
+        self._stem, self._asks_again = stem, asks_again
+        self.recipes: dict[Recipe, Any] = {}  # each with its class or function
+        self.inputs: dict[Recipe | Step, dict[str, Any]] = {}  # the meanings that each read
+        self.final: dict[str, Any] = {}  # the meanings that the file ends with
+        self.values: dict[int, Written] = {}
+        self.devices: dict[str, str] = {}  # by global: the expression to move it to
+        self.imports: set[str] = set()
+        self.files: dict[str, bytes] = {}
+        self.problems: dict[str, str] = {}
+        self.unrepeated: list[tuple[str, Step]] = []  # frozen, though they depend on the machine
+        for name in roots:
+            self.need(name)
+
+    def need(self, name: str) -> None:
+        if name == "get_ipython":
+            self.problems[name] = (
+                "a definition uses a %magic or !command, which works only in IPython. "
+                "Write that line in plain Python."
+            )
+        elif name not in self.final and name in self.current and not self.is_builtin(name):
+            meaning, provenance = self.current[name], self.history.provenance
+            if self._asks_again and meaning is self.history.namespace.get(name):
+                meaning = self._meaning(name, provenance.version(name), meaning)
+                if type(meaning) is not Stage and (device := provenance.device_of(name)):
+                    self._need_device(name, device)
+            self.final[name] = meaning
+            self.collect(name, meaning)
+
+    def collect(self, name: str, meaning: Any) -> None:
+        if type(meaning) is Stage:
+            self._collect_stage(name, meaning)
+        elif recipe := self.history.recipe_of(meaning):
+            self._collect_recipe(recipe, meaning)
+        elif meaning is UNKNOWN:
+            self.note_lost_reading(name)
+        elif id(meaning) not in self.values and not self.imports_for(name, meaning):
+            written = self.values[id(meaning)] = self._write(name, meaning)
+            for definition in written.definitions:
+                self.collect(name, definition)
+
+    def note_lost_reading(self, name: str) -> None:
+        self.problems[name] = (
+            f"a definition read {name}, which has changed since. Run its cell again, and "
+            "do not change that name later in the same cell."
+        )
+
+    def imports_for(self, name: str, value: Any) -> list[str]:
+        mentioned = {word for recipe in self.recipes for word in recipe.statement.uses.mentioned}
+        texts = (each.text for each in self.inputs if isinstance(each, Step))
+        mentioned.update(re.findall(r"\w+", " ".join(texts)))
+        return values.imports_for(name, value, mentioned, self.history)
+
+    def is_repeated(self, name: str, version: Version) -> bool:
+        return self._asks_again and bool(version.step and version.step.repeats(name))
+
+    def is_class_of(self, name: str, value: Any) -> bool:
+        """Whether a class statement gives `name` this value, which edits may then change."""
+        is_class = issubclass(type(value), type) and not issubclass(value, enum.Enum)
+        return is_class and self.history.name_of(value) == name
+
+    def is_builtin(self, name: str) -> bool:
+        """IPython puts a guard around open() in the namespace, and a few names of its own."""
+        wrapped = getattr(self.current.get(name), "__wrapped__", None) if name == "open" else None
+        return wrapped is builtins.open or name in ("__name__", "__builtins__", "get_ipython")
+
+    def _need_device(self, name: str, device: ast.expr) -> None:
+        read = mentions.on_running(device).names - vars(builtins).keys() - {name}
+        if read <= self.current.keys():
+            self.devices[name] = ast.unparse(device)
+            for each in sorted(read):
+                self.need(each)
+
+    def _meaning(self, name: str, version: Version, live: Any) -> Any:
+        step, root = version.step, version.contents.get(())
+        if self._asks_again and step and step.questions and not step.results:
+            self.unrepeated.append((name, step))
+        if self.is_repeated(name, version) or (root and self.is_class_of(name, live)):
+            return Stage(version, live)
+        if not (root and root.source) or version.code is not None:
+            return live
+        changes = self._changes_since(version, live)
+        is_a_registry = root.identity == id(live) and any(edit.holds_code for edit in changes)
+        return Stage(version, live) if changes and not is_a_registry else live
+
+    def _changes_since(self, version: Version, live: Any) -> list[contents.Edit]:
+        return contents.edits(version.contents, self.history.provenance.capture(live))
+
+    def _collect_stage(self, name: str, stage: Stage) -> None:
+        step = stage.version.step
+        if self.is_class_of(name, stage.live):
+            self.collect(name, stage.live)
+        if not (step and self.is_repeated(name, stage.version)):
+            source = stage.version.contents[()].source
+            for definition in source.definitions if source else ():
+                self.collect(name, definition)
+        elif step not in self.inputs:
+            inputs = self.inputs[step] = {}
+            for read, version in step.inputs.items():
+                live = self.current.get(read, UNKNOWN) if version.code is None else version.code
+                if not self.is_builtin(read):
+                    inputs[read] = self._meaning(read, version, live)
+                    self.collect(read, inputs[read])
+            for read in sorted(step.needs_later):
+                self.need(read)
+
+    def _collect_recipe(self, recipe: Recipe, value: Any) -> None:
+        if recipe in self.recipes:
+            return
+        self.recipes[recipe], inputs = value, self.inputs.setdefault(recipe, {})
+        statement = recipe.statement
+        if {"eval", "exec", "globals"} & set(statement.needs_later):
+            self.problems[statement.name] = (
+                f"{statement.name} looks names up by string, so the file may lack some. "
+                "Add them with %spawnable NAME."
+            )
+        for name in dict.fromkeys([*recipe.context, *recipe.step.inputs]):
+            if not self.is_builtin(name):
+                inputs[name] = self._read_by(recipe, name)
+                self.collect(name, inputs[name])
+        for name in statement.needs_later:
+            self.need(name)
+        for follower in recipe.followers:
+            self._collect_recipe(follower, UNKNOWN)
+
+    def _read_by(self, recipe: Recipe, name: str) -> Any:
+        reading, version = recipe.context.get(name), recipe.step.inputs.get(name)
+        live = reading.value() if reading else self.current.get(name, UNKNOWN)
+        if not version:
+            return live
+        meaning, root = self._meaning(name, version, live), version.contents.get(())
+        if meaning is live and root and root.identity == id(live):  # too large to build up
+            changes = (e for e in self._changes_since(version, live) if not e.holds_code)
+            if any(recipe.step.uses.reads(name, edit.route) for edit in changes):
+                self.note_lost_reading(name)
+        return meaning
+
+    def _write(self, name: str, value: Any) -> Written:
+        if source := literals.source_of(value, self.history.name_of):
+            self.imports |= source.imports
+            return Written(value, source.text, source.definitions)
+        try:
+            pickled, definitions = values.pickled(value, self.history.name_of)
+        except Exception as error:
+            why = f"{name} ({type(value).__name__}) cannot be written ({describe(error)})"
+            self.problems[name] = f"{why}. {BUILD_IT_THERE}"
+            return Written(value, None, [])
+        file = ".".join([self._stem, *re.findall(r"\w+", name), "pkl"])
+        while file.lower() in map(str.lower, self.files):  # X and x, on Windows
+            file = file.replace(".pkl", "_.pkl")
+        self.files[file] = pickled
+        return Written(value, f"_Values.read({file!r})", definitions, file)

@@ -1,0 +1,236 @@
+"""Follow each statement of each cell, to learn where the notebook's globals come from."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nbsafeloader.cells import contents, effects, mentions, settings, statements, uses
+from nbsafeloader.cells.contents import Contents
+from nbsafeloader.cells.readings import UNKNOWN, weakly
+from nbsafeloader.cells.statements import Cell, Statement
+from nbsafeloader.cells.steps import Step, Version
+from nbsafeloader.objects import paths
+
+SHORTEST_SECRET = 8
+
+
+class _Unwatched(NamedTuple):
+    """For a statement that ran in one go with others."""
+
+    set_since: set[str]  # by itself, or a later one
+    mentioned_later: set[str]
+    constants: dict[str, Contents]  # that earlier ones assigned
+
+
+@dataclass
+class _Running:
+    node: ast.stmt
+    ids: dict[str, int]  # of the globals that it may rebind, as it began
+    step: Step | None  # None if it does not depend on the machine
+    definitions: dict[ast.stmt, Step]
+    unwatched: _Unwatched | None
+
+
+class Provenance:
+    """The last step of each definition, and of each global that depends on the machine.
+
+    It lasts as long as the shell. Only the main thread calls it. It runs between the user's
+    statements, so it never raises: export searches its files for variables in any case.
+    """
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.variables_read: dict[str, str] = {}  # their names, by value
+        self.typed: set[str] = set()  # text that cells assign, or definitions hold
+        self.saved: set[frozenset[str]] = set()  # the globals in each call of torch.save
+        self._namespace, self._clock = namespace, itertools.count()
+        self._steps: dict[str, Step] = {}
+        self._changed_in_place: set[str] = set()  # by their last steps
+        self._definitions: dict[str, ast.stmt] = {}
+        self._devices: dict[str, tuple[Callable[[], Any], ast.expr]] = {}
+        self._cell = Cell()
+        self._defined_in_cell: dict[str, Step] = {}  # by `ast.dump`
+        self._finish: Callable[[bool], None] | None = None
+
+    def begin_cell(self, cell: Cell) -> None:
+        self._cell, self._defined_in_cell = cell, {}
+
+    def begin(self, body: Sequence[ast.stmt]) -> None:
+        """These are about to run in one go, so the last have succeeded."""
+        self.end(succeeded=True)
+        if len(body) != 1:
+            self._finish = lambda succeeded: self.take_in(body)
+            return
+        with contextlib.suppress(Exception):
+            running = self._open(body[0], None)
+            self._finish = lambda succeeded: self._close(running, succeeded)
+
+    def end(self, succeeded: bool) -> None:
+        finish, self._finish = self._finish, None
+        if finish:
+            with contextlib.suppress(Exception):
+                finish(succeeded)
+
+    def take_in(self, body: Sequence[ast.stmt]) -> None:
+        """Statements that have run unwatched: under %%time, or before we were loaded."""
+        constants: dict[str, Contents] = {}
+        mentioned, set_since, records = set[str](), set[str](), []
+        with contextlib.suppress(RecursionError):
+            for node in reversed(body):
+                set_since = set_since | effects.targets(node)
+                records.append((node, _Unwatched(set_since, mentioned, constants)))
+                mentioned = mentioned | mentions.on_running(node).names | effects.stored_into(node)
+        for node, unwatched in reversed(records):
+            with contextlib.suppress(Exception):
+                self._close(self._open(node, unwatched), succeeded=True)
+            for name in effects.targets(node):
+                constants.pop(name, None)
+            with contextlib.suppress(Exception):  # it is not a literal
+                value = ast.literal_eval(node.value)  # type: ignore[attr-defined]
+                constants[statements.name_bound_by(node) or ""] = self.capture(value)
+
+    def step_of_definition(self, statement: Statement) -> Step:
+        """One of the cell that has just run."""
+        found = self._defined_in_cell.get(ast.dump(statement.node))
+        return found or Step(next(self._clock), is_exact=False)
+
+    def version(self, name: str) -> Version:
+        """As it is now. A change that its steps would not repeat has made it a result."""
+        value, step = self._namespace[name], self._steps.get(name)
+        now = self.capture(value)
+        if step and step.repeats(name) and not issubclass(type(value), type):
+            changes = contents.edits(step.results[name], now)
+            if any(not e.statement(name) and (e.is_private or not e.route) for e in changes):
+                step = step.frozen()
+        held = {part.identity for part in now.values()}
+        for alias in (self._changed_in_place - {name}) & self._namespace.keys():
+            is_newer = not step or self._steps[alias].order > step.order
+            if is_newer and id(self._namespace[alias]) in held:
+                step = self._steps[alias].frozen()
+        is_code = paths.is_code(value) or name in self._definitions or value is os.environ
+        return Version(now, step, value if is_code else None)
+
+    def device_of(self, name: str) -> ast.expr | None:
+        """What a cell moved this model or tensor to, if that depends on the machine."""
+        value, device = self._devices.get(name, (lambda: UNKNOWN, None))
+        return device if value() is self._namespace.get(name) else None
+
+    def capture(self, value: Any) -> Contents:
+        return contents.capture(value, self._name_of)
+
+    def _name_of(self, value: Any) -> str | None:
+        name = value.__name__ if paths.is_code(value) and callable(value) else ""
+        return name if name in self._definitions and self._namespace.get(name) is value else None
+
+    def _open(self, node: ast.stmt, unwatched: _Unwatched | None) -> _Running:
+        step = self._new_step(node)
+        bound = effects.assigned(node) | effects.defined_or_deleted(node) | step.uses.assigned
+        ids = {name: id(self._namespace.get(name, UNKNOWN)) for name in bound}
+        definitions = {}
+        for part in filter(statements.may_define, statements.parts_of(node)):
+            own = definitions[part] = self._new_step(part)
+            own.is_exact = part is node and not unwatched
+            if statements.is_definition_by_syntax(part):
+                read = self._versions(own.uses.names, unwatched)  # its readings hold the code
+                own.inputs = {n: Version(each.contents, each.step) for n, each in read.items()}
+        if statements.is_definition_by_syntax(node) or not step.questions:
+            return _Running(node, ids, None, definitions, unwatched)
+        kept = (effects.targets(node) | step.uses.assigned) - effects.always_assigned(node)
+        step.inputs = self._versions(step.uses.names | kept, unwatched)
+        return _Running(node, ids, step, definitions, unwatched)
+
+    def _new_step(self, node: ast.stmt) -> Step:
+        used = uses.of(node, self._namespace, self._definitions)
+        step = Step(next(self._clock), frozenset(used.questions), uses=used)
+        for variable in used.variables:
+            if (value := os.environ.get(variable, "")) or not variable.isidentifier():
+                step.variables[variable], self.variables_read[value] = value, variable
+        for name in used.names & self._steps.keys() & self._namespace.keys():
+            earlier = self._steps[name]
+            if earlier.results or earlier.variables:  # a result asks the machine no more
+                step.questions |= earlier.questions
+                step.variables |= earlier.variables
+        return step
+
+    def _versions(self, names: set[str], unwatched: _Unwatched | None) -> dict[str, Version]:
+        found = {name: self.version(name) for name in sorted(names & self._namespace.keys())}
+        if unwatched:
+            for name in unwatched.set_since & found.keys():
+                step = self._steps.get(name)
+                if step and step.repeats(name):
+                    found[name] = Version(step.results[name], step)
+                elif not (step and step.results):
+                    found[name] = Version(unwatched.constants.get(name, {}), step)
+        return found
+
+    def _close(self, running: _Running, succeeded: bool) -> None:
+        node, namespace = running.node, self._namespace
+        rebound = {n for n, was in running.ids.items() if id(namespace.get(n, UNKNOWN)) != was}
+        rebound |= effects.always_assigned(node) if succeeded else set()
+        rebound |= effects.defined_or_deleted(node) if running.unwatched else set()
+        made = self._steps_after(running, running.step, rebound, succeeded) if running.step else {}
+        for name in rebound:
+            self._steps.pop(name, None)
+            self._definitions.pop(name, None)
+        self._steps.update(made)
+        self._changed_in_place = (self._changed_in_place | made.keys()) - rebound
+        for part, step in running.definitions.items():
+            name = statements.name_bound_by(part) or ""
+            if name in rebound & namespace.keys() and statements.defines(part, namespace[name]):
+                self._definitions[name] = part
+                self._steps[name] = self._defined_in_cell[ast.dump(part)] = step
+                step.results[name] = self.capture(namespace[name])
+        self._note_text(node)
+        if succeeded:
+            self._note_device(node)
+
+    def _steps_after(
+        self, running: _Running, step: Step, rebound: set[str], succeeded: bool
+    ) -> dict[str, Step]:
+        """The new step of each global that a statement which depends on the machine has set."""
+        node, namespace = running.node, self._namespace
+        written = (effects.targets(node) | step.uses.assigned) - effects.defined_or_deleted(node)
+        after = {
+            name: self.capture(namespace[name])
+            for name in (written | step.inputs.keys()) & namespace.keys()
+            if name in rebound or not settings.is_shared_with_libraries(namespace[name])
+        }
+        later = running.unwatched.mentioned_later if running.unwatched else None
+        outcome = settings.Outcome(node, step, after, namespace, later)
+        repeatable = outcome.repeatable(self._cell, self._definitions) if succeeded else None
+        made = {}
+        for name in after.keys() & {
+            *(written if succeeded else written & rebound),
+            *outcome.changes,
+        }:
+            earlier = None if name in rebound else self._steps.get(name)
+            if repeatable and name in repeatable.results:
+                made[name] = repeatable
+            elif not (earlier and earlier.results and outcome.only_tunes(name)):
+                made[name] = outcome.as_a_result(name, earlier)
+        return made
+
+    def _note_text(self, node: ast.stmt) -> None:
+        owners = map(self._namespace.get, effects.stored_into(node))
+        is_kept = isinstance(node, (ast.Assign, ast.AnnAssign, *statements.DEFINITIONS))
+        if is_kept and not any(map(settings.is_shared_with_libraries, owners)):
+            texts = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
+            self.typed.update(t for t in texts if type(t) is str and len(t) >= SHORTEST_SECRET)
+        for part in statements.parts_of(node):
+            match part:
+                case ast.Call(ast.Attribute(ast.Name("torch"), "save"), [saved, *_]):
+                    found = mentions.on_running(saved)
+                    in_part = {name for name, route in found.routes if route}
+                    self.saved.add(frozenset(found.names - in_part))
+
+    def _note_device(self, node: ast.stmt) -> None:
+        name, device = effects.placement(node) or ("", None)
+        self._devices.pop(name, None)
+        is_movable = settings.is_on_a_device(value := self._namespace.get(name))
+        if device and is_movable and self._new_step(ast.Expr(device)).questions:
+            self._devices[name] = weakly(value), device
