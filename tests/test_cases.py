@@ -34,7 +34,7 @@ APART = [
     *([name] for name in named("ecosystem/* core/multiprocess_context core/unload")),
     *([name] for name in named("lifetimes/pool_temp_files* lifetimes/temp_folder*")),
     named("promises/public_names promises/stored_files_open"),
-    named("promises/names_of_5ae0924 promises/stored_by_5ae0924"),
+    named("promises/stored_by_5ae0924 promises/names_of_5ae0924"),
     named("scripts/spawnable_after_loading*"),
     named("""
         code/main_without_spec platforms/cuda_seed* faults/output_* state/library_registry

@@ -305,7 +305,7 @@ def test_export_by_name_asks_the_environment_again(notebook, cell):
     notebook.execute(cell)
     notebook.run("def size(): return N\nM = 2\n%nbsafeloader export job.py size, --force M")
     notebook.run("os.environ['SIZE'] = 'there'")
-    notebook.run("assert fresh('size(), M', 'job') == repr(('there', 2)), fresh('size()', 'job')")
+    notebook.run("assert fresh('(size(), M)', 'job') == repr(('there', 2)), fresh('size()', 'job')")
 
 
 def test_the_cell_that_loads_the_extension_counts(new_kernel):
