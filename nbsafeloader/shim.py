@@ -6,26 +6,32 @@ import functools
 import importlib
 import pkgutil
 import re
+import sys
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbsafeloader import adapters
-from nbsafeloader.base import torch_private
-from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.backends import BACKENDS, EXECUTOR
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.loaders import hooks, planning
 from nbsafeloader.objects import random_generators
-from nbsafeloader.processes.parent import queues, start
-from nbsafeloader.processes.parent.supervisor import supervisor
-from nbsafeloader.processes.protocol import Role
-from nbsafeloader.shipping import arguments
-from nbsafeloader.shipping.advice import lost_set_up
+from nbsafeloader.processes.parent import queues
 from nbsafeloader.shipping.code import source_text
-from nbsafeloader.shipping.destination import ToProcess
 from nbsafeloader.shipping.resources import readers
 
+if TYPE_CHECKING:
+    from nbsafeloader.processes.parent.supervisor import Supervisor
+
+_POOLS = (EXECUTOR, *(f"{backend}.pool" for backend in BACKENDS))
+# These import most of the package, so the keys of their PATCHES are repeated here.
+LARGE_ADAPTERS = {
+    "nbsafeloader.loaders.hooks": ("torch.utils.data",),
+    "nbsafeloader.adapters.pool_waits": _POOLS,
+    "nbsafeloader.adapters.pools": _POOLS,
+    "nbsafeloader.adapters.torch_spawn": ("torch.multiprocessing",),
+    "nbsafeloader.adapters.tqdm_auto": ("tqdm.asyncio",),
+}
 _SEEDING = re.compile("seed|set_?state", re.IGNORECASE)
 _PROCESS_CLASSES = {
     "spawn": "SpawnProcess",
@@ -36,15 +42,24 @@ _PROCESS_CLASSES = {
 
 def install() -> None:
     """From now on, processes started by spawn or forkserver see what forked ones would."""
+    install_lazily()
+    _all_adapters()
+
+
+def install_lazily() -> None:
+    """For a kernel, which may never start a process. Most of the package loads on first use."""
     if this_process.installation is not None:
         return
     this_process.settings.check_variables()
     patches = this_process.installation = Patches()
     for backend in BACKENDS:
         when_imported(backend, functools.partial(_hook_start, backend, patches), patches)
-    for adapter in (*_adapters(), *_files_of(readers)):
-        for module, patch in getattr(adapter, "PATCHES", {}).items():
-            when_imported(module, functools.partial(patch, patches), patches)
+    for adapter in _adapter_names():
+        libraries = LARGE_ADAPTERS.get(adapter) or getattr(
+            importlib.import_module(adapter), "PATCHES", ()
+        )
+        for library in libraries:
+            when_imported(library, functools.partial(_patch, adapter, library, patches), patches)
     patches.enter_context(queues.patched())
     random_generators.observe(patches, any(map(_SEEDING.search, source_text.texts())))
 
@@ -54,7 +69,16 @@ def uninstall() -> None:
     patches, this_process.installation = this_process.installation, None
     if patches is not None:
         patches.close()
-        supervisor().stand_down()
+        if owner := supervisor_if_needed():
+            owner.stand_down()
+
+
+def supervisor_if_needed() -> Supervisor | None:
+    """None until something has needed it."""
+    getter = getattr(
+        sys.modules.get("nbsafeloader.processes.parent.supervisor"), "supervisor", None
+    )
+    return getter() if getter else None
 
 
 def start_methods(backend: str) -> list[str]:
@@ -65,22 +89,10 @@ def start_methods(backend: str) -> list[str]:
 
 def start_process(backend: str, method: str, process: Any, patch_queues: bool = False) -> Any:
     """Where every start comes in. The first adapter that knows the process says how it goes."""
-    torch_private.report_missing()
-    lost_set_up.tell()
-    with supervisor().starting:
-        planners = (adapter.plan for adapter in _adapters() if hasattr(adapter, "plan"))
-        plans = (planner(process, method) for planner in planners)
-        plan = next(filter(None, plans), None) or _plain_plan(process, method)
-        plan.patches_queues = patch_queues
-        return start.start(process, backend, method, plan)
+    from nbsafeloader.processes.parent import start
 
-
-def _plain_plan(process: Any, method: str) -> start.Plan:
-    roots = {name: getattr(process, f"_{name}", None) for name in ("target", "args", "kwargs")}
-    given = *(roots["args"] or ()), *(roots["kwargs"] or {}).values()
-    passed = frozenset() if method == "fork" else arguments.share_tensors(given)
-    destination = ToProcess(passed, supervisor().supplies.stamps)
-    return start.Plan(process.name, Role.PROCESS, destination, {**roots, "process": process})
+    planners = [adapter.plan for adapter in _all_adapters() if hasattr(adapter, "plan")]
+    return start.plan_and_start(process, backend, method, planners, patch_queues)
 
 
 def _hook_start(backend: str, patches: Patches) -> None:
@@ -92,11 +104,17 @@ def _hook_start(backend: str, patches: Patches) -> None:
         patches.wrap(target, functools.partial(around, method))
 
 
+def _patch(adapter: str, library: str, patches: Patches) -> None:
+    importlib.import_module(adapter).PATCHES[library](patches)
+
+
 @functools.cache
-def _adapters() -> list[ModuleType]:
-    return [hooks, planning, *_files_of(adapters)]
+def _all_adapters() -> list[ModuleType]:
+    return [*map(importlib.import_module, ["nbsafeloader.loaders.planning", *_adapter_names()])]
 
 
-def _files_of(package: ModuleType) -> list[ModuleType]:
-    found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
-    return [importlib.import_module(module.name) for module in found]
+def _adapter_names() -> list[str]:
+    folders = (
+        pkgutil.iter_modules(each.__path__, f"{each.__name__}.") for each in (adapters, readers)
+    )
+    return ["nbsafeloader.loaders.hooks", *(module.name for found in folders for module in found)]

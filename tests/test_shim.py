@@ -1,11 +1,14 @@
 """Turning the shim on and off, in notebooks and in scripts."""
 
+import importlib
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+
+from nbsafeloader import shim
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 
@@ -127,3 +130,19 @@ def test_one_line_of_configuration_loads_it_in_every_kernel(new_kernel, tmp_path
         with multiprocessing.Pool(1) as pool:
             assert pool.map(lambda n: n + 1, [1]) == [2]
     """)
+
+
+@pytest.mark.no_torch
+def test_loading_leaves_most_of_the_package_for_the_first_start(new_kernel):
+    kernel = new_kernel(prelude=False)
+    kernel.run("import multiprocessing, sys\nclass Plain: pass")
+    kernel.run("""
+        assert "nbsafeloader.processes.protocol" not in sys.modules
+        child = multiprocessing.Process(target=lambda: print(Plain.__name__))
+    """)
+    assert kernel.run("child.start(); child.join()").strip() == "Plain"
+
+
+def test_the_table_of_large_adapters_is_true():
+    for name, libraries in shim.LARGE_ADAPTERS.items():
+        assert tuple(importlib.import_module(name).PATCHES) == libraries

@@ -6,5 +6,6 @@ A file may define either or both of:
   imported that module;
 - `plan(process, method)`, which returns a `Plan` if it recognises a process that is starting.
 
-Every file here is loaded, so each imports its library only inside its functions.
+Each imports its library only inside its functions. They load with the extension, except for those
+in `shim.LARGE_ADAPTERS`, which wait for their libraries.
 """

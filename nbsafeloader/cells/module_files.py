@@ -7,6 +7,7 @@ import hashlib
 import linecache
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from nbsafeloader.base import temp
@@ -16,7 +17,7 @@ from nbsafeloader.cells.composer import Composition
 class ModuleFiles:
     """Writes only what has changed, and again whatever has been cleaned away."""
 
-    def __init__(self, folder: temp.TempFolder) -> None:
+    def __init__(self, folder: Callable[[], temp.TempFolder]) -> None:
         self._temp = folder
         self._written: dict[Path, bytes] = {}
         self._on_path: str | None = None
@@ -54,7 +55,7 @@ class ModuleFiles:
             os.environ["PYTHONPATH"] = os.pathsep.join(each for each in entries if each != entry)
 
     def _folder(self) -> Path:
-        folder = self._temp.path() / "modules"
+        folder = self._temp().path() / "modules"
         folder.mkdir(exist_ok=True)
         # Python trusts a bytecode file if the source has the same size and second.
         (folder / "__pycache__").touch()

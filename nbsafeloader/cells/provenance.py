@@ -141,7 +141,8 @@ class Provenance:
         if statements.is_definition_by_syntax(node) or not step.questions:
             return _Running(node, ids, None, definitions, unwatched)
         kept = (effects.targets(node) | step.uses.assigned) - effects.always_assigned(node)
-        step.inputs = self._versions(step.uses.names | kept, unwatched)
+        is_only_work = step.uses.is_computation and not (step.variables or isinstance(node, ast.If))
+        step.inputs = {} if is_only_work else self._versions(step.uses.names | kept, unwatched)
         return _Running(node, ids, step, definitions, unwatched)
 
     def _new_step(self, node: ast.stmt) -> Step:

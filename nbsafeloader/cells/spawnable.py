@@ -8,7 +8,7 @@ import keyword
 import sys
 import unicodedata
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -36,7 +36,7 @@ class SpawnableModules:
     It runs around every cell and subprocess, so its own trouble is a notice and never an error.
     """
 
-    def __init__(self, history: DefinitionHistory, folder: temp.TempFolder) -> None:
+    def __init__(self, history: DefinitionHistory, folder: Callable[[], temp.TempFolder]) -> None:
         self.history, self.files = history, ModuleFiles(folder)
         self.roots: dict[str, dict[str, Any]] = {}  # by module: the last good definitions
         self._readings: weakref.WeakSet[Reading] = weakref.WeakSet()  # what they are written from

@@ -98,8 +98,12 @@ class Cell:
 
     def text_of(self, node: ast.stmt) -> str:
         """As it was typed, if it is one of this cell's statements."""
-        twins = (each for each in self.body if ast.dump(each) == ast.dump(node))
-        return next((Statement("", each, self.lines).text for each in twins), ast.unparse(node))
+        twin = self._by_dump.get(ast.dump(node))
+        return Statement("", twin, self.lines).text if twin else ast.unparse(node)
+
+    @functools.cached_property
+    def _by_dump(self) -> dict[str, ast.stmt]:
+        return {ast.dump(each): each for each in self.body}
 
 
 @functools.lru_cache(maxsize=16)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbsafeloader import shim
 from nbsafeloader.base.errors import say
@@ -16,8 +16,9 @@ from nbsafeloader.cells.history import DefinitionHistory
 from nbsafeloader.cells.spawnable import SpawnableModules
 from nbsafeloader.jupyter.magics import Commands
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
-from nbsafeloader.processes.parent.supervisor import supervisor
-from nbsafeloader.status import text
+
+if TYPE_CHECKING:
+    from nbsafeloader.processes.parent.supervisor import Supervisor
 
 _IMPORT_OF_TORCH = re.compile(r"^(from +|import +([\w. ]+, *)*)torch\b", re.MULTILINE)
 
@@ -26,13 +27,13 @@ def load_ipython_extension(shell: Any) -> None:
     unload_ipython_extension(shell)
     patches = shell.meta["nbsafeloader_patches"] = Patches()
     this_process.settings.update_config(shell.config)
-    shim.install()
+    shim.install_lazily()
     patches.callback(shim.uninstall)
     shell.configurables.append(this_process.settings)
     patches.callback(shell.configurables.remove, this_process.settings)
     _on(shell, "pre_run_cell", _before_cell, patches)
     _on(shell, "post_run_cell", _after_cell, patches)
-    patches.callback(lambda: supervisor().board.retire_viewers())
+    patches.callback(_retire_viewers)
     if shell.has_trait("exit_now"):  # a kernel's shell
         shell.observe(_at_shutdown, "exit_now")
         patches.callback(shell.unobserve, _at_shutdown, "exit_now")
@@ -40,7 +41,7 @@ def load_ipython_extension(shell: Any) -> None:
     _follow_once_torch_comes(shell, patches)
     modules = shell.meta.setdefault(  # for the life of the shell, so %reload_ext loses nothing
         "nbsafeloader_modules",
-        SpawnableModules(DefinitionHistory(shell.user_ns), supervisor().temp),
+        SpawnableModules(DefinitionHistory(shell.user_ns), lambda: supervisor().temp),
     )
     spawnable = SpawnableMagics(shell, modules)
     spawnable.attach(patches)
@@ -54,6 +55,17 @@ def load_ipython_extension(shell: Any) -> None:
 
 def unload_ipython_extension(shell: Any) -> None:
     shell.meta.pop("nbsafeloader_patches", Patches()).close()
+
+
+def supervisor() -> Supervisor:
+    from nbsafeloader.processes.parent import supervisor  # loading the extension must stay quick
+
+    return supervisor.supervisor()
+
+
+def _retire_viewers() -> None:
+    if owner := shim.supervisor_if_needed():
+        owner.board.retire_viewers()
 
 
 def _on(shell: Any, event: str, callback: Any, patches: Patches) -> None:
@@ -82,18 +94,22 @@ def _is_on_a_subshell() -> bool:
 
 
 def _before_cell(info: Any) -> None:
-    supervisor().output.begin_cell()
+    if owner := shim.supervisor_if_needed():
+        owner.output.begin_cell()
     if not _is_on_a_subshell():
         this_process.cell = getattr(info, "cell_id", None) or getattr(info, "raw_cell", "")
         this_process.cell_number += 1
 
 
 def _after_cell(result: Any) -> None:
-    owner = supervisor()
+    if not (owner := shim.supervisor_if_needed()):
+        return
     if _is_on_a_subshell():
         owner.catch_up()
         return
     if isinstance(error := getattr(result, "error_in_exec", None), KeyboardInterrupt):
+        from nbsafeloader.status import text
+
         owner.stop_workers_and_ranks()
         for worker in owner.board.stopped_in_this_cell():
             say(text.on_stop(worker))
@@ -107,5 +123,5 @@ def _after_cell(result: Any) -> None:
 
 def _at_shutdown(change: Any) -> None:
     """ipykernel waits for the resource tracker until Jupyter kills it, so no exit handler runs."""
-    if change.new:
-        supervisor().temp.remove()
+    if change.new and (owner := shim.supervisor_if_needed()):
+        owner.temp.remove()

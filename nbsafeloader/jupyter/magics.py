@@ -1,4 +1,4 @@
-"""%nbsafeloader and its commands."""
+"""%nbsafeloader and its commands. Each imports what it needs, so that loading stays quick."""
 
 from __future__ import annotations
 
@@ -21,9 +21,7 @@ from IPython.utils.text import DollarFormatter
 
 from nbsafeloader.base.errors import WorkerError, describe
 from nbsafeloader.cells.spawnable import BadRequest
-from nbsafeloader.diagnosis.check import check_named
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
-from nbsafeloader.processes.parent.supervisor import supervisor
 
 _HELP = {"-h", "--help"}
 
@@ -90,6 +88,8 @@ def _status(rest: str) -> None:
 
 
 def _check(shell: Any, evaluate: Callable[[str], Any], expression: str) -> Any:
+    from nbsafeloader.diagnosis.check import check_named
+
     if not expression:
         raise UsageError("Say what to check, as in %nbsafeloader check dataset.")
     display(report := check_named(evaluate(expression), expression))
@@ -110,6 +110,8 @@ def _show_only_once(shell: Any, shown: Any) -> None:
 
 
 def _replay(rest: str) -> None:
+    from nbsafeloader.processes.parent.supervisor import supervisor
+
     __tracebackhide__ = True
     if rest:
         raise UsageError("%nbsafeloader replay takes no arguments.")
@@ -145,7 +147,7 @@ def _evaluate(shell: Any, local_names: Any, expression: str) -> Any:
 
 
 def _export(shell: Any, local_names: Any, spawnable: SpawnableMagics, rest: str) -> None:
-    from nbsafeloader.cells.export import export  # loading the extension must stay quick
+    from nbsafeloader.cells.export import export
 
     parser = MagicArgumentParser(prog="%nbsafeloader export")
     parser.add_argument("file")

@@ -1,4 +1,5 @@
 import ast
+import functools
 import gc
 import runpy
 import sys
@@ -22,7 +23,9 @@ class Cells:
     def __init__(self):
         self.main = ModuleType("__main__")
         self.main.gc = gc
-        self.modules = SpawnableModules(DefinitionHistory(vars(self.main)), TempFolder())
+        self.modules = SpawnableModules(
+            DefinitionHistory(vars(self.main)), functools.cache(TempFolder)
+        )
 
     def run(self, source, move=False, at_once=False):
         """`at_once` is how %%time runs a cell."""

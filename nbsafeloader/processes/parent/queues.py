@@ -1,22 +1,16 @@
-"""Route what goes through queues, pipes and pools to our pickler, unless children are forked."""
+"""Route what goes through queues, pipes and pools to our pickler."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafeloader.base.backends import BACKENDS, default_start_method
+from nbsafeloader.base.backends import BACKENDS
 from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.processes.parent.child import Child
-from nbsafeloader.processes.parent.supervisor import supervisor
-from nbsafeloader.processes.protocol import Role
-from nbsafeloader.shipping import messages, received
-from nbsafeloader.shipping.messages import ToParent, ToRunningProcess
 
 
 @contextlib.contextmanager
@@ -39,22 +33,14 @@ def patched() -> Iterator[None]:
                 this_process.queue_patch.close()
 
 
-def _dumps(backend: str, original: Any, cls: type, value: Any, *args: Any, **kwargs: Any) -> Any:
-    owner, is_spawned = supervisor(), received.current().is_spawned
-    spawned = [each for each in list(owner.running) if each.method != "fork"]
-    customised = args or kwargs or cls.__module__ != f"{backend}.reduction"
-    if customised or not (spawned or is_spawned or _may_spawn(backend)):
-        return original(cls, value, *args, **kwargs)
-    homeward = is_spawned and all(each.role is Role.WORKER for each in spawned)
-    destination = (ToParent if homeward else ToRunningProcess)(owner.supplies)
-    # multiprocess's own pickler takes locks and files, so what worked there must still work.
-    destination.gets_resources = backend == "multiprocess"
-    return messages.dumps(value, destination)
+def _dumps(*args: Any, **kwargs: Any) -> Any:
+    return _our_dumps()(*args, **kwargs)
 
 
-def _may_spawn(backend: str) -> bool:
-    """A queue may be filled before its readers start, or between one reader and the next."""
-    if this_process.forked or default_start_method(backend) == "fork":
-        return False
-    popens = [each._popen for each in list(sys.modules[f"{backend}.process"]._children)]
-    return all(isinstance(each, Child) and each.method != "fork" for each in popens)
+@functools.cache
+def _our_dumps() -> Any:
+    from nbsafeloader.processes.parent.queue_messages import (
+        dumps,
+    )  # which needs most of the package
+
+    return dumps

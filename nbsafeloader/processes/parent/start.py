@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafeloader.base import interrupts
+from nbsafeloader.base import interrupts, torch_private
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.base.threads import HiddenThread
@@ -27,9 +27,10 @@ from nbsafeloader.processes.parent.interpreter import Interpreter
 from nbsafeloader.processes.parent.set_up import SpareJob
 from nbsafeloader.processes.parent.supervisor import Supervisor, snapshot, supervisor
 from nbsafeloader.processes.protocol import Job, Reporting, Resume, Role, SetUp, Terms
-from nbsafeloader.shipping import messages, received, start_hooks
+from nbsafeloader.shipping import arguments, messages, received, start_hooks
+from nbsafeloader.shipping.advice import lost_set_up
 from nbsafeloader.shipping.code.implicit_globals import likely_libraries
-from nbsafeloader.shipping.destination import Destination
+from nbsafeloader.shipping.destination import Destination, ToProcess
 from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.shipping.state import on_demand
 from nbsafeloader.shipping.state.process import working_folder
@@ -96,6 +97,26 @@ def first_parcel(
             owner.warm().prepare(role, count, likely_libraries(roots), terms_for(role))
         with owner.survey(is_warm) as found:
             return Parcel(value, roots, destination, found, shelf)
+
+
+def plan_and_start(
+    process: Any, backend: str, method: str, planners: list[Any], patch_queues: bool
+) -> Any:
+    torch_private.report_missing()
+    lost_set_up.tell()
+    with supervisor().starting:
+        plans = (planner(process, method) for planner in planners)
+        plan = next(filter(None, plans), None) or _plain_plan(process, method)
+        plan.patches_queues = patch_queues
+        return start(process, backend, method, plan)
+
+
+def _plain_plan(process: Any, method: str) -> Plan:
+    roots = {name: getattr(process, f"_{name}", None) for name in ("target", "args", "kwargs")}
+    given = *(roots["args"] or ()), *(roots["kwargs"] or {}).values()
+    passed = frozenset() if method == "fork" else arguments.share_tensors(given)
+    destination = ToProcess(passed, supervisor().supplies.stamps)
+    return Plan(process.name, Role.PROCESS, destination, {**roots, "process": process})
 
 
 def start(process: Any, backend: str, method: str, plan: Plan) -> Any:
