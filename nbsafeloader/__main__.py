@@ -17,6 +17,8 @@ def main(words: list[str]) -> None:
             from nbsafeloader.run import run_module
 
             run_module(module, arguments)
+        case ["run", joined, *arguments] if joined.startswith("-m") and joined[2:]:
+            main(["run", "-m", joined[2:], *arguments])
         case ["run", script, *arguments] if not script.startswith("-"):
             from nbsafeloader.run import run_script
 

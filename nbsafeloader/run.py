@@ -48,6 +48,8 @@ def _put_first_on_path(folder: str) -> None:
 def _run(program: Callable[[], None], target: list[str]) -> None:
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
+    if sys.version_info < (3, 14):
+        vars(main)["__annotations__"] = {}
     try:
         nbsafeloader.install()
     except ValueError as bad_setting:

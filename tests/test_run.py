@@ -20,7 +20,7 @@ IDENTITY = """
     import atexit, sys
     print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name)
     print(type(__loader__).__name__, type(__builtins__), repr(sys.stdin.read()))
-    print(sorted(name for name in globals() if name != "__annotations__"))
+    print(sorted(globals()))
     atexit.register(lambda: print(vars(sys.modules["__main__"]) is globals()))
 """
 
@@ -56,7 +56,7 @@ def python(tmp_path, warm, monkeypatch):
         ["app/train.py", "--lr", "0.1", "--", "-m", "--help", "a b"],
         ["./app/../app/train.py"],
         ["-m", "app.train", "--help"],
-        ["-m", "app"],
+        ["-mapp"],
         ["app", "1"],
         ["app.pyz"],
         ["train.pyc"],
@@ -145,6 +145,7 @@ OFFSET = 5
         ("start(0)\nif __name__ == '__main__':\n  start()", 1),
         ("import threading\nthreading.Thread(target=start).start()", 1),
         ("if __name__ == '__main__':\n  start()", 3),
+        ("if __name__ == '__main__':\n  start(0)\nstart()", 2),
         ("if '__main__' == __name__: start()", 3),
         ("def main():\n  if __name__ in ('__main__',):\n    start()\nmain()", 3),
     ],

@@ -59,25 +59,23 @@ def _words(names: list[str]) -> str:
 def held_beside(exported: list[Any], history: DefinitionHistory) -> dict[str, Any]:
     """The definitions that a checkpoint of the exported ones names, though their code does not.
 
-    Such are the class of a config that a model was given, or of one that was saved along with it.
+    Such are the class of a config that a model was given, or of anything that a cell has saved.
     """
     namespace, wanted = history.namespace, {*map(id, exported)}
     model = origins.look_up("torch.nn", "Module") or ()
-    groups = [
-        [value]
-        for name, value in list(namespace.items())
-        if not name.startswith("_")
-        and (id(type(value)) in wanted or issubclass(type(value), model))
-    ]
-    groups += (
-        [namespace[n] for n in names & namespace.keys()] for names in history.provenance.saved
+
+    def is_or_holds_one(name: str, value: Any) -> bool:
+        if name.startswith("_") or not (
+            id(type(value)) in wanted or issubclass(type(value), model)
+        ):
+            return False
+        nearby = paths.nearby({"": value}, _SEARCHED_PARTS, through_code=False)
+        return not wanted.isdisjoint(map(id, map(type, nearby)))
+
+    saved = history.provenance.saved
+    return _Lister(history).named_by(
+        [v for n, v in list(namespace.items()) if n in saved or is_or_holds_one(n, v)]
     )
-    found: dict[str, Any] = {}
-    for group in groups:
-        nearby = paths.nearby({"": group}, _SEARCHED_PARTS, through_code=False)
-        if not wanted.isdisjoint(map(id, [*group, *map(type, nearby)])):
-            found.update(_Lister(history).named_by(group))
-    return found
 
 
 class _Lister(pickle.Pickler):
@@ -91,8 +89,8 @@ class _Lister(pickle.Pickler):
             origins.look_up("numpy", "ndarray") or (),
         )
 
-    def named_by(self, group: list[Any]) -> dict[str, Any]:
-        for value in group:
+    def named_by(self, values: list[Any]) -> dict[str, Any]:
+        for value in values:
             with contextlib.suppress(Exception):  # then no checkpoint holds it
                 self.dump(value)
         return self._found

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from nbsafeloader.cells import amendments, contents, layout
@@ -13,7 +16,9 @@ from nbsafeloader.cells.literals import Source
 from nbsafeloader.cells.needs import Needs, Stage
 from nbsafeloader.cells.readings import UNKNOWN
 from nbsafeloader.cells.steps import Step
+from nbsafeloader.objects import paths
 
+_SEARCHED_PARTS = 300
 _CONSTANTS = (type(None), bool, int, float, str, bytes, tuple)
 
 
@@ -25,6 +30,19 @@ class Frozen:
     text: str
     file: str | None = None
     value: Any = None
+
+    def texts(self) -> list[str]:
+        """The strings and paths in it. Of a pickle, only the nearest."""
+        if self.file:
+            parts = paths.nearby({"": self.value}, _SEARCHED_PARTS, through_code=False)
+            held = (
+                itertools.islice(paths.all_parts(each, _SEARCHED_PARTS), _SEARCHED_PARTS)
+                for each in parts
+            )
+            parts += [part for each in held for _, part in each]
+        else:
+            parts = [n.value for n in ast.walk(ast.parse(self.text)) if isinstance(n, ast.Constant)]
+        return [str(part) for part in parts if issubclass(type(part), str | PurePath)]
 
 
 @dataclass
@@ -71,16 +89,19 @@ class _Draft:
         self.problems: dict[str, str] = {}
         self._needs, self._history = needs, needs.history
         self._stages: dict[str, Contents] = {}  # what each global that is built up holds by now
+        self._staged: dict[str, Any] = {}  # the live object of each of those, if there is one
         self._started: set[str] = set()
         events = sorted(needs.inputs, key=lambda each: _step_of(each).order)
         self._bind_what_never_changes(events)
         for event in events:
             self._run(event)
+        for name, live in list(self._staged.items()):
+            if needs.current.get(name) is live:
+                needs.need(name)  # a default argument may be this very object, changed since
         for name, meaning in list(needs.final.items()):
             self._bind(name, meaning, complete=True)
-        for recipe, cls in list(needs.recipes.items()):
-            if needs.is_class_of(name := recipe.statement.name, cls) and self._is_defined(cls):
-                self._amend_class(name, recipe, cls)
+        for name in dict.fromkeys([*self.bound, *self._staged]):
+            self._finish(name)
         self.blocks += (f"{name} = {name}.to({device})" for name, device in needs.devices.items())
 
     def _bind_what_never_changes(self, events: list[Recipe | Step]) -> None:
@@ -107,8 +128,7 @@ class _Draft:
         for name, meaning in self._needs.inputs[event].items():
             self._bind(name, meaning, complete=False)
         for name in _rebound_by(event):
-            self.bound.pop(name, None)
-            self._stages.pop(name, None)
+            self._unbind(name)
         self._stages.update(_step_of(event).results)
         if isinstance(event, Recipe):
             self.blocks.append(event.statement.text)
@@ -116,17 +136,26 @@ class _Draft:
         else:
             self.blocks.append(event.text)
 
-    def _amend_class(self, name: str, recipe: Recipe, cls: Any) -> None:
-        if self._needs.current.get(name) is cls:
-            self._needs.need(name)  # a step may have changed it since a definition read it
-        final = self._needs.final.get(name)
-        step = final.version.step if type(final) is Stage else None
-        unseen = amendments.unseen_changes(recipe, cls, not (step and step.questions))
-        if name in self._stages:
-            now, left = self._history.provenance.capture(cls), {(f".{each}",) for each in unseen}
-            self._catch_up(name, now, cls, complete=True, leaving=left)
+    def _unbind(self, name: str) -> None:
+        self._finish(name)
+        for table in (self.bound, self._stages, self._staged):
+            table.pop(name, None)
+
+    def _finish(self, name: str) -> None:
+        """Make the last changes to an object, while the name still has it."""
+        needs, live = self._needs, self._staged.get(name, self.bound.get(name, UNKNOWN))
+        recipe = self._history.recipe_of(live) if needs.is_class_of(name, live) else None
+        if recipe and needs.current.get(name) is live:
+            needs.need(name)  # a step may have changed it since a definition read it
+        final = needs.final.get(name)
+        version = final.version if type(final) is Stage and final.live is live else None
+        asks = bool(version and version.step and version.step.questions)
+        unseen = amendments.unseen_changes(recipe, live, not asks) if recipe else {}
+        if name in self._stages and (recipe or name in self._staged):
+            now = version.contents if version else self._history.provenance.capture(live)
+            self._catch_up(name, now, live, True, leaving={(f".{each}",) for each in unseen})
         for member, content in unseen.items():
-            self._needs.collect(f"{name}.{member}", content)
+            needs.collect(f"{name}.{member}", content)
             self._assign(f"{name}.{member}", content, complete=True)
 
     def _bind(self, name: str, meaning: Any, complete: bool) -> None:
@@ -137,7 +166,7 @@ class _Draft:
             if name in self._stages and meaning is not UNKNOWN and not self._is_defined(meaning):
                 self._catch_up(name, self._history.provenance.capture(meaning), meaning, complete)
         elif meaning is not UNKNOWN and not self._needs.is_builtin(name):
-            self._stages.pop(name, None)
+            self._unbind(name)
             if lines := self._needs.imports_for(name, meaning):
                 self.blocks += lines
             elif not self._assign(name, meaning, complete):
@@ -156,11 +185,13 @@ class _Draft:
             if not (root.source and all(map(self._is_defined, root.source.definitions))):
                 self._needs.note_lost_reading(name)
                 return
+            self._unbind(name)
             self._freeze(name, Source(f"{name} = {root.source.text}", root.source.imports))
             self._stages[name] = wanted
         self._catch_up(name, wanted, stage.live, complete)
-        is_live = root.identity == id(stage.live) and not is_repeated
-        self.bound[name] = stage.live if is_live else UNKNOWN
+        if root.identity == id(stage.live):
+            self._staged[name] = stage.live
+        self.bound[name] = UNKNOWN if is_repeated else self._staged.get(name, UNKNOWN)
 
     def _catch_up(
         self, name: str, wanted: Contents, live: Any, complete: bool, leaving: Collection[Any] = ()
@@ -172,7 +203,7 @@ class _Draft:
             for each in source.definitions if source and (complete or not edit.holds_code) else ():
                 self._needs.collect(name, each)
             if source and all(map(self._is_defined, source.definitions)):
-                self._freeze(name, source)
+                self._freeze(name + "".join(edit.route), source)
             elif complete and edit.after:
                 target = name + "".join(edit.route)
                 self._needs.collect(target, part := eval(target, {name: live}))

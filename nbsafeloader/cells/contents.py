@@ -10,6 +10,7 @@ import io
 import itertools
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -174,6 +175,7 @@ def _is_numerical(value: Any) -> bool:
 def _is_small_array(value: Any) -> bool:
     if type(value) is origins.look_up("torch", "Tensor"):
         is_plain = value.is_cpu and str(value.layout) == "torch.strided"
+        is_plain &= str(sys.modules["torch"].get_default_dtype()) == "torch.float32"  # as in a file
         if not is_plain or value.requires_grad or value.is_quantized or value.is_nested:
             return False
     elif type(value) is not origins.look_up("numpy", "ndarray") or value.dtype.hasobject:

@@ -53,7 +53,9 @@ def always_assigned(statement: ast.stmt) -> set[str]:
         case ast.With(items=items, body=body):
             return by(body) | {getattr(each.optional_vars, "id", "") for each in items}
         case ast.For(target=target):
-            return {getattr(each, "id", "") for each in ast.walk(target)}
+            return {
+                getattr(each, "id", "") for each in ast.walk(target) if _is_written(each, ast.Store)
+            }
     return set()
 
 
@@ -94,6 +96,34 @@ def pruned(statement: ast.stmt, is_wanted: Callable[[ast.stmt], bool]) -> ast.st
     return shorter
 
 
+def without_prints(statement: ast.stmt) -> ast.stmt:
+    """It is the same object if it has none."""
+    if not any(map(_is_a_print, statements.parts_of(statement))):
+        return statement
+
+    class Silencer(ast.NodeTransformer):
+        def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+            return ast.Pass() if _is_a_print(node) else node
+
+    silent: ast.stmt = Silencer().visit(copy.deepcopy(statement))
+    return silent
+
+
+def surely_stored(statement: ast.stmt) -> list[ast.expr]:
+    """Such as `config.size`, where no condition stands around its assignment."""
+    match statement:
+        case ast.Assign(targets):
+            each_one = (part for target in targets for part in getattr(target, "elts", [target]))
+            return [part for part in each_one if isinstance(part, ast.Attribute | ast.Subscript)]
+        case ast.For(target, _, body):
+            return [
+                part
+                for line in (ast.Assign([target], target), *body)
+                for part in surely_stored(line)
+            ]
+    return []
+
+
 def placement(statement: ast.stmt) -> tuple[str, ast.expr | None] | None:
     """The name and the device in `name = x.to(device)`, `name.to(device)` or `device=device`."""
     call: Any = getattr(statement, "value", None)
@@ -107,6 +137,11 @@ def placement(statement: ast.stmt) -> tuple[str, ast.expr | None] | None:
     if method in ("to", "cpu", "cuda"):
         return name, next(iter(given + call.args if method == "to" else []), None)
     return (name, given[0]) if given and not isinstance(statement, ast.Expr) else None
+
+
+def _is_a_print(node: ast.AST) -> bool:
+    called = getattr(node.value, "func", None) if isinstance(node, ast.Expr) else None
+    return getattr(called, "id", None) in ("print", "display")
 
 
 def _is_written(node: ast.AST, *contexts: type) -> bool:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+import sys
+import tempfile
 
 from nbsafeloader.cells.composer import Composition
 from nbsafeloader.cells.provenance import SHORTEST_SECRET, Provenance
 from nbsafeloader.cells.uses import ANY_VARIABLE
 
 _NAME_OF_A_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CRED|AUTH", re.IGNORECASE)
+_NAME_OF_A_SYSTEM_FOLDER = re.compile("HOME|CACHE|APPDATA|PWD|PREFIX|PYTHON|^PATH$")
 
 
 def found_in(composition: Composition, provenance: Provenance) -> dict[str, set[str]]:
@@ -24,31 +27,52 @@ def found_in(composition: Composition, provenance: Provenance) -> dict[str, set[
                 leaks.setdefault(name, set()).add(variable)
     suspects = _suspects(provenance)
     for frozen in composition.frozen:
-        content = (
-            composition.needs.files[frozen.file]
-            if frozen.file
-            else frozen.text.encode(errors="replace")
+        content = composition.needs.files.get(frozen.file or "") or frozen.text.encode(
+            errors="replace"
         )
-        for value, variable in (suspects | folders.get(frozen.name, {})).items():
-            if any(form in content for form in _forms_of(value)):
+        own = folders.get(re.split(r"\W", frozen.name)[0], {})
+        pieces = [t for t in frozen.texts() if _is_telling(t) and not _is_typed(t, provenance)]
+        for value, variable in (suspects | own).items():
+            is_cut_from_it = not _is_a_path(value) and any(piece in value for piece in pieces)
+            if is_cut_from_it or any(form in content for form in _forms_of(value)):
                 leaks.setdefault(frozen.name, set()).add(variable)
     return {name: (found - {ANY_VARIABLE}) or found for name, found in leaks.items()}
 
 
 def _suspects(provenance: Provenance) -> dict[str, str]:
-    """A library may have read any variable. Most values are too ordinary to show that it has."""
-
-    def is_telling(name: str, value: str) -> bool:
-        is_a_word = re.fullmatch(r"[A-Za-z_-]+", value)
-        is_a_path = any(map(os.path.exists, value.split(os.pathsep)))
-        return not is_a_path and (not is_a_word or bool(_NAME_OF_A_SECRET.search(name)))
-
-    found = {value: name for name, value in os.environ.items() if is_telling(name, value)}
+    """Names by value. A library may have read any variable, but some are too ordinary to tell."""
+    found = {
+        value: name
+        for name, value in os.environ.items()
+        if _NAME_OF_A_SECRET.search(name)
+        or (_is_telling(value) and not _is_the_systems(name, value))
+    }
     return {
         value: name
         for value, name in (found | provenance.variables_read).items()
-        if len(value) >= SHORTEST_SECRET and not any(value in text for text in provenance.typed)
+        if len(value) >= SHORTEST_SECRET and not _is_typed(value, provenance)
     }
+
+
+def _is_telling(text: str) -> bool:
+    return len(text) >= SHORTEST_SECRET and not re.fullmatch(r"[A-Za-z_-]+", text)
+
+
+def _is_typed(text: str, provenance: Provenance) -> bool:
+    return any(text in typed for typed in provenance.typed)
+
+
+def _is_a_path(value: str) -> bool:
+    return any(map(os.path.exists, value.split(os.pathsep)))
+
+
+def _is_the_systems(name: str, value: str) -> bool:
+    """A folder that other paths begin with, whether or not anything has read its variable."""
+    usual = os.getcwd(), os.path.expanduser("~"), sys.prefix, tempfile.gettempdir()
+    is_usual = _NAME_OF_A_SYSTEM_FOLDER.search(name) or any(
+        each.startswith(value) for each in usual
+    )
+    return bool(is_usual) and _is_a_path(value)
 
 
 def _forms_of(value: str) -> set[bytes]:

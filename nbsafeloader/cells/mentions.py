@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +17,16 @@ class Mentions:
     called: set[str] = field(default_factory=set)  # or passed to a call, which may call them
     dotted: set[str] = field(default_factory=set)
     routes: set[tuple[str, Route]] = field(default_factory=set)
-    assigned: set[str] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)  # declared `global`
+    stored_into: set[str] = field(default_factory=set)  # by a function, as in `config.size = 2`
     texts: set[str] = field(default_factory=set)
-    keys: dict[str, set[str | None]] = field(
-        default_factory=dict
-    )  # by dotted name; None if computed
+    calls: set[str] = field(default_factory=set)  # those dotted names that it calls
+    # By dotted name: its subscripts or first arguments, with None for those that are computed.
+    keys: dict[str, set[str | None]] = field(default_factory=dict)
+    local: set[str] = field(default_factory=set)
+    imports: dict[str, str] = field(default_factory=dict)  # the dotted name of each alias
+    saved: set[str] = field(default_factory=set)  # the globals in what it gives to torch.save
+    opens_for_writing: bool = False
     loops: list[ast.AST] = field(default_factory=list)
     tries_an_import: bool = False
 
@@ -43,6 +49,7 @@ class _Reader(ast.NodeVisitor):
     def __init__(self, found: Mentions, enters_functions: bool) -> None:
         self._found, self._enters_functions = found, enters_functions
         self._local: set[str] = set()
+        self._sources: dict[str, list[ast.expr]] = {}  # what each name has been assigned
 
     def generic_visit(self, node: ast.AST) -> None:
         outer = self._local
@@ -53,6 +60,17 @@ class _Reader(ast.NodeVisitor):
             self._found.tries_an_import |= any(imports)
         elif isinstance(node, ast.Global):
             self._found.assigned.update(node.names)
+        elif isinstance(node, ast.Import):
+            self._found.imports |= {a.asname: a.name for a in node.names if a.asname}
+        elif isinstance(node, ast.ImportFrom):
+            self._found.imports |= {
+                a.asname or a.name: f"{node.module}.{a.name}" for a in node.names
+            }
+        elif isinstance(node, ast.Assign):
+            for name in (
+                n.id for t in node.targets for n in ast.walk(t) if isinstance(n, ast.Name)
+            ):
+                self._sources.setdefault(name, []).append(node.value)
         elif isinstance(node, ast.Lambda) or hasattr(node, "generators"):
             self._local = outer | _locals_of(node)
         super().generic_visit(node)
@@ -102,6 +120,14 @@ class _Reader(ast.NodeVisitor):
             if isinstance(part, ast.Name) and part.id not in self._local:
                 self._found.called.add(part.id)
                 self._found.routes.add((part.id, ()))
+        self._found.calls.add(called := _dotted(node.func))
+        if called == "torch.save" and given:
+            self._note_saved(given[0])
+        elif called.rpartition(".")[2] == "open":
+            texts = (each.value for each in given if isinstance(each, ast.Constant))
+            self._found.opens_for_writing |= any(
+                re.fullmatch(r"[wax][bt+]*", str(t)) for t in texts
+            )
         if isinstance(node.func, ast.Name | ast.Attribute):
             self._note(node.func, key=given[0] if given else None)
         else:
@@ -112,10 +138,23 @@ class _Reader(ast.NodeVisitor):
     def visit_Name(self, node: Any) -> None:
         if isinstance(node.ctx, ast.Load):
             self._note(node)
-        elif isinstance(node, ast.Subscript):
-            self.visit(node.slice)
+        elif not isinstance(node, ast.Name):
+            target = on_running(node.value)
+            if self._enters_functions:
+                self._found.stored_into |= target.names - self._local
+            if isinstance(node, ast.Subscript):
+                self.visit(node.slice)
 
     visit_Attribute = visit_Subscript = visit_Name
+
+    def _note_saved(self, saved: ast.expr) -> None:
+        """Not `model` in `model.state_dict()`. A local variable stands for what it was assigned."""
+        found = on_running(saved)
+        whole = found.names - {name for name, route in found.routes if route}
+        self._found.saved |= whole - self._local
+        for name in whole & self._local:
+            for source in self._sources.pop(name, ()):
+                self._note_saved(source)
 
     def _note(self, node: Any, key: Any = None) -> None:
         """A chain such as `a.b["c"]`. `key` is the first argument, if the chain is called."""
@@ -130,7 +169,9 @@ class _Reader(ast.NodeVisitor):
                 text = getattr(key, "value", None)
                 self._found.keys.setdefault(dotted, set()).add(text if type(text) is str else None)
             if isinstance(node, ast.Name):
-                if node.id not in self._local:
+                if node.id in self._local:
+                    self._found.local.add(node.id)
+                else:
                     self._found.names.add(node.id)
                     if route or key:
                         self._found.routes.add((node.id, tuple(route)))

@@ -14,8 +14,9 @@ from nbsafeloader.cells import contents, literals, mentions, values
 from nbsafeloader.cells.history import DefinitionHistory, Recipe
 from nbsafeloader.cells.readings import UNKNOWN
 from nbsafeloader.cells.steps import Step, Version
+from nbsafeloader.cells.uses import COMMAND_LINE
 
-BUILD_IT_THERE = "Create it inside the class or function that uses it, or pass it in."
+_BUILD_IT_THERE = "Create it inside the class or function that uses it, or pass it in."
 
 
 @dataclass
@@ -65,7 +66,9 @@ class Needs:
         elif name not in self.final and name in self.current and not self.is_builtin(name):
             meaning, provenance = self.current[name], self.history.provenance
             if self._asks_again and meaning is self.history.namespace.get(name):
-                meaning = self._meaning(name, provenance.version(name), meaning)
+                meaning = self._meaning(
+                    name, _unless_only_argparse(provenance.version(name)), meaning
+                )
                 if type(meaning) is not Stage and (device := provenance.device_of(name)):
                     self._need_device(name, device)
             self.final[name] = meaning
@@ -172,6 +175,7 @@ class Needs:
         live = reading.value() if reading else self.current.get(name, UNKNOWN)
         if not version:
             return live
+        version = _unless_only_argparse(version)
         meaning, root = self._meaning(name, version, live), version.contents.get(())
         if meaning is live and root and root.identity == id(live):  # too large to build up
             changes = (e for e in self._changes_since(version, live) if not e.holds_code)
@@ -187,10 +191,16 @@ class Needs:
             pickled, definitions = values.pickled(value, self.history.name_of)
         except Exception as error:
             why = f"{name} ({type(value).__name__}) cannot be written ({describe(error)})"
-            self.problems[name] = f"{why}. {BUILD_IT_THERE}"
+            self.problems[name] = f"{why}. {_BUILD_IT_THERE}"
             return Written(value, None, [])
         file = ".".join([self._stem, *re.findall(r"\w+", name), "pkl"])
         while file.lower() in map(str.lower, self.files):  # X and x, on Windows
             file = file.replace(".pkl", "_.pkl")
         self.files[file] = pickled
         return Written(value, f"_Values.read({file!r})", definitions, file)
+
+
+def _unless_only_argparse(version: Version) -> Version:
+    """Parsed arguments with no default from the machine are plain values."""
+    is_plain = version.step and version.step.questions == {COMMAND_LINE}
+    return Version(version.contents, None, version.code) if is_plain else version

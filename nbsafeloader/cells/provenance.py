@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dataclasses
+import functools
 import itertools
+import linecache
 import os
+import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from nbsafeloader.cells import contents, effects, mentions, settings, statements, uses
@@ -15,7 +21,7 @@ from nbsafeloader.cells.contents import Contents
 from nbsafeloader.cells.readings import UNKNOWN, weakly
 from nbsafeloader.cells.statements import Cell, Statement
 from nbsafeloader.cells.steps import Step, Version
-from nbsafeloader.objects import paths
+from nbsafeloader.objects import assignments, origins, paths
 
 SHORTEST_SECRET = 8
 
@@ -47,12 +53,14 @@ class Provenance:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.variables_read: dict[str, str] = {}  # their names, by value
         self.typed: set[str] = set()  # text that cells assign, or definitions hold
-        self.saved: set[frozenset[str]] = set()  # the globals in each call of torch.save
+        self.saved: set[str] = set()  # the globals that cells have given to torch.save
         self._namespace, self._clock = namespace, itertools.count()
         self._steps: dict[str, Step] = {}
         self._changed_in_place: set[str] = set()  # by their last steps
         self._definitions: dict[str, ast.stmt] = {}
         self._devices: dict[str, tuple[Callable[[], Any], ast.expr]] = {}
+        self._imported: dict[str, tuple[str, str]] = {}  # from the user's modules
+        self._overrides: dict[str, dict[str, int]] = {}  # by setting: when a part was last assigned
         self._cell = Cell()
         self._defined_in_cell: dict[str, Step] = {}  # by `ast.dump`
         self._finish: Callable[[bool], None] | None = None
@@ -102,7 +110,7 @@ class Provenance:
     def version(self, name: str) -> Version:
         """As it is now. A change that its steps would not repeat has made it a result."""
         value, step = self._namespace[name], self._steps.get(name)
-        now = self.capture(value)
+        now = self._contents_of(name)
         if step and step.repeats(name) and not issubclass(type(value), type):
             changes = contents.edits(step.results[name], now)
             if any(not e.statement(name) and (e.is_private or not e.route) for e in changes):
@@ -123,12 +131,21 @@ class Provenance:
     def capture(self, value: Any) -> Contents:
         return contents.capture(value, self._name_of)
 
+    def _contents_of(self, name: str) -> Contents:
+        """A part that a cell has assigned counts as changed, even if this machine gave the same."""
+        overrides, now = self._overrides.get(name, {}), self.capture(self._namespace[name])
+        for route, part in now.items() if overrides else ():
+            if order := overrides.get(name + "".join(route)):
+                now[route] = dataclasses.replace(part, state=(part.state, order))
+        return now
+
     def _name_of(self, value: Any) -> str | None:
         name = value.__name__ if paths.is_code(value) and callable(value) else ""
         return name if name in self._definitions and self._namespace.get(name) is value else None
 
     def _open(self, node: ast.stmt, unwatched: _Unwatched | None) -> _Running:
         step = self._new_step(node)
+        self.saved |= step.uses.saved
         bound = effects.assigned(node) | effects.defined_or_deleted(node) | step.uses.assigned
         ids = {name: id(self._namespace.get(name, UNKNOWN)) for name in bound}
         definitions = {}
@@ -140,7 +157,7 @@ class Provenance:
                 own.inputs = {n: Version(each.contents, each.step) for n, each in read.items()}
         if statements.is_definition_by_syntax(node) or not step.questions:
             return _Running(node, ids, None, definitions, unwatched)
-        kept = (effects.targets(node) | step.uses.assigned) - effects.always_assigned(node)
+        kept = (effects.targets(node) | step.uses.written) - effects.always_assigned(node)
         is_only_work = step.uses.is_computation and not (step.variables or isinstance(node, ast.If))
         step.inputs = {} if is_only_work else self._versions(step.uses.names | kept, unwatched)
         return _Running(node, ids, step, definitions, unwatched)
@@ -151,8 +168,15 @@ class Provenance:
         for variable in used.variables:
             if (value := os.environ.get(variable, "")) or not variable.isidentifier():
                 step.variables[variable], self.variables_read[value] = value, variable
-        for name in used.names & self._steps.keys() & self._namespace.keys():
-            earlier = self._steps[name]
+        for name in effects.stored_into(node) & self._steps.keys() & self._namespace.keys():
+            root = self._steps[name].results.get(name, {}).get(())
+            if root and settings.is_a_librarys(self._namespace[name], root):
+                used.names.add(name)  # only the statement itself can make that change again
+        read = [
+            self._steps[name] for name in used.names & self._steps.keys() & self._namespace.keys()
+        ]
+        imported = used.imported | {self._imported[n] for n in used.names & self._imported.keys()}
+        for earlier in [*read, *filter(None, itertools.starmap(_step_in_module, imported))]:
             if earlier.results or earlier.variables:  # a result asks the machine no more
                 step.questions |= earlier.questions
                 step.variables |= earlier.variables
@@ -177,7 +201,8 @@ class Provenance:
         made = self._steps_after(running, running.step, rebound, succeeded) if running.step else {}
         for name in rebound:
             self._steps.pop(name, None)
-            self._definitions.pop(name, None)
+            for table in (self._definitions, self._imported, self._overrides):
+                table.pop(name, None)
         self._steps.update(made)
         self._changed_in_place = (self._changed_in_place | made.keys()) - rebound
         for part, step in running.definitions.items():
@@ -188,6 +213,8 @@ class Provenance:
                 step.results[name] = self.capture(namespace[name])
         self._note_text(node)
         if succeeded:
+            self._note_imports(node)
+            self._note_overrides(node, made)
             self._note_device(node)
 
     def _steps_after(
@@ -195,9 +222,9 @@ class Provenance:
     ) -> dict[str, Step]:
         """The new step of each global that a statement which depends on the machine has set."""
         node, namespace = running.node, self._namespace
-        written = (effects.targets(node) | step.uses.assigned) - effects.defined_or_deleted(node)
+        written = (effects.targets(node) | step.uses.written) - effects.defined_or_deleted(node)
         after = {
-            name: self.capture(namespace[name])
+            name: self.capture(namespace[name]) if name in rebound else self._contents_of(name)
             for name in (written | step.inputs.keys()) & namespace.keys()
             if name in rebound or not settings.is_shared_with_libraries(namespace[name])
         }
@@ -222,12 +249,22 @@ class Provenance:
         if is_kept and not any(map(settings.is_shared_with_libraries, owners)):
             texts = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
             self.typed.update(t for t in texts if type(t) is str and len(t) >= SHORTEST_SECRET)
+
+    def _note_imports(self, node: ast.stmt) -> None:
         for part in statements.parts_of(node):
-            match part:
-                case ast.Call(ast.Attribute(ast.Name("torch"), "save"), [saved, *_]):
-                    found = mentions.on_running(saved)
-                    in_part = {name for name, route in found.routes if route}
-                    self.saved.add(frozenset(found.names - in_part))
+            if isinstance(part, ast.ImportFrom) and origins.is_user_module(
+                home := part.module or ""
+            ):
+                offered = vars(sys.modules[home]).keys() & self._namespace.keys()
+                for each in part.names:
+                    for name in offered if each.name == "*" else [each.name]:
+                        self._imported[each.asname or name] = home, name
+
+    def _note_overrides(self, node: ast.stmt, made: dict[str, Step]) -> None:
+        for target in effects.surely_stored(node):
+            (name,) = effects.stored_into(ast.Assign([target], target)) or {""}
+            if name not in made and (step := self._steps.get(name)) and step.questions:
+                self._overrides.setdefault(name, {})[ast.unparse(target)] = next(self._clock)
 
     def _note_device(self, node: ast.stmt) -> None:
         name, device = effects.placement(node) or ("", None)
@@ -235,3 +272,22 @@ class Provenance:
         is_movable = settings.is_on_a_device(value := self._namespace.get(name))
         if device and is_movable and self._new_step(ast.Expr(device)).questions:
             self._devices[name] = weakly(value), device
+
+
+def _step_in_module(module: str, name: str) -> Step | None:
+    """How a file of the user's made one of its values, as far as its text shows."""
+    namespace = origins.namespace_of(sys.modules.get(module))
+    if type(namespace.get(name)) is FunctionType:  # a call of it is followed instead
+        return None
+    return _steps_of_module(
+        module, "".join(linecache.getlines(namespace.get("__file__") or ""))
+    ).get(name)
+
+
+@functools.lru_cache(maxsize=32)
+def _steps_of_module(module: str, text: str) -> dict[str, Step]:
+    if not re.search("environ|getenv|is_available|cpu_count", text):  # most files ask nothing
+        return {}
+    own = Provenance(vars(sys.modules[module]))
+    own.take_in(assignments.tree_of(text).body)
+    return {n: Step(0, s.questions, s.variables, results={n: {}}) for n, s in own._steps.items()}

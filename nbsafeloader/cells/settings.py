@@ -8,8 +8,8 @@ frozen: all that is kept of its past is which variables it may hold.
 from __future__ import annotations
 
 import ast
-import contextlib
 import os
+import re
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -19,7 +19,9 @@ from nbsafeloader.cells.contents import Contents
 from nbsafeloader.cells.statements import Cell
 from nbsafeloader.cells.steps import Step, Version
 from nbsafeloader.cells.uses import Uses
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import origins, paths
+
+_MOST_NUMBERS = 10_000
 
 
 @dataclass
@@ -50,19 +52,20 @@ class Outcome:
 
         node, used = effects.pruned(self.node, is_wanted), self.step.uses
         if node is self.node:
-            made = effects.targets(node) | used.assigned | self.changes.keys()
+            made = effects.targets(node) | used.written | self.changes.keys()
         else:
             used = uses.of(node, self.namespace, definitions)
             dropped = {*statements.parts_of(self.node)} - {*statements.parts_of(node)}
             lines = (d for d in dropped if isinstance(d, ast.stmt) and not isinstance(d, ast.If))
             made = effects.targets(node).difference(*map(effects.targets, lines))
+        node = effects.without_prints(node)
         needed = used.names | (made - effects.always_assigned(node))
         inputs = {name: each for name, each in self.step.inputs.items() if name in needed}
         reads_data = used.reads_files and "os.environ" not in self.step.questions
         defines = any(
             isinstance(part, statements.DEFINITIONS) for part in statements.parts_of(node)
         )
-        if used.is_computation or reads_data or defines:
+        if used.is_computation or reads_data or defines or isinstance(node, ast.Pass):
             return None
         if not all(_can_be_restored(name, each, used) for name, each in inputs.items()):
             return None
@@ -90,22 +93,25 @@ class Outcome:
         return not self.step.variables or not (has_text or self.step.uses.variables)
 
     def as_a_result(self, name: str, earlier: Step | None) -> Step:
-        """A number, an array of them or a model can hold a variable only if that is a number."""
         variables = (earlier.variables if earlier else {}) | self.step.variables
-        value = self.namespace[name]
-        is_array = type(value) is origins.look_up("numpy", "ndarray") and value.dtype.kind in "bif"
-        if is_array or is_on_a_device(value) or issubclass(type(value), int | float):
-            variables = {each: text for each, text in variables.items() if _is_a_number(text)}
-        return Step(self.step.order, self.step.questions, variables)
+        held = {
+            each: text for each, text in variables.items() if _may_hold(self.namespace[name], text)
+        }
+        return Step(self.step.order, self.step.questions, held)
 
     def _may_be_a_setting(self, name: str) -> bool:
         root, value = self.after[name][()], self.namespace[name]
-        home = (value if issubclass(type(value), type) else type(value)).__module__
-        is_a_librarys = not (root.source or home == "builtins" or origins.is_user_module(home))
-        if is_a_librarys and name in effects.changed_by_method(self.node):
+        is_acted_on = name in effects.changed_by_method(self.node)
+        if is_acted_on and is_a_librarys(value, root) and type(value).__module__ != "argparse":
             return False  # the call may also act on the world, or on state in C
         may_have_changed = root.identity and name in (self.mentioned_later or ())
         return not (may_have_changed or contents.holds_data(self.after[name]))
+
+
+def is_a_librarys(value: Any, root: contents.Part) -> bool:
+    """An object whose insides are not for a file to assign."""
+    home = (value if issubclass(type(value), type) else type(value)).__module__
+    return not (root.source or home == "builtins" or origins.is_user_module(home))
 
 
 def is_on_a_device(value: Any) -> bool:
@@ -129,8 +135,16 @@ def _can_be_restored(name: str, version: Version, used: Uses) -> bool:
     return not may_be_secret and bool(version.code is not None or (root and root.source))
 
 
-def _is_a_number(text: str) -> bool:
-    with contextlib.suppress(ValueError):
-        float(text)
-        return True
-    return False
+def _may_hold(value: Any, text: str, depth: int = 3) -> bool:
+    """Numbers cannot hold a variable's text, unless that is a number too."""
+    kind = type(value)
+    if value is None or issubclass(kind, int | float):
+        return text in (str(value), f"{value or 0:g}" if issubclass(kind, float) else None)
+    if is_on_a_device(value) or (
+        kind is origins.look_up("numpy", "ndarray") and value.dtype.kind in "bif"
+    ):
+        return bool(re.fullmatch(r"[-\d.e]{4,}", text))  # a shorter one is a rank, a seed or a size
+    if kind in (list, tuple, dict) and depth and len(value) <= _MOST_NUMBERS:
+        parts = paths.listed(dict.values if kind is dict else iter, value)
+        return any(_may_hold(part, text, depth - 1) for part in parts)
+    return True

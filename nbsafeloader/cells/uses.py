@@ -3,40 +3,28 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import functools
+import inspect
 import os
 import re
+import sys
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from nbsafeloader.cells import mentions
-from nbsafeloader.cells.contents import NUMERICAL, Route
+from nbsafeloader.cells import known_names, mentions
+from nbsafeloader.cells.contents import Route
 from nbsafeloader.cells.mentions import Mentions
-from nbsafeloader.objects import names, origins
+from nbsafeloader.objects import assignments, origins
 
 ANY_VARIABLE = "os.environ"  # stands for variables whose names the code works out
-
-# Each pattern is searched for in a dotted name, with aliases of modules resolved.
-_ENVIRONMENT = re.compile(r"(^|\.)(environb?|getenvb?)(\.|$)")
-_OTHER_SECRETS = re.compile(
-    r"\b(expandvars|dotenv_values|getpass|userdata\.get|get_password|get_secret|get_token)$"
+COMMAND_LINE = (
+    "argparse"  # a question only so that its defaults, which may ask others, are followed
 )
-_MACHINE = re.compile(
-    r"""^(platform|psutil|torch\.version)\. | ^(sys\.(platform|modules)|os\.(name|uname))\b
-    | ^torch\.(cuda|xpu|mps|accelerator|backends\.\w+)\.(is_|get_|current_|device_count|mem_get)
-    | ^accelerate\.Accelerator$
-    | (^|\.)(
-        (process_)?cpu_count | sched_getaffinity | get_num_threads | is_available | device_count
-      | get_rank | get_world_size | gethostname | getfqdn | getuser | getlogin | getcwd | cwd
-      | home | expanduser | gettempdir | which | disk_usage | find_spec
-      | exists | is_?dir | is_?file
-    )$""",
-    re.VERBOSE,
-)
-_FILES = re.compile(r"(^|\.)(open|load\w*|read\w*|r?glob|listdir|iterdir|scandir|walk)$")
-_CHANCE = re.compile(r"(^|\.)(rand\w*|secrets|uuid\d?|choices?|sample|normal|uniform)(\.|$)")
-_HARMLESS_TORCH = re.compile(r"torch\.(device|b?float\d*|half|cuda\.set_device)$")
+_MOST_FOLLOWED = 20
 _ON_CALLING_A_CLASS = {"__new__", "__init__", "__post_init__", "__call__", "__init_subclass__"}
 _NAMED: tuple[Any, ...] = (type, FunctionType, BuiltinFunctionType, MethodType)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -47,9 +35,12 @@ class Uses:
     names: set[str] = field(default_factory=set)  # globals that it reads
     routes: set[tuple[str, Route]] = field(default_factory=set)  # the parts of them that it reads
     assigned: set[str] = field(default_factory=set)  # globals that its functions may rebind
+    written: set[str] = field(default_factory=set)  # those, and the ones that they store into
     questions: set[str] = field(default_factory=set)  # such as "os.cpu_count"
     variables: set[str] = field(default_factory=set)  # of the environment, or other secrets
-    is_computation: bool = False  # it loops, draws random numbers, or calls numerical code
+    imported: set[tuple[str, str]] = field(default_factory=set)  # values of the user's modules
+    saved: set[str] = field(default_factory=set)  # globals that it gives to torch.save
+    is_computation: bool = False  # it loops, draws random numbers, or makes a call that may act
     reads_files: bool = False
 
     def reads(self, name: str, route: Route) -> bool:
@@ -59,25 +50,26 @@ class Uses:
 
 def of(statement: ast.stmt, namespace: dict[str, Any], definitions: dict[str, Any]) -> Uses:
     """`definitions` has the `def` or `class` statement of each name that one has bound."""
-    return _Search(namespace, definitions).search(statement)
+    return _Search(namespace, definitions, set()).search(mentions.on_running(statement), False)
 
 
 class _Search:
-    def __init__(self, namespace: dict[str, Any], definitions: dict[str, Any]) -> None:
+    def __init__(
+        self, namespace: dict[str, Any], definitions: dict[str, Any], followed: set[Any]
+    ) -> None:
         self._namespace, self._definitions = namespace, definitions
+        self._followed = followed  # functions from the user's files
         self._uses = Uses()
         self._classes: dict[ast.ClassDef, None] = {}
         self._attributes: set[str] = set()
         self._texts: set[str] = set()
 
-    def search(self, statement: ast.stmt) -> Uses:
-        waiting = self._take_in(mentions.on_running(statement), is_called=False)
-        done: set[ast.AST] = set()
+    def search(self, first: Mentions, is_called: bool) -> Uses:
+        waiting, done = self._take_in(first, is_called), set[ast.AST]()
         while waiting := [node for node in (*waiting, *self._methods()) if node not in done]:
             done.update(waiting)
-            waiting = [
-                f for node in {*waiting} for f in self._take_in(mentions.on_calling(node), True)
-            ]
+            bodies = map(mentions.on_calling, {*waiting})
+            waiting = [called for body in bodies for called in self._take_in(body, True)]
         if ANY_VARIABLE in self._uses.variables:
             words = {word for text in self._texts for word in re.findall(r"\w+", text)}
             self._uses.variables |= words & os.environ.keys()
@@ -95,6 +87,9 @@ class _Search:
         uses.names |= code.names
         uses.routes |= code.routes
         uses.assigned |= code.assigned
+        uses.written |= code.assigned | code.stored_into
+        uses.saved |= code.saved
+        uses.is_computation |= code.opens_for_writing
         self._texts |= code.texts
         if code.tries_an_import:
             uses.questions.add("import")
@@ -102,10 +97,9 @@ class _Search:
             self._attributes.update(dotted.split(".")[1:])
             self._judge(dotted, code, is_called)
         for loop in code.loops:  # one that asks is a search among devices, folders or variables
-            inside = map(self._resolved, mentions.on_running(loop).dotted)
-            uses.is_computation |= not any(
-                _MACHINE.search(d) or _ENVIRONMENT.search(d) for d in inside
-            )
+            inside = [self._resolved(each, code) for each in mentions.on_running(loop).dotted]
+            patterns = known_names.MACHINE, known_names.ENVIRONMENT
+            uses.is_computation |= not any(p.search(each) for p in patterns for each in inside)
         for name in code.names & self._namespace.keys():
             self._note_classes(self._namespace[name], is_called=name in code.called)
         found = map(self._definitions.get, code.called)
@@ -122,50 +116,74 @@ class _Search:
                     self._attributes |= _ON_CALLING_A_CLASS if is_class else {"__call__"}
 
     def _judge(self, written: str, code: Mentions, is_called: bool) -> None:
-        uses, dotted = self._uses, self._resolved(written)
-        if _ENVIRONMENT.search(dotted):
+        uses, dotted = self._uses, self._resolved(written, code)
+        if known_names.ENVIRONMENT.search(dotted):
             uses.questions.add("os.environ")
             uses.variables |= {key or ANY_VARIABLE for key in code.keys.get(written, ())}
-        elif secret := _OTHER_SECRETS.search(dotted):
-            uses.questions.add(dotted)
-            uses.variables.add(ANY_VARIABLE if secret[1] == "expandvars" else f"{secret[1]}()")
-        elif _MACHINE.search(dotted):
+        elif secret := known_names.OTHER_SECRETS.search(dotted):
             uses.questions.add(dotted.lstrip("."))
-        elif dotted == "get_ipython":
+            uses.variables.add(ANY_VARIABLE if secret[1] == "expandvars" else f"{secret[1]}()")
+        elif known_names.MACHINE.search(dotted):
+            uses.questions.add(dotted.lstrip("."))
+        elif written == "get_ipython":
             uses.is_computation = True
             expanded = os.environ.keys() & re.findall(r"\$\{*(\w+)", " ".join(code.texts))
             if read := expanded | ({ANY_VARIABLE} if "env" in code.texts else set()):
                 uses.questions.add("os.environ")
                 uses.variables |= read
-        else:
-            is_numerical = origins.within(dotted, NUMERICAL) and not _HARMLESS_TORCH.match(dotted)
-            uses.is_computation |= bool(_CHANCE.search(dotted)) or (is_called and is_numerical)
-            uses.reads_files |= bool(_FILES.search(dotted))
-            self._judge_imported_function(dotted)
+        elif written not in self._definitions and not self._follow_into_a_file(
+            dotted, code, written
+        ):
+            is_an_action = written in code.calls and not known_names.is_harmless_call(dotted)
+            uses.is_computation |= is_an_action or known_names.is_work(dotted, is_called)
+            uses.reads_files |= bool(known_names.FILES.search(dotted))
+            uses.questions |= {COMMAND_LINE} if dotted == "argparse.ArgumentParser" else set()
 
-    def _judge_imported_function(self, dotted: str) -> None:
-        """One from the user's own files, by the names that it mentions."""
-        module, _, name = dotted.rpartition(".")
-        if module in origins.MAIN_NAMES or not origins.is_user_module(module):
-            return
-        function = origins.look_up(module, name)
-        if type(function) is FunctionType and function.__globals__ is not self._namespace:
-            mentioned = names.used_by(function.__code__).mentioned
-            self._uses.questions.update(filter(_MACHINE.search, mentioned))
-            if any(map(_ENVIRONMENT.search, mentioned)):
-                self._uses.questions.add("os.environ")
-                self._uses.variables.add(ANY_VARIABLE)
-                self._texts.update(
-                    each for each in function.__code__.co_consts if type(each) is str
-                )
+    def _follow_into_a_file(self, dotted: str, code: Mentions, written: str) -> bool:
+        """Whether it names a function in one of the user's own modules."""
+        steps = dotted.split(".")
+        homes = (".".join(steps[:length]) for length in range(len(steps) - 1, 0, -1))
+        home = next(filter(origins.is_user_module, homes), "__main__")
+        namespace = origins.namespace_of(sys.modules[home])
+        if home in origins.MAIN_NAMES or origins.is_partial(namespace):
+            return False
+        value = namespace.get(name := steps[home.count(".") + 1])
+        if type(value) is not FunctionType:
+            self._uses.imported.add((home, name))
+            return False
+        if (written in code.calls or written in code.called) and value not in self._followed:
+            self._followed.add(value)
+            node = _statement_of(value.__code__) if len(self._followed) < _MOST_FOLLOWED else None
+            search = _Search(value.__globals__, {}, self._followed)
+            inner = search.search(mentions.on_calling(node), True) if node else Uses()
+            self._uses.questions |= inner.questions
+            self._uses.variables |= inner.variables
+            self._uses.imported |= inner.imported | {(value.__module__, n) for n in inner.names}
+            self._uses.is_computation |= inner.is_computation or not node
+            self._uses.reads_files |= inner.reads_files
+        return True
 
-    def _resolved(self, dotted: str) -> str:
+    def _resolved(self, dotted: str, code: Mentions) -> str:
+        """With the module's own name in place of an alias, and nothing in place of a variable."""
         first, dot, rest = dotted.partition(".")
-        value = self._namespace.get(first)
-        if value is os.environ:
+        value = self._namespace.get(first) if first not in code.local else None
+        if first in code.imports:
+            first = code.imports[first]
+        elif value is os.environ:
             first = "os.environ"
         elif issubclass(type(value), ModuleType):
             first = str(origins.namespace_of(value).get("__name__"))
-        elif first != "get_ipython" and type(value) in _NAMED:
+        elif first in self._definitions:
+            first = ""
+        elif issubclass(type(value), _NAMED):
             first = f"{value.__module__}.{getattr(value, '__name__', first)}"
+        elif first in code.local or first in self._namespace:
+            first = ""
         return first + dot + rest
+
+
+@functools.lru_cache(maxsize=256)
+def _statement_of(code: CodeType) -> ast.stmt | None:
+    with contextlib.suppress(OSError, IndexError):
+        return assignments.tree_of(textwrap.dedent(inspect.getsource(code))).body[0]
+    return None

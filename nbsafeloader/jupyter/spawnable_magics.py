@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import linecache
+import os
 import re
 import threading
 import traceback
@@ -16,6 +18,7 @@ from nbsafeloader.base.patches import Patches
 from nbsafeloader.cells.checkpoints import DEFAULT_MODULE
 from nbsafeloader.cells.history import Before
 from nbsafeloader.cells.spawnable import BadRequest, SpawnableModules
+from nbsafeloader.objects import assignments
 from nbsafeloader.shipping.code.source_text import SPAWNABLE_COMMENT
 
 _WRAPPERS = re.compile(r"^[ \t]*%%(?:time|capture)\b.*\n", re.MULTILINE)
@@ -46,6 +49,7 @@ class SpawnableMagics(Magics):
         history = self._shell.history_manager.input_hist_raw
         self._modules.history.record_history([self._read(cell)[0] for cell in history])
         patches.wrap("IPython.core.compilerop:CachingCompiler.__call__", self._follow_statements)
+        patches.wrap("IPython:InteractiveShell.safe_execfile", self._follow_file)
         patches.wrap("subprocess:Popen.__init__", self._follow_first)
         patches.callback(self._modules.files.leave_search_path)
         self._modules.follow()
@@ -172,6 +176,16 @@ class SpawnableMagics(Magics):
         if is_a_cells and threading.current_thread() is threading.main_thread():
             self._modules.history.provenance.begin(tree.body)
         return code
+
+    def _follow_file(self, original: Any, shell: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+        """%run gives the notebook the globals of a file."""
+        __tracebackhide__ = True
+        if self._running and threading.current_thread() is threading.main_thread():
+            linecache.checkcache(name := os.path.abspath(file))
+            self._modules.history.provenance.begin(
+                assignments.tree_of("".join(linecache.getlines(name))).body
+            )
+        return original(shell, file, *args, **kwargs)
 
     def _follow_first(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """A subprocess sees a change that the running cell has just made."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import multiprocessing
 import sys
 import threading
 import traceback
@@ -16,6 +17,13 @@ from typing import Any
 
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import assignments, origins
+
+
+class ReachedAStart(BaseException):
+    """Ends a child's run of the script, at a line that its parent has yet to come to."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
 
 
 def runs_again() -> bool:
@@ -27,8 +35,20 @@ def runs_again() -> bool:
     return not is_a_package and bool(_guarded_lines())
 
 
+def ends_with_its_guard() -> bool:
+    """If so, multiprocessing itself may run the script, since no start can follow the guard."""
+    return runs_again() and _tree().body[-1].lineno in _guarded_lines()
+
+
 def note_start() -> None:
     """After one start outside the guard, any child that ran the script would start itself."""
+    if hasattr(multiprocessing.current_process(), "_inheriting"):
+        for frame, _ in traceback.walk_stack(None):
+            if (frame.f_code.co_name, frame.f_globals.get("__name__")) == (
+                "<module>",
+                "__mp_main__",
+            ):
+                raise ReachedAStart(frame.f_globals)
     if not runs_again():
         return
     innermost = sys._current_frames().get(threading.main_thread().ident or 0)
@@ -47,15 +67,24 @@ def labels() -> dict[str, Any] | None:
 
 
 def _guarded_lines() -> frozenset[int]:
-    return _guarded_lines_of(str(origins.main_globals().get("__file__")))
+    return _guarded_lines_of(_tree())
+
+
+def _tree() -> ast.Module:
+    return _tree_of(str(origins.main_globals().get("__file__")))
 
 
 @functools.cache
-def _guarded_lines_of(file: str) -> frozenset[int]:
+def _tree_of(file: str) -> ast.Module:
+    return assignments.tree_of("".join(linecache.getlines(file)))
+
+
+@functools.cache
+def _guarded_lines_of(script: ast.Module) -> frozenset[int]:
     """The lines of each `if` that tests `__name__`."""
     return frozenset(
         line
-        for node in ast.walk(assignments.tree_of("".join(linecache.getlines(file))))
+        for node in ast.walk(script)
         if isinstance(node, ast.If)
         and any(getattr(part, "id", None) == "__name__" for part in ast.walk(node.test))
         for line in range(node.lineno, (node.end_lineno or node.lineno) + 1)

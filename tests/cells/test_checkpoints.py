@@ -34,8 +34,11 @@ def test_importing_the_file_is_enough(cells, tmp_path, is_moved):
     """)
     cells.run("class Net:\n  def __init__(self, *parts): self.parts = parts", is_moved)
     cells.run("""
-        net, log, other = Net(Config.Nested(), activate), Log(), Unrelated()
-        torch.save({"log": log, "net": net}, "out/net.pt"), torch.save(other, "other.pt")
+        net, other = Net(Config.Nested(), activate), Unrelated()
+        def save(model):
+            state = {"log": Log(), "net": model}
+            torch.save(state, "out/net.pt")
+        save(net), torch.save(other.__doc__, "other.pt")
     """)
     assert "Unrelated" not in cells.export("Net")
     source = """

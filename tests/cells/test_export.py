@@ -1,8 +1,10 @@
 """An export asks the machine that imports it, keeps the notebook's results, and holds no secret."""
 
 import base64
+import functools
 import os
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,7 +32,8 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setenv("TOKEN", "another" if is_cluster else SECRET)
         monkeypatch.setenv("DATA", str(tmp_path / name))
         monkeypatch.setenv("PIN", "77" if is_cluster else "4821")
-        monkeypatch.setattr(os, "cpu_count", lambda: 64 if is_cluster else 2)
+        cores = functools.wraps(os.cpu_count)(lambda: 64 if is_cluster else 2)
+        monkeypatch.setattr(os, "cpu_count", cores)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: is_cluster)
 
     become("laptop")
@@ -48,6 +51,7 @@ def play(cells, program):
 
 def exported(machine, capsys):
     machine("cluster")
+    assert not capsys.readouterr().err
     written = b"".join(path.read_bytes() for path in Path("out").iterdir())
     for form in (b"made-up", base64.b64encode(SECRET.encode()), b"4821"):
         assert form not in written
@@ -107,6 +111,17 @@ SETTINGS = [
     f"{DEVICE}X = Config(extra=DEVICE)\ndef f(n=X.size, d=X.extra): return n, d\nX.size = 9\nf(), X",
     f"{DEVICE}X = Config(extra=DEVICE)\ndef tune(c):\n  for c.size in (2, 3): pass\ntune(X)\nX",
     f"{TOKEN}X = Config(extra=TOKEN)\nfor n in (2, 3):\n  X.size = n + 0 * len(X.extra)\nX",
+    f"class X:\n  d, n = {GPU}, os.cpu_count()\nX.d = False\nX.d, X.n",
+    "X = {'n': os.cpu_count(), 'm': os.cpu_count()}\nfor X['n'] in (1, 2): pass\nX",
+    "X = {'n': os.cpu_count()}\nDEBUG = False\nif DEBUG: X['n'] = 2\nX",
+    f"{DEVICE}X = Config(extra=DEVICE)\ndef f(c=X): return c\nX.size = 9\nf()",
+    "p = argparse.ArgumentParser()\np.add_argument('--lr', default=1)\n"
+    "p.add_argument('--n', default=os.cpu_count())\np.add_argument('--t', default=os.getenv('TOKEN'))\n"
+    "X = p.parse_args([])\nX.lr = 2\nX",
+    "class X: pass\ndef connect(): X.word = os.environ['TOKEN'][2:]\nconnect()\nX.word",
+    "X = Config(int(os.environ['PIN']))\nbest = 0\nfor n in (1, 2): best = n + 0 * X.size\n"
+    "X = dataclasses.replace(X, extra=best)\nX",
+    "try:\n  import no_such\n  X = 1\nexcept ImportError:\n  print('none')\n  X = 0\nX",
     "X = '/scratch' if not os.path.exists(os.environ['DATA'] + '/../cluster') else 'data'\nX",
 ]
 
@@ -133,7 +148,13 @@ def test_a_setting_is_what_the_cells_would_give_there(cells, machine, capsys, pr
         "open('a.json', 'w').write('[1]')\nX = json.load(open(pathlib.Path.cwd() / 'a.json'))\nos.remove('a.json')\nX",
         "def read(folder):\n  for _ in 'a': return [len(folder)]\nX = read(os.environ['DATA'])\nX",
         "NAME = 'my-project-1'\nos.environ['TOKEN'] = NAME\nX = [NAME]\nX",
+        "import shutil\ndef fresh(d):\n  if os.path.exists(d): shutil.rmtree(d)\n  return d\nX = fresh('out')\nos.mkdir(X)\nX, os.listdir(X)",
+        "def note(n):\n  open('out/log', 'w').close()\n  return n\nX = note(os.cpu_count())\nX",
+        "X = {}\ndef f(): X['n'] = os.cpu_count()\nprint(f(), end='\\r' * 0, file=open(os.devnull, 'w'))\nX",
         # What a definition read as it was made
+        "class C: lr = 1\ndef f(c=C): return c.lr\nC.lr = 2\n--\nclass C: lr = 3\nf(), C.lr",
+        "X = Config()\ndef f(c=X): return c\n--\nX.size = 2\nf()",
+        "X = Config()\ndef f(c=X): return c\n--\nX.size = 2\n--\nX = Config(3)\nf(), X",
         "class C: size = 1\nC.size = 2\ndef f(n=C.size): return n\nC.size = 3\nf(), C.size",
         "class C: size = 1\nC.size = 2\ndef f(n=C.size): return n\nC.size = 1\nf(), C.size",
         "class C:\n  class opt: lr = 1\nC.opt.lr = 2\nclass D: lr = C.opt.lr\nC.opt.lr = 3\nD.lr, C.opt.lr",
@@ -162,6 +183,9 @@ def test_anything_else_is_what_the_notebook_has(cells, machine, capsys, program)
         (f"{TOKEN}X = {{'a': {{}}}}\ninner = X['a']\ninner['b'] = TOKEN.upper()\nX", "TOKEN"),
         (f"{TOKEN}class X: pass\nfor _ in 'a': X.t = TOKEN.upper()\nX", "TOKEN"),
         (f"{TOKEN}X = Config(extra=TOKEN)\nfor _ in 'a': X.size = X.extra.upper()\nX", "TOKEN"),
+        ("X = eval('os.env' + 'iron')['TOK' + 'EN'][3:]\nX", "TOKEN"),
+        ("X = eval('os.env' + 'iron')['DA' + 'TA'] + '/a'\nX", "DATA"),
+        ("import heapq\nX = heapq.nlargest(1, [os.environ['DATA']])\nX", "DATA"),
         ("X = np.full(9000, int(os.environ['PIN']))\nX", "PIN"),
         ("X = np.array([os.environ['DATA']] * 900)\nX", "DATA"),
         ("X = eval('os.env' + 'iron')['TOK' + 'EN']\nX", "TOKEN"),  # as a library reads it
@@ -173,6 +197,31 @@ def test_what_would_leak_is_refused_by_name(cells, machine, program, variable):
     with pytest.raises(BadRequest, match=rf"[XY]\S* comes from {variable}\n") as refusal:
         cells.export("probe")
     assert not os.listdir("out") and "made-up" not in str(refusal.value)
+
+
+def test_a_call_that_fails_may_have_stored_a_secret(cells, machine):
+    cells.run("import os\nclass X: pass\ndef connect():\n  X.pin = os.environ['PIN']\n  1 / 0")
+    with pytest.raises(ZeroDivisionError):
+        cells.run("connect()")
+    with pytest.raises(BadRequest, match="X comes from PIN"):
+        cells.export("X")
+
+
+def test_the_users_own_modules_are_followed(cells, machine, capsys, monkeypatch, tmp_path):
+    Path("own_conf.py").write_text(
+        "import os, random\nPIN, SIZE = os.environ['PIN'], 3\n"
+        "def cores(): return os.cpu_count()\ndef train(n): return random.random()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    play(
+        cells,
+        "import own_conf\nfrom own_conf import PIN, cores, train\n"
+        "X, Y, N = [PIN], [own_conf.PIN], cores()\nLOSS = train(N)\nX, Y, N, LOSS",
+    )
+    cells.export("probe")
+    del sys.modules["own_conf"]
+    assert exported(machine, capsys) == repr((["77"], ["77"], 64, cells.main.LOSS))
+    del sys.modules["own_conf"]
 
 
 def test_a_cell_that_fails_keeps_what_ran(cells, machine, capsys):
@@ -223,6 +272,10 @@ def test_a_model_keeps_its_weights_and_moves_to_the_device(cells, machine, made)
         ("X = Config()\nX.size = 64", "X = Config(size=64, extra=None)"),
         ("X = Config(np.float32(0.5), Config())", "size=numpy.float32(0.5),"),
         ("X = argparse.Namespace(lr=0.1)", "X = Namespace(lr=0.1)"),
+        (
+            "p = argparse.ArgumentParser()\np.add_argument('-n')\nX = p.parse_args([])",
+            "X = Namespace(",
+        ),
         ("X = types.SimpleNamespace(lr=0.1)", "X = SimpleNamespace(lr=0.1)"),
         ("import typing\nclass P(typing.NamedTuple):\n  a: int\nX = P(2)", "X = P(a=2)"),
         ("class D(dict):\n  __getattr__ = dict.get\nX = D(lr=1)", "X = D({'lr': 1})"),
@@ -258,7 +311,7 @@ def test_the_report(cells, machine, tmp_path):
         "  Definitions: probe",
         "  No longer in the file: Config",
         "  Worked out again on import: TOKEN, DEVICE",
-        "  Variables to set for that: TOKEN",
+        "  Variables that those read: TOKEN",
         "  Frozen as they are now: SIZE, ROOT, FILES, LUCK",
         "  Frozen, but computed from this machine's answers: LUCK (os.cpu_count)",
         f"  Local paths among the frozen: ROOT ({tmp_path / 'laptop'}), FILES ({tmp_path / 'laptop'})",

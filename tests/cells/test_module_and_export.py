@@ -294,6 +294,7 @@ def test_help_needs_no_body(notebook, cell):
         "N = os.getenv('SIZE')",
         "%%time\nA = 1\nN = os.getenv('SIZE')",
         "%%capture\nN = os.getenv('SIZE')",
+        "open('conf.py', 'w').write('import os\\nN = os.getenv(\"SIZE\")')\n%run conf.py",
         "%time N = os.getenv('SIZE')",
         "%%spawnable\nN = os.getenv('SIZE'); M = 1",
         "N = os.getenv('SIZE')\n1 / 0",

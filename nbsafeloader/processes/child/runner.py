@@ -23,7 +23,7 @@ from nbsafeloader.base.import_hooks import when_imported
 from nbsafeloader.base.patches import Patches, ignore
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
+from nbsafeloader.objects import main_script, origins
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import bars, preloading, streams
 from nbsafeloader.processes.child.uplink import Uplink
@@ -195,10 +195,13 @@ def _prepare(job: Job, sent: Received, is_warm: bool) -> None:
     this_process.hash_seed = job.hash_seed
     this_process.settings.override(job.settings)
     this_process.main_is_sent = job.main_labels is not None
-    if is_warm or this_process.main_is_sent:
+    if is_warm or this_process.main_is_sent or "__file__" not in origins.main_globals():
         sent.give_blank_main(job.main_labels or {})
     for backend, preparation in job.preparation.items():
-        importlib.import_module(f"{backend}.spawn").prepare(preparation)
+        try:
+            importlib.import_module(f"{backend}.spawn").prepare(preparation)
+        except main_script.ReachedAStart as stop:
+            origins.main_globals().update(stop.namespace)
     if job.tracker is not None:  # one of its own would remove shared memory as this process ends
         importlib.import_module("multiprocess.resource_tracker")._resource_tracker._fd = job.tracker
     origins.refresh()

@@ -34,7 +34,7 @@ def launch(backend: str, method: str, name: str, terms: Terms, mode: str) -> tup
             patches.set_item(os.environ, "PYTHONHASHSEED", hash_seed())
         if mode != "off":  # it must survive an interrupt that comes while it is starting
             patches.enter_context(system.deaf_children())
-        if mode != "off" or not main_script.runs_again():  # the job brings the rest
+        if mode != "off" or not main_script.ends_with_its_guard():  # the job brings the rest
             patches.wrap(f"{backend}.spawn:get_preparation_data", _bare_preparation)
         popen = stock(arrival.BySpawn(name, theirs, terms, mode))
     if method == "spawn":
