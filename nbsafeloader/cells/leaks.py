@@ -11,7 +11,8 @@ from nbsafeloader.cells.composer import Composition
 from nbsafeloader.cells.provenance import SHORTEST_SECRET, Provenance
 from nbsafeloader.cells.uses import ANY_VARIABLE
 
-_NAME_OF_A_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CRED|AUTH", re.IGNORECASE)
+_NAME_OF_A_SECRET = re.compile("KEY|TOKEN(?!IZ)|SECRET|PASS|CRED|AUTH|(^|_)PIN$", re.IGNORECASE)
+_SHORT = range(4, SHORTEST_SECRET)
 _NAME_OF_A_SYSTEM_FOLDER = re.compile("HOME|CACHE|APPDATA|PWD|PREFIX|PYTHON|^PATH$")
 
 
@@ -31,7 +32,11 @@ def found_in(composition: Composition, provenance: Provenance) -> dict[str, set[
             errors="replace"
         )
         own = folders.get(re.split(r"\W", frozen.name)[0], {})
-        pieces = [t for t in frozen.texts() if _is_telling(t) and not _is_typed(t, provenance)]
+        texts = frozen.texts()
+        for variable, value in os.environ.items():  # too short to search for, so it must be whole
+            if _NAME_OF_A_SECRET.search(variable) and len(value) in _SHORT and value in texts:
+                leaks.setdefault(frozen.name, set()).add(variable)
+        pieces = [t for t in texts if _is_telling(t) and not _is_typed(t, provenance)]
         for value, variable in (suspects | own).items():
             is_cut_from_it = not _is_a_path(value) and any(piece in value for piece in pieces)
             if is_cut_from_it or any(form in content for form in _forms_of(value)):

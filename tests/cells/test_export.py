@@ -186,6 +186,7 @@ def test_anything_else_is_what_the_notebook_has(cells, machine, capsys, program)
         ("X = eval('os.env' + 'iron')['TOK' + 'EN'][3:]\nX", "TOKEN"),
         ("X = eval('os.env' + 'iron')['DA' + 'TA'] + '/a'\nX", "DATA"),
         ("import heapq\nX = heapq.nlargest(1, [os.environ['DATA']])\nX", "DATA"),
+        ("X = [eval('os.env' + 'iron')['P' + 'IN']]\nX", "PIN"),
         ("X = np.full(9000, int(os.environ['PIN']))\nX", "PIN"),
         ("X = np.array([os.environ['DATA']] * 900)\nX", "DATA"),
         ("X = eval('os.env' + 'iron')['TOK' + 'EN']\nX", "TOKEN"),  # as a library reads it
