@@ -31,6 +31,8 @@ def machine(monkeypatch, tmp_path):
         (tmp_path / name / "rows.json").write_text(f'["{name}"]')
         monkeypatch.setenv("TOKEN", "another" if is_cluster else SECRET)
         monkeypatch.setenv("DATA", str(tmp_path / name))
+        monkeypatch.setenv("UNSET", "set there" if is_cluster else "")
+        monkeypatch.setitem(sys.modules, "no_such", os if is_cluster else None)
         monkeypatch.setenv("PIN", "77" if is_cluster else "4821")
         cores = functools.wraps(os.cpu_count)(lambda: 64 if is_cluster else 2)
         monkeypatch.setattr(os, "cpu_count", cores)
@@ -68,7 +70,7 @@ SETTINGS = [
     "X = os.getenv('TOKEN', '').strip()\nX",
     "from os import environ as env, cpu_count as count\nX, N = env['TOKEN'], count()\nX, N",
     "X = int(os.environ['PIN'])\nX",
-    "X = os.environ.get('UNSET', 'data')\nX",
+    "X = os.environ.get('UNSET') or 'data'\nX",
     "X = os.path.expandvars('$TOKEN/a')\nX",
     "X = {k: v for k, v in os.environ.items() if k == 'TOKEN'}\nX",
     f"{TOKEN}--\nX = {{'Authorization': f'Bearer {{TOKEN}}'}}\n--\ndel TOKEN\nX",
@@ -150,7 +152,7 @@ def test_a_setting_is_what_the_cells_would_give_there(cells, machine, capsys, pr
         "NAME = 'my-project-1'\nos.environ['TOKEN'] = NAME\nX = [NAME]\nX",
         "import shutil\ndef fresh(d):\n  if os.path.exists(d): shutil.rmtree(d)\n  return d\nX = fresh('out')\nos.mkdir(X)\nX, os.listdir(X)",
         "def note(n):\n  open('out/log', 'w').close()\n  return n\nX = note(os.cpu_count())\nX",
-        "X = {}\ndef f(): X['n'] = os.cpu_count()\nprint(f(), end='\\r' * 0, file=open(os.devnull, 'w'))\nX",
+        "X = {}\ndef f(): X['n'] = os.cpu_count()\nprint(f())\nX",
         # What a definition read as it was made
         "class C: lr = 1\ndef f(c=C): return c.lr\nC.lr = 2\n--\nclass C: lr = 3\nf(), C.lr",
         "X = Config()\ndef f(c=X): return c\n--\nX.size = 2\nf()",
