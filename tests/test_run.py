@@ -18,7 +18,7 @@ from kernel_fixtures import each_warm_mode
 RUN = ["-m", "nbsafeloader", "run"]
 IDENTITY = """
     import atexit, sys
-    print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name)
+    print(ascii([sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name]))
     print(type(__loader__).__name__, type(__builtins__), repr(sys.stdin.read()))
     print(sorted(globals()))
     atexit.register(lambda: print(vars(sys.modules["__main__"]) is globals()))

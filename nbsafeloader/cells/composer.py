@@ -181,6 +181,9 @@ class _Draft:
                 self._catch_up(name, wanted, stage.live, complete)
             return
         root, is_repeated = wanted[()], self._needs.is_repeated(name, stage.version)
+        if not so_far and id(held := self.bound.get(name)) == root.identity:
+            so_far = self._stages[name] = self._history.provenance.capture(held)
+            self._staged[name] = held
         if not (so_far and (is_repeated or so_far[()].identity == root.identity)):
             if not (root.source and all(map(self._is_defined, root.source.definitions))):
                 self._needs.note_lost_reading(name)

@@ -21,6 +21,7 @@ from nbsafeloader.objects import attributes, origins, paths
 
 NUMERICAL = ("torch", "numpy", "pandas", "scipy", "sklearn", "polars", "PIL")
 _MOST_PARTS = 300
+_LONGEST_OPEN_LIST = 30
 _MOST_ITEMS = 10_000
 _SMALL_ARRAY_BYTES = 8192
 _NEVER_OPENED = (logging.Logger, type(os.environ), io.IOBase)
@@ -31,7 +32,7 @@ Route = tuple[str, ...]  # such as (".optimizer", "['lr']")
 @dataclass(frozen=True)
 class Part:
     identity: int | None  # None if it cannot change in place
-    state: object  # if it is open, its type: its own parts show the rest
+    state: object  # if it is open, its type or length: its own parts show the rest
     kind: str = field(compare=False)  # "open", "list", "set", "data" or "other"
     source: Source | None = field(compare=False)
 
@@ -81,8 +82,11 @@ def capture(value: Any, name_of: NameOf) -> Contents:
             contents[route] = _closed(held, source)
         else:
             seen.add(id(held))
-            kind = "data" if _is_numerical(held) else "open"
-            contents[route] = Part(id(held), id(type(held)), kind, source)
+            if type(held) is list:
+                contents[route] = Part(id(held), len(inner), "list", source)
+            else:
+                kind = "data" if _is_numerical(held) else "open"
+                contents[route] = Part(id(held), id(type(held)), kind, source)
             waiting += (((*route, step), part) for step, part in inner)
     return contents
 
@@ -123,6 +127,9 @@ def _inside(
     if is_own_class:
         members = vars(value).copy().items()
         return [(f".{n}", m) for n, m in members if not n.startswith("__") or callable(m)]
+    if kind is list:
+        fits = len(value) <= min(room, _LONGEST_OPEN_LIST)
+        return [(f"[{index}]", item) for index, item in enumerate(value)] if fits else None
     is_library_data = _is_numerical(value) and not origins.is_user_module(kind.__module__)
     if paths.is_code(value) or is_library_data or issubclass(kind, (*_NEVER_OPENED, os.PathLike)):
         return None

@@ -34,20 +34,20 @@ class Mentions:
 def on_running(statement: ast.AST) -> Mentions:
     """The bodies of the functions that it defines do not run."""
     found = Mentions()
-    _Reader(found, enters_functions=False).visit(statement)
+    _Reader(found, None).visit(statement)
     return found
 
 
 @functools.lru_cache(maxsize=1024)
 def on_calling(function: Any) -> Mentions:
     found = Mentions()
-    _Reader(found, enters_functions=True).visit(function)
+    _Reader(found, function).visit(function)
     return found
 
 
 class _Reader(ast.NodeVisitor):
-    def __init__(self, found: Mentions, enters_functions: bool) -> None:
-        self._found, self._enters_functions = found, enters_functions
+    def __init__(self, found: Mentions, called: ast.AST | None) -> None:
+        self._found, self._called = found, called
         self._local: set[str] = set()
         self._sources: dict[str, list[ast.expr]] = {}  # what each name has been assigned
 
@@ -79,10 +79,11 @@ class _Reader(ast.NodeVisitor):
     def visit_FunctionDef(self, node: Any) -> None:
         for decorator in node.decorator_list:
             self._found.called.add(getattr(decorator, "id", ""))
-        for part in filter(None, (*node.decorator_list, node.args, node.returns)):
+        signature = () if node is self._called else (node.args, node.returns)  # it ran earlier
+        for part in filter(None, (*node.decorator_list, *signature)):
             self.visit(part)
         outer, self._local = self._local, self._local | _locals_of(node)
-        for part in node.body if self._enters_functions else ():
+        for part in node.body if self._called else ():
             self.visit(part)
         self._local = outer
 
@@ -140,7 +141,7 @@ class _Reader(ast.NodeVisitor):
             self._note(node)
         elif not isinstance(node, ast.Name):
             target = on_running(node.value)
-            if self._enters_functions:
+            if self._called:
                 self._found.stored_into |= target.names - self._local
             if isinstance(node, ast.Subscript):
                 self.visit(node.slice)

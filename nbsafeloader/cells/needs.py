@@ -6,7 +6,7 @@ import ast
 import builtins
 import enum
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbsafeloader.base.errors import describe
@@ -124,11 +124,17 @@ class Needs:
             self.unrepeated.append((name, step))
         if self.is_repeated(name, version) or (root and self.is_class_of(name, live)):
             return Stage(version, live)
-        if not (root and root.source) or version.code is not None:
+        if version.code is not None or not (root and root.source):
             return live
         changes = self._changes_since(version, live)
         is_a_registry = root.identity == id(live) and any(edit.holds_code for edit in changes)
         return Stage(version, live) if changes and not is_a_registry else live
+
+    def _live(self, name: str, version: Version) -> Any:
+        if version.code is not None:
+            return version.code
+        is_current = version.binding == self.history.provenance.bindings[name]
+        return self.current.get(name, UNKNOWN) if is_current else UNKNOWN
 
     def _changes_since(self, version: Version, live: Any) -> list[contents.Edit]:
         return contents.edits(version.contents, self.history.provenance.capture(live))
@@ -144,9 +150,8 @@ class Needs:
         elif step not in self.inputs:
             inputs = self.inputs[step] = {}
             for read, version in step.inputs.items():
-                live = self.current.get(read, UNKNOWN) if version.code is None else version.code
                 if not self.is_builtin(read):
-                    inputs[read] = self._meaning(read, version, live)
+                    inputs[read] = self._meaning(read, version, self._live(read, version))
                     self.collect(read, inputs[read])
             for read in sorted(step.needs_later):
                 self.need(read)
@@ -165,6 +170,12 @@ class Needs:
             if not self.is_builtin(name):
                 inputs[name] = self._read_by(recipe, name)
                 self.collect(name, inputs[name])
+        for name, step in recipe.step.outlived.items():
+            version = Version(step.results.get(name, {}), step)
+            if self.is_repeated(name, version):
+                self._collect_stage(name, Stage(version, UNKNOWN))
+            elif self._asks_again:
+                self.unrepeated.append((name, step))
         for name in statement.needs_later:
             self.need(name)
         for follower in recipe.followers:
@@ -172,10 +183,11 @@ class Needs:
 
     def _read_by(self, recipe: Recipe, name: str) -> Any:
         reading, version = recipe.context.get(name), recipe.step.inputs.get(name)
-        live = reading.value() if reading else self.current.get(name, UNKNOWN)
         if not version:
-            return live
+            return recipe.context[name].value()
         version = _unless_only_argparse(version)
+        has_exact_code = version.code is not None and recipe.step.is_exact
+        live = reading.value() if reading and not has_exact_code else self._live(name, version)
         meaning, root = self._meaning(name, version, live), version.contents.get(())
         if meaning is live and root and root.identity == id(live):  # too large to build up
             changes = (e for e in self._changes_since(version, live) if not e.holds_code)
@@ -203,4 +215,4 @@ class Needs:
 def _unless_only_argparse(version: Version) -> Version:
     """Parsed arguments with no default from the machine are plain values."""
     is_plain = version.step and version.step.questions == {COMMAND_LINE}
-    return Version(version.contents, None, version.code) if is_plain else version
+    return replace(version, step=None) if is_plain else version

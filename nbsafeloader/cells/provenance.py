@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -54,6 +55,7 @@ class Provenance:
         self.variables_read: dict[str, str] = {}  # their names, by value
         self.typed: set[str] = set()  # text that cells assign, or definitions hold
         self.saved: set[str] = set()  # the globals that cells have given to torch.save
+        self.bindings = collections.Counter[str]()
         self._namespace, self._clock = namespace, itertools.count()
         self._steps: dict[str, Step] = {}
         self._changed_in_place: set[str] = set()  # by their last steps
@@ -121,7 +123,7 @@ class Provenance:
             if is_newer and id(self._namespace[alias]) in held:
                 step = self._steps[alias].frozen()
         is_code = paths.is_code(value) or name in self._definitions or value is os.environ
-        return Version(now, step, value if is_code else None)
+        return Version(now, step, value if is_code else None, self.bindings[name])
 
     def device_of(self, name: str) -> ast.expr | None:
         """What a cell moved this model or tensor to, if that depends on the machine."""
@@ -153,8 +155,7 @@ class Provenance:
             own = definitions[part] = self._new_step(part)
             own.is_exact = part is node and not unwatched
             if statements.is_definition_by_syntax(part):
-                read = self._versions(own.uses.names, unwatched)  # its readings hold the code
-                own.inputs = {n: Version(each.contents, each.step) for n, each in read.items()}
+                own.inputs = self._versions(own.uses.names, unwatched)
         if statements.is_definition_by_syntax(node) or not step.questions:
             return _Running(node, ids, None, definitions, unwatched)
         kept = (effects.targets(node) | step.uses.written) - effects.always_assigned(node)
@@ -168,6 +169,11 @@ class Provenance:
         for variable in used.variables:
             if (value := os.environ.get(variable, "")) or not variable.isidentifier():
                 step.variables[variable], self.variables_read[value] = value, variable
+        for name in used.names & self._definitions.keys():  # it may hold an object that it read
+            for held, version in self._steps[name].inputs.items():
+                root = version.contents.get(())
+                if root and root.source and root.identity == id(self._namespace.get(held)):
+                    used.names.add(held)
         for name in effects.stored_into(node) & self._steps.keys() & self._namespace.keys():
             root = self._steps[name].results.get(name, {}).get(())
             if root and settings.is_a_librarys(self._namespace[name], root):
@@ -175,6 +181,7 @@ class Provenance:
         read = [
             self._steps[name] for name in used.names & self._steps.keys() & self._namespace.keys()
         ]
+        read += [older for each in read for older in each.outlived.values()]
         imported = used.imported | {self._imported[n] for n in used.names & self._imported.keys()}
         for earlier in [*read, *filter(None, itertools.starmap(_step_in_module, imported))]:
             if earlier.results or earlier.variables:  # a result asks the machine no more
@@ -199,11 +206,14 @@ class Provenance:
         rebound |= effects.always_assigned(node) if succeeded else set()
         rebound |= effects.defined_or_deleted(node) if running.unwatched else set()
         made = self._steps_after(running, running.step, rebound, succeeded) if running.step else {}
+        for name in rebound & self._changed_in_place:
+            self._leave_with_definitions(name, running.ids.get(name))
         for name in rebound:
             self._steps.pop(name, None)
             for table in (self._definitions, self._imported, self._overrides):
                 table.pop(name, None)
         self._steps.update(made)
+        self.bindings.update(rebound)
         self._changed_in_place = (self._changed_in_place | made.keys()) - rebound
         for part, step in running.definitions.items():
             name = statements.name_bound_by(part) or ""
@@ -216,6 +226,15 @@ class Provenance:
             self._note_imports(node)
             self._note_overrides(node, made)
             self._note_device(node)
+
+    def _leave_with_definitions(self, name: str, identity: int | None) -> None:
+        """A default argument may still be the object that this name had."""
+        for reader in map(self._steps.get, self._definitions):
+            root = (
+                reader.inputs[name].contents.get(()) if reader and name in reader.inputs else None
+            )
+            if reader and root and root.identity == identity:
+                reader.outlived.setdefault(name, self._steps[name])
 
     def _steps_after(
         self, running: _Running, step: Step, rebound: set[str], succeeded: bool

@@ -22,6 +22,8 @@ class Step:
     rebinds: frozenset[str] = frozenset()
     needs_later: frozenset[str] = frozenset()  # the globals of its lambdas
     text: str = ""  # a definition's is in its recipe
+    # Of a definition: the last step on each object that it read, if that name is now another's.
+    outlived: dict[str, Step] = field(default_factory=dict)
     is_exact: bool = True  # no other statement ran before its results were noted
 
     def repeats(self, name: str) -> bool:
@@ -39,3 +41,4 @@ class Version:
     contents: Contents
     step: Step | None = None  # the last that set or changed it
     code: Any = None  # the value itself, if it is a function, a class or a module
+    binding: int = -1  # counts the times that its name has been bound, since ids are used again

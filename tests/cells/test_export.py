@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from nbsafeloader.cells.spawnable import BadRequest
 
@@ -124,6 +126,9 @@ SETTINGS = [
     "X = Config(int(os.environ['PIN']))\nbest = 0\nfor n in (1, 2): best = n + 0 * X.size\n"
     "X = dataclasses.replace(X, extra=best)\nX",
     "try:\n  import no_such\n  X = 1\nexcept ImportError:\n  print('none')\n  X = 0\nX",
+    "X = [1, os.cpu_count()]\nX[0] = 2\nX",
+    "X = Config()\ndef f(c=X): return c\nX.size = os.cpu_count()\nX = Config()\nN = f().size\nf(), X, N",
+    "X = Config()\ndef f(c=X): return c.size\nX.size = 2\nN = f() * os.cpu_count()\nN",
     "X = '/scratch' if not os.path.exists(os.environ['DATA'] + '/../cluster') else 'data'\nX",
 ]
 
@@ -337,3 +342,35 @@ def test_following_cells_runs_none_of_the_users_code_and_holds_no_value(cells, m
         del X, Y, lazy
     """)
     assert not cells.main.looks and cells.main.first() is None
+
+
+PLACES = st.sampled_from(["A", "B", "C.n", "X.size", "D['k']", "L[0]"])
+VALUES = st.one_of(
+    PLACES,
+    st.sampled_from(["2", "5", "os.cpu_count()", "len(L)", "f()", "g().size", "K.m"]),
+    st.builds("{} + os.cpu_count()".format, PLACES),
+)
+LINES = st.one_of(
+    st.builds("{} = {}".format, PLACES, VALUES),
+    st.builds("{} += {}".format, PLACES, VALUES),
+    st.builds("if os.cpu_count() > 9: {} = {}".format, PLACES, VALUES),
+    st.builds("L.append({})".format, VALUES),
+    st.builds("X = Config({})".format, VALUES),
+    st.builds("D = {{'k': {}}}".format, VALUES),
+    st.builds("def f(n={}): return n + A".format, VALUES),
+    st.builds("class {}: n = m = {}".format, st.sampled_from("CK"), VALUES),
+    st.just("def g(c=X): return c"),
+)
+START = "A, B, X, D, L = 1, 2, Config(), {'k': 3}, [4]\nclass C: n = m = 6\nclass K: n = m = 7"
+
+
+@settings(max_examples=100)
+@given(st.lists(LINES, min_size=1, max_size=8))
+def test_any_sequence_of_quick_statements(cells, machine, capsys, lines):
+    machine("laptop")
+    program = [START, "def f(): return 0\ndef g(c=X): return c", *lines]
+    script = play(cells, "\n--\n".join([*program, "A, B, C.n, K.m, X, D, L, f(), g()"]))
+    cells.export("probe")
+    result = exported(machine, capsys)
+    exec(script, there := {"__name__": "__main__"})
+    assert result == repr(there["probe"]()), Path("out/job.py").read_text()
