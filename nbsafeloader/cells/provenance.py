@@ -51,12 +51,13 @@ class Provenance:
     statements, so it never raises: export searches its files for variables in any case.
     """
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    def __init__(self, namespace: dict[str, Any], follows_imports: bool = True) -> None:
         self.variables_read: dict[str, str] = {}  # their names, by value
         self.typed: set[str] = set()  # text that cells assign, or definitions hold
         self.saved: set[str] = set()  # the globals that cells have given to torch.save
-        self.bindings = collections.Counter[str]()
+        self.bindings = collections.Counter[str]()  # how often each name has been bound
         self._namespace, self._clock = namespace, itertools.count()
+        self._follows_imports = follows_imports
         self._steps: dict[str, Step] = {}
         self._changed_in_place: set[str] = set()  # by their last steps
         self._definitions: dict[str, ast.stmt] = {}
@@ -183,7 +184,9 @@ class Provenance:
         ]
         read += [older for each in read for older in each.outlived.values()]
         imported = used.imported | {self._imported[n] for n in used.names & self._imported.keys()}
-        for earlier in [*read, *filter(None, itertools.starmap(_step_in_module, imported))]:
+        if self._follows_imports:
+            read += filter(None, itertools.starmap(_step_in_module, imported))
+        for earlier in read:
             if earlier.results or earlier.variables:  # a result asks the machine no more
                 step.questions |= earlier.questions
                 step.variables |= earlier.variables
@@ -229,11 +232,9 @@ class Provenance:
 
     def _leave_with_definitions(self, name: str, identity: int | None) -> None:
         """A default argument may still be the object that this name had."""
-        for reader in map(self._steps.get, self._definitions):
-            root = (
-                reader.inputs[name].contents.get(()) if reader and name in reader.inputs else None
-            )
-            if reader and root and root.identity == identity:
+        for reader in (self._steps[each] for each in self._definitions):
+            root = reader.inputs[name].contents.get(()) if name in reader.inputs else None
+            if root and root.identity == identity:
                 reader.outlived.setdefault(name, self._steps[name])
 
     def _steps_after(
@@ -251,10 +252,8 @@ class Provenance:
         outcome = settings.Outcome(node, step, after, namespace, later)
         repeatable = outcome.repeatable(self._cell, self._definitions) if succeeded else None
         made = {}
-        for name in after.keys() & {
-            *(written if succeeded else written & rebound),
-            *outcome.changes,
-        }:
+        touched = (written if succeeded else written & rebound) | outcome.changes.keys()
+        for name in touched & after.keys():
             earlier = None if name in rebound else self._steps.get(name)
             if repeatable and name in repeatable.results:
                 made[name] = repeatable
@@ -271,9 +270,8 @@ class Provenance:
 
     def _note_imports(self, node: ast.stmt) -> None:
         for part in statements.parts_of(node):
-            if isinstance(part, ast.ImportFrom) and origins.is_user_module(
-                home := part.module or ""
-            ):
+            if isinstance(part, ast.ImportFrom) and origins.is_user_module(part.module):
+                home = str(part.module)
                 offered = vars(sys.modules[home]).keys() & self._namespace.keys()
                 for each in part.names:
                     for name in offered if each.name == "*" else [each.name]:
@@ -294,19 +292,18 @@ class Provenance:
 
 
 def _step_in_module(module: str, name: str) -> Step | None:
-    """How a file of the user's made one of its values, as far as its text shows."""
+    """How a file of the user's made one of its values, as far as its own text shows."""
     namespace = origins.namespace_of(sys.modules.get(module))
     if type(namespace.get(name)) is FunctionType:  # a call of it is followed instead
         return None
-    return _steps_of_module(
-        module, "".join(linecache.getlines(namespace.get("__file__") or ""))
-    ).get(name)
+    text = "".join(linecache.getlines(namespace.get("__file__") or ""))
+    return _steps_of_module(module, text).get(name)
 
 
 @functools.lru_cache(maxsize=32)
 def _steps_of_module(module: str, text: str) -> dict[str, Step]:
     if not re.search("environ|getenv|is_available|cpu_count", text):  # most files ask nothing
         return {}
-    own = Provenance(vars(sys.modules[module]))
+    own = Provenance(vars(sys.modules[module]), follows_imports=False)  # they may form a cycle
     own.take_in(assignments.tree_of(text).body)
     return {n: Step(0, s.questions, s.variables, results={n: {}}) for n, s in own._steps.items()}

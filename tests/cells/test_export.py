@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbsafeloader.cells.spawnable import BadRequest
+from nbsafeloader.objects import assignments
 
 SECRET = "made-up-'value'-7"
 PRELUDE = """
@@ -374,3 +376,13 @@ def test_any_sequence_of_quick_statements(cells, machine, capsys, lines):
     result = exported(machine, capsys)
     exec(script, there := {"__name__": "__main__"})
     assert result == repr(there["probe"]()), Path("out/job.py").read_text()
+
+
+def test_a_module_that_refers_to_itself_is_read_once(cells, machine, monkeypatch, tmp_path):
+    Path("own_loop.py").write_text("import os, own_loop\nA = os.cpu_count()\nB = own_loop.A")
+    monkeypatch.syspath_prepend(tmp_path)
+    readings = mock.Mock(wraps=assignments.tree_of)
+    monkeypatch.setattr(assignments, "tree_of", readings)
+    cells.run("import own_loop\nX = [own_loop.A]")
+    assert "Worked out again on import: X" in cells.export("X") and readings.call_count == 1
+    del sys.modules["own_loop"]
