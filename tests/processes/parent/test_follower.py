@@ -32,7 +32,7 @@ HELPERS = """
 # What an import of torch sets off. Tests of what happens later do without torch.
 FOLLOW = """
     from plainkit import *
-    sys.modules["nbsafeloader.processes.parent.supervisor"].supervisor().follow_imports()
+    sys.modules["nbsafeloader.jupyter.extension"].supervisor().follow_imports()
 """
 
 
