@@ -20,7 +20,8 @@ _OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
 def run_script(script: str, arguments: list[str]) -> None:
     """`script` is a file, or a folder or archive that has a `__main__.py`."""
-    path = os.path.join(os.getcwd(), script)  # Python does not normalize it either
+    # Python normalizes it only where paths have two separators, as on Windows.
+    path = os.path.abspath(script) if os.altsep else os.path.join(os.getcwd(), script)
     sys.argv[:] = script, *arguments
     if not os.path.exists(path):
         print(f"{sys.executable}: can't open file {path!r}: No such file", file=sys.stderr)
