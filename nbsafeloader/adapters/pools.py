@@ -86,7 +86,13 @@ class _PoolWorkers(Group):
 
     def _fail_task(self, worker: Child, job: int, position: int) -> None:
         """A Pool would wait for ever for the result of a worker that has died."""
-        error = WorkerError(worker.error or f"{worker} ended in the middle of a task.")
+        error = WorkerError(
+            worker.error
+            or (
+                f"{worker} ended in the middle of a task: it was interrupted, or the task called "
+                "exit()."
+            )
+        )
 
         def answer() -> None:
             with contextlib.suppress(OSError):  # the pool has been closed

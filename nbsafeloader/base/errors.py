@@ -5,18 +5,25 @@ from __future__ import annotations
 import copy
 import re
 import sys
+from collections.abc import Iterable
 
 from nbsafeloader.base.this_process import this_process
 
 GENERAL_FIX = (
-    "If it only reads, build it in each worker with nbsafeloader.per_worker(function), with all of "
-    "its set-up inside that function. Or say how to rebuild its type, with "
-    "nbsafeloader.register(cls, reducer)."
+    "If workers only read from it, let each build its own: put the lines that create it and set it "
+    "up into a function, and use nbsafeloader.per_worker(function) in its place. Or teach pickling "
+    "its type, with nbsafeloader.register(cls, reducer)."
 )
 WRITER_FIX = (
     "If workers only read it, close it and open it for reading. Otherwise let each worker write a "
     "file of its own, or return the data and write it in the notebook."
 )
+ON_CHILD_START = "repeat it inside a function that you decorate with @nbsafeloader.on_child_start."
+IF_IT_IS_YOURS = (
+    f"If you made such a change and child processes need it, {ON_CHILD_START} "
+    "Otherwise there is nothing to do."
+)
+_MOST_LISTED = 10
 # For errors whose own words would send the user the wrong way.
 _HINTS = {
     r"WinError 1455\]|error code: <1455>": (
@@ -83,7 +90,7 @@ class Obstacle(NotShippableError):
 
 
 def closed() -> Obstacle:
-    return Obstacle("it is closed", "Open it again.")
+    return Obstacle("it is closed", "Open it again before you start the workers.")
 
 
 def writer() -> Obstacle:
@@ -107,8 +114,27 @@ def say_once(text: str) -> None:
         say(text)
 
 
+def listing(heading: str, items: Iterable[str], fix: str = "") -> str:
+    """One notice for all things of one kind. It is empty if there are none."""
+    lines = list(dict.fromkeys(items))
+    count = f" ({len(lines)} in all)" * (len(lines) > 1)
+    if len(lines) > _MOST_LISTED:
+        lines[_MOST_LISTED - 1 :] = [f"and {len(lines) - _MOST_LISTED + 1} more"]
+    return "\n  ".join([f"{heading}{count}:", *lines]) + f"\n{fix}" * bool(fix) if lines else ""
+
+
+def say_new(heading: str, items: Iterable[str], fix: str = "") -> None:
+    """List those that have not been listed under this heading yet."""
+    if text := listing(heading, [i for i in items if is_new_notice(f"{heading} {i}")], fix):
+        say(text)
+
+
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{hint(error)}"
+
+
+def reason_of(error: BaseException) -> str:
+    return error.reason if isinstance(error, Obstacle) else describe(error)
 
 
 def hint(error: BaseException) -> str:

@@ -57,7 +57,10 @@ class Patches(contextlib.ExitStack):
             owner = functools.reduce(getattr, parents, importlib.import_module(module_name))
             found = vars(owner).get(name) or getattr(owner, name)
         except (AttributeError, ImportError):
-            say_once(f"{target} is missing from this release, so the feature on it is off.")
+            say_once(
+                f"{target} does not exist in this release of its library, so the nbsafeloader "
+                "feature that needs it is off. Upgrade nbsafeloader."
+            )
             return
         binder: Any = type(found) if type(found) in (staticmethod, classmethod, property) else None
         original = found.fget if binder is property else found.__func__ if binder else found
@@ -69,7 +72,8 @@ class Patches(contextlib.ExitStack):
             try:
                 return around(original, *args, **kwargs) if active else original(*args, **kwargs)
             finally:
-                del args, kwargs  # or a traceback would hold them because of us
+                # Or a traceback would hold them because of us. IPython cannot show deleted ones.
+                args, kwargs = (), {}
 
         if type(found) in (BuiltinFunctionType, _LikeABuiltin):
             binder = _LikeABuiltin

@@ -25,15 +25,15 @@ class NBSafeLoader(Configurable):
         ["auto", "fork", "reuse", "off"],
         default_value=None,
         allow_none=True,
-        help="How workers, and a notebook's ranks and pools, are kept warm.",
+        help="How processes are kept ready, so that workers, ranks and pools start quickly.",
     ).tag(config=True)
     strict = Bool(
-        None, allow_none=True, help="Refuse to start a child if any value cannot travel."
+        None, allow_none=True, help="Refuse to start a child if any value cannot be sent."
     ).tag(config=True)
     fallback = Bool(
         None,
         allow_none=True,
-        help="Load as with num_workers=0 if workers need what cannot travel. On in notebooks.",
+        help="Load as with num_workers=0 if workers need what cannot be sent. On in notebooks.",
     ).tag(config=True)
     exclude = Unicode(
         None, allow_none=True, help="Modules, comma-separated, that children import afresh."
@@ -42,7 +42,9 @@ class NBSafeLoader(Configurable):
         None, allow_none=True, min=0, help="How long unused warm processes and data are kept."
     ).tag(config=True)
     cache = Unicode(
-        None, allow_none=True, help="The folder for descriptions of clean libraries, or off."
+        None,
+        allow_none=True,
+        help="The folder for the cache that speeds up a kernel's first start, or off.",
     ).tag(config=True)
 
     def read(self, name: str) -> Any:

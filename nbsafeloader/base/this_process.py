@@ -50,6 +50,7 @@ class ThisProcess:
     forked: bool = False
     cell_number: int = 0
     cell: str = ""  # the front end's id for the running cell, or else its text
+    has_panel: bool = False  # or is a rank, and its notebook had one as it started
     hash_seed: str = ""  # one for all children, at any depth
     seeds: SystemSeeds = field(default_factory=SystemSeeds)
     set_by_libraries: dict[str, SetByLibrary] = field(default_factory=dict)  # by variable

@@ -64,7 +64,7 @@ _PIPES = "torch.utils.data.datapipes.datapipe"
 _UNTIMED = "the panel does not time loaders"
 _STOCK_COLLATE = "large batches are copied once more"
 _OWN_PICKLING = "DataPipes use their own pickling"
-_PARAMETRIZE, _NO_PARAMETRIZED = "torch.nn.utils.parametrize", "parametrized modules do not travel"
+_PARAMETRIZE, _NO_PARAMETRIZED = "torch.nn.utils.parametrize", "parametrized modules cannot be sent"
 _SPARSE_PILES_UP = "sparse batches are not freed"
 _NO_FALLBACK = "loaders do not fall back to num_workers=0"
 _UNSEEN_MODES = "an active mode goes unnoticed"
@@ -95,7 +95,7 @@ SET_WORKER_PIDS = Name(
 REMOVE_WORKER_PIDS = Name(
     f"{_UTILS}.signal_handling", "_remove_worker_pids", "the start after an interrupt may fail"
 )
-WORKER_LOOP = Name(f"{_UTILS}.worker", "_worker_loop", "workers are not kept warm")
+WORKER_LOOP = Name(f"{_UTILS}.worker", "_worker_loop", "workers are slow to start in every epoch")
 WORKER_INFO = Attribute(f"{_UTILS}.worker", "_worker_info", "idle workers hold their last dataset")
 WORKER_INFO_TYPE = Name(f"{_UTILS}.worker", "WorkerInfo", "compare() cannot play a worker")
 NUMPY_SEED = Name(f"{_UTILS}.worker", "_generate_state", "the fallback seeds NumPy unlike a worker")
@@ -161,7 +161,10 @@ def report_missing() -> None:
         if missing:
             names = ", ".join(name.path for name in missing)
             losses = ", and ".join(dict.fromkeys(name.loss for name in missing))
-            say_once(f"this release of torch lacks {names}, so {losses}.")
+            say_once(
+                f"nbsafeloader does not know this release of torch, which lacks {names}. So "
+                f"{losses}. Upgrade nbsafeloader, or use an earlier torch."
+            )
 
 
 def active_modes() -> list[str]:
@@ -227,7 +230,10 @@ def worker_arguments(process: Any) -> dict[str, Any] | None:
     if holder := arguments.pop("dataset_holder", None):  # from torch 2.14
         arguments["dataset"] = holder[0]
     if not arguments.keys() >= _WORKER_PARAMETERS:
-        say_once(f"this release of torch starts its workers differently, so {WORKER_LOOP.loss}.")
+        say_once(
+            f"this release of torch starts its workers differently, so {WORKER_LOOP.loss}. "
+            "Upgrade nbsafeloader, or use an earlier torch."
+        )
         return None
     return arguments
 

@@ -241,7 +241,10 @@ class _Draft:
             return False
         else:
             if complete or not written:
-                why = "holds an earlier version of a definition. Run its cell again."
+                why = (
+                    "holds an object of a class or function that has been redefined since. "
+                    "Create it again."
+                )
                 self.problems[target] = f"{target} {why}"
             return False
         return True

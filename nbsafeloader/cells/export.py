@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nbsafeloader.base import temp
-from nbsafeloader.base.errors import say
+from nbsafeloader.base.errors import listing, say
 from nbsafeloader.cells import checkpoints, composer, leaks, report, statements
 from nbsafeloader.cells.composer import Composition
 from nbsafeloader.cells.history import DefinitionHistory
@@ -35,8 +35,8 @@ def export(history: DefinitionHistory, roots: dict[str, Any], path: Path, force:
     dropped = _defined_in(path) - definitions.keys()
     for file, content in files.items():
         temp.write_atomically(file.resolve(), content)
-    for text in composition.problems.values():
-        say(f"in {path.name}, {text}")
+    if problems := listing(f"{path.name} may not work as it is", composition.problems.values()):
+        say(problems)
     return report.text(composition, [*reversed(files)], definitions, dropped)
 
 
@@ -58,11 +58,15 @@ def _refuse_leaks(composition: Composition, history: DefinitionHistory) -> None:
     if found := leaks.found_in(composition, history.provenance):
         lines = [f"  {name} comes from {', '.join(sorted(each))}" for name, each in found.items()]
         raise BadRequest(
-            "Nothing was written, because the file would hold a value of the environment, which "
-            "may be a secret.\n" + "\n".join(lines) + "\n"
-            "A loop, a random draw or a library's work went into it, which an import must not "
-            "repeat. Set the part that comes from the variable on a line of its own, after that "
-            "work. Or create the value inside the function that uses it."
+            "Nothing was written, because the file would hold the value of an environment "
+            "variable, which may be a secret.\n"
+            + "\n".join(lines)
+            + (
+                "\nThe file cannot compute it again on import, because a loop, random numbers or "
+                "a library call went into it. Assign the part that comes from the variable on a "
+                "line of its own, after that code. Or create the value inside the function that "
+                "uses it."
+            )
         )
 
 

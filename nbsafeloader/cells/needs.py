@@ -16,7 +16,7 @@ from nbsafeloader.cells.readings import UNKNOWN
 from nbsafeloader.cells.steps import Step, Version
 from nbsafeloader.cells.uses import COMMAND_LINE
 
-_BUILD_IT_THERE = "Create it inside the class or function that uses it, or pass it in."
+_BUILD_IT_THERE = "Create it inside the class or function that uses it, or pass it as an argument."
 
 
 @dataclass

@@ -22,18 +22,18 @@ def text(
     rows = {
         "Definitions": definitions,
         "No longer in the file": sorted(dropped),
-        "Worked out again on import": [n for step in steps for n in sorted(used & {*step.results})],
-        "Variables that those read": sorted(
+        "Computed again on import": [n for step in steps for n in sorted(used & {*step.results})],
+        "Environment variables that those read": sorted(
             {v for s in steps for v in s.uses.variables} - {ANY_VARIABLE}
         ),
-        "Frozen as they are now": [each.name for each in composition.frozen],
+        "Saved with their present values": [each.name for each in composition.frozen],
         "Moved to the device on import": needs.devices,
-        "Frozen, but computed from this machine's answers": [
+        "Saved, although they depend on this machine": [
             f"{name} ({_listed(sorted(asked))})"
             for name, step in needs.unrepeated
             if name not in needs.devices and (asked := step.questions - {COMMAND_LINE})
         ],
-        "Local paths among the frozen": [
+        "Saved values that hold a local path": [
             f"{each.name} ({path})"
             for each in composition.frozen
             if (path := next(filter(_is_a_local_path, each.texts()), None))
@@ -42,7 +42,8 @@ def text(
     lines = [f"  {title}: {_listed(names)}" for title, names in rows.items() if names]
     if not files[0].stem.isidentifier() or files[0].stem in sys.stdlib_module_names:
         lines.append(
-            f"  Rename {files[0].name}: `import {files[0].stem}` is invalid, or is Python's own."
+            f"  Rename {files[0].name}: `import {files[0].stem}` would fail, or would import a "
+            "module of Python's own."
         )
     return "\n".join([f"Wrote {_listed(map(str, files))}", *lines])
 

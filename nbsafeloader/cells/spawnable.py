@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 
 from nbsafeloader.base import temp
-from nbsafeloader.base.errors import describe, say
+from nbsafeloader.base.errors import describe, listing, say
 from nbsafeloader.cells import checkpoints, composer, statements, values
 from nbsafeloader.cells.history import Before, DefinitionHistory
 from nbsafeloader.cells.module_files import ModuleFiles
@@ -80,7 +80,7 @@ class SpawnableModules:
             if not self.history.recipe_of(self._look_up(name)):
                 raise BadRequest(
                     f"{name} is not a class or function that a cell defined. "
-                    "Name the definition that uses it, and it will come along."
+                    "Name the definition that uses it, and it will be included."
                 )
         self.roots.setdefault(module, {}).update({name: namespace[name] for name in names})
         for name in names:
@@ -94,8 +94,8 @@ class SpawnableModules:
         for module, roots in self.roots.items():
             self._adopt_redefinitions(module, roots, problems)
             problems |= {f"in the module {module}, {text}" for text in self._publish(module, roots)}
-        for text in sorted(problems - self._problems):
-            say(text)
+        if new := sorted(problems - self._problems):
+            say(listing("other programs may not be able to use a %%spawnable definition", new))
         self._problems = problems
 
     def chosen(self, names: list[str], module: str | None) -> dict[str, Any]:

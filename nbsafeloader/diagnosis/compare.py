@@ -19,8 +19,8 @@ from nbsafeloader.loaders.worker_group import sent_parts
 
 _MOST_RELOADS = 6  # an unseeded coin may well fall the same way twice
 _ON_RUNNING_HERE = (
-    "This ran the dataset in the notebook, with any collate_fn and worker_init_fn. Random "
-    "generators and your own objects are as they were, but not files or the state of libraries."
+    "To compare, your dataset also ran in the notebook. Your variables and random generators are "
+    "unchanged. Any files that it writes have been written."
 )
 
 
@@ -75,8 +75,8 @@ def _unsteady(in_workers: Load, in_notebook: Load, rehearsal: Rehearsal) -> list
 def _on_generators(trial: Trial, rehearsal: Rehearsal, is_fatal: bool) -> Iterator[str]:
     if rehearsal.seeded_afresh:
         yield (
-            f"Each worker seeds {listed(rehearsal.seeded_afresh)} in a way of its own, "
-            "so the notebook took on the workers' states."
+            f"Each worker seeds {listed(rehearsal.seeded_afresh)} differently, so the comparison "
+            "used the workers' random states in the notebook too."
         )
     if is_fatal or not rehearsal.has_private_generators:
         return
@@ -94,7 +94,7 @@ def _on_generators(trial: Trial, rehearsal: Rehearsal, is_fatal: bool) -> Iterat
         held = listed(path for path in across if tuple(across[path]) == where)
         yield (
             f"Augmentations repeat across {' and '.join(where)}, as they do under fork, because "
-            f"a private generator starts from the same state each time: {held}. "
+            f"each worker gets a copy of this random generator, always in the same state: {held}. "
             "Seed it in worker_init_fn, from torch.utils.data.get_worker_info().seed."
         )
 
@@ -106,11 +106,14 @@ def _on_workers(trial: Trial) -> Iterator[str]:
         yield f"The loader has num_workers=0, so it was tried with {trial.workers} workers."
     if trial.start_method == "fork":
         yield (
-            "The workers were forked, so nothing had to travel. "
+            "The workers were forked, so nothing had to be sent to them. "
             'To try spawned ones, give the loader multiprocessing_context="spawn".'
         )
     elif this_process.installation is None and not trial.has_our_context:
-        yield "These were stock workers. Run %load_ext nbsafeloader, or nbsafeloader.install()."
+        yield (
+            "nbsafeloader was not active, so these were PyTorch's plain workers. Run %load_ext "
+            "nbsafeloader, or nbsafeloader.install()."
+        )
     if loader.persistent_workers and torch_private.KEPT_ITERATOR.of(loader):
         yield (
             "New workers were compared. The loader's persistent ones were left alone, "
@@ -119,4 +122,7 @@ def _on_workers(trial: Trial) -> Iterator[str]:
     if trial.spares_sampler:
         yield "The sampler can be read only once, so the dataset's first indices were used instead."
     if type(loader).__iter__ is not DataLoader.__iter__:
-        yield f"Only the workers' part was compared, without {type(loader).__name__}.__iter__."
+        yield (
+            f"Batches were compared as they leave the workers. {type(loader).__name__}.__iter__ "
+            "was not run."
+        )

@@ -38,14 +38,14 @@ class Comparison:
         ]
         return page(
             self._headline(),
-            table(("Path", "Batch", "In a worker", "In the notebook"), rows),
+            table(("Value", "Batch", "In a worker", "In the notebook"), rows),
             *(paragraph(f"Note: {note}") for note in self.notes),
         )
 
     def _headline(self) -> str:
         if count := len(self.differences):
             more = f" The first {_DIFFERENCES_SHOWN} are shown; .differences has all."
-            headline = f"Workers and the notebook differ at {count} path{'s' * (count > 1)}."
+            headline = f"Workers and the notebook differ in {count} value{'s' * (count > 1)}."
             return headline + more * (count > _DIFFERENCES_SHOWN)
         if not self.ok:
             return f"The comparison is inconclusive: {self.inconclusive}"

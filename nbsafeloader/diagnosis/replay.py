@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import time
 from dataclasses import replace
@@ -11,48 +10,62 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from nbsafeloader.base.errors import ON_CHILD_START
 from nbsafeloader.diagnosis import generators
 from nbsafeloader.diagnosis.rehearsal import Parts, as_worker
-from nbsafeloader.loaders.failures import FailedSample, LoaderSettings
+from nbsafeloader.loaders.failures import FailedSample, LoaderSettings, Name, name_of
 from nbsafeloader.loaders.samples import Culprit
 from nbsafeloader.loaders.simulation.worker import SimulatedWorker
 from nbsafeloader.loaders.worker_group import sent_parts
+from nbsafeloader.objects import origins
 
 _MOST_DRAWS, _DRAWING_SECONDS = 1000, 5
-_GONE = "The dataset that failed is gone. Run the loop again, and then replay."
-_NO_FAILURE = (
-    "It did not fail here. Unless you have mended it, some state in C probably stayed behind in "
-    "the notebook, such as a library's setting or a plug-in that was registered. Set that up in "
-    "each worker, with nbsafeloader.on_child_start.\n"
-    "The error may also depend on a random draw or on earlier samples."
+_PASSED_WITH_NEW_CODE = "It did not fail this time. Run your loop again to confirm the fix."
+_PASSED = (
+    "It did not fail in the notebook. If you have fixed the data since, run your loop again.\n"
+    "Otherwise it may depend on the samples that were read before it, or on something that the "
+    "notebook has set up inside a library's C code, such as a plug-in. To rule out the second, "
+    f"{ON_CHILD_START}"
 )
 
 
 def replay(failed: FailedSample) -> str:
     """Raises what the dataset raises. If it raises nothing, returns what to tell the user."""
     __tracebackhide__ = True
+    culprit, where = failed.culprit, f" from Cell {failed.cell}" * bool(failed.cell)
+    failure = (
+        f"the {failed.error_type}{where}, which worker {culprit.worker} of {failed.loader_name} "
+        f"raised while {culprit.words}"
+    )
     if (settings := failed.settings()) is None:
-        return _GONE
-    culprit = failed.culprit
-    what = f"the {failed.error_type} that worker {culprit.worker} raised while {culprit.words}"
-    print(f"Replaying {what}.")
+        return (
+            f"Cannot replay {failure}: that dataset has been replaced or deleted since.\n"
+            "Run your loop again. If it still fails, replay that failure."
+        )
+    changed = failed.redefined()
+    outdated = {name_of(d) for d in settings.held_definitions() if not origins.found_by_name(d)}
+    print(f"Replaying {failure}.\n{_on_code(changed, outdated)}")
 
     def fetch(parts: Parts) -> None:
         __tracebackhide__ = True
         _fetch_with_other_draws(replace(settings, **parts), culprit)
 
-    # Playing a worker could hide that the sample is sound, so do that only where it is needed.
-    if settings.worker_init_fn is None and culprit.task is not None:
-        simulated = SimulatedWorker(sent_parts(settings))
-        try:
-            simulated.run(functools.partial(fetch, simulated.parts))
-            return _NO_FAILURE
-        except Exception as error:
-            if type(error).__name__ == failed.error_type:
-                raise
     simulated = SimulatedWorker(sent_parts(settings))
     as_worker(simulated, culprit.worker, settings.num_workers, culprit.seed, fetch)
-    return _NO_FAILURE
+    return _PASSED_WITH_NEW_CODE if {*changed} - outdated else _PASSED
+
+
+def _on_code(changed: list[Name], outdated: set[Name]) -> str:
+    """A dataset keeps its old class, but calls a function by its name."""
+    old = ", ".join(name[1] for name in changed if name in outdated)
+    new = ", ".join(name[1] for name in changed if name not in outdated)
+    sentences = [
+        f"You have redefined {new} since, and this replay runs the new code." * bool(new),
+        f"You have redefined {old} since, but this replay runs the OLD code, which that loader "
+        "still holds. To try the new code, build the dataset and the loader again, and run your "
+        "loop." * bool(old),
+    ]
+    return "\n".join(filter(None, sentences)) or "Your code has not changed since."
 
 
 def _fetch_with_other_draws(settings: LoaderSettings, culprit: Culprit) -> None:
@@ -62,7 +75,7 @@ def _fetch_with_other_draws(settings: LoaderSettings, culprit: Culprit) -> None:
     before, deadline = generators.states_of(sources), time.monotonic() + _DRAWING_SECONDS
     _fetch(settings, culprit)
     if generators.states_of(sources) != before:
-        print("It draws random numbers, and did not fail at once. Trying other draws.")
+        print("The sample uses random numbers, and did not fail with these. Trying others.")
         for _ in range(_MOST_DRAWS):
             if time.monotonic() > deadline:
                 break
@@ -73,10 +86,8 @@ def _fetch(settings: LoaderSettings, culprit: Culprit) -> None:
     """Through torch's own loader, which knows how a dataset is asked."""
     __tracebackhide__ = True
     options: dict[str, Any] = {"batch_size": None, "sampler": [culprit.task]}
-    count = 1
     if isinstance(settings.dataset, IterableDataset):
         options = {"batch_size": settings.batch_size, "drop_last": settings.drop_last}
-        count += culprit.batches_before
     elif culprit.task is None:
         return
     elif settings.is_batched:
@@ -85,5 +96,8 @@ def _fetch(settings: LoaderSettings, culprit: Culprit) -> None:
     collate_fn = list if is_part_of_a_batch else settings.collate_fn
     own = torch.Generator()  # so that only the dataset draws from torch's
     loader = DataLoader(settings.dataset, collate_fn=collate_fn, generator=own, **options)
-    for _ in itertools.islice(loader, count):
-        pass
+    if isinstance(settings.dataset, IterableDataset):
+        for _ in itertools.islice(loader, 1 + culprit.batches_before):
+            pass
+    else:
+        next(iter(loader))  # a loop would swallow a StopIteration

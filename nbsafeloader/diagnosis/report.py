@@ -57,7 +57,7 @@ class Report:
         largest = [(code(part.path), format_size(part.size)) for part in self._parts()]
         return page(
             self._headline(),
-            table(("Path", "Type", "Why", "Fix"), problems),
+            table(("Part", "Type", "Why", "Fix"), problems),
             table(("Largest parts", "Size"), largest),
             *map(paragraph, self._advice()),
         )
@@ -74,22 +74,22 @@ class Report:
         arrays = ", ".join(part.path for part in self.largest if part.is_large_array)
         advice = (
             f"Large arrays ({arrays}) are copied once for all workers, and checked for changes at "
-            "each start. To spare both, write them with np.save and open them with "
-            "np.load(path, mmap_mode='r'), which gives an np.memmap. With persistent_workers=True "
-            "there is only one start."
+            "each epoch. To save that memory and time, write them with np.save and open them "
+            "with np.load(path, mmap_mode='r'), which gives an np.memmap. With "
+            "persistent_workers=True they are checked only once."
         )
         return [advice] if arrays else []
 
     def _headline(self) -> str:
         count = len(self.problems)
         if not count:
-            return f"{self.name} can travel whole: {format_size(self.size)} to send."
+            return f"All of {self.name} can be sent to workers: {format_size(self.size)}."
         more = f" The first {_PROBLEMS_SHOWN} are shown; .problems has all." * (
             count > _PROBLEMS_SHOWN
         )
         return (
-            f"{count} part{'s' * (count > 1)} of {self.name} cannot travel. "
-            f"That is harmless unless a worker uses {'one' if count > 1 else 'it'}.{more}"
+            f"{count} part{'s' * (count > 1)} of {self.name} cannot be sent to workers. That is "
+            f"harmless unless a worker uses {'one' if count > 1 else 'it'}.{more}"
         ) + f" The rest is {format_size(self.size)} to send." * bool(self.largest)
 
     def _by_fix(self) -> dict[str, list[Problem]]:

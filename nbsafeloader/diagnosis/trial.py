@@ -127,7 +127,7 @@ class Trial:
             timeout=self.loader.timeout,
             prefetch_factor=1,
         )
-        supervisor().board.entry_of(loader).may_fall_back = False  # it would hide all differences
+        supervisor().board.entry_of(loader).is_ours = True  # a fallback would hide all differences
         arrived: list[Any] = []
         try:
             arrived.extend(itertools.islice(loader, count))
@@ -137,7 +137,10 @@ class Trial:
                 raise
             load.failure = Failure.of_workers(error)
             if SPARED in load.failure.text:
-                load.failure, load.spared = None, "a stream of the notebook's"
+                load.failure, load.spared = (
+                    None,
+                    "a generator or stream that the notebook holds open",
+                )
         for start, batch in arrived:
             starts.update(start)
             load.batches.append(contents.read(batch))

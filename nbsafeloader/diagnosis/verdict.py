@@ -22,7 +22,7 @@ def judge(
     there, here = _outcome(workers, count), _outcome(notebook, count)
     inconclusive = ""
     if workers.failure and workers.failure.is_fatal and not notebook.failure:
-        here = "", "not loaded, to keep the notebook as it is"
+        here = "", "not tried, since that might harm the notebook"
     if stream := workers.spared or notebook.spared:
         inconclusive = f"batch {count} reads {stream}, which comparing would use up."
     elif there[0] != here[0]:

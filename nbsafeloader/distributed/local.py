@@ -103,7 +103,10 @@ def _receive(number: int, rank: Child, channel: Channel) -> Returned | Raised:
             assert isinstance(outcome, Returned | Raised)
             return outcome
     rank.await_end(_EXIT_SECONDS)
-    reason = rank.error or f"{rank} ended, with exit code {rank.returncode}, before it returned."
+    reason = rank.error or (
+        f"{rank} ended, with exit code {rank.returncode}, before its function returned. Look "
+        "for a call to exit()."
+    )
     return Raised(number, f"no result: {reason}", when=0)
 
 

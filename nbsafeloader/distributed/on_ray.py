@@ -39,7 +39,8 @@ from nbsafeloader.shipping.destination import ToMachine
 _POLL_SECONDS = 0.1
 _WIND_DOWN_SECONDS = 60
 _NEEDS_A_CLUSTER = (
-    "launch() starts none, because Ray listens on every network interface, and whoever reaches it "
+    "launch() does not start a cluster, because Ray listens on every network interface, and "
+    "whoever reaches it "
     'can run code as you. For ranks on this machine, leave out backend="ray". Otherwise set '
     "RAY_ADDRESS to your cluster's address or, on a network that you trust, call ray.init() first."
 )

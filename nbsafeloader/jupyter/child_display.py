@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from typing import Any
 
@@ -57,6 +58,18 @@ def follow(shell_class: Any, patches: Patches) -> None:
 
     answering("initialized", lambda: True)
     answering("instance", shell)
+
+
+def show_figures(patches: Patches) -> None:
+    """fig.show() has no window to open. A cell shows its figures as it ends, but a child cannot."""
+
+    def show(original: Any, figure: Any, *args: Any, **kwargs: Any) -> None:
+        if "inline" in sys.modules["matplotlib"].get_backend():
+            importlib.import_module("IPython.display").display(figure)
+        else:
+            original(figure, *args, **kwargs)
+
+    patches.wrap("matplotlib.figure:Figure.show", show)
 
 
 def _send(message: Display) -> None:

@@ -1,119 +1,126 @@
-"""Status records as pieces of HTML, which panel.css lays out.
+"""The panel as HTML, which panel.css styles.
 
-An update replaces a whole piece, and the selection in it. So text that people copy never shares one
-with a figure that changes, and a piece with nothing to say keeps its place.
+An untrusted notebook loses all styles, scripts and SVG, so the HTML must read well without them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from html import escape
 from importlib import resources
+from typing import NamedTuple
 
-from nbsafeloader.status import text
-from nbsafeloader.status.profile import LINES_SHOWN
-from nbsafeloader.status.records import HotLine, Loader, Snapshot, Worker
+from nbsafeloader.status import advice, text
+from nbsafeloader.status.records import Loader, Second, Snapshot, Worker
+from nbsafeloader.status.text import Overview, Section
+from nbsafeloader.status.timeline import SECONDS_SHOWN
 
 STYLE = f"<style>{resources.files(__package__).joinpath('panel.css').read_text('utf-8')}</style>"
 # The last two keep dollar signs in an error message from being typeset as mathematics.
 CLASSES = ("nbsl", "tex2jax_ignore", "mathjax_ignore")
-_MARKS = {
-    "starting": "◌",
-    "loading": "●",
-    "running": "●",
-    "waiting": "○",
-    "finished": "✓",
-    "stopped": "■",
-    "failed": "✕",
-}
-_STILL_COLUMNS = 2
+_ACTIVITIES = ("starting", "reading", "waiting", "stuck")
+# Its words come from the style sheet, so that they go when the timelines do.
+_LEGEND = "".join(f'<span class="nbsl-key nbsl-{each}"></span>' for each in _ACTIVITIES)
 
 
-def pieces(snapshot: Snapshot) -> list[str]:
-    return list(_sections(snapshot, "")) or [piece("soft", text.NOTHING_YET)]
+class Drawing(NamedTuple):
+    """A redraw loses the selection. So the verdict, which people copy, has no changing figure."""
+
+    verdict: str
+    figures: str
+    details: str
 
 
-def piece(kind: str, html: str) -> str:
-    return f'<div class="piece {kind}">{html}</div>'
+def draw(snapshot: Snapshot, not_live: str) -> Drawing:
+    """`not_live` is the line that the style sheet shows once updates have stopped."""
+    overview = Overview.of(snapshot)
+    verdict = overview.verdict
+    quote = _tag("pre", escape(verdict.quote)) * bool(verdict.quote)
+    sentence = _tag("p", _tag("strong", escape(verdict.sentence)))
+    # While one of these is busy, its timeline or its figures change with each redraw.
+    rows = [row for section in overview.current for row in section.rows]
+    is_moving = any(text.state_of(row) in ("reading", "running", "stuck") for row in rows)
+    figures = [
+        _tag("p", escape(not_live), "not-live", *["timed"] * is_moving),
+        _tag("p", escape(verdict.evidence), "evidence") * bool(verdict.evidence),
+        *map(_section, overview.current),
+        _tag("div", _LEGEND, "legend") * bool(rows),
+        _recent(overview.recent),
+    ]
+    return Drawing(
+        _tag("div", sentence + quote, "verdict", verdict.level),
+        "".join(figures),
+        "".join(_details(loader, overview) for loader in overview.recent),
+    )
 
 
-def joined(parts: list[str], *classes: str) -> str:
-    return f'{STYLE}<div class="{" ".join((*CLASSES, *classes))}">{"".join(parts)}</div>'
+def folded(details: str) -> str:
+    return f"<details><summary>Details</summary>{details}</details>"
 
 
-def _sections(snapshot: Snapshot, depth: str) -> Iterator[str]:
-    for each in text.in_order(snapshot):
-        if isinstance(each, Loader):
-            yield from _loader(each, depth)
-            continue
-        rank, below = each
-        yield piece(f"name {depth}", f"{escape(rank.name)} &nbsp; {_state(rank)}")
-        yield piece(f"count {depth}", text.rank_line(rank))
-        yield from _notes([rank])
-        yield from _sections(below, "inner")
+def _tag(name: str, html: str, *kinds: str) -> str:
+    classes = " ".join(f"nbsl-{kind}" for kind in kinds)
+    return f'<{name} class="{classes}">{html}</{name}>' if kinds else f"<{name}>{html}</{name}>"
 
 
-def _loader(loader: Loader, depth: str) -> Iterator[str]:
+def _row(name: str, cells: Iterable[str], *kinds: str) -> str:
+    return _tag("tr", "".join(_tag(name, cell) for cell in cells), *kinds)
+
+
+def _section(section: Section) -> str:
+    html = _heading(section.loader) if section.loader else ""
+    if section.rows:
+        name, state, *figures = text.WORKER_COLUMNS
+        rows = _row("th", [name, state, "", *figures]) + "".join(map(_worker, section.rows))
+        html += _tag("table", rows, "workers")
+    return _tag("div", html, "section")
+
+
+def _heading(loader: Loader) -> str:
+    name = _tag("strong", escape(text.title(loader)), "name")
+    settings = _tag("span", escape(text.settings(loader)), "soft")
+    progress = _tag("span", text.progress(loader), "progress")
     share = min(loader.done / loader.total, 1) if loader.total else 0
-    figures = "".join(
-        f'<span><span class="soft">{label}</span> {value}</span>'
-        for label, value in text.figures(loader)
-    )
-    yield piece(f"name {depth}", escape(loader.name))
-    yield piece(f"count {depth}", text.progress(loader))
-    yield piece("bar", f'<div style="width:{share:.1%}"></div>')
-    yield piece("figures", figures)
-    yield piece("ids", _table(loader, slice(_STILL_COLUMNS)))
-    yield piece("numbers", _table(loader, slice(_STILL_COLUMNS, None)))
-    yield from _notes(list(loader.workers))
-    yield piece("stages", text.stages(loader))
-    for line in [*loader.hot_lines, *[None] * LINES_SHOWN][:LINES_SHOWN]:
-        yield piece("share", f"{line.share:.0%}" if line else "")
-        yield piece("line", _hot_line(line) if line else "")
-    yield piece("waits", _plot(loader) if loader.waits else "")
-    yield piece("start soft", escape(text.start(loader)))
-    yield piece("advice", escape(loader.advice))
+    bar = _tag("div", f'<div style="width:{share:.1%}"></div>', "bar")
+    return _tag("p", f"{name} {settings} {progress}", "heading") + bar
 
 
-def _table(loader: Loader, columns: slice) -> str:
-    rows = ["".join(f"<th>{column}</th>" for column in text.COLUMNS[columns])]
-    for worker in loader.workers:
-        cells = [escape(cell) for cell in text.cells(worker)]
-        cells[text.COLUMNS.index("State")] = _state(worker)
-        rows.append("".join(f"<td>{cell}</td>" for cell in cells[columns]))
-    return f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>" if loader.workers else ""
+def _worker(worker: Worker) -> str:
+    name, state, *figures = map(escape, text.worker_row(worker))
+    cells = [name, _tag("span", state, "state"), _timeline(worker.timeline), *figures]
+    return _row("td", cells, state)
 
 
-def _state(worker: Worker) -> str:
-    return f'<span class="{worker.state}"><i>{_MARKS[worker.state]}</i>{worker.state}</span>'
-
-
-def _notes(workers: list[Worker]) -> Iterator[str]:
-    for worker in workers:
-        note, who = text.note(worker), worker.name.replace("DataLoader worker", "Worker")
-        if note is None:
-            heading = body = ""
-        elif worker.error:
-            heading, body = f"{who} failed:", f'<pre class="error">{escape(note)}</pre>'
-        else:
-            heading, _, line = f"{who}: {note}".partition(" at ")
-            body = f"<pre>{escape(line)}</pre>"
-        yield piece("whose", escape(heading))
-        yield piece("note", body)
-
-
-def _hot_line(line: HotLine) -> str:
-    call = f" &rarr; {escape(line.call)}" * bool(line.call)
-    return f'<code>{escape(line.code)}</code><div class="soft">{escape(line.place)}{call}</div>'
-
-
-def _plot(loader: Loader) -> str:
-    """The epoch runs from left to right, as in the bar above."""
-    waits, top = loader.waits, max(loader.waits) or 1
-    width = len(waits) * max((loader.total or 0) / loader.done, 1)
-    steps = "".join(f"V{100 - 100 * wait / top:.0f}h1" for wait in waits)
+def _timeline(seconds: tuple[Second, ...]) -> str:
+    """A bar for each second, as high as the share of it in which the worker was busy."""
+    first = SECONDS_SHOWN - len(seconds)
+    shapes = {"waiting": f"M{first} 0H{SECONDS_SHOWN}V10H{first}z"}
+    for at, (activity, share) in enumerate(seconds, first):
+        if activity != "waiting":
+            shapes[activity] = shapes.get(activity, "") + f"M{at} 10v{-10 * share:.1f}h1V10z"
+    paths = "".join(f'<path class="nbsl-{name}" d="{shape}"/>' for name, shape in shapes.items())
+    label = f"In the last minute: {', '.join(shapes)}"
     return (
-        f'<span class="soft">{text.waits(loader)}</span>'
-        f'<svg viewBox="0 0 {width:.1f} 100" preserveAspectRatio="none" role="img" '
-        f'aria-label="{text.waits(loader)}"><path d="M0 100{steps}V100z"/></svg>'
+        f'<svg viewBox="0 0 {SECONDS_SHOWN} 10" preserveAspectRatio="none" role="img" '
+        f'aria-label="{label}">{paths}</svg>'
     )
+
+
+def _recent(loaders: list[Loader]) -> str:
+    if len(loaders) < 2:
+        return ""
+    rows = [_row("th", text.LOADER_COLUMNS)]
+    for loader in loaders:
+        *cells, level = map(escape, text.loader_row(loader))
+        rows.append(_row("td", [*cells, _tag("span", level, "state")], advice.on(loader).level))
+    return _tag("table", "".join(rows), "recent")
+
+
+def _details(loader: Loader, overview: Overview) -> str:
+    name = _tag("strong", escape(text.title(loader)))
+    about = _tag("span", escape(f"{text.settings(loader)}, {text.progress(loader)}"), "soft")
+    paragraphs = [_tag("p", f"{name} {about}")]
+    for paragraph in text.details(loader, overview.verdict):
+        first, _, rest = escape(paragraph).partition("\n")
+        paragraphs.append(_tag("p", first) + _tag("pre", rest) * bool(rest))
+    return _tag("div", "".join(paragraphs), "section")

@@ -111,8 +111,8 @@ def _after_cell(result: Any) -> None:
         from nbsafeloader.status import text
 
         owner.stop_workers_and_ranks()
-        for worker in owner.board.stopped_in_this_cell():
-            say(text.on_stop(worker))
+        if stopped := owner.board.stopped_in_this_cell():
+            say(text.on_stop(stopped))
     elif error is not None:
         owner.make_up_for_held_workers()
     owner.catch_up()

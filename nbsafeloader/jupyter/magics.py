@@ -24,6 +24,7 @@ from nbsafeloader.cells.spawnable import BadRequest
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
 
 _HELP = {"-h", "--help"}
+_BATCHES = re.compile(r"(^|\s)--batches\b[\s=]*(?P<count>\S*)")  # the rest is code, not words
 
 
 @magics_class
@@ -40,12 +41,13 @@ class Commands(Magics):
 
         %nbsafeloader status
             Show a live panel of loaders, workers and ranks.
-        %nbsafeloader check EXPR
+        %nbsafeloader check [EXPR]
             List what in EXPR cannot be sent to a worker, and its largest parts.
+            Without EXPR, list the changes to libraries that workers get, and those they do not.
         %nbsafeloader replay
-            Fetch here the sample that last raised in a worker, so that %debug sees its locals.
-        %nbsafeloader compare EXPR
-            Load a few batches of the DataLoader EXPR in workers and here, and list what differs.
+            Load the sample that last failed in a worker again, in the notebook, for %debug.
+        %nbsafeloader compare [--batches N] EXPR
+            Load N batches (4) of the DataLoader EXPR in workers and here, and list what differs.
         %nbsafeloader export FILE [NAME...] [--force] [--name MODULE]
             Write these definitions, or else the %%spawnable ones, with all that they need.
             --force overwrites FILE, and --name exports one module instead of all.
@@ -56,7 +58,7 @@ class Commands(Magics):
             "status": _status,
             "check": functools.partial(_check, self.shell, evaluate),
             "replay": _replay,
-            "compare": functools.partial(_compare, evaluate),
+            "compare": functools.partial(_compare, self.shell, evaluate),
             "export": functools.partial(_export, self.shell, local_ns, self._spawnable),
         }
         manual, rest = inspect.getdoc(Commands.nbsafeloader) or "", "".join(words).strip()
@@ -89,16 +91,16 @@ def _status(rest: str) -> None:
 
 def _check(shell: Any, evaluate: Callable[[str], Any], expression: str) -> Any:
     from nbsafeloader.diagnosis.check import check_named
+    from nbsafeloader.diagnosis.library_changes import check_libraries
 
     if not expression:
-        raise UsageError("Say what to check, as in %nbsafeloader check dataset.")
-    display(report := check_named(evaluate(expression), expression))
-    _show_only_once(shell, report)
-    return report
+        return _show_once(shell, check_libraries())
+    return _show_once(shell, check_named(evaluate(expression), expression))
 
 
-def _show_only_once(shell: Any, shown: Any) -> None:
-    """On a cell's last line it is also the cell's result."""
+def _show_once(shell: Any, shown: Any) -> Any:
+    """Wherever in the cell the magic stands. On the last line it is also the cell's result."""
+    display(shown)
     printers = shell.display_formatter.ipython_display_formatter.singleton_printers
     printers[id(shown)] = lambda _shown: None
 
@@ -107,6 +109,7 @@ def _show_only_once(shell: Any, shown: Any) -> None:
         shell.events.unregister("post_run_cell", forget)
 
     shell.events.register("post_run_cell", forget)
+    return shown
 
 
 def _replay(rest: str) -> None:
@@ -116,26 +119,34 @@ def _replay(rest: str) -> None:
     if rest:
         raise UsageError("%nbsafeloader replay takes no arguments.")
     if (failed := supervisor().board.failed_sample) is None:
-        print("Nothing to replay: no sample has failed with an exception in a worker.")
+        print("Nothing to replay: no sample has raised in a DataLoader worker of this notebook.")
     elif failed is WorkerError:
-        print("Nothing to replay: the worker ended without an exception, as the kernel might too.")
+        print(
+            "Nothing to replay: the worker crashed or was killed, and its sample could crash the "
+            "kernel too. To try all the same, save your work and use num_workers=0."
+        )
     else:
         from nbsafeloader.diagnosis.replay import replay  # it imports torch
 
         print(replay(failed))
 
 
-def _compare(evaluate: Callable[[str], Any], expression: str) -> None:
+def _compare(shell: Any, evaluate: Callable[[str], Any], rest: str) -> Any:
     from nbsafeloader.diagnosis.compare import compare, require_loader  # it imports torch
 
-    if not expression:
+    options = {}
+    if given := _BATCHES.search(rest):
+        if not (given["count"].isdecimal() and int(given["count"]) > 0):
+            raise UsageError("--batches needs a whole number above 0, as in --batches 8.")
+        options["batches"], rest = int(given["count"]), rest[: given.start()] + rest[given.end() :]
+    if not (expression := rest.strip()):
         raise UsageError("Say what to compare, as in %nbsafeloader compare loader.")
     loader = evaluate(expression)
     try:
         require_loader(loader)
     except TypeError as error:
         raise UsageError(str(error)) from None
-    display(compare(loader))  # it shows wherever in the cell the line is
+    return _show_once(shell, compare(loader, **options))
 
 
 def _evaluate(shell: Any, local_names: Any, expression: str) -> Any:

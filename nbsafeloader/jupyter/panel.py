@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextvars
-import itertools
+import re
 import threading
 import time
 import uuid
+from importlib import resources
 from typing import Any
 
 import ipywidgets
-import traitlets
+from IPython.core.getipython import get_ipython
 from IPython.display import publish_display_data
 
 from nbsafeloader.jupyter import displays, drawing
@@ -19,8 +20,9 @@ from nbsafeloader.status import text
 from nbsafeloader.status.records import Snapshot
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-_OVER = "This panel no longer updates.{} Run %nbsafeloader status for one that does."
+_NOT_LIVE = "This panel is no longer live{}. Run %nbsafeloader status for a new one."
 _COPY_SECONDS = 2
+_LISTENER = resources.files(__package__).joinpath("panel.js").read_text("utf-8")
 
 
 class _Copy:
@@ -29,73 +31,69 @@ class _Copy:
     def __init__(self, name: str) -> None:
         self._name, self._context = name, contextvars.copy_context()
         self._table, self._written = "", 0.0
+        kernel = _kernel_id()
+        self._script = f'<script>({_LISTENER})("{name}", "{kernel}")</script>' if kernel else ""
 
-    def write(self, now: Snapshot, pieces: list[str], is_update: bool = True) -> None:
+    def write(self, now: Snapshot, is_update: bool = True) -> None:
         if (table := text.table(now)) == self._table and is_update:
             return
         self._table, self._written = table, time.monotonic()
-        over = drawing.piece(
-            "over", _OVER.format(time.strftime(" It dates from %Y-%m-%d %H:%M:%S."))
-        )
-        html = drawing.joined([over, *pieces], "nbsl-copy", self._name)
-        data = {"text/plain": table, "text/html": html}
+        not_live = _NOT_LIVE.format(time.strftime(", and dates from %Y-%m-%d %H:%M"))
+        verdict, figures, details = drawing.draw(now, not_live)
+        classes = " ".join([*drawing.CLASSES, "nbsl-copy", "nbsl-over", self._name])
+        body = f'<div class="{classes}">{verdict}{figures}{drawing.folded(details)}</div>'
+        data = {"text/plain": table, "text/html": drawing.STYLE + body + self._script}
         publish_display_data(data, transient={"display_id": self._name}, update=is_update)
 
-    def write_if_due(self, now: Snapshot, pieces: list[str]) -> None:
+    def write_if_due(self, now: Snapshot) -> None:
         """From a thread, which ipykernel knows no cell for."""
         if time.monotonic() - self._written > _COPY_SECONDS:
-            self._context.copy().run(self.write, now, pieces)
+            self._context.copy().run(self.write, now)
 
 
 class _Panel(ipywidgets.VBox):  # type: ignore[misc]
-    """The painter's thread and the main one both draw it."""
-
-    value = traitlets.Unicode()  # all of it, as HTML
+    """The painter's thread and the main one both draw it. Only parts that change are sent."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._name, self._lock = f"nbsl-{uuid.uuid4().hex}", threading.RLock()
         self._copy: _Copy | None = None
         self._is_retired = False
-        self._shared: dict[str, Any] = {}
-        for name in drawing.CLASSES:
+        self._verdict, self._figures, self._details = (ipywidgets.HTML() for _ in range(3))
+        copy = f".nbsl-copy.{self._name}"
+        hidden = (
+            f"<style>{copy}.nbsl, .jp-OutputArea-child:has({copy}) {{ display: none; }}</style>"
+        )
+        fold = ipywidgets.HTML(drawing.STYLE + hidden + drawing.folded(""))
+        super().__init__([self._verdict, self._figures, fold, self._details])
+        for name in (*drawing.CLASSES, self._name):
             self.add_class(name)
-        self._draw(drawing.pieces(snapshot()), "if-disconnected")
+        self._draw(snapshot())
 
     def show(self, now: Snapshot, cell_has_ended: bool) -> None:
         with self._lock:
-            if self.comm is None or self._is_retired:
+            if self._is_retired:
                 return
-            self._draw(pieces := drawing.pieces(now), "if-disconnected")
+            self._draw(now)
             if self._copy and displays.can_update():
-                (self._copy.write if cell_has_ended else self._copy.write_if_due)(now, pieces)
+                (self._copy.write if cell_has_ended else self._copy.write_if_due)(now)
 
     def retire(self) -> None:
         with self._lock:
-            if self.comm is not None:
-                self._draw(drawing.pieces(snapshot()), "")
             self._is_retired = True  # the painter may be on its way
+            self.add_class("nbsl-over")
 
     def close(self) -> None:
-        for each in (*self.children, *self._shared.values()):
-            each.close()
-        super().close()
+        with self._lock:
+            if not self._is_retired:
+                self._is_retired = True
+                supervisor().board.remove_viewer(self)
+            for each in self.children:
+                each.close()
+            super().close()
 
-    def _draw(self, pieces: list[str], when_over: str) -> None:
-        hidden = f".{self._name}.nbsl.nbsl, .jp-OutputArea-child:has(.{self._name})"
-        head = f"{drawing.STYLE}<style>{hidden} {{ display: none; }}</style>"
-        parts = [head + drawing.piece(f"over {when_over}", _OVER.format("")), *pieces]
-        self.children += tuple(self._new_piece() for _ in parts[len(self.children) :])
-        for child, html in zip(
-            self.children, itertools.chain(parts, itertools.repeat("")), strict=False
-        ):
-            child.value = html  # sends nothing if nothing has changed
-        self.value = drawing.joined([*parts[: not when_over], *pieces])
-
-    def _new_piece(self) -> Any:
-        piece = ipywidgets.HTML(**self._shared)
-        self._shared = {"layout": piece.layout, "style": piece.style}
-        return piece
+    def _draw(self, now: Snapshot) -> None:
+        drawn = drawing.draw(now, _NOT_LIVE.format(""))
+        self._verdict.value, self._figures.value, self._details.value = drawn
 
     def __repr__(self) -> str:
         """What shows where there is no widget front end."""
@@ -110,10 +108,18 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
         bundle = self._repr_mimebundle_()
         if displays.can_update():
             with self._lock:
-                self._copy, now = _Copy(self._name), snapshot()
-                self._copy.write(now, drawing.pieces(now), is_update=False)
+                self._copy = _Copy(self._name)
+                self._copy.write(snapshot(), is_update=False)
             bundle["text/plain"] = ""  # it would stay at the first figures
         publish_display_data(bundle)
+
+
+def _kernel_id() -> str | None:
+    """A Jupyter server names the connection file after it."""
+    shell: Any = get_ipython()
+    file = str(shell.config.IPKernelApp.get("connection_file", ""))
+    found = re.search(r"kernel-([0-9a-f-]{36})\.json$", file)
+    return found[1] if found else None
 
 
 def dashboard() -> ipywidgets.Widget:

@@ -16,7 +16,7 @@ _ASKING = "get_worker_info"
 def why_not(sent: dict[str, Any], has_yielded: bool) -> str | None:
     data = sys.modules["torch.utils.data"]
     if has_yielded and isinstance(sent["dataset"], data.IterableDataset):
-        return "its iterable dataset has already yielded"
+        return "its IterableDataset would repeat the items that it has given"
     if has_own_start(sent["worker_init_fn"]):
         return "its worker_init_fn would not run"
     for function in _functions_of(sent, data.Dataset):

@@ -108,15 +108,16 @@ class Epoch:
             raise failure
         if why := exactness.why_not(self._sent, has_yielded):
             raise type(failure)(
-                f"{failure}\nIt cannot go on as with num_workers=0, because {why}."
+                f"{failure}\nLoading without workers is no way out here, because {why}."
             ) from None
         culprit = use.obstacle.label
         cause = f"{use.path} ({use.type_name})"
         earlier, self.entry.workers = self.entry.fallback, []
         self.entry.fallback = Fallback(cause, culprit, _signature(group.kinds, culprit))
         notice = (
-            f"{self.entry.name} is loading as with num_workers=0, since its workers need something "
-            f"that stayed behind.\n{use}"
+            f"{self.entry.name} is loading as with num_workers=0, because its workers use an "
+            "object that cannot be sent to them. The batches are right, but loading may be slow. "
+            f"To get the workers back, apply this fix:\n{use}"
         )
         # A cell may build a loader for each epoch.
         if earlier is None and is_new_notice(f"{this_process.cell_number} {notice}"):
@@ -160,7 +161,7 @@ def without_workers(iterator: Any) -> None:
 def _is_on(entry: LoaderEntry) -> bool:
     chosen = this_process.settings.read("fallback")
     is_on = this_process.interactive if chosen is None else chosen
-    return is_on and entry.may_fall_back and all(name.find() for name in torch_private.FOR_FALLBACK)
+    return is_on and not entry.is_ours and all(name.find() for name in torch_private.FOR_FALLBACK)
 
 
 def _noting(indices: Iterator[Any], handed_out: dict[int, Any]) -> Iterator[Any]:

@@ -16,7 +16,8 @@ from nbsafeloader.base import torch_private
 from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.loaders import fallback, timeouts
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.loaders import early_ends, fallback, timeouts
 from nbsafeloader.loaders.failures import FailedSample, LoaderSettings
 from nbsafeloader.loaders.fallback import Epoch
 from nbsafeloader.loaders.worker_group import WorkerGroup, sent_parts
@@ -28,6 +29,7 @@ from nbsafeloader.shipping.code import implicit_globals
 from nbsafeloader.status.entries import LoaderEntry
 
 _MODULE = "torch.utils.data.dataloader"
+_FLOW = "_nbsafeloader_flow"  # on an iterator with num_workers=0, if a panel was open as it began
 _ALWAYS_NEEDED = (
     "torch",
     "numpy.random",
@@ -70,6 +72,42 @@ def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Non
 
 
 def _iterate(original: Any, loader: Any) -> Any:
+    __tracebackhide__ = True
+    if not loader.num_workers:
+        iterator = original(loader)
+        if this_process.has_panel and torch_private.INLINE_ITERATOR.is_type_of(iterator):
+            _time_without_workers(iterator, loader)
+        return iterator
+    entry = _prepare_epoch(loader)
+    entry.is_starting = True
+    try:
+        return _iterate_with_workers(original, loader, entry)
+    finally:
+        entry.is_starting = False
+
+
+def _time_without_workers(iterator: Any, loader: Any) -> None:
+    if _is_in_the_users_loop():
+        entry = _prepare_epoch(loader)
+        entry.begin_epoch(_count_batches(iterator, loader))
+        vars(iterator)[_FLOW] = entry.flow
+
+
+def _prepare_epoch(loader: Any) -> LoaderEntry:
+    board = supervisor().board
+    entry = board.entry_of(loader)
+    entry.prepare_epoch()
+    entry.name, entry.num_workers = entry.name or _name_of(loader), loader.num_workers
+    size = loader.batch_size or getattr(loader.batch_sampler, "__dict__", {}).get("batch_size")
+    entry.batch_size = size if type(size) is int else None
+    entry.is_iterable = isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
+    entry.is_persistent = loader.persistent_workers
+    board.add_loader(entry)
+    return entry
+
+
+def _iterate_with_workers(original: Any, loader: Any, entry: LoaderEntry) -> Any:
+    __tracebackhide__ = True
     iterator = torch_private.KEPT_ITERATOR.of(loader)
     group = _group_of(iterator)
     if group and not group.was_stopped():
@@ -82,11 +120,11 @@ def _iterate(original: Any, loader: Any) -> Any:
             epoch.leave_workers(group, failure, has_yielded=False)
     if group:
         torch_private.KEPT_ITERATOR.clear(loader)  # persistent workers that are gone
-    if loader.num_workers and fallback.still_holds(loader, supervisor().board.entry_of(loader)):
-        began, iterator = time.perf_counter(), fallback.load_here(loader, Epoch.of(iterator))
-        _show_epoch(supervisor().board.entry_of(loader), began, iterator, loader)
+    if fallback.still_holds(loader, entry):
+        iterator = fallback.load_here(loader, Epoch.of(iterator))
+        entry.begin_epoch(_count_batches(iterator, loader))
         return iterator
-    if loader.num_workers and supervisor().warm().are_taken(loader.num_workers):
+    if supervisor().warm().are_taken(loader.num_workers):
         gc.collect()  # cheaper than a cold start, and tqdm.auto leaves iterators in cycles
     with supervisor().all_or_none(Role.WORKER):
         iterator = original(loader)
@@ -104,7 +142,8 @@ def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
     board = supervisor().board
     entry = board.starting.loader = board.entry_of(loader)
     board.starting.owner = weakref.ref(loader)
-    entry.name, entry.began = entry.name or _name_of(loader), time.perf_counter()
+    if not entry.is_starting:  # a subclass has made its iterator without DataLoader.__iter__
+        _prepare_epoch(loader)
     has_fallen_back = entry.fallback and torch_private.INLINE_ITERATOR.is_type_of(iterator)
     if has_fallen_back or fallback.is_possible(iterator, entry):
         Epoch(iterator, loader, entry)
@@ -114,8 +153,9 @@ def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
 def _begin_epoch(original: Any, iterator: Any, loader: Any, first_iter: bool = False) -> None:
     original(iterator, loader, first_iter)
     if group := _group_of(iterator):
-        entry = group.entry
-        _show_epoch(entry, entry.began if first_iter else time.perf_counter(), iterator, loader)
+        if not (first_iter or group.entry.is_starting):  # a subclass has its own __iter__
+            _prepare_epoch(loader)
+        group.entry.begin_epoch(_count_batches(iterator, loader))
         pinned = torch_private.PINNED_QUEUE.of(iterator)
         if first_iter and isinstance(pinned, queue.Queue):
             group.answer_for_pinned(pinned)
@@ -123,43 +163,62 @@ def _begin_epoch(original: Any, iterator: Any, loader: Any, first_iter: bool = F
             epoch.follow_sampler(iterator)
 
 
-def _show_epoch(entry: LoaderEntry, began: float, iterator: Any, loader: Any) -> None:
-    total = None
-    if not isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
-        with contextlib.suppress(TypeError, NotImplementedError):  # a sampler of no length
-            total = len(iterator)
-    entry.begin_epoch(began, total)
-    entry.is_persistent = loader.persistent_workers
-    supervisor().board.add_loader(entry)
+def _count_batches(iterator: Any, loader: Any) -> int | None:
+    if isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
+        return None
+    # A sampler's own __len__ may draw random numbers, and an open panel must change no result.
+    homes = (type(each).__module__ for each in (loader.sampler, loader.batch_sampler))
+    if loader.num_workers or not any(map(origins.is_user_module, homes)):
+        with contextlib.suppress(Exception):  # a sampler of no length
+            return len(iterator)
+    return None
 
 
 def _next_batch(original: Any, iterator: Any) -> Any:
     __tracebackhide__ = True
-    group, epoch = _group_of(iterator), Epoch.of(iterator)
-    if (owner := group or epoch) is None:
-        return original(iterator)
-    entry = owner.entry
-    asked = entry.waiting_since = time.perf_counter()
+    group = epoch = None
+    if (flow := iterator.__dict__.get(_FLOW)) is None:
+        group, epoch = _group_of(iterator), Epoch.of(iterator)
+        flow = group.entry.flow if group else epoch.entry.flow if epoch else None
+    asked = flow.ask() if flow else 0.0
     try:
         if group and epoch:
             batch = epoch.next_batch(original, iterator, group)
         else:
             batch = group.read(original, iterator) if group else original(iterator)
-    except Exception as error:
-        if not (_is_from_a_worker(error) or timeouts.is_one(error)):
-            if isinstance(error, WorkerError):  # what ended a worker might end the notebook
-                supervisor().board.failed_sample = WorkerError
+    except BaseException as error:
+        if flow:
+            flow.count_no_batch(asked, is_the_end=isinstance(error, StopIteration))
+        if isinstance(error, StopIteration) and _is_in_the_users_loop():
+            early_ends.tell_if_from_a_sample(error)
+        if group is None or not isinstance(error, Exception):
             raise
-        if group and group.settings and (culprit := group.take_culprit(error)):
-            supervisor().board.failed_sample = FailedSample.of(group.settings, culprit, error)
+        if isinstance(error, WorkerError) and not _is_from_a_worker(error):
+            supervisor().board.failed_sample = WorkerError  # it might end the notebook too
+        if not (_is_from_a_worker(error) or timeouts.is_one(error)):
+            raise
+        _keep_for_replay(group, error)
         # A notebook keeps the last traceback, and torch's frames would keep the workers busy.
         traceback.clear_frames(error.__traceback__)
-        del iterator, group, epoch, owner
+        iterator = group = epoch = None  # IPython cannot show a frame whose argument is deleted
         raise error.with_traceback(None)  # noqa: B904  # its message says where the worker was
-    finally:
-        entry.waiting_since = None
-    entry.flow.count_batch(asked)
+    if flow:
+        flow.count_batch(asked)
     return batch
+
+
+def _is_in_the_users_loop() -> bool:
+    """And not in a worker's, be it one that compare or replay plays."""
+    return sys.modules["torch.utils.data"].get_worker_info() is None
+
+
+def _keep_for_replay(group: WorkerGroup, error: Exception) -> None:
+    if group.entry.is_ours or not (group.settings and (culprit := group.take_culprit(error))):
+        return
+    name = group.entry.name
+    supervisor().board.failed_sample = FailedSample.of(group.settings, name, culprit, error)
+    if isinstance(error, StopIteration):
+        early_ends.tell_of_worker(name, culprit.words, str(error))
 
 
 def _is_from_a_worker(error: Exception) -> bool:

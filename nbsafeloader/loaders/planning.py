@@ -37,7 +37,10 @@ def plan(process: Any, method: str) -> Plan | None:
             began = time.perf_counter()
             parcel = _pack(common, own["num_workers"], set_up)
             before = time.perf_counter() - began - parcel.seconds
-            group.entry.packing = {"looking at libraries": before, "packing": parcel.seconds}
+            group.entry.packing = {
+                "finding changes to libraries": before,
+                "pickling": parcel.seconds,
+            }
             group.share(parcel, common)
         common = Call(received.shared_value)
     shared, still_to_start = group.parcel, own["num_workers"] - own["worker_id"]

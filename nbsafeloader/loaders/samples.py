@@ -99,7 +99,10 @@ class Samples:
         raised.where += f", while {words}"
         if self._lacking:
             names = ", ".join(self._lacking)
-            raised.where += f" (it has not imported {names}; if it needs to, do so in __getitem__)"
+            raised.where += (
+                f" (the worker has not imported {names}. If your code relies on that import, "
+                "repeat it in __getitem__)"
+            )
         task = None if task is _NONE else task
         raised.culprit = Culprit(info.id, info.seed, words, task, is_one, before)
         self._task, self._index, self._oddity = _NONE, _NONE, None

@@ -27,7 +27,9 @@ def explain(error: Exception, workers: list[Child], are_persistent: bool) -> lis
     lines = [f"{each} {_whereabouts(each.entry, deadline)}" for each in late]
     hanging = [each for each in late if each.entry.figures.state not in ARRIVING]
     if hanging and are_persistent:
-        lines.append("A persistent worker stays there. Build the DataLoader again for new ones.")
+        lines.append(
+            "A persistent worker stays stuck. Build the DataLoader again to get new workers."
+        )
     error.args = ("\n".join([str(error), *lines]),)
     return hanging
 
@@ -42,4 +44,8 @@ def _whereabouts(entry: ChildEntry, deadline: float) -> str:
     if position := entry.position():
         return f"has spent {position}"
     is_starting = entry.figures.state in STARTING
-    return "is still starting. Raise the timeout." if is_starting else "has gone on since."
+    return (
+        "is still starting. Raise the timeout."
+        if is_starting
+        else "was slow, but has moved on since."
+    )

@@ -51,7 +51,7 @@ class Pipes(Group):
     def add(self, child: Child) -> None:
         assert child.results is not None
         self.workers.append(child)
-        self._entry.workers.append(child.entry)
+        self._entry.add_worker(child.entry)
         self.sources[child.results.pipe] = child, child.results
         if len(self.workers) == self._count:  # the event will not be pickled again
             _answer_from_memory(self._done_event)
@@ -201,8 +201,9 @@ class WorkerGroup:
             self._named = []
             names = ", ".join(dict.fromkeys(name.partition(".")[0] for name in stale))
             say(
-                f"the persistent workers of {self.entry.name} still run the earlier {names}. "
-                "Build the DataLoader again to use the new code."
+                f"the persistent workers of {self.entry.name} still run the old code of {names}, "
+                "which you have redefined. To use the new code, build the dataset and the "
+                "DataLoader again."
             )
 
     def _raise_failure(self) -> None:
@@ -239,7 +240,7 @@ class WorkerGroup:
             summary, raised.exc_msg = frames.summarise(raised.exc_msg), frames.tidy(raised.exc_msg)
             if culprit := getattr(raised, "culprit", None):
                 summary += f"\nIt was {culprit.words}."
-                self._culprits[raised.where] = culprit
+                self._culprits[raised.where], worker.entry.has_raised = culprit, True
             worker.entry.error = worker.entry.error or summary  # later ones may follow from it
         return message
 
@@ -253,7 +254,11 @@ class WorkerGroup:
                 self.use = max(worker.failed_to_load, key=lambda each: each.obstacle.is_final)
             self._fail(WorkerError, worker.error)
         if worker.interrupted or worker.signalled:
-            self._fail(WorkerError, f"{worker} was interrupted. Iterate over the loader anew.")
+            self._fail(
+                WorkerError,
+                f"{worker} was interrupted, so this iterator cannot go on. Start a new loop over "
+                "the loader.",
+            )
 
     def _fail(self, kind: type[Exception], message: str) -> NoReturn:
         self._failure = kind, message

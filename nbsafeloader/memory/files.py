@@ -28,7 +28,10 @@ def create(size: int, fill: Callable[[IO[bytes]], Result]) -> tuple[IO[bytes], R
         if fits and (filled := _try(file, fill)):
             return filled
         file.close()
-        say_once("shared memory is short, so data for workers goes through a temporary file.")
+        say_once(
+            "shared memory is nearly full, so data for workers goes through a temporary file, "
+            "which is slower. In Docker, raise --shm-size."
+        )
     if filled := _try(on_disk(), fill):
         return filled
     raise NotShippableError(

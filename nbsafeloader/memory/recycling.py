@@ -35,7 +35,8 @@ class BatchMemory:
             if leftover := re.search(r"</(torch_\w+)>", str(error)):
                 system.remove_shared_memory(leftover[1])
             say_once(
-                "shared memory is short, so batches are copied through a pipe, which is slower."
+                "shared memory is nearly full, so batches are copied through a pipe, which is "
+                "slower. Lower batch_size or prefetch_factor or, in Docker, raise --shm-size."
             )
             return None
 

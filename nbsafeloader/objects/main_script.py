@@ -23,7 +23,9 @@ class ReachedAStart(BaseException):
     """Ends a child's run of the script, at a line that its parent has yet to come to."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
-        super().__init__("A child ran the script, and came to a start outside its main guard.")
+        super().__init__(
+            "A child process ran the script, which started a process outside its main guard."
+        )
         self.namespace = namespace
 
 

@@ -7,7 +7,10 @@ import time
 _BURST = 200_000
 _PER_SECOND = 4_000
 _COST_OF_A_LINE = 40
-_NOTICE = "[nbsafeloader: too much output from workers, so some of it is left out]\n"
+_NOTICE = (
+    "[nbsafeloader: too much output from workers, so some is hidden. Print less, or log to a "
+    "file]\n"
+)
 
 
 class Allowance:

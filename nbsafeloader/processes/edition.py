@@ -121,9 +121,9 @@ class Edition:
         if why := import_environment.first_change(self.environments):
             return why
         if self.rules != origins.rules():
-            return "the setting exclude has changed, or the modules that travel by value"
+            return "NBSafeLoader.exclude has changed, or cloudpickle's list of modules"
         if name := next((n for n, m in new.items() if self.versions.is_replaced(n, m)), None):
-            return f"{name} has been imported anew, as some libraries do to themselves"
+            return f"{name} has been imported again"
         return "a library was reloaded" if self.versions.any_was_reloaded() else None
 
     def work_ahead(self) -> None:

@@ -86,7 +86,7 @@ def first_change(
             names += (n for n in now.keys() - each.variables.keys() if n.startswith(each.prefixes))
     if not names and all(each.folder in (None, folder) for each in environments):
         return None
-    what = f"the variable {min(names)}" if names else "the working folder"
+    what = f"the environment variable {min(names)}" if names else "the working folder"
     return f"{what} has changed, and a library reads it as it is imported"
 
 

@@ -53,6 +53,7 @@ class Reporting:
     status: SharedStatus | None = None
     own_children: Callable[[], Snapshot] | None = None  # for a rank to call
     is_watched: bool = False  # it is in the panel, so its stack is looked at
+    has_panel: bool = False  # one is open, so a rank times loaders that have no workers too
 
 
 class Message:

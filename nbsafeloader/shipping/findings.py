@@ -77,5 +77,5 @@ def _finding(route: Route | None, obstacle: Obstacle, unknown: str) -> Finding:
         return Finding(paths.spell(trail), obstacle.type_name, obstacle.reason, obstacle)
     # A fix that is particular to the part is of no use without its name.
     part = "a part of it" if obstacle.fix == GENERAL_FIX else paths.spell(route[-1][0])
-    reason = f"{part} stays behind: {obstacle.reason}"
+    reason = f"{part} cannot be pickled: {obstacle.reason}"
     return Finding(paths.spell(trail), type(outermost).__qualname__, reason, obstacle)

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-from nbsafeloader.base.errors import NotShippableError, Obstacle, describe, format_size, say_once
+from nbsafeloader.base.errors import NotShippableError, Obstacle, describe, format_size, say_new
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import files, handles
 from nbsafeloader.memory.segments import Place, Shelf
@@ -104,7 +104,7 @@ def pack(
     except RecursionError:
         raise NotShippableError(
             f"{' or '.join(roots)} is nested too deeply to be sent to another process. "
-            "Keep the items of a long, two-way chain in a list."
+            "Keep the nodes of a long linked structure in a list."
         ) from None
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise NotShippableError(
@@ -307,10 +307,10 @@ def _write(
 def _warn_of_huge_globals(definitions: Definitions, roots: dict[str, Any]) -> None:
     passed: set[int] = set()
     paths.weigh(roots, seen=passed)
-    for space in definitions.spaces.values():
-        for name, value in space.sent.items():
-            if (size := paths.weigh(value, seen=passed)) > _HUGE_GLOBAL_BYTES:
-                say_once(
-                    f"the global {name} ({format_size(size)}) is copied at every start, because "
-                    "code that is sent names it. An np.memmap would not be copied."
-                )
+    sent = (each for space in definitions.spaces.values() for each in space.sent.items())
+    sizes = ((name, paths.weigh(value, seen=passed)) for name, value in sent)
+    say_new(
+        "your code uses large global variables, which are copied whenever a child process starts",
+        [f"{name} ({format_size(size)})" for name, size in sizes if size > _HUGE_GLOBAL_BYTES],
+        "To avoid the copy, save an array with np.save, and use np.load(file, mmap_mode='r').",
+    )

@@ -37,7 +37,7 @@ from nbsafeloader.shipping.standins import StandIn
 _RELIABLE_MODULES = {"collections", "datetime", "decimal", "fractions", "numpy", "pathlib", "uuid"}
 _NOT_GENERIC = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getattr__")
 _HOMELESS = Obstacle(
-    "it is a native class that no imported module holds",
+    "it is a class written in C, which cannot be imported by name",
     "Get the class in the function that uses it, as in type(instance).",
 )
 # A cache, which must not keep a class alive.
@@ -339,7 +339,7 @@ def _reduce_named(value: Any) -> Reduced:
     """An object of the user's that pickles as its own name, which a child would not find."""
     kind: Any = type(value)
     if kind.__new__ is not object.__new__ and not origins.is_user_module(kind.__module__):
-        raise Obstacle("it is known only by its name")
+        raise Obstacle("it is pickled by name, and that name does not lead to it")
     return copyreg.__newobj__, (kind,), vars(value)  # type: ignore[attr-defined]
 
 

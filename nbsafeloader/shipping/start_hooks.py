@@ -53,7 +53,10 @@ def run_all() -> None:
             hook.function()
         except (Exception, SystemExit) as error:
             received.current().report_set_up(has_failed=True)
-            raise WorkerError("A function that was given to on_child_start failed.") from error
+            raise WorkerError(
+                "An on_child_start function failed, as the traceback above shows. Fix it, and "
+                "run its cell again."
+            ) from error
 
 
 def serials() -> list[str]:

@@ -156,7 +156,9 @@ def _obstacle(module: str, name: str, error: Exception) -> Obstacle:
     if not isinstance(error, Obstacle):
         frames = traceback.walk_tb(error.__traceback__)
         is_users = any(origins.is_user_namespace(frame.f_globals) for frame, _ in frames)
-        error = Obstacle(f"rebuilding it there raised {describe(error)}").but(is_final=is_users)
+        error = Obstacle(f"unpickling it in that process raised {describe(error)}").but(
+            is_final=is_users
+        )
     elif error.type_name and not error.type_module.startswith("nbsafeloader"):  # a stand-in's
         error = error.but(reason=f"it needs a {error.type_name}: {error.reason}")
     return error.about(module, name)

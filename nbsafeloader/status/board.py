@@ -6,6 +6,7 @@ import dataclasses
 import threading
 import time
 import weakref
+from operator import attrgetter
 from typing import Any, Protocol
 
 from nbsafeloader.base.this_process import this_process
@@ -14,7 +15,7 @@ from nbsafeloader.status.entries import LoaderEntry
 from nbsafeloader.status.frames import name_cells
 from nbsafeloader.status.records import HotLine, Loader, Snapshot, Worker
 
-_FINISHED_LOADERS_KEPT = 4
+_FINISHED_LOADERS_KEPT = 8
 _LIVE_VIEWERS = 3  # older ones retire
 _REFRESH_SECONDS = 0.5
 
@@ -54,10 +55,12 @@ class Board:
         return self._entries[id(loader)]
 
     def add_loader(self, entry: LoaderEntry) -> None:
-        loaders = list(dict.fromkeys([*self._loaders, entry]))
-        finished = [each for each in loaders if all(worker.ended for worker in each.workers)]
-        old = finished[:-_FINISHED_LOADERS_KEPT]
-        self._loaders = [each for each in loaders if each is entry or each not in old]
+        if entry.is_ours or entry in self._loaders:
+            return
+        ended = (each for each in self._loaders if all(worker.ended for worker in each.workers))
+        finished = sorted((each for each in ended if not each.is_running), key=attrgetter("began"))
+        old = finished[: 1 - _FINISHED_LOADERS_KEPT]
+        self._loaders = [*(each for each in self._loaders if each not in old), entry]
 
     def add_rank(self, entry: ChildEntry) -> None:
         replaced = [each for each in self._ranks if each.ended and each.rank == entry.rank]
@@ -82,14 +85,18 @@ class Board:
 
     def add_viewer(self, viewer: Viewer) -> None:
         self.retire_viewers(but=_LIVE_VIEWERS - 1)
-        self.viewers = [*self.viewers, viewer]
+        self.viewers, this_process.has_panel = [*self.viewers, viewer], True
         if not (self._painter and self._painter.is_alive()):
             self._painter = threading.Thread(None, self._paint, "nbsafeloader-panel", daemon=True)
             self._painter.start()
 
+    def remove_viewer(self, viewer: Viewer) -> None:
+        self.viewers = [each for each in self.viewers if each is not viewer]
+        this_process.has_panel = bool(self.viewers)
+
     def retire_viewers(self, but: int = 0) -> None:
         while len(self.viewers) > but:
-            oldest, *self.viewers = self.viewers
+            self.remove_viewer(oldest := self.viewers[0])
             oldest.retire()
 
     def refresh_viewers(self, cell_has_ended: bool = False) -> None:
@@ -125,6 +132,15 @@ def _as_seen_from_above(rank: ChildEntry) -> Snapshot:
 
     def adopt(loader: Loader) -> Loader:
         workers = tuple(map(adopt_worker, loader.workers))
-        return dataclasses.replace(loader, workers=workers, hot_lines=with_cells(loader.hot_lines))
+        return dataclasses.replace(
+            loader,
+            rank=rank.rank,
+            workers=workers,
+            hot_lines=with_cells(loader.hot_lines),
+            outlier=loader.outlier and name_cells(loader.outlier),
+            is_running=loader.is_running and not rank.ended,
+            is_measuring=loader.is_measuring and not rank.ended,
+            present_wait=0.0 if rank.ended else loader.present_wait,
+        )
 
     return Snapshot(tuple(map(adopt, rank.below.loaders)), rank.below.ranks)

@@ -15,16 +15,19 @@ from nbsafeloader.status import frames
 from nbsafeloader.status.profile import Profile
 from nbsafeloader.status.records import Snapshot, Worker
 from nbsafeloader.status.shared_status import BUSY, LOADING, STARTING, Figures, SharedStatus
+from nbsafeloader.status.timeline import Timeline
 
 _STUCK_SECONDS, _STUCK_IF_STOPPED_SECONDS = 5, 1
 _SILENT_SECONDS = 1  # a heartbeat that is this late cannot get the GIL
 _CHECK_SECONDS = 0.25
 _SUSPENDED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 _FRESH_SECONDS = 0.2
+_TIMELINE_LAG = 1 + _CHECK_SECONDS
 _UNWINDING_SECONDS = 1.5
 _CPU_SAMPLE_SECONDS = 0.4
 _MEMORY_SAMPLE_SECONDS = 5.0  # reading a page table stalls its process for milliseconds
 _SHOWN_STATES = dict.fromkeys(STARTING, "starting") | dict.fromkeys(LOADING, "loading")
+_ACTIVITIES = _SHOWN_STATES | dict.fromkeys(LOADING, "reading") | {"running": "running"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class ChildEntry:
     rank: int | None = None
     pid: int = 0
     error: str | None = None
+    has_raised: bool = False
     why_cold: str | None = None  # if it had to wait for a new interpreter
     below: Snapshot = field(default_factory=Snapshot)
     started: float = field(default_factory=time.perf_counter)
@@ -56,6 +60,8 @@ class ChildEntry:
     figures: Figures = field(default_factory=Figures)
     cpu: float | None = None  # it takes two looks
     memory: int = 0
+    timeline: Timeline = field(default_factory=lambda: Timeline(time.perf_counter()))
+    _last_tick: tuple[float, dict[str, float]] | None = None  # with each activity's seconds by then
     _notes: dict[str, Any] = field(default_factory=dict)  # by `processes.child.watch`
     _stuck_at: str | None = None
     _last_sign: tuple[float, float] | None = None  # of life, as of the last check
@@ -66,6 +72,8 @@ class ChildEntry:
 
     def end(self, error: str | None, was_stopped: bool = False) -> None:
         self.look()
+        if self._last_tick:
+            self._extend_timeline()
         if was_stopped:
             position = self._position_before_stop()
             if position and position.seconds > _STUCK_IF_STOPPED_SECONDS:
@@ -96,7 +104,24 @@ class ChildEntry:
             self._silent_seconds += _CHECK_SECONDS
             if self.is_silent:
                 self._last_silence = self._in_native_code(), time.perf_counter()
+        self._extend_timeline()
         call_later(lambda: self.check_heartbeat(call_later), _CHECK_SECONDS)
+
+    def _extend_timeline(self) -> None:
+        now, figures = time.perf_counter(), self.figures
+        totals = {
+            "starting": sum(figures.seconds[state] for state in STARTING),
+            "reading": figures.loading_in_all_epochs,
+            "running": figures.seconds["running"],
+        }
+        if activity := _ACTIVITIES.get(figures.state):
+            totals[activity] += now - figures.since
+        then, before = self._last_tick or (self.started, {})
+        for activity, seconds in totals.items():
+            self.timeline.add(activity, seconds - before.get(activity, 0.0), then, now)
+        self._last_tick = now, totals
+        if (position := self.position()) and position.seconds > _STUCK_SECONDS:
+            self.timeline.mark_stuck(now - position.seconds, now)
 
     @property
     def is_silent(self) -> bool:
@@ -140,10 +165,12 @@ class ChildEntry:
     def profile(self) -> Profile:
         return Profile.of(self._notes)
 
-    def record(self, loader: str | None) -> Worker:
+    def record(self, loader: str | None, shown_until: float | None = None) -> Worker:
+        """A loader's workers end their timelines at the same moment, `shown_until`."""
         self.look()
         figures, stuck_at = self.figures, self._stuck_at
-        busy = max(figures.last_batch - self.started, 1e-3)
+        # The present second is left out while it is still being filled in.
+        until = min(shown_until or self.timeline.last_active, time.perf_counter() - _TIMELINE_LAG)
         if self.status:
             self._sample()
             state = _SHOWN_STATES.get(
@@ -162,12 +189,14 @@ class ChildEntry:
             loader=loader,
             rank=self.rank,
             batches=figures.batches,
-            rate=figures.batches / busy,
+            rate=figures.batches / max(figures.loading_in_all_epochs, 1e-6),
             cpu=average_cpu if self.ended or self.cpu is None else self.cpu,
             memory=self.memory,
             error=self.error,
             stuck_at=stuck_at,
             hot_lines=self.profile.hot_lines(),
+            timeline=self.timeline.minute_before(until),
+            has_raised=self.has_raised,
         )
 
     def _sign_of_life(self) -> tuple[float, float]:

@@ -5,24 +5,26 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 
-import psutil
-
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
+from nbsafeloader.status import frames
 from nbsafeloader.status.children import ChildEntry
+from nbsafeloader.status.flow import Flow
 from nbsafeloader.status.profile import Profile
 from nbsafeloader.status.records import Latecomer, Loader, Timing
 from nbsafeloader.status.shared_status import LOADING
+from nbsafeloader.status.timeline import Timeline
 
 _COLD_SECONDS = 0.5
-_IDLE_SAMPLE_SECONDS = 0.25
-_MOST_WAITS = 128
 _LATE_SECONDS = 0.3
+_MEASURING_SECONDS = 1  # before that, an epoch's figures still swing
+_PAUSE_SECONDS, _PAUSE_BATCHES = 2, 3  # a loop that asks for nothing for longer has been left
 _START_PARTS = {
     "starting": "starting a process",
-    "unpacking": "unpacking and imports",
+    "unpacking": "imports and unpickling",
     "initializing": "worker_init_fn",
 }
+Pace = tuple[float | None, Timing | None]  # with the share of the time that the loop waited
 
 
 @dataclass(frozen=True)
@@ -34,58 +36,6 @@ class Fallback:
     signature: object
 
 
-@dataclass
-class Flow:
-    """An epoch's batches, as the loop took them. Sums begin at the first one."""
-
-    done: int = 0
-    first_asked: float = 0.0
-    first_batch: float = 0.0
-    last_batch: float = 0.0
-    waited: float = 0.0
-    blocked: float = 0.0
-    cpu_seconds: float = 0.0
-    _cpu_before: float = 0.0
-    _idle: list[tuple[float, float]] = field(default_factory=list)  # the first and latest reading
-    _waits: list[float] = field(default_factory=list)
-    _batches_in_a_wait: int = 1
-
-    def count_batch(self, asked: float) -> None:
-        self.last_batch = now = time.perf_counter()
-        if not self.done:
-            self.first_asked, self.first_batch, self.blocked = asked, now, 0.0
-            self._cpu_before = time.process_time()
-        else:
-            self.waited += now - asked
-            self.cpu_seconds = time.process_time() - self._cpu_before
-            self._add_wait(now - asked)
-            if now - (self._idle[-1][0] if self._idle else self.first_batch) > _IDLE_SAMPLE_SECONDS:
-                self._idle[1:] = [(now, psutil.cpu_times().idle)]
-        self.done += 1
-
-    def _add_wait(self, seconds: float) -> None:
-        waits = self._waits
-        if (self.done - 1) % self._batches_in_a_wait:
-            waits[-1] += seconds
-            return
-        if len(waits) == _MOST_WAITS:
-            waits[:] = map(sum, zip(waits[::2], waits[1::2], strict=True))
-            self._batches_in_a_wait *= 2
-        waits.append(seconds)
-
-    @property
-    def waits(self) -> tuple[float, ...]:
-        whole = self._waits[: max(self.done - 1, 0) // self._batches_in_a_wait]
-        return tuple(seconds / self._batches_in_a_wait for seconds in whole)
-
-    @property
-    def idle_cores(self) -> float | None:
-        if len(readings := list(self._idle)) < 2:
-            return None
-        (start, before), (end, after) = readings
-        return (after - before) / (end - start)
-
-
 @dataclass(eq=False)
 class LoaderEntry:
     """One DataLoader, over all its epochs. Only its latest workers are kept."""
@@ -94,59 +44,106 @@ class LoaderEntry:
     workers: list[ChildEntry] = field(default_factory=list)
     epoch: int = 0
     total: int | None = None
+    batch_size: int | None = None
+    num_workers: int = 0
+    is_iterable: bool = False
     is_persistent: bool = False
+    is_starting: bool = False
+    is_ours: bool = False  # as compare's is. It neither shows in the panel nor falls back.
     sent_bytes: int | None = None
     largest_part: tuple[int, str | None] = (0, None)  # with the size at which it was looked for
     began: float = 0.0
     ready: float = 0.0  # when the workers had their first tasks
     packing: dict[str, float] = field(default_factory=dict)
     flow: Flow = field(default_factory=Flow)
-    waiting_since: float | None = None
-    may_fall_back: bool = True
     fallback: Fallback | None = None
-    _earlier: Profile = field(default_factory=Profile)
-    _cell_number: int = 0
+    _cell: str = ""
+    _cell_number: int | None = None
+    _earlier_profile: Profile = field(default_factory=Profile)
+    _earlier_pace: Pace | None = None
+    _timelines: dict[int, Timeline] = field(default_factory=dict)  # by the worker's number
+    _first_in_cell: float = 0.0
+
+    def prepare_epoch(self) -> None:
+        """Short epochs add up to one picture. Another cell may have changed the code."""
+        self.began = time.perf_counter()
+        if self._cell_number != this_process.cell_number:
+            self._cell, self._cell_number = frames.running_cell(), this_process.cell_number
+            self._earlier_profile, self._earlier_pace = Profile(), None
+            self._first_in_cell = self.began
+        elif this_process.has_panel and self.flow.done > self.num_workers + 1:
+            for worker in self.workers:
+                worker.look()
+            self._earlier_pace = self._pace()
 
     def replace_workers(self) -> None:
-        """Short epochs add up to one profile. Another cell may have changed the code."""
-        is_same_cell = self._cell_number == this_process.cell_number
-        self._earlier = self._profile() if is_same_cell else Profile()
-        self._cell_number = this_process.cell_number
+        if any(worker.started > self._first_in_cell for worker in self.workers):
+            self._earlier_profile = self._profile()
         self.workers, self.sent_bytes, self.packing = [], None, {}
 
-    def begin_epoch(self, began: float, total: int | None) -> None:
+    def add_worker(self, worker: ChildEntry) -> None:
+        """It continues the timeline of the last epoch's worker with its number."""
+        worker.timeline = self._timelines.setdefault(len(self.workers), worker.timeline)
+        self.workers.append(worker)
+
+    def begin_epoch(self, total: int | None) -> None:
         if self.flow.done or not self.epoch:  # tqdm.auto makes an iterator that it never reads
             self.epoch += 1
-        self.began, self.total, self.flow = began, total, Flow()
+        self.total, self.flow = total, Flow()
         for worker in self.workers:
-            if worker.started < began and not worker.ended:
+            if worker.started < self.began and not worker.ended:
                 worker.error = None  # a persistent worker outlives an exception
 
+    @property
+    def is_running(self) -> bool:
+        flow = self.flow
+        if self.is_starting or flow.waiting_since is not None:
+            return True
+        has_lost_its_workers = bool(self.workers) and all(each.ended for each in self.workers)
+        if flow.last_refused > flow.last_batch or flow.done == self.total or has_lost_its_workers:
+            return False
+        period = (flow.last_batch - flow.first_batch) / max(flow.done - 1, 1)
+        paused = time.perf_counter() - max(self.ready, self.began, flow.last_batch)
+        return paused < max(_PAUSE_SECONDS, _PAUSE_BATCHES * period)
+
     def record(self) -> Loader:
-        flow, workers = self.flow, tuple(worker.record(self.name) for worker in list(self.workers))
-        waited, until = flow.waited, flow.last_batch
-        if (since := self.waiting_since) is not None:
-            until = time.perf_counter()
-            waited += until - since
-        flowing, start = until - flow.first_batch, self._start_seconds()
-        latecomer = self._latecomer()
+        flow, children, is_running = self.flow, list(self.workers), self.is_running
+        last_active = time.perf_counter() if is_running else max(self.began, flow.until)
+        shown_until = max([last_active, *(each.timeline.last_active for each in children)])
+        workers = tuple(each.record(self.name, shown_until) for each in children)
+        is_early = is_running and (
+            self.is_starting
+            or flow.done <= len(workers) + 1
+            or flow.until - flow.first_batch < _MEASURING_SECONDS
+        )
+        waiting_share, timing = (is_early and self._earlier_pace) or self._pace()
+        start = self._start_seconds()
         return Loader(
             name=self.name,
+            cell=self._cell,
+            batch_size=self.batch_size,
+            num_workers=self.num_workers,
+            is_iterable=self.is_iterable,
             epoch=self.epoch,
             done=flow.done,
             total=self.total,
             start_seconds=start,
             sent_bytes=self.sent_bytes,
-            waiting_share=min(waited / flowing, 1.0) if flow.done > 1 and flowing > 0 else None,
-            epoch_seconds=max(until - self.began, 0.0),
+            waiting_share=waiting_share,
+            present_wait=flow.present_wait,
+            epoch_seconds=max(flow.until - self.began, 0.0),
             cores=system.count_cores(),
             workers=workers,
             fallback=self.fallback.cause if self.fallback else None,
             cold_start=self._why_cold(start),
-            last_active=max(self.began, flow.last_batch),
+            began=self.began,
+            first_began=self._first_in_cell,
+            last_active=last_active,
+            is_running=is_running,
+            is_measuring=is_early and not self._earlier_pace,
             is_persistent=self.is_persistent,
-            timing=self._timing(latecomer.seconds if latecomer else 0.0),
-            latecomer=latecomer,
+            timing=timing,
+            latecomer=self._latecomer(),
             outlier=self._outlier(),
             hot_lines=self._profile().hot_lines(),
             waits=flow.waits,
@@ -155,7 +152,8 @@ class LoaderEntry:
         )
 
     def _profile(self) -> Profile:
-        return Profile.total([self._earlier, *(worker.profile for worker in list(self.workers))])
+        own = (worker.profile for worker in list(self.workers))
+        return Profile.total([self._earlier_profile, *own])
 
     def _latecomer(self) -> Latecomer | None:
         ready = {
@@ -180,26 +178,50 @@ class LoaderEntry:
                 return f"{worker.name} spent {long}"
         return None
 
-    def _timing(self, late: float) -> Timing | None:
+    def _pace(self) -> Pace:
+        if self.flow.done < 2:
+            return None, None
+        timing = self._timing_of_workers() if self.num_workers else self._timing_without_workers()
+        return self.flow.waiting_share, timing
+
+    def _timing_of_workers(self) -> Timing | None:
         flow, figures = self.flow, [worker.figures for worker in list(self.workers)]
         batches, steps = sum(each.batches_in_epoch for each in figures), flow.done - 1
+        late = latecomer.seconds if (latecomer := self._latecomer()) else 0.0
         if not batches or steps < 1 or flow.last_batch - late <= flow.first_batch:
             return None
         return Timing(
             **{state: sum(each.seconds[state] for each in figures) / batches for state in LOADING},
             worker_cpu=sum(each.cpu_seconds for each in figures) / batches,
             queued=sum(each.queued_seconds for each in figures) / batches,
-            notebook_cpu=flow.cpu_seconds / steps,
+            notebook_cpu=flow.cpu_for_each_batch,
             period=(flow.last_batch - flow.first_batch - late) / steps,
             blocked=(min(flow.blocked, flow.waited) - late) / steps,
             idle_cores=flow.idle_cores,
         )
 
+    def _timing_without_workers(self) -> Timing:
+        """All of the loop's wait is work that a worker could take over."""
+        flow = self.flow
+        steps = max(flow.done - 1, 1)
+        loading = flow.waited / steps
+        cpu = loading * flow.cpu_share_of_waits
+        return Timing(
+            reading=loading,
+            collating=0.0,
+            sending=0.0,
+            worker_cpu=cpu,
+            notebook_cpu=max(flow.cpu_for_each_batch - cpu, 0.0),
+            period=max((flow.last_batch - flow.first_batch) / steps, 1e-9),
+            blocked=loading,
+            idle_cores=flow.idle_cores,
+        )
+
     def _start_seconds(self) -> float | None:
         """Without the time that the first batch lay there before it was asked for."""
-        if not (flow := self.flow).done:
+        if not (flow := self.flow).done or self.is_starting:
             return None
-        made = max([self.ready, *(each.figures.first_batch for each in self.workers[:1])])
+        made = max([self.ready, self.began, *(e.figures.first_batch for e in self.workers[:1])])
         return flow.first_batch - self.began - max(flow.first_asked - made, 0)
 
     def _start_parts(self, whole: float) -> tuple[tuple[str, float], ...]:

@@ -8,6 +8,7 @@ import linecache
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -86,6 +87,14 @@ def name_cells(text: str) -> str:
         return document.place(int(found[2])) if document else found[0]
 
     return _PLACE.sub(name, text)
+
+
+def running_cell() -> str:
+    """The outermost cell on this thread's stack, such as In[3]. Only the notebook can tell."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    cells = (file for file in reversed(files) if modules.cell_source(file) is not None)
+    document = _cell_of(next(cells, ""), this_process.cell_number)
+    return document.name.removeprefix("Cell ") if document else ""
 
 
 def _parse(text: str) -> list[Frame]:

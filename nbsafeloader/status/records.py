@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from nbsafeloader.status import advice
 
@@ -43,6 +44,13 @@ class Latecomer:
     longest_part: str
 
 
+class Second(NamedTuple):
+    """One second of a timeline."""
+
+    activity: str  # starting, reading, waiting or stuck. A rank is running.
+    share: float  # of the second, in which the process was not waiting
+
+
 @dataclass(frozen=True)
 class Worker:
     """A DataLoader worker or a rank, at one moment."""
@@ -53,13 +61,22 @@ class Worker:
     loader: str | None  # None for a rank
     rank: int | None  # for a worker: the rank that started it
     batches: int
-    rate: float  # batches a second
+    rate: float  # batches for each second in which it worked
     cpu: float  # percent of one core; once it has ended, the average while it loaded
     memory: int  # bytes, with shared pages divided among their users
     error: str | None
     stuck_at: str | None
     hot_lines: tuple[HotLine, ...] = ()
     of_loader: Loader | None = field(default=None, repr=False, compare=False)
+    timeline: tuple[Second, ...] = field(default=(), repr=False)
+    has_raised: bool = False  # `error` is an exception of the dataset's, and not a crash
+
+    @property
+    def full_name(self) -> str:
+        if self.loader is None:
+            return self.name
+        in_rank = "" if self.rank is None else f" in rank {self.rank}"
+        return f"{self.name.replace('DataLoader worker', 'Worker')} of {self.loader}{in_rank}"
 
     @property
     def has_ended(self) -> bool:
@@ -78,7 +95,7 @@ class Loader:
     epoch_seconds: float
     cores: int  # that this process may use
     workers: tuple[Worker, ...]
-    fallback: str | None = None  # what stayed behind, if it loads as with num_workers=0
+    fallback: str | None = None  # what cannot be sent, if it loads as with num_workers=0
     cold_start: str | None = None  # why this epoch had to wait for new interpreters
     last_active: float = 0.0  # by perf_counter()
     is_persistent: bool = False
@@ -89,10 +106,24 @@ class Loader:
     largest_part: str | None = None  # of what is sent
     latecomer: Latecomer | None = None
     outlier: str | None = None  # one sample that has taken most of this epoch's loading
+    cell: str = ""  # that began its latest epoch, such as In[3]
+    rank: int | None = None
+    batch_size: int | None = None
+    num_workers: int = 0
+    is_iterable: bool = False
+    began: float = 0.0  # this epoch, by perf_counter()
+    first_began: float = 0.0  # its first epoch in that cell
+    present_wait: float = 0.0  # for a batch that has not come yet
+    is_running: bool = False
+    is_measuring: bool = False  # it is running, and its figures do not hold still yet
+
+    @property
+    def worker_count(self) -> int:
+        return self.num_workers or len(self.workers)
 
     @property
     def advice(self) -> str:
-        return advice.on(self)
+        return str(advice.on(self))
 
     @property
     def best_workers(self) -> int | None:

@@ -24,7 +24,7 @@ STATES = (*STARTING, *LOADING, "waiting", "running", "finished", "interrupted")
 _NUMBERS = {state: number for number, state in enumerate(STATES)}
 # The figures follow the seconds spent in each state. Times are perf_counter()'s, which all share.
 _STATE, _SINCE, _BATCHES, _READ, _EARLIER_BATCHES, _CPU, _QUEUED, _WHOLE_BATCH = range(12, 20)
-_FIRST_BATCH, _FIRST_BATCH_SECONDS, _LAST_BATCH, _HEARTBEAT = range(20, 24)
+_FIRST_BATCH, _FIRST_BATCH_SECONDS, _EARLIER_LOADING, _HEARTBEAT = range(20, 24)
 _SAMPLE_AT, _KEY_AT, _LINE_AT, _NOTES_AT, _LOG_AT, _SIZE = 248, 256, 512, 1024, 16384, 49152
 _NO_SAMPLE, _SAMPLE_BY_KEY = -(2**63), 1 - 2**63
 _QUEUE_READ_EVERY = 0.05
@@ -41,7 +41,7 @@ class Figures:
     batches_in_epoch: int = 0
     first_batch: float = 0.0
     first_batch_seconds: float = 0.0
-    last_batch: float = 0.0
+    loading_in_all_epochs: float = 0.0
     cpu_seconds: float = 0.0
     queued_seconds: float = 0.0
     sample: str = ""
@@ -105,6 +105,7 @@ class SharedStatus:
 
     def begin_epoch(self) -> None:
         figures = self._figures
+        figures[_EARLIER_LOADING] = _loading_in_all_epochs(figures)
         for number in (*map(_NUMBERS.get, LOADING), _FIRST_BATCH, _CPU, _QUEUED):
             figures[number] = 0
         figures[_EARLIER_BATCHES], self._cpu_before = figures[_BATCHES], time.process_time()
@@ -113,7 +114,7 @@ class SharedStatus:
     def count_batch(self) -> None:
         figures = self._figures
         figures[_BATCHES] += 1
-        figures[_LAST_BATCH] = now = time.perf_counter()
+        now = time.perf_counter()
         if not figures[_FIRST_BATCH]:
             figures[_FIRST_BATCH] = now
             figures[_FIRST_BATCH_SECONDS] = sum(figures[_NUMBERS[state]] for state in LOADING)
@@ -165,7 +166,7 @@ class SharedStatus:
             batches_in_epoch=int(now[_BATCHES] - now[_EARLIER_BATCHES]),
             first_batch=now[_FIRST_BATCH],
             first_batch_seconds=now[_FIRST_BATCH_SECONDS],
-            last_batch=now[_LAST_BATCH],
+            loading_in_all_epochs=_loading_in_all_epochs(now),
             cpu_seconds=now[_CPU],
             queued_seconds=now[_QUEUED],
             sample=self.sample,
@@ -199,6 +200,10 @@ class SharedStatus:
 
     def _text(self, start: int, end: int) -> str:
         return bytes(self._memory[start:end]).partition(b"\0")[0].decode(errors="replace")
+
+
+def _loading_in_all_epochs(figures: Any) -> float:
+    return float(figures[_EARLIER_LOADING] + sum(figures[_NUMBERS[state]] for state in LOADING))
 
 
 def name_of_index(index: Any) -> str:

@@ -1,73 +1,159 @@
-"""Status in words, for the panel and for the text table that stands in for it."""
+"""Status in words: what the panel shows, in which order, and the same as plain text."""
 
 from __future__ import annotations
 
-import math
 import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from nbsafeloader.base.errors import format_seconds, format_size
-from nbsafeloader.status.records import HotLine, Loader, Snapshot, Worker
+from nbsafeloader.base.errors import format_seconds, format_size, listing
+from nbsafeloader.status import advice
+from nbsafeloader.status.advice import Verdict
+from nbsafeloader.status.records import HotLine, Loader, Second, Snapshot, Worker
 
-COLUMNS = ("Worker", "PID", "State", "Batches", "Rate", "CPU", "Memory")
-NOTHING_YET = "No workers yet. Iterate over a DataLoader that has num_workers above 0."
+WORKER_COLUMNS = ("", "State", "Batches/s", "CPU", "Memory")
+LOADER_COLUMNS = ("Recent loaders", "Cell", "Batch size", "Workers", "Samples/s", "Loop waits", "")
+_NOTHING_YET = Verdict(
+    "unknown", "No DataLoader has been timed yet", "run your training loop with this panel open"
+)
+_LEVELS_IN_SHORT = {"good": "keeps up", "unknown": "too early"}
 _SLOW_START_SECONDS = 0.3
 _LEAST_SHARE_OF_A_START = 0.05
-_STEPS, _SPARKLINE_WIDTH = "▁▂▃▄▅▆▇█", 43
+_STEPS, _SPARKLINE_WIDTH = "▁▂▃▄▅▆▇█", 32
 
 
-def in_order(snapshot: Snapshot) -> list[Loader | tuple[Worker, Snapshot]]:
-    """What runs now, or else ran last, comes first."""
+@dataclass(frozen=True)
+class Section:
+    """A loader with its workers. In a rank, the rank itself is the first row."""
 
-    def urgency(section: Loader | tuple[Worker, Snapshot]) -> tuple[bool, float]:
-        if not isinstance(section, Loader):
-            are_running = not all(rank.has_ended for rank, _ in snapshot.ranks)
-            return are_running, math.inf if are_running else snapshot.ranks_ended
-        is_over = section.done == section.total or all(each.has_ended for each in section.workers)
-        return not is_over, section.last_active
+    loader: Loader | None
+    rank: Worker | None = None
 
-    return sorted([*snapshot.loaders, *snapshot.ranks], key=urgency, reverse=True)
+    @property
+    def rows(self) -> list[Worker]:
+        return [*filter(None, [self.rank]), *(self.loader.workers if self.loader else ())]
 
 
-def cells(worker: Worker) -> tuple[str, ...]:
+@dataclass(frozen=True)
+class Overview:
+    verdict: Verdict
+    current: list[Section]  # what runs now or ran last: one loader, or all ranks
+    recent: list[Loader]  # newest first
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Overview:
+        own = _newest_first(snapshot.loaders)
+        ranks = [(rank, _newest_first(below.loaders)) for rank, below in snapshot.ranks]
+        of_ranks = [loader for _, loaders in ranks for loader in loaders]
+        are_running = not all(rank.has_ended for rank, _ in ranks)
+        if ranks and (are_running or not own or snapshot.ranks_ended > own[0].last_active):
+            sections = [Section(next(iter(loaders), None), rank) for rank, loaders in ranks]
+            return cls(_on_ranks(ranks), sections, of_ranks + own)
+        return cls(_on_loaders(own), [Section(loader) for loader in own[:1]], own + of_ranks)
+
+
+def _newest_first(loaders: Sequence[Loader]) -> list[Loader]:
+    """Loaders that run side by side go by their start, so that they do not keep changing places."""
+
+    def recency(loader: Loader) -> tuple[bool, float]:
+        return loader.is_running, loader.began if loader.is_running else loader.last_active
+
+    return sorted(loaders, key=recency, reverse=True)
+
+
+def _on_loaders(newest_first: list[Loader]) -> Verdict:
+    """A quick validation loader must not hide a slow one that it takes turns with."""
+    if not newest_first:
+        return _NOTHING_YET
+    newest, *older = newest_first
+    in_turns = (each for each in older if each.began > newest.first_began)
+    verdict, slow = advice.on(newest), (v for v in map(advice.on, in_turns) if v.level == "slow")
+    return next(slow, verdict) if verdict.level in ("good", "unknown") else verdict
+
+
+def _on_ranks(ranks: list[tuple[Worker, list[Loader]]]) -> Verdict:
+    """The worst. At each level a loader's comes first, since ranks wait for their loaders."""
+    verdicts = [_on_loaders(loaders) for _, loaders in ranks]
+    verdicts += filter(None, (advice.on_child(rank) for rank, _ in ranks))
+    worst_first = ["failed", "stuck", "slow", "good", "unknown"]
+    return min(verdicts, key=lambda verdict: worst_first.index(verdict.level))
+
+
+def title(loader: Loader) -> str:
+    return loader.name if loader.rank is None else f"Rank {loader.rank}: {loader.name}"
+
+
+def settings(loader: Loader) -> str:
+    size = f"batch_size={loader.batch_size}" if loader.batch_size else ""
+    cell = loader.cell and f"Cell {loader.cell}"
+    return ", ".join(filter(None, [cell, size, f"num_workers={loader.worker_count}"]))
+
+
+def progress(loader: Loader) -> str:
+    if not loader.epoch:
+        return "starting" if loader.is_running else "could not start"
+    of_total = "" if loader.total is None else f" of {loader.total}"
+    return f"epoch {loader.epoch}, batch {loader.done}{of_total}"
+
+
+def state_of(worker: Worker) -> str:
+    if worker.stuck_at and not worker.has_ended:
+        return "stuck"
+    return "reading" if worker.state == "loading" else worker.state
+
+
+def worker_row(worker: Worker) -> tuple[str, ...]:
     return (
-        worker.name.removeprefix("DataLoader worker "),
-        str(worker.pid),
-        worker.state,
-        str(worker.batches),
-        f"{worker.rate:.{1 if worker.rate < 100 else 0}f}/s",
+        worker.name.replace("DataLoader worker", "Worker"),
+        state_of(worker),
+        _rate(worker.rate) if worker.batches else "-",
         f"{worker.cpu:.0f}%" if worker.batches or not worker.has_ended else "-",
         format_size(worker.memory) if worker.memory and not worker.has_ended else "-",
     )
 
 
-def note(worker: Worker) -> str | None:
-    stuck = "Stopped after" if worker.state == "stopped" else "Stuck for"
-    return worker.error or (worker.stuck_at and f"{stuck} {worker.stuck_at}")
+def loader_row(loader: Loader) -> tuple[str, ...]:
+    size, timing, share = loader.batch_size, loader.timing, loader.waiting_share
+    level = advice.on(loader).level
+    return (
+        title(loader),
+        loader.cell or "-",
+        str(size or "-"),
+        str(0 if loader.fallback else loader.worker_count),
+        _rate(size / timing.period) if size and timing else "-",
+        "-" if share is None else f"{share:.0%}",
+        _LEVELS_IN_SHORT.get(level, level),
+    )
 
 
-def on_stop(worker: Worker) -> str:
-    owners = [worker.loader, None if worker.rank is None else f"rank {worker.rank}"]
-    who = " of ".join(filter(None, [worker.name, *owners])) if worker.loader else worker.name
-    return f"{who} was stopped after {worker.stuck_at}"
+def _rate(per_second: float) -> str:
+    return f"{per_second:,.{1 if per_second < 100 else 0}f}"
 
 
-def progress(loader: Loader) -> str:
-    of_total = "" if loader.total is None else f" of {loader.total}"
-    return f"epoch {loader.epoch}, batch {loader.done}{of_total}"
-
-
-def figures(loader: Loader) -> list[tuple[str, str]]:
-    started, share, sent = loader.start_seconds, loader.waiting_share, loader.sent_bytes
-    of_workers = [
-        ("started in", "-" if started is None else f"{started:.2f} s"),
-        ("sent", "nothing (fork)" if sent is None else format_size(sent)),
+def details(loader: Loader, headline: Verdict) -> list[str]:
+    """Paragraphs. One that has several lines quotes code or an error."""
+    own = [advice.on(loader), *filter(None, map(advice.on_child, loader.workers))]
+    verdicts = [
+        f"{each.sentence} {each.evidence}\n{each.quote}".strip()
+        for each in dict.fromkeys(own)
+        if each != headline
     ]
-    waited = "training waited", "-" if share is None else f"{share:.0%} of the time"
-    return [waited] if loader.fallback else [*of_workers, waited]
+    pids = ", ".join(str(worker.pid) for worker in loader.workers)
+    paragraphs = [
+        *verdicts,
+        _stages(loader),
+        "\n".join(["Lines that take most of the workers' time:", *map(_hot_line, loader.hot_lines)])
+        * bool(loader.hot_lines),
+        _waits(loader),
+        _start(loader),
+        _sent(loader),
+        f"Process ids of the workers: {pids}." * bool(pids),
+    ]
+    return [*filter(None, paragraphs)]
 
 
-def stages(loader: Loader) -> str:
-    if not (timing := loader.timing) or not timing.working:
+def _stages(loader: Loader) -> str:
+    if not (timing := loader.timing) or not timing.working or not loader.workers:
         return ""
     shares = ", ".join(
         f"{stage} {getattr(timing, stage) / timing.working:.0%}"
@@ -77,67 +163,80 @@ def stages(loader: Loader) -> str:
     return f"A batch takes a worker {format_seconds(timing.working)} ({cpu} of CPU): {shares}."
 
 
-def waits(loader: Loader) -> str:
-    return f"Wait for each batch, up to {format_seconds(max(loader.waits))}"
+def _hot_line(line: HotLine) -> str:
+    call = f"\n      which calls {line.call}" * bool(line.call)
+    return f"{line.share:4.0%}  {line.place}: {line.code}{call}"
 
 
-def start(loader: Loader) -> str:
-    sentences, whole = [], loader.start_seconds or 0
-    if whole > _SLOW_START_SECONDS and loader.start_parts:
-        parts = [
-            f"{name} ({format_seconds(seconds)})"
-            for name, seconds in loader.start_parts
-            if seconds > whole * _LEAST_SHARE_OF_A_START
-        ]
-        sentences.append(f"The start went on {', '.join(parts)}.")
+def _waits(loader: Loader) -> str:
+    if not (waits := loader.waits):
+        return ""
+    step, top = -(-len(waits) // _SPARKLINE_WIDTH), max(waits)
+    bars = "".join(
+        _bar(max(waits[at : at + step]) / (top or 1)) for at in range(0, len(waits), step)
+    )
+    return f"Wait for each batch of this epoch, up to {format_seconds(top)}: {bars}"
+
+
+def _bar(share: float) -> str:
+    return _STEPS[round(share * (len(_STEPS) - 1))]
+
+
+def _start(loader: Loader) -> str:
+    sentences = []
+    if (whole := loader.start_seconds) is not None:
+        sentences.append(f"The first batch arrived after {format_seconds(whole)}.")
+        if whole > _SLOW_START_SECONDS and loader.start_parts:
+            parts = [
+                f"{format_seconds(seconds)} for {name}"
+                for name, seconds in loader.start_parts
+                if seconds > whole * _LEAST_SHARE_OF_A_START
+            ]
+            sentences.append(f"That was {', '.join(parts)}.")
     if loader.cold_start:
-        sentences.append(f"It started cold: {loader.cold_start}.")
-    if loader.largest_part:
-        sentences.append(f"The largest part of what is sent is {loader.largest_part}.")
+        sentences.append(f"New Python processes had to start, because {loader.cold_start}.")
     return " ".join(sentences)
 
 
-def rank_line(rank: Worker) -> str:
-    _, pid, _, _, _, cpu, memory = cells(rank)
-    return f"pid {pid}" + f", CPU {cpu}, memory {memory}" * (cpu != "-")
+def _sent(loader: Loader) -> str:
+    if loader.sent_bytes is None:
+        return ""
+    largest = f", of which {loader.largest_part} is the largest part" * bool(loader.largest_part)
+    return f"The workers were sent {format_size(loader.sent_bytes)}{largest}."
+
+
+def on_stop(workers: list[Worker]) -> str:
+    lines = [f"{worker.full_name} had spent {worker.stuck_at}" for worker in workers]
+    return listing("when you pressed Stop, work was slow or stuck here", lines)
 
 
 def table(snapshot: Snapshot) -> str:
-    sections = [
-        _loader(each) if isinstance(each, Loader) else _rank(*each) for each in in_order(snapshot)
-    ]
-    return "\n\n".join(sections) or NOTHING_YET
+    """The whole panel, for where there is no widget front end."""
+    overview = Overview.of(snapshot)
+    blocks = [str(overview.verdict), *map(_section, overview.current)]
+    if len(overview.recent) > 1:
+        blocks.append(_aligned([LOADER_COLUMNS, *map(loader_row, overview.recent)]))
+    for loader in overview.recent:
+        inside = textwrap.indent("\n".join(details(loader, overview.verdict)), "  ")
+        blocks.append(f"Details of {title(loader)}: {progress(loader)}\n{inside}".rstrip())
+    return "\n\n".join(blocks)
 
 
-def _rank(rank: Worker, below: Snapshot) -> str:
-    lines = [note(rank), table(below) if below.loaders else None]
-    inside = textwrap.indent("\n".join(filter(None, lines)), "    ")
-    return f"{rank.name}: {rank.state}, {rank_line(rank)}\n{inside}".rstrip()
+def _section(section: Section) -> str:
+    lines = []
+    if loader := section.loader:
+        lines += [f"{title(loader)}: {progress(loader)}", settings(loader)]
+    if rows := [(*worker_row(each), _timeline(each.timeline)) for each in section.rows]:
+        lines.append(_aligned([(*WORKER_COLUMNS, "Last minute"), *rows]))
+    return "\n".join(lines)
 
 
-def _loader(loader: Loader) -> str:
-    rows = [COLUMNS, *map(cells, loader.workers)]
+def _timeline(seconds: tuple[Second, ...]) -> str:
+    pairs = (seconds[at : at + 2] for at in range(0, len(seconds), 2))
+    busiest = (max(pair, key=lambda second: second.share) for pair in pairs)
+    return "".join("!" if each.activity == "stuck" else _bar(each.share) for each in busiest)
+
+
+def _aligned(rows: list[tuple[str, ...]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        f"{loader.name}: {progress(loader)}",
-        "; ".join(" ".join(figure) for figure in figures(loader)),
-    ]
-    if loader.fallback:
-        return "\n".join([*lines, loader.advice])
-    for row, remark in zip(rows, [None, *map(note, loader.workers)], strict=True):
-        lines.append("  ".join(map(str.rjust, row, widths)))
-        lines.append(textwrap.indent(remark or "", "    "))
-    lines += [stages(loader), *map(_hot_line, loader.hot_lines)]
-    lines += [f"{waits(loader)}: {_sparkline(loader.waits)}"] if loader.waits else []
-    return "\n".join(filter(None, [*lines, start(loader), loader.advice]))
-
-
-def _hot_line(line: HotLine) -> str:
-    call = f"\n        in {line.call}" * bool(line.call)
-    return f"{line.share:6.0%}  {line.place}: {line.code}{call}"
-
-
-def _sparkline(values: tuple[float, ...]) -> str:
-    step, top = -(-len(values) // _SPARKLINE_WIDTH), max(values) or 1
-    highest = (max(values[at : at + step]) for at in range(0, len(values), step))
-    return "".join(_STEPS[round(value / top * (len(_STEPS) - 1))] for value in highest)
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

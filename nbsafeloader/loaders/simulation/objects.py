@@ -40,7 +40,7 @@ from nbsafeloader.shipping import standins
 from nbsafeloader.shipping.per_worker import is_per_worker
 from nbsafeloader.shipping.state import parts
 
-SPARED = "reading it would use it up"
+SPARED = "reading it here would use up its items"
 _MOST_IN_PLACE = 100
 _READERS = (Kind.STREAM, Kind.ITERATOR)
 _STARTING_THREADS = frozenset({"Thread", "Timer", "submit", "apply_async"})

@@ -59,15 +59,15 @@ def open_paths(arriving: Sequence[int] = ()) -> set[str]:
 
 def why_worn_out(clean: Vitals, now: Vitals, jobs: int) -> str | None:
     if jobs >= _MOST_JOBS:
-        return f"an interpreter is replaced after {_MOST_JOBS} jobs"
+        return f"a process is replaced after it has been a worker {_MOST_JOBS} times"
     if (growth := now.memory - clean.memory) > _MOST_GROWTH_BYTES:
         return f"an earlier worker left {format_size(growth)} of memory in use"
     if now.limits != clean.limits:
-        return "an earlier worker changed its priority or a hard limit"
+        return "an earlier worker changed its priority or a resource limit"
     if now.handles > clean.handles + _MOST_HANDLES + system.spare_handles:
         return "earlier workers left many pipes or sockets open. Close them in the worker"
     if len(now.threads - clean.threads) > _MOST_THREADS:
-        return "earlier workers left many threads behind"
+        return "earlier workers left many threads running"
     return None
 
 

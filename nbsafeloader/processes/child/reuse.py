@@ -133,7 +133,7 @@ def _run(
     if code or (status and status.state != "finished"):
         return code, "an earlier worker failed or was interrupted"
     if listed:
-        return code, "something kept an earlier worker's class, which its base would list again"
+        return code, "a library still holds a class from an earlier worker"
     if has_registered:
         return code, "an earlier worker registered a class with an abstract class"
     if library := handlers.library_shut_down:

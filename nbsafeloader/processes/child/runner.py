@@ -147,6 +147,7 @@ def await_job(uplink: Uplink) -> Job:
 def attend(reporting: Reporting, uplink: Uplink, patches: Patches, is_spawned: bool) -> None:
     """What every child gets, forked or spawned: its output, its status and its crash log."""
     patches.set(uplink, "reporting", reporting)
+    patches.set(this_process, "has_panel", reporting.has_panel)
     if this_process.interactive:
         streams.redirect(uplink.send)
         patches.set(sys, "breakpointhook", sys.__breakpointhook__)
@@ -154,6 +155,7 @@ def attend(reporting: Reporting, uplink: Uplink, patches: Patches, is_spawned: b
         bars.follow(uplink.send, patches)
         if is_spawned:  # a fork has the notebook's shell
             _follow_displays(patches)
+        when_imported("matplotlib.figure", lambda: _child_display().show_figures(patches), patches)
         for name in _DEBUGGERS:
             when_imported(name, functools.partial(_refuse_debugger, name, patches), patches)
     if status := reporting.status:
@@ -169,7 +171,7 @@ def _follow_displays(patches: Patches) -> None:
 
     def follow() -> None:
         shell_class = sys.modules[_SHELL].InteractiveShell
-        importlib.import_module("nbsafeloader.jupyter.child_display").follow(shell_class, patches)
+        _child_display().follow(shell_class, patches)
 
     def display(*args: Any, **kwargs: Any) -> Any:
         return importlib.import_module("IPython.display").display(*args, **kwargs)
@@ -177,6 +179,10 @@ def _follow_displays(patches: Patches) -> None:
     when_imported(_SHELL, follow, patches)
     if not hasattr(builtins, "display"):  # IPython provides it without an import
         patches.set(builtins, "display", display)
+
+
+def _child_display() -> Any:
+    return importlib.import_module("nbsafeloader.jupyter.child_display")
 
 
 def bootstrap(process: Any, uplink: Uplink) -> int:
@@ -242,8 +248,8 @@ def explain(error: Exception) -> str:
 def _refuse_debugger(module: str, patches: Patches) -> None:
     def set_trace(*_args: Any, **_kwargs: Any) -> None:
         raise WorkerError(
-            "A debugger cannot open in another process, which has no keyboard. Run the same code "
-            "in the notebook: set num_workers=0, or call the function directly."
+            "A debugger cannot open in a child process, which gets no keyboard input. Run the "
+            "same code in the notebook: set num_workers=0, or call the function directly."
         )
 
     patches.set(sys.modules[module], "set_trace", set_trace)

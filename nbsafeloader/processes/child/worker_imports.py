@@ -117,7 +117,9 @@ class WorkerImports:
 
     def _retire(self, module: str, finding: str) -> None:
         if module not in self._in_notebook:
-            self.why_retired = f"only workers import {module}, which {finding}. Import it here"
+            self.why_retired = (
+                f"only workers import {module}, which {finding}. Import it in the notebook"
+            )
 
 
 def _global_streams() -> dict[str, object]:

@@ -139,7 +139,7 @@ class Child:
                 self.entry.below = snapshot
 
     def note_lost(self, reason: str) -> None:
-        self.error, self._is_lost = f"{self} was lost: {reason}", True
+        self.error, self._is_lost = f"{self} had to be ended, because {reason}", True
 
     def end(self, code: int) -> None:
         self.leave_interpreter()

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import signal
 
-_DEBUG = "Run the same code in the notebook itself (for a loader, with num_workers=0) to see where."
-_NATIVE = f"Native code crashed, often on a corrupt file or a handle made elsewhere. {_DEBUG}"
+_DEBUG = "To see where, run the same code without child processes, as with num_workers=0."
+_NATIVE = (
+    "Native code crashed, often on a corrupt file or an object that was opened in another "
+    f"process. {_DEBUG}"
+)
 _CAUSES = {
     "SIGKILL": "The system usually does this when memory runs out. Use fewer processes or, in a "
     "loader, a smaller batch or prefetch_factor.",
-    "SIGBUS": "Shared memory is full, or a mapped file has shrunk. Give the container more "
+    "SIGBUS": "Shared memory is full, or a memory-mapped file has shrunk. Give the container more "
     "(docker run --shm-size), or use a smaller batch.",
     "SIGTERM": "Another program asked it to stop, such as a job scheduler.",
     "SIGSEGV": _NATIVE,

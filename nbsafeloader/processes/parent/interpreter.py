@@ -32,7 +32,7 @@ class Interpreter:
         self.pid = channel.peer_pid = popen.pid if popen else 0
         self.child: Child | None = None
         self.exit_code: int | None = None
-        self.why_new: str | None = "the setting warm is off"  # None if it has been kept ready
+        self.why_new: str | None = "NBSafeLoader.warm is 'off'"  # None if it has been kept ready
         self._listener, self._output, self._channel, self._popen = listener, output, channel, popen
 
     @property

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base import collector, interrupts
-from nbsafeloader.base.errors import WorkerError, say_once
+from nbsafeloader.base.errors import IF_IT_IS_YOURS, WorkerError, say_new, say_once
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import budget
 from nbsafeloader.objects import origins
@@ -180,25 +180,28 @@ class LibraryState:
             package = reference.importing.partition(".")[0]
             self._unimportable.add(package)
             say_once(
-                f"a new interpreter crashed or hung as it imported {reference.importing}, so "
-                f"changes to {package} do not reach children. Make them in a function that you "
-                "give to nbsafeloader.on_child_start."
+                f"importing {reference.importing} in a new Python process crashed or hung, so "
+                f"child processes will not get any change made to {package}'s "
+                f"settings.\n{IF_IT_IS_YOURS}"
             )
         else:
             raise WorkerError(
-                "The process that reads what libraries hold when they are clean ended with code "
-                f"{reference.exit_code}. Is memory short? Run the cell again."
+                "The helper process that finds your changes to libraries ended early, with exit "
+                f"code {reference.exit_code}. That usually means that memory ran out: free some, "
+                "and run the cell again."
             )
 
 
 def _report_outdated(versions: Versions) -> None:
-    for package in sorted(versions.outdated):
-        say_once(
-            f"{package} has changed on disk since it was imported, so children may run other code "
-            "than this process does. Save your work and restart the kernel."
-        )
-    for package in sorted(versions.shadowed - versions.outdated):
-        say_once(
-            f"sys.path now leads to another {package} than the one that was imported, so children "
-            "run other code than this process does. Restart the kernel, and set the path first."
-        )
+    say_new(
+        "these libraries have changed on disk since they were imported, so child processes may "
+        "run other code than this one",
+        sorted(versions.outdated),
+        "Save your work and restart the kernel.",
+    )
+    say_new(
+        "sys.path now leads to other copies of these libraries than were imported, so child "
+        "processes run other code than this one",
+        sorted(versions.shadowed - versions.outdated),
+        "Restart the kernel, and change sys.path before you import them.",
+    )

@@ -121,8 +121,8 @@ class Listener:
         except BaseException as error:
             self.failure = (
                 f"the thread that watches child processes failed ({describe(error)}), so they "
-                "were ended. Did something close descriptors that it had not opened? "
-                "Run the cell again."
+                "were ended. Run the cell again. If this repeats, look for code that closes file "
+                "descriptors which it did not open."
             )
             _say(self.failure)
             for watcher in list(self.watchers):
@@ -163,7 +163,10 @@ class Listener:
         try:
             action(*args)
         except Exception as error:
-            _say(f"unexpected error in the background:\n{traceback.format_exc()}")
+            _say(
+                "a background thread of ours failed. If workers misbehave, restart the kernel. "
+                f"Please report this error:\n{traceback.format_exc()}"
+            )
             return error
         return None
 

@@ -76,7 +76,8 @@ class CellOutput:
             cell.displays += 1
             if cell.displays == _MOST_DISPLAYS + 1:
                 self.notify(
-                    f"children have made {_MOST_DISPLAYS} displays, so the rest is left out.",
+                    f"child processes have called display() {_MOST_DISPLAYS} times in this cell, "
+                    "so the rest is left out. Display less, or save figures to files.",
                     starter,
                 )
             if cell.displays > _MOST_DISPLAYS:
@@ -84,7 +85,11 @@ class CellOutput:
         try:
             cell.context.copy().run(displays.publish, message)
         except Exception as error:  # as for data that is not JSON. The listener must go on.
-            self.notify(f"what a child displayed cannot be shown ({describe(error)}).", starter)
+            self.notify(
+                f"what a child process passed to display() cannot be shown ({describe(error)}). "
+                "Give it data that JSON can hold.",
+                starter,
+            )
 
     def notify(self, text: str, starter: threading.Thread | None) -> None:
         self.show(0, Output("stderr", f"nbsafeloader: {text}\n"), starter)

@@ -58,10 +58,9 @@ class Plan:
 
     @property
     def reporting(self) -> Reporting:
-        is_rank = self.role is Role.RANK
-        return Reporting(
-            self.status, snapshot if is_rank else None, is_rank or self.role is Role.WORKER
-        )
+        if self.role is Role.RANK:
+            return Reporting(self.status, snapshot, True, this_process.has_panel)
+        return Reporting(self.status, is_watched=self.role is Role.WORKER)
 
     def close(self) -> None:
         """The child has its own copies by now, or will never start."""
@@ -227,9 +226,9 @@ def _start_anew(
             child.listener.call_soon(lambda: child.end(1))
             return
         interpreter.why_new = (
-            "a worker failed, and tried once more with all that the cells have imported"
+            "a worker failed, and was started again with all of the notebook's imports"
             if failed.lacks_plugins
-            else "the workers' set-up cannot run twice in one process"
+            else "worker_init_fn or an on_child_start function cannot run twice in one process"
         )
         interpreter.take(child)
         interpreter.listen()

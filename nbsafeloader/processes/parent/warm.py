@@ -48,7 +48,10 @@ def is_for(role: Role) -> bool:
 
 def choose_mode(wanted: str, can_fork: bool) -> str:
     if wanted == "fork" and not can_fork:
-        say_once("warm='fork' needs Linux, so 'reuse' is used.")
+        say_once(
+            "NBSafeLoader.warm = 'fork' works only on Linux, so 'reuse' is used. Leave it at "
+            "'auto'."
+        )
         return "reuse"
     return wanted if wanted != "auto" else "fork" if can_fork else "reuse"
 
@@ -69,7 +72,7 @@ class _Place:
         self.libraries = Libraries()
         self.pool: Pool | None = None
         self.fit: _Fit | None = None
-        self.why_new = "workers import their libraries at the first start"
+        self.why_new = "these were the first workers, which have to import their libraries"
 
     def close(self) -> None:
         pool, self.pool = self.pool, None
@@ -213,21 +216,24 @@ class WarmInterpreters:
 
     def _why_unfit(self, pool: Pool, was: _Fit, now: _Fit) -> str | None:
         if variable := first_difference(was.variables, now.variables):
-            return f"the variable {variable} has changed. Set it before the first loader is built"
+            return (
+                f"the environment variable {variable} has changed. Set it before the first loader "
+                "is built"
+            )
         if was.generation != now.generation:
             return self._state.why_anew
         if pool.inherited_state and (why := self._state.why_untrue_of(pool.inherited_state)):
             return why
         if was.start_hooks != now.start_hooks:
-            return "a function of on_child_start is new or has changed"
+            return "an on_child_start function is new or has changed"
         if was.kind != now.kind:
-            return "the setting warm has changed"
+            return "NBSafeLoader.warm has changed"
         if not pool.is_closed:
             return None
         if pool.why_short == SHORT_OF_MEMORY:
             return SHORT_OF_MEMORY
         if time.monotonic() - pool.last_used >= this_process.settings.read("idle_seconds"):
-            return "the warm processes were unused for longer than the setting idle_seconds"
+            return "the earlier ones were idle for longer than NBSafeLoader.idle_seconds"
         return "the process that forks workers had to be replaced"
 
 

@@ -36,7 +36,7 @@ from nbsafeloader.shipping.state.versions import first_changed
 _USUAL_IDLE_BYTES = 250_000_000
 _MOST_SET_UPS = 3  # a training, a validation and a test loader
 SHORT_OF_MEMORY = "there is too little free memory to keep idle workers"
-_OTHER_SET_UP = "the kept workers ran another worker_init_fn"
+_OTHER_SET_UP = "the earlier workers ran another worker_init_fn"
 _ENDED_BADLY = "an earlier worker failed or was interrupted"
 _ALL_BUSY = "more workers are running than before. If an old iterator is among them, delete it"
 
@@ -111,7 +111,10 @@ class WarmInterpreter(Interpreter):
         variable = first_difference(self.environment, environment)
         if variable and self.ended.own_packages:
             package = min(self.ended.own_packages)
-            return f"the variable {variable} has changed, and only workers import {package}"
+            return (
+                f"the environment variable {variable} has changed, and only workers import "
+                f"{package}"
+            )
         file = first_changed(self.ended.files)
         return file and f"{file} has changed on disk"
 
@@ -296,7 +299,9 @@ class ReusePool(Pool):
         self.idle_bytes = ended.idle_bytes or self.idle_bytes
         used.ended = ended
         if used.set_up in self._single_use:
-            self.why_short = "the workers' set-up cannot run twice in one process"
+            self.why_short = (
+                "worker_init_fn or an on_child_start function cannot run twice in one process"
+            )
             used.dismiss()
         elif is_sound and ended.idle_bytes and not self.is_closed and self._has_room():
             self.idle.appendleft(used)

@@ -16,14 +16,17 @@ from nbsafeloader.shipping.findings import Finding
 
 _MOST_READINGS = 50  # of the source, for one packing
 _MOST_LINES = 10
-_MAY_WRITE = f"It looks like a writer, and each worker must not write it anew. {WRITER_FIX}"
+_MAY_WRITE = (
+    "It seems to write to a file, which workers would overwrite if each created its own. "
+    f"{WRITER_FIX}"
+)
 _YIELDS_ALL = (
-    "Each process that makes its own will yield all of it, from the start. So give each a share, "
-    "or keep its items in a list instead."
+    "The simplest fix is to keep its items in a list. If each worker builds its own instead, "
+    "each yields every item, so split the items with get_worker_info()."
 )
 _NO_PROXY = (
-    "C code takes no proxy for it. Keep it in an object of your own, and build that in each worker "
-    "with nbsafeloader.per_worker(function)."
+    "It is a raw C pointer, which per_worker cannot wrap directly. Keep it in an object of your "
+    "own, and build that in each worker with nbsafeloader.per_worker(function)."
 )
 
 
@@ -83,9 +86,10 @@ def _fix(route: Route) -> str:
 def _list_instead(usage: Usage) -> str:
     """The user cannot change how a library reads it."""
     name = _users_generator(usage.subject)
-    example = f", as in list({name}(...))" if name else ""
-    holder = type(usage.owner).__name__
-    return f"A library's {holder} holds it. Give the library a list of its items instead{example}."
+    library = type(usage.owner).__module__.partition(".")[0]
+    if name:
+        return f"It is your generator {name}(). Give {library} a list instead: list({name}(...))."
+    return f"It is inside an object of {library}. Give {library} a list of the items instead."
 
 
 def _users_generator(value: Any) -> str | None:

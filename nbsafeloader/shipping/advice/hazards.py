@@ -44,7 +44,8 @@ def is_read_in_sequence(usage: Usage) -> bool:
 
 
 def is_stream(kind: type) -> bool:
-    return hasattr(kind, "__next__") and not hasattr(kind, "seek")
+    """One that can also be indexed, as a PyTables array can, need not be read in order."""
+    return hasattr(kind, "__next__") and not (hasattr(kind, "seek") or hasattr(kind, "__getitem__"))
 
 
 def _calls_on(use: Use) -> list[ast.Call]:

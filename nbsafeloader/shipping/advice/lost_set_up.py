@@ -9,7 +9,7 @@ import traceback
 from types import CodeType, FrameType
 from typing import Any
 
-from nbsafeloader.base.errors import say
+from nbsafeloader.base.errors import listing, say
 from nbsafeloader.objects import origins
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.advice import lines
@@ -29,7 +29,7 @@ class Watch:
             return
         is_for_effect = method in map(lines.last_name, _changed_at(caller.f_code, caller.f_lineno))
         if result is None or is_for_effect or lines.is_setter(method, next(iter(args), None)):
-            self._keep(proxy, method, f"{method}() was called on a per_worker value", caller)
+            self._keep(proxy, method, f"it calls {method}()", caller)
 
     def before_reading(self, proxy: Any, caller: FrameType) -> None:
         """What is read from it is no proxy. Only the source shows that it will be changed."""
@@ -40,11 +40,11 @@ class Watch:
                     lines.scope_over({**caller.f_globals, **caller.f_locals}).value_of(holder)
                     is proxy
                 ):
-                    what = f"a part of the per_worker value {ast.unparse(holder)} was set up"
+                    what = f"it changes a part of {ast.unparse(holder)}"
                     self._keep(proxy, site, what, caller)
 
     def after_storing(self, proxy: Any, caller: FrameType) -> None:
-        what = "an item was changed in a per_worker value that keeps its items in a file"
+        what = "it changes an item"
         self._keep(proxy, "items", what, caller)
 
     def _keep(self, proxy: Any, key: object, what: str, caller: FrameType) -> None:
@@ -53,19 +53,16 @@ class Watch:
         self.told.add(key)
         file, number = caller.f_code.co_filename, caller.f_lineno
         place = lines.Document.of_file(file).place(number)
-        notice = (
-            f"{what} ({place}: {linecache.getline(file, number).strip()}). Each worker builds its "
-            "own, without that. If they need it, do it inside the function that you give to "
-            "per_worker."
-        )
+        notice = f"{place}: {linecache.getline(file, number).strip()} ({what})"
         received.current().lost_set_up[notice] = proxy
 
 
 def tell() -> None:
     waiting = received.current().lost_set_up
-    for notice in list(waiting):
-        if waiting.pop(notice, None) is not None:
-            say(notice)
+    if lost := [line for line in list(waiting) if waiting.pop(line, None) is not None]:
+        heading = "each worker builds its own per_worker value, so workers will not see this"
+        fix = "If they need it, move it into the function that you give to per_worker."
+        say(listing(heading, lost, fix))
 
 
 def _is_done_by_workers_too(caller: FrameType) -> bool:

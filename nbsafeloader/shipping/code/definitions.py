@@ -37,8 +37,8 @@ from nbsafeloader.shipping.standins import StandIn
 SMALL_BYTES = 1_000_000
 _NEW_OBJECT = vars(copyreg)["__newobj__"]
 _TOO_LARGE = Obstacle(
-    "it is large, and no code that was sent names it",
-    "Use its name in the function that needs it, rather than looking it up by a string.",
+    "it is a large global variable, and those are sent only if your code uses them by name",
+    "Write the variable's name in the function that needs it, in place of globals()[...] or eval.",
 )
 
 

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from nbsafeloader.base.errors import NotShippableError, describe
+from nbsafeloader.base.errors import ON_CHILD_START, NotShippableError, describe, listing
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import main_script, origins
 from nbsafeloader.objects.steps import Call
@@ -126,13 +126,13 @@ def _packages_named_in(modules: list[Any]) -> set[str]:
 
 def import_all(names: list[str], sender: int) -> None:
     """They are globals here too, so that this child's own children get them."""
+    failures = []
     for name in names:
         try:
             bindings.bind_import(origins.main_globals(), name, sender)
         except Exception as error:
-            why = describe(error).partition("\n")[0]
-            received.current().notify(
-                f"a child could not import {name} ({why}), so it lacks whatever that import sets "
-                "up. If children need that, set it up in a function that you give to "
-                "nbsafeloader.on_child_start."
-            )
+            failures.append(f"{name} ({describe(error).splitlines()[0]})")
+    if failures:
+        heading = "a child process could not repeat these imports, and runs without them"
+        fix = f"If it needs something that such an import sets up, {ON_CHILD_START}"
+        received.current().notify(listing(heading, failures, fix))

@@ -12,4 +12,4 @@ from nbsafeloader.shipping.reducers import reduces
 
 @reduces("ctypes:CDLL", subclasses=True)
 def refuse_library(_library: Any, _destination: Destination) -> Reduced:
-    raise Obstacle("calls may have set it up in ways that cannot be read back")
+    raise Obstacle("it is a loaded C library, whose state cannot be copied")

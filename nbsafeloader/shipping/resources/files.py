@@ -78,7 +78,8 @@ def reduce_raw(file: io.FileIO, destination: Destination) -> Reduced:
         return _raw, (own, "r", file.name, file.tell())
     if destination.handles is None:
         raise Obstacle(
-            "it is open for writing, which a running or remote process cannot join",
+            "it is open for writing, and can only be shared with a process on this machine, as "
+            "that starts",
             "Open it in the function that writes, in mode 'a'.",
         )
     shared = getattr(file, "shared", file).fileno()

@@ -45,7 +45,7 @@ def reduce_transaction(transaction: Any, _destination: Destination) -> Reduced:
     import lmdb
 
     if lmdb.__version__ not in TESTED_RELEASES or type(transaction).__module__ == "lmdb.cffi":
-        reason = f"its layout in this build of lmdb {lmdb.__version__} is not known"
+        reason = f"nbsafeloader does not support the transactions of lmdb {lmdb.__version__}"
         raise Obstacle(reason, _BEGIN_THERE)
     held = _addresses_in(transaction)
     environment = next(filter(None, (_object_at(at, lmdb.Environment) for at in held)), None)

@@ -40,7 +40,7 @@ def reduce_thread_local(local: Any, _destination: Destination) -> Reduced:
 def reduce_process_lock(lock: Any, _destination: Destination) -> Reduced:
     if system.opens_locks_by_name and lock._semlock.name is None:
         raise Obstacle(
-            "it was made in the fork context, so it has no name by which to open it",
+            "it was created for the fork start method, and spawned processes cannot use it",
             "Create it from the context that starts the workers, as in "
             "multiprocessing.get_context('spawn').Lock(), or after set_start_method('spawn').",
         )

@@ -23,7 +23,7 @@ UNMAPPABLE = Obstacle(
 
 def started_without() -> Obstacle:
     return Obstacle(
-        "it is in shared memory, which this process was started without",
+        "it is in shared memory, and the pool's processes started without it",
         "Create it before the pool, and not deep inside a large container.",
     )
 

@@ -21,7 +21,7 @@ from nbsafeloader.shipping.reducers import reduces
     subclasses=True,
 )
 def refuse_running(_value: Any, _destination: Destination) -> Reduced:
-    raise Obstacle("it runs in the process that made it")
+    raise Obstacle("it is tied to the process that created it")
 
 
 @reduces(*(f"{backend}.process:BaseProcess" for backend in BACKENDS), subclasses=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.base import torch_private
-from nbsafeloader.base.errors import say_once
+from nbsafeloader.base.errors import IF_IT_IS_YOURS, say_new
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.objects.steps import Call, last
@@ -56,17 +56,18 @@ class Ambience:
         sender = Sender(Survey(survey.surveyor, found), destination)
         self._changes, self._uncompared = sender.changes(), survey.surveyor.baseline.uncompared()
         self._logging = None if destination.is_remote else logs.capture(sender)
+        sender.tell_what_is_missed()
         parents = received.current().inheritance
         self._properties = assigned.properties(parents.properties if parents else [])
         destination.library_kinds = survey.surveyor.kinds
         destination.reference_to = sender.reference_to
         self.held_back = self._changes.held_back
         self.references = sender.references_to_containers()
-        for mode in torch_private.active_modes():
-            say_once(
-                f"the torch mode {mode} is active here, but not in children. If they need it, "
-                "enter it in a function that you give to nbsafeloader.on_child_start."
-            )
+        say_new(
+            "a torch mode that is active here will not be active in child processes",
+            torch_private.active_modes(),
+            "If they need it, enter it in the code that they run.",
+        )
 
     def first_step(self) -> Call:
         entries, destination = self._changes.late, self._destination
@@ -98,9 +99,9 @@ class Ambience:
 
 def _give_notice(module: str, why: str) -> None:
     received.current().notify(
-        f"children do not get any changes that were made to {module} here, because a clean "
-        f"interpreter cannot import it for comparison ({why}). If you have changed it, do so "
-        "again in a function that you give to nbsafeloader.on_child_start."
+        f"child processes use {module} with its default settings. Changes to it could not be "
+        f"looked for, because importing it in a new process failed ({why}).\n"
+        f"{IF_IT_IS_YOURS}"
     )
 
 

@@ -147,7 +147,10 @@ class CleanState:
     def restore(self) -> str | None:
         """Why some trace of the job stays, if it does."""
         if not self._is_whole or self._new_modules():
-            return "an earlier worker imported many libraries, or one in a thread. Import them here"
+            return (
+                "an earlier worker imported many libraries, or one in a thread. Import them in "
+                "the notebook"
+            )
         if modes := torch_private.active_modes():
             return f"an earlier worker left the torch mode {modes[0]} active"
         for name, value in self._settings.items():

@@ -106,7 +106,7 @@ class _Digester(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         if addresses.is_address(value) or (type(value) is int and value == self._own_id):
-            raise pickle.PicklingError("it is an address in this process")
+            raise pickle.PicklingError("it is a memory address in this process")
         if type(value) in _UNSHARED:
             return None
         if id(value) in self._met:
@@ -121,7 +121,7 @@ class _Digester(pickle.Pickler):
             return NotImplemented
         self._room -= bool(kind.__dictoffset__)
         if self._room < 0:
-            raise pickle.PicklingError("it leads to a whole graph of Python's objects")
+            raise pickle.PicklingError("it refers to too many other objects")
         if issubclass(kind, io.IOBase) and hasattr(value, "name"):
             return _sign_of_file(value)
         if sign := _of_memory(value):

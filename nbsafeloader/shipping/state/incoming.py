@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbsafeloader.base.errors import Obstacle, describe
+from nbsafeloader.base.errors import IF_IT_IS_YOURS, listing, reason_of
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import addresses, paths
 from nbsafeloader.shipping import received
@@ -26,6 +26,11 @@ from nbsafeloader.shipping.state.imports import Imports
 from nbsafeloader.shipping.state.parts import ABSENT
 from nbsafeloader.shipping.state.places import WHOLE, Place
 from nbsafeloader.shipping.state.tokens import Key, Reader, Token
+
+_NOT_SET = (
+    "these values inside libraries could not be set in a child process, which uses each library's "
+    "default instead"
+)
 
 
 @dataclass
@@ -121,22 +126,24 @@ class Inheritance:
                 self.apply(_Unpickler(cache.pickled).load()[0])
 
     def apply(self, entries: list[Entry]) -> None:
-        reader = Reader()
+        reader, failures = Reader(), {}
         for entry in entries:
             try:
                 if not self._settle(entry, reader):
                     self._unsettled.append(entry)
             except Exception as error:
                 if not entry[0].is_in_a_cache:
-                    self._give_notice(places.spell(entry[0].place), error)
+                    failures[places.spell(entry[0].place)] = reason_of(error)
+        self._tell(failures)
 
     def assign(self, properties: dict[Place, Any]) -> None:
-        self.properties = [*properties]
+        self.properties, failures = [*properties], {}
         for place, value in properties.items():
             try:
                 self._assign(place, value)
             except Exception as error:
-                self._give_notice(places.spell(place), error)
+                failures[places.spell(place)] = reason_of(error)
+        self._tell(failures)
 
     def original_at(self, place: Place, reader: Reader) -> Any:
         """What was there before any change of ours. ABSENT if no import has made it yet."""
@@ -164,7 +171,7 @@ class Inheritance:
                 sources = iter(entries), iter(loaded)
                 entries = [next(sources[is_pickled]) for is_pickled in package.is_pickled]
         except Exception as error:
-            self._give_notice(f"something in {name}", error)
+            self._tell({f"values in {name}": reason_of(error)})
         self.apply(entries)
         registrations.register(hooks, {})
         self._caches += package.caches
@@ -234,12 +241,10 @@ class Inheritance:
                 self._job.kept.append(entry)
         return is_clean
 
-    def _give_notice(self, what: str, error: Exception) -> None:
-        why = error.reason if isinstance(error, Obstacle) else describe(error)
-        self._job.notify(
-            f"{what} was changed in the parent, but could not be changed in a child ({why}). "
-            "Make the change again in a function that you give to nbsafeloader.on_child_start."
-        )
+    def _tell(self, failures: dict[str, str]) -> None:
+        if failures:
+            items = (f"{what} ({why})" for what, why in failures.items())
+            self._job.notify(listing(_NOT_SET, items, IF_IT_IS_YOURS))
 
 
 class _Unpickler(pickle.Unpickler):
@@ -261,14 +266,14 @@ def inheritance() -> Inheritance:
 def original_at(place: Place, reader: Reader | None = None) -> Any:
     inheritance().imports.import_as_one([place[0]])
     if (found := inheritance().original_at(place, reader or Reader())) is ABSENT:
-        raise LookupError(f"{places.spell(place)} does not exist there")
+        raise LookupError(f"{places.spell(place)} does not exist in the child process")
     return found
 
 
 def current_at(place: Place) -> Any:
     """What is there with the parent's early changes."""
     if (found := places.part_of(original_at(place[:-1]), place[-1], Reader())) is ABSENT:
-        raise LookupError(f"{places.spell(place)} does not exist there")
+        raise LookupError(f"{places.spell(place)} does not exist in the child process")
     return found
 
 

@@ -95,7 +95,7 @@ class LibraryPickler(Pickler):
         next(self._parts)
         if kind in paths.ATOMS:
             if addresses.is_address(value):
-                raise Obstacle("it is an address in this process")
+                raise Obstacle("it is a memory address in this process")
             return None
         if kind is tuple or kind in _STEPS or value is self._opened:
             return None
@@ -109,12 +109,12 @@ class LibraryPickler(Pickler):
         if is_front_ends(value) and not is_there_too:
             raise Obstacle("it belongs to the kernel")
         if kind is dict and tokens.is_of_a_module(value):
-            raise Obstacle("it is a module's whole namespace")
+            raise Obstacle("it holds all of a module's globals")
         if place := not is_named and self._surveyor.place_of(value):
             self.destination.definitions.libraries[place[0]] = None
             return place
         if unpickler.has_finalizer(kind) and not self.destination.handles:
-            raise Obstacle("it cleans up after itself")
+            raise Obstacle("a copy could close or delete what the original uses")
         return None
 
     def _replace(self, value: Any, obstacle: Obstacle) -> Reduced:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsafeloader.base import torch_private
-from nbsafeloader.base.errors import describe, say_once
+from nbsafeloader.base.errors import IF_IT_IS_YOURS, describe, say_once
 from nbsafeloader.objects import origins, random_generators
 from nbsafeloader.shipping.state import devices, torch_flags
 
@@ -209,4 +209,7 @@ def _optional(name: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, TypeError, RuntimeError, pickle.PicklingError) as error:
-        say_once(f"children do not get the setting '{name}' ({describe(error)}).")
+        say_once(
+            f"child processes do not get the setting '{name}' of {SETTINGS[name].module} "
+            f"({describe(error)}).\n{IF_IT_IS_YOURS}"
+        )

@@ -20,8 +20,8 @@ from nbsafeloader.shipping.state.outgoing import Sender
 from nbsafeloader.shipping.state.surveyor import Survey
 
 _IN_A_FORK = (
-    "Only a fork of a worker imports {}, so it lacks the changes that were made to that. "
-    "Import it in the dataset's own code."
+    "A process that a worker forked has imported {0}, and cannot get the notebook's changes to "
+    "{0}. Import it in __getitem__ or __iter__, before the fork."
 )
 
 
@@ -32,14 +32,15 @@ def note_use(modules: Collection[str]) -> None:
 
 def pickled_changes(module: str, survey: Survey, dump: Callable[[Any], Any]) -> bytes:
     """`survey` has the differences that were held back, and `dump` pickles the user's code."""
-    changes = Sender(survey, ToWorker()).changes()
+    changes = (sender := Sender(survey, ToWorker())).changes()
+    sender.tell_what_is_missed()
     return pickle.dumps((changes.early[module], bytes(dump(changes.late))))
 
 
 def explain(module: str, error: Exception) -> str:
     return (
-        f"A worker imported {module}, but could not be sent the changes that were made to it "
-        f"({describe(error)}). Run the cell again: workers now get them as they start."
+        f"A worker imported {module}, but could not be sent the notebook's changes to it "
+        f"({describe(error)}). Run the cell again: from now on, workers get them as they start."
     )
 
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafeloader.base.errors import Obstacle, describe, say_once
+from nbsafeloader.base.errors import IF_IT_IS_YOURS, Obstacle, reason_of, say_new
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import descriptors, origins, paths
 from nbsafeloader.objects.steps import Call, Reduced
@@ -59,6 +59,8 @@ class Sender:
         self._surveyor = survey.surveyor
         self._found = survey.differences
         self._destination = destination
+        self.left_out: dict[Difference, str] = {}  # with the reason
+        self.missed: list[str] = []  # those that the user may have meant, for a notice
         self._parts_met = itertools.count()  # by all its picklers
         if destination.is_remote:
             self._found = [*filter(intent.for_another_machine(self._surveyor), self._found)]
@@ -83,6 +85,15 @@ class Sender:
         self._destination.by_value |= self._by_value & others
         return changes
 
+    def tell_what_is_missed(self) -> None:
+        """A library may have made the change, so the words do not put it down to the user."""
+        say_new(
+            "these values inside libraries cannot be sent to child processes, which will use each "
+            "library's default instead",
+            self.missed,
+            IF_IT_IS_YOURS,
+        )
+
     def changes_to(self, logger: logging.Logger) -> dict[str, Any]:
         """For one that is named after a library."""
         baseline, package = self._surveyor.baseline, logger.name.partition(".")[0]
@@ -99,7 +110,7 @@ class Sender:
             error.__traceback__ = None  # a cycle, which would hold the user's objects
             named = {*map(id, list(origins.main_globals().values()))}
             if any(id(each) in named for each in members if not is_plain(each)):
-                _give_notice(what, error)
+                self.missed.append(f"{what} ({reason_of(error)})")
             return False
         return True
 
@@ -129,7 +140,7 @@ class Sender:
     def _add_somehow(self, name: str, found: list[Difference], changes: Changes) -> None:
         try:
             self._add(name, found, changes)
-        except Exception:  # one of them no longer travels as it did
+        except Exception:  # one of them can no longer be sent as it was
             for each in found:
                 each.went_early = False
             self._add(name, found, changes)
@@ -183,7 +194,7 @@ class Sender:
         pickler = self._pickler()
         pickled = bytes(pickler.dumps(([*map(_entry, early)], hooks)))
         if pickler.met_users_code:
-            raise Obstacle("it has come to hold the user's code")
+            raise Obstacle("it now holds code of yours")
         return pickled, [*pickler.destination.definitions.libraries]
 
     def _cache(self, package: str, entries: list[Difference]) -> incoming.Cache:
@@ -211,6 +222,7 @@ class Sender:
                     late.add(each)
                 elif self._is_of_no_use(each):
                     stayed.append(each)
+                    self.left_out[each] = "it means something only in this process"
                 elif not (each.went_early or self._always_travels(each)):
                     doubtful.append(each)
         # Together first, since each may lead to the same large web of objects.
@@ -221,6 +233,8 @@ class Sender:
                 with self._or_stays(each, stayed):
                     late.update([each] * self._is_late(each))
         left = {*stayed, *init_flags.without_effects(found, stayed)}
+        for each in left:
+            self.left_out.setdefault(each, "it marks set-up that the child does for itself")
         sent = [each for each in found if each not in left]
         sent += itertools.chain.from_iterable(map(caches.emptied, stayed))
         # A container's entries stay together, and so in their order.
@@ -234,8 +248,9 @@ class Sender:
         except Exception as error:
             stayed.append(found)
             error.__traceback__ = None  # a cycle, which would hold the user's objects
+            self.left_out[found] = reason_of(error)
             if self._is_deliberate(found):
-                _give_notice(places.spell(found.place), error)
+                self.missed.append(f"{places.spell(found.place)} ({reason_of(error)})")
 
     def _is_an_argument(self, found: Difference) -> bool:
         """Whether a weak table lists an object that the child is sent. It must list that copy."""
@@ -334,12 +349,3 @@ def _is_a_descriptor(found: Difference) -> bool:
 
 def _home_of(owner: Any) -> str:
     return str((owner if issubclass(type(owner), type) else type(owner)).__module__)
-
-
-def _give_notice(what: str, error: Exception) -> None:
-    reason = error.reason if isinstance(error, Obstacle) else describe(error)
-    say_once(
-        f"{what} was changed here, but that cannot be sent to another "
-        f"process ({reason}), so children keep the library's own. "
-        "Make the change again in a function that you give to nbsafeloader.on_child_start."
-    )

@@ -46,7 +46,7 @@ def note(reader: Any, how_it_was_opened: Any) -> None:
 def note_on(reader: Any) -> Any:
     if _NOTE not in vars(reader):
         raise Obstacle(
-            "it was opened before nbsafeloader was loaded, and does not tell how",
+            "it was opened before nbsafeloader was loaded, so its arguments are not known",
             "Open it again, after %load_ext nbsafeloader or nbsafeloader.install().",
         )
     return vars(reader)[_NOTE]
@@ -64,5 +64,7 @@ def _open(
     with source.in_its_folder() if source else contextlib.nullcontext():
         reader = create(*arguments)
     if repr(describe(reader)) != expected:
-        raise Obstacle("it has a setting that cannot be read back, or its file has changed")
+        raise Obstacle(
+            "opening its file again gives a different reader: a setting or the file has changed"
+        )
     return reader

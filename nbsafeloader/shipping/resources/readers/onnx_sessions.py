@@ -75,7 +75,7 @@ def reduce_session(session: Any, destination: Destination) -> Reduced:
             raise errors.Obstacle(f"what its options' {name}() was given cannot be read back")
     providers, provider_options, disabled = (*made.arguments, None)[:3]
     if "user_compute_stream" in repr(made.arguments):
-        raise errors.Obstacle("it runs on a stream of this process")
+        raise errors.Obstacle("it uses a GPU stream of this process")
     if session._model_path and not made.source:
         raise filerefs.gone()
     keywords = {

@@ -47,8 +47,8 @@ class Source:
             found = {here}
         replaced = {path for path in found if path.endswith(DELETED)}
         if replaced and found - replaced:
-            reason = f"an earlier {name}, since replaced, is still open, and it may be reading that"
-            raise Obstacle(reason, "Close the readers of the earlier file.")
+            reason = f"{name} has been replaced on disk, and it may still be reading the old file"
+            raise Obstacle(reason, "Close every reader of that file, and open it again.")
         if replaced or (not found and os.path.isfile(here)):
             raise filerefs.gone()
         if len(found) > 1:
