@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import html
 import sys
-from collections import defaultdict
 from dataclasses import dataclass
 
 from nbsafeloader.base import torch_private
@@ -14,11 +13,11 @@ from nbsafeloader.objects import origins
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.shipping.destination import ToProcess
 from nbsafeloader.shipping.state import assigned, caches, intent, places
-from nbsafeloader.shipping.state.differences import Difference
+from nbsafeloader.shipping.state.differences import Difference, is_plain
 from nbsafeloader.shipping.state.outgoing import Sender
 from nbsafeloader.shipping.state.surveyor import Survey
+from nbsafeloader.shipping.state.tokens import PID
 
-_NAMED_FOR_A_LIBRARY = 8
 _ALWAYS_SENT = (
     "They also get environment variables, logging, warning filters, and common settings that live "
     "in C, such as torch's default dtype. Other changes inside C code cannot be seen or sent."
@@ -28,7 +27,7 @@ _ALWAYS_SENT = (
 @dataclass(frozen=True)
 class Change:
     name: str
-    is_yours: bool  # or else the library has probably made it, by itself or when it was called
+    is_shown: bool  # or else it looks like a library's own bookkeeping
     value: str = ""  # only a number, a boolean or None, since text may be a secret
     why_not_sent: str | None = None
 
@@ -42,7 +41,7 @@ class LibraryChanges:
 
     def __repr__(self) -> str:
         lines = [self._headline()]
-        for (heading, _), rows in self._tables():
+        for (heading, _), rows in self._tables().items():
             lines += [f"{heading}:"] * bool(rows)
             lines += [f"  {name}" + f"  ({remark})" * bool(remark) for name, remark in rows]
         return "\n".join([*lines, *self._notes()])
@@ -50,39 +49,32 @@ class LibraryChanges:
     def _repr_html_(self) -> str:
         tables = [
             table(headings, [(code(name), html.escape(remark)) for name, remark in rows])
-            for headings, rows in self._tables()
+            for headings, rows in self._tables().items()
         ]
         return page(self._headline(), *tables, *map(paragraph, self._notes()))
 
     def _headline(self) -> str:
-        if count := sum(change.is_yours for change in self.not_sent):
-            return f"Child processes will not get {count} of your changes to libraries."
-        return "Child processes get every change of yours that was found in a library."
+        sent, not_sent = len(_rows(self.sent)), len(_rows(self.not_sent))
+        return (
+            f"Changes to libraries since their import: {sent} will reach workers and other child "
+            f"processes, and {not_sent or 'none'} will {'not' if not_sent else 'be left out'}."
+        )
 
-    def _tables(self) -> list[tuple[tuple[str, str], list[tuple[str, str]]]]:
-        yours, others = "your changes", "changes that libraries made, or made for you"
-        return [
-            ((f"Not sent: {yours}", "Why"), _rows(self.not_sent, are_yours=True)),
-            ((f"Sent: {yours}", "Value"), _rows(self.sent, are_yours=True)),
-            ((f"Not sent: {others}", "Why"), _rows(self.not_sent, are_yours=False)),
-            ((f"Sent: {others}", "Value"), _rows(self.sent, are_yours=False)),
-        ]
+    def _tables(self) -> dict[tuple[str, str], list[tuple[str, str]]]:
+        return {("Not sent", "Why"): _rows(self.not_sent), ("Sent", "Value"): _rows(self.sent)}
 
     def _notes(self) -> list[str]:
-        return [_ALWAYS_SENT, f"If children need a change that is not sent, {ON_CHILD_START}"]
+        notes = [f"If they need a change that is not sent, {ON_CHILD_START}", _ALWAYS_SENT]
+        if hidden := sum(not each.is_shown for each in (*self.sent, *self.not_sent)):
+            notes.append(
+                f"{hidden} more look like the libraries' own bookkeeping. This report's .sent and "
+                ".not_sent have them all."
+            )
+        return notes[not _rows(self.not_sent) :]
 
 
-def _rows(changes: tuple[Change, ...], are_yours: bool) -> list[tuple[str, str]]:
-    by_library, rows = defaultdict(list), []
-    for change in changes:
-        if change.is_yours == are_yours:
-            by_library[change.name.partition(".")[0]].append(change)
-    for library, own in by_library.items():
-        shown = own if are_yours else own[:_NAMED_FOR_A_LIBRARY]
-        rows += [(each.name, each.why_not_sent or each.value) for each in shown]
-        if len(own) > len(shown):
-            rows.append((f"and {len(own) - len(shown)} more in {library}", ""))
-    return rows
+def _rows(changes: tuple[Change, ...]) -> list[tuple[str, str]]:
+    return [(each.name, each.why_not_sent or each.value) for each in changes if each.is_shown]
 
 
 def check_libraries() -> LibraryChanges:
@@ -92,7 +84,7 @@ def check_libraries() -> LibraryChanges:
         sender = Sender(Survey(survey.surveyor, found), ToProcess())
         sender.changes()
         changes = [
-            _change(each, intent.is_deliberate(each, survey.surveyor), sender.left_out.get(each))
+            _change(each, survey, sender.left_out.get(each))
             for each in found
             if not (caches.is_cache(each) or each.is_a_reordering)
         ]
@@ -104,7 +96,7 @@ def check_libraries() -> LibraryChanges:
     whole = {name: f"a new process cannot import it: {why}" for name, why in uncompared.items()}
     excluded = (name for name in origins.exclusions() if name in sys.modules)
     whole |= dict.fromkeys(excluded, "it is in NBSafeLoader.exclude")
-    changes += [Change(f"{name}.*", False, "", why) for name, why in whole.items()]
+    changes += [Change(f"{name}.*", True, "", why) for name, why in whole.items()]
     changes += [
         Change(f"the torch mode {mode}", True, "", "a mode is active only where it was entered")
         for mode in torch_private.active_modes()
@@ -116,8 +108,11 @@ def check_libraries() -> LibraryChanges:
     )
 
 
-def _change(found: Difference, is_yours: bool, why_not_sent: str | None) -> Change:
-    return Change(places.spell(found.place), is_yours, _value(found.value), why_not_sent)
+def _change(found: Difference, survey: Survey, why_not_sent: str | None) -> Change:
+    """A call such as set_option() leaves no trace in the source, but it leaves plain data."""
+    is_a_setting = found.before != PID and not why_not_sent and is_plain(*found.contents)
+    is_shown = is_a_setting or intent.is_deliberate(found, survey.surveyor)
+    return Change(places.spell(found.place), is_shown, _value(found.value), why_not_sent)
 
 
 def _value(value: object) -> str:

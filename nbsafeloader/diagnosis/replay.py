@@ -52,13 +52,15 @@ def replay(failed: FailedSample) -> str:
 
     simulated = SimulatedWorker(sent_parts(settings))
     as_worker(simulated, culprit.worker, settings.num_workers, culprit.seed, fetch)
-    return _PASSED_WITH_NEW_CODE if {*changed} - outdated else _PASSED
+    return _PASSED_WITH_NEW_CODE if changed - outdated else _PASSED
 
 
-def _on_code(changed: list[Name], outdated: set[Name]) -> str:
+def _on_code(changed: set[Name], outdated: set[Name]) -> str:
     """A dataset keeps its old class, but calls a function by its name."""
-    old = ", ".join(name[1] for name in changed if name in outdated)
-    new = ", ".join(name[1] for name in changed if name not in outdated)
+    old, new = (
+        ", ".join(dict.fromkeys(name.partition(".")[0] for _, name in sorted(names)))
+        for names in (changed & outdated, changed - outdated)
+    )
     sentences = [
         f"You have redefined {new} since, and this replay runs the new code." * bool(new),
         f"You have redefined {old} since, but this replay runs the OLD code, which that loader "

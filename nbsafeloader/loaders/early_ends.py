@@ -14,10 +14,6 @@ from nbsafeloader.status import frames
 from nbsafeloader.status.shared_status import name_of_index
 
 
-def tell_of_worker(loader_name: str, doing: str, worker_trace: str) -> None:
-    _tell(loader_name, doing, frames.summarise(worker_trace).partition("\n")[0])
-
-
 def tell_if_from_a_sample(error: StopIteration) -> None:
     """For a loader that has no workers. As a rule the error is the sampler's, at the true end."""
     stack = [*traceback.walk_tb(error.__traceback__)]
@@ -33,10 +29,10 @@ def tell_if_from_a_sample(error: StopIteration) -> None:
     places = [frames.Frame(f.f_code.co_filename, row, f.f_code.co_name) for f, row in inside]
     line = frames.best_line(places[::-1])
     name = type(stack[at][0].f_locals["self"].dataset).__name__
-    _tell(f"DataLoader({name})", doing, frames.name_cells(str(line or "")))
+    tell(f"DataLoader({name})", doing, frames.name_cells(str(line or "")))
 
 
-def _tell(loader_name: str, doing: str, line: str) -> None:
+def tell(loader_name: str, doing: str, line: str) -> None:
     if is_new_notice(f"{this_process.cell_number} {loader_name} StopIteration"):
         say(
             f"the epoch of {loader_name} ended early, because StopIteration was raised while "

@@ -79,17 +79,17 @@ class FailedSample:
         dataset = self._dataset()
         return None if dataset is None else replace(self._settings, dataset=dataset)
 
-    def redefined(self) -> list[Name]:
+    def redefined(self) -> set[Name]:
         """The classes and functions whose names now stand for other code."""
 
         def is_same(then: list[CodeType], now: list[CodeType]) -> bool:
             return len(then) == len(now) and all(map(operator.is_, then, now))
 
-        return sorted(
+        return {
             name
             for name, then in self._code.items()
             if not is_same(then, _code_of(origins.look_up(*name)))
-        )
+        }
 
 
 def name_of(definition: Any) -> Name:

@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.backends import default_start_method
@@ -201,10 +201,16 @@ def _next_batch(original: Any, iterator: Any) -> Any:
         # A notebook keeps the last traceback, and torch's frames would keep the workers busy.
         traceback.clear_frames(error.__traceback__)
         iterator = group = epoch = None  # IPython cannot show a frame whose argument is deleted
-        raise error.with_traceback(None)  # noqa: B904  # its message says where the worker was
+        _raise_for_worker(error)
     if flow:
         flow.count_batch(asked)
     return batch
+
+
+def _raise_for_worker(error: Exception) -> NoReturn:
+    # This error comes from a DataLoader worker.
+    # The message below says where that worker was.
+    raise error.with_traceback(None)
 
 
 def _is_in_the_users_loop() -> bool:
@@ -218,7 +224,7 @@ def _keep_for_replay(group: WorkerGroup, error: Exception) -> None:
     name = group.entry.name
     supervisor().board.failed_sample = FailedSample.of(group.settings, name, culprit, error)
     if isinstance(error, StopIteration):
-        early_ends.tell_of_worker(name, culprit.words, str(error))
+        early_ends.tell(name, culprit.words, culprit.line)
 
 
 def _is_from_a_worker(error: Exception) -> bool:

@@ -33,6 +33,7 @@ class Culprit:
     task: Any = None  # what to fetch: a list of indices, or one index if the loader has no batches
     is_one_sample: bool = False
     batches_before: int = 0  # in this epoch, which is all that is known of an IterableDataset
+    line: str = ""  # the user's, with its cell, which only the notebook knows
 
 
 class Samples:
@@ -100,8 +101,8 @@ class Samples:
         if self._lacking:
             names = ", ".join(self._lacking)
             raised.where += (
-                f" (the worker has not imported {names}. If your code relies on that import, "
-                "repeat it in __getitem__)"
+                f" (if this works with num_workers=0, try importing {names} in __getitem__, since "
+                "the worker has not)"
             )
         task = None if task is _NONE else task
         raised.culprit = Culprit(info.id, info.seed, words, task, is_one, before)

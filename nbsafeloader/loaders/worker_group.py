@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import multiprocessing.util
 import queue
 import threading
@@ -239,6 +240,7 @@ class WorkerGroup:
             raised.exc_type = _taking_a_message(raised.exc_type)  # torch raises it in its turn
             summary, raised.exc_msg = frames.summarise(raised.exc_msg), frames.tidy(raised.exc_msg)
             if culprit := getattr(raised, "culprit", None):
+                culprit = dataclasses.replace(culprit, line=summary.partition("\n")[0])
                 summary += f"\nIt was {culprit.words}."
                 self._culprits[raised.where], worker.entry.has_raised = culprit, True
             worker.entry.error = worker.entry.error or summary  # later ones may follow from it

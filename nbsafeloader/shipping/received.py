@@ -133,7 +133,7 @@ def shared_value() -> Any:
 def recall(token: str, name: str) -> Any:
     if (definition := _current.definitions.get(token)) is None:
         raise NotShippableError(
-            f"A child process sent back an object of {name}, which no longer exists here. Run the "
+            f"Another process sent an object of {name}, which no longer exists here. Run the "
             "cell that defines it again."
         )
     return definition

@@ -85,8 +85,8 @@ class Source:
             return Path(self.data).read_bytes() if isinstance(self.data, str) else self.data
         except FileNotFoundError:
             raise NotShippableError(
-                f"The globals of a task were waiting in {self.data!s}, which has been deleted, "
-                "or whose process has ended. Send the task again."
+                f"The global variables that a task needs were in the temporary file {self.data!s}, "
+                "which is gone. Submit the task again."
             ) from None
 
 

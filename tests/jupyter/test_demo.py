@@ -14,10 +14,18 @@ from nbsafeloader.jupyter import demo
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 FALLBACK = "is loading as with num_workers=0"
 SHOWS = {
-    "awkward-datasets": ["dataset.hasher (HASH)", 'self.hasher.update(b"study 7")'],
+    "awkward-datasets": [
+        "dataset.hasher (HASH)",
+        'self.hasher.update(b"study 7")',
+        "agree on 2 batches",
+        "differ in 1 value",
+    ],
     "ddp": ["rank 1: loss", "rank 1 failed with ValueError: loss is nan"],
-    "notebook-to-script": ["Worked out again on import: DEVICE, WORKERS", "The script agrees"],
-    "slow-loader": ["in __getitem__: offset = np.median(BACKGROUND)", "Workers mostly wait"],
+    "notebook-to-script": ["Computed again on import: DEVICE, WORKERS", "The script agrees"],
+    "slow-loader": [
+        "in __getitem__: offset = np.median(BACKGROUND)",
+        "raise num_workers from 1 to",
+    ],
     "spawnable-to-file": ["TURNS = 7", "class Spiral:"],
 }
 
@@ -38,12 +46,20 @@ def test_the_demo_from_any_folder(tmp_path):
 @pytest.mark.parametrize(
     "name", sorted({path.stem for path in NOTEBOOKS.glob("*.ipynb")} - {"quickstart"})
 )
-def test_notebook(name, capsys):
-    assert demo.run(NOTEBOOKS / f"{name}.ipynb")
-    printed = "".join(capsys.readouterr())
-    assert all(words in printed for words in SHOWS[name]), printed
-    assert printed.count(FALLBACK) == (name == "awkward-datasets")  # or it would hide a failure
-    assert printed.count("nbsafeloader: ") == printed.count(FALLBACK), printed
+def test_a_notebook_shows_what_it_says_twice_in_one_kernel(name, tmp_path, capsys):
+    for printed in run_twice(name, tmp_path, capsys):
+        assert all(words in printed for words in SHOWS[name]), printed
+        assert printed.count(FALLBACK) == (name == "awkward-datasets")  # or it would hide a failure
+        assert printed.count("nbsafeloader: ") == printed.count(FALLBACK), printed
+        assert "As expected" not in printed  # an error that no text announces
+
+
+def run_twice(name, folder, capsys):
+    cells = json.loads((NOTEBOOKS / f"{name}.ipynb").read_text("utf-8"))["cells"]
+    again = {"cell_type": "markdown", "source": ["# From the top"]}
+    (folder / "twice.ipynb").write_text(json.dumps({"cells": [*cells, again, *cells]}))
+    assert demo.run(folder / "twice.ipynb")
+    return capsys.readouterr().out.split("== From the top")
 
 
 @pytest.mark.slow
@@ -68,7 +84,5 @@ def test_an_unexpected_failure_fails_the_demo(tmp_path, capsys):
 
 @pytest.mark.soak
 def test_the_quickstart_runs_twice_in_one_kernel(tmp_path, capsys):
-    content = json.loads((NOTEBOOKS / "quickstart.ipynb").read_text("utf-8"))
-    (tmp_path / "twice.ipynb").write_text(json.dumps({"cells": content["cells"] * 2}))
-    assert demo.run(tmp_path / "twice.ipynb")
-    assert capsys.readouterr().out.count("As expected: RuntimeError") == 2
+    for printed in run_twice("quickstart", tmp_path, capsys):
+        assert "As expected: RuntimeError" in printed and "Test accuracy on two ranks" in printed
