@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 import weakref
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.backends import default_start_method
@@ -201,16 +201,17 @@ def _next_batch(original: Any, iterator: Any) -> Any:
         # A notebook keeps the last traceback, and torch's frames would keep the workers busy.
         traceback.clear_frames(error.__traceback__)
         iterator = group = epoch = None  # IPython cannot show a frame whose argument is deleted
-        _raise_for_worker(error)
+        _raise_for_worker()
     if flow:
         flow.count_batch(asked)
     return batch
 
 
-def _raise_for_worker(error: Exception) -> NoReturn:
+def _raise_for_worker() -> NoReturn:
+    """A frame that named the error would form a cycle with it. Users see the next three lines."""
     # This error comes from a DataLoader worker.
     # The message below says where that worker was.
-    raise error.with_traceback(None)
+    raise cast(Exception, sys.exc_info()[1]).with_traceback(None)
 
 
 def _is_in_the_users_loop() -> bool:
