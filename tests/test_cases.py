@@ -39,6 +39,7 @@ APART = [
     named("""
         code/main_without_spec platforms/cuda_seed* faults/output_* state/library_registry
         fidelity/tf32_* platforms/shared_tensor* state/library_settings fidelity/on_child_start
+        insight/check_lists*
     """),
     named("""
         resources/kept_batches resources/many_small* lifetimes/too_many* lifetimes/interrupt_while*

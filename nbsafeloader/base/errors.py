@@ -15,12 +15,13 @@ GENERAL_FIX = (
     "its type, with nbsafeloader.register(cls, reducer)."
 )
 WRITER_FIX = (
-    "If workers only read it, close it and open it for reading. Otherwise let each worker write a "
-    "file of its own, or return the data and write it in the notebook."
+    "If workers only read it, close it and open it for reading. Otherwise return the data and "
+    "write it in the notebook, or let each worker append to a file of its own, with its pid in "
+    "the name."
 )
 ON_CHILD_START = "repeat it inside a function that you decorate with @nbsafeloader.on_child_start."
 IF_IT_IS_YOURS = (
-    f"If you made such a change and child processes need it, {ON_CHILD_START} "
+    f"If your code changed a setting there and child processes need that change, {ON_CHILD_START} "
     "Otherwise there is nothing to do."
 )
 _MOST_LISTED = 10
@@ -90,7 +91,10 @@ class Obstacle(NotShippableError):
 
 
 def closed() -> Obstacle:
-    return Obstacle("it is closed", "Open it again before you start the workers.")
+    return Obstacle(
+        "it is closed",
+        "If workers read it, open it again for reading. Otherwise remove it from the dataset.",
+    )
 
 
 def writer() -> Obstacle:

@@ -25,7 +25,10 @@ class NBSafeLoader(Configurable):
         ["auto", "fork", "reuse", "off"],
         default_value=None,
         allow_none=True,
-        help="How processes are kept ready, so that workers, ranks and pools start quickly.",
+        help=(
+            "How processes are kept ready, so that workers, ranks and pools start quickly: auto, "
+            "fork, reuse or off."
+        ),
     ).tag(config=True)
     strict = Bool(
         None, allow_none=True, help="Refuse to start a child if any value cannot be sent."
@@ -36,7 +39,9 @@ class NBSafeLoader(Configurable):
         help="Load as with num_workers=0 if workers need what cannot be sent. On in notebooks.",
     ).tag(config=True)
     exclude = Unicode(
-        None, allow_none=True, help="Modules, comma-separated, that children import afresh."
+        None,
+        allow_none=True,
+        help="Modules, comma-separated, that children import afresh, without your changes.",
     ).tag(config=True)
     idle_seconds = Float(
         None, allow_none=True, min=0, help="How long unused warm processes and data are kept."

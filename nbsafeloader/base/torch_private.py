@@ -67,8 +67,8 @@ _OWN_PICKLING = "DataPipes use their own pickling"
 _PARAMETRIZE, _NO_PARAMETRIZED = "torch.nn.utils.parametrize", "parametrized modules cannot be sent"
 _SPARSE_PILES_UP = "sparse batches are not freed"
 _NO_FALLBACK = "loaders do not fall back to num_workers=0"
-_UNSEEN_MODES = "an active mode goes unnoticed"
-_LEAKING_MODES = "a dataset that runs in the notebook shares its function modes"
+_UNSEEN_MODES = "there is no notice when workers lack an active TorchDispatchMode"
+_LEAKING_MODES = "the notebook's TorchFunctionModes also apply to a dataset that has fallen back"
 _DEVICE_MODE = "torch.utils._device"
 
 ITERATOR_INIT = Name(_LOADER, "_BaseDataLoaderIter.__init__", _UNTIMED)
@@ -97,7 +97,9 @@ REMOVE_WORKER_PIDS = Name(
 )
 WORKER_LOOP = Name(f"{_UTILS}.worker", "_worker_loop", "workers are slow to start in every epoch")
 WORKER_INFO = Attribute(f"{_UTILS}.worker", "_worker_info", "idle workers hold their last dataset")
-WORKER_INFO_TYPE = Name(f"{_UTILS}.worker", "WorkerInfo", "compare() cannot play a worker")
+WORKER_INFO_TYPE = Name(
+    f"{_UTILS}.worker", "WorkerInfo", "compare and replay cannot imitate a worker"
+)
 NUMPY_SEED = Name(f"{_UTILS}.worker", "_generate_state", "the fallback seeds NumPy unlike a worker")
 END_OF_DATA = Name(f"{_UTILS}.worker", "_IterableDatasetStopIteration", "batch counts may be high")
 ERROR_IN_WORKER = Name("torch._utils", "ExceptionWrapper", "the panel does not show exceptions")
@@ -112,7 +114,9 @@ SHARED_OVER_FILE = Name(
 SHARED_DECREF = Name("torch", "UntypedStorage._shared_decref", "unread batches may stay in memory")
 QUEUED_SEEDS = Attribute("torch.cuda", "_lazy_seed_tracker", "ranks do not get the seed for GPUs")
 RUN_BACKWARD = Name(
-    "torch.autograd", "_engine_run_backward", "autograd.grad skips a graph that was not sent"
+    "torch.autograd",
+    "_engine_run_backward",
+    "autograd.grad in a child may silently miss gradients of the notebook's tensors",
 )
 SPARSE_INDICES = Name("torch", "Tensor._indices", _SPARSE_PILES_UP)
 SPARSE_VALUES = Name("torch", "Tensor._values", _SPARSE_PILES_UP)
@@ -124,12 +128,14 @@ WRAPPED_PIPE = Attribute(_PIPES, "_datapipe", _OWN_PICKLING)
 PARAMETRIZE_CLASS = Name(_PARAMETRIZE, "_inject_new_class", _NO_PARAMETRIZED)
 PARAMETRIZE_TENSOR = Name(_PARAMETRIZE, "_inject_property", _NO_PARAMETRIZED)
 SCRIPT_SOURCE = Attribute(
-    "torch.jit._script", "_torchdynamo_inline", "a child's scripts cannot call scripted functions"
+    "torch.jit._script",
+    "_torchdynamo_inline",
+    "TorchScript in a child cannot call the notebook's scripted functions",
 )
 FUNCTION_MODES = Name(
     "torch.overrides",
     "_get_current_function_mode_stack",
-    "the default device and modes go unnoticed",
+    "children do not get the default device",
 )
 DISPATCH_MODES = Name(
     "torch.utils._python_dispatch", "_get_current_dispatch_mode_stack", _UNSEEN_MODES

@@ -22,8 +22,9 @@ def export(history: DefinitionHistory, roots: dict[str, Any], path: Path, force:
     _refuse_leaks(composition, history)
     if f"\nfrom {path.stem} import " in source:
         raise BadRequest(
-            f"The notebook has imported some of these from {path.name}, so that file cannot be "
-            "written from them. Run the cells that define them, or choose another name."
+            f"The notebook has imported some of these definitions from {path.name}, so exporting "
+            "would overwrite their source. Run the cells that define them, or export to another "
+            "file."
         )
     files = {path.with_name(name): content for name, content in composition.needs.files.items()}
     files[path] = source.encode()  # last, so that what it reads is there
@@ -62,10 +63,10 @@ def _refuse_leaks(composition: Composition, history: DefinitionHistory) -> None:
             "variable, which may be a secret.\n"
             + "\n".join(lines)
             + (
-                "\nThe file cannot compute it again on import, because a loop, random numbers or "
-                "a library call went into it. Assign the part that comes from the variable on a "
-                "line of its own, after that code. Or create the value inside the function that "
-                "uses it."
+                "\nThe file cannot compute that global again on import, because a loop, random "
+                "numbers or a library call went into it. Add the secret on a line of its own, "
+                "after that code, as in cfg['token'] = os.environ['TOKEN']. Or create the value "
+                "inside the function that uses it."
             )
         )
 

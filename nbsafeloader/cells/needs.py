@@ -88,8 +88,8 @@ class Needs:
 
     def note_lost_reading(self, name: str) -> None:
         self.problems[name] = (
-            f"a definition read {name}, which has changed since. Run its cell again, and "
-            "do not change that name later in the same cell."
+            f"a definition read {name}, which has changed since. Run the cell with that "
+            f"definition again, and do not change {name} later in the same cell."
         )
 
     def imports_for(self, name: str, value: Any) -> list[str]:

@@ -95,7 +95,13 @@ class SpawnableModules:
             self._adopt_redefinitions(module, roots, problems)
             problems |= {f"in the module {module}, {text}" for text in self._publish(module, roots)}
         if new := sorted(problems - self._problems):
-            say(listing("other programs may not be able to use a %%spawnable definition", new))
+            say(
+                listing(
+                    "workers are not affected, but other programs may not be able to use a "
+                    "%%spawnable definition",
+                    new,
+                )
+            )
         self._problems = problems
 
     def chosen(self, names: list[str], module: str | None) -> dict[str, Any]:
@@ -167,7 +173,7 @@ class SpawnableModules:
             why = error.strerror if isinstance(error, OSError) else None  # with no random path
             return [
                 f"its file cannot be written ({why or describe(error)}), so other programs cannot "
-                "import it. Workers are not affected. If the temp folder is full, make room there."
+                "import it. If the temp folder is full, make room there."
             ]
         return list(composition.problems.values())
 

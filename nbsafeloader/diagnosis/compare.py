@@ -20,7 +20,7 @@ from nbsafeloader.loaders.worker_group import sent_parts
 _MOST_RELOADS = 6  # an unseeded coin may well fall the same way twice
 _ON_RUNNING_HERE = (
     "To compare, your dataset also ran in the notebook. Your variables and random generators are "
-    "unchanged. Any files that it writes have been written."
+    "unchanged. If it writes files, it wrote them in this run too."
 )
 
 
@@ -95,7 +95,8 @@ def _on_generators(trial: Trial, rehearsal: Rehearsal, is_fatal: bool) -> Iterat
         yield (
             f"Augmentations repeat across {' and '.join(where)}, as they do under fork, because "
             f"each worker gets a copy of this random generator, always in the same state: {held}. "
-            "Seed it in worker_init_fn, from torch.utils.data.get_worker_info().seed."
+            "In worker_init_fn, call info = torch.utils.data.get_worker_info(), and seed the "
+            "worker's copy from info.seed. The worker's dataset is info.dataset."
         )
 
 

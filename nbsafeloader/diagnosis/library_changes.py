@@ -98,7 +98,12 @@ def check_libraries() -> LibraryChanges:
     whole |= dict.fromkeys(excluded, "it is in NBSafeLoader.exclude")
     changes += [Change(f"{name}.*", True, "", why) for name, why in whole.items()]
     changes += [
-        Change(f"the torch mode {mode}", True, "", "a mode is active only where it was entered")
+        Change(
+            f"{mode}",
+            True,
+            "",
+            "a TorchFunctionMode or TorchDispatchMode is active only where it was entered",
+        )
         for mode in torch_private.active_modes()
     ]
     ordered = sorted(set(changes), key=lambda change: ("._" in change.name, change.name))

@@ -22,10 +22,10 @@ from nbsafeloader.objects import origins
 _MOST_DRAWS, _DRAWING_SECONDS = 1000, 5
 _PASSED_WITH_NEW_CODE = "It did not fail this time. Run your loop again to confirm the fix."
 _PASSED = (
-    "It did not fail in the notebook. If you have fixed the data since, run your loop again.\n"
-    "Otherwise it may depend on the samples that were read before it, or on something that the "
-    "notebook has set up inside a library's C code, such as a plug-in. To rule out the second, "
-    f"{ON_CHILD_START}"
+    "It did not fail in the notebook. If you have fixed the data since, run your loop "
+    "again.\nOtherwise it may depend on the samples that were read before it, or on something "
+    "that the notebook has set up inside a library's C code, such as a plug-in. If you have such "
+    f"set-up, {ON_CHILD_START}"
 )
 
 

@@ -24,11 +24,14 @@ def judge(
     if workers.failure and workers.failure.is_fatal and not notebook.failure:
         here = "", "not tried, since that might harm the notebook"
     if stream := workers.spared or notebook.spared:
-        inconclusive = f"batch {count} reads {stream}, which comparing would use up."
+        inconclusive = (
+            f"batch {count} reads {stream}, which comparing would use up. Create it inside the "
+            "dataset's __iter__, and compare again."
+        )
     elif there[0] != here[0]:
         found.append(Difference(differences.ROOT, count, there[1], here[1]))
     elif workers.failure:
-        inconclusive = f"on both sides, batch {count} {here[1]}"
+        inconclusive = f"in both the workers and the notebook, batch {count} {here[1]}"
     elif not count:
         inconclusive = "the loader gave no batches."
     elif not differences.has_value(notebook.batches):

@@ -117,8 +117,7 @@ def _after_cell(result: Any) -> None:
         owner.make_up_for_held_workers()
     owner.catch_up()
     owner.tidy()
-    # Colab shows no update from a thread once the cell has ended.
-    owner.board.refresh_viewers(cell_has_ended=True)
+    owner.board.end_cell()
 
 
 def _at_shutdown(change: Any) -> None:

@@ -108,7 +108,7 @@ class Epoch:
             raise failure
         if why := exactness.why_not(self._sent, has_yielded):
             raise type(failure)(
-                f"{failure}\nLoading without workers is no way out here, because {why}."
+                f"{failure}\nnbsafeloader did not fall back to num_workers=0, because {why}."
             ) from None
         culprit = use.obstacle.label
         cause = f"{use.path} ({use.type_name})"

@@ -128,7 +128,7 @@ class WorkerGroup:
             if not self._is_pinned or isinstance(error, queue.Empty):
                 raise
             # An error would kill the pinning thread. The thread that iterates raises it.
-            unreadable = WorkerError, f"A batch cannot be read: {describe(error)}"
+            unreadable = WorkerError, f"A worker's batch could not be received: {describe(error)}"
             self._failure = self._failure or unreadable
             raise queue.Empty from None
 
@@ -250,7 +250,11 @@ class WorkerGroup:
         del self.pipes.sources[channel.pipe]
         channel.close()
         if not worker.await_end(10):
-            self._fail(WorkerError, f"Batches from {worker} cannot be read: {error!r}.")
+            self._fail(
+                WorkerError,
+                f"Batches from {worker} could not be received ({error!r}). Start a new loop over "
+                "the loader.",
+            )
         if worker.error:
             if worker.failed_to_load and not this_process.settings.read("strict"):
                 self.use = max(worker.failed_to_load, key=lambda each: each.obstacle.is_final)

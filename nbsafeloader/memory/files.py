@@ -36,7 +36,8 @@ def create(size: int, fill: Callable[[IO[bytes]], Result]) -> tuple[IO[bytes], R
         return filled
     raise NotShippableError(
         f"There is no room for {format_size(size)} of data in shared memory or in "
-        f"{tempfile.gettempdir()}. Point TMPDIR at a larger disk, or keep the data in an np.memmap."
+        f"{tempfile.gettempdir()}. Set TMPDIR to a larger disk and restart the kernel, or keep "
+        "the data in an np.memmap."
     )
 
 

@@ -24,7 +24,8 @@ class ReachedAStart(BaseException):
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         super().__init__(
-            "A child process ran the script, which started a process outside its main guard."
+            "A child process ran the script, which starts processes at its top level. Put that "
+            "code under if __name__ == '__main__':"
         )
         self.namespace = namespace
 

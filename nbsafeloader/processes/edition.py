@@ -121,7 +121,10 @@ class Edition:
         if why := import_environment.first_change(self.environments):
             return why
         if self.rules != origins.rules():
-            return "NBSafeLoader.exclude has changed, or cloudpickle's list of modules"
+            return (
+                "NBSafeLoader.exclude has changed, or cloudpickle.register_pickle_by_value was "
+                "called"
+            )
         if name := next((n for n, m in new.items() if self.versions.is_replaced(n, m)), None):
             return f"{name} has been imported again"
         return "a library was reloaded" if self.versions.any_was_reloaded() else None

@@ -38,7 +38,7 @@ _RELIABLE_MODULES = {"collections", "datetime", "decimal", "fractions", "numpy",
 _NOT_GENERIC = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getattr__")
 _HOMELESS = Obstacle(
     "it is a class written in C, which cannot be imported by name",
-    "Get the class in the function that uses it, as in type(instance).",
+    "Do not store the class. Look it up where you need it, with type(instance).",
 )
 # A cache, which must not keep a class alive.
 _singleton_names: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()

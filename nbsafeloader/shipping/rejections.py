@@ -36,7 +36,7 @@ _ONLY_RUN = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
 _STORES = ("STORE_ATTR", "STORE_SUBSCR")  # as into a ctypes structure or array
 _SEARCHED_PARTS = 5000
 _TOOL_IDS = (4, 3)  # those that Python has not set aside
-_CAUSE = "C code was given a placeholder for it, and raised "
+_CAUSE = "a library's C code then tried to use it, and raised "
 
 
 def may_go_to_c(kind: type) -> bool:

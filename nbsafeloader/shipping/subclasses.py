@@ -179,7 +179,9 @@ def _create_as(kind: type, must: bool, create: Callable[..., Any], arguments: An
             object.__setattr__(made, "__class__", kind)
         except TypeError:
             if must:
-                raise Obstacle(f"its base's __reduce__ makes a {type(made).__name__}") from None
+                raise Obstacle(
+                    f"pickling would turn it into a plain {type(made).__name__}"
+                ) from None
     return made
 
 

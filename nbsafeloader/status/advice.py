@@ -21,7 +21,7 @@ _MOST_FOR_A_CORE, _MOST_WORKERS = 4, 32
 _SOME_COMPUTING, _MOSTLY_COMPUTING, _ONLY_COMPUTING = 0.15, 0.5, 0.8
 _LONG_WAIT_SECONDS, _LONG_WAIT_BATCHES = 5, 5
 _SPEED_UP = {
-    "reading": "make the dataset read its samples faster",
+    "reading": "speed up the dataset's own code, which %prun can profile with num_workers=0",
     "collating": "make collate_fn faster",
     "sending": "put fewer or smaller objects into a batch",
 }
@@ -108,6 +108,10 @@ def _period_by_cores(loader: Loader, timing: Timing) -> float:
     return cpu / cores
 
 
+def _are_cores_full(loader: Loader, timing: Timing) -> bool:
+    return _LEAST_SPEEDUP * _period_by_cores(loader, timing) > _period(loader, timing)
+
+
 def _computing_share(timing: Timing) -> float:
     return timing.worker_cpu / max(timing.working - timing.queued, timing.worker_cpu, 1e-9)
 
@@ -155,7 +159,7 @@ def _on_start(loader: Loader) -> Verdict | None:
     if loader.epoch < 2 or not loader.worker_count:
         return None
     parts = dict(loader.start_parts)
-    unavoidable = parts.get("the first batch", 0) + parts.get("the sampler and the rest", 0)
+    unavoidable = parts.get("the first batch", 0) + parts.get("the sampler and other set-up", 0)
     action = "set persistent_workers=True"
     if loader.is_persistent or unavoidable > sum(parts.values()) / 2:
         action = "use smaller batches, or prepare less in the sampler and in __iter__"
@@ -185,11 +189,14 @@ def _on_flow(loader: Loader) -> Verdict:
         return Verdict(
             "good", *keeps_up, f"{evidence} Since then, batches have been ready in time."
         )
-    evidence += f" {_cost(timing)}"
+    evidence += f" {_cost(loader, timing)}"
     if best > (now := loader.worker_count):
         action = f"raise num_workers from {now} to {best}"
         if loader.is_iterable and now < 2 <= best:
-            action = f"split the dataset among workers with get_worker_info(), then {action}"
+            action = (
+                f"{action}, but first split the items with get_worker_info(), or each worker "
+                "yields all of them"
+            )
         return Verdict("slow", slows, action, evidence)
     if timing.blocked <= _LEAST_WAIT:
         finding = f"{loader.name} is about as fast as a DataLoader can be"
@@ -199,9 +206,9 @@ def _on_flow(loader: Loader) -> Verdict:
     return Verdict("slow", slows, action, f"{evidence} {_why_no_help(loader, timing)}", quote)
 
 
-def _cost(timing: Timing) -> str:
+def _cost(loader: Loader, timing: Timing) -> str:
     cost = f"A batch takes {format_seconds(timing.working)} to load"
-    if _computing_share(timing) > _MOSTLY_COMPUTING:
+    if _computing_share(timing) > _MOSTLY_COMPUTING or _are_cores_full(loader, timing):
         return f"{cost}, and loading is CPU-bound."
     return f"{cost}, but uses the CPU for only {format_seconds(timing.worker_cpu)}."
 
@@ -211,7 +218,7 @@ def _no_help(loader: Loader) -> str:
 
 
 def _why_no_help(loader: Loader, timing: Timing) -> str:
-    if _LEAST_SPEEDUP * _period_by_cores(loader, timing) > _period(loader, timing):
+    if _are_cores_full(loader, timing):
         return f"{_no_help(loader)}, since no CPU core is free."
     if _computing_share(timing) > _ONLY_COMPUTING and loader.worker_count >= loader.cores:
         return f"{_no_help(loader)}, since each CPU core has one already."

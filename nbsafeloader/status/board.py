@@ -99,7 +99,14 @@ class Board:
             self.remove_viewer(oldest := self.viewers[0])
             oldest.retire()
 
-    def refresh_viewers(self, cell_has_ended: bool = False) -> None:
+    def end_cell(self) -> None:
+        for loader in self._loaders:
+            loader.cell_ended = time.perf_counter()
+        self._refresh_viewers(
+            cell_has_ended=True
+        )  # Colab shows no update from a thread from now on
+
+    def _refresh_viewers(self, cell_has_ended: bool = False) -> None:
         if viewers := list(self.viewers):
             snapshot = self.snapshot()
             for viewer in viewers:
@@ -108,7 +115,7 @@ class Board:
     def _paint(self) -> None:
         while self.viewers:
             time.sleep(_REFRESH_SECONDS)
-            self.refresh_viewers()
+            self._refresh_viewers()
 
 
 def _as_seen_from_above(rank: ChildEntry) -> Snapshot:

@@ -54,6 +54,7 @@ class LoaderEntry:
     largest_part: tuple[int, str | None] = (0, None)  # with the size at which it was looked for
     began: float = 0.0
     ready: float = 0.0  # when the workers had their first tasks
+    cell_ended: float = 0.0  # a loop that was left in mid-epoch tells nobody
     packing: dict[str, float] = field(default_factory=dict)
     flow: Flow = field(default_factory=Flow)
     fallback: Fallback | None = None
@@ -103,8 +104,9 @@ class LoaderEntry:
         if flow.last_refused > flow.last_batch or flow.done == self.total or has_lost_its_workers:
             return False
         period = (flow.last_batch - flow.first_batch) / max(flow.done - 1, 1)
-        paused = time.perf_counter() - max(self.ready, self.began, flow.last_batch)
-        return paused < max(_PAUSE_SECONDS, _PAUSE_BATCHES * period)
+        last_used = max(self.ready, self.began, flow.last_batch)
+        patience = max(_PAUSE_SECONDS, _PAUSE_BATCHES * period)
+        return max(self.cell_ended, time.perf_counter() - patience) < last_used
 
     def record(self) -> Loader:
         flow, children, is_running = self.flow, list(self.workers), self.is_running
@@ -233,7 +235,7 @@ class LoaderEntry:
             own = {words: figures.seconds[state] for state, words in _START_PARTS.items()}
             parts = {**self.packing, **own}
         parts["the first batch"] = figures.first_batch_seconds
-        parts["the sampler and the rest"] = max(whole - sum(parts.values()), 0)
+        parts["the sampler and other set-up"] = max(whole - sum(parts.values()), 0)
         return tuple(sorted(parts.items(), key=lambda part: part[1], reverse=True))
 
     def _why_cold(self, start_seconds: float | None) -> str | None:

@@ -320,11 +320,11 @@ def test_the_report(cells, machine, tmp_path):
         f"Wrote {Path('out/job.py')}, {Path('out/job.FILES.pkl')}",
         "  Definitions: probe",
         "  No longer in the file: Config",
-        "  Worked out again on import: TOKEN, DEVICE",
-        "  Variables that those read: TOKEN",
-        "  Frozen as they are now: SIZE, ROOT, FILES, LUCK",
-        "  Frozen, but computed from this machine's answers: LUCK (os.cpu_count)",
-        f"  Local paths among the frozen: ROOT ({tmp_path / 'laptop'}), FILES ({tmp_path / 'laptop'})",
+        "  Computed again on import: TOKEN, DEVICE",
+        "  Environment variables that those read: TOKEN",
+        "  Saved with their present values: SIZE, ROOT, FILES, LUCK",
+        "  Saved, although they depend on this machine: LUCK (os.cpu_count)",
+        f"  Saved values that hold a local path: ROOT ({tmp_path / 'laptop'}), FILES ({tmp_path / 'laptop'})",
     ]
 
 
@@ -384,5 +384,5 @@ def test_a_module_that_refers_to_itself_is_read_once(cells, machine, monkeypatch
     readings = mock.Mock(wraps=assignments.tree_of)
     monkeypatch.setattr(assignments, "tree_of", readings)
     cells.run("import own_loop\nX = [own_loop.A]")
-    assert "Worked out again on import: X" in cells.export("X") and readings.call_count == 1
+    assert "Computed again on import: X" in cells.export("X") and readings.call_count == 1
     del sys.modules["own_loop"]

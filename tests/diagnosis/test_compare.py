@@ -67,12 +67,12 @@ def test_compare_plays_a_worker_and_leaves_no_trace(comparing):
                 before = state()
                 report = nbsafeloader.compare(loader)
                 assert report.ok != broken and not report.differences, report
-                assert noted(report, "ran the dataset in the notebook") and not noted(report, "could not be compared")
+                assert noted(report, "also ran in the notebook") and not noted(report, "could not be compared")
                 assert state() == before
         finally:
             torch.set_num_threads(threads)
             torch.cuda.manual_seed_all = seed_gpus
-        assert "on both sides, batch 0 raised OSError: gone" in repr(report) and next(serials) == 1
+        assert "the notebook, batch 0 raised OSError: gone" in repr(report) and next(serials) == 1
     """)
 
 
@@ -134,10 +134,10 @@ def test_compare_reports_what_stops_a_worker(comparing):
     comparing.run("""
         rows = (n for n in range(9))
         (found,) = compared(Calls(lambda _: next(rows))).differences
-        assert "rows is of type generator" in found.in_worker and "not loaded" in found.in_notebook
+        assert "rows is of type generator" in found.in_worker and "not tried" in found.in_notebook
         assert next(rows) == 0
         (found,) = compared(Calls(lambda _: os._exit(3))).differences
-        assert "exit code 3" in found.in_worker and "not loaded" in found.in_notebook
+        assert "exit code 3" in found.in_worker and "not tried" in found.in_notebook
         assert not compared([]).ok
     """)
 

@@ -1,6 +1,7 @@
 """display(), figures and progress bars from children."""
 
 import re
+import sys
 
 import pytest
 
@@ -50,6 +51,20 @@ def test_figures_and_updates_arrive_though_there_is_no_shell(notebook):
     figure, first, second, widget = outcome.displays
     assert figure["image/png"].startswith("iVBOR") and list(widget) == ["text/plain"]
     assert (first["text/markdown"], second["text/markdown"]) == ("*1*", "*2*")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn"] if sys.platform == "win32" else ["spawn", "fork"])
+def test_a_figures_own_show_arrives(notebook, method):
+    notebook.run("import matplotlib.pyplot as plt\nplt.close(plt.figure())")
+    outcome = notebook.execute(f"""
+        def show(rank):
+            figure, axes = plt.subplots()
+            figure.show()
+        torch.multiprocessing.start_processes(show, start_method={method!r});
+    """)
+    (figure,) = outcome.displays
+    assert figure["image/png"].startswith("iVBOR") and "Warning" not in outcome.printed
 
 
 def test_a_flood_of_displays_is_cut_short(notebook):

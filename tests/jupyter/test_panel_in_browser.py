@@ -44,7 +44,7 @@ def download(index):
 val_loader = DataLoader(Scans(64, abs), 8, num_workers=1)
 for batch in val_loader:
     time.sleep(0.1)
-train_loader = DataLoader(Scans(8000, download), 8, num_workers=2)
+train_loader = DataLoader(Scans(80000, download), 8, num_workers=2)
 for batch in train_loader:
     time.sleep(0.04)
     if os.path.exists("enough"): break""",
@@ -122,30 +122,45 @@ def page(tmp_path):
 
 def test_the_panel_from_training_to_a_reopened_notebook(page, tmp_path):
     panel, copy = page.locator(LIVE), page.locator(".nbsl-copy")
+    verdict, not_live = panel.locator(".nbsl-verdict"), page.locator(".nbsl-not-live:visible")
 
     def picture(name, shown=panel):
         folder = Path(os.environ.get("NBSAFELOADER_SCREENSHOTS", tmp_path))
         box = shown.bounding_box()
-        edges = {"x": -6, "y": -6, "width": 12, "height": 12}
+        edges = {"x": -3, "y": -3, "width": 6, "height": 6}
         page.screenshot(path=folder / name, clip={key: box[key] + edges[key] for key in edges})
 
-    command(page, "notebook:run-all-cells")
-    expect(panel.locator(".name").first).to_have_text("train_loader (Scans)")
-    expect(panel.locator(".line").first).to_contain_text("time.sleep(0.016)")
-    expect(copy).to_be_hidden()
+    def wait_for_more_batches(shown, count):
+        batch = r"document.querySelector('%s .nbsl-progress')?.innerText.match(/batch (\d+)/)[1]"
+        done = page.wait_for_function(batch % shown).json_value()
+        page.wait_for_function(f"{batch % shown} > {int(done) + count}")
 
-    pids = panel.locator(".ids").first
-    pids.evaluate("node => getSelection().selectAllChildren(node)")
-    selected, top = page.evaluate("getSelection().toString()"), pids.bounding_box()["y"]
-    progress = panel.locator(".count").first
-    done = int(re.search(r"batch (\d+)", progress.inner_text())[1])
-    page.wait_for_function(
-        rf"document.querySelector('{LIVE}').innerText.match(/batch (\d+)/)[1] > {done + 150}"
-    )
-    assert "PID" in selected and page.evaluate("getSelection().toString()") == selected
-    assert pids.bounding_box()["y"] == top
-    page.evaluate("getSelection().empty()")
+    command(page, "notebook:run-all-cells")
+    expect(panel.locator(".nbsl-name")).to_have_text("train_loader (Scans)")
+    expect(verdict).to_contain_text("is slowing your training")
+    expect(copy).to_be_hidden()
+    expect(not_live).to_have_count(0)
+
+    hot_lines = panel.get_by_text("which calls time.sleep").first
+    expect(hot_lines).to_be_hidden()
+    panel.locator("summary").click()
+    wait_for_more_batches(LIVE, 20)
+    expect(hot_lines).to_be_visible()
+    panel.locator("summary").click()
+    if "NBSAFELOADER_SCREENSHOTS" in os.environ:
+        wait_for_more_batches(LIVE, 500)  # so that the timeline fills
     picture("panel.png")
+
+    # JupyterLab gets no widget back while the cell runs.
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.reload()
+    wait_for_more_batches(".nbsl-copy", 100)
+    expect(not_live).to_have_count(0)
+    (tmp_path / "enough").touch()
+    expect(copy.locator(".nbsl-verdict")).to_contain_text("is stuck")
+    command(page, "notebook:interrupt-kernel")
+    expect(verdict).to_contain_text("was stuck when it was stopped")
+    expect(copy).to_be_hidden()
 
     light = panel.evaluate("node => getComputedStyle(node).color")
     command(page, "apputils:change-theme", {"theme": "JupyterLab Dark"})
@@ -153,39 +168,56 @@ def test_the_panel_from_training_to_a_reopened_notebook(page, tmp_path):
     expect(page.locator("#jupyterlab-splash")).to_have_count(0)
     command(page, "application:toggle-left-area")
     page.set_viewport_size({"width": 420, "height": 4000})
-    (tmp_path / "enough").touch()
-    expect(panel).to_contain_text("Stuck for")
-    expect(panel.locator("pre")).to_contain_text("# <img src=x> $a$")
-    cut_off = "nodes => nodes.filter(node => node.scrollWidth > node.clientWidth + 1).length"
+    run_cell(page, 2)
+    expect(panel.locator(".nbsl-workers tr.nbsl-stuck")).to_contain_text("Worker 0")
+    expect(panel.locator("path.nbsl-stuck")).to_have_count(1)
+    expect(verdict.locator("pre")).to_contain_text("# <img src=x> $a$")
     picture("panel-stuck.png")
-    assert panel.locator(".piece, td, th").evaluate_all(cut_off) == 0
+    assert panel.evaluate("node => node.scrollWidth <= node.clientWidth + 1")
+    verdict.evaluate("node => getSelection().selectAllChildren(node)")
+    seconds = panel.locator(".nbsl-evidence").inner_text()
+    expect(panel.locator(".nbsl-evidence")).not_to_have_text(seconds)
+    assert "time.sleep(600)" in page.evaluate("getSelection().toString()")
 
     page.set_viewport_size({"width": 1200, "height": 4000})
     command(page, "notebook:interrupt-kernel")
-    expect(panel).to_contain_text("Stopped after")
-    expect(page.get_by_text("nbsafeloader: DataLoader worker 0")).to_contain_text("time.sleep(600)")
+    expect(page.get_by_text("when you pressed Stop")).to_contain_text("time.sleep(600)")
     run_cell(page, 3)
-    expect(panel.locator("pre.error")).to_contain_text("line 2, in parse: return json.loads(")
+    expect(verdict.locator("pre")).to_contain_text("line 2, in parse: return json.loads(")
     assert panel.locator("img, mjx-container").count() == 0
     run_cell(page, 4)
     bars = page.locator(".jp-CodeCell").nth(4).locator(".jp-OutputArea-output")
     expect(bars.filter(has_text=re.compile(r"^rank \d: 100%"))).to_have_count(2)
-    expect(panel.locator(".name .finished")).to_have_count(2)
+    expect(panel.locator("tr.nbsl-finished")).to_have_count(4)
     wait_for_the_kernel(page)
-    expect(panel.locator(".name").first).to_contain_text("Rank 0")
-    bars.last.scroll_into_view_if_needed()
-    picture("bars.png", page.locator(".jp-CodeCell").nth(4))
+    expect(panel.locator(".nbsl-name").first).to_contain_text("Rank 0")
+    picture("panel-ranks.png")
 
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-    expect(panel.get_by_text("no longer updates")).to_be_visible()
+    expect(not_live).to_have_count(1)
+    has_icon = "nodes => nodes.map(node => getComputedStyle(node, '::before').display != 'none')"
+    marked = page.locator(".jupyter-widgets-disconnected").evaluate_all(has_icon)
+    assert marked and not any(marked)
+    picture("panel-restarted.png")
+
     page.evaluate("jupyterapp.shell.currentWidget.context.save()")
     page.reload()
     wait_for_the_kernel(page)
-    expect(copy).to_be_visible()
-    expect(copy).to_contain_text("no longer updates")
-    expect(copy.locator(".name .finished")).to_have_count(2)
+    expect(copy.locator("tr.nbsl-finished")).to_have_count(4)
+    expect(not_live).to_contain_text("dates from")
     expect(page.get_by_text("model not found")).to_be_hidden()
-    picture("panel-reopened.png", page.locator(".jp-CodeCell").first)
+
+    saved = json.loads((tmp_path / "panel.ipynb").read_text("utf-8"))
+    saved["cells"][0]["source"] += ["  # an edit from outside, which ends the trust"]
+    (tmp_path / "panel.ipynb").write_text(json.dumps(saved))
+    page.reload()
+    expect(page.get_by_text("which ends the trust")).to_be_visible()
+    expect(copy.locator("svg")).to_have_count(0)
+    row = copy.locator(".nbsl-workers tr").nth(2)
+    expect(row.locator("td")).to_contain_text(["Worker 0", "finished"])
+    expect(not_live).to_be_visible()
+    assert "{" not in copy.locator("..").inner_text(), "a style or a script shows as text"
+    picture("panel-untrusted.png", page.locator(".jp-CodeCell").first)
 
 
 def command(page, name, arguments=None):

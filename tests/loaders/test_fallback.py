@@ -228,7 +228,7 @@ def test_later_epochs_start_no_worker_until_the_stand_ins_change(notebook):
     )
     (panel,) = later.latest.values()
     assert not later.error and later.printed == panel["text/plain"], "only the panel's copy changes"
-    assert "num_workers=0" not in panel["text/plain"].split("\n\n")[0]
+    assert "without workers" not in panel["text/plain"].split("\n\n")[0]
 
 
 def test_the_setting_and_strict_end_it(notebook):
@@ -260,7 +260,7 @@ def test_an_iterable_dataset_before_it_has_yielded(notebook):
         assert sorted(values(pipe())[0]) == sorted(values(pipe(), 0)[0])
     """)
     error = notebook.fail("values(Stream(1), 1)")
-    assert error.startswith("NotShippableError: dataset.rows") and "has already yielded" in error
+    assert error.startswith("NotShippableError: dataset.rows") and "would repeat the items" in error
 
 
 @pytest.mark.parametrize(

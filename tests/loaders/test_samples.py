@@ -93,12 +93,67 @@ def test_what_does_not_fail_again_leaves_no_trace(notebook):
         values(dataset, generator=torch.Generator())
     """)
     said = notebook.run("%nbsafeloader replay  # again")
-    assert said.startswith(
-        "Replaying the ZeroDivisionError that worker 0 raised while reading sample 0"
-    )
-    assert "state in C probably stayed behind" in said and "on_child_start" in said
+    assert said.startswith("Replaying the ZeroDivisionError from Cell In[")
+    assert "worker 0 of DataLoader(Calls) raised while reading sample 0" in said
+    assert "has not changed since" in said and "C code" in said and "on_child_start" in said
     notebook.run("assert not seen and state.equal(torch.get_rng_state()); del dataset")
-    assert "is gone" in notebook.run("forget_last_error()\n%nbsafeloader replay")
+    said = notebook.run("forget_last_error()\n%nbsafeloader replay")
+    assert "Cannot replay the ZeroDivisionError" in said and "replaced or deleted" in said
+
+
+FAULTY = """
+    def parse(text): return int(text)
+    class Numbers:
+        def __len__(self): return 2
+        def __getitem__(self, index): return parse("n/a")
+"""
+
+
+def test_replay_says_which_code_has_changed_and_which_it_runs(notebook):
+    notebook.run(FAULTY)
+    notebook.fail("values(dataset := Numbers())")
+    notebook.run("def unrelated(): pass\nclass Numbers(Calls):\n    def __len__(self): return 1")
+    outcome = notebook.execute("%nbsafeloader replay")
+    assert outcome.error.startswith("ValueError") and "unrelated" not in outcome.printed
+    assert "redefined Numbers since, but this replay runs the OLD code" in outcome.printed
+    said = notebook.run("def parse(text): return 0\n%nbsafeloader replay")
+    assert "redefined parse since, and this replay runs the new code" in said
+    assert "confirm the fix" in said and "on_child_start" not in said
+
+
+def test_replay_has_the_seed_and_the_set_up_of_the_worker(notebook):
+    error = notebook.fail("""
+        def begin(worker):
+            global shard
+            shard = worker
+        def read(index):
+            info = torch.utils.data.get_worker_info()
+            return index == 0 or {}[shard, info.id, info.seed, torch.initial_seed()]
+        values(Calls(read, 2), worker_init_fn=begin)
+    """)
+    assert notebook.fail("%nbsafeloader replay") == error.strip().splitlines()[-1]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stop_iteration_in_a_sample_ends_the_epoch_with_one_notice(notebook, workers):
+    said = notebook.run(f"""
+        rows = [[1], [2], [], [4]]
+        def first(index): return next(iter(rows[index]))
+        for epoch in range(2):
+            assert values(Calls(first, 4), {workers}) == [1, 2]
+    """)
+    _, notice = said.split("nbsafeloader: ")
+    assert "ended early" in notice and "reading sample 2" in notice and "line 2, in first" in notice
+    assert not workers or notebook.fail("%nbsafeloader replay").startswith("StopIteration")
+    assert not notebook.run(f"assert values(Calls(first, 2), {workers}) == [1, 2]")
+
+
+@pytest.mark.parametrize("mode", ["Context", "Verbose"])
+def test_a_workers_traceback_can_show_all_of_its_frames(notebook, mode):
+    notebook.run(f"%xmode {mode}\nget_ipython().InteractiveTB.skip_hidden = False")
+    outcome = notebook.execute("values(Calls(lambda index: {}[index]))")
+    notebook.run("%xmode Context\nget_ipython().InteractiveTB.skip_hidden = True")
+    assert "_next_batch" in outcome.traceback and "failed resolving" not in outcome.traceback
 
 
 def test_a_crash_names_its_sample_and_is_not_replayed(notebook):

@@ -19,4 +19,4 @@ def test_a_flood_is_cut_short(notebook):
     printed = notebook.run(
         "assert in_worker(lambda: len([print(n) for n in range(10**5)])) == 10**5"
     )
-    assert printed.startswith("0\n1\n") and "left out" in printed and len(printed) < 100_000
+    assert printed.startswith("0\n1\n") and "some is hidden" in printed and len(printed) < 100_000

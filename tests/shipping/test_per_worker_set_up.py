@@ -45,13 +45,13 @@ def test_a_ranks_workers_get_the_assignments_of_both(notebook):
 @pytest.mark.parametrize(
     "line, named",
     [
-        ("reader.configure(2)", "configure() was called"),
-        ("reader.tuned()", "tuned() was called"),
-        ("assert reader.set_gain(2)", "set_gain() was called"),
-        ("reader.rows.append(3)", "a part of the per_worker value reader"),
-        ("part = reader.options; part['gain'] = 2", "a part of the per_worker value reader"),
-        ("reader.options['gain'] = 2", "a part of the per_worker value reader"),
-        ("reader.options.update(gain=2)", "a part of the per_worker value reader"),
+        ("reader.configure(2)", "it calls configure()"),
+        ("reader.tuned()", "it calls tuned()"),
+        ("assert reader.set_gain(2)", "it calls set_gain()"),
+        ("reader.rows.append(3)", "a part of reader"),
+        ("part = reader.options; part['gain'] = 2", "a part of reader"),
+        ("reader.options['gain'] = 2", "a part of reader"),
+        ("reader.options.update(gain=2)", "a part of reader"),
     ],
 )
 def test_other_set_up_gets_one_notice_at_the_next_start(notebook, line, named):
@@ -96,7 +96,7 @@ def test_workers_never_write_an_item_to_a_file_again(notebook):
         np.load("rows.npy", "r+")[:] = 7
         assert in_worker(lambda: rows.tolist()) == np.load("rows.npy").tolist() == [7, 7]
     """)
-    assert "keeps its items in a file" in printed
+    assert "kept in a file" in printed
 
 
 def test_per_worker_builds_once_in_each_process(notebook):

@@ -1,15 +1,23 @@
+"""The verdict on a loader, and which loader the panel leads with."""
+
+import itertools
 from dataclasses import replace
 
 import pytest
 
-from nbsafeloader.status.records import Loader, Timing, Worker
+from nbsafeloader.status import advice
+from nbsafeloader.status.records import HotLine, Loader, Snapshot, Timing, Worker
+from nbsafeloader.status.text import Overview
 
 WORKER = Worker(1, "DataLoader worker 0", "finished", "loader", None, 9, 1.0, 0, 1, None, None)
+NO_HELP = "More workers will not help"
 
 
 def loader(count, cores, working, cpu, training, idle=None, **changes):
     """With the figures that such a run would give."""
-    period = max(working / count, training, cpu / min(count, cores))
+    period = (
+        max(working / count, training, cpu / min(count, cores)) if count else working + training
+    )
     if cpu == working:
         working *= max(count / cores, 1)
     timing = Timing(working, 0, 0, cpu, 0.0001, period, period - training, idle)
@@ -21,47 +29,98 @@ def loader(count, cores, working, cpu, training, idle=None, **changes):
 @pytest.mark.parametrize(
     "figures, best, words",
     [
-        (loader(1, 8, 0.1, 0.001, 0.021), 5, "mostly wait"),
-        (loader(2, 2, 0.1, 0.001, 0.0001), 8, "Raise num_workers to 8"),
+        (loader(1, 8, 0.1, 0.001, 0.021), 5, "uses the CPU for only 1.0 ms"),
+        (loader(2, 2, 0.1, 0.001, 0.0001), 8, "raise num_workers from 2 to 8"),
         (loader(1, 8, 0.1, 0.1, 0.026), 4, "CPU-bound"),
         (loader(1, 8, 0.1, 0.1, 0.0001), 8, "CPU-bound"),
-        (loader(2, 2, 0.1, 0.1, 0.001), 2, "would not help"),
+        (loader(2, 2, 0.1, 0.1, 0.001), 2, NO_HELP),
         (loader(8, 2, 0.1, 0.1, 0.001), 8, "CPU-bound"),
-        (loader(1, 8, 0.1, 0.1, 0.001, idle=0.05), 1, "cores are busy"),
-        (loader(1, 8, 0.1, 0.001, 0.021, idle=0.0), 5, "mostly wait"),
-        (loader(1, 8, 0.0004, 0.0004, 0.0001), 1, "would not help"),
+        (loader(1, 8, 0.1, 0.1, 0.001, idle=0.05), 1, "no CPU core is free"),
+        (loader(1, 8, 0.1, 0.001, 0.021, idle=0.0), 5, "uses the CPU for only"),
+        (loader(1, 8, 0.0004, 0.0004, 0.0001), 1, NO_HELP),
         (loader(2, 8, 0.01, 0.01, 0.1), 2, "keeps up"),
-        (loader(1, 8, 0.1, 0.001, 0.021, total=None), 5, "must split its data"),
-        (loader(1, 8, 0.1, 0.1, 0.01, timing=None), None, "Training waits for batches."),
+        (loader(1, 8, 0.1, 0.001, 0.021, total=None, is_iterable=True), 5, "first split the items"),
+        (loader(1, 8, 0.1, 0.1, 0.01, timing=None), None, "is slowing your training"),
+        (loader(0, 8, 0.1, 0.1, 0.026), 4, "raise num_workers from 0 to 4"),
+        (loader(0, 8, 0.1, 0.1, 0.2), 1, "waits for data 33% of the time"),
+        (loader(0, 8, 0.1, 0.1, 0.026, idle=0.0), 0, "Workers will not help"),
+        (loader(0, 8, 0.002, 0.002, 0.1), 0, "Workers will not help"),
     ],
 )
 def test_the_count_follows_the_figures(figures, best, words):
     assert figures.best_workers == best
     assert words in figures.advice
-    assert ("Raise" in figures.advice) == ((best or 0) > len(figures.workers))
+    assert ("raise" in figures.advice) == ((best or 0) > len(figures.workers))
+
+
+@pytest.mark.parametrize("cores", [2, 8])
+def test_a_busy_machine_does_not_look_like_a_slow_disk(cores):
+    """Whether or not the system tells the wait for a core, and however the batches bunch up."""
+    for share, told, bunching in itertools.product([0.2, 0.33, 0.5, 0.7], [0, 0.5, 1], [0.7, 1]):
+        working = 0.1 / share
+        period = bunching * working / cores
+        timing = Timing(working, 0, 0, 0.1, 0.001, period, period, 0.02, told * (working - 0.1))
+        figures = loader(cores, cores, 0.1, 0.1, 0.001, timing=timing)
+        assert NO_HELP in figures.advice and figures.best_workers == cores, timing
+
+
+def test_waiting_for_a_core_is_not_waiting_for_data():
+    crowded = loader(1, 8, 0.1, 0.01, 0.001, idle=0.0)
+    assert "uses the CPU for only" in crowded.advice
+    assert "CPU-bound" in replace(crowded, timing=replace(crowded.timing, queued=0.09)).advice
 
 
 @pytest.mark.parametrize(
     "changes, words",
     [
-        ({"done": 0, "workers": (replace(WORKER, state="loading"),)}, "first batches"),
-        ({"done": 0}, "No batch was read"),
-        ({"done": 1, "waiting_share": None}, "One batch was read"),
-        ({"done": 2}, "second batch"),
-        ({"workers": (replace(WORKER, state="failed"),)}, "replay"),
-        ({"workers": (replace(WORKER, state="loading", stuck_at="9 s"),)}, "the line"),
+        ({"done": 0, "is_running": True, "is_measuring": True}, "is starting"),
+        ({"done": 0}, "taken no batch"),
+        ({"done": 1, "waiting_share": None}, "only one batch"),
+        ({"done": 2}, "only 2 batches"),
+        ({"workers": (replace(WORKER, error="KeyError", has_raised=True),)}, "replay"),
+        ({"workers": (replace(WORKER, error="SIGKILL"),)}, "says where or why.\nSIGKILL"),
+        ({"workers": (replace(WORKER, state="loading", stuck_at="9 s at x"),)}, "is stuck"),
+        ({"workers": (), "present_wait": 9}, "press Stop"),
         ({"start_seconds": 20}, "persistent_workers=True"),
-        ({"start_seconds": 20, "is_persistent": True}, "waits long for its first batch"),
-        ({"start_seconds": 20, "start_parts": (("the first batch", 19),)}, "waits long"),
+        ({"start_seconds": 20, "is_persistent": True}, "use smaller batches"),
+        ({"start_seconds": 20, "start_parts": (("the first batch", 19),)}, "use smaller batches"),
     ],
 )
 def test_what_comes_before_the_count(changes, words):
-    advice = loader(2, 8, 0.01, 0.01, 0.1, **changes).advice
-    assert words in advice
-    assert ("persistent" in advice) == ("persistent" in words)
+    verdict = loader(2, 8, 0.01, 0.01, 0.1, **changes).advice
+    assert words in verdict
+    assert ("persistent" in verdict) == ("persistent" in words)
 
 
-def test_waiting_for_a_core_is_not_waiting_for_data():
-    crowded = loader(1, 8, 0.1, 0.02, 0.001, idle=0.0)
-    assert "mostly wait" in crowded.advice
-    assert "CPU-bound" in replace(crowded, timing=replace(crowded.timing, queued=0.08)).advice
+@pytest.mark.parametrize("lines", [(), (HotLine("Cell In[2], line 3", "decode(x)", "", 0.9),)])
+def test_a_line_is_referred_to_only_if_it_is_shown(lines):
+    verdict = advice.on(loader(2, 2, 0.1, 0.1, 0.001, hot_lines=lines))
+    assert ("line" in verdict.sentence) == bool(lines)
+    assert verdict.quote == "Cell In[2], line 3: decode(x)" * len(lines)
+
+
+def test_the_running_loader_leads_and_then_the_one_that_ran_last():
+    def names(*loaders):
+        return "".join(each.name for each in Overview.of(Snapshot(loaders)).recent)
+
+    left = loader(
+        1,
+        8,
+        0.1,
+        0.1,
+        0.1,
+        name="a",
+        done=5,
+        last_active=1,
+        workers=(replace(WORKER, state="waiting"),),
+    )
+    ended = replace(left, name="b", done=200, last_active=9)
+    running = replace(left, name="c", began=2, last_active=3, is_running=True)
+    assert names(left, ended, running) == "cba"
+
+
+@pytest.mark.parametrize("first_validation, leader", [(2, "train"), (6, "val")])
+def test_a_quick_loader_hides_no_slow_one_that_it_takes_turns_with(first_validation, leader):
+    train = loader(1, 8, 0.1, 0.1, 0.01, name="train", began=4, last_active=5)
+    val = loader(2, 8, 0.01, 0.01, 0.1, name="val", first_began=first_validation, last_active=7)
+    assert Overview.of(Snapshot((train, val))).verdict.finding.startswith(leader)

@@ -16,9 +16,9 @@ def child(ended, rank=None, name="child"):
 
 def test_running_loaders_stay_and_only_the_last_finished_ones():
     board = Board()
-    for number in range(8):
-        board.add_loader(LoaderEntry(str(number), [child(ended=number != 1)]))
-    assert [loader.name for loader in board.snapshot().loaders] == ["1", "4", "5", "6", "7"]
+    for name in "abcdefghijkl":
+        board.add_loader(LoaderEntry(name, [child(ended=name != "b")]))
+    assert "".join(loader.name for loader in board.snapshot().loaders) == "befghijkl"
 
 
 def test_a_new_run_of_ranks_replaces_the_last():

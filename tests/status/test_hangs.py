@@ -20,7 +20,8 @@ HOLDING_THE_GIL = """
 def stop(notebook, source):
     outcome = notebook.execute(source, when_ready=notebook.interrupt)
     assert outcome.error.startswith("KeyboardInterrupt"), outcome
-    return [line for line in outcome.printed.splitlines() if line.startswith("nbsafeloader:")]
+    _, notice = outcome.printed.split("nbsafeloader: when you pressed Stop")
+    return [line for line in notice.splitlines() if " had spent " in line]
 
 
 @pytest.mark.slow
@@ -39,7 +40,7 @@ def test_workers_are_flagged_wherever_they_hang_and_stop_keeps_the_line(notebook
     """)
     said = stop(notebook, "running = iter(loader); stop_when(lambda: len(stuck_at()) == 3)")
     asleep, holding, starting = said
-    assert "worker 0 of loader" in asleep and "sample 1 at Cell In[" in asleep and "602" in asleep
+    assert "Worker 0 of loader" in asleep and "sample 1 at Cell In[" in asleep and "602" in asleep
     assert "sample 3 in native code that holds the GIL, last seen at Cell In[" in holding
     assert "line 3, in backtrack" in holding
     assert "in worker_init_fn at Cell In[" in starting and "601" in starting
@@ -67,7 +68,7 @@ def test_ranks_are_flagged_unless_they_get_on(notebook):
     cell = "ranks = torch.multiprocessing.spawn(train, nprocs=4, join=False)\n"
     said = stop(notebook, cell + "stop_when(lambda: len(stuck_at()) == 3)")
     asleep, holding, polling = said
-    assert "Rank 0 was stopped" in asleep and "time.sleep(603)" in asleep
+    assert "Rank 0 had spent" in asleep and "time.sleep(603)" in asleep
     assert "native code" in holding and "in backtrack" in holding and "Rank 2" in polling
     notebook.run("assert {w.state for w in nbsafeloader.workers()[-4:]} == {'stopped'}")
 

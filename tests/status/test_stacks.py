@@ -9,7 +9,6 @@ from nbsafeloader.loaders import timeouts
 from nbsafeloader.processes.child import progress
 from nbsafeloader.status import frames, source_calls
 from nbsafeloader.status.children import ChildEntry
-from nbsafeloader.status.entries import Flow
 from nbsafeloader.status.shared_status import SharedStatus
 
 
@@ -38,16 +37,6 @@ def test_a_call_is_named_as_it_is_written():
     caller.again = caller
     names = ["é", caller(len("(a)")), caller.again((1, 2))]
     assert names[1:] == ["caller", "caller.again"]
-
-
-@pytest.mark.parametrize("count", [1, 2, 129, 130, 5000])
-def test_waits_stay_few_and_keep_their_size(count, monkeypatch):
-    monkeypatch.setattr("time.perf_counter", lambda: 10.0)
-    flow = Flow()
-    for _ in range(count):
-        flow.count_batch(asked=9.5)
-    assert min(count - 1, 64) <= len(flow.waits) <= 128
-    assert set(flow.waits) <= {0.5}
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ MADE_OTHERWISE = {
     "by a function of a local": ["str = lambda _: path", "self.slide = open_slide(str(1))"],
 }
 EXPLAINED = {
-    **{name: (cells, "like a writer") for name, cells in WRITERS.items()},
+    **{name: (cells, "seems to write") for name, cells in WRITERS.items()},
     **{line: ([tiles(MADE, line)], f"line 4: {line}") for line in USED_AFTERWARDS},
     **{line: ([tiles(MADE, line)], f"line 3: {MADE}") for line in USED_UNSEEN},
     **{name: ([tiles(*body)], "self.slide.read(index)") for name, body in MADE_OTHERWISE.items()},

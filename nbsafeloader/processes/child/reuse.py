@@ -70,10 +70,14 @@ def serve(uplink: Uplink) -> NoReturn:
         uplink.is_between_jobs = True
         del order
         if pid_seeds.function:
-            why = f"{pid_seeds.function}() reads the pid and may seed from it, so pids must differ"
+            why = (
+                f"{pid_seeds.function}() may seed from os.getpid(), so reused workers could "
+                "repeat their random numbers"
+            )
         if gpus.are_settled and not why:
             why = (
-                "an earlier worker asked for the GPUs. Ask in the notebook, and pass it the answer"
+                "an earlier worker called torch.cuda.is_available() or the like. Call that in "
+                "the notebook, and store the result in the dataset"
             )
         why = why or leftovers.why_by_threads(
             {*threading.enumerate()} - clean.threads, users_threads
@@ -133,9 +137,15 @@ def _run(
     if code or (status and status.state != "finished"):
         return code, "an earlier worker failed or was interrupted"
     if listed:
-        return code, "a library still holds a class from an earlier worker"
+        return (
+            code,
+            "a library still holds a class from an earlier worker, which only slows the start",
+        )
     if has_registered:
-        return code, "an earlier worker registered a class with an abstract class"
+        return (
+            code,
+            "an earlier worker called an abstract class's register(), which cannot be undone",
+        )
     if library := handlers.library_shut_down:
         return code, f"an earlier worker ran an exit handler of {library}"
     if vars(threading).get("_SHUTTING_DOWN"):

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import signal
 
-_DEBUG = "To see where, run the same code without child processes, as with num_workers=0."
+_DEBUG = (
+    "To see where, save your work and run the same code without child processes, as with "
+    "num_workers=0."
+)
 _NATIVE = (
     "Native code crashed, often on a corrupt file or an object that was opened in another "
     f"process. {_DEBUG}"
@@ -12,8 +15,10 @@ _NATIVE = (
 _CAUSES = {
     "SIGKILL": "The system usually does this when memory runs out. Use fewer processes or, in a "
     "loader, a smaller batch or prefetch_factor.",
-    "SIGBUS": "Shared memory is full, or a memory-mapped file has shrunk. Give the container more "
-    "(docker run --shm-size), or use a smaller batch.",
+    "SIGBUS": (
+        "Either shared memory is full (use a smaller batch or, in Docker, raise --shm-size), or "
+        "a memory-mapped file was overwritten while in use."
+    ),
     "SIGTERM": "Another program asked it to stop, such as a job scheduler.",
     "SIGSEGV": _NATIVE,
     "SIGABRT": _NATIVE,

@@ -144,7 +144,9 @@ class Listener:
             elif (watcher := self._sources.get(source)) and (
                 error := self._attempt(watcher.read, source)
             ):
-                self.lose(watcher, f"its messages cannot be read ({describe(error)}).")
+                self.lose(
+                    watcher, f"its messages to this process arrived damaged ({describe(error)})."
+                )
 
     def _ready(self, longest: float) -> list[Any]:
         sources = [self._bell, *self._sources]

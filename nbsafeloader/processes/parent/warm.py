@@ -216,10 +216,7 @@ class WarmInterpreters:
 
     def _why_unfit(self, pool: Pool, was: _Fit, now: _Fit) -> str | None:
         if variable := first_difference(was.variables, now.variables):
-            return (
-                f"the environment variable {variable} has changed. Set it before the first loader "
-                "is built"
-            )
+            return f"the environment variable {variable} has changed, which costs one slow start"
         if was.generation != now.generation:
             return self._state.why_anew
         if pool.inherited_state and (why := self._state.why_untrue_of(pool.inherited_state)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from types import GeneratorType
+from types import CodeType, GeneratorType
 from typing import Any
 
 from nbsafeloader.base.errors import GENERAL_FIX, WRITER_FIX, Obstacle
@@ -11,6 +11,7 @@ from nbsafeloader.objects import origins, paths
 from nbsafeloader.objects.paths import Route
 from nbsafeloader.shipping import findings
 from nbsafeloader.shipping.advice import edits, hazards
+from nbsafeloader.shipping.advice.lines import Document
 from nbsafeloader.shipping.advice.usage import Usage
 from nbsafeloader.shipping.findings import Finding
 
@@ -22,11 +23,12 @@ _MAY_WRITE = (
 )
 _YIELDS_ALL = (
     "The simplest fix is to keep its items in a list. If each worker builds its own instead, "
-    "each yields every item, so split the items with get_worker_info()."
+    "each yields every item, so give each its own share."
 )
 _NO_PROXY = (
-    "It is a raw C pointer, which per_worker cannot wrap directly. Keep it in an object of your "
-    "own, and build that in each worker with nbsafeloader.per_worker(function)."
+    "It is a raw C pointer, which per_worker cannot wrap directly. Write a function that creates "
+    "it and returns SimpleNamespace(pointer=...), and give that function to "
+    "nbsafeloader.per_worker."
 )
 
 
@@ -85,19 +87,22 @@ def _fix(route: Route) -> str:
 
 def _list_instead(usage: Usage) -> str:
     """The user cannot change how a library reads it."""
-    name = _users_generator(usage.subject)
     library = type(usage.owner).__module__.partition(".")[0]
-    if name:
-        return f"It is your generator {name}(). Give {library} a list instead: list({name}(...))."
-    return f"It is inside an object of {library}. Give {library} a list of the items instead."
+    if (code := _users_generator(usage.subject)) is None:
+        return f"It is inside an object of {library}. Give {library} a list of the items instead."
+    name, place = code.co_name, Document.of_file(code.co_filename).place(code.co_firstlineno)
+    what, example = f"generator {name}()", f"list({name}(...))"
+    if not name.isidentifier():
+        what, example = "generator expression", "[...] in place of (...)"
+    return f"It is your {what} from {place}. Give {library} a list instead: {example}."
 
 
-def _users_generator(value: Any) -> str | None:
-    """Its function's name. A library may have wrapped it in a generator of its own."""
+def _users_generator(value: Any) -> CodeType | None:
+    """A library may have wrapped it in a generator of its own."""
     if type(value) is not GeneratorType or value.gi_frame is None:
         return None
     if origins.is_user_namespace(value.gi_frame.f_globals):
-        return value.__name__ if value.__name__.isidentifier() else None
+        return value.gi_code
     return next(filter(None, map(_users_generator, value.gi_frame.f_locals.values())), None)
 
 

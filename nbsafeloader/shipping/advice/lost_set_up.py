@@ -44,7 +44,7 @@ class Watch:
                     self._keep(proxy, site, what, caller)
 
     def after_storing(self, proxy: Any, caller: FrameType) -> None:
-        what = "it changes an item"
+        what = "it changes an item, which is kept in a file"
         self._keep(proxy, "items", what, caller)
 
     def _keep(self, proxy: Any, key: object, what: str, caller: FrameType) -> None:

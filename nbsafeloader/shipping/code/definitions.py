@@ -38,7 +38,7 @@ SMALL_BYTES = 1_000_000
 _NEW_OBJECT = vars(copyreg)["__newobj__"]
 _TOO_LARGE = Obstacle(
     "it is a large global variable, and those are sent only if your code uses them by name",
-    "Write the variable's name in the function that needs it, in place of globals()[...] or eval.",
+    "Use the variable directly in the function that needs it, not through globals()[...] or eval.",
 )
 
 

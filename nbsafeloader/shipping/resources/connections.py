@@ -39,7 +39,8 @@ def reduce_arena(_arena: Any, destination: Destination) -> Reduced:
 def _collector(destination: Destination) -> handles.Handles:
     if destination.handles is None:
         raise Obstacle(
-            "it can only be given to a process on this machine, as that starts",
-            "Pass it as an argument, or create it in the process that uses it.",
+            "it can be passed only while a local process starts",
+            "Pass it in Process(args=...) or Pool(initargs=...), or create it in the process "
+            "that uses it.",
         )
     return destination.handles

@@ -78,8 +78,7 @@ def reduce_raw(file: io.FileIO, destination: Destination) -> Reduced:
         return _raw, (own, "r", file.name, file.tell())
     if destination.handles is None:
         raise Obstacle(
-            "it is open for writing, and can only be shared with a process on this machine, as "
-            "that starts",
+            "it is open for writing, and can be shared only while a local process starts",
             "Open it in the function that writes, in mode 'a'.",
         )
     shared = getattr(file, "shared", file).fileno()

@@ -24,7 +24,10 @@ TESTED_RELEASES = frozenset(
     2.0.0 2.1.0 2.1.1 2.2.0 2.2.1 2.3.0 3.0.0
     """.split()
 )
-_BEGIN_THERE = "Keep the environment, and call its begin() or open_db() in the worker."
+_BEGIN_THERE = (
+    "Keep only the lmdb.Environment in the dataset, and call its begin() or open_db() in the "
+    "worker."
+)
 
 
 @reduces("lmdb:Environment")

@@ -24,7 +24,7 @@ UNMAPPABLE = Obstacle(
 def started_without() -> Obstacle:
     return Obstacle(
         "it is in shared memory, and the pool's processes started without it",
-        "Create it before the pool, and not deep inside a large container.",
+        "Create it before the pool, and keep it in a global variable of its own.",
     )
 
 

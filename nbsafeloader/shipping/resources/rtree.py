@@ -86,7 +86,7 @@ def _read(index: Any) -> _Tree:
     rest, listed = iter(entries), plain.leaves() if entries else []
     leaves = [(page, list(itertools.islice(rest, len(ids)))) for page, ids, _ in reversed(listed)]
     if sum(len(ids) for _, ids, _ in listed) != len(entries):
-        raise Obstacle("a query of all space does not find each of its entries")
+        raise Obstacle("some of its entries cannot be copied")
     return _Tree(settings, leaves[::-1], window)
 
 

@@ -32,11 +32,14 @@ def reduce_connection(connection: Any, destination: Destination) -> Reduced:
         if connection.execute("select 'a' not like 'A'").fetchone()[0]:
             pragmas["case_sensitive_like"] = 1  # which cannot be read
         if connection.execute("select 1 from sqlite_temp_master").fetchone():
-            raise Obstacle("it has temporary tables, which no other connection can see")
+            raise Obstacle(
+                "it has temporary tables, which no other connection can see",
+                "Make them ordinary tables.",
+            )
         databases.pop("temp", None)
         main = file_or_nothing(databases.pop("main"))
         if not all(databases.values()):
-            raise Obstacle("it has attached a database in memory")
+            raise Obstacle("it has attached a database in memory", "Keep that database in a file.")
         if main and connection.in_transaction:
             raise Obstacle("it has changes that are not committed", "Call its commit() first.")
         if main and f"{main}{DELETED}" in system.open_paths():

@@ -64,7 +64,8 @@ class Ambience:
         self.held_back = self._changes.held_back
         self.references = sender.references_to_containers()
         say_new(
-            "a torch mode that is active here will not be active in child processes",
+            "a TorchFunctionMode or TorchDispatchMode that is active here will not be active in "
+            "child processes",
             torch_private.active_modes(),
             "If they need it, enter it in the code that they run.",
         )

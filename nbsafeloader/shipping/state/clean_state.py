@@ -152,7 +152,10 @@ class CleanState:
                 "the notebook"
             )
         if modes := torch_private.active_modes():
-            return f"an earlier worker left the torch mode {modes[0]} active"
+            return (
+                f"an earlier worker left the TorchFunctionMode or TorchDispatchMode {modes[0]} "
+                "active"
+            )
         for name, value in self._settings.items():
             native.apply(name, value)
         changed = self._take_changed()

@@ -20,8 +20,9 @@ from nbsafeloader.shipping.state.outgoing import Sender
 from nbsafeloader.shipping.state.surveyor import Survey
 
 _IN_A_FORK = (
-    "A process that a worker forked has imported {0}, and cannot get the notebook's changes to "
-    "{0}. Import it in __getitem__ or __iter__, before the fork."
+    "Your dataset started a process that imported {0}, and that process cannot get the "
+    "notebook's changes to {0}. Import it in __getitem__ or __iter__, before you start the "
+    "process."
 )
 
 

@@ -194,7 +194,7 @@ class Sender:
         pickler = self._pickler()
         pickled = bytes(pickler.dumps(([*map(_entry, early)], hooks)))
         if pickler.met_users_code:
-            raise Obstacle("it now holds code of yours")
+            raise Obstacle("it refers to a class or function from the notebook")
         return pickled, [*pickler.destination.definitions.libraries]
 
     def _cache(self, package: str, entries: list[Difference]) -> incoming.Cache:
@@ -222,7 +222,10 @@ class Sender:
                     late.add(each)
                 elif self._is_of_no_use(each):
                     stayed.append(each)
-                    self.left_out[each] = "it means something only in this process"
+                    self.left_out[each] = (
+                        "it is an id, a handle or a cache of this process, and children have "
+                        "their own"
+                    )
                 elif not (each.went_early or self._always_travels(each)):
                     doubtful.append(each)
         # Together first, since each may lead to the same large web of objects.
@@ -234,7 +237,9 @@ class Sender:
                     late.update([each] * self._is_late(each))
         left = {*stayed, *init_flags.without_effects(found, stayed)}
         for each in left:
-            self.left_out.setdefault(each, "it marks set-up that the child does for itself")
+            self.left_out.setdefault(
+                each, "it is an 'already initialised' flag, and children do that set-up themselves"
+            )
         sent = [each for each in found if each not in left]
         sent += itertools.chain.from_iterable(map(caches.emptied, stayed))
         # A container's entries stay together, and so in their order.

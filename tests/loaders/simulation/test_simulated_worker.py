@@ -467,7 +467,7 @@ def test_a_librarys_reader_is_opened_again_and_closed(tmp_path):
 def test_a_stream_that_cannot_be_copied_is_spared(wrap):
     source = (letter for letter in "abc")
     run = simulate(Rows(stream=wrap(source)), spares_streams=True)
-    with pytest.raises(NotShippableError, match="would use it up"):
+    with pytest.raises(NotShippableError, match="would use up its items"):
         run(lambda rows: next(rows.stream))
     assert list(source) == ["a", "b", "c"]
 

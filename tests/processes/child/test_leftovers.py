@@ -14,13 +14,13 @@ CLEAN = Vitals(frozenset("ab"), handles=10, memory=10**8, limits=([1024], 0))
     "change, jobs, words",
     [
         ({}, 499, None),
-        ({}, 500, "500 jobs"),
+        ({}, 500, "500 times"),
         ({"threads": frozenset("abcd"), "handles": 14}, 1, None),
         ({"threads": frozenset(range(17))}, 1, "many threads"),
         ({"handles": 43 + system.spare_handles}, 1, "pipes or sockets"),
         ({"memory": 3 * 10**8}, 1, None),
         ({"memory": 3 * 10**8 + 1}, 1, "200 MB"),
-        ({"limits": ([512], 0)}, 1, "hard limit"),
+        ({"limits": ([512], 0)}, 1, "resource limit"),
     ],
 )
 def test_when_an_interpreter_is_worn_out(change, jobs, words):

@@ -42,7 +42,7 @@ def test_an_upgrade_before_the_first_start_that_keeps_the_files_old_times(new_ke
         os.utime(dated.__file__, (10**9, 10**9))
         in_child(dated.scale);
     """)
-    assert "dated has changed on disk" in printed
+    assert "changed on disk" in printed and "  dated\n" in printed
 
 
 @pytest.mark.no_torch
@@ -55,7 +55,11 @@ def test_a_library_that_the_path_no_longer_leads_to_is_named(new_kernel):
         sys.path.insert(0, os.path.abspath("other/site-packages"))
         in_child(os.getpid); in_child(os.getpid);
     """)
-    assert printed.count("sys.path now leads to another twice") == 1 and "on disk" not in printed
+    assert (
+        printed.count("sys.path now leads") == 1
+        and "  twice\n" in printed
+        and "on disk" not in printed
+    )
 
 
 @pytest.mark.no_torch
@@ -182,7 +186,7 @@ def test_a_library_that_crashes_a_new_interpreter_is_named(new_kernel):
         string.digits = "changed"
         assert [in_child(lambda: string.digits) for _ in range(2)] == ["changed"] * 2
     """)
-    assert printed.count("imported brittle") == 1
+    assert printed.count("importing brittle") == 1
 
 
 @pytest.mark.slow

@@ -63,7 +63,7 @@ def test_a_watcher_that_raises_is_lost_alone(listener, capsys):
     assert broken.lost.wait(30) and "ZeroDivisionError" in broken.reason
     healthy.writer.send(2)
     listener.catch_up(30)
-    assert healthy.heard == ["2"] and "in the background" in capsys.readouterr().err
+    assert healthy.heard == ["2"] and "a background thread" in capsys.readouterr().err
 
 
 def test_a_wait_on_its_own_thread_neither_blocks_nor_reads_on(listener):

@@ -10,7 +10,7 @@ from kernel import INSTALLED
 from makings import EXPLAINED, MADE, OF_GLOBAL, PASTED, tiles
 
 import nbsafeloader
-from nbsafeloader.shipping.advice import fixes
+from nbsafeloader.shipping.advice import fixes, hazards
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_no_edit(run, name):
     cells, words = EXPLAINED[name]
     fix = run(*cells).problems[0].fix
     assert words in fix and "These lines use it:\n  Cell In[" in fix and "write:" not in fix
-    assert words != "like a writer" or "per_worker" not in fix
+    assert words != "seems to write" or "per_worker" not in fix
 
 
 def test_the_outermost_object_of_the_library_is_named_once(run):
@@ -79,19 +79,21 @@ def test_the_body_of_a_magic_is_read(run):
 )
 def test_a_generator_is_said_to_repeat(run, made):
     fix = run(tiles(made)).problems[0].fix
-    assert "will yield all of it" in fix
+    assert "each yields every item" in fix
     assert "get_worker_info" not in fix  # a rank or a pool gets the same words
 
 
 def test_so_is_a_reader_that_is_read_in_sequence(run):
     made = "self.slide = open_slide(path)"
-    assert "will yield all" in run(tiles(made, read="self.slide.read_next()")).problems[0].fix
-    assert "will yield all" not in run(tiles(made)).problems[0].fix
+    assert (
+        "each yields every item" in run(tiles(made, read="self.slide.read_next()")).problems[0].fix
+    )
+    assert "each yields every item" not in run(tiles(made)).problems[0].fix
 
 
 def test_a_handle_that_takes_no_proxy(run):
     capsule = "__import__('datetime').datetime_CAPI"
-    assert "takes no proxy" in run(tiles(f"self.api = {capsule}")).problems[0].fix
+    assert "raw C pointer" in run(tiles(f"self.api = {capsule}")).problems[0].fix
 
 
 def test_a_cell_that_ipython_has_dedented_gets_no_edit(run):
@@ -123,7 +125,19 @@ def test_a_users_file_gets_an_edit_and_a_library_never(run, folder, has_edit, tm
 def test_a_generator_that_a_library_holds_should_become_a_list(run, given):
     made = f"def texts(): yield 'tea'\ndataset = torch.utils.data.Subset({given}, [0])"
     fix = run(made).problems[0].fix
-    assert "list(texts(...))" in fix and "per_worker" not in fix
+    assert "list(texts(...))" in fix and "Cell In[" in fix and "per_worker" not in fix
+
+
+def test_a_generator_expression_that_a_library_holds_is_named_by_its_line(run):
+    fix = run("pass\ndataset = torch.utils.data.Subset((n for n in 'ab'), [0])").problems[0].fix
+    assert "generator expression from Cell In[" in fix and "line 2" in fix
+
+
+def test_an_array_that_is_its_own_iterator_is_no_stream():
+    """As a PyTables array is."""
+    stream = type("Stream", (), {"__next__": None})
+    assert hazards.is_stream(stream)
+    assert not hazards.is_stream(type("Array", (stream,), {"__getitem__": None}))
 
 
 def test_source_stays_text_and_keeps_its_lines_in_html(run):

@@ -37,7 +37,7 @@ def test_a_stream_in_one_worker(notebook):
     cell = "import csv\n" + tiles("self.rows = csv.reader(path)", read="next(self.rows)")
     numbered = run_numbered(notebook, [cell])
     error = notebook.fail("values(dataset, 1)")
-    assert "will yield all of it" in error
+    assert "each yields every item" in error
     follow(notebook, error, numbered, workers=1)
 
 

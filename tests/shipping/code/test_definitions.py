@@ -174,7 +174,7 @@ def test_a_worker_unpickles_a_file_of_notebook_objects(notebook):
 def test_a_large_value_found_only_by_string_trips(notebook):
     notebook.run("TABLE = np.ones(10**6)")
     error = notebook.fail('in_worker(lambda: globals()["TABLE"].sum())')
-    assert "TABLE is of type ndarray" in error and "Use its name" in error
+    assert "TABLE is of type ndarray" in error and "Use the variable directly" in error
 
 
 def test_a_helper_package_is_not_run_again(notebook):

@@ -74,5 +74,5 @@ def test_a_handler_that_cannot_be_sent_leaves_the_librarys_own_with_a_notice(not
         mine.rows = (n for n in [1])
         assert in_child(talker.speak) == (["hello"], True, 1)
     """)
-    (notice,) = printed.splitlines()
+    _, notice = printed.split("nbsafeloader: ")
     assert "handlers of the logger" in notice and "on_child_start" in notice

@@ -109,8 +109,8 @@ def test_an_active_torch_mode_is_named_once(notebook):
         with torch.device("cpu"), Tracing():
             assert [in_worker(int), in_worker(int)] == [0, 0]
     """)
-    (notice,) = printed.splitlines()
-    assert "Tracing" in notice and "on_child_start" in notice
+    _, notice = printed.split("nbsafeloader: ")
+    assert "Tracing" in notice and "enter it" in notice
 
 
 def test_warning_filters_and_log_files(notebook):
@@ -148,7 +148,7 @@ def test_persistent_workers_warn_once_of_stale_code(notebook):
     """)
     assert not notebook.run("list(loader); list(loader);")
     printed = notebook.run("def scale(n): return -n\nlist(loader); list(loader);")
-    assert printed.count("still run the earlier scale") == 1
+    assert printed.count("old code of scale") == 1
 
 
 def test_the_default_device_keeps_its_name_and_starts_no_gpu(notebook):

@@ -14,7 +14,7 @@ from kernel import INSTALLED
 from nbsafeloader.shipping import received
 from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.destination import Destination, ToMachine
-from nbsafeloader.shipping.state import incoming, outgoing, places, scope
+from nbsafeloader.shipping.state import incoming, places, scope
 from nbsafeloader.shipping.state.baseline import Describer
 from nbsafeloader.shipping.state.outgoing import Sender
 from nbsafeloader.shipping.state.surveyor import Surveyor
@@ -62,7 +62,8 @@ class Notebook(Copy):
     def child(self, destination=Destination):
         self.run("")
         with self.surveyor.survey(()) as survey:
-            changes = Sender(survey, destination()).changes()
+            changes = (sender := Sender(survey, destination())).changes()
+        self.missed = sender.missed
         child = Copy()
         received.begin(0).notify = pytest.fail
         try:
@@ -137,11 +138,10 @@ def test_that_threads_own_values_are_not_taken_for_the_notebooks():
     ],
 )
 def test_a_private_note_on_a_function_stays_behind_quietly(edit, is_told, monkeypatch):
-    notebook, notices = Notebook(), []
-    monkeypatch.setattr(outgoing, "say_once", notices.append)
+    notebook = Notebook()
     monkeypatch.setattr(source_text, "of_all", lambda: [({}, [edit])])
     notebook.run(f"x = (n for n in ()); {edit}")
-    assert notebook.child() == Copy().look() and bool(notices) == is_told
+    assert notebook.child() == Copy().look() and bool(notebook.missed) == is_told
 
 
 def test_a_change_that_is_taken_back_is_no_difference():

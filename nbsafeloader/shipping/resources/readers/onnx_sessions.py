@@ -72,7 +72,7 @@ def reduce_session(session: Any, destination: Destination) -> Reduced:
         raise errors.Obstacle("its options were made before nbsafeloader was loaded")
     for name, _, _ in made.calls:
         if not name.startswith(_TAKING_ONLY_TEXT):
-            raise errors.Obstacle(f"what its options' {name}() was given cannot be read back")
+            raise errors.Obstacle(f"its options were changed with {name}(), which cannot be copied")
     providers, provider_options, disabled = (*made.arguments, None)[:3]
     if "user_compute_stream" in repr(made.arguments):
         raise errors.Obstacle("it uses a GPU stream of this process")

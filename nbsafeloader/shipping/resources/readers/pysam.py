@@ -58,7 +58,7 @@ def reduce_fasta(file: Any, destination: Destination) -> Reduced:
         raise errors.closed()
     source = Source.of_open_file(file.filename, destination)
     if not os.path.exists(os.path.join(source.folder or "", f"{source.name}.fai")):
-        raise errors.Obstacle("it does not tell where its index is")  # and would write another
+        raise errors.Obstacle("the path of its index file is not known")  # and would write another
     return again.reduce_reader(file, destination, source, _describe_fasta, type(file), source.name)
 
 

@@ -48,7 +48,8 @@ def refuse_shared_memory(url: Any) -> None:
     if url.get_backend_name() == "sqlite" and (is_named or "vfs=memdb" in text):
         raise Obstacle(
             "its database is in memory that several connections share",
-            "Keep the database in a file, or use the URL 'sqlite://'.",
+            "Keep the database in a file. Or create and fill it through "
+            "create_engine('sqlite://'), which is copied to each worker.",
         )
 
 
@@ -72,7 +73,7 @@ def refuse_unfinished(connection: Any) -> None:
         )
     level = "isolation_level"
     if connection.get_execution_options().get(level):
-        raise Obstacle(f"it has an {level} of its own", f"Pass {level} to create_engine().")
+        raise Obstacle(f"its {level} setting cannot be copied", f"Pass {level} to create_engine().")
 
 
 @dataclass
