@@ -65,10 +65,25 @@ def run_epochs(loader):
 
 def compare_with_panel(loader, pairs=24):
     """The rate with the panel open over the rate without, and the CPU that the panel takes."""
+    ratios, share = _ratios_with_panel(loader, pairs)
+    rows = torch.utils.data.TensorDataset(torch.zeros(6400, 8))
+    without_workers = {
+        f"num_workers=0, batches of {size}": _ratios_with_panel(
+            torch.utils.data.DataLoader(rows, size), 4 * pairs
+        )[0]
+        for size in (32, 1)
+    }
+    return {"share": [share], "with workers": ratios, **without_workers}
+
+
+def _ratios_with_panel(loader, pairs):
+    from IPython.display import display
+
     import nbsafeloader
 
     def rate(with_panel):
-        panel = with_panel and nbsafeloader.dashboard()
+        if panel := with_panel and nbsafeloader.dashboard():
+            display(panel)
         rates, started, used = [], time.perf_counter(), _panel_cpu_seconds()
         while time.perf_counter() - started < _PANEL_SECONDS:
             rates.append(epoch(loader)[1])
@@ -83,7 +98,7 @@ def compare_with_panel(loader, pairs=24):
         rates = {with_panel: rate(with_panel) for with_panel in (pair % 2 == 0, pair % 2 == 1)}
         ratios.append(rates[True] / rates[False])
     cpu, elapsed = map(sum, zip(*spent, strict=True))
-    return {"ratio": ratios, "share": [cpu / elapsed]}
+    return ratios, cpu / elapsed
 
 
 def _panel_cpu_seconds():

@@ -153,9 +153,12 @@ def main():
             print(workload, name, {key: summary(v) for key, v in found.items()}, file=sys.stderr)
     print(table(results, options.contenders))
     if "panel" in results:
-        low, middle, high = statistics.quantiles(results["panel"]["ours"]["ratio"])
-        print(f"\nRate with the panel over without: {middle:.3f} (quartiles {low:.3f}-{high:.3f})")
-        print(f"The panel takes {results['panel']['ours']['share'][0]:.2%} of one core")
+        figures = results["panel"]["ours"]
+        print(f"\nThe panel takes {figures.pop('share')[0]:.2%} of one core")
+        print("The rate with the panel open, over the rate without:")
+        for name, ratios in figures.items():
+            low, middle, high = statistics.quantiles(ratios)
+            print(f"  {name}: {middle:.3f} (quartiles {low:.3f}-{high:.3f})")
     if all(workload in results for workload, _, _ in CHARTED):
         draw(results, options.contenders, options.chart)
 

@@ -67,7 +67,7 @@ def _on_code(changed: set[Name], outdated: set[Name]) -> str:
         "still holds. To try the new code, build the dataset and the loader again, and run your "
         "loop." * bool(old),
     ]
-    return "\n".join(filter(None, sentences)) or "Your code has not changed since."
+    return "\n".join(filter(None, sentences)) or "Its classes and functions have not changed since."
 
 
 def _fetch_with_other_draws(settings: LoaderSettings, culprit: Culprit) -> None:

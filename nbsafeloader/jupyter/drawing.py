@@ -5,6 +5,7 @@ An untrusted notebook loses all styles, scripts and SVG, so the HTML must read w
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from html import escape
 from importlib import resources
@@ -37,11 +38,14 @@ def draw(snapshot: Snapshot, not_live: str) -> Drawing:
     verdict = overview.verdict
     quote = _tag("pre", escape(verdict.quote)) * bool(verdict.quote)
     sentence = _tag("p", _tag("strong", escape(verdict.sentence)))
-    # While one of these is busy, its timeline or its figures change with each redraw.
     rows = [row for section in overview.current for row in section.rows]
-    is_moving = any(text.state_of(row) in ("reading", "running", "stuck") for row in rows)
+    is_busy = any(loader.is_running for loader in overview.recent) or any(
+        row.state in ("loading", "running") for row in rows
+    )
+    # Each redraw must differ from the last, to be sent and so to restart the style sheet's timer.
+    timer = [f"timed at-{time.monotonic_ns()}"] * is_busy
     figures = [
-        _tag("p", escape(not_live), "not-live", *["timed"] * is_moving),
+        _tag("p", escape(not_live), "not-live", *timer),
         _tag("p", escape(verdict.evidence), "evidence") * bool(verdict.evidence),
         *map(_section, overview.current),
         _tag("div", _LEGEND, "legend") * bool(rows),

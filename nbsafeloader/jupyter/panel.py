@@ -15,6 +15,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import publish_display_data
 
 from nbsafeloader.jupyter import displays, drawing
+from nbsafeloader.jupyter.drawing import Drawing
 from nbsafeloader.processes.parent.supervisor import snapshot, supervisor
 from nbsafeloader.status import text
 from nbsafeloader.status.records import Snapshot
@@ -30,25 +31,27 @@ class _Copy:
 
     def __init__(self, name: str) -> None:
         self._name, self._context = name, contextvars.copy_context()
-        self._table, self._written = "", 0.0
+        self._shown: Drawing | None = None
+        self._written = 0.0
         kernel = _kernel_id()
         self._script = f'<script>({_LISTENER})("{name}", "{kernel}")</script>' if kernel else ""
 
-    def write(self, now: Snapshot, is_update: bool = True) -> None:
-        if (table := text.table(now)) == self._table and is_update:
+    def write(self, now: Snapshot, live: Drawing) -> None:
+        """Only if the live panel has changed, since it marks the notebook as unsaved."""
+        if live == self._shown:
             return
-        self._table, self._written = table, time.monotonic()
+        is_update, self._shown, self._written = bool(self._shown), live, time.monotonic()
         not_live = _NOT_LIVE.format(time.strftime(", and dates from %Y-%m-%d %H:%M"))
         verdict, figures, details = drawing.draw(now, not_live)
         classes = " ".join([*drawing.CLASSES, "nbsl-copy", "nbsl-over", self._name])
         body = f'<div class="{classes}">{verdict}{figures}{drawing.folded(details)}</div>'
-        data = {"text/plain": table, "text/html": drawing.STYLE + body + self._script}
+        data = {"text/plain": text.table(now), "text/html": drawing.STYLE + body + self._script}
         publish_display_data(data, transient={"display_id": self._name}, update=is_update)
 
-    def write_if_due(self, now: Snapshot) -> None:
+    def write_if_due(self, now: Snapshot, live: Drawing) -> None:
         """From a thread, which ipykernel knows no cell for."""
         if time.monotonic() - self._written > _COPY_SECONDS:
-            self._context.copy().run(self.write, now)
+            self._context.copy().run(self.write, now, live)
 
 
 class _Panel(ipywidgets.VBox):  # type: ignore[misc]
@@ -57,7 +60,7 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
     def __init__(self) -> None:
         self._name, self._lock = f"nbsl-{uuid.uuid4().hex}", threading.RLock()
         self._copy: _Copy | None = None
-        self._is_retired = False
+        self._board, self._is_retired = supervisor().board, False
         self._verdict, self._figures, self._details = (ipywidgets.HTML() for _ in range(3))
         copy = f".nbsl-copy.{self._name}"
         hidden = (
@@ -68,14 +71,15 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
         for name in (*drawing.CLASSES, self._name):
             self.add_class(name)
         self._draw(snapshot())
+        self._board.add_viewer(self)
 
     def show(self, now: Snapshot, cell_has_ended: bool) -> None:
         with self._lock:
             if self._is_retired:
                 return
-            self._draw(now)
+            live = self._draw(now)
             if self._copy and displays.can_update():
-                (self._copy.write if cell_has_ended else self._copy.write_if_due)(now)
+                (self._copy.write if cell_has_ended else self._copy.write_if_due)(now, live)
 
     def retire(self) -> None:
         with self._lock:
@@ -84,16 +88,16 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
 
     def close(self) -> None:
         with self._lock:
-            if not self._is_retired:
-                self._is_retired = True
-                supervisor().board.remove_viewer(self)
+            self._is_retired = True
+            self._board.remove_viewer(self)
             for each in self.children:
                 each.close()
             super().close()
 
-    def _draw(self, now: Snapshot) -> None:
+    def _draw(self, now: Snapshot) -> Drawing:
         drawn = drawing.draw(now, _NOT_LIVE.format(""))
         self._verdict.value, self._figures.value, self._details.value = drawn
+        return drawn
 
     def __repr__(self) -> str:
         """What shows where there is no widget front end."""
@@ -108,8 +112,8 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
         bundle = self._repr_mimebundle_()
         if displays.can_update():
             with self._lock:
-                self._copy = _Copy(self._name)
-                self._copy.write(snapshot(), is_update=False)
+                self._copy, now = _Copy(self._name), snapshot()
+                self._copy.write(now, self._draw(now))
             bundle["text/plain"] = ""  # it would stay at the first figures
         publish_display_data(bundle)
 
@@ -124,6 +128,4 @@ def _kernel_id() -> str | None:
 
 def dashboard() -> ipywidgets.Widget:
     """A panel of loaders, workers and ranks, which updates while other cells run."""
-    panel = _Panel()
-    supervisor().board.add_viewer(panel)
-    return panel
+    return _Panel()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -43,7 +44,8 @@ class LoaderSettings:
         """The user's functions among its objects, and the user's classes that those are of."""
         parts = {"parts": (self.dataset, self.collate_fn, self.worker_init_fn)}
         held = paths.nearby(parts, _SEARCHED_PARTS)
-        return [*filter(_is_users, {*filter(_is_users, held), *_classes_of(held)})]
+        classes = (base for value in held for base in type(value).__mro__)
+        return [*filter(_is_users, {id(each): each for each in (*held, *classes)}.values())]
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,6 @@ def _is_users(value: Any) -> bool:
     return is_definition and origins.is_user_module(value.__module__)
 
 
-def _classes_of(values: list[Any]) -> set[type]:
-    return {base for value in values for base in type(value).__mro__}
-
-
 def _code_of(definition: Any) -> list[CodeType]:
     return [*modules.live_code({"": definition})]
 
@@ -115,6 +113,7 @@ def _with_all_that_they_name(definitions: list[Any]) -> dict[Name, list[CodeType
         if (name := name_of(definition)) not in found:
             found[name] = code = _code_of(definition)
             nested = (inner for each in code for inner in modules.nested_code(each))
-            named = (origins.look_up(name[0], word) for each in nested for word in each.co_names)
+            home = origins.namespace_of(sys.modules.get(name[0]))
+            named = (home.get(word) for each in nested for word in each.co_names)
             waiting += filter(_is_users, named)
     return {name: code for name, code in found.items() if origins.look_up(*name) is not None}

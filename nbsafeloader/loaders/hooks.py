@@ -98,7 +98,9 @@ def _prepare_epoch(loader: Any) -> LoaderEntry:
     entry = board.entry_of(loader)
     entry.prepare_epoch()
     entry.name, entry.num_workers = entry.name or _name_of(loader), loader.num_workers
-    size = loader.batch_size or getattr(loader.batch_sampler, "__dict__", {}).get("batch_size")
+    given = vars(loader)  # fastai's imitation of a DataLoader lacks some attributes
+    batch_sampler = origins.namespace_of(given.get("batch_sampler"))
+    size = given.get("batch_size") or batch_sampler.get("batch_size")
     entry.batch_size = size if type(size) is int else None
     entry.is_iterable = isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
     entry.is_persistent = loader.persistent_workers
@@ -167,7 +169,7 @@ def _count_batches(iterator: Any, loader: Any) -> int | None:
     if isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
         return None
     # A sampler's own __len__ may draw random numbers, and an open panel must change no result.
-    homes = (type(each).__module__ for each in (loader.sampler, loader.batch_sampler))
+    homes = (type(vars(loader).get(name)).__module__ for name in ("sampler", "batch_sampler"))
     if loader.num_workers or not any(map(origins.is_user_module, homes)):
         with contextlib.suppress(Exception):  # a sampler of no length
             return len(iterator)

@@ -90,7 +90,7 @@ class LoaderEntry:
     def begin_epoch(self, total: int | None) -> None:
         if self.flow.done or not self.epoch:  # tqdm.auto makes an iterator that it never reads
             self.epoch += 1
-        self.total, self.flow = total, Flow()
+        self.total, self.flow = total, Flow(has_workers=bool(self.num_workers))
         for worker in self.workers:
             if worker.started < self.began and not worker.ended:
                 worker.error = None  # a persistent worker outlives an exception

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, field
 from time import perf_counter, process_time, thread_time
 
 import psutil
 
-_MOST_MARKS = 128
+_MOST_MARKS, _LEAST_MARK_SECONDS = 128, 0.001
 _IDLE_READ_EVERY = 0.25
 
 
@@ -17,9 +18,10 @@ class Flow:
     """Only the thread that iterates writes to it. Sums begin after the first batch.
 
     A batch may take only microseconds, so most cost two looks at the clock. Dearer clocks are read
-    at *marks*: at every batch at first, and ever more rarely as the epoch goes on.
+    at *marks*: about once a batch or a millisecond at first, and more rarely as the epoch goes on.
     """
 
+    has_workers: bool = True
     done: int = 0
     last_refused: float = 0.0  # when the loop last got no batch: at the end, or by an error
     waiting_since: float | None = None
@@ -65,6 +67,8 @@ class Flow:
         if not self.done:
             self.first_asked, self.first_batch, self._first_cpu = asked, now, process_time()
             self.waited = self.blocked = 0.0
+            if not self.has_workers:  # so the first batch shows how quick they are
+                self._batches_between_marks = math.ceil(_LEAST_MARK_SECONDS / (now - asked + 1e-5))
         else:
             self._cpu_in_marked_waits += thread_time() - self._thread_cpu_when_asked
             self._marked_waits += now - asked
@@ -85,7 +89,8 @@ class Flow:
     @property
     def cpu_share_of_waits(self) -> float:
         """With num_workers=0, how much of loading is computing."""
-        return min(self._cpu_in_marked_waits / max(self._marked_waits, 1e-9), 1.0)
+        waits = self._marked_waits
+        return min(self._cpu_in_marked_waits / waits, 1.0) if waits else 1.0
 
     @property
     def idle_cores(self) -> float | None:

@@ -8,7 +8,6 @@ import linecache
 import os
 import re
 import sys
-import traceback
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -90,11 +89,9 @@ def name_cells(text: str) -> str:
 
 
 def running_cell() -> str:
-    """The outermost cell on this thread's stack, such as In[3]. Only the notebook can tell."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
-    cells = (file for file in reversed(files) if modules.cell_source(file) is not None)
-    document = _cell_of(next(cells, ""), this_process.cell_number)
-    return document.name.removeprefix("Cell ") if document else ""
+    """Such as In[3]. Only the notebook can tell."""
+    inputs = origins.main_globals().get("_ih")
+    return f"In[{len(inputs) - 1}]" if type(inputs) is list and len(inputs) > 1 else ""
 
 
 def _parse(text: str) -> list[Frame]:

@@ -95,7 +95,7 @@ def test_what_does_not_fail_again_leaves_no_trace(notebook):
     said = notebook.run("%nbsafeloader replay  # again")
     assert said.startswith("Replaying the ZeroDivisionError from Cell In[")
     assert "worker 0 of DataLoader(Calls) raised while reading sample 0" in said
-    assert "has not changed since" in said and "C code" in said and "on_child_start" in said
+    assert "have not changed since" in said and "C code" in said and "on_child_start" in said
     notebook.run("assert not seen and state.equal(torch.get_rng_state()); del dataset")
     said = notebook.run("forget_last_error()\n%nbsafeloader replay")
     assert "Cannot replay the ZeroDivisionError" in said and "replaced or deleted" in said
