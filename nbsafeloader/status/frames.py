@@ -14,7 +14,7 @@ from typing import NamedTuple
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.objects import origins
 from nbsafeloader.shipping.advice.lines import Document
-from nbsafeloader.shipping.code import modules
+from nbsafeloader.shipping.code import modules, source_text
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PASSING = os.path.join(_OURS, "base", "patches.py"), os.path.join(_OURS, "loaders", "samples.py")
@@ -90,8 +90,13 @@ def name_cells(text: str) -> str:
 
 def running_cell() -> str:
     """Such as In[3]. Only the notebook can tell."""
-    inputs = origins.main_globals().get("_ih")
-    return f"In[{len(inputs) - 1}]" if type(inputs) is list and len(inputs) > 1 else ""
+    return _latest_cell(this_process.cell_number)
+
+
+@functools.lru_cache(maxsize=1)
+def _latest_cell(_cells_run: int) -> str:
+    numbers = source_text.of_cells()
+    return f"In[{max(numbers)}]" if numbers else ""
 
 
 def _parse(text: str) -> list[Frame]:

@@ -26,7 +26,7 @@ CELLS = [
     """import json, multiprocessing, os, time, torch, warnings
 from torch.utils.data import DataLoader
 warnings.simplefilter("ignore")
-multiprocessing.set_start_method("spawn")
+multiprocessing.set_start_method("spawn", force=True)
 %load_ext nbsafeloader
 %nbsafeloader status""",
     """class Scans:
@@ -161,6 +161,8 @@ def test_the_panel_from_training_to_a_reopened_notebook(page, tmp_path):
     command(page, "notebook:interrupt-kernel")
     expect(verdict).to_contain_text("was stuck when it was stopped")
     expect(copy).to_be_hidden()
+    run_cell(page, 0)  # JupyterLab no longer updates the saved copy of the earlier panel
+    wait_for_the_kernel(page)
 
     light = panel.evaluate("node => getComputedStyle(node).color")
     command(page, "apputils:change-theme", {"theme": "JupyterLab Dark"})
