@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from nbsafeloader.base.this_process import this_process
 
 GENERAL_FIX = (
-    "If workers only read from it, let each build its own: put the lines that create it and set it "
-    "up into a function, and use nbsafeloader.per_worker(function) in its place. Or teach pickling "
-    "its type, with nbsafeloader.register(cls, reducer)."
+    "If workers only read from this object, let each build its own: put the lines that create it "
+    "and set it up into a function, and use nbsafeloader.per_worker(function) in its place. Or "
+    "teach pickling its type, with nbsafeloader.register(cls, reducer)."
 )
 WRITER_FIX = (
     "If workers only read it, close it and open it for reading. Otherwise return the data and "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import re
 import sys
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from nbsafeloader.base.errors import ON_CHILD_START
 from nbsafeloader.diagnosis.markup import code, page, paragraph, table
 from nbsafeloader.objects import origins
 from nbsafeloader.processes.parent.supervisor import supervisor
+from nbsafeloader.shipping.code import source_text
 from nbsafeloader.shipping.destination import ToProcess
 from nbsafeloader.shipping.state import assigned, caches, intent, places
 from nbsafeloader.shipping.state.differences import Difference, is_plain
@@ -19,8 +21,9 @@ from nbsafeloader.shipping.state.surveyor import Survey
 from nbsafeloader.shipping.state.tokens import PID
 
 _ALWAYS_SENT = (
-    "They also get environment variables, logging, warning filters, and common settings that live "
-    "in C, such as torch's default dtype. Other changes inside C code cannot be seen or sent."
+    "They also get environment variables, logging, warning filters, and common settings that "
+    "live in C, such as those of torch.set_default_dtype, np.seterr, decimal and csv. These are "
+    "not listed. Other changes inside C code cannot be seen or sent."
 )
 
 
@@ -79,12 +82,13 @@ def _rows(changes: tuple[Change, ...]) -> list[tuple[str, str]]:
 
 def check_libraries() -> LibraryChanges:
     """Decide as a start does, without starting a child."""
+    words = set(re.findall(r"\w+", " ".join(source_text.texts())))
     with supervisor().survey() as survey:
         found = [*survey.differences, *assigned.unnoticed(survey)]
         sender = Sender(Survey(survey.surveyor, found), ToProcess())
         sender.changes()
         changes = [
-            _change(each, survey, sender.left_out.get(each))
+            _change(each, survey, words, sender.left_out.get(each))
             for each in found
             if not (caches.is_cache(each) or each.is_a_reordering)
         ]
@@ -113,9 +117,12 @@ def check_libraries() -> LibraryChanges:
     )
 
 
-def _change(found: Difference, survey: Survey, why_not_sent: str | None) -> Change:
-    """A call such as set_option() leaves no trace in the source, but it leaves plain data."""
-    is_a_setting = found.before != PID and not why_not_sent and is_plain(*found.contents)
+def _change(found: Difference, survey: Survey, words: set[str], why_not_sent: str | None) -> Change:
+    """`words` are those of the user's source. A call such as set_option() assigns no name there."""
+    parts = re.findall(r"\w+", places.spell(found.place))
+    is_a_switch = type(found.value) in (bool, int, float) and found.before != PID
+    is_a_setting = parts[-1] in words or (is_a_switch and parts[0] in words)
+    is_a_setting = is_a_setting and is_plain(*found.contents)
     is_shown = is_a_setting or intent.is_deliberate(found, survey.surveyor)
     return Change(places.spell(found.place), is_shown, _value(found.value), why_not_sent)
 

@@ -21,6 +21,7 @@ from nbsafeloader.objects import origins
 
 _MOST_DRAWS, _DRAWING_SECONDS = 1000, 5
 _PASSED_WITH_NEW_CODE = "It did not fail this time. Run your loop again to confirm the fix."
+_RAN_OLD_CODE = "nbsafeloader: this replayed the OLD code. It says nothing about your fix."
 _PASSED = (
     "It did not fail in the notebook. If you have fixed the data since, run your loop "
     "again.\nOtherwise it may depend on the samples that were read before it, or on something "
@@ -51,7 +52,12 @@ def replay(failed: FailedSample) -> str:
         _fetch_with_other_draws(replace(settings, **parts), culprit)
 
     simulated = SimulatedWorker(sent_parts(settings))
-    as_worker(simulated, culprit.worker, settings.num_workers, culprit.seed, fetch)
+    try:
+        as_worker(simulated, culprit.worker, settings.num_workers, culprit.seed, fetch)
+    except Exception as error:
+        if changed & outdated:  # a long traceback pushes the first words out of sight
+            error.__notes__ = [*getattr(error, "__notes__", ()), _RAN_OLD_CODE]
+        raise
     return _PASSED_WITH_NEW_CODE if changed - outdated else _PASSED
 
 

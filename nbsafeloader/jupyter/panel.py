@@ -62,11 +62,7 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
         self._copy: _Copy | None = None
         self._board, self._is_retired = supervisor().board, False
         self._verdict, self._figures, self._details = (ipywidgets.HTML() for _ in range(3))
-        copy = f".nbsl-copy.{self._name}"
-        hidden = (
-            f"<style>{copy}.nbsl, .jp-OutputArea-child:has({copy}) {{ display: none; }}</style>"
-        )
-        fold = ipywidgets.HTML(drawing.STYLE + hidden + drawing.folded(""))
+        fold = ipywidgets.HTML(drawing.STYLE + _hiding_the_copy(self._name) + drawing.folded(""))
         super().__init__([self._verdict, self._figures, fold, self._details])
         for name in (*drawing.CLASSES, self._name):
             self.add_class(name)
@@ -116,6 +112,13 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
                 self._copy.write(now, self._draw(now))
             bundle["text/plain"] = ""  # it would stay at the first figures
         publish_display_data(bundle)
+
+
+def _hiding_the_copy(name: str) -> str:
+    """In JupyterLab only beside the live panel: a duplicate of the notebook may be open too."""
+    copy, area = f".nbsl.nbsl-copy.{name}", f".jp-OutputArea:has(.jupyter-widgets.{name})"
+    hidden = f"{copy}:not(.jp-OutputArea *), {area} .jp-OutputArea-child:has({copy})"
+    return f"<style>{hidden} {{ display: none; }}</style>"
 
 
 def _kernel_id() -> str | None:

@@ -17,7 +17,7 @@ from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.loaders import early_ends, fallback, timeouts
+from nbsafeloader.loaders import early_ends, fallback, timeouts, tracking
 from nbsafeloader.loaders.failures import FailedSample, LoaderSettings
 from nbsafeloader.loaders.fallback import Epoch
 from nbsafeloader.loaders.worker_group import WorkerGroup, sent_parts
@@ -29,7 +29,6 @@ from nbsafeloader.shipping.code import implicit_globals
 from nbsafeloader.status.entries import LoaderEntry
 
 _MODULE = "torch.utils.data.dataloader"
-_FLOW = "_nbsafeloader_flow"  # on an iterator with num_workers=0, if a panel was open as it began
 _ALWAYS_NEEDED = (
     "torch",
     "numpy.random",
@@ -76,36 +75,14 @@ def _iterate(original: Any, loader: Any) -> Any:
     if not loader.num_workers:
         iterator = original(loader)
         if this_process.has_panel and torch_private.INLINE_ITERATOR.is_type_of(iterator):
-            _time_without_workers(iterator, loader)
+            tracking.time_without_workers(iterator, loader)
         return iterator
-    entry = _prepare_epoch(loader)
+    entry = tracking.prepare_epoch(loader)
     entry.is_starting = True
     try:
         return _iterate_with_workers(original, loader, entry)
     finally:
         entry.is_starting = False
-
-
-def _time_without_workers(iterator: Any, loader: Any) -> None:
-    if _is_in_the_users_loop():
-        entry = _prepare_epoch(loader)
-        entry.begin_epoch(_count_batches(iterator, loader))
-        vars(iterator)[_FLOW] = entry.flow
-
-
-def _prepare_epoch(loader: Any) -> LoaderEntry:
-    board = supervisor().board
-    entry = board.entry_of(loader)
-    entry.prepare_epoch()
-    entry.name, entry.num_workers = entry.name or _name_of(loader), loader.num_workers
-    given = vars(loader)  # fastai's imitation of a DataLoader lacks some attributes
-    batch_sampler = origins.namespace_of(given.get("batch_sampler"))
-    size = given.get("batch_size") or batch_sampler.get("batch_size")
-    entry.batch_size = size if type(size) is int else None
-    entry.is_iterable = isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
-    entry.is_persistent = loader.persistent_workers
-    board.add_loader(entry)
-    return entry
 
 
 def _iterate_with_workers(original: Any, loader: Any, entry: LoaderEntry) -> Any:
@@ -124,7 +101,7 @@ def _iterate_with_workers(original: Any, loader: Any, entry: LoaderEntry) -> Any
         torch_private.KEPT_ITERATOR.clear(loader)  # persistent workers that are gone
     if fallback.still_holds(loader, entry):
         iterator = fallback.load_here(loader, Epoch.of(iterator))
-        entry.begin_epoch(_count_batches(iterator, loader))
+        entry.begin_epoch(tracking.count_batches(iterator, loader))
         return iterator
     if supervisor().warm().are_taken(loader.num_workers):
         gc.collect()  # cheaper than a cold start, and tqdm.auto leaves iterators in cycles
@@ -145,7 +122,7 @@ def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
     entry = board.starting.loader = board.entry_of(loader)
     board.starting.owner = weakref.ref(loader)
     if not entry.is_starting:  # a subclass has made its iterator without DataLoader.__iter__
-        _prepare_epoch(loader)
+        tracking.prepare_epoch(loader)
     has_fallen_back = entry.fallback and torch_private.INLINE_ITERATOR.is_type_of(iterator)
     if has_fallen_back or fallback.is_possible(iterator, entry):
         Epoch(iterator, loader, entry)
@@ -156,8 +133,8 @@ def _begin_epoch(original: Any, iterator: Any, loader: Any, first_iter: bool = F
     original(iterator, loader, first_iter)
     if group := _group_of(iterator):
         if not (first_iter or group.entry.is_starting):  # a subclass has its own __iter__
-            _prepare_epoch(loader)
-        group.entry.begin_epoch(_count_batches(iterator, loader))
+            tracking.prepare_epoch(loader)
+        group.entry.begin_epoch(tracking.count_batches(iterator, loader))
         pinned = torch_private.PINNED_QUEUE.of(iterator)
         if first_iter and isinstance(pinned, queue.Queue):
             group.answer_for_pinned(pinned)
@@ -165,21 +142,10 @@ def _begin_epoch(original: Any, iterator: Any, loader: Any, first_iter: bool = F
             epoch.follow_sampler(iterator)
 
 
-def _count_batches(iterator: Any, loader: Any) -> int | None:
-    if isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
-        return None
-    # A sampler's own __len__ may draw random numbers, and an open panel must change no result.
-    homes = (type(vars(loader).get(name)).__module__ for name in ("sampler", "batch_sampler"))
-    if loader.num_workers or not any(map(origins.is_user_module, homes)):
-        with contextlib.suppress(Exception):  # a sampler of no length
-            return len(iterator)
-    return None
-
-
 def _next_batch(original: Any, iterator: Any) -> Any:
     __tracebackhide__ = True
     group = epoch = None
-    if (flow := iterator.__dict__.get(_FLOW)) is None:
+    if (flow := iterator.__dict__.get(tracking.FLOW)) is None:
         group, epoch = _group_of(iterator), Epoch.of(iterator)
         flow = group.entry.flow if group else epoch.entry.flow if epoch else None
     asked = flow.ask() if flow else 0.0
@@ -191,7 +157,7 @@ def _next_batch(original: Any, iterator: Any) -> Any:
     except BaseException as error:
         if flow:
             flow.count_no_batch(asked, is_the_end=isinstance(error, StopIteration))
-        if isinstance(error, StopIteration) and _is_in_the_users_loop():
+        if isinstance(error, StopIteration) and tracking.is_in_the_users_loop():
             early_ends.tell_if_from_a_sample(error)
         if group is None or not isinstance(error, Exception):
             raise
@@ -216,15 +182,12 @@ def _raise_for_worker() -> NoReturn:
     raise cast(Exception, sys.exc_info()[1]).with_traceback(None)
 
 
-def _is_in_the_users_loop() -> bool:
-    """And not in a worker's, be it one that compare or replay plays."""
-    return sys.modules["torch.utils.data"].get_worker_info() is None
-
-
 def _keep_for_replay(group: WorkerGroup, error: Exception) -> None:
     if group.entry.is_ours or not (group.settings and (culprit := group.take_culprit(error))):
         return
     name = group.entry.name
+    for number, worker in enumerate(group.pipes.workers):
+        worker.entry.has_raised = number == culprit.worker
     supervisor().board.failed_sample = FailedSample.of(group.settings, name, culprit, error)
     if isinstance(error, StopIteration):
         early_ends.tell(name, culprit.words, culprit.line)
@@ -248,11 +211,3 @@ def _leave_deaths_to_us(original: Any, key: int, pids: tuple[int, ...]) -> None:
 
 def _group_of(iterator: Any) -> WorkerGroup | None:
     return WorkerGroup.of(torch_private.RESULT_QUEUE.of(iterator))
-
-
-def _name_of(loader: Any) -> str:
-    kind = type(loader.dataset).__name__
-    for name, value in list(origins.main_globals().items()):
-        if value is loader and not name.startswith("_"):
-            return f"{name} ({kind})"
-    return f"DataLoader({kind})"

@@ -242,7 +242,7 @@ class WorkerGroup:
             if culprit := getattr(raised, "culprit", None):
                 culprit = dataclasses.replace(culprit, line=summary.partition("\n")[0])
                 summary += f"\nIt was {culprit.words}."
-                self._culprits[raised.where], worker.entry.has_raised = culprit, True
+                self._culprits[raised.where] = culprit
             worker.entry.error = worker.entry.error or summary  # later ones may follow from it
         return message
 

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from nbsafeloader.base.errors import format_seconds
+from nbsafeloader.status import capacity
 
 if TYPE_CHECKING:
     from nbsafeloader.status.records import Loader, Timing, Worker
 
-_FED = 0.1  # the share of the time that training may wait
-_LEAST_SPEEDUP = 1.2
-_LEAST_WAIT = 0.001  # below it, handing a batch over takes as long as making it
-_LEAST_SAVING = 0.25  # in an epoch, since each further worker takes time to start
-_MOST_FOR_A_CORE, _MOST_WORKERS = 4, 32
-# Shares of a worker's time that go on computing. Windows and macOS do not tell how long a process
-# has waited for a core, so on a busy machine a worker that only computes may show the first.
-_SOME_COMPUTING, _MOSTLY_COMPUTING, _ONLY_COMPUTING = 0.15, 0.5, 0.8
 _LONG_WAIT_SECONDS, _LONG_WAIT_BATCHES = 5, 5
 _SPEED_UP = {
     "reading": "speed up the dataset's own code, which %prun can profile with num_workers=0",
     "collating": "make collate_fn faster",
-    "sending": "put fewer or smaller objects into a batch",
+    "sending": "make batches quicker to send, as a few tensors in place of many small objects",
 }
 
 
@@ -34,6 +26,7 @@ class Verdict:
     action: str
     evidence: str = ""  # the figures behind it, which change as the loop runs
     quote: str = ""  # the line of code, or the error, that the action refers to
+    label: str = ""  # for a table, where the level alone would mislead
 
     @property
     def sentence(self) -> str:
@@ -47,7 +40,7 @@ def on(loader: Loader) -> Verdict:
     if verdict := _on_trouble(loader) or _on_too_little(loader):
         return verdict
     flow, start = _on_flow(loader), _on_start(loader)
-    if start and flow.level == "good":
+    if start and (flow.level == "good" or loader.start_share > loader.lost_share / 2):
         return start
     also = f" Each epoch is also slow to start: {start.action}." if start else ""
     return replace(flow, evidence=flow.evidence + also)
@@ -76,61 +69,23 @@ def on_child(child: Worker) -> Verdict | None:
     return Verdict("stuck", finding, action, f"{evidence} for {seconds} s.", where)
 
 
-def count_workers(loader: Loader) -> int | None:
-    """As many as make a batch in the shortest period that training and the cores allow."""
-    now = loader.worker_count
-    if (timing := loader.timing) is None or loader.waiting_share is None:
-        return None
-    if loader.outlier and loader.waiting_share >= _FED:  # the means say nothing
-        return None
-    shortest = max(timing.period - timing.blocked, _period_by_cores(loader, timing), 1e-6)
-    most = max(min(_MOST_FOR_A_CORE * loader.cores, _MOST_WORKERS), loader.cores, 2 * now)
-    if _computing_share(timing) > _ONLY_COMPUTING:
-        most = loader.cores
-    best = min(math.ceil(timing.working / shortest), most, loader.total or most)
-    period, reached = _period(loader, timing), max(shortest, timing.working / max(best, 1))
-    saving = (period - reached) * (loader.total or loader.done)
-    has_to_wait = loader.waiting_share >= _FED and timing.blocked > _LEAST_WAIT
-    helps = has_to_wait and period > _LEAST_SPEEDUP * reached and saving > _LEAST_SAVING
-    return max(best, now) if helps else now
-
-
-def _period(loader: Loader, timing: Timing) -> float:
-    """Batches come in bursts, so a few of them may seem quicker than the workers are."""
-    return max(timing.period, timing.working / max(loader.worker_count, 1))
-
-
-def _period_by_cores(loader: Loader, timing: Timing) -> float:
-    cpu, cores = timing.worker_cpu + timing.notebook_cpu, float(loader.cores)
-    # Workers that hardly compute get their turn on a busy machine too.
-    if timing.idle_cores is not None and _computing_share(timing) > _SOME_COMPUTING:
-        cores = min(cores, cpu / _period(loader, timing) + timing.idle_cores)
-    return cpu / cores
-
-
-def _are_cores_full(loader: Loader, timing: Timing) -> bool:
-    return _LEAST_SPEEDUP * _period_by_cores(loader, timing) > _period(loader, timing)
-
-
-def _computing_share(timing: Timing) -> float:
-    return timing.worker_cpu / max(timing.working - timing.queued, timing.worker_cpu, 1e-9)
-
-
 def _on_trouble(loader: Loader) -> Verdict | None:
     if loader.fallback:
         return Verdict(
             "slow",
-            f"{loader.name} runs without workers, because {loader.fallback} cannot be sent to them",
+            f"{loader.full_name} runs without workers, because {loader.fallback} cannot be sent "
+            "to them",
             "run %nbsafeloader check on the loader, which gives the fix",
         )
-    if verdicts := [*filter(None, map(on_child, loader.workers))]:
-        return min(verdicts, key=lambda verdict: verdict.level != "failed")
+    worst_first = sorted(loader.workers, key=lambda each: (not each.has_raised, not each.error))
+    if verdict := next(filter(None, map(on_child, worst_first)), None):
+        return verdict
     usual = loader.timing.period if loader.timing else 0.0
     is_long = loader.present_wait > max(_LONG_WAIT_SECONDS, _LONG_WAIT_BATCHES * usual)
     if is_long and not loader.worker_count:
         return Verdict(
             "stuck",
-            f"{loader.name} is taking very long over one batch",
+            f"{loader.full_name} is taking very long over one batch",
             "press Stop, and the traceback shows the line that it is on",
             f"Your loop has waited {loader.present_wait:.0f} s for this batch.",
         )
@@ -140,41 +95,51 @@ def _on_trouble(loader: Loader) -> Verdict | None:
 def _on_too_little(loader: Loader) -> Verdict | None:
     if loader.is_measuring:
         doing = "is being timed" if loader.done else "is starting"
-        return Verdict("unknown", f"{loader.name} {doing}", "wait for a few batches")
+        return Verdict("unknown", f"{loader.full_name} {doing}", "wait for a few batches")
     if loader.is_running or loader.done > max(loader.worker_count, 1):
         return None
     read = {0: "no batch", 1: "only one batch"}.get(loader.done, f"only {loader.done} batches")
     needed = max(2 * loader.worker_count, 10)
-    return Verdict(
-        "unknown",
-        f"Your loop has taken {read} from {loader.name}",
-        f"take {needed} or more, to learn whether loading keeps up",
-    )
+    action = "take" if loader.done != loader.total else "it takes an epoch of"
+    action += f" {needed} or more to learn whether loading keeps up"
+    return Verdict("unknown", f"Your loop has taken {read} from {loader.full_name}", action)
 
 
 def _on_start(loader: Loader) -> Verdict | None:
-    start = loader.start_seconds or 0
-    if not (start > max(0.5, loader.epoch_seconds / 3) and loader.done == loader.total):
+    start = loader.start_share * loader.whole_epoch_seconds
+    if loader.start_share < capacity.TOLERABLE_WAIT or start < capacity.LEAST_SAVING:
         return None
-    if loader.epoch < 2 or not loader.worker_count:
-        return None
-    parts = dict(loader.start_parts)
-    unavoidable = parts.get("the first batch", 0) + parts.get("the sampler and other set-up", 0)
-    action = "set persistent_workers=True"
-    if loader.is_persistent or unavoidable > sum(parts.values()) / 2:
-        action = "use smaller batches, or prepare less in the sampler and in __iter__"
-    whole = format_seconds(loader.epoch_seconds)
-    evidence = f"In an epoch of {whole}, the first batch came after {format_seconds(start)}."
-    return Verdict("slow", f"{loader.name} is slow to start each epoch", action, evidence)
+    evidence = (
+        f"Your loop waits for data {loader.lost_share:.0%} of the time. In an epoch of "
+        f"{format_seconds(loader.whole_epoch_seconds)}, the first batch takes "
+        f"{format_seconds(start)}."
+    )
+    finding = f"{loader.full_name} is slow to start each epoch"
+    return Verdict("slow", finding, _how_to_start_sooner(loader, start), evidence)
+
+
+def _how_to_start_sooner(loader: Loader, start: float) -> str:
+    parts, usual = dict(loader.start_parts), loader.timing.working if loader.timing else 0.0
+    first = parts.get("the first batch", start)
+    # A map-style dataset whose first batch is slower than the others opens something, once.
+    in_each_epoch = first if loader.is_iterable or first < 2 * usual else usual
+    sampler = parts.get("the sampler and other set-up", 0.0)
+    if loader.worker_count and not loader.is_persistent and in_each_epoch + sampler < start / 2:
+        return "set persistent_workers=True"
+    if loader.is_iterable:
+        return "make its __iter__ yield the first items sooner"
+    if in_each_epoch < start / 2:
+        return "make its sampler yield the first index sooner"
+    return "use smaller batches or longer epochs"
 
 
 def _on_flow(loader: Loader) -> Verdict:
-    share, timing, late = loader.waiting_share or 0, loader.timing, loader.latecomer
-    evidence = f"Your loop waits for data {share:.0%} of the time."
-    keeps_up = f"{loader.name} keeps up with your training", "there is nothing to change"
-    slows = f"{loader.name} is slowing your training"
-    if share < _FED:
-        return Verdict("good", *keeps_up, f"{evidence} {_no_help(loader)}.")
+    timing, late, name = loader.timing, loader.latecomer, loader.full_name
+    evidence = f"Your loop waits for data {loader.lost_share:.0%} of the time."
+    slows, no_change = f"{name} is slowing your training", "there is nothing to change"
+    if (loader.waiting_share or 0) < capacity.TOLERABLE_WAIT:
+        evidence += f"{_first_wait(loader)} {_no_help(loader)}."
+        return Verdict("good", f"{name} keeps up with your training", no_change, evidence)
     if late:
         evidence += (
             f" Of that, {format_seconds(late.seconds)} was for {late.name} to start, "
@@ -183,32 +148,52 @@ def _on_flow(loader: Loader) -> Verdict:
     if loader.outlier:
         evidence += " Most of the loading time went on that one sample."
         return Verdict("slow", slows, "look at the sample below", evidence, loader.outlier)
-    if timing is None or (best := count_workers(loader)) is None:
+    if timing is None or (best := capacity.count_workers(loader)) is None:
         return Verdict("slow", slows, _SPEED_UP["reading"], evidence)
-    if late and timing.blocked < _FED * timing.period:
-        return Verdict(
-            "good", *keeps_up, f"{evidence} Since then, batches have been ready in time."
-        )
+    if late and timing.blocked < capacity.TOLERABLE_WAIT * timing.period:
+        finding = f"{name} keeps up, now that all of its workers have started"
+        return Verdict("good", finding, no_change, evidence, label="late start")
+    if idle := capacity.count_idle(loader):
+        evidence += f" The dataset gives no items to {idle} of its {len(loader.workers)} workers."
+        return Verdict("slow", slows, "split the dataset into a shard for each worker", evidence)
     evidence += f" {_cost(loader, timing)}"
     if best > (now := loader.worker_count):
         action = f"raise num_workers from {now} to {best}"
-        if loader.is_iterable and now < 2 <= best:
-            action = (
-                f"{action}, but first split the items with get_worker_info(), or each worker "
-                "yields all of them"
-            )
+        if loader.is_iterable and best > 1:
+            action += ", and check that __iter__ splits the items among workers"
+            evidence += " Unless it does, with get_worker_info(), each worker yields every item."
         return Verdict("slow", slows, action, evidence)
-    if timing.blocked <= _LEAST_WAIT:
-        finding = f"{loader.name} is about as fast as a DataLoader can be"
+    if timing.blocked <= capacity.LEAST_WAIT:
+        finding = f"{name} is about as fast as a DataLoader can be"
         evidence += f" {_no_help(loader)}, since the loop itself does so little."
-        return Verdict("good", finding, "only a larger batch_size can speed it up", evidence)
+        action = "only a larger batch_size can speed it up"
+        return Verdict("good", finding, action, evidence, label="at its limit")
+    if factor := capacity.prefetch_factor(loader, timing):
+        evidence += (
+            f" Workers keep up on average, but one wait took {format_seconds(timing.longest_wait)}."
+        )
+        action = f"raise prefetch_factor from {loader.prefetch_factor} to {factor}"
+        return Verdict("slow", slows, action, evidence)
     action, quote = _what_to_speed_up(loader, timing)
     return Verdict("slow", slows, action, f"{evidence} {_why_no_help(loader, timing)}", quote)
 
 
+def _first_wait(loader: Loader) -> str:
+    """Whether it will come again is not known before a second epoch."""
+    if loader.start_share >= capacity.TOLERABLE_WAIT:
+        start = loader.start_share * loader.whole_epoch_seconds
+        return f" That is only {format_seconds(start)}, at the start of each epoch."
+    start = loader.start_seconds or 0
+    is_long = start > max(capacity.LEAST_SAVING, capacity.TOLERABLE_WAIT * loader.epoch_seconds)
+    if is_long and not loader.start_share:
+        return f" That leaves out {format_seconds(start)} for the very first batch."
+    return ""
+
+
 def _cost(loader: Loader, timing: Timing) -> str:
     cost = f"A batch takes {format_seconds(timing.working)} to load"
-    if _computing_share(timing) > _MOSTLY_COMPUTING or _are_cores_full(loader, timing):
+    mostly_computes = capacity.computing_share(timing) > capacity.MOSTLY_COMPUTING
+    if mostly_computes or capacity.are_cores_full(loader, timing):
         return f"{cost}, and loading is CPU-bound."
     return f"{cost}, but uses the CPU for only {format_seconds(timing.worker_cpu)}."
 
@@ -218,9 +203,10 @@ def _no_help(loader: Loader) -> str:
 
 
 def _why_no_help(loader: Loader, timing: Timing) -> str:
-    if _are_cores_full(loader, timing):
+    if capacity.are_cores_full(loader, timing):
         return f"{_no_help(loader)}, since no CPU core is free."
-    if _computing_share(timing) > _ONLY_COMPUTING and loader.worker_count >= loader.cores:
+    only_computes = capacity.computing_share(timing) > capacity.ONLY_COMPUTING
+    if only_computes and loader.worker_count >= loader.cores:
         return f"{_no_help(loader)}, since each CPU core has one already."
     return f"{_no_help(loader)} enough to make up for starting them."
 
@@ -231,4 +217,6 @@ def _what_to_speed_up(loader: Loader, timing: Timing) -> tuple[str, str]:
     if stage == "sending" or not loader.hot_lines:
         return _SPEED_UP[stage], ""
     line = loader.hot_lines[0]
-    return "make the line below faster", f"{line.place}: {line.code}"
+    is_editable = line.place.startswith(("Cell ", "File "))
+    action = "do the work of the library's line below in advance, or less often"
+    return "make the line below faster" if is_editable else action, f"{line.place}: {line.code}"

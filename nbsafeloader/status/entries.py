@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
@@ -24,7 +25,16 @@ _START_PARTS = {
     "unpacking": "imports and unpickling",
     "initializing": "worker_init_fn",
 }
-Pace = tuple[float | None, Timing | None]  # with the share of the time that the loop waited
+
+
+class Pace(NamedTuple):
+    """The figures of one epoch that a verdict rests on."""
+
+    waiting_share: float | None = None
+    timing: Timing | None = None
+    start_seconds: float = 0.0  # 0 in a cell's first epoch, whose start is often slow only once
+    flowing_seconds: float = 0.0
+    start_parts: tuple[tuple[str, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class LoaderEntry:
     total: int | None = None
     batch_size: int | None = None
     num_workers: int = 0
+    prefetch_factor: int = 2
     is_iterable: bool = False
     is_persistent: bool = False
     is_starting: bool = False
@@ -64,18 +75,20 @@ class LoaderEntry:
     _earlier_pace: Pace | None = None
     _timelines: dict[int, Timeline] = field(default_factory=dict)  # by the worker's number
     _first_in_cell: float = 0.0
+    _epochs_before_cell: int = 0
 
     def prepare_epoch(self) -> None:
         """Short epochs add up to one picture. Another cell may have changed the code."""
-        self.began = time.perf_counter()
+        now = time.perf_counter()
         if self._cell_number != this_process.cell_number:
             self._cell, self._cell_number = frames.running_cell(), this_process.cell_number
             self._earlier_profile, self._earlier_pace = Profile(), None
-            self._first_in_cell = self.began
-        elif this_process.has_panel and self.flow.done > self.num_workers + 1:
+            self._first_in_cell, self._epochs_before_cell = now, self.epoch
+        elif this_process.has_panel and self.flow.done > 1:
             for worker in self.workers:
                 worker.look()
             self._earlier_pace = self._pace()
+        self.began = now
 
     def replace_workers(self) -> None:
         if any(worker.started > self._first_in_cell for worker in self.workers):
@@ -118,20 +131,24 @@ class LoaderEntry:
             or flow.done <= len(workers) + 1
             or flow.until - flow.first_batch < _MEASURING_SECONDS
         )
-        waiting_share, timing = (is_early and self._earlier_pace) or self._pace()
-        start = self._start_seconds()
+        earlier = self._earlier_pace if is_running else None
+        pace, start = (is_early and earlier) or self._pace(), self._start_seconds()
+        whole = pace.start_seconds + max(each.flowing_seconds for each in (pace, earlier or pace))
         return Loader(
             name=self.name,
             cell=self._cell,
             batch_size=self.batch_size,
             num_workers=self.num_workers,
+            prefetch_factor=self.prefetch_factor,
             is_iterable=self.is_iterable,
             epoch=self.epoch,
             done=flow.done,
             total=self.total,
             start_seconds=start,
             sent_bytes=self.sent_bytes,
-            waiting_share=waiting_share,
+            waiting_share=pace.waiting_share,
+            whole_epoch_seconds=whole,
+            start_share=pace.start_seconds / (whole or 1),
             present_wait=flow.present_wait,
             epoch_seconds=max(flow.until - self.began, 0.0),
             cores=system.count_cores(),
@@ -142,14 +159,14 @@ class LoaderEntry:
             first_began=self._first_in_cell,
             last_active=last_active,
             is_running=is_running,
-            is_measuring=is_early and not self._earlier_pace,
+            is_measuring=is_early and not earlier,
             is_persistent=self.is_persistent,
-            timing=timing,
+            timing=pace.timing,
             latecomer=self._latecomer(),
             outlier=self._outlier(),
             hot_lines=self._profile().hot_lines(),
             waits=flow.waits,
-            start_parts=self._start_parts(start) if start else (),
+            start_parts=pace.start_parts,
             largest_part=self.largest_part[1] if self.sent_bytes else None,
         )
 
@@ -181,10 +198,13 @@ class LoaderEntry:
         return None
 
     def _pace(self) -> Pace:
-        if self.flow.done < 2:
-            return None, None
+        flow, start = self.flow, self._start_seconds() or 0.0
+        parts = self._start_parts(start) if start else ()
+        if flow.done < 2:
+            return Pace(start_parts=parts)
         timing = self._timing_of_workers() if self.num_workers else self._timing_without_workers()
-        return self.flow.waiting_share, timing
+        recurring = start if self.epoch > self._epochs_before_cell + 1 else 0.0
+        return Pace(flow.waiting_share, timing, recurring, flow.until - flow.first_batch, parts)
 
     def _timing_of_workers(self) -> Timing | None:
         flow, figures = self.flow, [worker.figures for worker in list(self.workers)]
@@ -195,6 +215,7 @@ class LoaderEntry:
         return Timing(
             **{state: sum(each.seconds[state] for each in figures) / batches for state in LOADING},
             worker_cpu=sum(each.cpu_seconds for each in figures) / batches,
+            longest_wait=flow.longest_wait,
             queued=sum(each.queued_seconds for each in figures) / batches,
             notebook_cpu=flow.cpu_for_each_batch,
             period=(flow.last_batch - flow.first_batch - late) / steps,
@@ -221,7 +242,7 @@ class LoaderEntry:
 
     def _start_seconds(self) -> float | None:
         """Without the time that the first batch lay there before it was asked for."""
-        if not (flow := self.flow).done or self.is_starting:
+        if not (flow := self.flow).done or flow.first_batch < self.began:
             return None
         made = max([self.ready, self.began, *(e.figures.first_batch for e in self.workers[:1])])
         return flow.first_batch - self.began - max(flow.first_asked - made, 0)

@@ -29,6 +29,7 @@ class Flow:
     first_batch: float = 0.0
     last_batch: float = 0.0
     waited: float = 0.0
+    longest_wait: float = 0.0
     blocked: float = 0.0  # the part of `waited` in which no worker had a batch ready
     unanswered: float = 0.0  # waits that ended in an error or an interrupt
     last_unanswered: float = 0.0
@@ -51,7 +52,9 @@ class Flow:
     def count_batch(self, asked: float) -> None:
         self.last_batch = now = perf_counter()
         self.waiting_since = None
-        self.waited += now - asked
+        self.waited += (wait := now - asked)
+        if wait > self.longest_wait:
+            self.longest_wait = wait
         if self.done == self._next_mark:
             self._mark(asked, now)
         self.done += 1
@@ -66,7 +69,7 @@ class Flow:
         marks = self._waited_at_marks
         if not self.done:
             self.first_asked, self.first_batch, self._first_cpu = asked, now, process_time()
-            self.waited = self.blocked = 0.0
+            self.waited = self.blocked = self.longest_wait = 0.0
             if not self.has_workers:  # so the first batch shows how quick they are
                 self._batches_between_marks = math.ceil(_LEAST_MARK_SECONDS / (now - asked + 1e-5))
         else:

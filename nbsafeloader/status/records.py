@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from nbsafeloader.status import advice
+from nbsafeloader.status import advice, capacity
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Timing:
     blocked: float  # the part of that in which no worker had it ready
     idle_cores: float | None  # of the whole machine, if the epoch was long enough to tell
     queued: float = 0.0  # in which a worker waited for a core, where the system tells
+    longest_wait: float = 0.0  # of the loop, for any one batch
 
     @property
     def working(self) -> float:
@@ -69,7 +70,7 @@ class Worker:
     hot_lines: tuple[HotLine, ...] = ()
     of_loader: Loader | None = field(default=None, repr=False, compare=False)
     timeline: tuple[Second, ...] = field(default=(), repr=False)
-    has_raised: bool = False  # `error` is an exception of the dataset's, and not a crash
+    has_raised: bool = False  # `error` is a sample's exception, and has reached the loop
 
     @property
     def full_name(self) -> str:
@@ -110,12 +111,24 @@ class Loader:
     rank: int | None = None
     batch_size: int | None = None
     num_workers: int = 0
+    prefetch_factor: int = 2
     is_iterable: bool = False
     began: float = 0.0  # this epoch, by perf_counter()
     first_began: float = 0.0  # its first epoch in that cell
+    whole_epoch_seconds: float = 0.0  # this one's or, while it runs, the last one's if longer
+    start_share: float = 0.0  # of that, before the first batch. 0 in a cell's first epoch.
     present_wait: float = 0.0  # for a batch that has not come yet
     is_running: bool = False
     is_measuring: bool = False  # it is running, and its figures do not hold still yet
+
+    @property
+    def full_name(self) -> str:
+        return self.name if self.rank is None else f"{self.name} in rank {self.rank}"
+
+    @property
+    def lost_share(self) -> float:
+        """Of a whole epoch: the wait for later batches, and for the first if that recurs."""
+        return self.start_share + (1 - self.start_share) * (self.waiting_share or 0)
 
     @property
     def worker_count(self) -> int:
@@ -128,7 +141,7 @@ class Loader:
     @property
     def best_workers(self) -> int | None:
         """The present number if more would not help, and None if that has not been measured."""
-        return advice.count_workers(self)
+        return capacity.count_workers(self)
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbsafeloader.base.errors import format_seconds, format_size, listing
-from nbsafeloader.status import advice
+from nbsafeloader.status import advice, capacity
 from nbsafeloader.status.advice import Verdict
 from nbsafeloader.status.records import HotLine, Loader, Second, Snapshot, Worker
 
-WORKER_COLUMNS = ("", "State", "Batches/s", "CPU", "Memory")
+WORKER_COLUMNS = ("", "State", "Working rate", "CPU", "Memory")
 LOADER_COLUMNS = ("Recent loaders", "Cell", "Batch size", "Workers", "Samples/s", "Loop waits", "")
 _NOTHING_YET = Verdict(
     "unknown", "No DataLoader has been timed yet", "run your training loop with this panel open"
@@ -49,7 +49,9 @@ class Overview:
         if ranks and (are_running or not own or snapshot.ranks_ended > own[0].last_active):
             sections = [Section(next(iter(loaders), None), rank) for rank, loaders in ranks]
             return cls(_on_ranks(ranks), sections, of_ranks + own)
-        return cls(_on_loaders(own), [Section(loader) for loader in own[:1]], own + of_ranks)
+        verdict, subject = _on_loaders(own)
+        shown = own[0] if own and own[0].is_running else subject
+        return cls(verdict, [Section(shown)] if shown else [], own + of_ranks)
 
 
 def _newest_first(loaders: Sequence[Loader]) -> list[Loader]:
@@ -58,22 +60,43 @@ def _newest_first(loaders: Sequence[Loader]) -> list[Loader]:
     def recency(loader: Loader) -> tuple[bool, float]:
         return loader.is_running, loader.began if loader.is_running else loader.last_active
 
-    return sorted(loaders, key=recency, reverse=True)
+    def told_apart(loader: Loader) -> Loader:
+        """Lightning's loaders for training and validation have no names, and one dataset class."""
+        sizes = {
+            each.total for each in loaders if (each.name, each.cell) == (loader.name, loader.cell)
+        }
+        if len(sizes) == 1 or not loader.total:
+            return loader
+        return replace(loader, name=f"{loader.name} of {loader.total} batches")
+
+    return [*map(told_apart, sorted(loaders, key=recency, reverse=True))]
 
 
-def _on_loaders(newest_first: list[Loader]) -> Verdict:
-    """A quick validation loader must not hide a slow one that it takes turns with."""
+def _on_loaders(newest_first: list[Loader]) -> tuple[Verdict, Loader | None]:
+    """With its loader. Those that take turns, as in training and validation, count together."""
     if not newest_first:
-        return _NOTHING_YET
+        return _NOTHING_YET, None
     newest, *older = newest_first
-    in_turns = (each for each in older if each.began > newest.first_began)
-    verdict, slow = advice.on(newest), (v for v in map(advice.on, in_turns) if v.level == "slow")
-    return next(slow, verdict) if verdict.level in ("good", "unknown") else verdict
+    verdict = advice.on(newest)
+    in_turns = [newest, *(each for each in older if each.began > newest.first_began)]
+    whole = sum(each.whole_epoch_seconds for each in in_turns)
+    slow = [each for each in in_turns if advice.on(each).level == "slow"]
+    if (
+        verdict.level in ("failed", "stuck")
+        or newest.fallback
+        or not (in_turns[1:] and whole and slow)
+    ):
+        return verdict, newest
+    worst = max(slow, key=lambda each: each.lost_share * each.whole_epoch_seconds)
+    if (lost := worst.lost_share * worst.whole_epoch_seconds / whole) >= capacity.TOLERABLE_WAIT:
+        return advice.on(worst), worst
+    evidence = f"{worst.full_name} is slow, but waiting for it takes only {lost:.0%} of the time."
+    return Verdict("good", "Loading keeps up overall", "there is little to gain", evidence), newest
 
 
 def _on_ranks(ranks: list[tuple[Worker, list[Loader]]]) -> Verdict:
     """The worst. At each level a loader's comes first, since ranks wait for their loaders."""
-    verdicts = [_on_loaders(loaders) for _, loaders in ranks]
+    verdicts = [_on_loaders(loaders)[0] for _, loaders in ranks]
     verdicts += filter(None, (advice.on_child(rank) for rank, _ in ranks))
     worst_first = ["failed", "stuck", "slow", "good", "unknown"]
     return min(verdicts, key=lambda verdict: worst_first.index(verdict.level))
@@ -106,23 +129,22 @@ def worker_row(worker: Worker) -> tuple[str, ...]:
     return (
         worker.name.replace("DataLoader worker", "Worker"),
         state_of(worker),
-        _rate(worker.rate) if worker.batches else "-",
+        f"{_rate(worker.rate)} batches/s" if worker.batches else "-",
         f"{worker.cpu:.0f}%" if worker.batches or not worker.has_ended else "-",
         format_size(worker.memory) if worker.memory and not worker.has_ended else "-",
     )
 
 
 def loader_row(loader: Loader) -> tuple[str, ...]:
-    size, timing, share = loader.batch_size, loader.timing, loader.waiting_share
-    level = advice.on(loader).level
+    size, timing, verdict = loader.batch_size, loader.timing, advice.on(loader)
     return (
         title(loader),
         loader.cell or "-",
         str(size or "-"),
         str(0 if loader.fallback else loader.worker_count),
-        _rate(size / timing.period) if size and timing else "-",
-        "-" if share is None else f"{share:.0%}",
-        _LEVELS_IN_SHORT.get(level, level),
+        _rate(size * (1 - loader.start_share) / timing.period) if size and timing else "-",
+        "-" if loader.waiting_share is None else f"{loader.lost_share:.0%}",
+        verdict.label or _LEVELS_IN_SHORT.get(verdict.level, verdict.level),
     )
 
 

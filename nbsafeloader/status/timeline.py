@@ -43,7 +43,7 @@ class Timeline:
 
 
 def _overlaps(start: float, end: float) -> Iterator[tuple[int, float]]:
-    for second in range(int(max(start, end - SECONDS_SHOWN)), int(end) + 1):
+    for second in range(int(max(start, end - SECONDS_SHOWN)), math.ceil(end)):
         yield second, min(end, second + 1) - max(start, second)
 
 

@@ -39,7 +39,11 @@ def loader(count, cores, working, cpu, training, idle=None, **changes):
         (loader(1, 8, 0.1, 0.001, 0.021, idle=0.0), 5, "uses the CPU for only"),
         (loader(1, 8, 0.0004, 0.0004, 0.0001), 1, NO_HELP),
         (loader(2, 8, 0.01, 0.01, 0.1), 2, "keeps up"),
-        (loader(1, 8, 0.1, 0.001, 0.021, total=None, is_iterable=True), 5, "first split the items"),
+        (
+            loader(1, 8, 0.1, 0.001, 0.021, total=None, is_iterable=True),
+            5,
+            "check that __iter__ splits",
+        ),
         (loader(1, 8, 0.1, 0.1, 0.01, timing=None), None, "is slowing your training"),
         (loader(0, 8, 0.1, 0.1, 0.026), 4, "raise num_workers from 0 to 4"),
         (loader(0, 8, 0.1, 0.1, 0.2), 1, "waits for data 33% of the time"),
@@ -70,6 +74,11 @@ def test_waiting_for_a_core_is_not_waiting_for_data():
     assert "CPU-bound" in replace(crowded, timing=replace(crowded.timing, queued=0.09)).advice
 
 
+def starting(imports=0, first=0.01, sampler=0):
+    parts = {"imports": imports, "the first batch": first, "the sampler and other set-up": sampler}
+    return {"start_parts": (*parts.items(),), "start_share": 0.5, "whole_epoch_seconds": 6}
+
+
 @pytest.mark.parametrize(
     "changes, words",
     [
@@ -81,9 +90,13 @@ def test_waiting_for_a_core_is_not_waiting_for_data():
         ({"workers": (replace(WORKER, error="SIGKILL"),)}, "says where or why.\nSIGKILL"),
         ({"workers": (replace(WORKER, state="loading", stuck_at="9 s at x"),)}, "is stuck"),
         ({"workers": (), "present_wait": 9}, "press Stop"),
-        ({"start_seconds": 20}, "persistent_workers=True"),
-        ({"start_seconds": 20, "is_persistent": True}, "use smaller batches"),
-        ({"start_seconds": 20, "start_parts": (("the first batch", 19),)}, "use smaller batches"),
+        ({"start_seconds": 20}, "leaves out 20.0 s for the very first batch"),
+        (starting(imports=3), "persistent_workers=True"),
+        (starting(first=3), "persistent_workers=True"),  # a file that opens on first use
+        (starting(first=3) | {"is_iterable": True, "total": None}, "its __iter__"),
+        (starting(first=3) | {"is_iterable": True, "workers": ()}, "its __iter__"),
+        (starting(sampler=3), "its sampler"),
+        (starting(first=3) | {"timing": Timing(3, 0, 0, 0, 0, 0.1, 0, None)}, "smaller batches"),
     ],
 )
 def test_what_comes_before_the_count(changes, words):
@@ -97,6 +110,17 @@ def test_a_line_is_referred_to_only_if_it_is_shown(lines):
     verdict = advice.on(loader(2, 2, 0.1, 0.1, 0.001, hot_lines=lines))
     assert ("line" in verdict.sentence) == bool(lines)
     assert verdict.quote == "Cell In[2], line 3: decode(x)" * len(lines)
+
+
+def test_a_few_slow_batches_call_for_prefetching():
+    uneven = Timing(0.033, 0, 0, 0.001, 0.001, 0.058, 0.028, 1.5, longest_wait=0.7)
+    assert "prefetch_factor from 2 to 14" in loader(2, 8, 0.1, 0, 0.03, timing=uneven).advice
+
+
+def test_more_workers_do_not_help_a_stream_of_one_shard():
+    workers = WORKER, replace(WORKER, batches=0)
+    figures = loader(2, 8, 0.1, 0.001, 0.01, is_iterable=True, workers=workers)
+    assert "a shard for each worker" in figures.advice and figures.best_workers == 2
 
 
 def test_the_running_loader_leads_and_then_the_one_that_ran_last():
@@ -119,8 +143,27 @@ def test_the_running_loader_leads_and_then_the_one_that_ran_last():
     assert names(left, ended, running) == "cba"
 
 
-@pytest.mark.parametrize("first_validation, leader", [(2, "train"), (6, "val")])
-def test_a_quick_loader_hides_no_slow_one_that_it_takes_turns_with(first_validation, leader):
-    train = loader(1, 8, 0.1, 0.1, 0.01, name="train", began=4, last_active=5)
-    val = loader(2, 8, 0.01, 0.01, 0.1, name="val", first_began=first_validation, last_active=7)
-    assert Overview.of(Snapshot((train, val))).verdict.finding.startswith(leader)
+SLOW, QUICK = loader(1, 8, 0.1, 0.1, 0.01), loader(2, 8, 0.01, 0.01, 0.1)
+
+
+@pytest.mark.parametrize(
+    "train, val, first_validation, finding",
+    [
+        (SLOW, QUICK, 2, "DataLoader of 200 batches is slowing"),
+        (SLOW, QUICK, 6, "DataLoader of 10 batches keeps up"),  # they do not take turns
+        (QUICK, SLOW, 2, "Loading keeps up overall"),
+    ],
+)
+def test_loaders_that_take_turns_are_judged_together(train, val, first_validation, finding):
+    train = replace(train, name="DataLoader", began=4, last_active=5, whole_epoch_seconds=20)
+    val = replace(
+        val,
+        name="DataLoader",
+        total=10,
+        first_began=first_validation,
+        last_active=7,
+        whole_epoch_seconds=1,
+    )
+    overview = Overview.of(Snapshot((train, val)))
+    assert overview.verdict.finding.startswith(finding)
+    assert (overview.current[0].loader.total == 200) == ("200" in finding)

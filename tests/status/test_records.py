@@ -179,6 +179,21 @@ def test_a_new_loader_goes_above_one_that_was_left_or_has_failed(notebook, endin
     notebook.run("del old; forget_last_error()")
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_wait_at_the_start_of_each_epoch_counts(notebook, workers):
+    shown = notebook.run(f"""
+        class Buffered(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                time.sleep(1.5)
+                yield from range(5)
+        panel, stream = nbsafeloader.dashboard(), DataLoader(Buffered(), num_workers={workers})
+        for _ in range(2):
+            for batch in stream: time.sleep(0.03)
+        print(repr(panel)); panel.close()
+    """)
+    assert shown.startswith("stream (Buffered) is slow to start each epoch")
+
+
 def test_a_pause_between_epochs_does_not_lower_the_rate(notebook):
     notebook.run("""
         kept = DataLoader(Calls(lambda _: time.sleep(0.02) or 0, 10), num_workers=1, persistent_workers=True)

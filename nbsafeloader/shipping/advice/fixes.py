@@ -22,8 +22,8 @@ _MAY_WRITE = (
     f"{WRITER_FIX}"
 )
 _YIELDS_ALL = (
-    "The simplest fix is to keep its items in a list. If each worker builds its own instead, "
-    "each yields every item, so give each its own share."
+    "The simplest fix is to keep its items in a list. If each process builds its own instead, "
+    "with nbsafeloader.per_worker, each yields every item, so give each its own share."
 )
 _NO_PROXY = (
     "It is a raw C pointer, which per_worker cannot wrap directly. Write a function that creates "
@@ -56,7 +56,7 @@ def by_origin(
                 by_site[site] = _guarded_fix(route)
             fixes[origin] = by_site.get(site, GENERAL_FIX)
         if fixes.get(origin, GENERAL_FIX) == GENERAL_FIX and obstacle.type_name == "generator":
-            fixes[origin] = f"{_YIELDS_ALL} {GENERAL_FIX}"
+            fixes[origin] = _YIELDS_ALL
     return fixes
 
 
@@ -82,7 +82,11 @@ def _fix(route: Route) -> str:
     if hazards.is_stream(type(usage.subject)) and _is_librarys(usage.owner):
         return _list_instead(usage)
     warning = f"{_YIELDS_ALL}\n" * hazards.is_read_in_sequence(usage)
-    return warning + (edits.per_worker_edit(usage) or GENERAL_FIX + _listed(usage))
+    if edit := edits.per_worker_edit(usage):
+        return warning + edit
+    return (
+        _YIELDS_ALL if type(usage.subject) is GeneratorType else warning + GENERAL_FIX
+    ) + _listed(usage)
 
 
 def _list_instead(usage: Usage) -> str:
