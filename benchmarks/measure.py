@@ -69,7 +69,7 @@ def compare_with_panel(loader, pairs=24):
     rows = torch.utils.data.TensorDataset(torch.zeros(6400, 8))
     without_workers = {
         f"num_workers=0, batches of {size}": _ratios_with_panel(
-            torch.utils.data.DataLoader(rows, size), 4 * pairs
+            torch.utils.data.DataLoader(rows, size), 2 * pairs
         )[0]
         for size in (32, 1)
     }

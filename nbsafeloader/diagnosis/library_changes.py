@@ -122,7 +122,7 @@ def _change(found: Difference, survey: Survey, words: set[str], why_not_sent: st
     parts = re.findall(r"\w+", places.spell(found.place))
     is_a_switch = type(found.value) in (bool, int, float) and found.before != PID
     is_a_setting = parts[-1] in words or (is_a_switch and parts[0] in words)
-    is_a_setting = is_a_setting and is_plain(*found.contents)
+    is_a_setting = is_a_setting and is_plain(*found.contents) and not why_not_sent
     is_shown = is_a_setting or intent.is_deliberate(found, survey.surveyor)
     return Change(places.spell(found.place), is_shown, _value(found.value), why_not_sent)
 
