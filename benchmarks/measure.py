@@ -63,20 +63,13 @@ def run_epochs(loader):
     return {"first": [first], "later": later, "rate": rates, "memory": [memory]}
 
 
+def without_workers(batch_size):
+    rows = torch.utils.data.TensorDataset(torch.zeros(6400, 8))
+    return torch.utils.data.DataLoader(rows, batch_size)
+
+
 def compare_with_panel(loader, pairs=24):
     """The rate with the panel open over the rate without, and the CPU that the panel takes."""
-    ratios, share = _ratios_with_panel(loader, pairs)
-    rows = torch.utils.data.TensorDataset(torch.zeros(6400, 8))
-    without_workers = {
-        f"num_workers=0, batches of {size}": _ratios_with_panel(
-            torch.utils.data.DataLoader(rows, size), 2 * pairs
-        )[0]
-        for size in (32, 1)
-    }
-    return {"share": [share], "with workers": ratios, **without_workers}
-
-
-def _ratios_with_panel(loader, pairs):
     from IPython.display import display
 
     import nbsafeloader
@@ -97,8 +90,9 @@ def _ratios_with_panel(loader, pairs):
     for pair in range(pairs):
         rates = {with_panel: rate(with_panel) for with_panel in (pair % 2 == 0, pair % 2 == 1)}
         ratios.append(rates[True] / rates[False])
+    name = f"num_workers={loader.num_workers}, batch_size={loader.batch_size}"
     cpu, elapsed = map(sum, zip(*spent, strict=True))
-    return ratios, cpu / elapsed
+    return {name: ratios, f"core, {name}": [cpu / elapsed]}
 
 
 def _panel_cpu_seconds():

@@ -71,10 +71,12 @@ def cells_of(workload):
     dataset, action = (
         ("rate", "compare_with_panel") if workload == "panel" else (workload, "run_epochs")
     )
+    sizes = (32, 1) if workload == "panel" else ()
     return [
         f"import measure; loader = measure.build_loader({dataset!r}, contender)",
         "time.sleep(pause)" if workload == "start" else "time.sleep(pause / 4)",
         f"result = measure.{action}(loader)",
+        *[f"result |= measure.{action}(measure.without_workers({size}))" for size in sizes],
     ]
 
 
@@ -154,11 +156,11 @@ def main():
     print(table(results, options.contenders))
     if "panel" in results:
         figures = results["panel"]["ours"]
-        print(f"\nThe panel takes {figures.pop('share')[0]:.2%} of one core")
-        print("The rate with the panel open, over the rate without:")
-        for name, ratios in figures.items():
-            low, middle, high = statistics.quantiles(ratios)
-            print(f"  {name}: {middle:.3f} (quartiles {low:.3f}-{high:.3f})")
+        print("\nThe rate with the panel open, over the rate without:")
+        for name in (each for each in figures if f"core, {each}" in figures):
+            low, middle, high = statistics.quantiles(figures[name])
+            core = f"{figures[f'core, {name}'][0]:.2%} of one core"
+            print(f"  {name}: {middle:.3f} (quartiles {low:.3f}-{high:.3f}), {core}")
     if all(workload in results for workload, _, _ in CHARTED):
         draw(results, options.contenders, options.chart)
 

@@ -158,4 +158,5 @@ def format_size(size: float) -> str:
 def format_seconds(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:.1f} s"
-    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+    decimals = 0 if seconds >= 0.01 else 1 if seconds >= 0.0001 else 2
+    return f"{seconds * 1000:.{decimals}f} ms"
