@@ -53,7 +53,7 @@ def test_an_interpreter_is_retired_if_a_job_calls_the_driver_and_not_if_an_impor
         import asker
         assert pid_after(lambda: asker.has_a_gpu) == pid_after(int)
         assert pid_after(torch.cuda.init) != pid_after(int) and "used a GPU" in cold_start()
-        assert pid_after(torch.cuda.is_available) != pid_after(int) and "asked for" in cold_start()
+        assert pid_after(torch.cuda.is_available) != pid_after(int) and "called torch.cuda" in cold_start()
     """)
 
 

@@ -115,7 +115,7 @@ def test_a_missing_private_name_costs_one_warning(new_kernel):
         %reload_ext nbsafeloader
         assert in_worker(lambda: 3) == 3
     """)
-    assert printed.count("ProcessContext.join is missing") == 1
+    assert printed.count("ProcessContext.join does not exist") == 1
 
 
 def test_one_line_of_configuration_loads_it_in_every_kernel(new_kernel, tmp_path):

@@ -168,8 +168,8 @@ def report_missing() -> None:
             names = ", ".join(name.path for name in missing)
             losses = ", and ".join(dict.fromkeys(name.loss for name in missing))
             say_once(
-                f"nbsafeloader does not know this release of torch, which lacks {names}. So "
-                f"{losses}. Upgrade nbsafeloader, or use an earlier torch."
+                f"this release of torch lacks {names}, so {losses}. Upgrade nbsafeloader, or use "
+                "an earlier torch."
             )
 
 

@@ -242,8 +242,8 @@ class _Draft:
         else:
             if complete or not written:
                 why = (
-                    "holds an object of a class or function that has been redefined since. "
-                    "Create it again."
+                    "holds an old version of a class or function. Run the cell that creates it "
+                    "again."
                 )
                 self.problems[target] = f"{target} {why}"
             return False

@@ -61,6 +61,7 @@ def test_a_figures_own_show_arrives(notebook, method):
         def show(rank):
             figure, axes = plt.subplots()
             figure.show()
+            time.sleep(1)  # ipykernel sends a fork's displays from a thread
         torch.multiprocessing.start_processes(show, start_method={method!r});
     """)
     (figure,) = outcome.displays

@@ -449,4 +449,4 @@ def test_short_shared_memory_falls_back_to_a_file_and_says_so_once(notebook):
         with mock.patch.object(type(system), "memory_file", lambda _: open("/dev/full", "w+b")):
             assert [in_worker(lambda: int(array[-1])) for _ in range(2)] == [10**7 - 1] * 2
     """)
-    assert printed.count("shared memory is short") == 1
+    assert printed.count("shared memory is nearly full") == 1

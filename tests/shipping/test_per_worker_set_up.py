@@ -58,7 +58,7 @@ def test_other_set_up_gets_one_notice_at_the_next_start(notebook, line, named):
     notebook.run(READER)
     assert not notebook.run(f"for _ in range(2):\n    {line}\nnbsafeloader.check(reader);")
     start = "assert values(Calls(lambda _: (reader.gain, reader.options))) == [(1, {})] * 2"
-    (notice,) = notebook.run(start).splitlines()
+    _, notice = notebook.run(start).split("nbsafeloader: ")
     assert named in notice and f"], line 2: {line}" in notice
     assert not notebook.run(start)
 

@@ -55,7 +55,7 @@ def test_a_file_stays_until_it_is_outdated_and_all_its_messages_are_read(sender)
 def test_a_deleted_file_is_named_and_written_again(sender):
     waiting = sender.send(rebind=True)
     shutil.rmtree(sender.root)
-    with pytest.raises(NotShippableError, match="Send the task again"):
+    with pytest.raises(NotShippableError, match="Submit the task again"):
         read(waiting)
     assert read(sender.send()) == 1 and sender.files() == 1
 

@@ -128,7 +128,8 @@ def pid_after(action: Callable[[], object]) -> int:
 
 def cold_start() -> str:
     """Why the last loader started cold, if it did."""
-    return repr(nbsafeloader.dashboard()).split("\n\n")[0].partition("It started cold: ")[2]
+    loaders = (each.of_loader for each in nbsafeloader.workers() if each.of_loader)
+    return max(loaders, key=lambda loader: loader.began).cold_start or ""
 
 
 def same_in_worker(function: Callable[[], Any]) -> Any:

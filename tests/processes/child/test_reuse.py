@@ -83,7 +83,7 @@ def test_a_variable_counts_if_the_user_sets_it_and_not_if_an_import_does(noteboo
         from tuner import os
         assert in_worker(lambda: (os.getpid(), os.environ["KMP_TUNED"])) == (before, "1")
         os.environ["KMP_TUNED"] = "2"
-        assert pid_after(int) != before and "the variable KMP_TUNED" in cold_start()
+        assert pid_after(int) != before and "environment variable KMP_TUNED" in cold_start()
     """)
 
 
@@ -109,7 +109,7 @@ def test_what_a_trainer_sets_does_not_count_either(notebook):
         assert in_worker(lambda: (os.getpid(), os.environ["PYTORCH_ENABLE_MPS_FALLBACK"])) == (before, "1")
         assert pid_after(lightning_fabric.clear_and_restore) == pid_after(int) == before, cold_start()
         del os.environ["OMP_TUNED"]
-        assert pid_after(int) != before and "the variable OMP_TUNED" in cold_start()
+        assert pid_after(int) != before and "environment variable OMP_TUNED" in cold_start()
     """)
 
 
@@ -206,7 +206,7 @@ def test_workers_that_seed_from_their_pid_get_new_ones(notebook):
         def draw():
             np.random.seed(os.getpid())
             return np.random.rand()
-        assert in_worker(draw) != in_worker(draw) and "seed from it" in cold_start()
+        assert in_worker(draw) != in_worker(draw) and "seed from os.getpid()" in cold_start()
     """)
 
 

@@ -86,7 +86,7 @@ def test_no_library_is_blamed_if_the_reference_is_killed(notebook):
         import hungry
         setattr(hungry, "level", "tuned")
         try: in_worker(int)
-        except nbsafeloader.WorkerError as error: assert "Is memory short?" in str(error)
+        except nbsafeloader.WorkerError as error: assert "memory ran out" in str(error)
         else: assert False
         os.remove("short")
         assert in_worker(lambda: hungry.level) == "tuned"

@@ -29,7 +29,9 @@ def test_libraries_that_change_on_disk_or_read_the_environment(new_kernel):
     printed = kernel.run(
         "install('scaler', 'flavour = 3\\ndef scale(): return 4')\nin_child(look); in_child(look);"
     )
-    assert printed.count("scaler has changed on disk") == 1 and "restart" in printed
+    assert (
+        printed.count("changed on disk") == 1 and "  scaler\n" in printed and "restart" in printed
+    )
 
 
 @pytest.mark.no_torch
@@ -158,7 +160,7 @@ def test_a_child_says_when_it_imports_a_library_that_was_not_compared(
             return importlib.import_module({name!r}).size
         in_child(look), in_child(look);
     """)
-    assert printed.count(f"any changes that were made to {name} here") == 1 and why in printed
+    assert printed.count(f"use {name} with its default settings") == 1 and why in printed
 
 
 @pytest.mark.no_torch

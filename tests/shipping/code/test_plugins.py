@@ -92,9 +92,9 @@ def test_real_errors_come_through(notebook):
                 raise ValueError("only this once")
         epoch(Calls(once))
     """)
-    assert "only this once" in error and "not imported" not in error
+    assert "only this once" in error and "try importing" not in error
     taking = "rows = {}\nepoch(Calls(lambda _: int(rows.pop(0))))"
     error = notebook.fail(taking.format(["1", "bad", "3"]))
-    assert "'bad'" in error and "sample 1 (it has not imported large;" in error
+    assert "'bad'" in error and "try importing large in" in error
     error = notebook.fail(taking.format(["bad", "2", "3"]))
     assert "'bad'" in error and "sample 0." in error
