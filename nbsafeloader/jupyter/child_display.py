@@ -1,10 +1,11 @@
-"""display() in a spawned child. It gets a formatter and a publisher, though there is no shell."""
+"""display() in a child. What it shows goes to the notebook, in order with what it prints."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 from nbsafeloader.base.patches import Patches
@@ -17,12 +18,12 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"  # its model stays in this 
 
 
 class _Shell:
-    """As much of one as IPython's display functions use. It is its own publisher."""
+    """For a spawned child: as much of a shell as IPython's display functions use."""
 
     def __init__(self) -> None:
         from IPython.core.formatters import DisplayFormatter  # we are imported in IPython's import
 
-        self.display_pub = self
+        self.display_pub = SimpleNamespace(publish=_publish, clear_output=_clear_output)
         self._formatter = DisplayFormatter()
         self._has_figures = False
 
@@ -35,12 +36,22 @@ class _Shell:
             select_figure_formats(self, {"png"})
         return self._formatter
 
-    def publish(self, data: dict[str, Any], **options: Any) -> None:
-        data = {kind: content for kind, content in data.items() if kind != _WIDGET}
-        _send(Display("publish", {"data": data, **options}))
 
-    def clear_output(self, wait: bool = False) -> None:
-        _send(Display("clear_output", {"wait": wait}))
+def _publish(data: dict[str, Any], metadata: Any = None, **options: Any) -> None:
+    data = {kind: content for kind, content in data.items() if kind != _WIDGET}
+    _send(Display("publish", {"data": data, "metadata": metadata, **options}))
+
+
+def _clear_output(wait: bool = False) -> None:
+    _send(Display("clear_output", {"wait": wait}))
+
+
+def follow_in_a_fork(shell_class: Any, patches: Patches) -> None:
+    """It has a copy of the notebook's shell, whose own way to the front end loses displays."""
+    if shell_class.initialized():
+        publisher = shell_class.instance().display_pub
+        patches.set(publisher, "publish", _publish)
+        patches.set(publisher, "clear_output", _clear_output)
 
 
 def follow(shell_class: Any, patches: Patches) -> None:

@@ -23,6 +23,10 @@ HTML = """
         "with mp.Pool(1) as pool: pool.map(show, [0])",
         "in_worker(show)",
         pytest.param(
+            "torch.multiprocessing.start_processes(show, start_method='fork')",
+            marks=pytest.mark.skipif(sys.platform == "win32", reason="it has no fork"),
+        ),
+        pytest.param(
             "torch.multiprocessing.spawn(lambda rank: in_worker(show))", marks=pytest.mark.slow
         ),
     ],
@@ -61,7 +65,6 @@ def test_a_figures_own_show_arrives(notebook, method):
         def show(rank):
             figure, axes = plt.subplots()
             figure.show()
-            time.sleep(1)  # ipykernel sends a fork's displays from a thread
         torch.multiprocessing.start_processes(show, start_method={method!r});
     """)
     (figure,) = outcome.displays

@@ -153,8 +153,10 @@ def attend(reporting: Reporting, uplink: Uplink, patches: Patches, is_spawned: b
         patches.set(sys, "breakpointhook", sys.__breakpointhook__)
         patches.set(this_process, "send_up", uplink.send)
         bars.follow(uplink.send, patches)
-        if is_spawned:  # a fork has the notebook's shell
+        if is_spawned:
             _follow_displays(patches)
+        elif _SHELL in sys.modules:
+            _child_display().follow_in_a_fork(sys.modules[_SHELL].InteractiveShell, patches)
         when_imported("matplotlib.figure", lambda: _child_display().show_figures(patches), patches)
         for name in _DEBUGGERS:
             when_imported(name, functools.partial(_refuse_debugger, name, patches), patches)
