@@ -121,15 +121,17 @@ def test_replay_says_which_code_has_changed_and_which_it_runs(notebook):
     assert "confirm the fix" in said and "on_child_start" not in said
 
 
-def test_replay_has_the_seed_and_the_set_up_of_the_worker(notebook):
-    error = notebook.fail("""
+@pytest.mark.parametrize("set_up", ["None", "begin"])
+def test_replay_has_the_seed_and_the_set_up_of_the_worker(notebook, set_up):
+    error = notebook.fail(f"""
+        shard = None
         def begin(worker):
             global shard
             shard = worker
         def read(index):
             info = torch.utils.data.get_worker_info()
-            return index == 0 or {}[shard, info.id, info.seed, torch.initial_seed()]
-        values(Calls(read, 2), worker_init_fn=begin)
+            return index == 0 or {{}}[shard, info.id, info.seed, torch.initial_seed()]
+        values(Calls(read, 2), worker_init_fn={set_up})
     """)
     assert notebook.fail("%nbsafeloader replay") == error.strip().splitlines()[-1]
 

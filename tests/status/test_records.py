@@ -169,13 +169,15 @@ def test_runs_can_be_told_apart_and_compare_adds_none(notebook):
     assert ("".join(sizes), "".join(counts)) == ("54321", "21212")
 
 
-@pytest.mark.parametrize("ending", ["next(old)", "next(old), next(old)"])
+@pytest.mark.parametrize("ending", ["next(old)", "list(old)"])
 def test_a_new_loader_goes_above_one_that_was_left_or_has_failed(notebook, ending):
-    notebook.execute(f"old = iter(DataLoader(Calls(lambda i: [0][i], 9), num_workers=1)); {ending}")
+    notebook.execute(
+        f"old = iter(DataLoader(Calls(lambda i: 1 / (i - 8), 9), num_workers=1)); {ending}"
+    )
     shown = notebook.run(
         "new = DataLoader(range(9), num_workers=1); list(new)\n%nbsafeloader status"
     )
-    assert shown.split("\n\n")[1].startswith("new (range)")
+    assert shown.partition(": epoch")[0].endswith("new (range)")
     notebook.run("del old; forget_last_error()")
 
 
