@@ -148,15 +148,18 @@ def _next_batch(original: Any, iterator: Any) -> Any:
     if (flow := iterator.__dict__.get(tracking.FLOW)) is None:
         group, epoch = _group_of(iterator), Epoch.of(iterator)
         flow = group.entry.flow if group else epoch.entry.flow if epoch else None
-    asked = flow.ask() if flow else 0.0
-    try:
+    try:  # Stop may come at any point, and must not leave a wait open
+        if flow:
+            flow.ask()
         if group and epoch:
             batch = epoch.next_batch(original, iterator, group)
         else:
             batch = group.read(original, iterator) if group else original(iterator)
+        if flow:
+            flow.count_batch()
     except BaseException as error:
         if flow:
-            flow.count_no_batch(asked, is_the_end=isinstance(error, StopIteration))
+            flow.count_no_batch(is_the_end=isinstance(error, StopIteration))
         if isinstance(error, StopIteration) and tracking.is_in_the_users_loop():
             early_ends.tell_if_from_a_sample(error)
         if group is None or not isinstance(error, Exception):
@@ -170,8 +173,6 @@ def _next_batch(original: Any, iterator: Any) -> Any:
         traceback.clear_frames(error.__traceback__)
         iterator = group = epoch = None  # IPython cannot show a frame whose argument is deleted
         _raise_for_worker()
-    if flow:
-        flow.count_batch(asked)
     return batch
 
 

@@ -102,9 +102,8 @@ class Board:
     def end_cell(self) -> None:
         for loader in self._loaders:
             loader.cell_ended = time.perf_counter()
-        self._refresh_viewers(
-            cell_has_ended=True
-        )  # Colab shows no update from a thread from now on
+        # From now on, Colab shows no update from a thread.
+        self._refresh_viewers(cell_has_ended=True)
 
     def _refresh_viewers(self, cell_has_ended: bool = False) -> None:
         if viewers := list(self.viewers):

@@ -43,15 +43,14 @@ class Flow:
     _marked_waits: float = 0.0
     _idle: list[tuple[float, float]] = field(default_factory=list)  # the first and latest reading
 
-    def ask(self) -> float:
+    def ask(self) -> None:
         if self.done == self._next_mark:
             self._thread_cpu_when_asked = thread_time()
-        self.waiting_since = now = perf_counter()
-        return now
+        self.waiting_since = perf_counter()
 
-    def count_batch(self, asked: float) -> None:
+    def count_batch(self) -> None:
         self.last_batch = now = perf_counter()
-        self.waiting_since = None
+        asked, self.waiting_since = self.waiting_since or now, None
         self.waited += (wait := now - asked)
         if wait > self.longest_wait:
             self.longest_wait = wait
@@ -59,11 +58,12 @@ class Flow:
             self._mark(asked, now)
         self.done += 1
 
-    def count_no_batch(self, asked: float, is_the_end: bool) -> None:
-        self.waiting_since, self.last_refused = None, perf_counter()
+    def count_no_batch(self, is_the_end: bool) -> None:
+        self.last_refused = perf_counter()
         if self.done and not is_the_end:
             self.last_unanswered = self.last_refused
-            self.unanswered += self.last_unanswered - asked
+            self.unanswered += self.present_wait
+        self.waiting_since = None
 
     def _mark(self, asked: float, now: float) -> None:
         marks = self._waited_at_marks

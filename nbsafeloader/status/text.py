@@ -81,11 +81,8 @@ def _on_loaders(newest_first: list[Loader]) -> tuple[Verdict, Loader | None]:
     in_turns = [newest, *(each for each in older if each.began > newest.first_began)]
     whole = sum(each.whole_epoch_seconds for each in in_turns)
     slow = [each for each in in_turns if advice.on(each).level == "slow"]
-    if (
-        verdict.level in ("failed", "stuck")
-        or newest.fallback
-        or not (in_turns[1:] and whole and slow)
-    ):
+    is_in_trouble = verdict.level in ("failed", "stuck") or newest.fallback
+    if is_in_trouble or len(in_turns) == 1 or not (whole and slow):
         return verdict, newest
     worst = max(slow, key=lambda each: each.lost_share * each.whole_epoch_seconds)
     if (lost := worst.lost_share * worst.whole_epoch_seconds / whole) >= capacity.TOLERABLE_WAIT:

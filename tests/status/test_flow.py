@@ -18,9 +18,9 @@ def epoch(clock, count, waiting=0.5, training=0.5):
     flow = Flow()
     for _ in range(count):
         clock[0] += training
-        asked = flow.ask()
+        flow.ask()
         clock[0] += waiting
-        flow.count_batch(asked)
+        flow.count_batch()
     return flow
 
 
@@ -33,19 +33,19 @@ def test_waits_stay_few_and_keep_their_size(clock, count):
 
 def test_a_wait_that_stop_cuts_short_still_counts(clock):
     flow = epoch(clock, 11)
-    asked = flow.ask()
+    flow.ask()
     clock[0] += 90
     assert flow.waiting_share == 0.95
-    flow.count_no_batch(asked, is_the_end=False)
+    flow.count_no_batch(is_the_end=False)
     clock[0] += 600
     assert flow.waiting_share == 0.95
 
 
 def test_the_wait_for_the_end_of_an_epoch_does_not(clock):
     flow = epoch(clock, 11)
-    asked = flow.ask()
+    flow.ask()
     clock[0] += 5  # as workers shut down
-    flow.count_no_batch(asked, is_the_end=True)
+    flow.count_no_batch(is_the_end=True)
     assert flow.waiting_share == 0.5
 
 

@@ -42,6 +42,8 @@ from nbsafeloader.shipping.state.tokens import PID
 
 _MOST_EARLY_BYTES = 20_000_000  # children map the parcel's arrays, and copy these
 _SEARCHED_PARTS = 500
+_OF_THIS_PROCESS = "it is an id, a handle or a cache of this process, and children have their own"
+_A_FLAG = "it is an 'already initialised' flag, and children do that set-up themselves"
 _COSTLY_PARTS = 10_000  # which take about as long to pickle as a warm start does
 
 
@@ -222,10 +224,7 @@ class Sender:
                     late.add(each)
                 elif self._is_of_no_use(each):
                     stayed.append(each)
-                    self.left_out[each] = (
-                        "it is an id, a handle or a cache of this process, and children have "
-                        "their own"
-                    )
+                    self.left_out[each] = _OF_THIS_PROCESS
                 elif not (each.went_early or self._always_travels(each)):
                     doubtful.append(each)
         # Together first, since each may lead to the same large web of objects.
@@ -237,9 +236,7 @@ class Sender:
                     late.update([each] * self._is_late(each))
         left = {*stayed, *init_flags.without_effects(found, stayed)}
         for each in left:
-            self.left_out.setdefault(
-                each, "it is an 'already initialised' flag, and children do that set-up themselves"
-            )
+            self.left_out.setdefault(each, _A_FLAG)
         sent = [each for each in found if each not in left]
         sent += itertools.chain.from_iterable(map(caches.emptied, stayed))
         # A container's entries stay together, and so in their order.
