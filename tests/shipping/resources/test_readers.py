@@ -189,7 +189,7 @@ def test_rasterio_options_environment_and_parts(notebook):
                 same_in_worker(lambda: opened("data").read(out_shape=(5, 5)).tolist())
     """)
     hidden = "with rasterio.Env(GDAL_GEOREF_SOURCES='NONE'):\n    reader = opened('data')"
-    assert "cannot be read back" in refusal(notebook, hidden)
+    assert "gives a different reader" in refusal(notebook, hidden)
     in_memory = "memory = rasterio.MemoryFile(open('data', 'rb').read()); reader = memory.open()"
     assert "does not read from a file" in refusal(notebook, in_memory)
 
@@ -268,7 +268,7 @@ def test_pysams_other_readers(notebook):
         table = pysam.TabixFile(name, parser=pysam.asVCF(), encoding="utf-8")
         assert same_in_worker(lambda: [row.alt for row in table.fetch("chr1")]) == ["C", "G"]
     """)
-    assert "cannot be read back" in notebook.fail(SAME)  # CRAM, once it has been read from
+    assert "gives a different reader" in notebook.fail(SAME)  # CRAM, once it has been read from
 
 
 def test_pysam_with_a_filter(new_kernel):
