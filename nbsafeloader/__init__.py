@@ -1,9 +1,15 @@
-"""Notebook code in spawned DataLoader workers and ranks: `%load_ext nbsafeloader`."""
+"""Let notebook code work in spawned DataLoader workers and ranks: `%load_ext nbsafeloader`.
+
+This file has the public names. To read the code, start with shim.py, which hooks
+`Process.start()`. docs/how-it-works.md explains the idea; docs/internals.md has a reading order.
+"""
 
 from __future__ import annotations
 
 import importlib
 from typing import TYPE_CHECKING, Any
+
+from nbsafeloader.base.stable_names import add_moved_modules
 
 if TYPE_CHECKING:
     from nbsafeloader.base.errors import NotShippableError, WorkerError
@@ -13,11 +19,11 @@ if TYPE_CHECKING:
     from nbsafeloader.distributed.launch import launch
     from nbsafeloader.jupyter.extension import load_ipython_extension, unload_ipython_extension
     from nbsafeloader.jupyter.panel import dashboard
+    from nbsafeloader.payload.start_hooks import on_child_start
+    from nbsafeloader.pickling.reducer_registry import register
     from nbsafeloader.processes.parent.supervisor import workers
+    from nbsafeloader.reducers.per_worker import per_worker
     from nbsafeloader.shim import install, uninstall
-    from nbsafeloader.shipping.per_worker import per_worker
-    from nbsafeloader.shipping.reducers import register
-    from nbsafeloader.shipping.start_hooks import on_child_start
 
 __all__ = [
     "NotShippableError",
@@ -37,30 +43,44 @@ __all__ = [
     "workers",
 ]
 
-# Loaded on first use, so that a child never pays for IPython.
-_HOMES = {
-    "base.errors": ("NotShippableError", "WorkerError"),
+# The public names, and those that only stored pickles use (see base/stable_names.py). Each module
+# is imported on first use, so that a child process never pays for IPython.
+_DEFINED_IN = {
+    "base.errors": ("NotShippableError", "WorkerError", "SendProblem"),
     "contexts": ("get_context",),
-    "jupyter.extension": ("load_ipython_extension", "unload_ipython_extension"),
-    "distributed.launch": ("launch",),
-    "jupyter.panel": ("dashboard",),
-    "shim": ("install", "uninstall"),
-    "shipping.per_worker": ("per_worker",),
-    "shipping.reducers": ("register",),
-    "shipping.start_hooks": ("on_child_start",),
-    "diagnosis.check": ("check",),
+    "diagnosis.batch_diff": ("Difference",),
+    "diagnosis.check": ("check", "LibraryChanges", "ReportedChange"),
     "diagnosis.compare": ("compare",),
+    "diagnosis.reports": ("Report", "Problem", "PartSize", "Comparison"),
+    "distributed.launch": ("launch",),
+    "jupyter.extension": ("load_ipython_extension", "unload_ipython_extension"),
+    "jupyter.panel": ("dashboard",),
+    "payload.start_hooks": ("on_child_start",),
+    "pickling.reducer_registry": ("register",),
     "processes.parent.supervisor": ("workers",),
+    "reducers.per_worker": ("per_worker", "_record_assignments"),
+    "shim": ("install", "uninstall"),
+    "status.records": (
+        "Worker",
+        "LoaderRecord",
+        "Timing",
+        "HotLine",
+        "Latecomer",
+        "Second",
+        "StatusSnapshot",
+    ),
 }
+
+add_moved_modules()
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
+    for module, names in _DEFINED_IN.items():
         if name in names:
             try:
-                return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
             except AttributeError as error:  # for which IPython would say that this is no extension
-                raise ImportError(f"{__name__}.{home} cannot be imported: {error}") from error
+                raise ImportError(f"{__name__}.{module} cannot be imported: {error}") from error
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

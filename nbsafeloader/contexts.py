@@ -8,9 +8,11 @@ import multiprocessing.context
 from typing import Any
 
 from nbsafeloader import shim
-from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.stable_names import stable_name
+from nbsafeloader.base.this_process import BACKENDS
 
 
+@stable_name
 def get_context(
     method: str = "spawn", backend: str = "multiprocessing"
 ) -> multiprocessing.context.SpawnContext:

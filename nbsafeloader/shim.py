@@ -11,19 +11,18 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from nbsafeloader import adapters
-from nbsafeloader.base.backends import BACKENDS, EXECUTOR
-from nbsafeloader.base.import_hooks import when_imported
-from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import random_generators
-from nbsafeloader.processes.parent import queues
-from nbsafeloader.shipping.code import source_text
-from nbsafeloader.shipping.resources import readers
+from nbsafeloader.base.objects import random_seeds
+from nbsafeloader.base.patches import Patches, when_imported
+from nbsafeloader.base.stable_names import stable_name
+from nbsafeloader.base.this_process import BACKENDS, EXECUTOR_MODULE, this_process
+from nbsafeloader.pickling import source_text
+from nbsafeloader.processes.parent import queue_patch
+from nbsafeloader.reducers import readers
 
 if TYPE_CHECKING:
     from nbsafeloader.processes.parent.supervisor import Supervisor
 
-_POOLS = (EXECUTOR, *(f"{backend}.pool" for backend in BACKENDS))
+_POOLS = (EXECUTOR_MODULE, *(f"{backend}.pool" for backend in BACKENDS))
 # These import most of the package, so the keys of their PATCHES are repeated here.
 LARGE_ADAPTERS = {
     "nbsafeloader.loaders.hooks": ("torch.utils.data",),
@@ -40,6 +39,7 @@ _PROCESS_CLASSES = {
 }
 
 
+@stable_name
 def install() -> None:
     """From now on, processes started by spawn or forkserver see what forked ones would."""
     install_lazily()
@@ -60,20 +60,21 @@ def install_lazily() -> None:
         )
         for library in libraries:
             when_imported(library, functools.partial(_patch, adapter, library, patches), patches)
-    patches.enter_context(queues.patched())
-    random_generators.observe(patches, any(map(_SEEDING.search, source_text.texts())))
+    patches.enter_context(queue_patch.patched())
+    random_seeds.track_seeding(patches, any(map(_SEEDING.search, source_text.user_texts())))
 
 
+@stable_name
 def uninstall() -> None:
     """Restore every patched name, and let idle warm processes go."""
     patches, this_process.installation = this_process.installation, None
     if patches is not None:
         patches.close()
-        if owner := supervisor_if_needed():
-            owner.stand_down()
+        if owner := supervisor_if_loaded():
+            owner.release_idle_resources()
 
 
-def supervisor_if_needed() -> Supervisor | None:
+def supervisor_if_loaded() -> Supervisor | None:
     """None until something has needed it."""
     getter = getattr(
         sys.modules.get("nbsafeloader.processes.parent.supervisor"), "supervisor", None
@@ -110,7 +111,7 @@ def _patch(adapter: str, library: str, patches: Patches) -> None:
 
 @functools.cache
 def _all_adapters() -> list[ModuleType]:
-    return [*map(importlib.import_module, ["nbsafeloader.loaders.planning", *_adapter_names()])]
+    return [*map(importlib.import_module, ["nbsafeloader.loaders.worker_start", *_adapter_names()])]
 
 
 def _adapter_names() -> list[str]:

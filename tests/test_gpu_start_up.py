@@ -7,7 +7,7 @@ import torch
 from kernel import CUDA, MACOS
 from kernel_fixtures import each_warm_mode, under_reuse
 
-from nbsafeloader.processes.child import native_state
+from nbsafeloader.processes.child import reuse_checks
 
 with_cuda = pytest.mark.kernel_group("cuda", search_first=CUDA)
 ASKER = "import torch\nhas_a_gpu = torch.cuda.is_available()"
@@ -104,6 +104,6 @@ def test_on_a_mac_an_interpreter_is_retired_only_if_it_has_used_mps(new_kernel):
 
 
 def test_xpu_counts_as_cuda_does(monkeypatch):
-    assert not native_state.has_started_a_gpu()
+    assert not reuse_checks.has_started_a_gpu()
     monkeypatch.setattr(torch.xpu, "_initialized", True)
-    assert native_state.has_started_a_gpu()
+    assert reuse_checks.has_started_a_gpu()

@@ -20,14 +20,14 @@ def files_that_match(pattern):
     return {name for name, text in SOURCES.items() if re.search(pattern, text)}
 
 
-def test_only_the_system_room_asks_for_the_platform():
+def test_only_the_system_package_asks_for_the_platform():
     found = files_that_match(r"sys\.platform|os\.name\b|platform\.system|[\"']/proc|_winapi|fcntl")
     assert {name.rpartition("/")[0] for name in found} == {"base/system"}
 
 
 @pytest.mark.integration
 def test_all_but_the_fork_server_imports_without_what_windows_lacks():
-    for_posix = ("base/system/", "processes/child/fork_server", "processes/child/own_server", "__")
+    for_posix = ("base/system/", "processes/child/fork_server", "__")
     files = [name.removesuffix(".py") for name in SOURCES if not name.startswith(for_posix)]
     modules = [name.removesuffix("/__init__").replace("/", ".") for name in files]
     program = """if True:
@@ -69,15 +69,15 @@ def test_module_variables_are_owners_or_caches():
     owners = {
         "base/this_process.py: this_process",
         "processes/parent/supervisor.py: _current",
-        "shipping/received.py: _current",
+        "pickling/job_state.py: _current",
     }
-    caches = {"objects/origins.py: _verdicts", "shipping/pickler.py: _singleton_names"}
+    caches = {"base/objects/origins.py: _verdicts", "pickling/pickler.py: _singleton_names"}
     stateless = {
         "base/system/__init__.py: system",
         "base/system/linux.py: _madvise",
         "base/system/windows.py: _create_file",
         "base/system/windows.py: _kernel32",
-        "objects/paths.py: _short",
+        "base/objects/object_graph.py: _short",
     }
     assert found == owners | caches | stateless
 

@@ -23,7 +23,9 @@ def test_a_report():
 def test_records():
     snapshot = stored("snapshot")
     assert [(each.pid, each.batches) for each in snapshot.workers()] == [(6, 0), (7, 3)]
-    assert "batch 3 of 3" in text.table(snapshot) and "keeps up" in text.table(snapshot)
+    assert "batch 3 of 3" in text.panel_as_text(snapshot) and "keeps up" in text.panel_as_text(
+        snapshot
+    )
 
 
 def test_a_context_errors_and_a_per_worker_value():

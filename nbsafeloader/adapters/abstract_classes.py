@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from nbsafeloader.base.objects import origins
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.objects import origins
-from nbsafeloader.shipping import received
+from nbsafeloader.pickling import job_state
 
 
 def _patch(patches: Patches) -> None:
@@ -24,5 +24,5 @@ def _register(original: Any, abstract: type, subclass: Any) -> Any:
         origins.is_user_module(each.__module__) for each in (abstract, subclass)
     )
     if are_libraries and origins.is_user_namespace(sys._getframe(2).f_globals):
-        received.current().virtual_subclasses[abstract, subclass] = True
+        job_state.current().virtual_subclasses[abstract, subclass] = True
     return registered

@@ -7,8 +7,8 @@ import threading
 import traceback
 from typing import Any
 
-from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.this_process import default_start_method
 
 
 def _patch(patches: Patches) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from nbsafeloader.base.objects import origins
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.objects import origins
 
 _MODULE = "datasets.utils._dill"
 
@@ -22,6 +22,6 @@ def _by_value_if_spawnable(original: Any, definition: Any, pickler: Any = None) 
     """Its name alone would hash alike after an edit. dill treats a plain cell's this way too."""
     if type(pickler).__module__ == _MODULE:
         home = sys.modules.get(getattr(definition, "__module__", None) or "")
-        if origins.is_partial(origins.namespace_of(home)):
+        if origins.is_spawnable_namespace(origins.namespace_of(home)):
             return False
     return original(definition, pickler)

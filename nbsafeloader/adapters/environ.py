@@ -6,9 +6,9 @@ import os
 import sys
 from typing import Any
 
+from nbsafeloader.base.objects import origins
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import SetByLibrary, this_process
-from nbsafeloader.objects import origins
 
 # They set variables as training starts. Other libraries, such as dotenv, set them for the user.
 _TRAINERS = tuple(
@@ -35,5 +35,5 @@ def _note_who_sets(original: Any, key: Any, *value: Any) -> None:
     importing = origins.library_being_imported(sys._getframe())
     caller = origins.calling_module(sys._getframe(), _PASSING_ON)
     is_a_choice = name.endswith("VISIBLE_DEVICES")  # the user's, whoever sets it for them
-    if importing or (origins.within(caller, _TRAINERS) and not is_a_choice):
+    if importing or (origins.is_in_packages(caller, _TRAINERS) and not is_a_choice):
         noted[name] = SetByLibrary(importing, before, after)

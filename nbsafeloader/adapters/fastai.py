@@ -6,8 +6,7 @@ import multiprocessing
 import sys
 from typing import Any
 
-from nbsafeloader.base.import_hooks import when_imported
-from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.patches import Patches, when_imported
 
 _WORKERS_POSITION = 2
 

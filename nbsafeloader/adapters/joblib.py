@@ -8,10 +8,9 @@ import multiprocessing
 import pickle
 from typing import Any
 
-from nbsafeloader.base.backends import default_start_method
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects.steps import Call
+from nbsafeloader.base.pickle_steps import CallOnLoad
+from nbsafeloader.base.this_process import default_start_method, this_process
 
 _MODULE = "joblib.externals.loky.backend.spawn"
 
@@ -28,19 +27,19 @@ def _add_our_step(original: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     data: dict[str, Any] = original(*args, **kwargs)
     state = default_start_method(), this_process.interactive, this_process.settings.overrides()
     source = "import pickle, sys; sys.path[:] = path; pickle.loads(step)"
-    names = {"path": data["sys_path"], "step": pickle.dumps(Call(_wait_for_torch, *state))}
-    return {**data, "nbsafeloader": Call(exec, source, names)}
+    names = {"path": data["sys_path"], "step": pickle.dumps(CallOnLoad(_wait_for_torch, *state))}
+    return {**data, "nbsafeloader": CallOnLoad(exec, source, names)}
 
 
 def _wait_for_torch(*state: Any) -> None:
     """A job that has no loader pays for nothing more."""
-    from nbsafeloader.base.import_hooks import when_imported
+    from nbsafeloader.base.patches import when_imported
 
     when_imported("torch.utils.data", functools.partial(_act_as_the_parent, *state), Patches())
 
 
 def _act_as_the_parent(method: str, interactive: bool, settings: dict[str, Any]) -> None:
     multiprocessing.set_start_method(method, force=True)
-    this_process.notebook_above = interactive
+    this_process.has_notebook_ancestor = interactive
     this_process.settings.override(settings)
     importlib.import_module("nbsafeloader").install()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from nbsafeloader.base.backends import default_start_method
-from nbsafeloader.base.errors import NotShippableError, WorkerError, say
+from nbsafeloader.base.errors import NotShippableError, WorkerError, print_notice
 from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.this_process import default_start_method
 
 _TRAINER_CONNECTOR = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
 _CONNECTORS = {
@@ -40,5 +40,5 @@ def _show_errors(original: Any, loader: Any) -> Any:
     try:
         return original(loader)
     except (NotShippableError, WorkerError) as error:
-        say(str(error))
+        print_notice(str(error))
         raise

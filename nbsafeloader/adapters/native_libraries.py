@@ -7,10 +7,10 @@ import sys
 import traceback
 from typing import Any
 
+from nbsafeloader.base.objects import origins
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
 
 _PASSING_ON = ("nbsafeloader", "ctypes")
 
@@ -18,7 +18,9 @@ _PASSING_ON = ("nbsafeloader", "ctypes")
 def _patch_folders(patches: Patches) -> None:
     if hasattr(os, "add_dll_directory"):
         patches.wrap("os:add_dll_directory", _note_folder)
-        if this_process.interactive and not this_process.notebook_above:  # cells ran before us
+        if (
+            this_process.interactive and not this_process.has_notebook_ancestor
+        ):  # cells ran before us
             this_process.dll_folders.update(dict.fromkeys(system.folders_of_foreign_dlls()))
 
 
@@ -40,7 +42,9 @@ def _note_folder(original: Any, path: Any) -> Any:
 def _note_library(original: Any, library: Any, name: Any, *args: Any, **options: Any) -> None:
     original(library, name, *args, **options)
     callers = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
-    caller = next(each for each in callers if not origins.within(each.get("__name__"), _PASSING_ON))
+    caller = next(
+        each for each in callers if not origins.is_in_packages(each.get("__name__"), _PASSING_ON)
+    )
     if name and origins.is_user_namespace(caller):
         path = os.path.abspath(name) if os.path.dirname(name) else name
         this_process.dlls[os.fsdecode(path)] = args[0] if args else options.get("mode", 0)

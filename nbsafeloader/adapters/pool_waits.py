@@ -8,12 +8,11 @@ import threading
 import weakref
 from typing import Any
 
-from nbsafeloader.base import interrupts
-from nbsafeloader.base.backends import BACKENDS, EXECUTOR
+from nbsafeloader.base import concurrency
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
-from nbsafeloader.base.this_process import this_process
-from nbsafeloader.processes.parent import child
+from nbsafeloader.base.this_process import BACKENDS, EXECUTOR_MODULE, this_process
+from nbsafeloader.processes.parent import child_handle
 
 _GRACE_SECONDS = 0.5
 
@@ -27,12 +26,12 @@ def _patch_pool(module: str, patches: Patches) -> None:
 
 
 def _patch_executor(patches: Patches) -> None:
-    patches.wrap(f"{EXECUTOR}:_ExecutorManagerThread.join", _join_thread)
-    patches.wrap(f"{EXECUTOR}:ProcessPoolExecutor.__exit__", _leave_executor)
+    patches.wrap(f"{EXECUTOR_MODULE}:_ExecutorManagerThread.join", _join_thread)
+    patches.wrap(f"{EXECUTOR_MODULE}:ProcessPoolExecutor.__exit__", _leave_executor)
 
 
 PATCHES = {
-    EXECUTOR: _patch_executor,
+    EXECUTOR_MODULE: _patch_executor,
     **{f"{each}.pool": functools.partial(_patch_pool, f"{each}.pool") for each in BACKENDS},
 }
 
@@ -45,20 +44,24 @@ def answering_stop(future: Any) -> Any:
 
 
 def _wait_for_result(original: Any, result: Any, timeout: float | None = None) -> None:
-    interrupts.wait_in_slices(lambda seconds: original(result, seconds) or result.ready(), timeout)
+    concurrency.wait_interruptibly(
+        lambda seconds: original(result, seconds) or result.ready(), timeout
+    )
 
 
 def _next_item(
     too_early: type[Exception], original: Any, items: Any, timeout: float | None = None
 ) -> Any:
     __tracebackhide__ = True
-    return interrupts.get_in_slices(functools.partial(original, items), timeout, too_early)
+    return concurrency.get_interruptibly(functools.partial(original, items), timeout, too_early)
 
 
 def _join_thread(join: Any, thread: threading.Thread, timeout: float | None = None) -> None:
     """Before Python 3.13, an interrupt inside `join` marks the thread as ended."""
-    with interrupts.deferred():
-        interrupts.wait_in_slices(lambda left: join(thread, left) or not thread.is_alive(), timeout)
+    with concurrency.defer_interrupts():
+        concurrency.wait_interruptibly(
+            lambda left: join(thread, left) or not thread.is_alive(), timeout
+        )
 
 
 def _join_pool(original: Any, pool: Any) -> None:
@@ -72,7 +75,7 @@ def _join_pool(original: Any, pool: Any) -> None:
 def _leave_executor(original: Any, executor: Any, kind: Any, *rest: Any) -> Any:
     """It waits for its tasks, and on Windows those do not hear of Stop."""
     __tracebackhide__ = True
-    if system.stop_reaches_children or not this_process.interactive:
+    if system.interrupt_reaches_children or not this_process.interactive:
         return original(executor, kind, *rest)
     try:
         if kind is KeyboardInterrupt:
@@ -86,9 +89,9 @@ def _leave_executor(original: Any, executor: Any, kind: Any, *rest: Any) -> Any:
 def _stop_tasks(executor: Any) -> None:
     workers = [each._popen for each in list((executor._processes or {}).values())]
     executor.shutdown(wait=False, cancel_futures=True)
-    ours = [each for each in workers if isinstance(each, child.Child)]
+    ours = [each for each in workers if isinstance(each, child_handle.Child)]
     if not all(each.await_end(_GRACE_SECONDS / len(ours)) for each in ours):
-        child.stop(ours)
+        child_handle.stop_children(ours)
 
 
 def _wait_for_notice(condition: Any, future: Any, timeout: float | None = None) -> bool:
@@ -97,4 +100,4 @@ def _wait_for_notice(condition: Any, future: Any, timeout: float | None = None) 
     def is_done(seconds: float) -> bool:
         return bool(threading.Condition.wait(condition, seconds) or future().done())
 
-    return interrupts.wait_in_slices(is_done, timeout)
+    return concurrency.wait_interruptibly(is_done, timeout)

@@ -14,53 +14,58 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from nbsafeloader.adapters import pool_waits
-from nbsafeloader.base.backends import BACKENDS, EXECUTOR
+from nbsafeloader.base.concurrency import HiddenThread
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.threads import HiddenThread
+from nbsafeloader.base.this_process import BACKENDS, EXECUTOR_MODULE
+from nbsafeloader.payload import sender
+from nbsafeloader.payload.messages import snapshot_task
+from nbsafeloader.payload.sender import Payload
+from nbsafeloader.pickling import job_state
+from nbsafeloader.pickling.destination import ToPoolWorker
 from nbsafeloader.processes.child import runner
 from nbsafeloader.processes.parent import start
-from nbsafeloader.processes.parent.child import Child, Group
-from nbsafeloader.processes.parent.start import Plan
+from nbsafeloader.processes.parent.child_handle import Child, ChildGroup
+from nbsafeloader.processes.parent.start import StartPlan
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
-from nbsafeloader.shipping import arguments, received
-from nbsafeloader.shipping.destination import ToPool
-from nbsafeloader.shipping.parcel import Parcel
-from nbsafeloader.shipping.tasks import as_submitted
 from nbsafeloader.status.shared_status import SharedStatus
 
 # The protocol, a frame, the mark of a long tuple, and two numbers of 1, 2 or 4 bytes.
 _USUAL_BEGINNING = re.compile(rb"\x80.(?:\x95.{8})?\(?" + rb"(K.|M..|J...[\0-\x7f])" * 2, re.DOTALL)
-_MODULES = (EXECUTOR, *(f"{backend}.pool" for backend in BACKENDS))
+_MODULES = (EXECUTOR_MODULE, *(f"{backend}.pool" for backend in BACKENDS))
 
 
-def plan(process: Any, method: str) -> Plan | None:
+def plan(process: Any, method: str) -> StartPlan | None:
     loop: Any = getattr(process, "_target", None)
     if method == "fork" or getattr(loop, "__module__", None) not in _MODULES:
         return None
     tasks, results, initializer, initargs, *rest = process._args
     group = vars(tasks).get("_nbsafeloader")
-    if (shared := group and group.parcel) is None:
+    if (shared := group and group.payload) is None:
         roots = {"initializer": initializer, "initargs": initargs}
-        destination = ToPool(arguments.share_tensors(initargs), supervisor().supplies.stamps)
-        shared = start.first_parcel(roots, roots, destination, Role.POOL_WORKER)
+        destination = ToPoolWorker(
+            sender.share_argument_tensors(initargs), supervisor().definition_payloads.stamps
+        )
+        shared = start.build_start_payload(roots, roots, destination, Role.POOL_WORKER)
     group, status = group or _PoolWorkers(tasks, results), SharedStatus.create()
     # An executor spawns workers as it needs them, but would fork all at once.
-    if loop.__module__ == EXECUTOR or hasattr(tasks, "_nbsafeloader_filling"):
-        group.parcel = shared
+    if loop.__module__ == EXECUTOR_MODULE or hasattr(tasks, "_nbsafeloader_filling"):
+        group.payload = shared
     process._target, process._args = _serve, (loop, status, tasks, results, *rest)
-    return Plan(process.name, Role.POOL_WORKER, ToPool(), shared=shared, group=group, status=status)
+    return StartPlan(
+        process.name, Role.POOL_WORKER, ToPoolWorker(), shared=shared, group=group, status=status
+    )
 
 
-class _PoolWorkers(Group):
+class _PoolWorkers(ChildGroup):
     """The parent's side. It lasts as long as the pool's queue of tasks.
 
     Tasks are pickled while a worker is being replaced, so a seat is kept for the one to come.
     """
 
     def __init__(self, tasks: Any, results: Any) -> None:
-        self.parcel: Parcel | None = None  # for workers that must start as the first one did
+        self.payload: Payload | None = None  # for workers that must start as the first one did
         self._results = results
         self._vacant: list[Child] = []
         tasks._nbsafeloader = self
@@ -74,15 +79,15 @@ class _PoolWorkers(Group):
         status = child.entry.status
         self._vacant.append(child)
         if child.signalled or not status or status.state == "finished":
-            self.parcel = None  # the pool is closing
+            self.payload = None  # the pool is closing
             self._free_seats()
-        elif status.line:
-            self._fail_task(child, *map(int, status.line.split()))
+        elif status.task_label:
+            self._fail_task(child, *map(int, status.task_label.split()))
 
     def _free_seats(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._vacant.pop().seat.close()
+                self._vacant.pop().cleanup.close()
 
     def _fail_task(self, worker: Child, job: int, position: int) -> None:
         """A Pool would wait for ever for the result of a worker that has died."""
@@ -104,7 +109,7 @@ class _PoolWorkers(Group):
 def _serve(
     loop: Callable[..., None], status: SharedStatus, tasks: Any, results: Any, *rest: Any
 ) -> None:
-    shared, is_executor = received.shared_value(), loop.__module__ == EXECUTOR
+    shared, is_executor = job_state.shared_value(), loop.__module__ == EXECUTOR_MODULE
     failure = shared if isinstance(shared, Exception) else None
     if failure and is_executor:
         raise failure  # the executor then fails its futures
@@ -123,7 +128,7 @@ class _TaskReader:
         self.dismissed = False
         self._status, self._is_executor, self._failure = status, is_executor, failure
         self._numbers: list[int] = []
-        self._report_imports = received.current().report_imports
+        self._report_imports = job_state.current().report_imports
         self._get, self._receive = tasks.get, tasks._reader.recv_bytes
         tasks.get = self._next_task
         tasks._reader.recv_bytes = tasks._recv_bytes = self._next_pickle  # a SimpleQueue; a Queue
@@ -132,7 +137,7 @@ class _TaskReader:
         data: bytes = self._receive()
         self._numbers = leading_integers(data, 1 if self._is_executor else 2)
         if not self._is_executor:  # for the parent to read, should this process die
-            self._status.line = " ".join(map(str, self._numbers))
+            self._status.task_label = " ".join(map(str, self._numbers))
         return data
 
     def _next_task(self, *args: Any, **kwargs: Any) -> Any:
@@ -144,7 +149,7 @@ class _TaskReader:
         except Exception as error:
             if not self._numbers:
                 raise
-            explanation = f"A pool worker could not load its task:\n{runner.explain(error)}"
+            explanation = f"A pool worker could not load its task:\n{runner.explain_error(error)}"
             return self._failing(NotShippableError(explanation))
         self.dismissed = task is None
         self._report_imports()  # a pool ends its workers without notice
@@ -165,7 +170,7 @@ def _patch(backend: str, patches: Patches) -> None:
         pool._quick_get = functools.partial(_next_result, pool._outqueue._reader, loads)
 
     patches.wrap(f"{backend}.pool:Pool._setup_queues", set_up_queues)
-    patches.wrap(f"{backend}.pool:Pool._repopulate_pool", _start_from_one_parcel)
+    patches.wrap(f"{backend}.pool:Pool._repopulate_pool", _start_from_one_payload)
     patches.wrap(f"{backend}.pool:Pool._get_sentinels", _without_results)
     patches.wrap(f"{backend}.pool:Pool.apply_async", _apply_async)
     for method in ("map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"):
@@ -173,16 +178,16 @@ def _patch(backend: str, patches: Patches) -> None:
 
 
 def _patch_executor(patches: Patches) -> None:
-    patches.wrap(f"{EXECUTOR}:ProcessPoolExecutor.submit", _submit)
+    patches.wrap(f"{EXECUTOR_MODULE}:ProcessPoolExecutor.submit", _submit)
 
 
 PATCHES = {
-    EXECUTOR: _patch_executor,
+    EXECUTOR_MODULE: _patch_executor,
     **{f"{backend}.pool": functools.partial(_patch, backend) for backend in BACKENDS},
 }
 
 
-def _start_from_one_parcel(original: Any, pool: Any) -> None:
+def _start_from_one_payload(original: Any, pool: Any) -> None:
     """Only its constructor calls this. A later worker gets the globals of its own time."""
     __tracebackhide__ = True
     notes = getattr(pool._inqueue, "__dict__", {})  # a ThreadPool's has none
@@ -192,7 +197,7 @@ def _start_from_one_parcel(original: Any, pool: Any) -> None:
     finally:
         del notes["_nbsafeloader_filling"]
         if group := notes.get("_nbsafeloader"):
-            group.parcel = None
+            group.payload = None
 
 
 def _without_results(original: Any, pool: Any) -> list[Any]:
@@ -215,12 +220,18 @@ def _map_async(original: Any, pool: Any, func: Any, *rest: Any, **more: Any) -> 
 
 def _for_pool(pool: Any, function: Any, given: Sequence[Any], items: Any = ()) -> Any:
     is_spawned = hasattr(pool._inqueue, "_nbsafeloader")
-    return as_submitted(function, given, supervisor().supplies, items) if is_spawned else function
+    return (
+        snapshot_task(function, given, supervisor().definition_payloads, items)
+        if is_spawned
+        else function
+    )
 
 
 def _submit(original: Any, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if executor._mp_context.get_start_method() in ("spawn", "forkserver"):
-        function = as_submitted(function, [*args, *kwargs.values()], supervisor().supplies)
+        function = snapshot_task(
+            function, [*args, *kwargs.values()], supervisor().definition_payloads
+        )
     return pool_waits.answering_stop(original(executor, function, *args, **kwargs))
 
 
@@ -230,7 +241,9 @@ def _next_result(reader: Any, loads: Callable[[bytes], Any]) -> Any:
     try:
         return loads(data)
     except Exception as error:
-        failure = NotShippableError(f"A task's result cannot be loaded:\n{runner.explain(error)}")
+        failure = NotShippableError(
+            f"A task's result cannot be loaded:\n{runner.explain_error(error)}"
+        )
         return *leading_integers(data, 2), (False, failure)
 
 

@@ -5,31 +5,33 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from nbsafeloader.base import interrupts, torch_private
-from nbsafeloader.base.errors import hint
+from nbsafeloader.base import concurrency, torch_private
+from nbsafeloader.base.errors import hint_for
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
-from nbsafeloader.processes.parent import child
-from nbsafeloader.processes.parent.start import Plan
+from nbsafeloader.payload import sender
+from nbsafeloader.pickling.destination import ToSpawnRank
+from nbsafeloader.processes.parent import child_handle
+from nbsafeloader.processes.parent.start import StartPlan
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
-from nbsafeloader.shipping import arguments
-from nbsafeloader.shipping.destination import ToRank
 from nbsafeloader.status import frames
 from nbsafeloader.status.shared_status import SharedStatus
 
 _MODULE = "torch.multiprocessing.spawn"
 
 
-def plan(process: Any, method: str) -> Plan | None:
+def plan(process: Any, method: str) -> StartPlan | None:
     if (found := torch_private.rank_arguments(process)) is None:
         return None
     function, rank, args = found
-    passed = frozenset() if method == "fork" else arguments.share_tensors(args)
+    passed = frozenset() if method == "fork" else sender.share_argument_tensors(args)
     roots = {getattr(function, "__name__", "fn"): function, "args": args}
     status = SharedStatus.create()
-    process._args = functools.partial(status.noting_interrupt, function), *process._args[1:]
-    return Plan(f"Rank {rank}", Role.RANK, ToRank(passed), roots, status=status, rank=rank)
+    process._args = functools.partial(status.call_recording_interrupt, function), *process._args[1:]
+    return StartPlan(
+        f"Rank {rank}", Role.RANK, ToSpawnRank(passed), roots, status=status, rank=rank
+    )
 
 
 def _patch(patches: Patches) -> None:
@@ -45,20 +47,22 @@ def _start_all_or_none(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Ranks that have started would wait for one that never will."""
     __tracebackhide__ = True
     supervisor().board.starting.ranks = args[2] if len(args) > 2 else kwargs.get("nprocs", 1)
-    with supervisor().all_or_none(Role.RANK):
+    with supervisor().stop_children_on_error(Role.RANK):
         return original(*args, **kwargs)
 
 
 def _join(
     original: Any, context: Any, timeout: float | None = None, *args: Any, **kwargs: Any
 ) -> Any:
-    ranks = [each._popen for each in context.processes if isinstance(each._popen, child.Child)]
+    ranks = [
+        each._popen for each in context.processes if isinstance(each._popen, child_handle.Child)
+    ]
     try:
         if running := list(context.sentinels):
-            interrupts.wait_in_slices(functools.partial(system.wait_for, running), timeout)
+            concurrency.wait_interruptibly(functools.partial(system.wait_for, running), timeout)
         return original(context, 0, *args, **kwargs)
     except KeyboardInterrupt:
-        child.stop(ranks, grace=1)
+        child_handle.stop_children(ranks, grace=1)
         raise
     except Exception as error:
         failed = getattr(error, "error_pid", getattr(error, "pid", None))  # by torch's release
@@ -67,7 +71,7 @@ def _join(
                 if hasattr(error, "exit_code"):  # it left no traceback, and we know more
                     error.args = (f"{error}\n{rank.error}",)
                 else:
-                    rank.entry.error = frames.summarise(str(error))
-        if advice := hint(error):
+                    rank.entry.error = frames.summarise_traceback(str(error))
+        if advice := hint_for(error):
             error.args = (f"{error}\n{advice.strip()}",)
         raise

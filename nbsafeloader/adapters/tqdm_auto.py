@@ -33,7 +33,7 @@ def _holds_interpreters(iterator: Any) -> bool:
         return False
     group = WorkerGroup.of(torch_private.RESULT_QUEUE.of(iterator))
     workers = group.pipes.workers if group and not group.entry.is_persistent else []
-    if not (workers and supervisor().warm().are_taken(len(workers))):
+    if not (workers and supervisor().warm().are_all_busy(len(workers))):
         return False
     for worker in workers:
         worker.listener.wait(worker.has_loaded, None)

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterable
 
+from nbsafeloader.base.stable_names import stable_name
 from nbsafeloader.base.this_process import this_process
 
 GENERAL_FIX = (
@@ -19,9 +20,11 @@ WRITER_FIX = (
     "write it in the notebook, or let each worker append to a file of its own, with its pid in "
     "the name."
 )
-ON_CHILD_START = "repeat it inside a function that you decorate with @nbsafeloader.on_child_start."
-IF_IT_IS_YOURS = (
-    f"If your code changed a setting there and child processes need that change, {ON_CHILD_START} "
+ON_CHILD_START_FIX = (
+    "repeat it inside a function that you decorate with @nbsafeloader.on_child_start."
+)
+LIBRARY_CHANGE_FIX = (
+    f"If your code changed a setting there and child processes need that change, {ON_CHILD_START_FIX} "
     "Otherwise there is nothing to do."
 )
 _MOST_LISTED = 10
@@ -39,15 +42,18 @@ _HINTS = {
 }
 
 
+@stable_name
 class NotShippableError(RuntimeError):
     """A value that another process needs cannot be sent to it."""
 
 
+@stable_name
 class WorkerError(RuntimeError):
     """A worker or a rank failed or died."""
 
 
-class Obstacle(NotShippableError):
+@stable_name
+class SendProblem(NotShippableError):
     """Why one value stays behind, and what to do.
 
     A reducer raises it. The pickler adds the value's type, and gives it to a stand-in.
@@ -65,19 +71,19 @@ class Obstacle(NotShippableError):
         self.type_module, self.type_name = type_module, type_name
 
     @classmethod
-    def of(cls, kind: type, error: BaseException) -> Obstacle:
+    def for_type(cls, kind: type, error: BaseException) -> SendProblem:
         """A new one, so it has no traceback that would hold the value."""
-        why = error if isinstance(error, Obstacle) else cls(describe(error))
-        return why.about(str(kind.__module__), kind.__qualname__)
+        why = error if isinstance(error, SendProblem) else cls(describe_error(error))
+        return why.with_type(str(kind.__module__), kind.__qualname__)
 
     @property
-    def label(self) -> tuple[str, str]:
+    def type_label(self) -> tuple[str, str]:
         return self.type_module, self.type_name
 
-    def about(self, type_module: str, type_name: str) -> Obstacle:
-        return self.but(type_module=type_module, type_name=type_name)
+    def with_type(self, type_module: str, type_name: str) -> SendProblem:
+        return self.copy_with(type_module=type_module, type_name=type_name)
 
-    def but(self, **changes: object) -> Obstacle:
+    def copy_with(self, **changes: object) -> SendProblem:
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
@@ -90,15 +96,15 @@ class Obstacle(NotShippableError):
         return self.explain("A value")
 
 
-def closed() -> Obstacle:
-    return Obstacle(
+def closed_handle_problem() -> SendProblem:
+    return SendProblem(
         "it is closed",
         "If workers read it, open it again for reading. Otherwise remove it from the dataset.",
     )
 
 
-def writer() -> Obstacle:
-    return Obstacle("it is open for writing, and several writers would corrupt it", WRITER_FIX)
+def open_writer_problem() -> SendProblem:
+    return SendProblem("it is open for writing, and several writers would corrupt it", WRITER_FIX)
 
 
 def is_new_notice(text: str) -> bool:
@@ -107,18 +113,18 @@ def is_new_notice(text: str) -> bool:
     return is_new
 
 
-def say(text: str) -> None:
+def print_notice(text: str) -> None:
     # Not warnings.warn: a filter set to "error" must not break our threads.
     # One write: rich's progress bars recurse for ever if a line is left unfinished in a notebook.
     print(f"nbsafeloader: {text}\n", end="", file=sys.stderr, flush=True)
 
 
-def say_once(text: str) -> None:
+def print_notice_once(text: str) -> None:
     if is_new_notice(text):
-        say(text)
+        print_notice(text)
 
 
-def listing(heading: str, items: Iterable[str], fix: str = "") -> str:
+def format_listing(heading: str, items: Iterable[str], fix: str = "") -> str:
     """One notice for all things of one kind. It is empty if there are none."""
     lines = list(dict.fromkeys(items))
     count = f" ({len(lines)} in all)" * (len(lines) > 1)
@@ -127,21 +133,21 @@ def listing(heading: str, items: Iterable[str], fix: str = "") -> str:
     return "\n  ".join([f"{heading}{count}:", *lines]) + f"\n{fix}" * bool(fix) if lines else ""
 
 
-def say_new(heading: str, items: Iterable[str], fix: str = "") -> None:
+def print_new_items(heading: str, items: Iterable[str], fix: str = "") -> None:
     """List those that have not been listed under this heading yet."""
-    if text := listing(heading, [i for i in items if is_new_notice(f"{heading} {i}")], fix):
-        say(text)
+    if text := format_listing(heading, [i for i in items if is_new_notice(f"{heading} {i}")], fix):
+        print_notice(text)
 
 
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}{hint(error)}"
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}{hint_for(error)}"
 
 
 def reason_of(error: BaseException) -> str:
-    return error.reason if isinstance(error, Obstacle) else describe(error)
+    return error.reason if isinstance(error, SendProblem) else describe_error(error)
 
 
-def hint(error: BaseException) -> str:
+def hint_for(error: BaseException) -> str:
     """Empty if the error needs none, or has it already."""
     fitting = (text for words, text in _HINTS.items() if re.search(words, str(error)))
     return "".join(f" {text}" for text in fitting if text not in str(error))

@@ -1,4 +1,7 @@
-"""The one place where someone else's attribute is replaced, and put back."""
+"""The one place where someone else's attribute is replaced, and put back.
+
+Run something once a module is imported, without importing it.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,16 @@ import contextlib
 import functools
 import importlib
 import operator
+import sys
 from collections.abc import Callable, MutableMapping
-from types import BuiltinFunctionType, FunctionType
+from contextlib import ExitStack
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from nbsafeloader.base.errors import say_once
+import wrapt
+
+from nbsafeloader.base.errors import print_notice_once
+from nbsafeloader.base.this_process import this_process
 
 _ABSENT = object()
 
@@ -19,7 +27,7 @@ class _LikeABuiltin(staticmethod):  # type: ignore[type-arg]
     """A library may keep it. So it must not bind to an instance, and can be copied."""
 
     def __reduce__(self) -> Any:
-        return operator.getitem, ([beneath_ours(self)], 0)
+        return operator.getitem, ([unwrap_patch(self)], 0)
 
 
 class Patches(contextlib.ExitStack):
@@ -57,7 +65,7 @@ class Patches(contextlib.ExitStack):
             owner = functools.reduce(getattr, parents, importlib.import_module(module_name))
             found = vars(owner).get(name) or getattr(owner, name)
         except (AttributeError, ImportError):
-            say_once(
+            print_notice_once(
                 f"{target} does not exist in this release of its library, so the nbsafeloader "
                 "feature that needs it is off. Upgrade nbsafeloader."
             )
@@ -92,14 +100,38 @@ class Rollback(Patches):
         return True
 
 
-def beneath_ours(value: Any) -> Any:
+def unwrap_patch(value: Any) -> Any:
     """What `wrap` found in the place where it put `value`. Anything else is itself."""
     if type(value) is _LikeABuiltin:
-        return beneath_ours(value.__func__)
+        return unwrap_patch(value.__func__)
     if type(value) is FunctionType and value.__globals__ is globals():
-        return beneath_ours(value.__wrapped__) if vars(value) else value  # type: ignore[attr-defined]
+        return unwrap_patch(value.__wrapped__) if vars(value) else value  # type: ignore[attr-defined]
     return value
 
 
-def ignore(*_args: Any, **_kwargs: Any) -> None:
+def do_nothing(*_args: Any, **_kwargs: Any) -> None:
     """Stands in for a function that must not run."""
+
+
+def when_imported(name: str, action: Callable[[], object], patches: ExitStack) -> None:
+    """Call `action` now if `name` is loaded, else when it is, unless `patches` is undone first."""
+    if name in sys.modules:
+        action()
+        return
+
+    # wrapt cannot withdraw a hook, so it gets one for each module, and we keep the lists.
+    hooks = this_process.import_hooks
+
+    def fire(_module: ModuleType) -> None:
+        for waiting in hooks.pop(name, ()):
+            waiting()
+
+    def withdraw() -> None:
+        if action in hooks.get(name, ()):
+            hooks[name].remove(action)
+
+    if name not in hooks:
+        hooks[name] = []
+        wrapt.register_post_import_hook(fire, name)
+    hooks[name].append(action)
+    patches.callback(withdraw)

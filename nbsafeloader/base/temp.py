@@ -43,7 +43,7 @@ def system_folder() -> Path:
     return folder
 
 
-def is_private(path: str) -> bool:
+def is_in_temp_folder(path: str) -> bool:
     """Whether it lies in the private folder of any process."""
     return f"{os.sep}{_prefix()}" in path
 

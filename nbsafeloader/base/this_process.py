@@ -1,8 +1,12 @@
-"""What lasts as long as the interpreter does, and so through every job and into every fork."""
+"""What lasts as long as the interpreter does, and so through every job and into every fork.
+
+The libraries that start processes: Python's own, and its fork that uses dill.
+"""
 
 from __future__ import annotations
 
 import builtins
+import importlib
 import os
 import threading
 import weakref
@@ -45,7 +49,7 @@ class ThisProcess:
     """
 
     settings: NBSafeLoader = field(default_factory=NBSafeLoader)
-    notebook_above: bool = False
+    has_notebook_ancestor: bool = False
     main_is_sent: bool = False  # to children, although it may have a guard: see main_script.py
     forked: bool = False
     cell_number: int = 0
@@ -63,12 +67,12 @@ class ThisProcess:
     import_hooks: dict[str, list[Callable[[], object]]] = field(default_factory=dict)
     notices_given: set[str] = field(default_factory=set)
     streams: dict[str, Any] = field(default_factory=dict)  # libraries keep these
-    send_up: Callable[[Any], object] | None = None  # a child's way to the notebook
+    send_to_parent: Callable[[Any], object] | None = None  # a child's way to the notebook
     workers_need_all_plugins: bool = False  # one has failed without them
     costly_modules: set[str] = field(default_factory=set)  # these two: see state/on_demand.py
     modules_of_workers: set[str] = field(default_factory=set)
     own_server: Any = None  # in a rank, see processes/child/own_server.py
-    edition_ahead: Any = None  # for a rank to come, see processes/edition.py
+    prepared_baseline: Any = None  # for a rank to come, see processes/edition.py
     bars: Any = None  # a child's progress bars
     find_sample: Callable[[], Any] | None = None  # while a worker reads without noting each
     closed_at_fork: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
@@ -76,7 +80,7 @@ class ThisProcess:
     @property
     def interactive(self) -> bool:
         """Whether `__main__` is a notebook's, which no import can bring back."""
-        return self.notebook_above or hasattr(builtins, "__IPYTHON__")
+        return self.has_notebook_ancestor or hasattr(builtins, "__IPYTHON__")
 
     def _note_fork(self) -> None:
         self.forked, self.lock = True, threading.RLock()  # its holder may have stayed behind
@@ -92,3 +96,13 @@ def after_fork(action: Callable[[], object]) -> None:
 
 this_process = ThisProcess()
 after_fork(this_process._note_fork)
+
+
+BACKENDS = ("multiprocessing", "multiprocess")
+EXECUTOR_MODULE = "concurrent.futures.process"
+
+
+def default_start_method(backend: str = "multiprocessing") -> str:
+    """Asking multiprocessing outright would fix the answer, and break set_start_method()."""
+    module = importlib.import_module(backend)
+    return str(module.get_start_method(allow_none=True) or module.get_all_start_methods()[0])

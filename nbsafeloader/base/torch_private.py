@@ -16,12 +16,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafeloader.base.errors import say_once
+from nbsafeloader.base.errors import print_notice_once
 from nbsafeloader.base.patches import Patches
 
 
 @dataclass(frozen=True)
-class Name:
+class PrivateName:
     module: str
     path: str
     loss: str
@@ -42,7 +42,7 @@ class Name:
 
 
 @dataclass(frozen=True)
-class Attribute(Name):
+class PrivateAttribute(PrivateName):
     """One that `module` keeps on an object, so only its source shows that it is still in use."""
 
     def find(self) -> Any:
@@ -71,83 +71,103 @@ _UNSEEN_MODES = "there is no notice when workers lack an active TorchDispatchMod
 _LEAKING_MODES = "the notebook's TorchFunctionModes also apply to a dataset that has fallen back"
 _DEVICE_MODE = "torch.utils._device"
 
-ITERATOR_INIT = Name(_LOADER, "_BaseDataLoaderIter.__init__", _UNTIMED)
-ITERATOR_RESET = Name(_LOADER, "_BaseDataLoaderIter._reset", _UNTIMED)
-ITERATOR_NEXT = Name(_LOADER, "_BaseDataLoaderIter.__next__", _UNTIMED)
-RESULT_QUEUE = Attribute(_LOADER, "_worker_result_queue", _UNTIMED)
-KEPT_ITERATOR = Attribute(_LOADER, "_iterator", "stopped persistent workers are not replaced")
-WORKERS_ITERATOR = Name(_LOADER, "_MultiProcessingDataLoaderIter", _NO_FALLBACK)
-INLINE_ITERATOR = Name(_LOADER, "_SingleProcessDataLoaderIter", _NO_FALLBACK)
-SAMPLER_ITERATOR = Attribute(_LOADER, "_sampler_iter", _NO_FALLBACK)
-OPEN_TASKS = Attribute(_LOADER, "_task_info", _NO_FALLBACK)
-YIELDED = Attribute(_LOADER, "_num_yielded", _NO_FALLBACK)
-WORKER_COUNT = Attribute(_LOADER, "_num_workers", _NO_FALLBACK)
-TIMEOUT = Attribute(_LOADER, "_timeout", _NO_FALLBACK)
-DATASET = Attribute(_LOADER, "_dataset", _NO_FALLBACK)
-COLLATE_FN = Attribute(_LOADER, "_collate_fn", _NO_FALLBACK)
-FETCHER = Attribute(_LOADER, "_dataset_fetcher", _NO_FALLBACK)
-BASE_SEED = Attribute(_LOADER, "_base_seed", _NO_FALLBACK)
-PIPE_SEED = Attribute(_LOADER, "_shared_seed", _NO_FALLBACK)
-PINNED_QUEUE = Attribute(_LOADER, "_data_queue", "with pin_memory, errors come late")
-SET_WORKER_PIDS = Name(
+ITERATOR_INIT = PrivateName(_LOADER, "_BaseDataLoaderIter.__init__", _UNTIMED)
+ITERATOR_RESET = PrivateName(_LOADER, "_BaseDataLoaderIter._reset", _UNTIMED)
+ITERATOR_NEXT = PrivateName(_LOADER, "_BaseDataLoaderIter.__next__", _UNTIMED)
+RESULT_QUEUE = PrivateAttribute(_LOADER, "_worker_result_queue", _UNTIMED)
+PERSISTENT_ITERATOR = PrivateAttribute(
+    _LOADER, "_iterator", "stopped persistent workers are not replaced"
+)
+WORKERS_ITERATOR = PrivateName(_LOADER, "_MultiProcessingDataLoaderIter", _NO_FALLBACK)
+INLINE_ITERATOR = PrivateName(_LOADER, "_SingleProcessDataLoaderIter", _NO_FALLBACK)
+SAMPLER_ITERATOR = PrivateAttribute(_LOADER, "_sampler_iter", _NO_FALLBACK)
+OPEN_TASKS = PrivateAttribute(_LOADER, "_task_info", _NO_FALLBACK)
+YIELDED = PrivateAttribute(_LOADER, "_num_yielded", _NO_FALLBACK)
+WORKER_COUNT = PrivateAttribute(_LOADER, "_num_workers", _NO_FALLBACK)
+TIMEOUT = PrivateAttribute(_LOADER, "_timeout", _NO_FALLBACK)
+DATASET = PrivateAttribute(_LOADER, "_dataset", _NO_FALLBACK)
+COLLATE_FN = PrivateAttribute(_LOADER, "_collate_fn", _NO_FALLBACK)
+FETCHER = PrivateAttribute(_LOADER, "_dataset_fetcher", _NO_FALLBACK)
+BASE_SEED = PrivateAttribute(_LOADER, "_base_seed", _NO_FALLBACK)
+PIPE_SEED = PrivateAttribute(_LOADER, "_shared_seed", _NO_FALLBACK)
+PINNED_QUEUE = PrivateAttribute(_LOADER, "_data_queue", "with pin_memory, errors come late")
+SET_WORKER_PIDS = PrivateName(
     f"{_UTILS}.signal_handling", "_set_worker_pids", "a worker's death is not explained"
 )
-REMOVE_WORKER_PIDS = Name(
+REMOVE_WORKER_PIDS = PrivateName(
     f"{_UTILS}.signal_handling", "_remove_worker_pids", "the start after an interrupt may fail"
 )
-WORKER_LOOP = Name(f"{_UTILS}.worker", "_worker_loop", "workers are slow to start in every epoch")
-WORKER_INFO = Attribute(f"{_UTILS}.worker", "_worker_info", "idle workers hold their last dataset")
-WORKER_INFO_TYPE = Name(
+WORKER_LOOP = PrivateName(
+    f"{_UTILS}.worker", "_worker_loop", "workers are slow to start in every epoch"
+)
+WORKER_INFO = PrivateAttribute(
+    f"{_UTILS}.worker", "_worker_info", "idle workers hold their last dataset"
+)
+WORKER_INFO_TYPE = PrivateName(
     f"{_UTILS}.worker", "WorkerInfo", "compare and replay cannot imitate a worker"
 )
-NUMPY_SEED = Name(f"{_UTILS}.worker", "_generate_state", "the fallback seeds NumPy unlike a worker")
-END_OF_DATA = Name(f"{_UTILS}.worker", "_IterableDatasetStopIteration", "batch counts may be high")
-ERROR_IN_WORKER = Name("torch._utils", "ExceptionWrapper", "the panel does not show exceptions")
-FETCH = Name(f"{_UTILS}.fetch", "_MapDatasetFetcher.fetch", "errors do not name their sample")
-COLLATE_TABLE = Name(f"{_UTILS}.collate", "default_collate_fn_map", _STOCK_COLLATE)
-COLLATE_TENSORS = Name(f"{_UTILS}.collate", "collate_tensor_fn", _STOCK_COLLATE)
-RANK_ENTRY = Name("torch.multiprocessing.spawn", "_wrap", "ranks are not in the panel")
-NEW_SHARED = Name("torch", "UntypedStorage._new_shared", "large batches may go through a pipe")
-SHARED_OVER_FILE = Name(
+NUMPY_SEED = PrivateName(
+    f"{_UTILS}.worker", "_generate_state", "the fallback seeds NumPy unlike a worker"
+)
+END_OF_DATA = PrivateName(
+    f"{_UTILS}.worker", "_IterableDatasetStopIteration", "batch counts may be high"
+)
+ERROR_IN_WORKER = PrivateName(
+    "torch._utils", "ExceptionWrapper", "the panel does not show exceptions"
+)
+FETCH = PrivateName(
+    f"{_UTILS}.fetch", "_MapDatasetFetcher.fetch", "errors do not name their sample"
+)
+COLLATE_TABLE = PrivateName(f"{_UTILS}.collate", "default_collate_fn_map", _STOCK_COLLATE)
+COLLATE_TENSORS = PrivateName(f"{_UTILS}.collate", "collate_tensor_fn", _STOCK_COLLATE)
+RANK_ENTRY = PrivateName("torch.multiprocessing.spawn", "_wrap", "ranks are not in the panel")
+NEW_SHARED = PrivateName(
+    "torch", "UntypedStorage._new_shared", "large batches may go through a pipe"
+)
+SHARED_OVER_FILE = PrivateName(
     "torch", "UntypedStorage._new_shared_fd_cpu", "each large batch takes new memory"
 )
-SHARED_DECREF = Name("torch", "UntypedStorage._shared_decref", "unread batches may stay in memory")
-QUEUED_SEEDS = Attribute("torch.cuda", "_lazy_seed_tracker", "ranks do not get the seed for GPUs")
-RUN_BACKWARD = Name(
+SHARED_DECREF = PrivateName(
+    "torch", "UntypedStorage._shared_decref", "unread batches may stay in memory"
+)
+QUEUED_SEEDS = PrivateAttribute(
+    "torch.cuda", "_lazy_seed_tracker", "ranks do not get the seed for GPUs"
+)
+RUN_BACKWARD = PrivateName(
     "torch.autograd",
     "_engine_run_backward",
     "autograd.grad in a child may silently miss gradients of the notebook's tensors",
 )
-SPARSE_INDICES = Name("torch", "Tensor._indices", _SPARSE_PILES_UP)
-SPARSE_VALUES = Name("torch", "Tensor._values", _SPARSE_PILES_UP)
-SET_DETERMINISTIC = Name(
+SPARSE_INDICES = PrivateName("torch", "Tensor._indices", _SPARSE_PILES_UP)
+SPARSE_VALUES = PrivateName("torch", "Tensor._values", _SPARSE_PILES_UP)
+SET_DETERMINISTIC = PrivateName(
     "torch._C", "_set_deterministic_algorithms", "deterministic workers start slowly"
 )
-PIPE_WRAPPER = Name(_PIPES, "_DataPipeSerializationWrapper", _OWN_PICKLING)
-WRAPPED_PIPE = Attribute(_PIPES, "_datapipe", _OWN_PICKLING)
-PARAMETRIZE_CLASS = Name(_PARAMETRIZE, "_inject_new_class", _NO_PARAMETRIZED)
-PARAMETRIZE_TENSOR = Name(_PARAMETRIZE, "_inject_property", _NO_PARAMETRIZED)
-SCRIPT_SOURCE = Attribute(
+PIPE_WRAPPER = PrivateName(_PIPES, "_DataPipeSerializationWrapper", _OWN_PICKLING)
+WRAPPED_PIPE = PrivateAttribute(_PIPES, "_datapipe", _OWN_PICKLING)
+PARAMETRIZE_CLASS = PrivateName(_PARAMETRIZE, "_inject_new_class", _NO_PARAMETRIZED)
+PARAMETRIZE_TENSOR = PrivateName(_PARAMETRIZE, "_inject_property", _NO_PARAMETRIZED)
+SCRIPT_SOURCE = PrivateAttribute(
     "torch.jit._script",
     "_torchdynamo_inline",
     "TorchScript in a child cannot call the notebook's scripted functions",
 )
-FUNCTION_MODES = Name(
+FUNCTION_MODES = PrivateName(
     "torch.overrides",
     "_get_current_function_mode_stack",
     "children do not get the default device",
 )
-DISPATCH_MODES = Name(
+DISPATCH_MODES = PrivateName(
     "torch.utils._python_dispatch", "_get_current_dispatch_mode_stack", _UNSEEN_MODES
 )
-POP_MODE = Name("torch.overrides", "_pop_mode", _LEAKING_MODES)
-PUSH_MODE = Name("torch.overrides", "_push_mode", _LEAKING_MODES)
-DEFAULT_DEVICE = Name("torch", "_GLOBAL_DEVICE_CONTEXT", _LEAKING_MODES)
-ALL = tuple(value for value in list(globals().values()) if isinstance(value, Name))
+POP_MODE = PrivateName("torch.overrides", "_pop_mode", _LEAKING_MODES)
+PUSH_MODE = PrivateName("torch.overrides", "_push_mode", _LEAKING_MODES)
+DEFAULT_DEVICE = PrivateName("torch", "_GLOBAL_DEVICE_CONTEXT", _LEAKING_MODES)
+ALL = tuple(value for value in list(globals().values()) if isinstance(value, PrivateName))
 FOR_FALLBACK = tuple(name for name in ALL if name.loss in (_NO_FALLBACK, _UNTIMED))
 
 # Compilers, and books on this process or its dispatcher. They are named, and never looked up.
-MACHINERY = tuple(
+INTERNAL_MODULES = tuple(
     f"torch.{name}"
     for name in """
     _dynamo _inductor _jit_internal _functorch _export _subclasses _higher_order_ops _decomp _refs
@@ -167,7 +187,7 @@ def report_missing() -> None:
         if missing:
             names = ", ".join(name.path for name in missing)
             losses = ", and ".join(dict.fromkeys(name.loss for name in missing))
-            say_once(
+            print_notice_once(
                 f"this release of torch lacks {names}, so {losses}. Upgrade nbsafeloader, or use "
                 "an earlier torch."
             )
@@ -180,7 +200,7 @@ def active_modes() -> list[str]:
     return [kind.__name__ for kind in kinds if kind.__module__ != _DEVICE_MODE]
 
 
-def compile_report() -> Any:
+def compiler_exit_handler() -> Any:
     """The compiler's exit handler, if it is loaded. It imports a library only to log a table."""
     return getattr(sys.modules.get("torch._dynamo.utils"), "dump_compile_times", None)
 
@@ -216,7 +236,7 @@ def set_function_modes(modes: list[Any], default: dict[str, Any], device: Any) -
         vars(module)["CURRENT_DEVICE"] = device
 
 
-def look_up_ahead() -> None:
+def resolve_names_now() -> None:
     """Fill the caches below, so that neither a start nor each forked worker has to."""
     for name in ALL:
         if name.module in sys.modules:
@@ -236,7 +256,7 @@ def worker_arguments(process: Any) -> dict[str, Any] | None:
     if holder := arguments.pop("dataset_holder", None):  # from torch 2.14
         arguments["dataset"] = holder[0]
     if not arguments.keys() >= _WORKER_PARAMETERS:
-        say_once(
+        print_notice_once(
             f"this release of torch starts its workers differently, so {WORKER_LOOP.loss}. "
             "Upgrade nbsafeloader, or use an earlier torch."
         )
@@ -256,7 +276,7 @@ def begin_epoch(iterator: Any, loader: Any) -> None:
     getattr(iterator, ITERATOR_RESET.path.rpartition(".")[2])(loader)
 
 
-def pose_as_worker(patches: Patches, **info: Any) -> None:
+def simulate_worker_info(patches: Patches, **info: Any) -> None:
     """Make get_worker_info() answer here. Batches stay out of shared memory, which may be short."""
     if kind := WORKER_INFO_TYPE.find():
         patches.set(sys.modules[WORKER_INFO.module], WORKER_INFO.path, kind(**info))
@@ -271,7 +291,7 @@ def rank_arguments(process: Any) -> tuple[Any, ...] | None:
     return process._args[:3] if _is_torchs(entry) and entry is RANK_ENTRY.find() else None
 
 
-def is_native(kind: type) -> bool:
+def is_native_class(kind: type) -> bool:
     """Whether its instances are laid out by torch's C code."""
     return any(f"{base.__module__}.".startswith("torch._C.") for base in kind.__mro__)
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from nbsafeloader.base.errors import ON_CHILD_START
-from nbsafeloader.diagnosis import generators
-from nbsafeloader.diagnosis.rehearsal import Parts, as_worker
+from nbsafeloader.base.errors import ON_CHILD_START_FIX
+from nbsafeloader.base.objects import origins
+from nbsafeloader.diagnosis import loader_runs
+from nbsafeloader.diagnosis.loader_runs import Parts, run_as_worker
 from nbsafeloader.loaders.failures import FailedSample, LoaderSettings, Name, name_of
-from nbsafeloader.loaders.samples import Culprit
-from nbsafeloader.loaders.simulation.worker import SimulatedWorker
+from nbsafeloader.loaders.sample_tracker import FailedFetch
+from nbsafeloader.loaders.simulation.simulated_worker import SimulatedWorker
 from nbsafeloader.loaders.worker_group import sent_parts
-from nbsafeloader.objects import origins
 
 _MOST_DRAWS, _DRAWING_SECONDS = 1000, 5
 _PASSED_WITH_NEW_CODE = "It did not fail this time. Run your loop again to confirm the fix."
@@ -26,7 +26,7 @@ _PASSED = (
     "It did not fail in the notebook. If you have fixed the data since, run your loop "
     "again.\nOtherwise it may depend on the samples that were read before it, or on something "
     "that the notebook has set up inside a library's C code, such as a plug-in. If you have such "
-    f"set-up, {ON_CHILD_START}"
+    f"set-up, {ON_CHILD_START_FIX}"
 )
 
 
@@ -44,7 +44,7 @@ def replay(failed: FailedSample) -> str:
             "Run your loop again. If it still fails, replay that failure."
         )
     changed = failed.redefined()
-    outdated = {name_of(d) for d in settings.held_definitions() if not origins.found_by_name(d)}
+    outdated = {name_of(d) for d in settings.held_definitions() if not origins.is_found_by_name(d)}
     print(f"Replaying {failure}.\n{_on_code(changed, outdated)}")
 
     def fetch(parts: Parts) -> None:
@@ -53,7 +53,7 @@ def replay(failed: FailedSample) -> str:
 
     simulated = SimulatedWorker(sent_parts(settings))
     try:
-        as_worker(simulated, culprit.worker, settings.num_workers, culprit.seed, fetch)
+        run_as_worker(simulated, culprit.worker, settings.num_workers, culprit.seed, fetch)
     except Exception as error:
         if changed & outdated:  # a long traceback pushes the first words out of sight
             error.__notes__ = [*getattr(error, "__notes__", ()), _RAN_OLD_CODE]
@@ -76,13 +76,13 @@ def _on_code(changed: set[Name], outdated: set[Name]) -> str:
     return "\n".join(filter(None, sentences)) or "Its classes and functions have not changed since."
 
 
-def _fetch_with_other_draws(settings: LoaderSettings, culprit: Culprit) -> None:
+def _fetch_with_other_draws(settings: LoaderSettings, culprit: FailedFetch) -> None:
     """The worker's draws are not known, so a sample that makes any is tried again and again."""
     __tracebackhide__ = True
-    sources = generators.in_use(sent_parts(settings))
-    before, deadline = generators.states_of(sources), time.monotonic() + _DRAWING_SECONDS
+    sources = loader_runs.all_generators(sent_parts(settings))
+    before, deadline = loader_runs.states_of(sources), time.monotonic() + _DRAWING_SECONDS
     _fetch(settings, culprit)
-    if generators.states_of(sources) != before:
+    if loader_runs.states_of(sources) != before:
         print("The sample uses random numbers, and did not fail with these. Trying others.")
         for _ in range(_MOST_DRAWS):
             if time.monotonic() > deadline:
@@ -90,7 +90,7 @@ def _fetch_with_other_draws(settings: LoaderSettings, culprit: Culprit) -> None:
             _fetch(settings, culprit)
 
 
-def _fetch(settings: LoaderSettings, culprit: Culprit) -> None:
+def _fetch(settings: LoaderSettings, culprit: FailedFetch) -> None:
     """Through torch's own loader, which knows how a dataset is asked."""
     __tracebackhide__ = True
     options: dict[str, Any] = {"batch_size": None, "sampler": [culprit.task]}

@@ -7,12 +7,14 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from nbsafeloader.base.stable_names import stable_name
 from nbsafeloader.distributed import local, on_ray
 from nbsafeloader.distributed.rank import ProcessGroup
 
 Result = TypeVar("Result")
 
 
+@stable_name
 def launch(
     fn: Callable[..., Result],
     *args: Any,

@@ -16,14 +16,14 @@ import psutil
 from nbsafeloader.base.system import system
 from nbsafeloader.distributed import rank as ranks
 from nbsafeloader.distributed.rank import ProcessGroup
+from nbsafeloader.payload.sender import Payload
+from nbsafeloader.pickling import job_state
+from nbsafeloader.pickling.destination import ToLaunchedRank
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.parent import child, start
-from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent import child_handle, start
+from nbsafeloader.processes.parent.child_handle import Child
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Raised, Returned, Role
-from nbsafeloader.shipping import received
-from nbsafeloader.shipping.destination import ToLaunchedRank
-from nbsafeloader.shipping.parcel import Parcel
 from nbsafeloader.status import frames
 from nbsafeloader.status.shared_status import SharedStatus
 
@@ -33,7 +33,7 @@ _EXIT_SECONDS = 10
 class _RankProcess(multiprocessing.context.SpawnProcess):
     @staticmethod
     def _Popen(process: Any) -> Any:
-        return start.start(process, "multiprocessing", "spawn", vars(process).pop("plan"))
+        return start.start_planned(process, "multiprocessing", "spawn", vars(process).pop("plan"))
 
 
 def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> list[Any]:
@@ -43,38 +43,38 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> l
     group = group.given(gpus, ranks.has_nccl)
     roots = {"fn": fn, "args": args}
     supervisor().board.starting.ranks = group.size
-    parcel = start.first_parcel(roots, roots, ToLaunchedRank(), Role.RANK)
+    payload = start.build_start_payload(roots, roots, ToLaunchedRank(), Role.RANK)
     # The ranks meet in a private file: torch's TCP store would listen on every interface.
     meeting = supervisor().temp.path() / f"rendezvous-{uuid.uuid4().hex}"
-    details = group, _torchrun_variables(group.size), system.for_narrow_code(str(meeting))
+    details = group, _torchrun_variables(group.size), system.path_for_c_code(str(meeting))
     children: list[Child] = []
     try:
-        with supervisor().all_or_none(Role.RANK):
+        with supervisor().stop_children_on_error(Role.RANK):
             for number in range(group.size):
-                children.append(_start(number, parcel, details))
-        del parcel  # each rank holds it until it has loaded
+                children.append(_start(number, payload, details))
+        del payload  # each rank holds it until it has loaded
         results = _gather(children)
         for each in children:
             each.await_end(_EXIT_SECONDS)
         return [pickle.loads(result) for result in results]
     finally:
-        child.stop([each for each in children if each.returncode is None], grace=1)
+        child_handle.stop_children([each for each in children if each.returncode is None], grace=1)
         for channel in filter(None, (each.results for each in children)):
             channel.close()
         meeting.unlink(missing_ok=True)
         multiprocessing.active_children()  # which forgets those that have ended
 
 
-def _start(number: int, parcel: Parcel, details: tuple[Any, ...]) -> Child:
+def _start(number: int, payload: Payload, details: tuple[Any, ...]) -> Child:
     status, (ours, theirs) = SharedStatus.create(), Channel.pair()
     process: Any = _RankProcess(
-        target=status.noting_interrupt, args=(_serve, number, *details, theirs)
+        target=status.call_recording_interrupt, args=(_serve, number, *details, theirs)
     )
-    process.plan = start.Plan(
+    process.plan = start.StartPlan(
         f"Rank {number}",
         Role.RANK,
         ToLaunchedRank(),
-        shared=parcel,
+        shared=payload,
         status=status,
         results=(ours, theirs),
         rank=number,
@@ -92,7 +92,9 @@ def _gather(children: list[Child]) -> list[bytes]:
         for number in {sources[ready] for ready in system.wait_for(list(sources), 0.2)}:
             outcomes.add(number, _receive(number, children[number], channels[number]))
     for failure in outcomes.failures:
-        children[failure.rank].entry.error = frames.summarise(failure.trace or failure.summary)
+        children[failure.rank].entry.error = frames.summarise_traceback(
+            failure.trace or failure.summary
+        )
     return outcomes.results()
 
 
@@ -135,11 +137,11 @@ def _serve(
         # A rank that ended at once would cut off those that are still connecting to it.
         store.set(f"joined {number}", "yes")
         store.wait([f"joined {each}" for each in range(group.size)])
-        shared = received.shared_value()
+        shared = job_state.shared_value()
         return shared["fn"](*shared["args"])
 
     outcome = ranks.outcome_of(number, work)
-    channel.kept_from_forks().send(outcome)
+    channel.closed_in_forks().send(outcome)
     if dist.is_initialized() and isinstance(outcome, Returned):
         dist.destroy_process_group()
 

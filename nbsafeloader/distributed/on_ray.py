@@ -21,20 +21,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafeloader.base import threads
-from nbsafeloader.base.backends import default_start_method
-from nbsafeloader.base.errors import WorkerError, say
+from nbsafeloader.base import concurrency
+from nbsafeloader.base.errors import WorkerError, print_notice
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
-from nbsafeloader.base.this_process import this_process
+from nbsafeloader.base.this_process import default_start_method, this_process
 from nbsafeloader.distributed import rank as ranks
 from nbsafeloader.distributed.rank import ProcessGroup
+from nbsafeloader.payload import receiver, sender, start_hooks
+from nbsafeloader.pickling import job_state
+from nbsafeloader.pickling.destination import ToRemoteRank
 from nbsafeloader.processes.child import streams
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Message, Output, Raised
-from nbsafeloader.shipping import opening, parcel, received, start_hooks
-from nbsafeloader.shipping.advice import lost_set_up
-from nbsafeloader.shipping.destination import ToMachine
+from nbsafeloader.reducers import per_worker
 
 _POLL_SECONDS = 0.1
 _WIND_DOWN_SECONDS = 60
@@ -47,8 +47,8 @@ _NEEDS_A_CLUSTER = (
 
 
 @dataclass
-class _Order:
-    manifest: opening.Manifest
+class _RayRankPayload:
+    manifest: receiver.Manifest
     graph: bytes
     buffers: list[bytearray]
     start_method: str
@@ -116,15 +116,15 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> l
             concurrent.futures.wait([fitting], _WIND_DOWN_SECONDS)
 
 
-def _pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> _Order:
+def _pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> _RayRankPayload:
     roots = {"fn": fn, "args": args}
-    lost_set_up.tell()
-    with supervisor().survey() as survey:
-        packed = parcel.pack(roots, roots, ToMachine(), survey)
-    parcel.refuse_if_strict(roots, packed)
+    per_worker.report_lost_set_up()
+    with supervisor().diff_libraries() as survey:
+        packed = sender.pickle_payload(roots, roots, ToRemoteRank(), survey)
+    sender.refuse_if_strict(roots, packed)
     buffers = [bytearray(buffer.raw()) for buffer in packed.buffers]
     shared = default_start_method(), this_process.settings.overrides()
-    return _Order(packed.manifest, bytes(packed.graph), buffers, *shared)
+    return _RayRankPayload(packed.manifest, bytes(packed.graph), buffers, *shared)
 
 
 @contextlib.contextmanager
@@ -181,7 +181,7 @@ def _serve(config: dict[str, Any]) -> None:
         with contextlib.suppress(ray.exceptions.RayError):  # the notebook has gone
             while not ray.get(mailbox.is_stopped.remote()):
                 streams.release_unfinished_lines(older_than=5 * _POLL_SECONDS)
-                threads.hide_again()
+                concurrency.hide_current_thread()
                 time.sleep(3 * _POLL_SECONDS)
         system.exit_at_once(1)
 
@@ -189,7 +189,7 @@ def _serve(config: dict[str, Any]) -> None:
         roots = _unpack(ray.get(config["order"][0]))
         return roots["fn"](*roots["args"])
 
-    threads.HiddenThread(watch)
+    concurrency.HiddenThread(watch)
     streams.redirect(post)
     outcome = ranks.outcome_of(number, work)
     if isinstance(outcome, Raised):
@@ -198,18 +198,18 @@ def _serve(config: dict[str, Any]) -> None:
     ray.get(post(outcome))
 
 
-def _unpack(order: _Order) -> Any:
+def _unpack(order: _RayRankPayload) -> Any:
     """A Ray Train worker serves one run, so nothing here is undone."""
-    this_process.notebook_above = True
-    job = received.begin(os.getppid())
-    job.give_blank_main({})
+    this_process.has_notebook_ancestor = True
+    job = job_state.begin(os.getppid())
+    job.install_blank_main({})
     multiprocessing.set_start_method(order.start_method, force=True)
     this_process.settings.override(order.settings)
     importlib.import_module("nbsafeloader").install()
     buffers = [memoryview(buffer) for buffer in order.buffers]
-    job.roots = opening.unpack(order.manifest, order.graph, buffers)
+    job.roots = receiver.load_payload(order.manifest, order.graph, buffers)
     job.definitions.mark_all_inherited()
-    opening.raise_load_failures()
-    job.alarm = lambda finding: say(str(finding))
+    receiver.raise_load_failures()
+    job.report_placeholder_use = lambda finding: print_notice(str(finding))
     start_hooks.run_all()
     return job.roots

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from nbsafeloader.base.errors import NotShippableError, WorkerError, describe
-from nbsafeloader.loaders.batches import ResultPacker
+from nbsafeloader.base.errors import NotShippableError, WorkerError, describe_error
+from nbsafeloader.loaders.batches import ResultPickler
 from nbsafeloader.processes.protocol import Raised, Returned
 
 _WAIT_FOR_FIRST_CAUSE_SECONDS = 2
@@ -87,7 +87,7 @@ def outcome_of(rank: int, work: Callable[[], Any]) -> Returned | Raised:
     except (Exception, SystemExit) as error:
         frames = error.__traceback__ and error.__traceback__.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames))
-        failure = Raised(rank, describe(error), trace)
+        failure = Raised(rank, describe_error(error), trace)
         with contextlib.suppress(NotShippableError):  # then the text has to do
             failure.pickled = _pack(error)
         return failure
@@ -95,7 +95,7 @@ def outcome_of(rank: int, work: Callable[[], Any]) -> Returned | Raised:
 
 def _pack(result: Any) -> bytes:
     """All by copy, so that it is still valid when the rank has gone."""
-    return ResultPacker().pack(result, {"result": result})[0]
+    return ResultPickler().dumps(result, {"result": result})[0]
 
 
 def _is_knock_on(failure: Raised) -> bool:

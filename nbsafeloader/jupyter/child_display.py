@@ -1,4 +1,7 @@
-"""display() in a child. What it shows goes to the notebook, in order with what it prints."""
+"""display() in a child. What it shows goes to the notebook, in order with what it prints.
+
+The notebook's end of what children display.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,8 @@ import importlib
 import sys
 from types import SimpleNamespace
 from typing import Any
+
+from IPython.core.getipython import get_ipython
 
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
@@ -17,7 +22,7 @@ _DISPLAY_FUNCTIONS = ("IPython.core.display", "IPython.core.display_functions")
 _WIDGET = "application/vnd.jupyter.widget-view+json"  # its model stays in this process
 
 
-class _Shell:
+class _DisplayShell:
     """For a spawned child: as much of a shell as IPython's display functions use."""
 
     def __init__(self) -> None:
@@ -46,7 +51,7 @@ def _clear_output(wait: bool = False) -> None:
     _send(Display("clear_output", {"wait": wait}))
 
 
-def follow_in_a_fork(shell_class: Any, patches: Patches) -> None:
+def redirect_display_in_fork(shell_class: Any, patches: Patches) -> None:
     """It has a copy of the notebook's shell, whose own way to the front end loses displays."""
     if shell_class.initialized():
         publisher = shell_class.instance().display_pub
@@ -56,7 +61,7 @@ def follow_in_a_fork(shell_class: Any, patches: Patches) -> None:
 
 def follow(shell_class: Any, patches: Patches) -> None:
     """All others who ask are still told that there is no shell, and get_ipython() stays None."""
-    shell = functools.cache(_Shell)
+    shell = functools.cache(_DisplayShell)
 
     def answering(name: str, answer: Any) -> None:
         stock = getattr(shell_class, name).__func__
@@ -85,5 +90,20 @@ def show_figures(patches: Patches) -> None:
 
 def _send(message: Display) -> None:
     streams.release_unfinished_lines()
-    if this_process.send_up:
-        this_process.send_up(message)
+    if this_process.send_to_parent:
+        this_process.send_to_parent(message)
+
+
+def can_update() -> bool:
+    """A terminal, or %%capture, would show each update as one more output."""
+    return hasattr(getattr(get_ipython(), "display_pub", None), "pub_socket")
+
+
+def progress_bar_display(text: str, name: str, is_update: bool) -> Display:
+    shown = {"data": {"text/plain": text}, "transient": {"display_id": name}}
+    return Display("publish", {**shown, "update": is_update})
+
+
+def publish(message: Display) -> None:
+    if shell := get_ipython():
+        getattr(shell.display_pub, message.method)(**message.arguments)

@@ -8,14 +8,13 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from nbsafeloader import shim
-from nbsafeloader.base.errors import say
-from nbsafeloader.base.import_hooks import when_imported
-from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.errors import print_notice
+from nbsafeloader.base.patches import Patches, when_imported
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.cells.history import DefinitionHistory
-from nbsafeloader.cells.spawnable import SpawnableModules
 from nbsafeloader.jupyter.magics import Commands
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
+from nbsafeloader.spawnable.history import DefinitionHistory
+from nbsafeloader.spawnable.modules import SpawnableModules
 
 if TYPE_CHECKING:
     from nbsafeloader.processes.parent.supervisor import Supervisor
@@ -64,7 +63,7 @@ def supervisor() -> Supervisor:
 
 
 def _retire_viewers() -> None:
-    if owner := shim.supervisor_if_needed():
+    if owner := shim.supervisor_if_loaded():
         owner.board.retire_viewers()
 
 
@@ -94,7 +93,7 @@ def _is_on_a_subshell() -> bool:
 
 
 def _before_cell(info: Any) -> None:
-    if owner := shim.supervisor_if_needed():
+    if owner := shim.supervisor_if_loaded():
         owner.output.begin_cell()
     if not _is_on_a_subshell():
         this_process.cell = getattr(info, "cell_id", None) or getattr(info, "raw_cell", "")
@@ -102,7 +101,7 @@ def _before_cell(info: Any) -> None:
 
 
 def _after_cell(result: Any) -> None:
-    if not (owner := shim.supervisor_if_needed()):
+    if not (owner := shim.supervisor_if_loaded()):
         return
     if _is_on_a_subshell():
         owner.catch_up()
@@ -112,15 +111,15 @@ def _after_cell(result: Any) -> None:
 
         owner.stop_workers_and_ranks()
         if stopped := owner.board.stopped_in_this_cell():
-            say(text.on_stop(stopped))
+            print_notice(text.stop_notice(stopped))
     elif error is not None:
-        owner.make_up_for_held_workers()
+        owner.replace_held_workers()
     owner.catch_up()
-    owner.tidy()
+    owner.remove_unused_files()
     owner.board.end_cell()
 
 
 def _at_shutdown(change: Any) -> None:
     """ipykernel waits for the resource tracker until Jupyter kills it, so no exit handler runs."""
-    if change.new and (owner := shim.supervisor_if_needed()):
+    if change.new and (owner := shim.supervisor_if_loaded()):
         owner.temp.remove()

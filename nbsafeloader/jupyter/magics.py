@@ -19,9 +19,9 @@ from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 from IPython.utils.text import DollarFormatter
 
-from nbsafeloader.base.errors import WorkerError, describe
-from nbsafeloader.cells.spawnable import BadRequest
+from nbsafeloader.base.errors import WorkerError, describe_error
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
+from nbsafeloader.spawnable.modules import BadRequest
 
 _HELP = {"-h", "--help"}
 _BATCHES = re.compile(r"(^|\s)--batches\b[\s=]*(?P<count>\S*)")  # the rest is code, not words
@@ -90,8 +90,7 @@ def _status(rest: str) -> None:
 
 
 def _check(shell: Any, evaluate: Callable[[str], Any], expression: str) -> Any:
-    from nbsafeloader.diagnosis.check import check_named
-    from nbsafeloader.diagnosis.library_changes import check_libraries
+    from nbsafeloader.diagnosis.check import check_libraries, check_named
 
     if not expression:
         return _show_once(shell, check_libraries())
@@ -153,12 +152,12 @@ def _evaluate(shell: Any, local_names: Any, expression: str) -> Any:
     try:
         return eval(expression, shell.user_global_ns, local_names or shell.user_ns)
     except Exception as error:
-        why = describe(error).splitlines()[0]
+        why = describe_error(error).splitlines()[0]
         raise UsageError(f"Cannot evaluate {expression}: {why}") from None
 
 
 def _export(shell: Any, local_names: Any, spawnable: SpawnableMagics, rest: str) -> None:
-    from nbsafeloader.cells.export import export
+    from nbsafeloader.spawnable.export import export
 
     parser = MagicArgumentParser(prog="%nbsafeloader export")
     parser.add_argument("file")

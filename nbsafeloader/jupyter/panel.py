@@ -1,4 +1,9 @@
-"""The live panel, and the copy of it that a saved notebook keeps."""
+"""The live panel, and the copy of it that a saved notebook keeps.
+
+The panel as HTML, which panel.css styles.
+
+An untrusted notebook loses all styles, scripts and SVG, so the HTML must read well without them.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +12,22 @@ import re
 import threading
 import time
 import uuid
+from collections.abc import Iterable
+from html import escape
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import ipywidgets
 from IPython.core.getipython import get_ipython
 from IPython.display import publish_display_data
 
-from nbsafeloader.jupyter import displays, drawing
-from nbsafeloader.jupyter.drawing import Drawing
+from nbsafeloader.base.stable_names import stable_name
+from nbsafeloader.jupyter import child_display
 from nbsafeloader.processes.parent.supervisor import snapshot, supervisor
-from nbsafeloader.status import text
-from nbsafeloader.status.records import Snapshot
+from nbsafeloader.status import advice, text
+from nbsafeloader.status.child_entry import SECONDS_SHOWN
+from nbsafeloader.status.records import LoaderRecord, Second, StatusSnapshot, Worker
+from nbsafeloader.status.text import Overview, Section
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _NOT_LIVE = "This panel is no longer live{}. Run %nbsafeloader status for a new one."
@@ -26,29 +35,29 @@ _COPY_SECONDS = 2
 _LISTENER = resources.files(__package__).joinpath("panel.js").read_text("utf-8")
 
 
-class _Copy:
+class _SavedCopy:
     """A plain output, since a notebook does not save a widget. The live panel's style hides it."""
 
     def __init__(self, name: str) -> None:
         self._name, self._context = name, contextvars.copy_context()
-        self._shown: Drawing | None = None
+        self._shown: _PanelHtml | None = None
         self._written = 0.0
         kernel = _kernel_id()
         self._script = f'<script>({_LISTENER})("{name}", "{kernel}")</script>' if kernel else ""
 
-    def write(self, now: Snapshot, live: Drawing) -> None:
+    def write(self, now: StatusSnapshot, live: _PanelHtml) -> None:
         """Only if the live panel has changed, since it marks the notebook as unsaved."""
         if live == self._shown:
             return
         is_update, self._shown, self._written = bool(self._shown), live, time.monotonic()
         not_live = _NOT_LIVE.format(time.strftime(", and dates from %Y-%m-%d %H:%M"))
-        verdict, figures, details = drawing.draw(now, not_live)
-        classes = " ".join([*drawing.CLASSES, "nbsl-copy", "nbsl-over", self._name])
-        body = f'<div class="{classes}">{verdict}{figures}{drawing.folded(details)}</div>'
-        data = {"text/plain": text.table(now), "text/html": drawing.STYLE + body + self._script}
+        verdict, figures, details = _draw_html(now, not_live)
+        classes = " ".join([*_CLASSES, "nbsl-copy", "nbsl-over", self._name])
+        body = f'<div class="{classes}">{verdict}{figures}{_folded(details)}</div>'
+        data = {"text/plain": text.panel_as_text(now), "text/html": _STYLE + body + self._script}
         publish_display_data(data, transient={"display_id": self._name}, update=is_update)
 
-    def write_if_due(self, now: Snapshot, live: Drawing) -> None:
+    def write_if_due(self, now: StatusSnapshot, live: _PanelHtml) -> None:
         """From a thread, which ipykernel knows no cell for."""
         if time.monotonic() - self._written > _COPY_SECONDS:
             self._context.copy().run(self.write, now, live)
@@ -59,22 +68,22 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self._name, self._lock = f"nbsl-{uuid.uuid4().hex}", threading.RLock()
-        self._copy: _Copy | None = None
+        self._copy: _SavedCopy | None = None
         self._board, self._is_retired = supervisor().board, False
         self._verdict, self._figures, self._details = (ipywidgets.HTML() for _ in range(3))
-        fold = ipywidgets.HTML(drawing.STYLE + _hiding_the_copy(self._name) + drawing.folded(""))
+        fold = ipywidgets.HTML(_STYLE + _hiding_the_copy(self._name) + _folded(""))
         super().__init__([self._verdict, self._figures, fold, self._details])
-        for name in (*drawing.CLASSES, self._name):
+        for name in (*_CLASSES, self._name):
             self.add_class(name)
         self._draw(snapshot())
         self._board.add_viewer(self)
 
-    def show(self, now: Snapshot, cell_has_ended: bool) -> None:
+    def show(self, now: StatusSnapshot, cell_has_ended: bool) -> None:
         with self._lock:
             if self._is_retired:
                 return
             live = self._draw(now)
-            if self._copy and displays.can_update():
+            if self._copy and child_display.can_update():
                 (self._copy.write if cell_has_ended else self._copy.write_if_due)(now, live)
 
     def retire(self) -> None:
@@ -90,14 +99,14 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
                 each.close()
             super().close()
 
-    def _draw(self, now: Snapshot) -> Drawing:
-        drawn = drawing.draw(now, _NOT_LIVE.format(""))
+    def _draw(self, now: StatusSnapshot) -> _PanelHtml:
+        drawn = _draw_html(now, _NOT_LIVE.format(""))
         self._verdict.value, self._figures.value, self._details.value = drawn
         return drawn
 
     def __repr__(self) -> str:
         """What shows where there is no widget front end."""
-        return text.table(snapshot())
+        return text.panel_as_text(snapshot())
 
     def _repr_mimebundle_(self, **_options: Any) -> dict[str, Any]:
         """ipywidgets would cut the text short, and before release 8 has no such method."""
@@ -106,9 +115,9 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
 
     def _ipython_display_(self) -> None:
         bundle = self._repr_mimebundle_()
-        if displays.can_update():
+        if child_display.can_update():
             with self._lock:
-                self._copy, now = _Copy(self._name), snapshot()
+                self._copy, now = _SavedCopy(self._name), snapshot()
                 self._copy.write(now, self._draw(now))
             bundle["text/plain"] = ""  # it would stay at the first figures
         publish_display_data(bundle)
@@ -129,6 +138,123 @@ def _kernel_id() -> str | None:
     return found[1] if found else None
 
 
+@stable_name
 def dashboard() -> ipywidgets.Widget:
     """A panel of loaders, workers and ranks, which updates while other cells run."""
     return _Panel()
+
+
+_STYLE = f"<style>{resources.files(__package__).joinpath('panel.css').read_text('utf-8')}</style>"
+# The last two keep dollar signs in an error message from being typeset as mathematics.
+_CLASSES = ("nbsl", "tex2jax_ignore", "mathjax_ignore")
+_ACTIVITIES = ("starting", "reading", "waiting", "stuck")
+# Its words come from the style sheet, so that they go when the timelines do.
+_LEGEND = "".join(f'<span class="nbsl-key nbsl-{each}"></span>' for each in _ACTIVITIES)
+
+
+class _PanelHtml(NamedTuple):
+    """A redraw loses the selection. So the verdict, which people copy, has no changing figure."""
+
+    verdict: str
+    figures: str
+    details: str
+
+
+def _draw_html(snapshot: StatusSnapshot, not_live: str) -> _PanelHtml:
+    """`not_live` is the line that the style sheet shows once updates have stopped."""
+    overview = Overview.of(snapshot)
+    verdict = overview.verdict
+    quote = _tag("pre", escape(verdict.quote)) * bool(verdict.quote)
+    sentence = _tag("p", _tag("strong", escape(verdict.sentence)))
+    rows = [row for section in overview.current for row in section.rows]
+    is_busy = any(loader.is_running for loader in overview.recent) or any(
+        row.state in ("loading", "running") for row in rows
+    )
+    # Each redraw must differ from the last, to be sent and so to restart the style sheet's timer.
+    timer = [f"timed at-{time.monotonic_ns()}"] * is_busy
+    figures = [
+        _tag("p", escape(not_live), "not-live", *timer),
+        _tag("p", escape(verdict.evidence), "evidence") * bool(verdict.evidence),
+        *map(_section, overview.current),
+        _tag("div", _LEGEND, "legend") * bool(rows),
+        _recent(overview.recent),
+    ]
+    return _PanelHtml(
+        _tag("div", sentence + quote, "verdict", verdict.level),
+        "".join(figures),
+        "".join(_details(loader, overview) for loader in overview.recent),
+    )
+
+
+def _folded(details: str) -> str:
+    return f"<details><summary>Details</summary>{details}</details>"
+
+
+def _tag(name: str, html: str, *kinds: str) -> str:
+    classes = " ".join(f"nbsl-{kind}" for kind in kinds)
+    return f'<{name} class="{classes}">{html}</{name}>' if kinds else f"<{name}>{html}</{name}>"
+
+
+def _row(name: str, cells: Iterable[str], *kinds: str) -> str:
+    return _tag("tr", "".join(_tag(name, cell) for cell in cells), *kinds)
+
+
+def _section(section: Section) -> str:
+    html = _heading(section.loader) if section.loader else ""
+    if section.rows:
+        name, state, *figures = text.WORKER_COLUMNS
+        rows = _row("th", [name, state, "", *figures]) + "".join(map(_worker, section.rows))
+        html += _tag("table", rows, "workers")
+    return _tag("div", html, "section")
+
+
+def _heading(loader: LoaderRecord) -> str:
+    name = _tag("strong", escape(text.title(loader)), "name")
+    settings = _tag("span", escape(text.settings(loader)), "soft")
+    progress = _tag("span", text.progress(loader), "progress")
+    share = min(loader.done / loader.total, 1) if loader.total else 0
+    bar = _tag("div", f'<div style="width:{share:.1%}"></div>', "bar")
+    return _tag("p", f"{name} {settings} {progress}", "heading") + bar
+
+
+def _worker(worker: Worker) -> str:
+    name, state, *figures = map(escape, text.worker_row(worker))
+    cells = [name, _tag("span", state, "state"), _timeline(worker.timeline), *figures]
+    return _row("td", cells, state)
+
+
+def _timeline(seconds: tuple[Second, ...]) -> str:
+    """A bar for each second, as high as the share of it in which the worker was busy."""
+    first = SECONDS_SHOWN - len(seconds)
+    shapes = {"waiting": f"M{first} 0H{SECONDS_SHOWN}V10H{first}z"}
+    for at, (activity, share) in enumerate(seconds, first):
+        if activity != "waiting":
+            shapes[activity] = shapes.get(activity, "") + f"M{at} 10v{-10 * share:.1f}h1V10z"
+    paths = "".join(f'<path class="nbsl-{name}" d="{shape}"/>' for name, shape in shapes.items())
+    label = f"In the last minute: {', '.join(shapes)}"
+    return (
+        f'<svg viewBox="0 0 {SECONDS_SHOWN} 10" preserveAspectRatio="none" role="img" '
+        f'aria-label="{label}">{paths}</svg>'
+    )
+
+
+def _recent(loaders: list[LoaderRecord]) -> str:
+    if len(loaders) < 2:
+        return ""
+    rows = [_row("th", text.LOADER_COLUMNS)]
+    for loader in loaders:
+        *cells, level = map(escape, text.loader_row(loader))
+        rows.append(
+            _row("td", [*cells, _tag("span", level, "state")], advice.judge_loader(loader).level)
+        )
+    return _tag("table", "".join(rows), "recent")
+
+
+def _details(loader: LoaderRecord, overview: Overview) -> str:
+    name = _tag("strong", escape(text.title(loader)))
+    about = _tag("span", escape(f"{text.settings(loader)}, {text.progress(loader)}"), "soft")
+    paragraphs = [_tag("p", f"{name} {about}")]
+    for paragraph in text.details(loader, overview.verdict):
+        first, _, rest = escape(paragraph).partition("\n")
+        paragraphs.append(_tag("p", first) + _tag("pre", rest) * bool(rest))
+    return _tag("div", "".join(paragraphs), "section")

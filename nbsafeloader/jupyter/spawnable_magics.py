@@ -14,12 +14,12 @@ from IPython.core import magic_arguments
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 
+from nbsafeloader.base.objects import code_analysis
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.cells.checkpoints import DEFAULT_MODULE
-from nbsafeloader.cells.history import Before
-from nbsafeloader.cells.spawnable import BadRequest, SpawnableModules
-from nbsafeloader.objects import assignments
-from nbsafeloader.shipping.code.source_text import SPAWNABLE_COMMENT
+from nbsafeloader.pickling.source_text import SPAWNABLE_COMMENT
+from nbsafeloader.spawnable.checkpoints import DEFAULT_MODULE
+from nbsafeloader.spawnable.history import CellStart
+from nbsafeloader.spawnable.modules import BadRequest, SpawnableModules
 
 _WRAPPERS = re.compile(r"^[ \t]*%%(?:time|capture)\b.*\n", re.MULTILINE)
 _HEADER = re.compile(r"\s*%%spawnable(?:[ \t]+([^\r\n]*))?(?:\r?\n|\r|$)")
@@ -37,7 +37,7 @@ class SpawnableMagics(Magics):
         self._per_thread = threading.local()
 
     @property
-    def _running(self) -> list[tuple[str, Before | None, str | None]]:
+    def _running(self) -> list[tuple[str, CellStart | None, str | None]]:
         """This thread's cells, which may nest. A subshell's run beside the notebook's."""
         running: list[Any] = vars(self._per_thread).setdefault("cells", [])
         return running
@@ -183,7 +183,7 @@ class SpawnableMagics(Magics):
         if self._running and threading.current_thread() is threading.main_thread():
             linecache.checkcache(name := os.path.abspath(file))
             self._modules.history.provenance.begin(
-                assignments.tree_of("".join(linecache.getlines(name))).body
+                code_analysis.parse_source("".join(linecache.getlines(name))).body
             )
         return original(shell, file, *args, **kwargs)
 

@@ -10,18 +10,18 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from nbsafeloader.base import threads, torch_private
+from nbsafeloader.base import concurrency, torch_private
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
-from nbsafeloader.loaders.batches import SHARED_FROM_BYTES, ResultPacker
-from nbsafeloader.loaders.samples import Samples
-from nbsafeloader.loaders.unread import UnreadBatches
-from nbsafeloader.memory.recycling import BatchMemory
+from nbsafeloader.loaders.batch_memory import BatchMemory, UnreadBatches
+from nbsafeloader.loaders.batches import SHARED_FROM_BYTES, ResultPickler
+from nbsafeloader.loaders.sample_tracker import SampleTracker
+from nbsafeloader.payload import messages
+from nbsafeloader.pickling import job_state
+from nbsafeloader.pickling.problem_paths import LocatedProblem
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.protocol import Batch, BatchFailed
-from nbsafeloader.shipping import messages, received
-from nbsafeloader.shipping.findings import Finding
 from nbsafeloader.status.shared_status import SharedStatus
 
 _NOT_BATCHES = (torch_private.ERROR_IN_WORKER, torch_private.END_OF_DATA)
@@ -35,9 +35,9 @@ def run(
     channel: Channel,
     status: SharedStatus,
 ) -> None:
-    job, memory = received.current(), BatchMemory()
-    packer, samples = ResultPacker(memory), Samples(status, common["collate_fn"])
-    outlet = _Outlet(channel.kept_from_forks(), status, packer, samples, job.is_spawned)
+    job, memory = job_state.current(), BatchMemory()
+    packer, samples = ResultPickler(memory), SampleTracker(status, common["collate_fn"])
+    outlet = _Outlet(channel.closed_in_forks(), status, packer, samples, job.is_spawned)
 
     def on_idle() -> None:
         memory.release()
@@ -63,7 +63,7 @@ def run(
     with Patches() as patches:
         if job.is_spawned:
             system.keep_freed_memory()
-            patches.set(job, "alarm", outlet.fail)
+            patches.set(job, "report_placeholder_use", outlet.fail)
             _collate_where_batches_are_sent_from(packer, patches)
         samples.follow(common["dataset"], patches)
         patches.callback(_forget_worker_info)
@@ -81,7 +81,7 @@ def run(
         if tasks.dismissed:
             status.enter("finished")
         else:  # the loop swallows KeyboardInterrupt
-            status.note_interrupt()
+            status.record_interrupt()
 
 
 class _Tasks:
@@ -92,7 +92,7 @@ class _Tasks:
     ) -> None:
         self._indices, self._done, self._status, self._on_idle = indices, done, status, on_idle
         self.dismissed = False
-        self._job, self._is_first = received.current(), True
+        self._job, self._is_first = job_state.current(), True
 
     def get(self, timeout: float | None = None) -> Any:
         self._status.enter("waiting")
@@ -136,8 +136,8 @@ class _Outlet:
         self,
         channel: Channel,
         status: SharedStatus,
-        packer: ResultPacker,
-        samples: Samples,
+        packer: ResultPickler,
+        samples: SampleTracker,
         is_spawned: bool,
     ) -> None:
         self._channel, self._status, self._packer, self._samples = channel, status, packer, samples
@@ -145,10 +145,10 @@ class _Outlet:
         self.unread = UnreadBatches(status)
         self._signs = [kind.find() for kind in _NOT_BATCHES]
         self._waiting: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._thread = threads.HiddenThread(self._send_all)
+        self._thread = concurrency.HiddenThread(self._send_all)
 
     def put(self, item: tuple[Any, Any]) -> None:
-        received.current().report_set_up(has_failed=False)
+        job_state.current().report_set_up(has_failed=False)
         batch = Batch(*item)
         if not isinstance(batch.index, int):  # a persistent worker is told of a new epoch
             self._status.begin_epoch()
@@ -161,14 +161,16 @@ class _Outlet:
             self._waiting.put(lambda: self._send_as_stock(batch))
             return
         try:
-            data, packed = self._packer.pack(batch, {"batch": batch.content})
+            data, packed = self._packer.dumps(batch, {"batch": batch.content})
         except NotShippableError as error:
             self.fail(str(error))
         else:
-            self.unread.add(packed.shared)
-            self._waiting.put(lambda: self._channel.send_pickled(data, packed.envelope.numbers))
+            self.unread.add(packed.shared_storages)
+            self._waiting.put(
+                lambda: self._channel.send_pickled(data, packed.outgoing_handles.numbers)
+            )
 
-    def fail(self, cause: Finding | str) -> None:
+    def fail(self, cause: LocatedProblem | str) -> None:
         if not self._failed:
             self._failed = True
             self._waiting.put(lambda: self._channel.send(BatchFailed(cause)))
@@ -186,7 +188,7 @@ class _Outlet:
             data = ForkingPickler.dumps(batch)
         except Exception as error:
             roots = {"batch": batch.content}
-            self.fail(str(messages.explain_failure(roots, error, self._packer.supplies)))
+            self.fail(str(messages.explain_failure(roots, error, self._packer.definition_payloads)))
         else:
             self._channel.send_pickled(data)
 
@@ -195,12 +197,12 @@ class _Outlet:
             while send := self._waiting.get():
                 send()
                 del send
-                threads.hide_again()
+                concurrency.hide_current_thread()
         except OSError:  # the loader has shut down, or must not wait for this batch
             self._channel.close()
 
 
-def _collate_where_batches_are_sent_from(packer: ResultPacker, patches: Patches) -> None:
+def _collate_where_batches_are_sent_from(packer: ResultPickler, patches: Patches) -> None:
     """torch would stack every tensor into shared memory, which only pays for large ones."""
     import torch
 

@@ -13,30 +13,30 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from nbsafeloader.base import interrupts, torch_private
-from nbsafeloader.base.errors import NotShippableError, WorkerError, describe, say
+from nbsafeloader.base import concurrency, torch_private
+from nbsafeloader.base.errors import NotShippableError, WorkerError, describe_error, print_notice
+from nbsafeloader.base.objects import object_graph, origins
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.loaders import timeouts
+from nbsafeloader.loaders import failures
 from nbsafeloader.loaders.failures import LoaderSettings
-from nbsafeloader.loaders.samples import Culprit
-from nbsafeloader.objects import origins, paths, sizes
+from nbsafeloader.loaders.sample_tracker import FailedFetch
+from nbsafeloader.payload import fixes
+from nbsafeloader.payload.sender import Payload, TypeSummary
+from nbsafeloader.pickling.problem_paths import LocatedProblem
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.parent import child
-from nbsafeloader.processes.parent.child import Child, Group
+from nbsafeloader.processes.parent import child_handle
+from nbsafeloader.processes.parent.child_handle import Child, ChildGroup
 from nbsafeloader.processes.protocol import Batch, BatchFailed
-from nbsafeloader.shipping.advice import fixes
-from nbsafeloader.shipping.findings import Finding
-from nbsafeloader.shipping.parcel import Kinds, Parcel
 from nbsafeloader.status import frames
-from nbsafeloader.status.entries import LoaderEntry
+from nbsafeloader.status.loader_entry import LoaderEntry
 
 _WORTH_WEIGHING_BYTES = 10**6
 _PARTS_WEIGHED = 300
 _ORPHAN_SECONDS = 6  # torch gives a worker 5
 
 
-class Pipes(Group):
+class WorkerPipes(ChildGroup):
     """The part of a WorkerGroup that its running workers hold.
 
     Each has a pipe of its own. So one that is killed while it writes cannot block the others or
@@ -83,14 +83,16 @@ class WorkerGroup:
     """
 
     def __init__(self, results: Any, entry: LoaderEntry, count: int, done_event: Any) -> None:
-        self.entry, self.pipes = entry, Pipes(entry, count, done_event)
-        self.kinds = Kinds(collections.Counter(), frozenset())
-        self.use: Finding | None = None  # of something that stayed behind, which ended the workers
+        self.entry, self.pipes = entry, WorkerPipes(entry, count, done_event)
+        self.kinds = TypeSummary(collections.Counter(), frozenset())
+        self.use: LocatedProblem | None = (
+            None  # of something that stayed behind, which ended the workers
+        )
         self._sent: dict[str, Any] = {}
-        self._culprits: dict[str, Culprit] = {}  # by the words that torch will raise them with
+        self._culprits: dict[str, FailedFetch] = {}  # by the words that torch will raise them with
         self.settings: LoaderSettings | None = None
         self._is_pinned = False
-        self.parcel: Parcel | None = None  # until the last worker has started
+        self.payload: Payload | None = None  # until the last worker has started
         self.handlers: dict[type, Any] = {}  # every worker's own arguments have the same types
         self._failure: tuple[type[Exception], str] | None = None
         self._results = weakref.ref(results)
@@ -105,30 +107,33 @@ class WorkerGroup:
     def of(results: Any) -> WorkerGroup | None:
         return getattr(getattr(results, "__dict__", {}).get("get"), "__self__", None)
 
-    def share(self, parcel: Parcel, sent: dict[str, Any]) -> None:
-        self.kinds, self._sent = parcel.kinds, sent
-        self.parcel, self.entry.sent_bytes = parcel, parcel.size
-        if abs(parcel.size - self.entry.largest_part[0]) > max(
-            _WORTH_WEIGHING_BYTES, parcel.size / 50
+    def share(self, payload: Payload, sent: dict[str, Any]) -> None:
+        self.kinds, self._sent = payload.type_summary, sent
+        self.payload, self.entry.sent_bytes = payload, payload.size
+        if abs(payload.size - self.entry.largest_part[0]) > max(
+            _WORTH_WEIGHING_BYTES, payload.size / 50
         ):
-            self.entry.largest_part = parcel.size, _largest_part(sent, parcel.size)
-        self._definitions = parcel.definitions  # batches name them, so they must stay alive
+            self.entry.largest_part = payload.size, _largest_part(sent, payload.size)
+        self._definitions = payload.definitions  # batches name them, so they must stay alive
         self._named = [
             (definition, getattr(definition, "__code__", None))
-            for definition in parcel.definitions
-            if origins.found_by_name(definition)
+            for definition in payload.definitions
+            if origins.is_found_by_name(definition)
         ]
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if not self._is_pinned:
             self._raise_failure()
         try:
-            return interrupts.get_in_slices(self._next_result, timeout if block else 0)
+            return concurrency.get_interruptibly(self._next_result, timeout if block else 0)
         except Exception as error:
             if not self._is_pinned or isinstance(error, queue.Empty):
                 raise
             # An error would kill the pinning thread. The thread that iterates raises it.
-            unreadable = WorkerError, f"A worker's batch could not be received: {describe(error)}"
+            unreadable = (
+                WorkerError,
+                f"A worker's batch could not be received: {describe_error(error)}",
+            )
             self._failure = self._failure or unreadable
             raise queue.Empty from None
 
@@ -141,7 +146,9 @@ class WorkerGroup:
             return queue.Queue.get(same_queue, timeout=seconds)
 
         self._is_pinned = True
-        vars(pinned)["get"] = lambda timeout=None: interrupts.get_in_slices(next_pinned, timeout)
+        vars(pinned)["get"] = lambda timeout=None: concurrency.get_interruptibly(
+            next_pinned, timeout
+        )
 
     def _next_result(self, seconds: float) -> Any:
         results: Any = self._results()
@@ -149,7 +156,7 @@ class WorkerGroup:
             if not self._ready:
                 began = time.perf_counter()
                 self._ready.extend(system.wait_for([results._reader, *self.pipes.sources], seconds))
-                self.entry.flow.blocked += time.perf_counter() - began
+                self.entry.timer.blocked += time.perf_counter() - began
                 if not (self._ready or self._add_pipes_of_ended()):
                     raise queue.Empty
             if (source := self._ready.popleft()) is results._reader:
@@ -171,17 +178,17 @@ class WorkerGroup:
         try:
             return step(subject)
         except KeyboardInterrupt:
-            child.stop(self.pipes.workers)
+            child_handle.stop_children(self.pipes.workers)
             raise
         except Exception as error:
             self._raise_failure()  # torch would say only "exited unexpectedly"
-            if timeouts.is_one(error):
-                self.pipes.overdue = timeouts.explain(
+            if failures.is_timeout(error):
+                self.pipes.overdue = failures.explain_timeout(
                     error, self.pipes.workers, self.entry.is_persistent
                 )
             raise
 
-    def take_culprit(self, error: Exception) -> Culprit | None:
+    def take_culprit(self, error: Exception) -> FailedFetch | None:
         """Of an error that torch has raised for a worker. Others may be waiting for their turn."""
         message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
         message = message or getattr(error, "message", "")
@@ -201,7 +208,7 @@ class WorkerGroup:
         if stale:
             self._named = []
             names = ", ".join(dict.fromkeys(name.partition(".")[0] for name in stale))
-            say(
+            print_notice(
                 f"the persistent workers of {self.entry.name} still run the old code of {names}, "
                 "which you have redefined. To use the new code, build the dataset and the "
                 "DataLoader again."
@@ -230,15 +237,18 @@ class WorkerGroup:
             raise
         if isinstance(message, BatchFailed):
             cause = message.cause
-            if isinstance(cause, Finding):
-                fix = fixes.by_origin(self._sent, [cause.obstacle]).get(cause.obstacle.origin)
+            if isinstance(cause, LocatedProblem):
+                fix = fixes.by_origin(self._sent, [cause.problem]).get(cause.problem.origin)
                 cause = self.use = cause.with_fix(fix)
             worker.entry.error = str(cause)
             self._fail(NotShippableError, f"{cause}\n\nThis happened in {worker}.")
         assert isinstance(message, Batch)
         if torch_private.ERROR_IN_WORKER.is_type_of(raised := message.content):
             raised.exc_type = _taking_a_message(raised.exc_type)  # torch raises it in its turn
-            summary, raised.exc_msg = frames.summarise(raised.exc_msg), frames.tidy(raised.exc_msg)
+            summary, raised.exc_msg = (
+                frames.summarise_traceback(raised.exc_msg),
+                frames.tidy_traceback(raised.exc_msg),
+            )
             if culprit := getattr(raised, "culprit", None):
                 culprit = dataclasses.replace(culprit, line=summary.partition("\n")[0])
                 summary += f"\nIt was {culprit.words}."
@@ -257,7 +267,7 @@ class WorkerGroup:
             )
         if worker.error:
             if worker.failed_to_load and not this_process.settings.read("strict"):
-                self.use = max(worker.failed_to_load, key=lambda each: each.obstacle.is_final)
+                self.use = max(worker.failed_to_load, key=lambda each: each.problem.is_final)
             self._fail(WorkerError, worker.error)
         if worker.interrupted or worker.signalled:
             self._fail(
@@ -268,7 +278,7 @@ class WorkerGroup:
 
     def _fail(self, kind: type[Exception], message: str) -> NoReturn:
         self._failure = kind, message
-        child.stop(self.pipes.workers)
+        child_handle.stop_children(self.pipes.workers)
         self.pipes.prepare_for_join()
         raise kind(message) from None
 
@@ -279,9 +289,9 @@ def sent_parts(loader: Any) -> dict[str, Any]:
 
 def _largest_part(sent: dict[str, Any], sent_bytes: int) -> str | None:
     """One that is far larger than all that was sent has been left out by a __getstate__."""
-    parts = sizes.parts_by_size(sent, _PARTS_WEIGHED)
+    parts = object_graph.parts_by_size(sent, _PARTS_WEIGHED)
     likely = (part for part in parts if sent_bytes / 20 < part.size < sent_bytes * 30)
-    return next((paths.spell(part.trail) for part in likely), None)
+    return next((object_graph.format_path(part.trail) for part in likely), None)
 
 
 def _answer_from_memory(event: Any) -> None:
@@ -297,7 +307,7 @@ def _answer_from_memory(event: Any) -> None:
 
 
 def _is_redefined(definition: Any, code: Any) -> bool:
-    now = origins.look_up(definition.__module__, definition.__qualname__)
+    now = origins.find_loaded(definition.__module__, definition.__qualname__)
     replaced = now is not None and now is not definition
     return replaced or getattr(definition, "__code__", None) is not code  # as by autoreload
 

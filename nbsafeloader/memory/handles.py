@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.pickle_steps import CallOnLoad, Reduced
 from nbsafeloader.base.system import system
-from nbsafeloader.objects.steps import Call, Reduced
+from nbsafeloader.base.this_process import BACKENDS
 
 
-class Handles:
+class OutgoingHandles:
     """Plays the Popen that multiprocessing's reducers ask to pass a handle on."""
 
     def __init__(self) -> None:
@@ -21,16 +21,16 @@ class Handles:
         # Values whose pickled form only one receiver can use, to be reduced again for each.
         self.single_use: list[tuple[Callable[[Any], Reduced], Any]] = []
 
-    def duplicate_for_child(self, handle: int) -> Call:
+    def duplicate_for_child(self, handle: int) -> CallOnLoad:
         self.numbers.append(int(handle))
-        return Call(_take, len(self.numbers) - 1)
+        return CallOnLoad(_take, len(self.numbers) - 1)
 
-    def DupFd(self, taken: Call) -> Call:
-        return Call(_Detachable, taken)
+    def DupFd(self, taken: CallOnLoad) -> CallOnLoad:
+        return CallOnLoad(_Detachable, taken)
 
-    def descriptor(self, fd: int) -> Call:
+    def descriptor(self, fd: int) -> CallOnLoad:
         """Arrives as a file descriptor, on Windows too."""
-        return Call(system.descriptor_of, self.duplicate_for_child(system.handle_of(fd)))
+        return CallOnLoad(system.descriptor_of, self.duplicate_for_child(system.handle_of(fd)))
 
     def for_each_child(self, reducer: Callable[[Any], Reduced], value: Any) -> Reduced:
         self.single_use.append((reducer, value))
@@ -73,7 +73,7 @@ _DELIVERY: ContextVar[_Delivery] = ContextVar("delivery")
 
 
 @contextlib.contextmanager
-def delivering(
+def receiving(
     numbers: list[int], single_use: Sequence[Any] = (), until: contextlib.ExitStack | None = None
 ) -> Iterator[None]:
     """Offer received handles to the pickle being loaded, and close those that it leaves.

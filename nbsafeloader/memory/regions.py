@@ -1,4 +1,7 @@
-"""What is mapped at an address: part of a file, or of multiprocessing's shared memory."""
+"""What is mapped at an address: part of a file, or of multiprocessing's shared memory.
+
+Map a region of a file again in a child, so that it is never copied.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,10 @@ import re
 from typing import Any, NamedTuple
 
 from nbsafeloader.base import temp
-from nbsafeloader.base.backends import BACKENDS
+from nbsafeloader.base.objects import origins
 from nbsafeloader.base.system import system
 from nbsafeloader.base.system.interface import DELETED
-from nbsafeloader.objects import origins
+from nbsafeloader.base.this_process import BACKENDS
 
 _SETUP = re.compile(r"access=(\w+).*offset=(\d+)")
 _SEGMENTS = {
@@ -52,15 +55,15 @@ class Region(NamedTuple):
         return nameless and self.access == mmap.ACCESS_WRITE
 
 
-def at(address: int, length: int, scratch: dict[Any, Any]) -> Region | None:
+def region_at(address: int, length: int, scratch: dict[Any, Any]) -> Region | None:
     """`scratch` keeps the list of maps for further calls."""
-    if (whole := around(address, length, scratch)) is None:
+    if (whole := map_containing(address, length, scratch)) is None:
         return None
     offset = whole.offset + address - whole.address
     return whole._replace(address=address, length=length, offset=offset)
 
 
-def around(address: int, length: int, scratch: dict[Any, Any]) -> Region | None:
+def map_containing(address: int, length: int, scratch: dict[Any, Any]) -> Region | None:
     """All of the map that holds these bytes."""
     if "maps" not in scratch:
         listed = system.maps() if system.lists_maps else _found_among_objects()
@@ -78,7 +81,7 @@ def is_worth_a_search(length: int) -> bool:
     return system.lists_maps or length >= _WORTH_A_SEARCH_BYTES or bool(_segment_types())
 
 
-def of_mmap(mapped: mmap.mmap, path: str = "") -> Region:
+def describe_mmap(mapped: mmap.mmap, path: str = "") -> Region:
     """An mmap gives its offset and access only in its repr, and its file nowhere."""
     access, offset = _SETUP.findall(repr(mapped))[0]
     known = getattr(mmap, access) or mmap.ACCESS_WRITE
@@ -109,7 +112,7 @@ def _found_among_objects() -> list[Region]:
     """Where the system does not list them, look at every mmap and at what holds it."""
     if not multiprocessing.parent_process():  # in a child, what is frozen is the libraries'
         gc.unfreeze()  # the search skips frozen objects, and a copy would lose the child's writes
-    attributes, memmap = _segment_types(), origins.look_up("numpy", "memmap")
+    attributes, memmap = _segment_types(), origins.find_loaded("numpy", "memmap")
     found = gc.get_referrers(mmap.mmap, *attributes, *filter(None, [memmap]))
     names = {id(each._mmap): each.filename for each in found if type(each) is memmap}
     holders = {
@@ -122,11 +125,48 @@ def _found_among_objects() -> list[Region]:
     for mapped in (each for each in found if type(each) is mmap.mmap and not each.closed):
         path = str(listed.get(address_of(mapped)) or names.get(id(mapped)) or "")
         if segment := holders.get(id(mapped)):
-            maps.append(of_mmap(mapped)._replace(segment=segment))
+            maps.append(describe_mmap(mapped)._replace(segment=segment))
         elif path and not os.path.basename(path).startswith(temp.PREFIX):
-            maps.append(of_mmap(mapped, path))
+            maps.append(describe_mmap(mapped, path))
     return sorted(maps, key=lambda region: region.address)
 
 
 def _segment_types() -> dict[type, str]:
-    return {kind: held for name, held in _SEGMENTS.items() if (kind := origins.look_up(*name))}
+    return {kind: held for name, held in _SEGMENTS.items() if (kind := origins.find_loaded(*name))}
+
+
+_BLOCK = 2**20
+
+
+def map_again(fd: int, region: Region, edits: list[tuple[int, bytes]]) -> object:
+    lead, offset, length = region.lead, region.offset, region.length
+    try:
+        if os.fstat(fd).st_size < offset + length:  # Windows would grow the file
+            raise ValueError("the file is shorter than it was when it was mapped")
+        mapped = mmap.mmap(fd, lead + length, access=region.access, offset=offset - lead)
+    finally:
+        os.close(fd)
+    for start, content in edits:
+        mapped[lead + start : lead + start + len(content)] = content
+    return mapped
+
+
+def starts_alike(region: Region) -> bool:
+    """Where the system does not list maps, a replaced file shows only by its content."""
+    if region.access == mmap.ACCESS_COPY:
+        return True  # every difference is sent as an edit
+    length = min(region.length, _BLOCK)
+    with open(region.path, "rb", opener=system.open_existing) as file:
+        file.seek(region.offset)
+        return file.read(length) == bytes(memory_at(region.address, length))
+
+
+def edits_of(region: Region, source: str) -> list[tuple[int, bytes]]:
+    """What this process has written to a copy-on-write map."""
+    memory = memory_at(region.address, region.length)
+    if (spans := system.edited_spans(region.address, region.length)) is not None:
+        return [(start, bytes(memory[start:end])) for start, end in spans]
+    with open(source, "rb", opener=system.open_existing) as file:
+        file.seek(region.offset)
+        blocks = ((at, bytes(memory[at : at + _BLOCK])) for at in range(0, len(memory), _BLOCK))
+        return [(at, block) for at, block in blocks if block != file.read(len(block))]

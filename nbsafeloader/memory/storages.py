@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from nbsafeloader.memory import regions
-from nbsafeloader.memory.blocks import Footprint
+from nbsafeloader.memory.view_blocks import Footprint
 
 
 def bytes_of(storage: Any) -> memoryview:
     return regions.memory_at(storage.data_ptr(), storage.nbytes())
 
 
-def storage_from(buffer: Any) -> Any:
+def copy_to_storage(buffer: Any) -> Any:
     """A copy, which can be resized."""
     import torch
 
@@ -28,7 +28,7 @@ def storage_over(buffer: Any) -> Any:
     return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
 
 
-def over(storage: Any, dtype: Any, layout: tuple[Any, ...]) -> Any:
+def tensor_over(storage: Any, dtype: Any, layout: tuple[Any, ...]) -> Any:
     import torch
 
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)

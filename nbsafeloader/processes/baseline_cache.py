@@ -22,10 +22,10 @@ from typing import IO, NamedTuple
 
 import platformdirs
 
+from nbsafeloader.base.objects import origins
 from nbsafeloader.base.system import system
 from nbsafeloader.base.temp import write_atomically
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
 from nbsafeloader.processes import import_environment
 from nbsafeloader.processes.import_environment import ImportEnvironment
 
@@ -35,32 +35,32 @@ _DIGEST_CHARACTERS = 24
 _LONGEST_WAIT_SECONDS = 60
 
 
-class Question(NamedTuple):
+class BaselineQuery(NamedTuple):
     """All the modules that have been asked for so far."""
 
     modules: frozenset[str]
     digest: str  # of those, and of what no import can be seen to read
 
     @classmethod
-    def about(cls, modules: Iterable[str]) -> Question:
+    def about(cls, modules: Iterable[str]) -> BaselineQuery:
         variables = sorted(
             (name, value)
             for name, value in os.environ.items()
             if name.startswith(import_environment.READ_AT_START) and name != "PYTHONPATH"
             if name != "PYTHONHASHSEED"  # which we set for children
         )
-        facts = variables, import_environment.shell(), origins.exclusions(), sorted(modules)
+        facts = variables, import_environment.shell(), origins.excluded_modules(), sorted(modules)
         return cls(frozenset(modules), _installation() + _digest(ascii(facts).encode()))
 
 
-class Record(NamedTuple):
-    question: Question
+class CachedAnswer(NamedTuple):
+    question: BaselineQuery
     answer: list[bytes]  # its messages, compressed
     environments: list[ImportEnvironment]
     fingerprints: dict[str, object]  # of the files and folders that its imports read
     locations: dict[str, str | None]  # of the top-level modules that they looked for
 
-    def answers(self, question: Question) -> bool:
+    def answers(self, question: BaselineQuery) -> bool:
         return (
             self.question == question
             and not import_environment.first_change(self.environments)
@@ -69,7 +69,7 @@ class Record(NamedTuple):
         )
 
 
-def read(first: Question) -> list[Record]:
+def read(first: BaselineQuery) -> list[CachedAnswer]:
     """The file that begins with this question."""
     with contextlib.suppress(Exception):  # there is none, it is damaged, or of another release
         with (path := _path_of(first)).open("rb") as file:
@@ -90,7 +90,7 @@ def first_modules() -> list[frozenset[str]]:
     return found
 
 
-def write(records: list[Record]) -> None:
+def write(records: list[CachedAnswer]) -> None:
     """A line that names its first modules, a digest, and the pickle."""
     first, pickled = records[0].question, pickle.dumps(records)
     header = f"{' '.join(first.modules)}\n{_digest(pickled)}"
@@ -102,7 +102,7 @@ def write(records: list[Record]) -> None:
 
 
 @contextlib.contextmanager
-def turn_to_answer(question: Question) -> Iterator[bool]:
+def turn_to_answer(question: BaselineQuery) -> Iterator[bool]:
     """Ranks ask the same at once. Gives False if another reference has answered in the meantime."""
     is_answered = False
     with contextlib.ExitStack() as stack:
@@ -157,7 +157,7 @@ def _modules_in(file: IO[bytes]) -> frozenset[str]:
     return frozenset(file.readline().decode().split())
 
 
-def _path_of(first: Question) -> Path:
+def _path_of(first: BaselineQuery) -> Path:
     return _folder() / f"{first.digest}{_SUFFIX}"
 
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nbsafeloader.base import interrupts
+from nbsafeloader.base import concurrency
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import handles
@@ -28,7 +28,7 @@ class Packet(NamedTuple):
     handles: list[int]
 
     def load(self) -> Message:
-        with handles.delivering(self.handles) if self.handles else contextlib.nullcontext():
+        with handles.receiving(self.handles) if self.handles else contextlib.nullcontext():
             message: Message = pickle.loads(self.data)
         return message
 
@@ -50,14 +50,14 @@ class Channel:
     def pair(cls) -> tuple[Channel, Channel]:
         """Our end, and the end for a child."""
         ours, theirs = map(cls, system.pipe(_BUFFER_BYTES))
-        return ours.kept_from_forks(), theirs
+        return ours.closed_in_forks(), theirs
 
-    def kept_from_forks(self) -> Channel:
+    def closed_in_forks(self) -> Channel:
         """A copy in a forked process would hide from the peer that we have gone."""
         this_process.closed_at_fork.add(self)
         return self
 
-    def send(self, message: Message, envelope: handles.Handles | None = None) -> None:
+    def send(self, message: Message, envelope: handles.OutgoingHandles | None = None) -> None:
         """A message that has handles needs an `envelope`, which may hold some of them already."""
         with envelope.collecting() if envelope else contextlib.nullcontext():
             data = pickle.dumps(message)
@@ -70,7 +70,7 @@ class Channel:
             if not numbers and len(frame) <= _ONE_WRITE_BYTES:
                 self.pipe.send_bytes(frame)
                 return
-            with interrupts.deferred():
+            with concurrency.defer_interrupts():
                 try:
                     self.pipe.send_bytes(frame)
                     if numbers:
@@ -110,7 +110,7 @@ class Channel:
 
     def _tear(self) -> None:
         self.is_torn = True
-        system.break_off(self.pipe)
+        system.shut_down_pipe(self.pipe)
 
     def __reduce__(self) -> Any:
         passed = system.pass_to_child(self.pipe.fileno(), handles.spawning_popen())

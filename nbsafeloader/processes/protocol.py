@@ -1,7 +1,7 @@
 """Every message that our processes send each other.
 
 parent to child         Preload, Hold, Resume, Job, ModuleSent, ChangesSent
-child to parent         Output, Display, Bar, Notice, Delivered, Loaded, LoadFailed, StandInUsed,
+child to parent         Output, Display, Bar, Notice, Delivered, Loaded, LoadFailed, PlaceholderUsed,
                         SetUp, ModuleWanted, ChangesWanted, ChangesUsed, RankStatus, Imported,
                         Compared, UnfitToWait, Ended
 parent to fork server   Preload, Hold, Fork, Retire
@@ -20,14 +20,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafeloader.objects.module_table import ModuleTable
-from nbsafeloader.processes.baseline_cache import Question
+from nbsafeloader.base.module_table import ModuleTable
+from nbsafeloader.libraries.baseline import Baseline
+from nbsafeloader.libraries.process_state import ProcessState
+from nbsafeloader.payload.receiver import PayloadHandles
+from nbsafeloader.pickling.problem_paths import LocatedProblem
+from nbsafeloader.processes.baseline_cache import BaselineQuery
 from nbsafeloader.processes.import_environment import ImportEnvironment
-from nbsafeloader.shipping.findings import Finding
-from nbsafeloader.shipping.opening import Ticket
-from nbsafeloader.shipping.state.baseline import Baseline
-from nbsafeloader.shipping.state.process import ProcessState
-from nbsafeloader.status.records import Snapshot
+from nbsafeloader.status.records import StatusSnapshot
 from nbsafeloader.status.shared_status import SharedStatus
 
 
@@ -39,7 +39,7 @@ class Role(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Terms:
+class ChildOptions:
     """Fixed for the life of an interpreter."""
 
     interactive: bool  # its output goes to a cell
@@ -51,7 +51,7 @@ class Reporting:
     """How a child shows what it is doing."""
 
     status: SharedStatus | None = None
-    own_children: Callable[[], Snapshot] | None = None  # for a rank to call
+    own_children: Callable[[], StatusSnapshot] | None = None  # for a rank to call
     is_watched: bool = False  # it is in the panel, so its stack is looked at
     has_panel: bool = False  # one is open, so a rank times loaders that have no workers too
 
@@ -69,7 +69,9 @@ class Preload(Message):
     search_path: list[str]
     patterns: list[tuple[str, int]]  # of the warning filters, which every job brings
     settings: dict[str, Any]
-    questions: list[Question]  # for the baseline that a rank will probably need for its workers
+    questions: list[
+        BaselineQuery
+    ]  # for the baseline that a rank will probably need for its workers
 
 
 @dataclass
@@ -85,15 +87,17 @@ class Job(Message):
     modules: ModuleTable
     settings: dict[str, Any]
     reporting: Reporting
-    shared: Ticket | None  # the user's part, if it was packed apart, as for a loader's workers
-    own: Ticket
+    shared: (
+        PayloadHandles | None
+    )  # the user's part, if it was packed apart, as for a loader's workers
+    own: PayloadHandles
     tracker: Any = None  # multiprocess's resource tracker, which no warm interpreter has inherited
     has_a_spare: bool = False  # so if its set-up fails, it can run in a new interpreter
     first_task: bytes | None = None  # from a Resume
 
 
 @dataclass
-class Resume(Message):
+class RetryJob(Message):
     """The job to come has failed once, as a worker that had taken this from its queue."""
 
     first_task: bytes | None
@@ -114,7 +118,7 @@ class Display(Message):
 
 
 @dataclass
-class Bar(Message):
+class BarUpdate(Message):
     """A progress bar's present text."""
 
     key: str
@@ -129,23 +133,23 @@ class Notice(Message):
 
 
 @dataclass
-class Delivered(Message):
+class HandlesReceived(Message):
     """The job's handles have arrived."""
 
 
 @dataclass
-class Loaded(Message):
-    """The parent may let go of the parcels."""
+class JobLoaded(Message):
+    """The parent may let go of the payloads."""
 
 
 @dataclass
 class LoadFailed(Message):
     explanation: str
-    found: list[Finding]  # the objects that failed, if that is why
+    found: list[LocatedProblem]  # the objects that failed, if that is why
 
 
 @dataclass
-class SetUp(Message):
+class SetUpEnded(Message):
     """For a job that has a spare: its start hooks and its `worker_init_fn` have run.
 
     If it has left out plugins, so has its first batch.
@@ -188,31 +192,31 @@ class ChangesSent(Message):
 
 
 @dataclass
-class StandInUsed(Message):
+class PlaceholderUsed(Message):
     explanation: str
 
 
 @dataclass
 class RankStatus(Message):
-    snapshot: Snapshot
+    snapshot: StatusSnapshot
 
 
 @dataclass
-class Imported(Message):
+class LibrariesImported(Message):
     """Libraries that a warm interpreter did not have ready."""
 
     libraries: list[str]
 
 
 @dataclass
-class Compared(Message):
+class BaselineUsed(Message):
     """What a child asked for, before it could start its own first child."""
 
-    questions: list[Question]
+    questions: list[BaselineQuery]
 
 
 @dataclass
-class Ended(Message):
+class JobEnded(Message):
     """A DataLoader's warm worker is done. Any other job ends with its process."""
 
     code: int
@@ -231,14 +235,14 @@ class Fork(Message):
 
 
 @dataclass
-class Hold(Message):
+class LoadContainers(Message):
     """Unpickle a loader's bulk, for all further forks or for the next job. None drops it."""
 
     fd: Any
 
 
 @dataclass
-class Holding(Message):
+class ContainersLoaded(Message):
     added_bytes: int
 
 
@@ -260,7 +264,7 @@ class Exited(Message):
 
 
 @dataclass
-class UnfitToWait(Message):
+class PreloadRefused(Message):
     library: str  # whose import opened a GPU or, in a server, started a thread
 
 
@@ -270,7 +274,7 @@ class HasThreads(Message):
 
 
 @dataclass
-class Follow(Message):
+class ImportModules(Message):
     """These will be asked about."""
 
     modules: list[str]
@@ -281,10 +285,10 @@ class Follow(Message):
 
 
 @dataclass
-class Describe(Follow):
+class DescribeModules(ImportModules):
     """Tell what is new with these."""
 
-    question: Question
+    question: BaselineQuery
 
 
 @dataclass
@@ -293,12 +297,12 @@ class Importing(Message):
 
 
 @dataclass
-class DescribedInPart(Message):
+class BaselinePart(Message):
     baseline: Baseline
 
 
 @dataclass
-class Described(DescribedInPart):
+class LastBaselinePart(BaselinePart):
     """The last part of an answer."""
 
     files: dict[str, str]  # by module
@@ -321,7 +325,7 @@ class Batch(Message):
 
 @dataclass
 class BatchFailed(Message):
-    cause: Finding | str  # a stand-in that was used, or why the batch cannot be sent
+    cause: LocatedProblem | str  # a stand-in that was used, or why the batch cannot be sent
 
 
 @dataclass

@@ -1,15 +1,19 @@
-"""Is loading slowing the training, and what should the user do? The answer, from the figures."""
+"""Is loading slowing the training, and what should the user do? The answer, from the figures.
+
+How many workers, and how much prefetching, a loader's measured times call for.
+"""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from nbsafeloader.base.errors import format_seconds
-from nbsafeloader.status import capacity
 
 if TYPE_CHECKING:
-    from nbsafeloader.status.records import Loader, Timing, Worker
+    from nbsafeloader.status.records import LoaderRecord, Timing, Worker
+
 
 _LONG_WAIT_SECONDS, _LONG_WAIT_BATCHES = 5, 5
 _SPEED_UP = {
@@ -36,7 +40,7 @@ class Verdict:
         return "\n".join(filter(None, [self.sentence, self.quote, self.evidence]))
 
 
-def on(loader: Loader) -> Verdict:
+def judge_loader(loader: LoaderRecord) -> Verdict:
     if verdict := _on_trouble(loader) or _on_too_little(loader):
         return verdict
     flow, start = _on_flow(loader), _on_start(loader)
@@ -46,7 +50,7 @@ def on(loader: Loader) -> Verdict:
     return replace(flow, evidence=flow.evidence + also)
 
 
-def on_child(child: Worker) -> Verdict | None:
+def judge_child(child: Worker) -> Verdict | None:
     """For a worker or a rank that has failed or is stuck."""
     who = child.full_name
     if child.error:
@@ -69,7 +73,7 @@ def on_child(child: Worker) -> Verdict | None:
     return Verdict("stuck", finding, action, f"{evidence} for {seconds} s.", where)
 
 
-def _on_trouble(loader: Loader) -> Verdict | None:
+def _on_trouble(loader: LoaderRecord) -> Verdict | None:
     if loader.fallback:
         return Verdict(
             "slow",
@@ -78,7 +82,7 @@ def _on_trouble(loader: Loader) -> Verdict | None:
             "run %nbsafeloader check on the loader, which gives the fix",
         )
     worst_first = sorted(loader.workers, key=lambda each: (not each.has_raised, not each.error))
-    if verdict := next(filter(None, map(on_child, worst_first)), None):
+    if verdict := next(filter(None, map(judge_child, worst_first)), None):
         return verdict
     usual = loader.timing.period if loader.timing else 0.0
     is_long = loader.present_wait > max(_LONG_WAIT_SECONDS, _LONG_WAIT_BATCHES * usual)
@@ -92,7 +96,7 @@ def _on_trouble(loader: Loader) -> Verdict | None:
     return None
 
 
-def _on_too_little(loader: Loader) -> Verdict | None:
+def _on_too_little(loader: LoaderRecord) -> Verdict | None:
     if loader.is_measuring:
         doing = "is being timed" if loader.done else "is starting"
         return Verdict("unknown", f"{loader.full_name} {doing}", "wait for a few batches")
@@ -105,9 +109,9 @@ def _on_too_little(loader: Loader) -> Verdict | None:
     return Verdict("unknown", f"Your loop has taken {read} from {loader.full_name}", action)
 
 
-def _on_start(loader: Loader) -> Verdict | None:
+def _on_start(loader: LoaderRecord) -> Verdict | None:
     start = loader.start_share * loader.whole_epoch_seconds
-    if loader.start_share < capacity.TOLERABLE_WAIT or start < capacity.LEAST_SAVING:
+    if loader.start_share < TOLERABLE_WAIT or start < _LEAST_SAVING:
         return None
     evidence = (
         f"Your loop waits for data {loader.lost_share:.0%} of the time. In an epoch of "
@@ -118,7 +122,7 @@ def _on_start(loader: Loader) -> Verdict | None:
     return Verdict("slow", finding, _how_to_start_sooner(loader, start), evidence)
 
 
-def _how_to_start_sooner(loader: Loader, start: float) -> str:
+def _how_to_start_sooner(loader: LoaderRecord, start: float) -> str:
     parts, usual = dict(loader.start_parts), loader.timing.working if loader.timing else 0.0
     first = parts.get("the first batch", start)
     # A map-style dataset whose first batch is slower than the others opens something, once.
@@ -133,11 +137,11 @@ def _how_to_start_sooner(loader: Loader, start: float) -> str:
     return "use smaller batches or longer epochs"
 
 
-def _on_flow(loader: Loader) -> Verdict:
+def _on_flow(loader: LoaderRecord) -> Verdict:
     timing, late, name = loader.timing, loader.latecomer, loader.full_name
     evidence = f"Your loop waits for data {loader.lost_share:.0%} of the time."
     slows, no_change = f"{name} is slowing your training", "there is nothing to change"
-    if (loader.waiting_share or 0) < capacity.TOLERABLE_WAIT:
+    if (loader.waiting_share or 0) < TOLERABLE_WAIT:
         evidence += f"{_first_wait(loader)} {_no_help(loader)}."
         return Verdict("good", f"{name} keeps up with your training", no_change, evidence)
     if late:
@@ -148,12 +152,12 @@ def _on_flow(loader: Loader) -> Verdict:
     if loader.outlier:
         evidence += " Most of the loading time went on that one sample."
         return Verdict("slow", slows, "look at the sample below", evidence, loader.outlier)
-    if timing is None or (best := capacity.count_workers(loader)) is None:
+    if timing is None or (best := best_worker_count(loader)) is None:
         return Verdict("slow", slows, _SPEED_UP["reading"], evidence)
-    if late and timing.blocked < capacity.TOLERABLE_WAIT * timing.period:
+    if late and timing.blocked < TOLERABLE_WAIT * timing.period:
         finding = f"{name} keeps up, now that all of its workers have started"
         return Verdict("good", finding, no_change, evidence, label="late start")
-    if idle := capacity.count_idle(loader):
+    if idle := _count_idle_workers(loader):
         evidence += f" The dataset gives no items to {idle} of its {len(loader.workers)} workers."
         return Verdict("slow", slows, "split the dataset into a shard for each worker", evidence)
     evidence += f" {_cost(loader, timing)}"
@@ -163,12 +167,12 @@ def _on_flow(loader: Loader) -> Verdict:
             action += ", and check that __iter__ splits the items among workers"
             evidence += " Unless it does, with get_worker_info(), each worker yields every item."
         return Verdict("slow", slows, action, evidence)
-    if timing.blocked <= capacity.LEAST_WAIT:
+    if timing.blocked <= _LEAST_WAIT:
         finding = f"{name} is about as fast as a DataLoader can be"
         evidence += f" {_no_help(loader)}, since the loop itself does so little."
         action = "only a larger batch_size can speed it up"
         return Verdict("good", finding, action, evidence, label="at its limit")
-    if factor := capacity.prefetch_factor(loader, timing):
+    if factor := _better_prefetch_factor(loader, timing):
         evidence += (
             f" Workers keep up on average, but one wait took {format_seconds(timing.longest_wait)}."
         )
@@ -178,40 +182,40 @@ def _on_flow(loader: Loader) -> Verdict:
     return Verdict("slow", slows, action, f"{evidence} {_why_no_help(loader, timing)}", quote)
 
 
-def _first_wait(loader: Loader) -> str:
+def _first_wait(loader: LoaderRecord) -> str:
     """Whether it will come again is not known before a second epoch."""
-    if loader.start_share >= capacity.TOLERABLE_WAIT:
+    if loader.start_share >= TOLERABLE_WAIT:
         start = loader.start_share * loader.whole_epoch_seconds
         return f" That is only {format_seconds(start)}, at the start of each epoch."
     start = loader.start_seconds or 0
-    is_long = start > max(capacity.LEAST_SAVING, capacity.TOLERABLE_WAIT * loader.epoch_seconds)
+    is_long = start > max(_LEAST_SAVING, TOLERABLE_WAIT * loader.epoch_seconds)
     if is_long and not loader.start_share:
         return f" That leaves out {format_seconds(start)} for the very first batch."
     return ""
 
 
-def _cost(loader: Loader, timing: Timing) -> str:
+def _cost(loader: LoaderRecord, timing: Timing) -> str:
     cost = f"A batch takes {format_seconds(timing.working)} to load"
-    mostly_computes = capacity.computing_share(timing) > capacity.MOSTLY_COMPUTING
-    if mostly_computes or capacity.are_cores_full(loader, timing):
+    mostly_computes = _computing_share(timing) > _MOSTLY_COMPUTING
+    if mostly_computes or _are_cores_full(loader, timing):
         return f"{cost}, and loading is CPU-bound."
     return f"{cost}, but uses the CPU for only {format_seconds(timing.worker_cpu)}."
 
 
-def _no_help(loader: Loader) -> str:
+def _no_help(loader: LoaderRecord) -> str:
     return "More workers will not help" if loader.worker_count else "Workers will not help"
 
 
-def _why_no_help(loader: Loader, timing: Timing) -> str:
-    if capacity.are_cores_full(loader, timing):
+def _why_no_help(loader: LoaderRecord, timing: Timing) -> str:
+    if _are_cores_full(loader, timing):
         return f"{_no_help(loader)}, since no CPU core is free."
-    only_computes = capacity.computing_share(timing) > capacity.ONLY_COMPUTING
+    only_computes = _computing_share(timing) > _ONLY_COMPUTING
     if only_computes and loader.worker_count >= loader.cores:
         return f"{_no_help(loader)}, since each CPU core has one already."
     return f"{_no_help(loader)} enough to make up for starting them."
 
 
-def _what_to_speed_up(loader: Loader, timing: Timing) -> tuple[str, str]:
+def _what_to_speed_up(loader: LoaderRecord, timing: Timing) -> tuple[str, str]:
     """With the line that this refers to, if it refers to one."""
     stage = max(_SPEED_UP, key=lambda each: getattr(timing, each))
     if stage == "sending" or not loader.hot_lines:
@@ -220,3 +224,71 @@ def _what_to_speed_up(loader: Loader, timing: Timing) -> tuple[str, str]:
     is_editable = line.place.startswith(("Cell ", "File "))
     action = "do the work of the library's line below in advance, or less often"
     return "make the line below faster" if is_editable else action, f"{line.place}: {line.code}"
+
+
+TOLERABLE_WAIT = 0.1  # the share of the time that training may wait
+_LEAST_SPEEDUP = 1.2
+_LEAST_WAIT = 0.001  # below it, handing a batch over takes as long as making it
+_LEAST_SAVING = 0.25  # in an epoch, since each further worker takes time to start
+_MOST_FOR_A_CORE, _MOST_WORKERS, _MOST_PREFETCHED = 4, 32, 64
+# Shares of a worker's time that go on computing. Windows and macOS do not tell how long a process
+# has waited for a core, so on a busy machine a worker that only computes may show the first.
+_SOME_COMPUTING, _MOSTLY_COMPUTING, _ONLY_COMPUTING = 0.15, 0.5, 0.8
+
+
+def best_worker_count(loader: LoaderRecord) -> int | None:
+    """As many as make a batch in the shortest period that training and the cores allow."""
+    now = loader.worker_count
+    if (timing := loader.timing) is None or loader.waiting_share is None:
+        return None
+    if loader.outlier and loader.waiting_share >= TOLERABLE_WAIT:  # the means say nothing
+        return None
+    if _count_idle_workers(loader):
+        return now
+    shortest = max(timing.period - timing.blocked, _period_by_cores(loader, timing), 1e-6)
+    most = max(min(_MOST_FOR_A_CORE * loader.cores, _MOST_WORKERS), loader.cores, 2 * now)
+    if _computing_share(timing) > _ONLY_COMPUTING:
+        most = loader.cores
+    best = min(math.ceil(timing.working / shortest), most, loader.total or most)
+    period, reached = _period(loader, timing), max(shortest, timing.working / max(best, 1))
+    saving = (period - reached) * (loader.total or loader.done)
+    has_to_wait = loader.waiting_share >= TOLERABLE_WAIT and timing.blocked > _LEAST_WAIT
+    helps = has_to_wait and period > _LEAST_SPEEDUP * reached and saving > _LEAST_SAVING
+    return max(best, now) if helps else now
+
+
+def _period(loader: LoaderRecord, timing: Timing) -> float:
+    """Batches come in bursts, so a few of them may seem quicker than the workers are."""
+    return max(timing.period, timing.working / max(loader.worker_count, 1))
+
+
+def _period_by_cores(loader: LoaderRecord, timing: Timing) -> float:
+    cpu, cores = timing.worker_cpu + timing.notebook_cpu, float(loader.cores)
+    # Workers that hardly compute get their turn on a busy machine too.
+    if timing.idle_cores is not None and _computing_share(timing) > _SOME_COMPUTING:
+        cores = min(cores, cpu / _period(loader, timing) + timing.idle_cores)
+    return cpu / cores
+
+
+def _are_cores_full(loader: LoaderRecord, timing: Timing) -> bool:
+    return _LEAST_SPEEDUP * _period_by_cores(loader, timing) > _period(loader, timing)
+
+
+def _computing_share(timing: Timing) -> float:
+    return timing.worker_cpu / max(timing.working - timing.queued, timing.worker_cpu, 1e-9)
+
+
+def _count_idle_workers(loader: LoaderRecord) -> int:
+    """Workers to which an IterableDataset gives nothing, as it does if it has too few shards."""
+    if not loader.is_iterable or loader.done <= 2 * len(loader.workers):
+        return 0
+    return sum(not worker.batches for worker in loader.workers)
+
+
+def _better_prefetch_factor(loader: LoaderRecord, timing: Timing) -> int | None:
+    """If only some batches are slow: enough to have others ready while the slowest loads."""
+    step, count = timing.period - timing.blocked, loader.worker_count
+    if _LEAST_SPEEDUP * timing.working > count * step or _are_cores_full(loader, timing):
+        return None
+    factor = loader.prefetch_factor + math.ceil(timing.longest_wait / (count * step))
+    return factor if loader.prefetch_factor + 1 < factor <= _MOST_PREFETCHED else None

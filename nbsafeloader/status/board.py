@@ -10,10 +10,10 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.status.children import ChildEntry
-from nbsafeloader.status.entries import LoaderEntry
+from nbsafeloader.status.child_entry import ChildEntry
 from nbsafeloader.status.frames import name_cells
-from nbsafeloader.status.records import HotLine, Loader, Snapshot, Worker
+from nbsafeloader.status.loader_entry import LoaderEntry
+from nbsafeloader.status.records import HotLine, LoaderRecord, StatusSnapshot, Worker
 
 _FINISHED_LOADERS_KEPT = 8
 _LIVE_VIEWERS = 3  # older ones retire
@@ -21,25 +21,25 @@ _REFRESH_SECONDS = 0.5
 
 
 class Viewer(Protocol):
-    def show(self, snapshot: Snapshot, cell_has_ended: bool) -> None: ...
+    def show(self, snapshot: StatusSnapshot, cell_has_ended: bool) -> None: ...
 
     def retire(self) -> None: ...
 
 
-class _Starting(threading.local):
+class _BeingStarted(threading.local):
     loader: LoaderEntry | None = None  # whose iterator this thread made last
     owner: weakref.ref[Any] | None = None  # the DataLoader itself
     ranks: int = 1  # how many it is starting together
 
 
-class Board:
+class StatusBoard:
     """One process's loaders and ranks. The Supervisor owns it.
 
     Threads that start children replace its lists whole, so any other may read them at any time.
     """
 
     def __init__(self) -> None:
-        self.starting = _Starting()
+        self.starting = _BeingStarted()
         self.viewers: list[Viewer] = []
         self.failed_sample: Any = None  # for replay: a FailedSample, or WorkerError if one died
         self._entries: dict[int, LoaderEntry] = {}  # by the id of a loader that is alive
@@ -55,7 +55,7 @@ class Board:
         return self._entries[id(loader)]
 
     def add_loader(self, entry: LoaderEntry) -> None:
-        if entry.is_ours or entry in self._loaders:
+        if entry.is_internal or entry in self._loaders:
             return
         ended = (each for each in self._loaders if all(worker.ended for worker in each.workers))
         finished = sorted((each for each in ended if not each.is_running), key=attrgetter("began"))
@@ -68,10 +68,10 @@ class Board:
         kept = [] if is_new_run else [each for each in self._ranks if each not in replaced]
         self._ranks = [*kept, entry]
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> StatusSnapshot:
         ranks = tuple((rank.record(None), _as_seen_from_above(rank)) for rank in self._ranks)
         ended = max((rank.ended or 0.0 for rank in self._ranks), default=0.0)
-        return Snapshot(tuple(loader.record() for loader in self._loaders), ranks, ended)
+        return StatusSnapshot(tuple(loader.record() for loader in self._loaders), ranks, ended)
 
     def stopped_in_this_cell(self) -> list[Worker]:
         """Those that had been in one place for long."""
@@ -81,7 +81,7 @@ class Board:
 
         loaders = tuple(each.record() for each in self._loaders if any(map(is_new, each.workers)))
         ranks = tuple((r.record(None), _as_seen_from_above(r)) for r in self._ranks if is_new(r))
-        return [worker for worker in Snapshot(loaders, ranks).workers() if worker.stuck_at]
+        return [worker for worker in StatusSnapshot(loaders, ranks).workers() if worker.stuck_at]
 
     def add_viewer(self, viewer: Viewer) -> None:
         self.retire_viewers(but=_LIVE_VIEWERS - 1)
@@ -117,7 +117,7 @@ class Board:
             self._refresh_viewers()
 
 
-def _as_seen_from_above(rank: ChildEntry) -> Snapshot:
+def _as_seen_from_above(rank: ChildEntry) -> StatusSnapshot:
     """A rank knows neither its own end nor the numbers of the cells."""
 
     def with_cells(lines: tuple[HotLine, ...]) -> tuple[HotLine, ...]:
@@ -136,7 +136,7 @@ def _as_seen_from_above(rank: ChildEntry) -> Snapshot:
             hot_lines=with_cells(worker.hot_lines),
         )
 
-    def adopt(loader: Loader) -> Loader:
+    def adopt(loader: LoaderRecord) -> LoaderRecord:
         workers = tuple(map(adopt_worker, loader.workers))
         return dataclasses.replace(
             loader,
@@ -149,4 +149,6 @@ def _as_seen_from_above(rank: ChildEntry) -> Snapshot:
             present_wait=0.0 if rank.ended else loader.present_wait,
         )
 
-    return Snapshot(tuple(map(adopt, rank.below.loaders)), rank.below.ranks)
+    return StatusSnapshot(
+        tuple(map(adopt, rank.reported_snapshot.loaders)), rank.reported_snapshot.ranks
+    )

@@ -1,4 +1,7 @@
-"""The user's own line in a stack, be that a live one or a traceback's text."""
+"""The user's own line in a stack, be that a live one or a traceback's text.
+
+The call at a place in compiled code. A function in C has no frame that would name it.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,13 @@ import os
 import re
 import sys
 from collections.abc import Iterable
-from typing import NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple
 
+from nbsafeloader.base.objects import origins
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
-from nbsafeloader.shipping.advice.lines import Document
-from nbsafeloader.shipping.code import modules, source_text
+from nbsafeloader.pickling import modules, source_text
+from nbsafeloader.pickling.source_lines import SourceDocument
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PASSING = os.path.join(_OURS, "base", "patches.py"), os.path.join(_OURS, "loaders", "samples.py")
@@ -42,22 +46,22 @@ class Frame(NamedTuple):
         return f"{self.place}: {self.code}".removesuffix(": ")
 
 
-def of_the_job(innermost_first: Iterable[Frame]) -> list[Frame]:
+def job_frames(innermost_first: Iterable[Frame]) -> list[Frame]:
     """Beyond a process's start lie, after a fork, the frames of the cell that started it."""
     return list(itertools.takewhile(lambda frame: frame.function != "_bootstrap", innermost_first))
 
 
-def users_line(innermost_first: list[Frame]) -> Frame | None:
+def innermost_user_frame(innermost_first: list[Frame]) -> Frame | None:
     return next((frame for frame in innermost_first if _is_users(frame.file)), None)
 
 
-def best_line(innermost_first: list[Frame]) -> Frame | None:
+def most_relevant_frame(innermost_first: list[Frame]) -> Frame | None:
     """The user's or, as in a dataset that is all a library's, the innermost that is not ours."""
     others = (frame for frame in innermost_first if not frame.file.startswith((_OURS, "<")))
-    return users_line(innermost_first) or next(others, None)
+    return innermost_user_frame(innermost_first) or next(others, None)
 
 
-def call_under(line: Frame, innermost_first: list[Frame]) -> str:
+def library_call_under(line: Frame, innermost_first: list[Frame]) -> str:
     """The library function that the line has called, and the one that this has come to."""
     inside = innermost_first[: innermost_first.index(line)]
     inside = [frame for frame in inside if not frame.file.startswith((_OURS, "<"))]
@@ -65,17 +69,17 @@ def call_under(line: Frame, innermost_first: list[Frame]) -> str:
     return " > ".join(dict.fromkeys(f"{_module(each.file)}.{each.function}" for each in ends))
 
 
-def summarise(trace: str) -> str:
+def summarise_traceback(trace: str) -> str:
     """The user's line and the message, of the last exception in a traceback."""
     last = trace.rpartition("Traceback (most recent call last):\n")[2]
-    if (line := best_line(_parse(last)[::-1])) is None:
+    if (line := most_relevant_frame(_parse(last)[::-1])) is None:
         return name_cells(trace.strip())
     *_, innermost = _FRAME.finditer(last)
     message = last[innermost.end() :].strip().splitlines()[:_MESSAGE_LINES]
     return name_cells("\n".join([str(line), *message]))
 
 
-def tidy(trace: str) -> str:
+def tidy_traceback(trace: str) -> str:
     """With cells by name, and without the frames that only pass a call on."""
     return name_cells(_FRAME.sub(lambda frame: frame[0] * (frame[1] not in _PASSING), trace))
 
@@ -95,7 +99,7 @@ def running_cell() -> str:
 
 @functools.lru_cache(maxsize=1)
 def _latest_cell(_cells_run: int) -> str:
-    numbers = source_text.of_cells()
+    numbers = source_text.cell_texts()
     return f"In[{max(numbers)}]" if numbers else ""
 
 
@@ -104,8 +108,8 @@ def _parse(text: str) -> list[Frame]:
 
 
 @functools.lru_cache(maxsize=64)
-def _cell_of(file: str, _cells_run: int) -> Document | None:
-    document = Document.of_file(file)
+def _cell_of(file: str, _cells_run: int) -> SourceDocument | None:
+    document = SourceDocument.of_file(file)
     return document if document.name.startswith("Cell In[") else None
 
 
@@ -124,3 +128,24 @@ def _module(file: str) -> str:
     folders = (folder for folder in map(str, sys.path) if file.startswith(folder + os.sep))
     inside = file.removeprefix(max(folders, key=len, default=os.path.dirname(file)) + os.sep)
     return os.path.splitext(inside)[0].replace(os.sep, ".").removesuffix(".__init__")
+
+
+_NAME_AT_THE_END = re.compile(rb"[\w.]*$")
+
+
+@functools.lru_cache(maxsize=256)
+def callee_at(code: CodeType, offset: int) -> str:
+    """As it is written, such as `cv2.imread`. Python 3.10 keeps no columns, and gives nothing."""
+    positions: Any = getattr(code, "co_positions", tuple)()
+    position: Any = next(itertools.islice(positions, max(offset, 0) // 2, None), (None,))
+    if None in position:
+        return ""
+    first, last, start, end = position
+    rows = [linecache.getline(code.co_filename, row).encode() for row in range(first, last + 1)]
+    text = b"".join([*rows[:-1], rows[-1][:end]])[start:]
+    depth = 0
+    for at in reversed(range(len(text)) if text.endswith(b")") else ()):
+        depth += (text[at] == ord(")")) - (text[at] == ord("("))
+        if not depth:
+            return next(_NAME_AT_THE_END.finditer(text[:at]))[0].decode()
+    return ""

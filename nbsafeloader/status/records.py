@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from nbsafeloader.status import advice, capacity
+from nbsafeloader.base.stable_names import stable_name
+from nbsafeloader.status import advice
 
 
+@stable_name
 @dataclass(frozen=True)
 class HotLine:
     place: str
@@ -16,6 +18,7 @@ class HotLine:
     share: float  # of the workers' time
 
 
+@stable_name
 @dataclass(frozen=True)
 class Timing:
     """Seconds for each batch of this epoch."""
@@ -36,6 +39,7 @@ class Timing:
         return self.reading + self.collating + self.sending
 
 
+@stable_name
 @dataclass(frozen=True)
 class Latecomer:
     """A worker whose start kept training waiting after the first batch. `Timing` is without it."""
@@ -45,6 +49,7 @@ class Latecomer:
     longest_part: str
 
 
+@stable_name
 class Second(NamedTuple):
     """One second of a timeline."""
 
@@ -52,6 +57,7 @@ class Second(NamedTuple):
     share: float  # of the second, in which the process was not waiting
 
 
+@stable_name
 @dataclass(frozen=True)
 class Worker:
     """A DataLoader worker or a rank, at one moment."""
@@ -68,7 +74,7 @@ class Worker:
     error: str | None
     stuck_at: str | None
     hot_lines: tuple[HotLine, ...] = ()
-    of_loader: Loader | None = field(default=None, repr=False, compare=False)
+    of_loader: LoaderRecord | None = field(default=None, repr=False, compare=False)
     timeline: tuple[Second, ...] = field(default=(), repr=False)
     has_raised: bool = False  # `error` is a sample's exception, and has reached the loop
 
@@ -84,8 +90,9 @@ class Worker:
         return self.state in ("finished", "stopped", "failed")
 
 
+@stable_name
 @dataclass(frozen=True)
-class Loader:
+class LoaderRecord:
     name: str
     epoch: int
     done: int
@@ -136,20 +143,21 @@ class Loader:
 
     @property
     def advice(self) -> str:
-        return str(advice.on(self))
+        return str(advice.judge_loader(self))
 
     @property
     def best_workers(self) -> int | None:
         """The present number if more would not help, and None if that has not been measured."""
-        return capacity.count_workers(self)
+        return advice.best_worker_count(self)
 
 
+@stable_name
 @dataclass(frozen=True)
-class Snapshot:
+class StatusSnapshot:
     """One process's loaders, and its ranks with theirs."""
 
-    loaders: tuple[Loader, ...] = ()
-    ranks: tuple[tuple[Worker, Snapshot], ...] = ()
+    loaders: tuple[LoaderRecord, ...] = ()
+    ranks: tuple[tuple[Worker, StatusSnapshot], ...] = ()
     ranks_ended: float = 0.0  # by perf_counter()
 
     def workers(self) -> list[Worker]:

@@ -14,10 +14,10 @@ from typing import Any
 
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.memory import files, handles
+from nbsafeloader.memory import allocation, handles
 
-ARRIVING = ("starting", "unpacking")
-STARTING = (*ARRIVING, "initializing")
+LAUNCHING = ("starting", "unpacking")
+STARTING = (*LAUNCHING, "initializing")
 LOADING = ("reading", "collating", "sending")
 BUSY = ("initializing", *LOADING, "running")
 STATES = (*STARTING, *LOADING, "waiting", "running", "finished", "interrupted")
@@ -31,7 +31,7 @@ _QUEUE_READ_EVERY = 0.05
 
 
 @dataclass
-class Figures:
+class Counters:
     """A copy, which outlasts the child. Those of loading are for the present epoch."""
 
     state: str = "finished"
@@ -65,7 +65,7 @@ class SharedStatus:
 
     @classmethod
     def create(cls) -> SharedStatus:
-        file, _ = files.create(_SIZE, lambda empty: empty.write(bytes(_SIZE)))
+        file, _ = allocation.create_nameless_file(_SIZE, lambda empty: empty.write(bytes(_SIZE)))
         with file:
             status = cls(os.dup(file.fileno()))
         status._figures[_SINCE], status.sample_slot[0] = time.perf_counter(), _NO_SAMPLE
@@ -91,16 +91,16 @@ class SharedStatus:
         figures[_STATE], figures[_SINCE] = _NUMBERS[state], now
         self._memory[_LINE_AT] = 0
 
-    def note_interrupt(self) -> None:
+    def record_interrupt(self) -> None:
         """The time of the batch that it cut short does not count."""
         self._figures[_STATE] = _NUMBERS["interrupted"]
 
-    def noting_interrupt(self, function: Callable[..., Any], *args: Any) -> Any:
+    def call_recording_interrupt(self, function: Callable[..., Any], *args: Any) -> Any:
         """For a rank, whose exit code does not tell."""
         try:
             return function(*args)
         except KeyboardInterrupt:
-            self.note_interrupt()
+            self.record_interrupt()
             raise
 
     def begin_epoch(self) -> None:
@@ -109,7 +109,10 @@ class SharedStatus:
         for number in (*map(_NUMBERS.get, LOADING), _FIRST_BATCH, _CPU, _QUEUED):
             figures[number] = 0
         figures[_EARLIER_BATCHES], self._cpu_before = figures[_BATCHES], time.process_time()
-        self._queued_before, self._queue_read = system.seconds_queued(), time.perf_counter()
+        self._queued_before, self._queue_read = (
+            system.seconds_waiting_for_cpu(),
+            time.perf_counter(),
+        )
 
     def count_batch(self) -> None:
         figures = self._figures
@@ -120,25 +123,28 @@ class SharedStatus:
             figures[_FIRST_BATCH_SECONDS] = sum(figures[_NUMBERS[state]] for state in LOADING)
         figures[_CPU] = time.process_time() - self._cpu_before
         if now - self._queue_read > _QUEUE_READ_EVERY:
-            figures[_QUEUED], self._queue_read = system.seconds_queued() - self._queued_before, now
+            figures[_QUEUED], self._queue_read = (
+                system.seconds_waiting_for_cpu() - self._queued_before,
+                now,
+            )
 
     def count_read(self) -> None:
         """The one figure that the parent writes."""
         self._figures[_READ] += 1
 
-    def note_sample(self, index: Any, stands_for_its_batch: bool = False) -> None:
+    def record_sample(self, index: Any, stands_for_its_batch: bool = False) -> None:
         """After one call, a loop in a hurry may put plain integers into `sample_slot` itself."""
         self._figures[_WHOLE_BATCH] = stands_for_its_batch
         if index is None or (type(index) is int and abs(index) < 2**62):
             self.sample_slot[0] = _NO_SAMPLE if index is None else index
         else:
-            self._write(_KEY_AT, _LINE_AT, name_of_index(index))
+            self._write(_KEY_AT, _LINE_AT, format_index(index))
             self.sample_slot[0] = _SAMPLE_BY_KEY
 
     @property
     def sample(self) -> str:
         if find := this_process.find_sample:
-            return f"sample {name_of_index(find())}"
+            return f"sample {format_index(find())}"
         if (index := self.sample_slot[0]) == _NO_SAMPLE:
             return ""
         name = self._text(_KEY_AT, _LINE_AT) if index == _SAMPLE_BY_KEY else index
@@ -156,9 +162,9 @@ class SharedStatus:
     def batches(self) -> int:
         return int(self._figures[_BATCHES])
 
-    def figures(self) -> Figures:
+    def read_counters(self) -> Counters:
         now = self._figures.tolist()
-        return Figures(
+        return Counters(
             state=STATES[int(now[_STATE])],
             since=now[_SINCE],
             seconds=dict(zip(STATES, now, strict=False)),
@@ -174,18 +180,18 @@ class SharedStatus:
         )
 
     @property
-    def line(self) -> str:
+    def task_label(self) -> str:
         """A word for the parent, should this process die in its present state."""
         return self._text(_LINE_AT, _NOTES_AT)
 
-    @line.setter
-    def line(self, text: str) -> None:
+    @task_label.setter
+    def task_label(self, text: str) -> None:
         self._write(_LINE_AT, _NOTES_AT, text)
 
-    def write_notes(self, notes: dict[str, Any]) -> None:
+    def write_stack_report(self, notes: dict[str, Any]) -> None:
         self._write(_NOTES_AT, _LOG_AT, json.dumps(notes, ensure_ascii=False))
 
-    def read_notes(self) -> dict[str, Any] | None:
+    def read_stack_report(self) -> dict[str, Any] | None:
         try:
             return dict(json.loads(self._text(_NOTES_AT, _LOG_AT)))
         except ValueError:  # there are none yet, or they are being written
@@ -206,7 +212,7 @@ def _loading_in_all_epochs(figures: Any) -> float:
     return float(figures[_EARLIER_LOADING] + sum(figures[_NUMBERS[state]] for state in LOADING))
 
 
-def name_of_index(index: Any) -> str:
+def format_index(index: Any) -> str:
     """NumPy's and torch's numbers read as plain ones."""
     if type(index) is str:
         return repr(index[-200:])

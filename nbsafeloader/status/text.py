@@ -6,10 +6,10 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from nbsafeloader.base.errors import format_seconds, format_size, listing
-from nbsafeloader.status import advice, capacity
+from nbsafeloader.base.errors import format_listing, format_seconds, format_size
+from nbsafeloader.status import advice
 from nbsafeloader.status.advice import Verdict
-from nbsafeloader.status.records import HotLine, Loader, Second, Snapshot, Worker
+from nbsafeloader.status.records import HotLine, LoaderRecord, Second, StatusSnapshot, Worker
 
 WORKER_COLUMNS = ("", "State", "Working rate", "CPU", "Memory")
 LOADER_COLUMNS = ("Recent loaders", "Cell", "Batch size", "Workers", "Samples/s", "Loop waits", "")
@@ -26,7 +26,7 @@ _STEPS, _SPARKLINE_WIDTH = "▁▂▃▄▅▆▇█", 32
 class Section:
     """A loader with its workers. In a rank, the rank itself is the first row."""
 
-    loader: Loader | None
+    loader: LoaderRecord | None
     rank: Worker | None = None
 
     @property
@@ -38,10 +38,10 @@ class Section:
 class Overview:
     verdict: Verdict
     current: list[Section]  # what runs now or ran last: one loader, or all ranks
-    recent: list[Loader]  # newest first
+    recent: list[LoaderRecord]  # newest first
 
     @classmethod
-    def of(cls, snapshot: Snapshot) -> Overview:
+    def of(cls, snapshot: StatusSnapshot) -> Overview:
         own = _newest_first(snapshot.loaders)
         ranks = [(rank, _newest_first(below.loaders)) for rank, below in snapshot.ranks]
         of_ranks = [loader for _, loaders in ranks for loader in loaders]
@@ -54,13 +54,13 @@ class Overview:
         return cls(verdict, [Section(shown)] if shown else [], own + of_ranks)
 
 
-def _newest_first(loaders: Sequence[Loader]) -> list[Loader]:
+def _newest_first(loaders: Sequence[LoaderRecord]) -> list[LoaderRecord]:
     """Loaders that run side by side go by their start, so that they do not keep changing places."""
 
-    def recency(loader: Loader) -> tuple[bool, float]:
+    def recency(loader: LoaderRecord) -> tuple[bool, float]:
         return loader.is_running, loader.began if loader.is_running else loader.last_active
 
-    def told_apart(loader: Loader) -> Loader:
+    def told_apart(loader: LoaderRecord) -> LoaderRecord:
         """Lightning's loaders for training and validation have no names, and one dataset class."""
         sizes = {
             each.total for each in loaders if (each.name, each.cell) == (loader.name, loader.cell)
@@ -72,44 +72,44 @@ def _newest_first(loaders: Sequence[Loader]) -> list[Loader]:
     return [*map(told_apart, sorted(loaders, key=recency, reverse=True))]
 
 
-def _on_loaders(newest_first: list[Loader]) -> tuple[Verdict, Loader | None]:
+def _on_loaders(newest_first: list[LoaderRecord]) -> tuple[Verdict, LoaderRecord | None]:
     """With its loader. Those that take turns, as in training and validation, count together."""
     if not newest_first:
         return _NOTHING_YET, None
     newest, *older = newest_first
-    verdict = advice.on(newest)
+    verdict = advice.judge_loader(newest)
     in_turns = [newest, *(each for each in older if each.began > newest.first_began)]
     whole = sum(each.whole_epoch_seconds for each in in_turns)
-    slow = [each for each in in_turns if advice.on(each).level == "slow"]
+    slow = [each for each in in_turns if advice.judge_loader(each).level == "slow"]
     is_in_trouble = verdict.level in ("failed", "stuck") or newest.fallback
     if is_in_trouble or len(in_turns) == 1 or not (whole and slow):
         return verdict, newest
     worst = max(slow, key=lambda each: each.lost_share * each.whole_epoch_seconds)
-    if (lost := worst.lost_share * worst.whole_epoch_seconds / whole) >= capacity.TOLERABLE_WAIT:
-        return advice.on(worst), worst
+    if (lost := worst.lost_share * worst.whole_epoch_seconds / whole) >= advice.TOLERABLE_WAIT:
+        return advice.judge_loader(worst), worst
     evidence = f"{worst.full_name} is slow, but waiting for it takes only {lost:.0%} of the time."
     return Verdict("good", "Loading keeps up overall", "there is little to gain", evidence), newest
 
 
-def _on_ranks(ranks: list[tuple[Worker, list[Loader]]]) -> Verdict:
+def _on_ranks(ranks: list[tuple[Worker, list[LoaderRecord]]]) -> Verdict:
     """The worst. At each level a loader's comes first, since ranks wait for their loaders."""
     verdicts = [_on_loaders(loaders)[0] for _, loaders in ranks]
-    verdicts += filter(None, (advice.on_child(rank) for rank, _ in ranks))
+    verdicts += filter(None, (advice.judge_child(rank) for rank, _ in ranks))
     worst_first = ["failed", "stuck", "slow", "good", "unknown"]
     return min(verdicts, key=lambda verdict: worst_first.index(verdict.level))
 
 
-def title(loader: Loader) -> str:
+def title(loader: LoaderRecord) -> str:
     return loader.name if loader.rank is None else f"Rank {loader.rank}: {loader.name}"
 
 
-def settings(loader: Loader) -> str:
+def settings(loader: LoaderRecord) -> str:
     size = f"batch_size={loader.batch_size}" if loader.batch_size else ""
     cell = loader.cell and f"Cell {loader.cell}"
     return ", ".join(filter(None, [cell, size, f"num_workers={loader.worker_count}"]))
 
 
-def progress(loader: Loader) -> str:
+def progress(loader: LoaderRecord) -> str:
     if not loader.epoch:
         return "starting" if loader.is_running else "could not start"
     of_total = "" if loader.total is None else f" of {loader.total}"
@@ -132,8 +132,8 @@ def worker_row(worker: Worker) -> tuple[str, ...]:
     )
 
 
-def loader_row(loader: Loader) -> tuple[str, ...]:
-    size, timing, verdict = loader.batch_size, loader.timing, advice.on(loader)
+def loader_row(loader: LoaderRecord) -> tuple[str, ...]:
+    size, timing, verdict = loader.batch_size, loader.timing, advice.judge_loader(loader)
     return (
         title(loader),
         loader.cell or "-",
@@ -149,9 +149,9 @@ def _rate(per_second: float) -> str:
     return f"{per_second:,.{1 if per_second < 100 else 0}f}"
 
 
-def details(loader: Loader, headline: Verdict) -> list[str]:
+def details(loader: LoaderRecord, headline: Verdict) -> list[str]:
     """Paragraphs. One that has several lines quotes code or an error."""
-    own = [advice.on(loader), *filter(None, map(advice.on_child, loader.workers))]
+    own = [advice.judge_loader(loader), *filter(None, map(advice.judge_child, loader.workers))]
     verdicts = [
         f"{each.sentence} {each.evidence}\n{each.quote}".strip()
         for each in dict.fromkeys(own)
@@ -171,7 +171,7 @@ def details(loader: Loader, headline: Verdict) -> list[str]:
     return [*filter(None, paragraphs)]
 
 
-def _stages(loader: Loader) -> str:
+def _stages(loader: LoaderRecord) -> str:
     if not (timing := loader.timing) or not timing.working or not loader.workers:
         return ""
     shares = ", ".join(
@@ -187,7 +187,7 @@ def _hot_line(line: HotLine) -> str:
     return f"{line.share:4.0%}  {line.place}: {line.code}{call}"
 
 
-def _waits(loader: Loader) -> str:
+def _waits(loader: LoaderRecord) -> str:
     if not (waits := loader.waits):
         return ""
     step, top = -(-len(waits) // _SPARKLINE_WIDTH), max(waits)
@@ -201,7 +201,7 @@ def _bar(share: float) -> str:
     return _STEPS[round(share * (len(_STEPS) - 1))]
 
 
-def _start(loader: Loader) -> str:
+def _start(loader: LoaderRecord) -> str:
     sentences = []
     if (whole := loader.start_seconds) is not None:
         sentences.append(f"The first batch arrived after {format_seconds(whole)}.")
@@ -217,19 +217,19 @@ def _start(loader: Loader) -> str:
     return " ".join(sentences)
 
 
-def _sent(loader: Loader) -> str:
+def _sent(loader: LoaderRecord) -> str:
     if loader.sent_bytes is None:
         return ""
     largest = f", of which {loader.largest_part} is the largest part" * bool(loader.largest_part)
     return f"The workers were sent {format_size(loader.sent_bytes)}{largest}."
 
 
-def on_stop(workers: list[Worker]) -> str:
+def stop_notice(workers: list[Worker]) -> str:
     lines = [f"{worker.full_name} had spent {worker.stuck_at}" for worker in workers]
-    return listing("when you pressed Stop, work was slow or stuck here", lines)
+    return format_listing("when you pressed Stop, work was slow or stuck here", lines)
 
 
-def table(snapshot: Snapshot) -> str:
+def panel_as_text(snapshot: StatusSnapshot) -> str:
     """The whole panel, for where there is no widget front end."""
     overview = Overview.of(snapshot)
     blocks = [str(overview.verdict), *map(_section, overview.current)]

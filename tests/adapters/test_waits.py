@@ -41,7 +41,7 @@ def test_a_stop_that_reaches_no_child_ends_the_block_of_an_executor(notebook, bo
     stopped = notebook.execute(f"""
         from concurrent.futures import ProcessPoolExecutor
         from unittest import mock
-        with mock.patch.object(nbsafeloader.base.system.system, "stop_reaches_children", False):
+        with mock.patch.object(nbsafeloader.base.system.system, "interrupt_reaches_children", False):
             with ProcessPoolExecutor(2) as pool: {body}
     """)
     assert stopped.error.startswith("KeyboardInterrupt") and not stopped.printed

@@ -1,6 +1,6 @@
 import pytest
 
-from nbsafeloader.base.system import cgroups
+from nbsafeloader.base.system import linux
 
 STAT_2 = "anon 300\nfile 5000\nshmem 20\n"
 STAT_1 = "rss 1\nshmem 1\ntotal_cache 5000\ntotal_rss 300\ntotal_shmem 20\n"
@@ -65,18 +65,18 @@ def build(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "self")
-    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    monkeypatch.setattr(linux, "_MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(linux, "_MOUNT", tmp_path)
     return build
 
 
 @pytest.mark.parametrize("membership, files, expected", MACHINES.values(), ids=MACHINES)
 def test_the_room_under_each_limit(build, membership, files, expected):
     build(membership, files)
-    assert [*cgroups.rooms()] == expected
+    assert [*linux._cgroup_free_bytes()] == expected
 
 
 @pytest.mark.parametrize("membership, files, expected", QUOTAS.values(), ids=QUOTAS)
 def test_the_cores_of_each_quota(build, membership, files, expected):
     build(membership, files)
-    assert [*cgroups.quotas()] == expected
+    assert [*linux._cgroup_core_quotas()] == expected

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from nbsafeloader.base import interrupts
+from nbsafeloader.base import concurrency
 
 
 def interrupt():
@@ -11,7 +11,7 @@ def interrupt():
 
 def steps_done(*steps):
     done, handler = 0, signal.getsignal(signal.SIGINT)
-    with pytest.raises(KeyboardInterrupt), interrupts.deferred():
+    with pytest.raises(KeyboardInterrupt), concurrency.defer_interrupts():
         for step in steps:
             step()
             done += 1
@@ -24,7 +24,15 @@ def test_an_interrupt_waits_for_the_end():
 
 
 def test_or_for_a_checkpoint():
-    assert steps_done(interrupts.checkpoint, interrupt, interrupts.checkpoint, int) == 2
+    assert (
+        steps_done(
+            concurrency.deliver_deferred_interrupt,
+            interrupt,
+            concurrency.deliver_deferred_interrupt,
+            int,
+        )
+        == 2
+    )
 
 
 def test_a_second_one_does_not_wait():
@@ -33,7 +41,7 @@ def test_a_second_one_does_not_wait():
 
 def test_an_inner_block_leaves_it_to_the_outer():
     def inner():
-        with interrupts.deferred():
+        with concurrency.defer_interrupts():
             interrupt()
 
     assert steps_done(inner, int) == 2

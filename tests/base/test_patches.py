@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbsafeloader.base.patches import Patches, Rollback, beneath_ours
+from nbsafeloader.base.patches import Patches, Rollback, unwrap_patch
 
 
 @pytest.mark.parametrize("before", [{}, {"key": "theirs"}])
@@ -44,7 +44,7 @@ def test_a_class_may_hold_a_wrapped_builtin_as_it_would_the_builtin():
     with Patches() as patches:
         patches.wrap("os:getpid", lambda original: -original())
         assert type("Holder", (), {"pid": os.getpid})().pid() == -builtin()
-        assert beneath_ours(os.getpid) is copy.deepcopy(os.getpid) is beneath_ours(builtin)
+        assert unwrap_patch(os.getpid) is copy.deepcopy(os.getpid) is unwrap_patch(builtin)
 
 
 class Sample:

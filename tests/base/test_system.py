@@ -8,7 +8,7 @@ import time
 import pytest
 from kernel import MACOS
 
-from nbsafeloader.base.errors import describe
+from nbsafeloader.base.errors import describe_error
 from nbsafeloader.base.system import system
 from nbsafeloader.processes import baseline_cache
 from nbsafeloader.processes.child import runner
@@ -18,7 +18,7 @@ def test_ranks_can_meet_in_a_temp_folder_with_any_letters(notebook):
     notebook.run("""
         from nbsafeloader.base.system import system
         (folder := pathlib.Path("Zoë 一時").absolute()).mkdir()
-        store = torch.distributed.FileStore(system.for_narrow_code(str(folder / "meeting")), 1)
+        store = torch.distributed.FileStore(system.path_for_c_code(str(folder / "meeting")), 1)
         store.set("key", "value")
         assert store.get("key") == b"value" and os.listdir(folder) == ["meeting"]
     """)
@@ -58,8 +58,10 @@ def test_a_change_shows_though_the_files_time_is_put_back(tmp_path):
 
 def test_the_commit_limit_is_explained():
     for error in (OSError("[WinError 1455] The paging file"), RuntimeError("error code: <1455>")):
-        assert "np.memmap" in describe(error) and "commit limit" in runner.explain(error)
-    assert describe(ValueError(1455)) == "ValueError: 1455"
+        assert "np.memmap" in describe_error(error) and "commit limit" in runner.explain_error(
+            error
+        )
+    assert describe_error(ValueError(1455)) == "ValueError: 1455"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -3,7 +3,7 @@ import shutil
 import tempfile
 
 from nbsafeloader.base import temp
-from nbsafeloader.memory import files
+from nbsafeloader.memory import allocation
 
 
 def test_temp_files_can_be_made_after_the_systems_folder_has_gone(tmp_path, monkeypatch):
@@ -11,10 +11,10 @@ def test_temp_files_can_be_made_after_the_systems_folder_has_gone(tmp_path, monk
     folder = temp.TempFolder()
     first = folder.path()
     shutil.rmtree(tmp_path / "tmp")
-    assert folder.path() == first and temp.is_private(str(first))
+    assert folder.path() == first and temp.is_in_temp_folder(str(first))
     assert os.name == "nt" or first.stat().st_mode & 0o77 == 0
     shutil.rmtree(tmp_path / "tmp")
-    with files.on_disk() as file:
+    with allocation.open_temp_file() as file:
         assert file.write(b"x") == 1
 
 

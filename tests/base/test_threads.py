@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from nbsafeloader.base import threads
+from nbsafeloader.base import concurrency
 
 
 def test_a_thread_is_not_listed_even_after_it_has_logged():
@@ -14,11 +14,11 @@ def test_a_thread_is_not_listed_even_after_it_has_logged():
 
     def work():
         logging.makeLogRecord({})
-        threads.hide_again()
+        concurrency.hide_current_thread()
         has_logged.set()
         may_end.wait()
 
-    thread = threads.HiddenThread(work)
+    thread = concurrency.HiddenThread(work)
     has_logged.wait()
     listed, was_alive = threading.enumerate(), thread.is_alive()
     may_end.set()
@@ -33,7 +33,7 @@ def test_a_joined_thread_holds_nothing():
             pass
 
     owner = Owner()
-    held, thread = weakref.ref(owner), threads.HiddenThread(owner.work)
+    held, thread = weakref.ref(owner), concurrency.HiddenThread(owner.work)
     del owner
     thread.join()
     assert held() is None

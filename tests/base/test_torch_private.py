@@ -5,7 +5,11 @@ from kernel import SUPPORT
 
 from nbsafeloader.base import torch_private
 
-NAMES = [key for key, value in vars(torch_private).items() if isinstance(value, torch_private.Name)]
+NAMES = [
+    key
+    for key, value in vars(torch_private).items()
+    if isinstance(value, torch_private.PrivateName)
+]
 # These are looked up only as the extension loads.
 PATCHED = [name for name in NAMES if name.startswith(("ITERATOR", "SET_WORKER"))]
 USE_THEM_ALL = """

@@ -8,7 +8,7 @@ import PIL.Image
 import pytest
 import torch
 
-from nbsafeloader.diagnosis import contents, differences
+from nbsafeloader.diagnosis import batch_diff
 
 Pair = collections.namedtuple("Pair", "left right")
 NAN = float("nan")
@@ -20,7 +20,9 @@ class Box:
 
 
 def between(worker, notebook):
-    return differences.between([contents.read(worker)], [contents.read(notebook)])
+    return batch_diff.find_differences(
+        [batch_diff.copy_batch(worker)], [batch_diff.copy_batch(notebook)]
+    )
 
 
 def told(worker, notebook):
@@ -87,15 +89,15 @@ def test_both_sides_are_told(worker, notebook, there, here):
 
 def test_a_batch_is_copied_as_it_is_read():
     batch = [torch.zeros(2), np.zeros(2)]
-    before = contents.read(batch)
+    before = batch_diff.copy_batch(batch)
     batch[0] += 1
     batch[1] += 1
-    assert len(differences.between([before], [contents.read(batch)])) == 2
+    assert len(batch_diff.find_differences([before], [batch_diff.copy_batch(batch)])) == 2
 
 
 def test_an_address_is_no_difference():
-    here = contents.read([id(Box), 5], addresses={id(Box)})
-    found = differences.between([contents.read([12345, 6])], [here])
+    here = batch_diff.copy_batch([id(Box), 5], addresses={id(Box)})
+    found = batch_diff.find_differences([batch_diff.copy_batch([12345, 6])], [here])
     assert [each.path for each in found.values()] == ["batch[1]"]
 
 
@@ -103,5 +105,5 @@ def test_chance_excuses_no_more_than_it_must():
     notebook = {"x": torch.zeros(1), "x2": 0, "y": torch.zeros(1), "z": [0]}
     again = notebook | {"x": torch.ones(1), "y": torch.ones(1), "z": [0, 0]}
     worker = {"x": torch.ones(1), "x2": 1, "y": torch.ones(2), "z": [1]}
-    found = differences.steady(between(worker, notebook), between(again, notebook))
+    found = batch_diff.without_random(between(worker, notebook), between(again, notebook))
     assert [each.path for each in found] == ["batch['x2']", "batch['y']"]

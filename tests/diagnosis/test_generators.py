@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from nbsafeloader.diagnosis import generators
-from nbsafeloader.loaders.simulation import random_state
+from nbsafeloader.diagnosis import loader_runs
+from nbsafeloader.loaders.simulation import switched_state
 
 
 @pytest.mark.parametrize(
@@ -20,16 +20,18 @@ from nbsafeloader.loaders.simulation import random_state
 )
 def test_a_private_generator_is_found_and_wound_back(held, draw):
     others = [random.random, np.random.rand, torch.default_generator, random.SystemRandom()]
-    ((path, generator),) = generators.private({"it": [held, *others]}).items()
-    state, first = random_state.state_of(generator), draw(held)
-    assert path == "it[0]" and random_state.state_of(generator) != state
-    random_state.set_state(generator, state)
+    ((path, generator),) = loader_runs.private_generators({"it": [held, *others]}).items()
+    state, first = switched_state.get_rng_state(generator), draw(held)
+    assert path == "it[0]" and switched_state.get_rng_state(generator) != state
+    switched_state.set_rng_state(generator, state)
     assert draw(held) == first
 
 
 def test_a_state_that_workers_share_is_not_a_fresh_seed():
     workers = {0: {"fresh": 1, "lost": 5, "kept": 7}, 1: {"fresh": 2, "lost": 5, "kept": 8}}
-    assert generators.seeded_afresh(0, workers, {"fresh": 0, "lost": 0, "kept": 7}) == {"fresh": 1}
+    assert loader_runs.unreproducible_states(0, workers, {"fresh": 0, "lost": 0, "kept": 7}) == {
+        "fresh": 1
+    }
 
 
 def test_only_a_generator_in_use_repeats():
@@ -40,4 +42,4 @@ def test_only_a_generator_in_use_repeats():
 
     one = run(idle=[0, 0, 0], late=[0, 1, 2], seeded=[0, 5, 6])
     other = run(idle=[0, 0, 0], late=[0, 0, 1], seeded=[0, 7, 8])
-    assert generators.repeated(one, other) == ["late"]
+    assert loader_runs.repeating_generators(one, other) == ["late"]

@@ -3,14 +3,13 @@ import re
 
 import pytest
 
-from nbsafeloader.diagnosis import contents, differences
-from nbsafeloader.diagnosis.rehearsal import in_turn
-from nbsafeloader.diagnosis.trial import Failure, Load
-from nbsafeloader.diagnosis.verdict import judge
+from nbsafeloader.diagnosis import batch_diff
+from nbsafeloader.diagnosis.compare import build_comparison
+from nbsafeloader.diagnosis.loader_runs import BatchError, LoadedBatches, interleave
 
 
 def load(*batches, error=None):
-    return Load(list(map(contents.read, batches)), error and Failure.of(error))
+    return LoadedBatches(list(map(batch_diff.copy_batch, batches)), error and BatchError.of(error))
 
 
 @pytest.mark.parametrize(
@@ -27,15 +26,15 @@ def load(*batches, error=None):
     ],
 )
 def test_what_is_not_ok(workers, notebook, count, words):
-    report = judge(workers, notebook)
+    report = build_comparison(workers, notebook)
     assert not report.ok and len(report.differences) == count
     assert words in repr(report) and len(repr(report)) < 2000
 
 
 def test_a_path_left_uncompared_is_inconclusive_unless_another_differs():
     def report(label):
-        unsteady = differences.between(load([1, "cat"]).batches, load([2, "cat"]).batches)
-        return judge(load([3, label]), load([2, "cat"]), unsteady)
+        unsteady = batch_diff.find_differences(load([1, "cat"]).batches, load([2, "cat"]).batches)
+        return build_comparison(load([3, label]), load([2, "cat"]), unsteady)
 
     assert not report("cat").ok and not report("cat").differences
     assert "inconclusive: batch[0] could not be compared" in repr(report("cat"))
@@ -46,7 +45,10 @@ def test_a_path_left_uncompared_is_inconclusive_unless_another_differs():
 def test_text_stays_text():
     text = "<img src=x onerror=f()>"
     failed = load(error=OSError(text))
-    for report in judge(load({text: text}), load({text: 0}), notes=[text]), judge(failed, failed):
+    for report in (
+        build_comparison(load({text: text}), load({text: 0}), notes=[text]),
+        build_comparison(failed, failed),
+    ):
         page = report._repr_html_()
         assert "<img" not in page and text in html.unescape(re.sub("<[^>]*>", "", page))
 
@@ -55,6 +57,6 @@ def test_workers_take_turns_until_an_error():
     def values(merged):
         return [batch.value for batch in merged.batches], bool(merged.failure)
 
-    assert values(in_turn([load(1, 3, 4, 5), load(), load(2)], 4)) == ([1, 2, 3, 4], False)
-    assert values(in_turn([load(1, 3, 4), load(2, error=OSError())], 4)) == ([1, 2, 3], True)
-    assert values(in_turn([load(1), load(2, error=OSError())], 2)) == ([1, 2], False)
+    assert values(interleave([load(1, 3, 4, 5), load(), load(2)], 4)) == ([1, 2, 3, 4], False)
+    assert values(interleave([load(1, 3, 4), load(2, error=OSError())], 4)) == ([1, 2, 3], True)
+    assert values(interleave([load(1), load(2, error=OSError())], 2)) == ([1, 2], False)

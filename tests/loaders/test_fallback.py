@@ -215,7 +215,7 @@ def test_a_use_in_what_persistent_workers_had_read_ahead(notebook):
     """)
 
 
-def test_later_epochs_start_no_worker_until_the_stand_ins_change(notebook):
+def test_later_epochs_start_no_worker_until_the_placeholders_change(notebook):
     notebook.run("""
         loader = DataLoader(Rows(), 4, num_workers=2)
         assert [started(loader) for _ in range(3)] == [True, False, False] and loader.num_workers == 2
@@ -331,7 +331,7 @@ REJECTED = {
 @pytest.mark.slow
 @pytest.mark.parametrize("handler", ["raise", "return None"])
 @pytest.mark.parametrize("kind", REJECTED)
-def test_a_stand_in_that_c_code_rejects(notebook, kind, handler):
+def test_a_placeholder_that_c_code_rejects(notebook, kind, handler):
     made, used = REJECTED[kind]
     notebook.run(f"""
         import ctypes, datetime

@@ -1,7 +1,7 @@
 import itertools
 import random
 
-from nbsafeloader.memory.blocks import Footprint, gather
+from nbsafeloader.memory.view_blocks import Footprint, plan_blocks
 
 
 def addresses(view):
@@ -24,7 +24,7 @@ def test_bytes_meet_in_a_block_only_if_they_did_before():
     for _ in range(1000):
         views = {key: draw(chance) for key in range(chance.randint(1, 4))}
         moves = set()
-        for number, block in enumerate(list(gather(views))):
+        for number, block in enumerate(list(plan_blocks(views))):
             for key, place in block.views.items():
                 for old, new in zip(addresses(views.pop(key)), addresses(place), strict=True):
                     assert 0 <= new < block.size

@@ -74,9 +74,9 @@ def test_a_workers_edits_never_last_and_reach_no_equal_array(notebook):
 def test_rows_that_share_nothing_are_pickled_without_a_memo(notebook):
     notebook.run("""
         from unittest import mock
-        from nbsafeloader.shipping import bulk
+        from nbsafeloader.payload import large_containers
         files = [(f"{number}.jpg", number) for number in range(50_000)]
-        with mock.patch.object(bulk, "_dump_without_memo", wraps=bulk._dump_without_memo) as quick:
+        with mock.patch.object(bulk, "_dump_without_memo", wraps=large_containers._dump_without_memo) as quick:
             assert next(iter(DataLoader(files, None, num_workers=1))) == ["0.jpg", 0]
         assert quick.call_count == 1
     """)

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from nbsafeloader.base.system import system
-from nbsafeloader.memory.handles import Handles
+from nbsafeloader.memory.handles import OutgoingHandles
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
 
@@ -32,7 +32,7 @@ def file(tmp_path):
 
 
 def send_file(channel, file, copies=1):
-    envelope = Handles()
+    envelope = OutgoingHandles()
     descriptors = [envelope.descriptor(file.fileno()) for _ in range(copies)]
     channel.send(protocol.Batch(0, descriptors), envelope)
 
@@ -45,7 +45,11 @@ def files_in(message, file):
 
 
 def test_messages_keep_their_class_and_order(ends):
-    sent = [protocol.Loaded(), protocol.Output("stdout", "é" * 20_000), protocol.Ended(0, ["json"])]
+    sent = [
+        protocol.JobLoaded(),
+        protocol.Output("stdout", "é" * 20_000),
+        protocol.JobEnded(0, ["json"]),
+    ]
     for message in sent:
         ends[0].send(message)
     assert [ends[1].receive().load() for _ in sent] == sent
@@ -123,7 +127,7 @@ def test_a_send_that_fails_midway_ends_the_channel(ends, file, monkeypatch):
 
 
 def test_handles_that_nothing_takes_are_closed(ends, file):
-    before, envelope = system.count_handles(), Handles()
+    before, envelope = system.count_handles(), OutgoingHandles()
     envelope.descriptor(file.fileno())
     ends[0].send(protocol.Retire(), envelope)
     packet = ends[1].receive()

@@ -13,12 +13,12 @@ def notebook(notebook):
         import knobs, time
         def launch(prepare):
             def train(_):
-                ahead = sys.modules["nbsafeloader.base.this_process"].this_process.edition_ahead
+                ahead = sys.modules["nbsafeloader.base.this_process"].this_process.prepared_baseline
                 prepare()
                 look = lambda: (knobs.level, dict(knobs.table))
                 here, there = look(), in_worker(look)
                 owner = sys.modules["nbsafeloader.processes.parent.supervisor"].supervisor()
-                results.put((here, there, bool(ahead), owner.libraries()._edition is ahead))
+                results.put((here, there, bool(ahead), owner.baseline_manager()._edition is ahead))
             results = mp.get_context("spawn").SimpleQueue()
             torch.multiprocessing.spawn(train)
             here, there, was_offered, was_used = results.get()

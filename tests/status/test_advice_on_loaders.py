@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from nbsafeloader.status import advice
-from nbsafeloader.status.records import HotLine, Loader, Snapshot, Timing, Worker
+from nbsafeloader.status.records import HotLine, LoaderRecord, StatusSnapshot, Timing, Worker
 from nbsafeloader.status.text import Overview
 
 WORKER = Worker(1, "DataLoader worker 0", "finished", "loader", None, 9, 1.0, 0, 1, None, None)
@@ -22,7 +22,9 @@ def loader(count, cores, working, cpu, training, idle=None, **changes):
         working *= max(count / cores, 1)
     timing = Timing(working, 0, 0, cpu, 0.0001, period, period - training, idle)
     share, workers = 1 - training / period, (WORKER,) * count
-    made = Loader("loader", 2, 200, 200, 0.1, 9, share, 200 * period, cores, workers, timing=timing)
+    made = LoaderRecord(
+        "loader", 2, 200, 200, 0.1, 9, share, 200 * period, cores, workers, timing=timing
+    )
     return replace(made, **changes)
 
 
@@ -107,7 +109,7 @@ def test_what_comes_before_the_count(changes, words):
 
 @pytest.mark.parametrize("lines", [(), (HotLine("Cell In[2], line 3", "decode(x)", "", 0.9),)])
 def test_a_line_is_referred_to_only_if_it_is_shown(lines):
-    verdict = advice.on(loader(2, 2, 0.1, 0.1, 0.001, hot_lines=lines))
+    verdict = advice.judge_loader(loader(2, 2, 0.1, 0.1, 0.001, hot_lines=lines))
     assert ("line" in verdict.sentence) == bool(lines)
     assert verdict.quote == "Cell In[2], line 3: decode(x)" * len(lines)
 
@@ -125,7 +127,7 @@ def test_more_workers_do_not_help_a_stream_of_one_shard():
 
 def test_the_running_loader_leads_and_then_the_one_that_ran_last():
     def names(*loaders):
-        return "".join(each.name for each in Overview.of(Snapshot(loaders)).recent)
+        return "".join(each.name for each in Overview.of(StatusSnapshot(loaders)).recent)
 
     left = loader(
         1,
@@ -164,6 +166,6 @@ def test_loaders_that_take_turns_are_judged_together(train, val, first_validatio
         last_active=7,
         whole_epoch_seconds=1,
     )
-    overview = Overview.of(Snapshot((train, val)))
+    overview = Overview.of(StatusSnapshot((train, val)))
     assert overview.verdict.finding.startswith(finding)
     assert (overview.current[0].loader.total == 200) == ("200" in finding)

@@ -1,9 +1,9 @@
 import os
 
-from nbsafeloader.status import children
-from nbsafeloader.status.board import Board
-from nbsafeloader.status.children import ChildEntry
-from nbsafeloader.status.entries import LoaderEntry
+from nbsafeloader.status import child_entry
+from nbsafeloader.status.board import StatusBoard
+from nbsafeloader.status.child_entry import ChildEntry
+from nbsafeloader.status.loader_entry import LoaderEntry
 from nbsafeloader.status.shared_status import SharedStatus
 
 
@@ -15,14 +15,14 @@ def child(ended, rank=None, name="child"):
 
 
 def test_running_loaders_stay_and_only_the_last_finished_ones():
-    board = Board()
+    board = StatusBoard()
     for name in "abcdefghijkl":
         board.add_loader(LoaderEntry(name, [child(ended=name != "b")]))
     assert "".join(loader.name for loader in board.snapshot().loaders) == "befghijkl"
 
 
 def test_a_new_run_of_ranks_replaces_the_last():
-    board = Board()
+    board = StatusBoard()
     for rank in range(3):
         board.add_rank(child(True, rank, "old"))
     for rank in range(2):
@@ -35,5 +35,5 @@ def test_a_new_run_of_ranks_replaces_the_last():
 
 def test_a_child_may_end_while_it_is_looked_at(monkeypatch):
     entry = ChildEntry("child", SharedStatus.create(), pid=os.getpid())
-    monkeypatch.setattr(children, "memory_of", lambda _process: entry.end(None) or 7)
+    monkeypatch.setattr(child_entry, "memory_of", lambda _process: entry.end(None) or 7)
     assert entry.record(None).memory == 7

@@ -2,23 +2,23 @@
 
 import pytest
 
-from nbsafeloader.status import flow as module
-from nbsafeloader.status.flow import Flow
-from nbsafeloader.status.timeline import Timeline
+from nbsafeloader.status import loader_entry
+from nbsafeloader.status.child_entry import Timeline
+from nbsafeloader.status.loader_entry import EpochTimer
 
 
 @pytest.fixture
 def clock(monkeypatch):
     now = [100.0]
-    monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(loader_entry, "perf_counter", lambda: now[0])
     return now
 
 
 def epoch(clock, count, waiting=0.5, training=0.5):
-    flow = Flow()
+    flow = EpochTimer()
     for _ in range(count):
         clock[0] += training
-        flow.ask()
+        flow.begin_wait()
         clock[0] += waiting
         flow.count_batch()
     return flow
@@ -33,7 +33,7 @@ def test_waits_stay_few_and_keep_their_size(clock, count):
 
 def test_a_wait_that_stop_cuts_short_still_counts(clock):
     flow = epoch(clock, 11)
-    flow.ask()
+    flow.begin_wait()
     clock[0] += 90
     assert flow.waiting_share == 0.95
     flow.count_no_batch(is_the_end=False)
@@ -43,7 +43,7 @@ def test_a_wait_that_stop_cuts_short_still_counts(clock):
 
 def test_the_wait_for_the_end_of_an_epoch_does_not(clock):
     flow = epoch(clock, 11)
-    flow.ask()
+    flow.begin_wait()
     clock[0] += 5  # as workers shut down
     flow.count_no_batch(is_the_end=True)
     assert flow.waiting_share == 0.5

@@ -8,17 +8,17 @@ import psutil
 import pytest
 from plainkit import eventually
 
-from nbsafeloader.status.children import ChildEntry
+from nbsafeloader.status.child_entry import ChildEntry
 from nbsafeloader.status.shared_status import SharedStatus
 
 WORKER = """\
 import ctypes, sys
-from nbsafeloader.processes.child.watch import Watch
+from nbsafeloader.processes.child.stack_sampler import StackSampler
 from nbsafeloader.status.shared_status import SharedStatus
 status = SharedStatus(int(sys.argv[1]))
 status.enter("reading")
-status.note_sample(3)
-watch = Watch(status)
+status.record_sample(3)
+watch = StackSampler(status)
 order = input()
 if order == "hold":
     ctypes.PyDLL(None).sleep(600)
@@ -38,7 +38,7 @@ def worker(tmp_path):
     with psutil.Popen(command, stdin=subprocess.PIPE, pass_fds=[status.fd], bufsize=0) as process:
         try:
             entry = ChildEntry("worker", status, pid=process.pid)
-            assert eventually(lambda: entry.look() or "input()" in str(entry.position()))
+            assert eventually(lambda: entry.refresh() or "input()" in str(entry.position()))
             yield entry, process
         finally:
             process.kill()
@@ -54,7 +54,9 @@ def stuck_after(checks, entry):
 def test_native_code_is_reported_with_its_sample_and_last_line_also_after_stop(worker):
     entry, process = worker
     process.stdin.write(b"hold\n")
-    assert eventually(lambda: entry.look() or time.perf_counter() - entry.figures.heartbeat > 0.5)
+    assert eventually(
+        lambda: entry.refresh() or time.perf_counter() - entry.counters.heartbeat > 0.5
+    )
     stuck_at = stuck_after(30, entry)
     assert "7 s reading sample 3 in native code that holds the GIL, last seen at File" in stuck_at
     assert "order = input()" in stuck_at
@@ -67,19 +69,19 @@ def test_a_suspended_worker_is_not_stuck_and_that_time_does_not_count_later(work
     process.suspend()
     assert eventually(lambda: process.status() == psutil.STATUS_STOPPED)
     assert stuck_after(30, entry) is None
-    before, beat = entry.position().seconds, entry.figures.heartbeat
+    before, beat = entry.position().seconds, entry.counters.heartbeat
     time.sleep(1.5)
     resumed = time.perf_counter()
     process.resume()
-    assert eventually(lambda: entry.look() or (entry.knows_its_line and entry.position()))
-    assert entry.figures.heartbeat > beat
+    assert eventually(lambda: entry.refresh() or (entry.has_current_position and entry.position()))
+    assert entry.counters.heartbeat > beat
     assert entry.position().seconds - before < time.perf_counter() - resumed + 1
 
 
 def test_a_child_whose_job_is_over_is_not_stuck(worker):
     entry, process = worker
     process.stdin.write(b"end\n")
-    assert eventually(lambda: entry.look() or not entry.figures.heartbeat)
+    assert eventually(lambda: entry.refresh() or not entry.counters.heartbeat)
     assert stuck_after(30, entry) is None
 
 

@@ -13,7 +13,7 @@ def test_the_log_spares_the_figures_though_a_second_map_rewinds_the_file(monkeyp
 
     monkeypatch.setattr(system, "map_shared", as_on_windows)
     status = SharedStatus.create()
-    before = status.figures()
+    before = status.read_counters()
     SharedStatus(os.dup(status.fd))  # a rank gets one with its arguments
     os.write(status.fd, b"Fatal")
-    assert (status.figures(), status.read_crash_log()) == (before, "Fatal")
+    assert (status.read_counters(), status.read_crash_log()) == (before, "Fatal")

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbsafeloader.loaders import timeouts
-from nbsafeloader.processes.child import progress
-from nbsafeloader.status import frames, source_calls
-from nbsafeloader.status.children import ChildEntry
+from nbsafeloader.loaders import failures
+from nbsafeloader.processes.child import stack_sampler
+from nbsafeloader.status import frames
+from nbsafeloader.status.child_entry import ChildEntry
 from nbsafeloader.status.shared_status import SharedStatus
 
 
@@ -19,20 +19,20 @@ def test_an_error_is_summed_up_by_its_last_exception_and_the_users_line():
         except KeyError:
             json.loads("{")
     except ValueError:
-        place, message = frames.summarise(traceback.format_exc()).splitlines()
+        place, message = frames.summarise_traceback(traceback.format_exc()).splitlines()
     assert __file__ in place and place.endswith('json.loads("{")')
     assert message.startswith("json.decoder.JSONDecodeError: Expecting")
 
 
 def test_text_that_is_no_traceback_stays_whole():
-    assert frames.summarise("it was killed\n") == "it was killed"
+    assert frames.summarise_traceback("it was killed\n") == "it was killed"
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="code has no columns")
 def test_a_call_is_named_as_it_is_written():
     def caller(*_):
         frame = sys._getframe(1)
-        return source_calls.called_at(frame.f_code, frame.f_lasti)
+        return frames.callee_at(frame.f_code, frame.f_lasti)
 
     caller.again = caller
     names = ["é", caller(len("(a)")), caller.again((1, 2))]
@@ -51,7 +51,7 @@ def test_a_call_is_named_as_it_is_written():
 )
 def test_any_index_can_be_noted(index, name):
     status = SharedStatus.create()
-    status.note_sample(index)
+    status.record_sample(index)
     assert status.sample == name
 
 
@@ -69,7 +69,7 @@ def test_any_index_can_be_noted(index, name):
 )
 def test_a_loop_polls_if_it_does_no_work(loop, polls, tmp_path):
     (file := tmp_path / "rank.py").write_text(loop)
-    assert bool(progress._polls(str(file))) == polls
+    assert bool(stack_sampler._polling_loops(str(file))) == polls
 
 
 def test_a_timeout_on_a_worker_without_a_line_says_that_it_is_starting():
@@ -78,5 +78,7 @@ def test_a_timeout_on_a_worker_without_a_line_says_that_it_is_starting():
             return "worker 0"
 
     error = RuntimeError("DataLoader timed out")
-    assert not timeouts.explain(error, [Worker(entry=ChildEntry("", SharedStatus.create()))], True)
+    assert not failures.explain_timeout(
+        error, [Worker(entry=ChildEntry("", SharedStatus.create()))], True
+    )
     assert str(error) == "DataLoader timed out\nworker 0 is still starting. Raise the timeout."

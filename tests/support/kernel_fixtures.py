@@ -14,7 +14,7 @@ from kernel import Kernel
 from tiers import tier_of
 
 TESTS = Path(__file__).parent.parent
-LARGE_PACKAGES = {"loaders", "processes", "shipping"}  # whose tests are worth a kernel of their own
+LARGE_PACKAGES = {"loaders", "processes", "pickling", "libraries"}  # each gets a kernel of its own
 PLAIN_PRELUDE = """
 import importlib, os, pathlib, sys, time
 import multiprocessing as mp

@@ -144,7 +144,7 @@ def forget_last_error() -> None:
 
 def own_modules() -> list[str]:
     """Those in the working folder, whose names the next test may use too."""
-    from nbsafeloader.objects import origins
+    from nbsafeloader.base.objects import origins
 
     files = origins.files_of([name for name in origins.user_modules() if not name.startswith("__")])
     return [name for name, file in files.items() if Path(file).is_relative_to(Path.cwd())]

@@ -17,7 +17,7 @@ DELETED = " (deleted)"  # ends the listed path of a file that has lost its name
 Limits = dict[int, tuple[int, int]]
 
 
-class Map(NamedTuple):
+class MapEntry(NamedTuple):
     """`length` bytes at `address`, which show `path` from `offset` on."""
 
     address: int
@@ -28,7 +28,7 @@ class Map(NamedTuple):
     inode: int
 
 
-class Flag(Protocol):
+class WaitableFlag(Protocol):
     """Once it is set, its handle is ready for ever to connection.wait()."""
 
     @property
@@ -51,8 +51,8 @@ class System(abc.ABC):
     has_resource_tracker = False  # multiprocessing's
     shares_a_socket_once = False  # so each child needs a pickle of its own
     locks_working_folder = False
-    stop_reaches_children = True  # Jupyter's interrupt
-    spare_handles = 0  # how many a process may gain with nothing left open
+    interrupt_reaches_children = True  # Jupyter's interrupt
+    handle_leak_allowance = 0  # how many a process may gain with nothing left open
 
     # Channels
 
@@ -75,17 +75,17 @@ class System(abc.ABC):
         """All of them, or an error with none left open."""
 
     @abc.abstractmethod
-    def break_off(self, pipe: Any) -> None:
+    def shut_down_pipe(self, pipe: Any) -> None:
         """Have both ends read the end of the pipe, where that can be done without closing it."""
 
     @abc.abstractmethod
-    def new_flag(self) -> Flag: ...
+    def new_flag(self) -> WaitableFlag: ...
 
-    def new_spare_flag(self) -> Flag:
+    def new_lazy_flag(self) -> WaitableFlag:
         """One that most likely nobody will wait for."""
         return self.new_flag()
 
-    def spare_sentinel(self, popen: Any) -> None:
+    def release_sentinel(self, popen: Any) -> None:
         """May close a spawned process's sentinel, and leave None. Its channel ends with it too."""
         return
 
@@ -136,7 +136,7 @@ class System(abc.ABC):
         """When the file was last written, linked or renamed. No installer can set that back."""
         return status.st_ctime_ns
 
-    def for_narrow_code(self, path: str) -> str | bytes:
+    def path_for_c_code(self, path: str) -> str | bytes:
         """The path of a file in an existing folder, for C code that takes it as plain bytes."""
         return path
 
@@ -154,7 +154,7 @@ class System(abc.ABC):
         memory = psutil.Process(pid).memory_info()
         return int(memory.rss - getattr(memory, "shared", 0))
 
-    def be_expendable(self, is_expendable: bool) -> None:
+    def set_oom_expendable(self, is_expendable: bool) -> None:
         """Whether a system that runs out of memory should kill this process before any other."""
         return
 
@@ -202,7 +202,7 @@ class System(abc.ABC):
     def remove_shared_memory(self, name: str) -> None:
         return None
 
-    def maps(self) -> list[Map]:
+    def maps(self) -> list[MapEntry]:
         """In order of address, if `lists_maps`."""
         return []
 
@@ -237,7 +237,7 @@ class System(abc.ABC):
         """Those that this process may use, and no more than a container's quota pays for."""
         return os.cpu_count() or 1
 
-    def seconds_queued(self) -> float:
+    def seconds_waiting_for_cpu(self) -> float:
         """How long the main thread has been ready to run, with no core free. Few systems tell."""
         return 0.0
 
@@ -267,7 +267,7 @@ class System(abc.ABC):
         """Native ones, such as OpenMP's pool. A fork would wait for them for ever."""
         return False
 
-    def die_with(self, parent_sentinel: int | None) -> None:
+    def die_with_parent(self, parent_sentinel: int | None) -> None:
         """Have the system end us with the parent, even in C code that holds the GIL."""
         return
 
@@ -275,8 +275,8 @@ class System(abc.ABC):
         """End this process, whatever its other threads are doing."""
         os._exit(code)
 
-    def deaf_children(self) -> contextlib.AbstractContextManager[None]:
-        """A process started in here gets no interrupt until it calls `hear_interrupts`."""
+    def block_sigint(self) -> contextlib.AbstractContextManager[None]:
+        """A process started in here gets no interrupt until it calls `unblock_sigint`."""
         return contextlib.nullcontext()
 
     def read_time_zone(self) -> None:
@@ -286,5 +286,5 @@ class System(abc.ABC):
         """Those that would send this process a signal."""
         return
 
-    def hear_interrupts(self) -> None:
+    def unblock_sigint(self) -> None:
         return None

@@ -1,10 +1,16 @@
-"""Linux: memory files, and all that /proc tells."""
+"""Linux: memory files, and all that /proc tells.
+
+Linux's limits for a group of processes: a container, a Slurm job or a systemd slice.
+
+A limit may be on this process's group or on any above it, in the files of version 1 or 2.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import fcntl
+import math
 import mmap
 import os
 import platform
@@ -13,11 +19,11 @@ import select
 import signal
 import sys
 import time
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from nbsafeloader.base.system import cgroups
-from nbsafeloader.base.system.interface import DELETED, Map
+from nbsafeloader.base.system.interface import DELETED, MapEntry
 from nbsafeloader.base.system.posix import Posix
 
 assert sys.platform == "linux"  # for mypy
@@ -57,14 +63,14 @@ class Linux(Posix):
                     return fd
         return None
 
-    def be_expendable(self, is_expendable: bool) -> None:
+    def set_oom_expendable(self, is_expendable: bool) -> None:
         with contextlib.suppress(OSError):  # a sandbox may not allow it
             self._usual_score = self._usual_score or _KILLERS_SCORE.read_bytes()
             _KILLERS_SCORE.write_bytes(b"1000" if is_expendable else self._usual_score)
 
     def free_memory(self) -> int:
         """A container's limit counts, which the machine's own figure ignores."""
-        return min([super().free_memory(), *cgroups.rooms()])
+        return min([super().free_memory(), *_cgroup_free_bytes()])
 
     def return_freed_memory(self) -> None:
         with contextlib.suppress(AttributeError):  # only glibc has it
@@ -110,7 +116,7 @@ class Linux(Posix):
     def remove_shared_memory(self, name: str) -> None:
         Path("/dev/shm", name).unlink(missing_ok=True)
 
-    def maps(self) -> list[Map]:
+    def maps(self) -> list[MapEntry]:
         """The list follows renames, and knows of deletions."""
         found = []
         text = os.fsdecode(Path("/proc/self/maps").read_bytes())
@@ -118,7 +124,7 @@ class Linux(Posix):
             shared = mmap.ACCESS_WRITE if rights[3] == "s" else mmap.ACCESS_COPY
             access = shared if rights[1] == "w" else mmap.ACCESS_READ
             start, end = int(first, 16), int(last, 16)
-            found.append(Map(start, end - start, path, int(offset, 16), access, int(inode)))
+            found.append(MapEntry(start, end - start, path, int(offset, 16), access, int(inode)))
         return found
 
     def edited_spans(self, address: int, length: int) -> list[tuple[int, int]] | None:
@@ -144,7 +150,7 @@ class Linux(Posix):
         return os.sched_getaffinity(0)
 
     def count_cores(self) -> int:
-        return min([len(self.cores()), *cgroups.quotas()])
+        return min([len(self.cores()), *_cgroup_core_quotas()])
 
     def wait_for(self, sources: list[Any], timeout: float | None) -> list[Any]:
         """multiprocessing builds a selector each time, which shows in the rate of small batches."""
@@ -154,7 +160,7 @@ class Linux(Posix):
             poll.register(fd, select.POLLIN)
         return [by_fd[fd] for fd, _ in poll.poll(timeout and max(timeout, 0) * 1000)]
 
-    def seconds_queued(self) -> float:
+    def seconds_waiting_for_cpu(self) -> float:
         with contextlib.suppress(OSError), open("/proc/self/schedstat", "rb", 0) as file:
             return int(file.read().split()[1]) / 1e9
         return 0.0
@@ -187,7 +193,7 @@ class Linux(Posix):
             os.waitpid(pid, 0)
         return bool(_other_threads())
 
-    def die_with(self, parent_sentinel: int | None) -> None:
+    def die_with_parent(self, parent_sentinel: int | None) -> None:
         """The closing of the parent's pipe raises SIGKILL.
 
         The parent-death signal would not do: mp.spawn overwrites it, and it follows a thread.
@@ -212,3 +218,42 @@ def _other_threads() -> set[str]:
             if int(task.name) != os.getpid():
                 names.add((task / "comm").read_text(errors="replace"))
     return names - {"jemalloc_bg_thd\n"}
+
+
+_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# Above memory.high, which systemd sets, a group is slowed to a crawl.
+_MEMORY_LIMITS = {1: ["memory.limit_in_bytes"], 2: ["memory.max", "memory.high"]}
+_UNRECLAIMABLE = {1: ("total_rss", "total_shmem"), 2: ("anon", "shmem")}  # rows of memory.stat
+_QUOTA_AND_PERIOD = {1: ["cpu.cfs_quota_us", "cpu.cfs_period_us"], 2: ["cpu.max"]}
+_NO_LIMIT = 2**62  # version 1 writes a larger number, and version 2 writes "max"
+
+
+def _cgroup_free_bytes() -> Iterator[int]:
+    """The bytes left under each limit on memory."""
+    for version, folder in _cgroup_folders("memory"):
+        for file in _MEMORY_LIMITS[version]:
+            with contextlib.suppress(OSError, ValueError):
+                if (limit := int((folder / file).read_text())) < _NO_LIMIT:
+                    rows = map(str.split, (folder / "memory.stat").read_text().splitlines())
+                    yield limit - sum(int(n) for row, n in rows if row in _UNRECLAIMABLE[version])
+
+
+def _cgroup_core_quotas() -> Iterator[int]:
+    """The cores that each quota pays for, rounded up."""
+    for version, folder in _cgroup_folders("cpu"):
+        with contextlib.suppress(OSError, ValueError):
+            text = " ".join((folder / file).read_text() for file in _QUOTA_AND_PERIOD[version])
+            quota, period = map(int, text.split())
+            if quota > 0:
+                yield math.ceil(quota / period)
+
+
+def _cgroup_folders(controller: str) -> Iterator[tuple[int, Path]]:
+    """Some of these folders may be missing: a container sees only its own, as the root."""
+    with contextlib.suppress(OSError):  # the kernel has no groups
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)  # version 2 lists none
+            if not controllers or controller in controllers.split(","):
+                own = PurePosixPath(name).relative_to("/")
+                for group in (own, *own.parents):
+                    yield 1 if controllers else 2, _MOUNT / controllers / group

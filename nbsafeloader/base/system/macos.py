@@ -20,7 +20,7 @@ from typing import Any
 
 import psutil
 
-from nbsafeloader.base.system.interface import DELETED, Flag
+from nbsafeloader.base.system.interface import DELETED, WaitableFlag
 from nbsafeloader.base.system.posix import Posix
 
 _FOR_ONE_START = 48
@@ -45,10 +45,10 @@ class MacOS(Posix):
         most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return most != resource.RLIM_INFINITY and self.count_handles() > most - _FOR_ONE_START
 
-    def new_spare_flag(self) -> Flag:
+    def new_lazy_flag(self) -> WaitableFlag:
         return _FlagOnDemand(self)
 
-    def spare_sentinel(self, popen: Any) -> None:
+    def release_sentinel(self, popen: Any) -> None:
         finalizer, sentinel = popen.finalizer, popen.sentinel
         finalizer._args = [fd for fd in finalizer._args if fd != sentinel]
         popen.sentinel = None
@@ -85,7 +85,7 @@ class _FlagOnDemand:
 
     def __init__(self, system: Posix) -> None:
         self._system, self._lock, self._is_set = system, threading.Lock(), False
-        self._made: Flag | None = None
+        self._made: WaitableFlag | None = None
 
     @property
     def handle(self) -> Any:

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import psutil
 
-from nbsafeloader.base.system.interface import Flag, Limits, System
+from nbsafeloader.base.system.interface import Limits, System, WaitableFlag
 
 _FDS_PER_MESSAGE = 200
 _MSYNC, _MS_ASYNC = ctypes.CDLL(None)["msync"], 1  # it fails only where nothing is mapped
@@ -72,11 +72,11 @@ class Posix(System):
             os.set_inheritable(fd, False)
         return received
 
-    def break_off(self, pipe: Any) -> None:
+    def shut_down_pipe(self, pipe: Any) -> None:
         with contextlib.suppress(OSError), _BorrowedSocket(pipe) as line:  # it has ended already
             line.shutdown(socket.SHUT_RDWR)
 
-    def new_flag(self) -> Flag:
+    def new_flag(self) -> WaitableFlag:
         return _PipeFlag()
 
     def count_handles(self) -> int:
@@ -116,7 +116,7 @@ class Posix(System):
         self.set_limits({resource.RLIMIT_NOFILE: (most, most)})
 
     @contextlib.contextmanager
-    def deaf_children(self) -> Iterator[None]:
+    def block_sigint(self) -> Iterator[None]:
         resource_tracker.ensure_running()  # starting it unblocks signals
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
@@ -131,7 +131,7 @@ class Posix(System):
         for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):
             signal.setitimer(timer, 0)
 
-    def hear_interrupts(self) -> None:
+    def unblock_sigint(self) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
 

@@ -20,7 +20,7 @@ from typing import IO, Any
 import psutil
 
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.system.interface import Flag, System
+from nbsafeloader.base.system.interface import System, WaitableFlag
 
 assert sys.platform == "win32"  # for mypy
 
@@ -49,8 +49,10 @@ _create_file.restype = ctypes.c_ssize_t
 class Windows(System):
     spawn_module = "popen_spawn_win32"
     shares_a_socket_once = locks_working_folder = True
-    stop_reaches_children = False
-    spare_handles = 300  # every lock and thread counts, as does a batch that the notebook holds
+    interrupt_reaches_children = False
+    handle_leak_allowance = (
+        300  # every lock and thread counts, as does a batch that the notebook holds
+    )
 
     def pipe(self, buffer_bytes: int) -> tuple[Any, Any]:
         with Patches() as patches:
@@ -74,10 +76,10 @@ class Windows(System):
     def receive_handles(self, pipe: Any, count: int) -> list[int]:
         return [int(word) for word in pipe.recv_bytes().split()]
 
-    def break_off(self, pipe: Any) -> None:
+    def shut_down_pipe(self, pipe: Any) -> None:
         """A pipe ends only when it is closed, which is for the thread that reads it to do."""
 
-    def new_flag(self) -> Flag:
+    def new_flag(self) -> WaitableFlag:
         return _EventFlag()
 
     def wait_for(self, sources: list[Any], timeout: float | None) -> list[Any]:
@@ -156,7 +158,7 @@ class Windows(System):
         except PermissionError as error:
             raise BlockingIOError from error
 
-    def for_narrow_code(self, path: str) -> str | bytes:
+    def path_for_c_code(self, path: str) -> str | bytes:
         """Such code reads it in the ANSI code page. A short name, if there is one, is ASCII."""
         if path.isascii():
             return path

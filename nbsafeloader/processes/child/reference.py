@@ -1,41 +1,51 @@
-"""The reference interpreter: it describes the parent's libraries as a clean import leaves them."""
+"""The reference interpreter: it describes the parent's libraries as a clean import leaves them.
+
+The reference's notes on what its imports depended on, which go to disk with its answers.
+"""
 
 from __future__ import annotations
 
 import atexit
 import builtins
+import contextlib
+import functools
 import importlib
 import os
 import pickle
+import re
 import sys
-from typing import NoReturn
+import traceback
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
 
-from nbsafeloader.base import collector
-from nbsafeloader.base.errors import describe
-from nbsafeloader.base.patches import Patches
+from nbsafeloader.base import gc_control
+from nbsafeloader.base.errors import describe_error
+from nbsafeloader.base.objects import origins, random_seeds
+from nbsafeloader.base.patches import Patches, when_imported
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins, random_generators
-from nbsafeloader.processes import baseline_cache, protocol
-from nbsafeloader.processes.child import preloading
-from nbsafeloader.processes.child.recorder import Recorder
+from nbsafeloader.libraries import library_modules
+from nbsafeloader.libraries.baseline import BaselineBuilder
+from nbsafeloader.libraries.process_state import leave_working_folder
+from nbsafeloader.processes import baseline_cache, import_environment, protocol
+from nbsafeloader.processes.baseline_cache import BaselineQuery, CachedAnswer
+from nbsafeloader.processes.child import preloader
 from nbsafeloader.processes.child.uplink import Uplink
-from nbsafeloader.processes.import_environment import ImportEnvironment
-from nbsafeloader.shipping.state.baseline import Describer
-from nbsafeloader.shipping.state.process import leave_working_folder
+from nbsafeloader.processes.import_environment import ImportEnvironment, ImportReads
 
 
 def serve(uplink: Uplink) -> NoReturn:
     _silence()  # the parent has seen what they print
-    random_generators.observe(Patches())
-    reference = _Reference(uplink)
+    random_seeds.track_seeding(Patches())
+    reference = _ReferenceServer(uplink)
     while packet := uplink.next_order():
         uplink.is_between_jobs = False
         order = packet.load()
-        assert isinstance(order, protocol.Follow)
+        assert isinstance(order, protocol.ImportModules)
         _take_on_setting(order)
-        with collector.only_for_new_objects():
-            if isinstance(order, protocol.Describe):
+        with gc_control.youngest_generation_only():
+            if isinstance(order, protocol.DescribeModules):
                 reference.describe(order)
             else:
                 reference.import_all(order)
@@ -46,39 +56,41 @@ def serve(uplink: Uplink) -> NoReturn:
     os._exit(0)
 
 
-class _Reference:
+class _ReferenceServer:
     def __init__(self, uplink: Uplink) -> None:
         self._uplink = uplink
-        self._recorder, self._has_answered = Recorder(), False
-        self._describer = Describer()
+        self._recorder, self._has_answered = _CacheRecorder(), False
+        self._describer = BaselineBuilder()
         self._environments: list[ImportEnvironment] = []  # of the imports since its last answer
 
-    def describe(self, order: protocol.Describe) -> None:
+    def describe(self, order: protocol.DescribeModules) -> None:
         with baseline_cache.turn_to_answer(order.question) as is_ours:
             if is_ours or self._has_answered:
                 self._answer(order)
             else:
                 self._uplink.send(protocol.AnsweredOnDisk())
 
-    def _answer(self, order: protocol.Describe) -> None:
+    def _answer(self, order: protocol.DescribeModules) -> None:
         failures, sent, self._has_answered = self.import_all(order), list[bytes](), True
 
-        def send(part: protocol.DescribedInPart) -> None:
+        def send(part: protocol.BaselinePart) -> None:
             sent.append(pickle.dumps(part))
             self._uplink.send_pickled(sent[-1])
 
-        last = self._describer.news(failures, lambda part: send(protocol.DescribedInPart(part)))
+        last = self._describer.describe_new(
+            failures, lambda part: send(protocol.BaselinePart(part))
+        )
         environments, self._environments = self._environments, []
         files, memory = origins.files_of(order.modules), system.private_memory(os.getpid())
         self._uplink.is_between_jobs = True  # so that being dismissed leaves it time to write
-        send(protocol.Described(last, files, environments, memory))
+        send(protocol.LastBaselinePart(last, files, environments, memory))
         self._recorder.add(order.question, sent, environments, failures)
 
-    def import_all(self, order: protocol.Follow) -> dict[str, str]:
+    def import_all(self, order: protocol.ImportModules) -> dict[str, str]:
         """Returns the errors, by module."""
         failures = {}
         if order.shell and not hasattr(builtins, "__IPYTHON__"):
-            importlib.import_module("nbsafeloader.jupyter.lookalike").start(*order.shell)
+            importlib.import_module("nbsafeloader.jupyter.reference_shell").start(*order.shell)
         with self._recorder.importing() as reads:
             for name in order.modules:
                 if name not in sys.modules:
@@ -87,7 +99,7 @@ class _Reference:
                         importlib.import_module(name)
                     except (Exception, SystemExit) as error:
                         if not _is_made_at_run_time(name, error):
-                            failures[name] = describe(error).partition("\n")[0]
+                            failures[name] = describe_error(error).partition("\n")[0]
         self._uplink.send(protocol.Importing(None))
         self._environments.append(ImportEnvironment.of(reads, order.state))
         origins.refresh()
@@ -100,10 +112,10 @@ def _silence() -> None:
             os.dup2(nowhere.fileno(), number)
 
 
-def _take_on_setting(order: protocol.Follow) -> None:
+def _take_on_setting(order: protocol.ImportModules) -> None:
     order.state.apply()
     sys.path[:] = order.search_path
-    preloading.forget_missing_folders()
+    preloader.forget_missing_folders()
     importlib.invalidate_caches()
     this_process.settings.override(order.settings)
     origins.refresh()
@@ -111,4 +123,97 @@ def _take_on_setting(order: protocol.Follow) -> None:
 
 def _is_made_at_run_time(module: str, error: BaseException) -> bool:
     """No import finds it, so a child can only make its own."""
-    return isinstance(error, ModuleNotFoundError) and origins.within(module, (str(error.name),))
+    return isinstance(error, ModuleNotFoundError) and origins.is_in_packages(
+        module, (str(error.name),)
+    )
+
+
+# A library may hold what it read, and a baseline holds that library's text.
+_CREDENTIAL = re.compile(
+    r"(?is)(\w*_)?(\w*(token|key|secret|password|passwd)|pass|auth|credentials?)(_\w*)?=.{6}"
+    r"|.*://[^/]*@"
+)
+# What a program, a server or a database would answer next time cannot be checked.
+_ASKING_OUTSIDE = (
+    "subprocess:Popen.__init__",
+    "os:system",
+    "socket:socket.connect",
+    "sqlite3:connect",
+    "sqlite3.dbapi2:connect",
+)
+_ASKING_ABOUT_THE_MACHINE = ("platform", "ctypes.util", "uuid")
+
+
+class _CacheRecorder:
+    """Make it before the imports. It is a finder on `sys.meta_path` that only takes notes."""
+
+    def __init__(self) -> None:
+        self._records: list[CachedAnswer] | None = []  # None once an answer cannot be kept
+        self._looked_for = {name.partition(".")[0] for name in sys.modules}
+        self._known: set[str] = set()  # the paths in any record
+        self._fingerprints: dict[str, object] = {}  # these two are for the next one
+        self._locations: dict[str, str | None] = {}
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        self._looked_for.add(name.partition(".")[0])
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[ImportReads]:
+        """Files are looked at as it ends, since a library may be upgraded before the question."""
+        with import_environment.record_reads() as reads, Patches() as patches:
+            for target in _ASKING_OUTSIDE:
+                self._refuse_after(target, patches)
+            patches.wrap("os:open", functools.partial(_open_descriptor, reads.paths))
+            yield reads
+        files = origins.files_of(list(sys.modules)).values()
+        folders = {os.path.join(os.path.dirname(f), "") for f in files if os.path.isabs(f)}
+        paths = {*files, *folders, *baseline_cache.library_folders(), *reads.paths}
+        new, self._known = paths - self._known, paths | self._known
+        self._fingerprints.update((path, baseline_cache.fingerprint(path)) for path in new)
+        looked_for, self._looked_for = self._looked_for, set()
+        self._locations = baseline_cache.locate(looked_for) | self._locations
+
+    def add(
+        self,
+        question: BaselineQuery,
+        answer: list[bytes],
+        environments: list[ImportEnvironment],
+        failures: Iterable[str],
+    ) -> None:
+        records, self._records = self._records, None
+        if records is None or not _may_be_kept(environments, failures):
+            return
+        compressed = [zlib.compress(part, 1) for part in answer]
+        records.append(
+            CachedAnswer(question, compressed, environments, self._fingerprints, self._locations)
+        )
+        with contextlib.suppress(OSError):  # the cache only saves time
+            baseline_cache.write(records)
+            self._records, self._fingerprints, self._locations = records, {}, {}
+
+    def _refuse_after(self, target: str, patches: Patches) -> None:
+        def ask(original: Any, *args: Any, **kwargs: Any) -> Any:
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            if not any(f.f_globals.get("__name__") in _ASKING_ABOUT_THE_MACHINE for f in frames):
+                self._records = None
+            return original(*args, **kwargs)
+
+        when_imported(target.partition(":")[0], lambda: patches.wrap(target, ask), patches)
+
+
+def _open_descriptor(
+    paths: set[str], original: Any, path: Any, flags: int, *args: Any, **kwargs: Any
+) -> Any:
+    if not flags & (os.O_WRONLY | os.O_RDWR):
+        paths.add(os.fsdecode(path))
+    return original(path, flags, *args, **kwargs)
+
+
+def _may_be_kept(environments: list[ImportEnvironment], failures: Iterable[str]) -> bool:
+    """Not a failed import, which may succeed next time, and nothing that may hold a secret."""
+    variables = (pair for each in environments for pair in each.variables.items())
+    has_a_secret = any(value and _CREDENTIAL.match(f"{name}={value}") for name, value in variables)
+    has_every_variable = any("" in each.prefixes for each in environments)
+    has_failed = any(map(library_modules.is_compared, {*failures} - sys.modules.keys()))
+    return not (has_a_secret or has_every_variable or has_failed)

@@ -15,54 +15,59 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from nbsafeloader.base import collector
-from nbsafeloader.base.backends import BACKENDS
-from nbsafeloader.base.patches import Rollback, ignore
+from nbsafeloader.base import gc_control
+from nbsafeloader.base.objects import origins
+from nbsafeloader.base.patches import Rollback, do_nothing
 from nbsafeloader.base.system import system
-from nbsafeloader.objects import origins
+from nbsafeloader.base.this_process import BACKENDS
+from nbsafeloader.libraries.logging_state import LoggerRestorer
+from nbsafeloader.libraries.process_state import leave_working_folder
+from nbsafeloader.libraries.restorer import LibraryRestorer
+from nbsafeloader.payload import large_containers
+from nbsafeloader.pickling import job_state
+from nbsafeloader.pickling.job_state import DefinitionTokens
 from nbsafeloader.processes import protocol
-from nbsafeloader.processes.child import ending, leftovers, native_state, preloading, runner
-from nbsafeloader.processes.child.leftovers import Vitals
+from nbsafeloader.processes.child import job_exit, preloader, reuse_checks, runner
+from nbsafeloader.processes.child.reuse_checks import ResourceUsage
 from nbsafeloader.processes.child.uplink import Uplink
 from nbsafeloader.processes.child.worker_imports import WorkerImports
-from nbsafeloader.shipping import bulk, received
-from nbsafeloader.shipping.identity import KnownDefinitions
-from nbsafeloader.shipping.state.clean_state import CleanState
-from nbsafeloader.shipping.state.logs import CleanLoggers
-from nbsafeloader.shipping.state.process import leave_working_folder
 
 _STRAY_BLOCKS = 5000
 
 
 def serve(uplink: Uplink) -> NoReturn:
     multiprocessing.util._close_stdin()  # type: ignore[attr-defined]
-    clean: Vitals | None = None
-    ahead, pid_seeds, gpus = _Ahead(), native_state.PidSeeds(), native_state.GpuCounts()
-    jobs, libraries = 0, CleanState(ending.libraries_exit_handlers())
+    clean: ResourceUsage | None = None
+    ahead, pid_seeds, gpus = (
+        _Ahead(),
+        reuse_checks.PidSeedDetector(),
+        reuse_checks.GpuCountDetector(),
+    )
+    jobs, libraries = 0, LibraryRestorer(job_exit.libraries_exit_handlers())
     imports = WorkerImports(libraries)
-    libraries.take_in_imports()
-    memory = Vitals.measure().memory
+    libraries.record_imports()
+    memory = ResourceUsage.measure().memory
     while packet := uplink.next_order():
         order = packet.load()
         if isinstance(order, protocol.Preload):
-            preloading.preload(order, lambda: False)
-            with collector.paused():
-                libraries.take_in_imports()
+            preloader.preload(order, lambda: False)
+            with gc_control.paused():
+                libraries.record_imports()
                 gc.freeze()
             system.return_freed_memory()
-            clean, memory = None, Vitals.measure().memory
+            clean, memory = None, ResourceUsage.measure().memory
             continue
-        if isinstance(order, protocol.Hold):
+        if isinstance(order, protocol.LoadContainers):
             ahead.drop()
             if order.fd is not None:
                 ahead.load(order.fd)
             continue
         assert isinstance(order, protocol.Job)
         if clean is None:  # at any other moment, more handles may be arriving
-            clean = dataclasses.replace(Vitals.measure(packet.handles), memory=memory)
-            first_paths = leftovers.open_paths(packet.handles)
+            clean = dataclasses.replace(ResourceUsage.measure(packet.handles), memory=memory)
+            first_paths = reuse_checks.open_paths(packet.handles)
         if jobs:
-            native_state.reseed()
+            reuse_checks.reseed_native_generators()
         jobs += 1
         uplink.is_between_jobs = False
         users_threads: set[threading.Thread] = set()
@@ -79,19 +84,19 @@ def serve(uplink: Uplink) -> NoReturn:
                 "an earlier worker called torch.cuda.is_available() or the like. Call that in "
                 "the notebook, and store the result in the dataset"
             )
-        why = why or leftovers.why_by_threads(
+        why = why or reuse_checks.why_by_threads(
             {*threading.enumerate()} - clean.threads, users_threads
         )
-        now = Vitals.measure()
-        why = why or leftovers.why_by_files(leftovers.open_paths() - first_paths)
-        if why := why or leftovers.why_worn_out(clean, now, jobs):
-            ending.wind_up(atexit._run_exitfuncs)
-            uplink.send(protocol.Ended(code, why_retired=why))
+        now = ResourceUsage.measure()
+        why = why or reuse_checks.why_by_files(reuse_checks.open_paths() - first_paths)
+        if why := why or reuse_checks.why_worn_out(clean, now, jobs):
+            job_exit.wind_up(atexit._run_exitfuncs)
+            uplink.send(protocol.JobEnded(code, why_retired=why))
             os._exit(code)
         leave_working_folder()
-        system.be_expendable(True)
+        system.set_oom_expendable(True)
         uplink.send(
-            protocol.Ended(code, now.memory, None, frozenset(imports.packages), imports.files)
+            protocol.JobEnded(code, now.memory, None, frozenset(imports.packages), imports.files)
         )
     if jobs:
         atexit._run_exitfuncs()
@@ -101,33 +106,35 @@ def serve(uplink: Uplink) -> NoReturn:
 def _run(
     job: protocol.Job,
     uplink: Uplink,
-    libraries: CleanState,
+    libraries: LibraryRestorer,
     imports: WorkerImports,
     users_threads: set[threading.Thread],
     ahead: _Ahead,
 ) -> tuple[int, str | None]:
     """The exit code, and why the interpreter cannot be used again."""
     sources = set(linecache.cache)
-    preloading.forget_missing_folders()
+    preloader.forget_missing_folders()
     with Rollback() as patches:
-        handlers = ending.JobExitHandlers(patches, libraries.is_older)
+        handlers = job_exit.JobExitHandlers(patches, libraries.predates_job)
         patches.wrap("threading:Thread.start", functools.partial(_note_thread, users_threads))
         patches.callback(libraries.restore_signal_handlers)
         _survive_bootstrap(patches)
-        imports.loggers = CleanLoggers(patches)
-        code = contextvars.copy_context().run(runner.run, job, uplink, True, imports, ahead.loaded)
+        imports.loggers = LoggerRestorer(patches)
+        code = contextvars.copy_context().run(
+            runner.run_job, job, uplink, True, imports, ahead.loaded
+        )
         imports.check_source()
         imports.check_variables()
-        ending.wind_up(handlers.run)
+        job_exit.wind_up(handlers.run)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    has_registered = any(received.current().virtual_subclasses.values())
-    listed, definitions = received.current().listed_subclasses, received.current().definitions
-    ending.drop_job(origins.user_modules())
+    has_registered = any(job_state.current().virtual_subclasses.values())
+    listed, definitions = job_state.current().listed_subclasses, job_state.current().definitions
+    job_exit.drop_job(origins.user_modules())
     why = (
-        "an earlier worker used a GPU" if native_state.has_started_a_gpu() else libraries.restore()
+        "an earlier worker used a GPU" if reuse_checks.has_started_a_gpu() else libraries.restore()
     )
     imports.check_generators()
-    ending.collect()
+    job_exit.collect()
     ahead.drop(definitions)
     gc.freeze()  # what is left is the libraries', and the next job's end need not look at it
     for name in set(linecache.cache) - sources:
@@ -154,26 +161,26 @@ def _run(
 
 
 class _Ahead:
-    """A loader's bulk, loaded while the rest of its parcel is being packed. It serves one job."""
+    """A loader's bulk, loaded while the rest of its payload is being packed. It serves one job."""
 
     def __init__(self) -> None:
-        self.loaded: bulk.Loaded | None = None
+        self.loaded: large_containers.PayloadUnpickler | None = None
         self._blocks_before = 0
 
     def load(self, fd: int) -> None:
         self._blocks_before = sys.getallocatedblocks()
-        self.loaded = bulk.load_ahead(fd)
+        self.loaded = large_containers.preload(fd)
 
-    def drop(self, definitions: KnownDefinitions | None = None) -> None:
+    def drop(self, definitions: DefinitionTokens | None = None) -> None:
         """With `definitions`, those of a job that may have put its own objects into it."""
         if self.loaded:
             self.loaded.memo.clear()
             self.loaded = None
-            ending.collect()
+            job_exit.collect()
             is_in_a_cycle = sys.getallocatedblocks() > self._blocks_before + _STRAY_BLOCKS
-            if is_in_a_cycle or (definitions and not definitions.are_gone):
+            if is_in_a_cycle or (definitions and not definitions.is_empty):
                 gc.unfreeze()
-                ending.collect()
+                job_exit.collect()
                 gc.freeze()
 
 
@@ -190,7 +197,7 @@ def _survive_bootstrap(patches: Rollback) -> None:
     patches.wrap("threading:_shutdown", _only_if_threads_are_left)
     for backend in BACKENDS:
         if util := sys.modules.get(f"{backend}.util"):
-            patches.set(util, "_close_stdin", ignore)
+            patches.set(util, "_close_stdin", do_nothing)
             patches.set(util, "_exiting", False)
             patches.wrap(f"{backend}.util:_exit_function", _stop_sharing_first)
     patches.callback(system.cancel_timers)
@@ -199,7 +206,7 @@ def _survive_bootstrap(patches: Rollback) -> None:
 def _only_if_threads_are_left(shut_down: Any) -> None:
     """It waits for them, but no thread pool works after it."""
     others = (each for each in threading.enumerate() if each is not threading.main_thread())
-    if not all(each.daemon or leftovers.is_idle_in_a_pool(each) for each in others):
+    if not all(each.daemon or reuse_checks.is_idle_in_a_pool(each) for each in others):
         shut_down()
 
 

@@ -17,83 +17,82 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from nbsafeloader.base.backends import BACKENDS
-from nbsafeloader.base.errors import NotShippableError, WorkerError, hint
-from nbsafeloader.base.import_hooks import when_imported
-from nbsafeloader.base.patches import Patches, ignore
+from nbsafeloader.base import main_script
+from nbsafeloader.base.errors import NotShippableError, WorkerError, hint_for
+from nbsafeloader.base.objects import origins
+from nbsafeloader.base.patches import Patches, do_nothing, when_imported
 from nbsafeloader.base.system import system
-from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import main_script, origins
+from nbsafeloader.base.this_process import BACKENDS, this_process
+from nbsafeloader.payload import receiver, start_hooks
+from nbsafeloader.payload.large_containers import PayloadUnpickler
+from nbsafeloader.pickling import global_bindings, job_state, modules
+from nbsafeloader.pickling.job_state import JobState
 from nbsafeloader.processes import protocol
-from nbsafeloader.processes.child import bars, preloading, streams
+from nbsafeloader.processes.child import preloader, streams
+from nbsafeloader.processes.child.stack_sampler import StackSampler
 from nbsafeloader.processes.child.uplink import Uplink
-from nbsafeloader.processes.child.watch import Watch
 from nbsafeloader.processes.child.worker_imports import WorkerImports
 from nbsafeloader.processes.protocol import Job, Preload, Reporting, Role
-from nbsafeloader.shipping import opening, received, start_hooks
-from nbsafeloader.shipping.bulk import Loaded
-from nbsafeloader.shipping.code import bindings, modules
-from nbsafeloader.shipping.received import Received
 
 _SHELL = "IPython.core.interactiveshell"
 _DEBUGGERS = ("pdb", "IPython.core.debugger", "ipdb")
 
 
-def run(
+def run_job(
     job: Job,
     uplink: Uplink,
     is_warm: bool,
     imports: WorkerImports | None = None,
-    held: Loaded | None = None,
+    held: PayloadUnpickler | None = None,
 ) -> int:
     """Begins a Received, which `ending.free_objects` ends. Returns the exit code."""
-    sent = received.begin(job.parent_pid)
+    sent = job_state.begin(job.parent_pid)
     if is_warm:
-        system.be_expendable(False)
+        system.set_oom_expendable(False)
         sent.report_imports = _ImportReporter(uplink)
     sent.notify = lambda text: uplink.send(protocol.Notice(text))
-    sent.report_use = lambda module: uplink.send(protocol.ChangesUsed(module))
-    sent.fetch_changes = functools.partial(_fetch_changes, uplink)
-    sent.has_a_spare, sent.first_task = job.has_a_spare, job.first_task
+    sent.report_patches_used = lambda module: uplink.send(protocol.ChangesUsed(module))
+    sent.fetch_patches = functools.partial(_fetch_changes, uplink)
+    sent.can_restart, sent.first_task = job.has_a_spare, job.first_task
     if job.has_a_spare:
         sent.report_set_up = functools.partial(_report_set_up, uplink)
     if imports:
-        imports.follow(job, sent.changes)
-    attend(job.reporting, uplink, sent.changes, is_spawned=True)
+        imports.follow(job, sent.rollback)
+    start_reporting(job.reporting, uplink, sent.rollback, is_spawned=True)
     current: Any = multiprocessing.current_process()
     current._inheriting = True  # as in stock spawn, where it stops a script from starting itself
     try:
         _prepare(job, sent, is_warm)
         sent.parents_modules = job.modules
-        job.modules.apply(sent.changes, functools.partial(_fetch_module, uplink))
+        job.modules.apply(sent.rollback, functools.partial(_fetch_module, uplink))
         process = _unpack(job, sent, held)
-        tell_once = functools.cache(lambda text: uplink.send(protocol.StandInUsed(text)))
-        sent.alarm = lambda finding: tell_once(str(finding))
+        tell_once = functools.cache(lambda text: uplink.send(protocol.PlaceholderUsed(text)))
+        sent.report_placeholder_use = lambda finding: tell_once(str(finding))
         with _failing_tasks_instead(job, sent):
             start_hooks.run_all()
     except KeyboardInterrupt:
         if job.reporting.status:
-            job.reporting.status.note_interrupt()
+            job.reporting.status.record_interrupt()
         return 1
     except Exception as error:
-        found = error.found if isinstance(error, opening.LoadFailure) else []
-        uplink.send(protocol.LoadFailed(explain(error), found))
+        found = error.found if isinstance(error, receiver.LoadFailure) else []
+        uplink.send(protocol.LoadFailed(explain_error(error), found))
         return 1
     finally:
         del current._inheriting
-    uplink.send(protocol.Loaded())
+    uplink.send(protocol.JobLoaded())
     sent.report_imports()
     for backend in BACKENDS:  # these will hold the process, and so all of its arguments
         if module := sys.modules.get(f"{backend}.process"):
             for name in ("_current_process", "_parent_process"):
-                sent.changes.set(module, name, getattr(module, name))
+                sent.rollback.set(module, name, getattr(module, name))
     code = bootstrap(process, uplink)
     sent.report_imports()
     return code
 
 
 def _fetch_module(uplink: Uplink, name: str) -> Any:
-    job = received.current()
+    job = job_state.current()
     if job.loading.from_files or not job.is_spawned:  # a fork of this child has no channel
         return None
     answer = uplink.ask(protocol.ModuleWanted(name))
@@ -107,9 +106,9 @@ def _fetch_changes(uplink: Uplink, module: str) -> bytes | str | None:
 
 
 def _report_set_up(uplink: Uplink, has_failed: bool) -> None:
-    job = received.current()
-    job.report_set_up = ignore
-    uplink.send(protocol.SetUp(has_failed, bool(job.deferred_plugins), job.first_task))
+    job = job_state.current()
+    job.report_set_up = do_nothing
+    uplink.send(protocol.SetUpEnded(has_failed, bool(job.deferred_plugins), job.first_task))
     if has_failed:
         os._exit(1)
 
@@ -124,7 +123,7 @@ class _ImportReporter:
         if self._count != len(sys.modules):
             new, self._count = origins.imported_since(self._count), len(sys.modules)
             if libraries := modules.libraries_among(new):
-                self._uplink.send(protocol.Imported(libraries))
+                self._uplink.send(protocol.LibrariesImported(libraries))
 
 
 def await_job(uplink: Uplink) -> Job:
@@ -135,28 +134,30 @@ def await_job(uplink: Uplink) -> Job:
             case Job() as job:
                 job.first_task = first_task
                 return job
-            case protocol.Resume(task):
+            case protocol.RetryJob(task):
                 first_task = task
             case Preload() as order:
-                if culprit := preloading.preload(order, system.has_opened_gpu):
-                    uplink.send(protocol.UnfitToWait(culprit))
-                preloading.forget_missing_folders()
+                if culprit := preloader.preload(order, system.has_opened_gpu):
+                    uplink.send(protocol.PreloadRefused(culprit))
+                preloader.forget_missing_folders()
     os._exit(1)
 
 
-def attend(reporting: Reporting, uplink: Uplink, patches: Patches, is_spawned: bool) -> None:
+def start_reporting(
+    reporting: Reporting, uplink: Uplink, patches: Patches, is_spawned: bool
+) -> None:
     """What every child gets, forked or spawned: its output, its status and its crash log."""
     patches.set(uplink, "reporting", reporting)
     patches.set(this_process, "has_panel", reporting.has_panel)
     if this_process.interactive:
         streams.redirect(uplink.send)
         patches.set(sys, "breakpointhook", sys.__breakpointhook__)
-        patches.set(this_process, "send_up", uplink.send)
-        bars.follow(uplink.send, patches)
+        patches.set(this_process, "send_to_parent", uplink.send)
+        streams.forward_progress_bars(uplink.send, patches)
         if is_spawned:
             _follow_displays(patches)
         elif _SHELL in sys.modules:
-            _child_display().follow_in_a_fork(sys.modules[_SHELL].InteractiveShell, patches)
+            _child_display().redirect_display_in_fork(sys.modules[_SHELL].InteractiveShell, patches)
         when_imported("matplotlib.figure", lambda: _child_display().show_figures(patches), patches)
         for name in _DEBUGGERS:
             when_imported(name, functools.partial(_refuse_debugger, name, patches), patches)
@@ -165,7 +166,7 @@ def attend(reporting: Reporting, uplink: Uplink, patches: Patches, is_spawned: b
         status.log_crashes()
         patches.callback(faulthandler.disable)
         if reporting.is_watched:
-            patches.callback(Watch(status).close)
+            patches.callback(StackSampler(status).close)
 
 
 def _follow_displays(patches: Patches) -> None:
@@ -196,7 +197,7 @@ def bootstrap(process: Any, uplink: Uplink) -> int:
     return code
 
 
-def _prepare(job: Job, sent: Received, is_warm: bool) -> None:
+def _prepare(job: Job, sent: JobState, is_warm: bool) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     job.state.apply()
     this_process.set_by_libraries.clear()
@@ -204,47 +205,47 @@ def _prepare(job: Job, sent: Received, is_warm: bool) -> None:
     this_process.settings.override(job.settings)
     this_process.main_is_sent = job.main_labels is not None
     if is_warm or this_process.main_is_sent or "__file__" not in origins.main_globals():
-        sent.give_blank_main(job.main_labels or {})
+        sent.install_blank_main(job.main_labels or {})
     for backend, preparation in job.preparation.items():
         try:
             importlib.import_module(f"{backend}.spawn").prepare(preparation)
-        except main_script.ReachedAStart as stop:
+        except main_script.UnguardedProcessStart as stop:
             origins.main_globals().update(stop.namespace)
     if job.tracker is not None:  # one of its own would remove shared memory as this process ends
         importlib.import_module("multiprocess.resource_tracker")._resource_tracker._fd = job.tracker
     origins.refresh()
     if not this_process.main_is_sent:  # a script has been run again, with all that it imports
         for name in origins.user_modules():
-            bindings.mark_from_file(origins.namespace_of(sys.modules[name]))
+            global_bindings.mark_made_by_import(origins.namespace_of(sys.modules[name]))
 
 
 @contextlib.contextmanager
-def _failing_tasks_instead(job: Job, sent: Received) -> Iterator[None]:
+def _failing_tasks_instead(job: Job, sent: JobState) -> Iterator[None]:
     """A Pool would replace a worker that cannot start for ever, so that one stays."""
     try:
         yield
     except Exception as error:
         if job.role is not Role.POOL_WORKER:
             raise
-        sent.shared = NotShippableError(f"A pool worker could not start:\n{explain(error)}")
+        sent.shared = NotShippableError(f"A pool worker could not start:\n{explain_error(error)}")
 
 
-def _unpack(job: Job, sent: Received, held: Loaded | None) -> Any:
+def _unpack(job: Job, sent: JobState, held: PayloadUnpickler | None) -> Any:
     with _failing_tasks_instead(job, sent):
-        sent.shared = job.shared.open(held) if job.shared else {}
+        sent.shared = job.shared.load(held) if job.shared else {}
         sent.roots.update(sent.shared)
-        opening.raise_load_failures()
-    process, own = job.own.open()
+        receiver.raise_load_failures()
+    process, own = job.own.load()
     sent.roots.update(own)
-    opening.raise_load_failures()
+    receiver.raise_load_failures()
     sent.definitions.mark_all_inherited()
     return process
 
 
-def explain(error: Exception) -> str:
+def explain_error(error: Exception) -> str:
     if isinstance(error, NotShippableError):
         return str(error)
-    return "".join(traceback.format_exception(error)).rstrip() + hint(error)
+    return "".join(traceback.format_exception(error)).rstrip() + hint_for(error)
 
 
 def _refuse_debugger(module: str, patches: Patches) -> None:

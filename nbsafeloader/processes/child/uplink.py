@@ -7,11 +7,11 @@ import queue
 import threading
 import time
 
-from nbsafeloader.base import threads
+from nbsafeloader.base import concurrency
 from nbsafeloader.base.system import system
 from nbsafeloader.processes.channel import Channel, Packet
 from nbsafeloader.processes.child import streams
-from nbsafeloader.processes.protocol import Delivered, Message, RankStatus, Reporting
+from nbsafeloader.processes.protocol import HandlesReceived, Message, RankStatus, Reporting
 
 _BEAT_SECONDS = 0.5
 _LEAVING_SECONDS = 5
@@ -25,12 +25,12 @@ class Uplink:
         self.parent_sentinel = parent_sentinel
         self.reporting = Reporting()  # the running job's
         self.is_between_jobs = False  # and so has exit handlers to run when it is dismissed
-        self._channel, self._tied = channel.kept_from_forks(), tied
+        self._channel, self._tied = channel.closed_in_forks(), tied
         self._orders: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
         self._asking = threading.Lock()
         if tied:
-            system.die_with(parent_sentinel)
-        threads.HiddenThread(self._attend)
+            system.die_with_parent(parent_sentinel)
+        concurrency.HiddenThread(self._attend)
 
     def send(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # nobody is listening any more
@@ -63,7 +63,7 @@ class Uplink:
                     self._take_order()
                 else:
                     self._beat()
-                threads.hide_again()
+                concurrency.hide_current_thread()
         self._orders.put(None)
         if self._tied:
             deadline = time.monotonic() + _LEAVING_SECONDS
@@ -74,7 +74,7 @@ class Uplink:
     def _take_order(self) -> None:
         packet = self._channel.receive()
         if packet.handles:  # now, since an import may keep the main thread for seconds
-            self.send(Delivered())
+            self.send(HandlesReceived())
         self._orders.put(packet)
 
     def _beat(self) -> None:

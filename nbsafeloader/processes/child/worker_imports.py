@@ -12,19 +12,18 @@ import random
 import sys
 from typing import Any
 
-from nbsafeloader.base.import_hooks import when_imported
-from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.objects import origins
+from nbsafeloader.base.patches import Patches, when_imported
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.objects import origins
-from nbsafeloader.processes.child import import_reads
+from nbsafeloader.libraries import patch_applier
+from nbsafeloader.libraries.library_modules import file_stamp
+from nbsafeloader.libraries.logging_state import LoggerRestorer
+from nbsafeloader.libraries.process_state import first_changed_variable, without_library_variables
+from nbsafeloader.libraries.restorer import LibraryRestorer
+from nbsafeloader.pickling import source_text
+from nbsafeloader.processes import import_environment
 from nbsafeloader.processes.import_environment import READ_AT_START
 from nbsafeloader.processes.protocol import Job
-from nbsafeloader.shipping.code import source_text
-from nbsafeloader.shipping.state import incoming
-from nbsafeloader.shipping.state.clean_state import CleanState
-from nbsafeloader.shipping.state.logs import CleanLoggers
-from nbsafeloader.shipping.state.process import as_the_user_set, first_difference
-from nbsafeloader.shipping.state.versions import stamp_of
 
 _CLOCK_AND_ENTROPY = ("time:time", "time:time_ns", "os:urandom", "random:_urandom")
 _HARMLESS = ("numpy.f2py", "multiprocess", "torch")  # a date to print, a key, a cache's folder
@@ -34,9 +33,9 @@ _PASSING_ON = ("nbsafeloader", "random", "secrets", "uuid")
 class WorkerImports:
     """It lasts as long as the interpreter."""
 
-    loggers: CleanLoggers  # the running job's
+    loggers: LoggerRestorer  # the running job's
 
-    def __init__(self, libraries: CleanState) -> None:
+    def __init__(self, libraries: LibraryRestorer) -> None:
         self.files: dict[str, Any] = {}  # with their stamps, for the parent to watch
         self.packages: set[str] = set()
         self.why_retired: str | None = None
@@ -47,8 +46,8 @@ class WorkerImports:
 
     def follow(self, job: Job, patches: Patches) -> None:
         self._in_notebook, self._environment = job.modules, job.state.environment
-        imports = incoming.inheritance().imports
-        self._libraries.follow(imports)
+        imports = patch_applier.pending_patches().imports
+        self._libraries.start_job(imports)
         imports.after.append(self._check_effects)
         patches.wrap("importlib._bootstrap:_load_unlocked", self._run_module)
         # Pillow imports its 50 plugins one by one, and each would cost two looks at all libraries.
@@ -57,7 +56,7 @@ class WorkerImports:
 
     def check_source(self) -> None:
         """While the job's code is here. Another epoch may set a variable before it imports."""
-        text = "".join(source_text.texts()).replace("'", '"') if self._readers else ""
+        text = "".join(source_text.user_texts()).replace("'", '"') if self._readers else ""
         for variable, module in self._readers.items():
             if f'"{variable}"' in text:
                 self._retire(module, f"reads the variable {variable}")
@@ -65,26 +64,34 @@ class WorkerImports:
     def check_variables(self) -> None:
         """The next job begins without them. Native libraries have read theirs for good."""
         for variable, (module, _, _) in list(this_process.set_by_libraries.items()):
-            is_harmless = variable.startswith(READ_AT_START) or origins.within(module, _HARMLESS)
+            is_harmless = variable.startswith(READ_AT_START) or origins.is_in_packages(
+                module, _HARMLESS
+            )
             if module and not is_harmless:
                 self._retire(module, f"sets the variable {variable}")
 
     def check_generators(self) -> None:
         """Once the libraries have been restored. A new import might choose another seed."""
-        for module in self._libraries.drawn_from:
+        for module in self._libraries.modules_with_used_generators:
             self._retire(module, "has a generator of random numbers")
 
     def _run_module(self, original: Any, spec: Any) -> Any:
         __tracebackhide__ = True
         name, package = spec.name, spec.name.partition(".")[0]
         is_pythons = package in (*sys.stdlib_module_names, "nbsafeloader")
-        if self._is_inside or is_pythons or name in self._in_notebook or origins.is_users(spec):
+        if self._is_inside or is_pythons or name in self._in_notebook or origins.is_user_spec(spec):
             return original(spec)
-        if variable := first_difference(as_the_user_set(os.environ), self._environment):
+        if variable := first_changed_variable(
+            without_library_variables(os.environ), self._environment
+        ):
             self._retire(package, f"may read {variable}, which a worker has set")
         streams, count, self._is_inside = _global_streams(), len(sys.modules), True
         try:
-            with import_reads.noted() as reads, self.loggers.keeping_new(), Patches() as patches:
+            with (
+                import_environment.record_reads() as reads,
+                self.loggers.keeping_new_loggers(),
+                Patches() as patches,
+            ):
                 for target in _CLOCK_AND_ENTROPY:
                     patches.wrap(target, self._note_clock_or_entropy)
                 module = original(spec)
@@ -98,7 +105,7 @@ class WorkerImports:
             package = other.partition(".")[0]
             if package not in self._in_notebook and package not in sys.stdlib_module_names:
                 self.packages.add(package)
-                self._new_package, self.files[file] = package, stamp_of(file)
+                self._new_package, self.files[file] = package, file_stamp(file)
         return module
 
     def _note_clock_or_entropy(self, original: Any, *args: Any) -> Any:
@@ -106,7 +113,7 @@ class WorkerImports:
         caller = origins.calling_module(sys._getframe(), _PASSING_ON)
         importing = origins.library_being_imported(sys._getframe())
         is_pythons = caller.partition(".")[0] in sys.stdlib_module_names
-        if importing and not (is_pythons or origins.within(importing, _HARMLESS)):
+        if importing and not (is_pythons or origins.is_in_packages(importing, _HARMLESS)):
             self._retire(importing, "reads the clock, or makes up a random value")
         return original(*args)
 

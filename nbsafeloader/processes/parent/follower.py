@@ -13,18 +13,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbsafeloader.base.backends import default_start_method
-from nbsafeloader.base.locks import run_if_free
+from nbsafeloader.base.concurrency import run_if_unlocked
+from nbsafeloader.base.objects import origins
 from nbsafeloader.base.system import system
-from nbsafeloader.base.this_process import this_process
-from nbsafeloader.memory import budget
-from nbsafeloader.objects import origins
+from nbsafeloader.base.this_process import default_start_method, this_process
+from nbsafeloader.libraries import library_modules
+from nbsafeloader.memory import allocation
 from nbsafeloader.processes import baseline_cache
 from nbsafeloader.processes.import_environment import read_at_start
 from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.listener import Listener
-from nbsafeloader.processes.parent.reference import Reference
-from nbsafeloader.shipping.state import scope
+from nbsafeloader.processes.parent.reference_interpreter import ReferenceInterpreter
 
 _TENDING_SECONDS = 0.1
 
@@ -33,7 +32,7 @@ def is_wanted() -> bool:
     """Whether children will be spawned, and there is a core and memory to spare."""
     if this_process.forked or default_start_method() not in ("spawn", "forkserver"):
         return False
-    has_room = budget.has_room_for_our_imports()  # it grows as we do
+    has_room = allocation.has_room_for_our_imports()  # it grows as we do
     return has_room and system.count_cores() > 1 and this_process.settings.read("warm") != "off"
 
 
@@ -41,7 +40,10 @@ class Follower:
     """The listener keeps it up, until it is handed over. Other callers hold `starting`."""
 
     def __init__(
-        self, launch: Callable[[], Reference], listener: Listener, starting: threading.RLock
+        self,
+        launch: Callable[[], ReferenceInterpreter],
+        listener: Listener,
+        starting: threading.RLock,
     ) -> None:
         self.last_used, self.is_closed = time.monotonic(), False
         self._launch, self._listener, self._starting = launch, listener, starting
@@ -54,7 +56,7 @@ class Follower:
         close_when_unused(self, listener, starting)
         listener.call_soon(self._tend)
 
-    def hand_over(self) -> Reference | None:
+    def hand_over(self) -> ReferenceInterpreter | None:
         """Its interpreter, if that is as good as a new one."""
         reference, specs = self._reference, self._told.items()
         was_reloaded = any((_spec_of(name) or spec) is not spec for name, spec in specs if spec)
@@ -77,7 +79,7 @@ class Follower:
     def _tend(self) -> None:
         # A start will say what is wrong, and another thread may be setting a variable.
         with contextlib.suppress(OSError, ValueError, KeyError):
-            run_if_free(self._starting, self._keep_up)
+            run_if_unlocked(self._starting, self._keep_up)
         if not self.is_closed:
             self._listener.call_soon(self._tend, _TENDING_SECONDS)
 
@@ -105,12 +107,16 @@ class Follower:
         unseen = [name for name in loaded if name not in self._seen]
         # It stays behind, so that whatever an import locks, makes or sets, the notebook is first.
         # Any module of a package may import the one that is midway.
-        midway = {name.partition(".")[0] for name in unseen if scope.is_midway(loaded[name])}
+        midway = {
+            name.partition(".")[0]
+            for name in unseen
+            if library_modules.is_being_imported(loaded[name])
+        }
         ended = [name for name in unseen if name.partition(".")[0] not in midway]
         self._seen = self._seen.intersection(loaded).union(ended)
-        new = [name for name in ended if scope.is_library(name, loaded[name])]
-        new = [*filter(scope.is_worth_asking_for, new)]
-        if "torch" in midway and not self._terms and scope.is_compared("torch"):
+        new = [name for name in ended if library_modules.is_library(name, loaded[name])]
+        new = [*filter(library_modules.affects_baseline, new)]
+        if "torch" in midway and not self._terms and library_modules.is_compared("torch"):
             new.append("torch")  # which does none of that
         return new
 
@@ -119,7 +125,7 @@ def _terms() -> object:
     """What its imports depend on, though it cannot see them read it."""
     origins.refresh()
     folder = os.getcwd()  # any import may have opened a relative path
-    return read_at_start(os.environ), origins.rules(), folder
+    return read_at_start(os.environ), origins.classification_rules(), folder
 
 
 def _spec_of(name: str) -> Any:

@@ -18,16 +18,16 @@ import psutil
 
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.memory import budget
-from nbsafeloader.memory.handles import Handles
-from nbsafeloader.memory.segments import Segment
+from nbsafeloader.memory import allocation
+from nbsafeloader.memory.handles import OutgoingHandles
+from nbsafeloader.memory.loader_cache import Segment
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.parent.interpreter import KILLED
-from nbsafeloader.processes.parent.warm_pools import SHORT_OF_MEMORY, Pool, WarmInterpreter
+from nbsafeloader.processes.parent.warm_pool import SHORT_OF_MEMORY, WarmInterpreter, WarmPool
 
 
-class ForkPool(Pool):
+class ForkPool(WarmPool):
     """Its idle interpreters are those of a start that is under way, and come from one server."""
 
     mode = "fork"
@@ -38,9 +38,11 @@ class ForkPool(Pool):
         own, this_process.own_server = this_process.own_server, None
         launched = (own.channel, own) if own else self._launch("nbsafeloader-server")
         self.inherited_state = own and own.state
-        self._server = self._source = _Server(self, *launched)
+        self._server = self._source = _ForkServerHandle(self, *launched)
         self._server.listen()
-        self._holders: weakref.WeakKeyDictionary[Segment, _Holder] = weakref.WeakKeyDictionary()
+        self._holders: weakref.WeakKeyDictionary[Segment, _DatasetForkServer] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def prepare(self, count: int) -> None:
         if self._server.preload():
@@ -77,14 +79,14 @@ class ForkPool(Pool):
         ):
             return
         with contextlib.suppress(psutil.Error):  # it has just gone
-            if (size := system.private_memory(self._server.pid)) and not budget.has_room(size):
+            if (size := system.private_memory(self._server.pid)) and not allocation.has_room(size):
                 self.why_short = SHORT_OF_MEMORY
                 self.close()
 
     def give_up(self) -> None:
         self.is_closed = True
 
-    def note_stopped(self, server: _Server) -> None:
+    def note_stopped(self, server: _ForkServerHandle) -> None:
         if server is self._server:
             self.give_up()
 
@@ -93,10 +95,10 @@ class ForkPool(Pool):
         for server in (*self._holders.values(), self._server):
             server.retire()
 
-    def _server_with(self, bulk: Segment | None) -> _Server:
+    def _server_with(self, bulk: Segment | None) -> _ForkServerHandle:
         """If a holder has died, each worker unpickles the bulk for itself."""
         if bulk and bulk not in self._holders and self._server.is_open:
-            new = self._holders[bulk] = self._server.fork(_Holder)
+            new = self._holders[bulk] = self._server.fork(_DatasetForkServer)
             new.libraries |= self._server.libraries
             weakref.finalize(bulk, self.listener.call_soon, new.retire).atexit = False
             new.hold(bulk)
@@ -104,12 +106,12 @@ class ForkPool(Pool):
         return holder if holder and holder.is_open else self._server
 
 
-class _Server(WarmInterpreter):
+class _ForkServerHandle(WarmInterpreter):
     """It runs no job. It reports the pid and the exit of each fork, as their parent."""
 
     pool: ForkPool
 
-    def __init__(self, pool: Pool, channel: Channel, popen: Any = None) -> None:
+    def __init__(self, pool: WarmPool, channel: Channel, popen: Any = None) -> None:
         super().__init__(pool, channel, popen)
         self.is_open = True
         self._forks: dict[int, WarmInterpreter] = {}
@@ -117,7 +119,7 @@ class _Server(WarmInterpreter):
 
     @property
     def has_a_job(self) -> bool:
-        return any(not isinstance(each, _Server) for each in list(self._forks.values()))
+        return any(not isinstance(each, _ForkServerHandle) for each in list(self._forks.values()))
 
     def fork(self, kind: Any) -> Any:
         ours, theirs = Channel.pair()
@@ -126,7 +128,10 @@ class _Server(WarmInterpreter):
         new.listen()
         try:
             is_rank = self.pool.role is protocol.Role.RANK
-            self.send(protocol.Fork(serial, theirs, issubclass(kind, _Server), is_rank), Handles())
+            self.send(
+                protocol.Fork(serial, theirs, issubclass(kind, _ForkServerHandle), is_rank),
+                OutgoingHandles(),
+            )
         finally:
             theirs.close()
             if not self.is_open:
@@ -145,7 +150,7 @@ class _Server(WarmInterpreter):
                 self._drop(serial, code)
             case protocol.HasThreads():
                 self.pool.has_threads = True
-            case protocol.UnfitToWait():
+            case protocol.PreloadRefused():
                 super().hear(message)
                 self._stop()
 
@@ -173,11 +178,11 @@ class _Server(WarmInterpreter):
             fork.has_answered.set()
 
 
-class _Holder(_Server):
+class _DatasetForkServer(_ForkServerHandle):
     """A fork of the server that lasts as long as its bulk does, and then as its workers do."""
 
     def hear(self, message: protocol.Message) -> None:
-        if not isinstance(message, protocol.Holding):
+        if not isinstance(message, protocol.ContainersLoaded):
             super().hear(message)
         elif bulk := self.bulk and self.bulk():
-            bulk.note_unpickled(message.added_bytes)
+            bulk.add_unpickled_size(message.added_bytes)

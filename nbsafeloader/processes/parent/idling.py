@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterable
 from typing import Protocol
 
-from nbsafeloader.base.locks import run_if_free
+from nbsafeloader.base.concurrency import run_if_unlocked
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.processes.parent.child_handle import Child
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.protocol import Role
 
@@ -38,7 +38,7 @@ def close_when_unused(
         is_due = not in_use and time.monotonic() - kept.last_used >= patience
         if not kept.is_closed:
             with contextlib.suppress(OSError):  # no descriptor is left to read free memory with
-                run_if_free(starting, kept.close if is_due else kept.make_room)
+                run_if_unlocked(starting, kept.close if is_due else kept.make_room)
         if not kept.is_closed:
             check_later(patience)
 

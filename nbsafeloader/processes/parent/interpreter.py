@@ -1,19 +1,34 @@
-"""A parent's view of one process that runs jobs."""
+"""A parent's view of one process that runs jobs.
+
+Start a new interpreter with multiprocessing's own Popen. Hold `Supervisor.starting`.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
+import os
+import secrets
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+from nbsafeloader.base import main_script
+from nbsafeloader.base.concurrency import HiddenThread
 from nbsafeloader.base.errors import is_new_notice
-from nbsafeloader.base.threads import HiddenThread
-from nbsafeloader.memory.handles import Handles
+from nbsafeloader.base.objects import origins
+from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import this_process
+from nbsafeloader.libraries.process_state import working_folder
+from nbsafeloader.memory.handles import OutgoingHandles
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.parent.child import Child, send_signal
+from nbsafeloader.processes.child import entry_point
+from nbsafeloader.processes.parent.cell_output import CellOutput
+from nbsafeloader.processes.parent.child_handle import Child, send_signal
 from nbsafeloader.processes.parent.listener import Listener
-from nbsafeloader.processes.parent.output import CellOutput
+from nbsafeloader.processes.protocol import ChildOptions
 
 KILLED = -9
 
@@ -45,12 +60,12 @@ class Interpreter:
 
     def take(self, child: Child) -> None:
         child.enter_interpreter(self.pid, self._popen)
-        child.entry.why_cold = None if child.method == "fork" else self.why_new
+        child.entry.cold_start_reason = None if child.method == "fork" else self.why_new
         self.child = child
         if (code := self.exit_code) is not None:  # it died as it was being chosen
             self._listener.call_soon(lambda: self._end_job(code))
 
-    def send(self, message: protocol.Message, envelope: Handles | None = None) -> None:
+    def send(self, message: protocol.Message, envelope: OutgoingHandles | None = None) -> None:
         with self._sending():
             self._channel.send(message, envelope)
 
@@ -87,7 +102,7 @@ class Interpreter:
         starter = self.child.starter if self.child else None
         if isinstance(message, protocol.Output):
             self._output.show(self.pid, message, starter)
-        elif isinstance(message, protocol.Display | protocol.Bar):
+        elif isinstance(message, protocol.Display | protocol.BarUpdate):
             self._output.display(message, starter)
         elif isinstance(message, protocol.Notice):
             if is_new_notice(message.text):
@@ -148,3 +163,60 @@ class Interpreter:
         child, self.child = self.child, None
         if child:
             child.end(code)
+
+
+def launch_interpreter(
+    backend: str, method: str, name: str, terms: ChildOptions, mode: str
+) -> tuple[Channel, Any]:
+    """Our end of its channel, and its Popen. `mode` is as in `arrival.BySpawn`."""
+    module = system.spawn_module if method == "spawn" else f"popen_{method}"
+    stock = importlib.import_module(f"{backend}.{module}").Popen
+    ours, theirs = Channel.pair()
+    with contextlib.closing(theirs), Patches() as patches:
+        is_never_debugged = terms.interactive or mode == "reference"
+        if is_never_debugged and (
+            unpatched := origins.find_loaded("pydevd", "skip_subprocess_arg_patch")
+        ):
+            patches.enter_context(unpatched())  # or it, and the resource tracker, would wait
+        if mode != "reference":  # which must disagree with a child on all that hashes decide
+            patches.set_item(os.environ, "PYTHONHASHSEED", hash_seed())
+        if mode != "off":  # it must survive an interrupt that comes while it is starting
+            patches.enter_context(system.block_sigint())
+        if mode != "off" or not main_script.ends_with_its_guard():  # the job brings the rest
+            patches.wrap(f"{backend}.spawn:get_preparation_data", _bare_preparation)
+        popen = stock(entry_point.SpawnEntryPoint(name, theirs, terms, mode))
+    if method == "spawn":
+        system.release_sentinel(popen)
+    return ours, popen
+
+
+def hash_seed() -> str:
+    if not this_process.hash_seed:
+        chosen = os.environ.get("PYTHONHASHSEED", "")
+        this_process.hash_seed = chosen if chosen.isdigit() else str(secrets.randbits(31) + 1)
+    return this_process.hash_seed
+
+
+def preparation_data(backend: str, name: str) -> dict[str, Any]:
+    """What multiprocessing would tell the child, less a `__main__` that must not run there."""
+    working_folder()  # if it has gone, multiprocessing's error would not say what has
+    spawn = importlib.import_module(f"{backend}.spawn")
+    with Patches() as patches:
+        if not hasattr(sys.modules["__main__"], "__spec__"):
+            patches.set(sys.modules["__main__"], "__spec__", None)
+        data: dict[str, Any] = spawn.get_preparation_data(name)
+    if not main_script.is_rerun_in_child():
+        data = {key: value for key, value in data.items() if not key.startswith("init_main")}
+    if this_process.interactive:
+        # In a notebook, "" on the path means the folder of the moment, as it would after a fork.
+        data["sys_path"] = list(sys.path)
+    return {**data, "authkey": bytes(data["authkey"])}
+
+
+def search_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
+def _bare_preparation(_original: Any, name: str) -> dict[str, Any]:
+    """The original would run the `__file__` of `__main__`, and fix the start method for good."""
+    return {"name": name, "sys_path": search_path()}

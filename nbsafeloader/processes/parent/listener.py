@@ -13,8 +13,8 @@ from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any, Protocol
 
-from nbsafeloader.base import interrupts, threads
-from nbsafeloader.base.errors import WorkerError, describe, say
+from nbsafeloader.base import concurrency
+from nbsafeloader.base.errors import WorkerError, describe_error, print_notice
 from nbsafeloader.base.system import system
 
 Action = Callable[[], object]
@@ -51,7 +51,7 @@ class Listener:
         self._order = itertools.count()
         self._bell, self._ringer = connection.Pipe(duplex=False)
         self._ringing = threading.RLock()
-        self._thread = threads.HiddenThread(self._run)
+        self._thread = concurrency.HiddenThread(self._run)
 
     @property
     def is_this_thread(self) -> bool:
@@ -94,7 +94,9 @@ class Listener:
                 raise WorkerError(self.failure)
             return self.is_this_thread or event.wait(seconds)
 
-        return event.is_set() or (interrupts.wait_in_slices(is_over, timeout) and event.is_set())
+        return event.is_set() or (
+            concurrency.wait_interruptibly(is_over, timeout) and event.is_set()
+        )
 
     def catch_up(self, timeout: float = 1.0) -> None:
         """Return once everything that children have sent so far has been dealt with."""
@@ -120,7 +122,7 @@ class Listener:
                 self._bell.close()
         except BaseException as error:
             self.failure = (
-                f"the thread that watches child processes failed ({describe(error)}), so they "
+                f"the thread that watches child processes failed ({describe_error(error)}), so they "
                 "were ended. Run the cell again. If this repeats, look for code that closes file "
                 "descriptors which it did not open."
             )
@@ -137,7 +139,7 @@ class Listener:
         left = self._timers[0][0] - time.monotonic() if self._timers else _LONGEST_WAIT_SECONDS
         may_wait = self._is_open and not self._requests
         longest = min(max(left, 0), _LONGEST_WAIT_SECONDS) if may_wait else 0
-        threads.hide_again()
+        concurrency.hide_current_thread()
         for source in self._ready(longest):
             if source is self._bell:
                 self._bell.recv_bytes()
@@ -145,7 +147,8 @@ class Listener:
                 error := self._attempt(watcher.read, source)
             ):
                 self.lose(
-                    watcher, f"its messages to this process arrived damaged ({describe(error)})."
+                    watcher,
+                    f"its messages to this process arrived damaged ({describe_error(error)}).",
                 )
 
     def _ready(self, longest: float) -> list[Any]:
@@ -175,4 +178,4 @@ class Listener:
 
 def _say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # the user has closed the stream
-        say(text)
+        print_notice(text)

@@ -5,25 +5,25 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from nbsafeloader.base.backends import default_start_method
-from nbsafeloader.base.this_process import this_process
-from nbsafeloader.processes.parent.child import Child
+from nbsafeloader.base.this_process import default_start_method, this_process
+from nbsafeloader.payload import messages
+from nbsafeloader.payload.messages import ToParent, ToRunningProcess
+from nbsafeloader.pickling import job_state
+from nbsafeloader.processes.parent.child_handle import Child
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
-from nbsafeloader.shipping import messages, received
-from nbsafeloader.shipping.messages import ToParent, ToRunningProcess
 
 
 def dumps(backend: str, original: Any, cls: type, value: Any, *args: Any, **kwargs: Any) -> Any:
-    owner, is_spawned = supervisor(), received.current().is_spawned
+    owner, is_spawned = supervisor(), job_state.current().is_spawned
     spawned = [each for each in list(owner.running) if each.method != "fork"]
     customised = args or kwargs or cls.__module__ != f"{backend}.reduction"
     if customised or not (spawned or is_spawned or _may_spawn(backend)):
         return original(cls, value, *args, **kwargs)
     homeward = is_spawned and all(each.role is Role.WORKER for each in spawned)
-    destination = (ToParent if homeward else ToRunningProcess)(owner.supplies)
+    destination = (ToParent if homeward else ToRunningProcess)(owner.definition_payloads)
     # multiprocess's own pickler takes locks and files, so what worked there must still work.
-    destination.gets_resources = backend == "multiprocess"
+    destination.accepts_handles = backend == "multiprocess"
     return messages.dumps(value, destination)
 
 

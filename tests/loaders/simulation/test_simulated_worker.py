@@ -27,10 +27,10 @@ import torch
 
 import nbsafeloader
 from nbsafeloader.base.errors import NotShippableError
+from nbsafeloader.base.objects import random_seeds
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.loaders.simulation import arrays, swaps
-from nbsafeloader.loaders.simulation.worker import SimulatedWorker
-from nbsafeloader.objects import random_generators
+from nbsafeloader.loaders.simulation import array_copies, switched_state
+from nbsafeloader.loaders.simulation.simulated_worker import SimulatedWorker
 
 CALLS = 0
 LARGE = 2**20  # items, which is more than stays in place
@@ -231,8 +231,8 @@ def test_shared_memory_stays_shared_and_private_maps_do_not(tmp_path):
 
 
 def test_workers_may_share_one_copy_of_a_very_large_array(monkeypatch):
-    monkeypatch.setattr(arrays, "_IN_A_FILE_FROM_BYTES", 1)
-    rows, files = Rows(pixels=torch.ones(2 * LARGE)), arrays.Files()
+    monkeypatch.setattr(array_copies, "_IN_A_FILE_FROM_BYTES", 1)
+    rows, files = Rows(pixels=torch.ones(2 * LARGE)), array_copies.ArrayFiles()
     for _ in range(2):
         assert simulate(rows, files=files)(lambda rows: rows.pixels.mul_(2)[-1].item()) == 2
     assert len(files) == 1 and rows.pixels[-1] == 1
@@ -245,7 +245,9 @@ def test_a_batch_costs_the_same_whatever_the_data_and_its_cache(monkeypatch):
         run, read = simulate(rows), []
         run(lambda rows: rows.cache["train"].update(dict.fromkeys(range(count))))
         with monkeypatch.context() as patches:
-            patches.setattr(swaps, "exchange", lambda all: read.extend(each.read() for each in all))
+            patches.setattr(
+                switched_state, "switch_all", lambda all: read.extend(each.read() for each in all)
+            )
             run(lambda rows: None)
         return sum(map(len, read))
 
@@ -567,7 +569,7 @@ def test_a_module_whose_effects_are_undone_is_imported_again(tmp_path, monkeypat
 @pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
 def test_an_unseeded_generator_is_fresh_unless_the_dataset_holds_it(make):
     with Patches() as patches:
-        random_generators.observe(patches)
+        random_seeds.track_seeding(patches)
         held, named = make(), make()
 
         def draw():
@@ -575,4 +577,4 @@ def test_an_unseeded_generator_is_fresh_unless_the_dataset_holds_it(make):
 
         first, second = (SimulatedWorker({"held": held, "draw": draw}).run(draw) for _ in range(2))
         assert first[0] == second[0] and first[1] != second[1]
-        assert random_generators.is_unseeded(named)
+        assert random_seeds.is_unseeded(named)

@@ -5,7 +5,7 @@ import multiprocessing.util
 import pytest
 
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.processes.child.ending import JobExitHandlers
+from nbsafeloader.processes.child.job_exit import JobExitHandlers
 
 
 @pytest.fixture

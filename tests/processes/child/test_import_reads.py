@@ -4,22 +4,22 @@ import sys
 
 import pytest
 
-from nbsafeloader.processes.child import import_reads
-from nbsafeloader.processes.import_environment import Reads
+from nbsafeloader.processes import import_environment
+from nbsafeloader.processes.import_environment import ImportReads
 
 
 @pytest.mark.parametrize(
     "reading, expected",
     [
-        ("os.getenv('ONE')", Reads(variables={"ONE"})),
-        ("os.environ.copy()", Reads(prefixes={""})),
-        ("dict(os.environ)", Reads(prefixes={""})),
-        ("{**os.environ}\nos.getenv('ONE')", Reads({"ONE"}, {""})),
-        ("[each for each in os.environ.items()]", Reads(prefixes={""})),
-        ("os.getcwd()", Reads(folder=True)),
-        ("pathlib.Path('data').absolute()", Reads(folder=True)),
-        ("os.path.abspath('data')", Reads(folder=True)),
-        ("os.path.abspath(__file__)", Reads()),
+        ("os.getenv('ONE')", ImportReads(variables={"ONE"})),
+        ("os.environ.copy()", ImportReads(prefixes={""})),
+        ("dict(os.environ)", ImportReads(prefixes={""})),
+        ("{**os.environ}\nos.getenv('ONE')", ImportReads({"ONE"}, {""})),
+        ("[each for each in os.environ.items()]", ImportReads(prefixes={""})),
+        ("os.getcwd()", ImportReads(folder=True)),
+        ("pathlib.Path('data').absolute()", ImportReads(folder=True)),
+        ("os.path.abspath('data')", ImportReads(folder=True)),
+        ("os.path.abspath(__file__)", ImportReads()),
     ],
 )
 def test_only_the_librarys_own_reading_is_noted(tmp_path, monkeypatch, reading, expected):
@@ -27,7 +27,7 @@ def test_only_the_librarys_own_reading_is_noted(tmp_path, monkeypatch, reading, 
     (site / "reading.py").write_text(f"import os, pathlib\n{reading}")
     monkeypatch.syspath_prepend(site)
     monkeypatch.setattr(os.path, "realpath", lambda path: os.getcwd() and path)  # as on Windows
-    with import_reads.noted() as reads:
+    with import_environment.record_reads() as reads:
         importlib.import_module("reading")
     del sys.modules["reading"]
     assert reads == expected
@@ -55,7 +55,7 @@ def test_files_count_if_they_are_only_read_and_are_no_librarys(
     (tmp_path / "data").mkdir()
     monkeypatch.syspath_prepend(site)
     monkeypatch.chdir(tmp_path)
-    with import_reads.noted() as reads:
+    with import_environment.record_reads() as reads:
         importlib.import_module("reading")
     del sys.modules["reading"]
     assert reads.files.keys() == expected

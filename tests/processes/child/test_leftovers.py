@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from nbsafeloader.base.system import system
-from nbsafeloader.processes.child.leftovers import Vitals, why_by_files, why_worn_out
+from nbsafeloader.processes.child.reuse_checks import ResourceUsage, why_by_files, why_worn_out
 
-CLEAN = Vitals(frozenset("ab"), handles=10, memory=10**8, limits=([1024], 0))
+CLEAN = ResourceUsage(frozenset("ab"), handles=10, memory=10**8, limits=([1024], 0))
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ CLEAN = Vitals(frozenset("ab"), handles=10, memory=10**8, limits=([1024], 0))
         ({}, 500, "500 times"),
         ({"threads": frozenset("abcd"), "handles": 14}, 1, None),
         ({"threads": frozenset(range(17))}, 1, "many threads"),
-        ({"handles": 43 + system.spare_handles}, 1, "pipes or sockets"),
+        ({"handles": 43 + system.handle_leak_allowance}, 1, "pipes or sockets"),
         ({"memory": 3 * 10**8}, 1, None),
         ({"memory": 3 * 10**8 + 1}, 1, "200 MB"),
         ({"limits": ([512], 0)}, 1, "resource limit"),

@@ -8,12 +8,14 @@ import weakref
 
 import pytest
 
-from nbsafeloader.base import threads
-from nbsafeloader.processes.child import leftovers, progress, watch
-from nbsafeloader.processes.child.progress import RankProgress
+from nbsafeloader.base import concurrency
+from nbsafeloader.processes.child import reuse_checks, stack_sampler
+from nbsafeloader.processes.child.stack_sampler import RankProgress
 from nbsafeloader.status.frames import Frame
 
-with_the_gil = pytest.mark.skipif(not threads.take_turns(), reason="no stack is read without it")
+with_the_gil = pytest.mark.skipif(
+    not concurrency.is_gil_enabled(), reason="no stack is read without it"
+)
 
 
 @contextlib.contextmanager
@@ -23,7 +25,7 @@ def read_all_the_time():
 
     def read():
         while not ended.is_set():
-            stacks.append(len(watch.read_stack(main)))
+            stacks.append(len(stack_sampler.read_stack(main)))
 
     interval, reader = sys.getswitchinterval(), threading.Thread(target=read)
     sys.setswitchinterval(1e-6)
@@ -38,10 +40,10 @@ def read_all_the_time():
 
 @with_the_gil
 def test_a_stack_has_each_line_innermost_first():
-    (own, _, _), (code, _, line), *_ = watch.read_stack(threading.get_ident())
-    assert own is watch.read_stack.__code__
+    (own, _, _), (code, _, line), *_ = stack_sampler.read_stack(threading.get_ident())
+    assert own is stack_sampler.read_stack.__code__
     assert (code, line) == (sys._getframe().f_code, sys._getframe().f_lineno - 2)
-    assert watch.read_stack(-1) == []
+    assert stack_sampler.read_stack(-1) == []
 
 
 def test_no_other_threads_frame_is_touched_without_the_gil(monkeypatch):
@@ -50,8 +52,10 @@ def test_no_other_threads_frame_is_touched_without_the_gil(monkeypatch):
     ended = threading.Event()
     (waiting := threading.Thread(target=ended.wait, name="helper")).start()
     try:
-        assert watch.read_stack(waiting.ident) == [] and not leftovers.is_idle_in_a_pool(waiting)
-        assert "helper" in leftovers.why_by_threads([waiting], ())
+        assert stack_sampler.read_stack(waiting.ident) == [] and not reuse_checks.is_idle_in_a_pool(
+            waiting
+        )
+        assert "helper" in reuse_checks.why_by_threads([waiting], ())
     finally:
         ended.set()
 
@@ -108,6 +112,6 @@ def test_the_collector_is_never_seen_to_change(switch, is_on):
 def test_a_ranks_time_without_progress(cpu_times, stacks, line, expected, monkeypatch, tmp_path):
     (file := tmp_path / "rank.py").write_text("step()\nwhile not ready(): sleep(1)")
     readings, rank = iter(cpu_times), RankProgress(0)
-    monkeypatch.setattr(type(progress.system), "cpu_time_of_thread", lambda *_: next(readings))
+    monkeypatch.setattr(type(stack_sampler.system), "cpu_time_of_thread", lambda *_: next(readings))
     seconds = [rank.seconds_without(Frame(str(file), line, "train"), each, 1) for each in stacks]
     assert seconds[-1] == expected

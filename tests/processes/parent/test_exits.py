@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from nbsafeloader.processes.parent import exits
+from nbsafeloader.processes.parent import child_handle
 
 
 @pytest.mark.parametrize(
@@ -16,5 +16,5 @@ from nbsafeloader.processes.parent import exits
     ],
 )
 def test_an_end_is_named_with_the_top_of_its_crash_log(code, words):
-    first, *log = exits.explain(code, "frame\n" * 50).splitlines()
+    first, *log = child_handle.explain_exit(code, "frame\n" * 50).splitlines()
     assert words in first and log == ["frame"] * 12

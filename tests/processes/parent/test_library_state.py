@@ -81,30 +81,30 @@ def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(
     kernel = new_kernel()
     assert not kernel.run("""
         import importlib, threading
-        from nbsafeloader.processes import edition
+        from nbsafeloader.processes import baseline_state
         from nbsafeloader.processes.parent.supervisor import supervisor
-        from nbsafeloader.shipping.state.surveyor import Surveyor
+        from nbsafeloader.libraries.differ import LibraryDiffer
         install("host", "engine, level = [(n for n in ())], 0")
         install("plugin", "import host\\nhost.engine = [(n for n in ())]")
         import host
         is_over = lambda: not any(each.is_alive() for each in aheads)
-        aheads, start = [], edition.HiddenThread
-        edition.HiddenThread = lambda target: aheads.append(start(target)) or aheads[-1]
+        aheads, start = [], baseline_state.HiddenThread
+        baseline_state.HiddenThread = lambda target: aheads.append(start(target)) or aheads[-1]
         def build():
             return DataLoader(Calls(lambda _: (host.level, len(host.engine))), None, num_workers=1)
-        passes, first_pass = [], Surveyor._explore
+        passes, first_pass = [], LibraryDiffer._explore
         def spy(surveyor, suspects):
             if not passes:  # in the middle of the work, which must then count for nothing
                 passes.append(threading.current_thread() is threading.main_thread())
                 importlib.import_module("plugin")
             first_pass(surveyor, suspects)
-        Surveyor._explore = spy
+        LibraryDiffer._explore = spy
         loader = build()
         assert eventually(is_over) and passes == [False]
         host.level = 3
         assert list(loader) == [[3, 1]] * 2
-        with supervisor().libraries().survey(True) as found:
-            assert [each.place[1] for each in found.differences if each.place[0] == "host"] == ["level"]
+        with supervisor().baseline_manager().survey(True) as found:
+            assert [each.location[1] for each in found.entries if each.location[0] == "host"] == ["level"]
     """)
 
 
@@ -267,10 +267,12 @@ def test_the_first_spawnable_cell_keeps_the_baseline_and_the_warm_workers(new_ke
     kernel.run("""
         from nbsafeloader.processes.parent.supervisor import supervisor
         in_worker(int)
-        before = supervisor().libraries().generation
+        before = supervisor().baseline_manager().generation
     """)
     kernel.run("%%spawnable\ndef one(): return 1")
-    kernel.run("assert in_worker(one) == 1 and supervisor().libraries().generation == before")
+    kernel.run(
+        "assert in_worker(one) == 1 and supervisor().baseline_manager().generation == before"
+    )
 
 
 @pytest.mark.no_torch

@@ -1,6 +1,6 @@
 import functools
 
-from nbsafeloader.processes.parent.set_up import key_of
+from nbsafeloader.processes.parent.reuse_pool import worker_init_key
 
 
 def start(worker, seed=0, backend="plain"):
@@ -12,11 +12,13 @@ def with_switch(is_on):
 
 
 def test_the_same_code_with_another_number_is_the_same_set_up():
-    assert key_of(functools.partial(start, seed=1)) == key_of(functools.partial(start, seed=2))
-    assert key_of(with_switch(True)) == key_of(with_switch(True))
+    assert worker_init_key(functools.partial(start, seed=1)) == worker_init_key(
+        functools.partial(start, seed=2)
+    )
+    assert worker_init_key(with_switch(True)) == worker_init_key(with_switch(True))
 
 
 def test_other_code_or_another_option_is_another_set_up():
     functions = [None, start, print, len, with_switch(True), with_switch(False)]
     functions += [functools.partial(start, backend=name) for name in ("fast", "exact")]
-    assert len({*map(key_of, functions)}) == len(functions)
+    assert len({*map(worker_init_key, functions)}) == len(functions)

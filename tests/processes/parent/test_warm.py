@@ -1,8 +1,8 @@
 import pytest
 
-from nbsafeloader.memory import budget
+from nbsafeloader.memory import allocation
 from nbsafeloader.processes.import_environment import read_at_start
-from nbsafeloader.processes.parent.warm import choose_mode
+from nbsafeloader.processes.parent.warm_interpreters import choose_mode
 
 
 @pytest.mark.parametrize(
@@ -24,5 +24,5 @@ def test_only_variables_that_are_read_once_need_a_new_interpreter():
 
 
 def test_what_is_idle_stays_within_a_quarter_of_free_memory(monkeypatch):
-    monkeypatch.setattr(type(budget.system), "free_memory", lambda _: 4000)
-    assert [budget.has_room(size) for size in (1000, 1001)] == [True, False]
+    monkeypatch.setattr(type(allocation.system), "free_memory", lambda _: 4000)
+    assert [allocation.has_room(size) for size in (1000, 1001)] == [True, False]

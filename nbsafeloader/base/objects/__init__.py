@@ -1,0 +1,1 @@
+"""The base.objects package."""

@@ -1,0 +1,288 @@
+"""The names that a piece of code uses, read from its bytecode.
+
+What a function assigns and tests, by its source.
+
+Code that runs only while a flag is unset, as in `if not ready: set_up(); ready = True`.
+
+A child must get such a flag with its effects, or not at all.
+"""
+
+from __future__ import annotations
+
+import ast
+import ctypes
+import dis
+import functools
+import inspect
+import itertools
+import linecache
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import BuiltinFunctionType, CodeType, FunctionType
+from typing import Any
+
+from nbsafeloader.base.objects import origins
+
+_GLOBAL_OPERATIONS = {
+    "LOAD_GLOBAL",
+    "STORE_GLOBAL",
+    "DELETE_GLOBAL",
+    "LOAD_NAME",
+    "LOAD_FROM_DICT_OR_GLOBALS",
+}
+_LOOKUPS = {"globals", "eval", "exec", "__main__"}
+_UNPICKLERS = {"load", "loads", "read_pickle", "load_from_checkpoint"}
+_EVALUATORS = ("eval", "evaluate")  # pandas' and numexpr's, which read their caller's globals
+
+
+@dataclass(frozen=True)
+class UsedNames:
+    globals: tuple[str, ...]
+    mentioned: frozenset[str]
+    imports: tuple[tuple[int, str], ...]  # how many leading dots, and the rest
+    assigns_globals: bool
+    evaluated: tuple[str, ...]  # the words in a text such as that of pd.eval("x > LIMIT")
+
+    @property
+    def looks_up_by_name(self) -> bool:
+        return (
+            not _LOOKUPS.isdisjoint(self.globals)
+            or (0, "__main__") in self.imports
+            or {"sys", "modules"} <= self.mentioned
+        )
+
+    @property
+    def may_query(self) -> bool:
+        return not self.mentioned.isdisjoint(("query", "eval"))
+
+    @property
+    def may_unpickle(self) -> bool:
+        return not _UNPICKLERS.isdisjoint(self.mentioned)
+
+
+@functools.lru_cache(maxsize=8192)
+def names_used_by(code: CodeType) -> UsedNames:
+    found: dict[str, None] = {}
+    mentioned, imports, evaluated = set(code.co_names), [], list[str]()
+    instructions = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for index, step in enumerate(instructions):
+        if step.opname in _GLOBAL_OPERATIONS:
+            found[step.argval] = None
+        elif step.opname == "IMPORT_NAME":
+            level, members = (earlier.argval for earlier in instructions[index - 2 : index])
+            imports.append((level, step.argval))
+            if isinstance(members, tuple):
+                imports += [(level, f"{step.argval}.{name}".lstrip(".")) for name in members]
+    loads = (step for step in instructions if step.opname != "PUSH_NULL")
+    for called, first in itertools.pairwise(loads):
+        if first.opname == "LOAD_CONST" != called.opname and called.argval in _EVALUATORS:
+            evaluated += re.findall(r"\w+", first.argval) if type(first.argval) is str else ()
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner = names_used_by(constant)
+            found.update(dict.fromkeys(inner.globals))
+            mentioned |= inner.mentioned
+            imports += inner.imports
+            evaluated += inner.evaluated
+    assigns = any(step.opname == "STORE_GLOBAL" for step in instructions)
+    return UsedNames(tuple(found), frozenset(mentioned), tuple(imports), assigns, tuple(evaluated))
+
+
+ARGUMENT, COMPUTED = object(), object()
+
+
+@dataclass
+class SourceSummary:
+    """What the source of one function does with names, be they globals, attributes or tables."""
+
+    assigned: dict[str, list[Any]] = field(default_factory=dict)  # constants, or the two marks
+    given: set[str] = field(default_factory=set)  # assigned an argument as it stands
+    tested: set[str] = field(default_factory=set)
+    refused: set[str] = field(default_factory=set)  # tested before a raise, or in an assert
+    touched: set[str] = field(default_factory=set)  # other than by being emptied
+    commands: list[list[str]] = field(default_factory=list)  # dotted calls made for their effect
+    reaches_out: bool = False  # by a call, an import, or a write into another object
+
+
+@functools.lru_cache(maxsize=1024)
+def summarise_function(code: CodeType) -> SourceSummary:
+    return summarise_tree(parse_function(code), code)
+
+
+def summarise_tree(tree: ast.AST, within: CodeType | None = None) -> SourceSummary:
+    found, resets = SourceSummary(), set[ast.AST]()
+    named = within.co_varnames[: within.co_argcount + within.co_kwonlyargcount] if within else ()
+    arguments = {*named} - {"self", "cls"}
+    for node in ast.walk(tree):
+        found.reaches_out |= _reaches_out(node)
+        match node:
+            case ast.If(test=test, body=[*_, ast.Raise()]) | ast.Assert(test=test):
+                found.refused.update(names_in(test))
+            case ast.If(test=test) | ast.While(test=test) | ast.IfExp(test=test):
+                texts = (each.value for each in ast.walk(test) if type(each) is ast.Constant)
+                found.tested.update(names_in(test), map(str, texts))  # as hasattr is given
+            case ast.Expr(ast.Call(func=ast.Attribute(emptied, "clear" | "cache_clear"))):
+                resets.add(emptied)
+            case ast.Expr(ast.Call(func=callee)):
+                found.commands.append(ast.unparse(callee).split("."))
+            case ast.Assign(value=value) | ast.AnnAssign(value=value) | ast.AugAssign(value=value):
+                for target, given in assignment_pairs(node, value):
+                    kind = ARGUMENT if arguments.intersection(names_in(given)) else COMPUTED
+                    is_constant = type(given) is ast.Constant and type(node) is not ast.AugAssign
+                    is_an_item = type(target) is ast.Subscript
+                    name = last_name(target.value if is_an_item else target)
+                    kind = given.value if is_constant and not is_an_item else kind
+                    found.assigned.setdefault(name, []).append(kind)
+                    found.given.update([name] * (getattr(given, "id", None) in arguments))
+                    resets.update([target] * (kind is None))
+            case ast.Name(id=name) | ast.Attribute(attr=name) if node not in resets:
+                found.touched.add(name)
+    return found
+
+
+def _reaches_out(node: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return type(node.ctx) is not ast.Load and last_name(node.value) not in ("self", "cls")
+    return isinstance(node, ast.Call | ast.Import | ast.ImportFrom)
+
+
+@functools.lru_cache(maxsize=256)
+def parse_function(code: CodeType) -> ast.AST:
+    try:
+        source = inspect.getsource(code)
+    except (OSError, SyntaxError):
+        return ast.Pass()
+    return parse_source(f"if 1:\n{source}" if source[0].isspace() else source)
+
+
+def parse_source(source: str) -> ast.Module:
+    """Empty for a cell that failed, or a file that has been edited since it ran."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it was warned of when it was compiled
+        try:
+            return ast.parse(source)
+        except (SyntaxError, ValueError):
+            return ast.Module([], [])
+
+
+def assignment_pairs(statement: Any, value: Any) -> Iterator[tuple[Any, Any]]:
+    """Each target with the expression that it gets."""
+    for target in getattr(statement, "targets", None) or [statement.target]:
+        targets = getattr(target, "elts", [target])
+        is_pairwise = hasattr(target, "elts") and len(getattr(value, "elts", ())) == len(targets)
+        yield from zip(targets, value.elts if is_pairwise else [value] * len(targets), strict=True)
+
+
+def names_in(expression: ast.AST | None) -> set[str]:
+    return {last_name(node) for node in ast.walk(expression or ast.Pass())} - {""}
+
+
+def last_name(node: Any) -> str:
+    return node.id if type(node) is ast.Name else node.attr if type(node) is ast.Attribute else ""
+
+
+# Whatever else the standard library and NumPy do in C either reaches children, or does not last.
+_KEEPING_STATE = ("signal", "faulthandler")
+_ACCUMULATING = ("append", "extend", "insert")
+
+
+@dataclass
+class _GuardedBranch:
+    """With all that the functions which it calls do."""
+
+    tested: set[str]
+    touched: set[str]
+    assigned: dict[str, list[Any]]
+    commands: list[list[str]]
+
+    @property
+    def flags(self) -> set[str]:
+        return {name for name in self.tested if ARGUMENT not in self.assigned.get(name, [ARGUMENT])}
+
+
+def init_flags_of(handles: set[Any], functions: Iterable[Any]) -> set[str]:
+    """The flags of the code that makes or sets up these handles, and the lists that it fills."""
+    found: set[str] = set()
+    for branch in _branches_in(functions, handles):
+        flags = branch.flags
+        if handles.isdisjoint(branch.assigned):  # text or a number may be a setting's default
+            flags = {each for each in flags if type(branch.assigned[each][0]) is bool}
+        if flags:
+            found |= flags
+            found.update(c[-2] for c in branch.commands if len(c) > 1 and c[-1] in _ACCUMULATING)
+    return found - handles
+
+
+def flag_value_to_send(namespace: dict[str, Any], name: str) -> Any:
+    """For a file's global that is True. One that only guards commands to C goes unset."""
+    own = [f for f in namespace.copy().values() if type(f) is FunctionType]
+    own = [function for function in own if function.__globals__ is namespace]
+    guarded = [branch for branch in _branches_in(own, {name}) if name in branch.flags]
+    commands = [each for branch in guarded for each in branch.commands if each != ["print"]]
+    if not (commands and all(changes_native_state(each, namespace) for each in commands)):
+        return True
+    tree = parse_source("".join(linecache.getlines(namespace["__file__"])))
+    uses = [each for each in ast.walk(tree) if type(each) is ast.Name and each.id == name]
+    is_only_a_guard = sum(type(each.ctx) is ast.Load for each in uses) <= len(guarded)
+    is_alone = all(branch.assigned.keys() & namespace.keys() == {name} for branch in guarded)
+    at_import, *_ = summarise_tree(tree).assigned.get(name, [True])
+    return at_import if is_only_a_guard and is_alone and not at_import else True
+
+
+def changes_native_state(command: list[str], namespace: dict[str, Any]) -> bool:
+    """For a dotted call that is made for its effect."""
+    callee = namespace.get(command[0])
+    for step in command[1:]:
+        if issubclass(type(callee), ctypes.CDLL) or step.startswith("CDLL("):
+            return True
+        callee = origins.namespace_of(callee).get(step)
+    if not callable(callee):
+        return False
+    package = str(getattr(callee, "__module__", None) or "builtins").partition(".")[0]
+    is_in_c = type(callee) is BuiltinFunctionType or "cython_function" in type(callee).__name__
+    is_known = package in (*sys.stdlib_module_names, "numpy")
+    return package in _KEEPING_STATE or (is_in_c and not is_known)
+
+
+def _branches_in(functions: Iterable[Any], names: set[Any]) -> Iterator[_GuardedBranch]:
+    """Those that touch one of these names."""
+    codes = [f.__code__ for f in functions if type(f) is FunctionType and f.__name__ != "__init__"]
+    if all(names.isdisjoint(code.co_names) for code in codes):
+        return
+    by_name = {code.co_name: code for code in codes}
+
+    def with_helpers(first: SourceSummary) -> list[SourceSummary]:
+        found, left = [first], dict(by_name)
+        for each in found:
+            found += [summarise_function(left.pop(name)) for name in each.touched & left.keys()]
+        return found
+
+    for test, body in (pair for code in codes for pair in _conditions_in(code)):
+        branch = _GuardedBranch(
+            set().union(*(e.touched for e in with_helpers(test))), set(), {}, []
+        )
+        for each in with_helpers(body):
+            branch.touched |= each.touched | each.assigned.keys()
+            branch.assigned.update(each.assigned)
+            branch.commands += (c for c in each.commands if c[-1] not in by_name)
+        if not names.isdisjoint(branch.touched):
+            yield branch
+
+
+@functools.lru_cache(maxsize=1024)
+def _conditions_in(code: CodeType) -> list[tuple[SourceSummary, SourceSummary]]:
+    """Each test with a branch that it decides. What follows `if ready: return` is one."""
+    found = []
+    blocks = (getattr(node, "body", None) for node in ast.walk(parse_function(code)))
+    for block in (each for each in blocks if type(each) is list):
+        for index, node in enumerate(block):
+            if type(node) is ast.If:
+                rest = block[index + 1 :] if type(node.body[-1]) is ast.Return else []
+                found += [
+                    (summarise_tree(node.test), summarise_tree(tree, code))
+                    for tree in (ast.Module(node.body, []), ast.Module(node.orelse + rest, []))
+                ]
+    return found

@@ -1,1 +1,0 @@
-"""The source of cells, the %%spawnable module, and export."""

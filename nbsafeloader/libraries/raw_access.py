@@ -1,0 +1,253 @@
+"""Read and write what an object holds, past all of its own hooks.
+
+A key is an attribute's name, or, for an item, a tuple that means the same in every process.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import functools
+import gc
+import itertools
+import operator
+import threading
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from nbsafeloader.base.objects import cpython_tables, object_graph, origins
+from nbsafeloader.base.objects.attributes import read_slots, slot_descriptors
+from nbsafeloader.libraries import library_modules
+from nbsafeloader.pickling import classes
+
+ABSENT: Any = ...  # marshal and pickle both keep it one object
+WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+_MAPPINGS = (collections.OrderedDict, dict, *WEAK[:2])
+_SETS = (set, weakref.WeakSet)
+SEQUENCES = (list, collections.deque)
+ORDERED = (*SEQUENCES, dict)
+CACHED = cpython_tables.LRU_CACHE_TYPE
+CONTAINERS = (*_MAPPINGS, *_SETS, *SEQUENCES, CACHED)
+PER_THREAD = (contextvars.ContextVar, threading.local)
+_FIELDS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    functools.partial: ("func", "args", "keywords"),
+}
+FROZEN = (tuple, frozenset, types.MappingProxyType, *_FIELDS)
+OF_A_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__")
+_VALUE, _FACTORY, _CLOSURE = "get()", "default_factory", "<closure>."
+_OF_CODECS = {
+    "<error handlers>": cpython_tables.CODEC_ERROR_HANDLERS,
+    "<search>": cpython_tables.CODEC_SEARCHES,
+}
+# Python's own notes, and what only describes code.
+_BOOKKEEPING = frozenset(
+    """
+    __builtins__ __spec__ __loader__ __cached__ __file__ __path__ __doc__ __warningregistry__
+    __dict__ __weakref__ __slotnames__ _abc_impl __annotations__ __annotations_cache__
+    __annotate_func__ __dataclass_fields__ __orig_bases__ __parameters__ __signature__ __all__
+    """.split()
+)
+_OF_A_SHELL = frozenset("__IPYTHON__ _ __ ___ exit quit help copyright credits license".split())
+
+
+def is_a(kind: type, bases: tuple[type, ...]) -> bool:
+    """By inheritance. The weak containers are abstract classes, for which `issubclass` is slow."""
+    return not _ids_of(bases).isdisjoint(map(id, type.__getattribute__(kind, "__mro__")))
+
+
+@functools.cache
+def _ids_of(bases: tuple[type, ...]) -> frozenset[int]:
+    return frozenset(map(id, bases))
+
+
+def base_among(kind: type, bases: tuple[type, ...]) -> Any:
+    for base in bases:
+        if type.__subclasscheck__(base, kind):
+            return base
+    return None
+
+
+def has_only_python_state(kind: type) -> bool:
+    """Whether an instance is only its attributes, with no state in C."""
+    if kind in (object, types.SimpleNamespace):
+        return True
+    makers = (vars(base).get("__new__") for base in kind.__mro__[:-1])
+    return classes.is_made_in_python(kind) and types.BuiltinFunctionType not in map(type, makers)
+
+
+def namespace(owner: Any) -> dict[str, Any]:
+    """The very dictionary. That of a class must not be written to."""
+    if issubclass(type(owner), type):
+        return gc.get_referents(type.__getattribute__(owner, "__dict__"))[0]  # type: ignore[no-any-return]
+    if issubclass(type(owner), threading.local):
+        return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+    found = origins.namespace_of(owner)
+    return found if issubclass(type(found), dict) else {}
+
+
+def attributes(owner: Any) -> dict[str, Any]:
+    kind = type(owner)
+    if kind is types.FunctionType:
+        return _of_function(owner)
+    if issubclass(kind, FROZEN):
+        return _of_frozen(owner, base_among(kind, FROZEN))
+    if kind is contextvars.ContextVar:
+        return {} if (value := owner.get(ABSENT)) is ABSENT else {_VALUE: value}
+    if kind is threading.Event:
+        return {"_flag": owner.is_set()}
+    if kind is CACHED or is_a(kind, WEAK):
+        return {}
+    found = dict.copy(namespace(owner))
+    for name in _BOOKKEEPING.intersection(found):
+        del found[name]
+    if issubclass(kind, types.ModuleType):
+        return _of_module(found)
+    if issubclass(kind, collections.defaultdict):
+        found[_FACTORY] = owner.default_factory
+    return found if issubclass(kind, type) else found | read_slots(owner)
+
+
+def items(owner: Any) -> list[tuple[Any, Any]]:
+    """Each with what it is known by: its key in a mapping, and otherwise itself."""
+    if (base := base_among(type(owner), CONTAINERS)) is CACHED:
+        return cpython_tables.raw_lru_entries(owner)
+    return (
+        object_graph.list_atomically(base.items, owner)
+        if base in _MAPPINGS
+        else _twice(base, owner)
+    )
+
+
+def are_identical(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def are_same_items(these: list[tuple[Any, Any]], those: list[tuple[Any, Any]]) -> bool:
+    flatten = itertools.chain.from_iterable
+    return are_identical([*flatten(these)], [*flatten(those)])
+
+
+def set_attribute(owner: Any, name: str, value: Any) -> None:
+    """To ABSENT deletes it."""
+    kind = type(owner)
+    if issubclass(kind, type):
+        classes.set_class_attribute(
+            owner, name, value
+        ) if value is not ABSENT else type.__delattr__(owner, name)
+    elif kind is contextvars.ContextVar:
+        if value is not ABSENT:  # there is no way to unset one
+            owner.set(value)
+    elif issubclass(kind, collections.defaultdict) and name == _FACTORY:
+        owner.default_factory = value
+    elif kind is types.FunctionType and name in OF_A_FUNCTION:
+        setattr(owner, name, value)
+    elif kind is types.FunctionType and name.startswith(_CLOSURE):
+        cell = dict(_cells(owner))[name]
+        delattr(cell, "cell_contents") if value is ABSENT else setattr(cell, "cell_contents", value)
+    elif member := slot_descriptors(kind).get(name):
+        member.__delete__(owner) if value is ABSENT else member.__set__(owner, value)
+    elif value is ABSENT:
+        del namespace(owner)[name]
+    else:
+        namespace(owner)[name] = value
+
+
+def set_item(owner: Any, key: Any, value: Any) -> None:
+    """Of a mapping or a set. To ABSENT deletes it."""
+    base = base_among(type(owner), CONTAINERS)
+    if base in _SETS:
+        base.discard(owner, key) if value is ABSENT else base.add(owner, value)
+    elif value is ABSENT:
+        base.__delitem__(owner, key)
+    else:
+        base.__setitem__(owner, key, value)
+
+
+def refill(owner: Any, contents: list[tuple[Any, Any]]) -> None:
+    """In place, since others hold it too. `contents` is as `items` gives it."""
+    if (base := base_among(type(owner), CONTAINERS)) is CACHED:
+        cpython_tables.refill_lru_cache(owner, contents)
+        return
+    base.clear(owner)
+    if base in SEQUENCES:
+        base.extend(owner, [value for _, value in contents])
+    elif base is dict:
+        dict.update(owner, contents)
+    else:
+        for key, value in contents:
+            set_item(owner, key, value)
+
+
+def stores(owner: Any) -> list[Any]:
+    """The objects that refer directly to all that `owner` holds."""
+    kind = type(owner)
+    if kind is dict or kind is list or kind is set:
+        return [owner]
+    if kind is types.FunctionType:
+        return [owner, vars(owner), *(owner.__closure__ or ())]
+    if issubclass(kind, (type, types.ModuleType)):
+        return [namespace(owner)]
+    if kind is CACHED:
+        return [owner, *(each for each in gc.get_referents(owner) if type(each) is dict)]
+    if is_a(kind, WEAK):
+        return [owner.data]
+    if issubclass(kind, FROZEN):
+        return []
+    return [owner, namespace(owner)]
+
+
+def _twice(base: Any, owner: Any) -> list[tuple[Any, Any]]:
+    return [(element, element) for element in object_graph.list_atomically(base.__iter__, owner)]
+
+
+def _cells(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]:
+    names = (_CLOSURE + name for name in function.__code__.co_freevars)
+    return zip(names, function.__closure__ or (), strict=True)
+
+
+def _of_function(function: Any) -> dict[str, Any]:
+    found = {
+        "__code__": function.__code__,
+        "__defaults__": function.__defaults__,
+        "__kwdefaults__": function.__kwdefaults__,
+        **vars(function),
+    }
+    for name, cell in _cells(function) if function.__closure__ else ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            found[name] = cell.cell_contents
+    return found
+
+
+def _of_frozen(owner: Any, base: Any) -> dict[str, Any]:
+    if base is tuple:
+        return {f"[{index}]": part for index, part in enumerate(tuple.__iter__(owner))}
+    if base is types.MappingProxyType:
+        return {"": gc.get_referents(owner)[0]}
+    return {name: getattr(base, name).__get__(owner) for name in _FIELDS.get(base, ())}
+
+
+def _of_module(held: dict[str, Any]) -> dict[str, Any]:
+    module = held.get("__name__")
+    for name in [name for name, value in held.items() if issubclass(type(value), types.ModuleType)]:
+        if origins.namespace_of(held[name]).get("__name__") == f"{module}.{name}":
+            del held[name]  # an import puts it there
+    if module == "codecs":
+        return held | _OF_CODECS
+    if module == "builtins":
+        return {name: value for name, value in held.items() if name not in _OF_A_SHELL}
+    if library_modules.is_code_only(module):
+        return {name: value for name, value in held.items() if _may_be_a_patch(name, value)}
+    return held
+
+
+def _may_be_a_patch(name: str, value: Any) -> bool:
+    return callable(value) or (
+        type(value) in object_graph.SCALAR_TYPES and not name.startswith("_")
+    )

@@ -1,0 +1,109 @@
+"""Take a function apart, and put it together again.
+
+A function that only names some globals. Sending it is how a message brings them along.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import re
+import sys
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from nbsafeloader.base.objects import origins
+from nbsafeloader.pickling import job_state
+
+_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+)
+
+
+def has_own_globals(function: FunctionType) -> bool:
+    """As opposed to a library's, which the receiver gets by importing it."""
+    module = origins.module_with_globals(function.__globals__)
+    return module is None or origins.is_user_module(module)
+
+
+def attributes_of(function: FunctionType) -> dict[str, Any]:
+    attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
+    return {
+        **attributes,
+        "__annotations__": annotations_of(function),
+        "__dict__": {**vars(function)},
+    }
+
+
+def cell_contents(function: FunctionType) -> dict[int, Any]:
+    contents = {}
+    for index, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            contents[index] = cell.cell_contents
+    return contents
+
+
+def annotations_of(definition: Any) -> dict[str, Any]:
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        try:
+            return annotationlib.get_annotations(definition)
+        except Exception:  # they are evaluated late, and may name what does not exist
+            return annotationlib.get_annotations(definition, format=annotationlib.Format.STRING)
+    if isinstance(definition, type):
+        return dict(vars(definition).get("__annotations__", {}))
+    return dict(definition.__annotations__)
+
+
+def names_in_annotations(annotations: dict[str, Any]) -> list[str]:
+    """Quoted annotations are resolved against the globals by dataclasses and TorchScript."""
+    quoted = " ".join(text for text in annotations.values() if type(text) is str)
+    return re.findall(r"(?<![\w.])\w+", quoted)
+
+
+def make_function(
+    token: str | None,
+    code: CodeType,
+    namespace: dict[str, Any],
+    closure: tuple[CellType, ...] | None,
+) -> Any:
+    known = job_state.current().definitions
+    if (function := known.get(token)) is None:
+        namespace.setdefault("__builtins__", builtins)  # C code that imports looks for it
+        function = FunctionType(code, namespace, closure=closure)
+        known.blank.add(id(function))
+        if token:
+            known.add(token, function)
+    return function
+
+
+def fill_function(function: Any, attributes: dict[str, Any], contents: dict[int, Any]) -> None:
+    if id(function) in (blank := job_state.current().definitions.blank):
+        blank.remove(id(function))
+        for name, value in attributes.items():
+            setattr(function, name, value)
+        for index, value in contents.items():
+            function.__closure__[index].cell_contents = value
+
+
+def make_cell() -> CellType:
+    return CellType()
+
+
+def function_naming_globals(namespace: dict[str, Any], names: tuple[str, ...]) -> FunctionType:
+    """It returns a list of their values. A name may have dots."""
+    return FunctionType(_code(namespace["__name__"], names), namespace)
+
+
+@functools.lru_cache(maxsize=64)
+def _code(_module: str, names: tuple[str, ...]) -> CodeType:
+    """One object for each module and names, since globals are pickled once for each code object."""
+    code: CodeType = eval(f"lambda: [{', '.join(names)}]").__code__
+    return code

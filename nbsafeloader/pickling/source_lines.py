@@ -1,0 +1,227 @@
+"""The user's source as simple statements, each with its place and what its names mean now."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from nbsafeloader.base.objects import attributes, code_analysis, object_graph, origins
+from nbsafeloader.pickling import modules, source_text
+
+UNKNOWN = object()
+RUN_BY_WORKERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+_SETTER = re.compile(
+    "(?i)(set|add|load|enable|disable|config|update|register|use|seek|skip|init|attach|select).*"
+)
+_CHANGING_QUERY = re.compile(r"(?i)\s*(set|pragma|use|load|attach|create|insert|update|alter)\s")
+_CHANGES_NOTHING = re.compile(
+    "(?i)print|display|help|len|type|repr|dir|info|debug|__init__|close|release|"
+    "keys|values|items|head|(get|is|has|show|plot|fetch).*"
+)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+@dataclass(frozen=True)
+class SourceDocument:
+    """A cell or a file, as the user knows it."""
+
+    name: str
+    lines_above: int = 0
+    typed: str | None = None  # a cell's text, before IPython translated it
+
+    @classmethod
+    def of_cell(cls, number: int) -> SourceDocument:
+        typed = origins.main_globals().get(f"_i{number}")
+        return cls(f"Cell In[{number}]", source_text.lines_above(number), str(typed))
+
+    @classmethod
+    def of_file(cls, file: str) -> SourceDocument:
+        if (rows := modules.cell_source(file)) is None:
+            return cls(file)
+        text, cells = "".join(rows).strip().splitlines(), source_text.cell_texts()
+        runs = [number for number, cell in cells.items() if cell.strip().splitlines() == text]
+        return cls.of_cell(runs[-1]) if runs else cls("its cell")
+
+    def shows(self, first: int, rows: list[bytes]) -> bool:
+        """Whether the user sees these rows there. IPython may have dedented or joined lines."""
+        if self.typed is None:
+            return True
+        seen = byte_lines(self.typed)[first - 1 + self.lines_above :][: len(rows)]
+        return [*map(bytes.rstrip, seen)] == [*map(bytes.rstrip, rows)]
+
+    def place(self, first: int, last: int | None = None) -> str:
+        start, end = first + self.lines_above, (last or first) + self.lines_above
+        return f"{self.name}, " + (f"line {start}" if start == end else f"lines {start} to {end}")
+
+
+@dataclass(frozen=True, eq=False)
+class SourceScope:
+    """A cell, a file, or the body of one method."""
+
+    document: SourceDocument
+    text: str
+    node: ast.Module | ast.FunctionDef
+    namespace: dict[str, Any]
+    owner: Any = UNKNOWN  # what a method's first parameter is
+
+    @property
+    def is_method(self) -> bool:
+        return isinstance(self.node, ast.FunctionDef)
+
+    @functools.cached_property
+    def parameters(self) -> list[str]:
+        if isinstance(self.node, ast.Module):
+            return []
+        given = self.node.args
+        return [each.arg for each in (*given.posonlyargs, *given.args, *given.kwonlyargs)]
+
+    @functools.cached_property
+    def statements(self) -> list[SourceStatement]:
+        return list(_lines_in(self, self.node, ()))
+
+    def value_of(self, node: ast.AST) -> Any:
+        """What a name, with attributes and constant keys, means now. No code of the user's runs."""
+        match node:
+            case ast.Name(name) if name in self.parameters[:1]:
+                return self.owner
+            case ast.Name(name) if name not in self.locals:
+                return self.namespace.get(name, UNKNOWN)
+            case ast.Attribute(inner, name):
+                holder = self.value_of(inner)
+                kind = holder if issubclass(type(holder), type) else type(holder)
+                tables = attributes.read_all(holder), *map(vars, kind.__mro__)
+                return next((table[name] for table in tables if name in table), UNKNOWN)
+            case ast.Subscript(inner, ast.Constant(key)):
+                held = object_graph.parts_if_few(self.value_of(inner), 1000) or ()
+                steps = ("key", key), ("[{}]", key)
+                plain = (each for each in held if type(each[0][1]) in object_graph.SCALAR_TYPES)
+                return next((part for step, part in plain if step in steps), UNKNOWN)
+        return UNKNOWN
+
+    @functools.cached_property
+    def locals(self) -> set[str]:
+        return {*self.parameters, *names_in([self.node], ast.Store)} if self.is_method else set()
+
+
+@dataclass(frozen=True, eq=False)
+class SourceStatement:
+    """A statement that has no other in it, or else the condition of one."""
+
+    scope: SourceScope
+    node: ast.stmt
+    around: tuple[ast.stmt, ...]  # such as `if` and `for`, outermost first
+
+
+def top_level_scopes(namespace: dict[str, Any], words: Iterable[str]) -> list[SourceScope]:
+    """The cells that have one of these words, oldest first, or else the module's file."""
+    cells = source_text.cell_texts() if namespace is origins.main_globals() else {}
+    wanted = re.compile(rf"\b({'|'.join(map(re.escape, words))})\b")
+    texts = {
+        SourceDocument.of_cell(number): _inside_magic(text)
+        for number, text in cells.items()
+        if wanted.search(text)
+    }
+    if not cells and type(file := namespace.get("__file__")) is str:
+        texts[SourceDocument(file)] = "".join(linecache.getlines(file))
+    return [SourceScope(document, text, parse(text), namespace) for document, text in texts.items()]
+
+
+def scope_of_code(code: CodeType) -> SourceScope | None:
+    """Its statements alone, with no names."""
+    text = "".join(linecache.getlines(code.co_filename))
+    if code.co_name.startswith(("<module>", "<cell line")):  # the second is IPython 8.0's
+        return SourceScope(SourceDocument(""), text, parse(text), {})
+    for node in (each for each in ast.walk(parse(text)) if type(each) is ast.FunctionDef):
+        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+        if (node.name, first) == (code.co_name, code.co_firstlineno):
+            return SourceScope(SourceDocument(""), text, node, {})
+    return None
+
+
+def scope_of_namespace(names: dict[str, Any]) -> SourceScope:
+    """Its names alone, with no statements."""
+    return SourceScope(SourceDocument(""), "", parse(""), names)
+
+
+def byte_lines(text: str) -> list[bytes]:
+    """As `ast` counts them: its columns are bytes, and a form feed ends no line."""
+    return text.encode().splitlines(keepends=True)
+
+
+def names_in(nodes: Iterable[ast.AST], context: type | tuple[type, ...] = ast.Load) -> list[str]:
+    """Once for each time that it is read, or stored."""
+    parts = (part for node in nodes for part in ast.walk(node))
+    return [each.id for each in parts if type(each) is ast.Name and isinstance(each.ctx, context)]
+
+
+def access_chain(node: ast.AST) -> list[ast.AST]:
+    """For `a.b[0].c()`: itself, `a.b[0].c`, `a.b[0]`, `a.b` and `a`."""
+    match node:
+        case ast.Attribute(inner) | ast.Subscript(inner) | ast.Call(inner):
+            return [node, *access_chain(inner)]
+    return [node]
+
+
+def targets_changed_by(node: ast.stmt) -> list[ast.expr]:
+    """What it assigns to, or else the function that it calls only for the effect."""
+    match node:
+        case ast.Expr(ast.Call(function)) if not changes_nothing(last_name(function)):
+            return [function]
+        case ast.Assign(targets) | ast.Delete(targets):
+            return targets
+        case ast.AugAssign(target) | ast.AnnAssign(target):
+            return [target]
+    return []
+
+
+def changes_nothing(function: str) -> bool:
+    return bool(_CHANGES_NOTHING.fullmatch(function))
+
+
+def is_setter(method: str, first_argument: Any) -> bool:
+    """Whether a call is set-up even if its result is used."""
+    is_query = type(first_argument) is str and _CHANGING_QUERY.match(first_argument)
+    return bool(_SETTER.fullmatch(method) or is_query)
+
+
+def last_name(node: ast.AST) -> str:
+    names = (
+        getattr(each, "attr", None) or getattr(each, "id", None) for each in access_chain(node)
+    )
+    return next(filter(None, names), "")
+
+
+def _inside_magic(text: str) -> str:
+    """The body of a cell such as %%time's is a string."""
+    match parse(text).body:
+        case [
+            ast.Expr(ast.Call(ast.Attribute(_, "run_cell_magic"), [_, _, ast.Constant(str(body))]))
+        ]:
+            return body.lstrip("\n")
+    return text
+
+
+@functools.lru_cache(maxsize=64)
+def parse(text: str) -> ast.Module:
+    return code_analysis.parse_source(text)
+
+
+def _lines_in(
+    scope: SourceScope, node: ast.AST, around: tuple[ast.stmt, ...]
+) -> Iterator[SourceStatement]:
+    for part in ast.iter_child_nodes(node):
+        if isinstance(part, ast.ExceptHandler | ast.match_case):
+            yield from _lines_in(scope, part, around)
+        elif isinstance(part, ast.stmt) and not isinstance(part, _DEFINITIONS):
+            inner = list(_lines_in(scope, part, (*around, part)))
+            if inner and (test := getattr(part, "test", None)):  # it reads, as an assert does
+                yield SourceStatement(
+                    scope, ast.copy_location(ast.Assert(test), test), (*around, part)
+                )
+            yield from inner or [SourceStatement(scope, part, around)]

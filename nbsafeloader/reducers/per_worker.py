@@ -1,0 +1,321 @@
+"""A value that each process builds for itself.
+
+Notices for set-up on a per_worker value that cannot reach workers, since no call is replayed.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+import linecache
+import multiprocessing
+import operator
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import CodeType, FrameType, MethodType
+from typing import Any, TypeVar
+
+import wrapt
+
+from nbsafeloader.base import torch_private
+from nbsafeloader.base.errors import format_listing, print_notice
+from nbsafeloader.base.objects import object_graph, origins
+from nbsafeloader.base.stable_names import stable_name
+from nbsafeloader.pickling import job_state, source_lines
+from nbsafeloader.pickling.source_lines import SourceStatement
+
+Value = TypeVar("Value")
+Assignment = tuple[Any, ...]  # such as (setattr, name, value) or (operator.delitem, key)
+_DELETIONS = (delattr, operator.delitem)
+_OF_A_STORE = ("flush", "sync", "commit", "flushdb", "assignValue", "store")  # redis, netCDF, zarr
+
+
+@stable_name
+def per_worker(factory: Callable[[], Value]) -> Value:
+    """A proxy for `factory()`, which is called on first use, once in each process.
+
+    The value itself never travels, so it may be anything: a connection, a generator, a model.
+    Attributes and items that you assign on it are assigned again in each process. Calls are not.
+    """
+    if not callable(factory):
+        raise TypeError("per_worker() needs a function, as in per_worker(lambda: connect(url)).")
+    return PerWorkerProxy(factory)  # type: ignore[return-value]
+
+
+def is_per_worker(value: Any) -> bool:
+    return type(value) is PerWorkerProxy
+
+
+# wrapt's lazy proxy builds once for good, but a forked child must build again.
+class PerWorkerProxy:
+    __slots__ = ("__weakref__", "_per_worker")
+
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        # The value by pid, the assignments in order, and the watch for other set-up.
+        object.__setattr__(self, "_per_worker", (factory, {}, {}, _SetUpWatcher()))
+
+    def __getattr__(self, name: str) -> Any:
+        value = _value(self)
+        if name == "_as_parameter_":  # what ctypes passes in our place
+            return value
+        member = getattr(value, name)
+        if multiprocessing.current_process().daemon:  # it has no children to lose any set-up
+            return member
+        self._per_worker[3].before_reading(self, sys._getframe(1))
+        is_method = type(member) is MethodType or callable(getattr(type(value), name, None))
+        return (
+            _Method(member, self, name)
+            if is_method and not object_graph.is_code(member)
+            else member
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        self._per_worker[3].before_reading(self, sys._getframe(1))
+        return _value(self)[key]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _assign(self, setattr, name, value)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _assign(self, operator.setitem, key, value)
+
+    def __delattr__(self, name: str) -> None:
+        _assign(self, delattr, name)
+
+    def __delitem__(self, key: Any) -> None:
+        _assign(self, operator.delitem, key)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """isinstance() takes the value's branch. A library that looks around builds nothing."""
+        if os.getpid() not in self._per_worker[1] and not _is_in_use(sys._getframe(1)):
+            return PerWorkerProxy
+        kind = type(_value(self))
+        return (
+            PerWorkerProxy if torch_private.is_native_class(kind) else kind
+        )  # its C code would believe us
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        factory, _, assigned, _ = self._per_worker
+        return (
+            per_worker,
+            (factory,),
+            list(assigned.values()) or None,
+            None,
+            None,
+            _record_assignments,
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        factory, _, assigned, _ = self._per_worker
+        twin = memo[id(self)] = per_worker(factory)
+        _record_assignments(twin, copy.deepcopy(list(assigned.values()), memo))
+        return twin
+
+    def __copy__(self) -> Any:
+        twin = per_worker(self._per_worker[0])
+        _record_assignments(twin, list(self._per_worker[2].values()))
+        return twin
+
+    def __repr__(self) -> str:
+        return f"per_worker({self._per_worker[0]!r})"
+
+
+class _Method(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A method of the value. A call of it may be set-up."""
+
+    def __init__(self, method: Any, proxy: PerWorkerProxy, name: str) -> None:
+        super().__init__(method)
+        self._self_proxy, self._self_name = proxy, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        result, proxy = self.__wrapped__(*args, **kwargs), self._self_proxy
+        proxy._per_worker[3].after_call(proxy, self._self_name, args, result, sys._getframe(1))
+        return result
+
+    def __reduce_ex__(self, _protocol: Any) -> Any:
+        return getattr, (self._self_proxy, self._self_name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return getattr(copy.deepcopy(self._self_proxy, memo), self._self_name)
+
+
+def _value(proxy: PerWorkerProxy) -> Any:
+    factory, by_process, assigned, _ = proxy._per_worker
+    pid = os.getpid()
+    if pid not in by_process:
+        with by_process.setdefault(("lock", pid), threading.RLock()):
+            if pid not in by_process:
+                value = factory()
+                for operation, *arguments in list(assigned.values()):
+                    operation(value, *arguments)
+                by_process[pid] = value
+    return by_process[pid]
+
+
+def _assign(proxy: PerWorkerProxy, operation: Callable[..., Any], *arguments: Any) -> None:
+    operation(value := _value(proxy), *arguments)
+    is_item = operation in (operator.setitem, operator.delitem)
+    if is_item and any(hasattr(type(value), name) for name in _OF_A_STORE):
+        proxy._per_worker[3].after_storing(proxy, sys._getframe(2))  # workers must not write it
+    else:
+        _record_assignments(proxy, [(operation, *arguments)])
+
+
+@stable_name
+def _record_assignments(proxy: Any, assignments: list[Assignment]) -> None:
+    """Only the last one to each place is kept. A deletion may move items, so it is a fence."""
+    assigned = proxy._per_worker[2]
+    for assignment in assignments:
+        operation, key = assignment[:2]
+        latest = next(reversed(assigned), (0,))
+        fences = latest[0] + (operation in _DELETIONS)
+        place = (
+            fences,
+            operation,
+            type(key),
+            key if type(key) in object_graph.SCALAR_TYPES else object(),
+        )
+        assigned.pop(place, None)
+        assigned[place] = assignment
+
+
+def _is_in_use(caller: FrameType) -> bool:
+    while caller.f_globals.get("__name__") in ("abc", "typing") and caller.f_back:
+        caller = caller.f_back
+    in_worker = origins.find_loaded("torch.utils.data", "get_worker_info")
+    return origins.is_user_namespace(caller.f_globals) or bool(in_worker and in_worker())
+
+
+def _forward(operation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda proxy, *args, **kwargs: operation(_value(proxy), *args, **kwargs)
+
+
+def _swapped(operation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda value, other: operation(other, value)
+
+
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod pow and or xor".split()
+_OTHER = "contains index neg eq ne lt le gt ge".split()
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "call": lambda value, *args, **kwargs: value(*args, **kwargs),
+    "enter": lambda value: value.__enter__(),
+    "exit": lambda value, *error: value.__exit__(*error),
+    "fspath": os.fspath,
+    **{use.__name__: use for use in (dir, iter, next, reversed, len, hash)},
+    **{use.__name__: use for use in (bool, str, bytes, int, float, format, abs)},
+    **{name: getattr(operator, f"__{name}__") for name in [*_ARITHMETIC, *_OTHER]},
+    **{f"r{name}": _swapped(getattr(operator, f"__{name}__")) for name in _ARITHMETIC},
+}
+for _name, _operation in _OPERATIONS.items():
+    setattr(PerWorkerProxy, f"__{_name}__", _forward(_operation))
+
+
+class _SetUpWatcher:
+    """It belongs to one proxy, and gives each method and each line one notice."""
+
+    def __init__(self) -> None:
+        self.told: set[object] = set()
+
+    def after_call(
+        self, proxy: Any, method: str, args: Any, result: Any, caller: FrameType
+    ) -> None:
+        if method in self.told or source_lines.changes_nothing(method):
+            return
+        is_for_effect = method in map(
+            source_lines.last_name, _changed_at(caller.f_code, caller.f_lineno)
+        )
+        if (
+            result is None
+            or is_for_effect
+            or source_lines.is_setter(method, next(iter(args), None))
+        ):
+            self._keep(proxy, method, f"it calls {method}()", caller)
+
+    def before_reading(self, proxy: Any, caller: FrameType) -> None:
+        """What is read from it is no proxy. Only the source shows that it will be changed."""
+        site = caller.f_code, caller.f_lineno
+        if site not in self.told and origins.is_user_namespace(caller.f_globals):
+            for holder in _changed_below(*site):
+                if (
+                    source_lines.scope_of_namespace(
+                        {**caller.f_globals, **caller.f_locals}
+                    ).value_of(holder)
+                    is proxy
+                ):
+                    what = f"it changes a part of {ast.unparse(holder)}"
+                    self._keep(proxy, site, what, caller)
+
+    def after_storing(self, proxy: Any, caller: FrameType) -> None:
+        what = "it changes an item, which is kept in a file"
+        self._keep(proxy, "items", what, caller)
+
+    def _keep(self, proxy: Any, key: object, what: str, caller: FrameType) -> None:
+        if key in self.told or _is_done_by_workers_too(caller):
+            return
+        self.told.add(key)
+        file, number = caller.f_code.co_filename, caller.f_lineno
+        place = source_lines.SourceDocument.of_file(file).place(number)
+        notice = f"{place}: {linecache.getline(file, number).strip()} ({what})"
+        job_state.current().lost_set_up_notices[notice] = proxy
+
+
+def report_lost_set_up() -> None:
+    waiting = job_state.current().lost_set_up_notices
+    if lost := [line for line in list(waiting) if waiting.pop(line, None) is not None]:
+        heading = "each worker builds its own per_worker value, so workers will not see this"
+        fix = "If they need it, move it into the function that you give to per_worker."
+        print_notice(format_listing(heading, lost, fix))
+
+
+def _is_done_by_workers_too(caller: FrameType) -> bool:
+    """As a sample is fetched, and under no condition, which might hold only the first time."""
+    for frame, number in traceback.walk_stack(caller):
+        around = (each for line in _lines_at(frame.f_code, number) for each in line.around)
+        if not origins.is_user_namespace(frame.f_globals) or ast.If in map(type, around):
+            return False
+        if frame.f_code.co_name in source_lines.RUN_BY_WORKERS:
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _changed_below(code: CodeType, number: int) -> list[ast.AST]:
+    """`a` for `a.b.c = 1`, for `a.b.c()`, and for `d = a.b` if `d` is changed further down."""
+    found = [
+        part for each in _changed_at(code, number) for part in source_lines.access_chain(each)[2:]
+    ]
+    for line in _lines_at(code, number):
+        if isinstance(line.node, ast.Assign):
+            later = line.scope.statements[line.scope.statements.index(line) + 1 :]
+            changed = (
+                each for other in later for each in source_lines.targets_changed_by(other.node)
+            )
+            holders = {
+                ast.unparse(part)
+                for each in changed
+                for part in source_lines.access_chain(each)[1:]
+            }
+            if ast.unparse(line.node.targets[0]) in holders:
+                found += source_lines.access_chain(line.node.value)[1:]
+    return found
+
+
+def _changed_at(code: CodeType, number: int) -> list[ast.expr]:
+    return [
+        each
+        for line in _lines_at(code, number)
+        for each in source_lines.targets_changed_by(line.node)
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def _lines_at(code: CodeType, number: int) -> list[SourceStatement]:
+    scope = source_lines.scope_of_code(code)
+    found = scope.statements if scope else []
+    return [each for each in found if each.node.lineno <= number <= (each.node.end_lineno or 0)]

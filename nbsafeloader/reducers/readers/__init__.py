@@ -1,0 +1,1 @@
+"""The reducers.readers package."""

@@ -1,0 +1,57 @@
+"""rasterio's readers, with their open options and the rasterio.Env that is active."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbsafeloader.base import errors
+from nbsafeloader.base.pickle_steps import Reduced
+from nbsafeloader.pickling import job_state
+from nbsafeloader.pickling.destination import Destination
+from nbsafeloader.pickling.reducer_registry import reducer_for
+from nbsafeloader.reducers.readers import reopening
+from nbsafeloader.reducers.readers.reopening import ReaderFile
+
+
+@reducer_for("rasterio.io:DatasetReader")
+def reduce_raster(raster: Any, destination: Destination) -> Reduced:
+    if raster.closed:
+        raise errors.closed_handle_problem()
+    # A part of a file has a name such as netcdf:weather.nc:rain.
+    file = raster.files[0] if raster.files and raster.files[0] in raster.name else raster.name
+    source = ReaderFile.of_open_file(file, destination, stays_open=raster.driver != "VRT")
+    arguments = raster.name, raster.driver, raster.options
+    return reopening.reduce_reader(raster, destination, source, _describe, _open, *arguments)
+
+
+@reducer_for("rasterio.io:DatasetWriter", "rasterio.io:BufferedDatasetWriter")
+def refuse_writer(_raster: Any, _destination: Destination) -> Reduced:
+    raise errors.open_writer_problem()
+
+
+@reducer_for("rasterio._env:GDALEnv")
+def reduce_environment(environment: Any, _destination: Destination) -> Reduced:
+    """An active rasterio.Env is among the library's state. A mere copy would tell GDAL nothing."""
+    return _start, (type(environment), dict(environment.options))
+
+
+def _describe(raster: Any) -> object:
+    """Options that were active only as it opened show in these."""
+    layout = raster.shape, raster.dtypes, raster.nodatavals, raster.mask_flag_enums
+    place = raster.crs and raster.crs.to_wkt(), tuple(raster.transform)
+    overviews = raster.overviews(1) if raster.count else None
+    return layout, place, overviews, raster.scales, raster.offsets, raster.tags(ns="xml:VRT")
+
+
+def _start(kind: Any, options: dict[str, Any]) -> Any:
+    environment, changes = kind(**options), job_state.current().rollback
+    environment.start()
+    changes.callback(environment.stop)
+    changes.callback(environment.clear_config_options)
+    return environment
+
+
+def _open(name: str, driver: str, options: dict[str, Any]) -> Any:
+    import rasterio
+
+    return rasterio.open(name, "r", driver=driver, **options)

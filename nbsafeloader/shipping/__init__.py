@@ -1,1 +1,0 @@
-"""Objects to a parcel and back: code, buffers, process state and diagnosis."""

@@ -1,1 +1,0 @@
-"""Functions, classes and modules that no import would find as they now stand."""

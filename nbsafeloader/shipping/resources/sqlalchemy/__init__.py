@@ -1,1 +1,0 @@
-"""SQLAlchemy's engines, sessions, tables and models. web.py has the reducer."""

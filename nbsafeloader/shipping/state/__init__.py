@@ -1,1 +1,0 @@
-"""What a forked child inherits besides objects."""

@@ -1,0 +1,198 @@
+"""What one statement or function mentions: globals, dotted names, keys and loops."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbsafeloader.spawnable.contents import Route
+
+
+@dataclass
+class Mentions:
+    names: set[str] = field(default_factory=set)
+    called: set[str] = field(default_factory=set)  # or passed to a call, which may call them
+    dotted: set[str] = field(default_factory=set)
+    routes: set[tuple[str, Route]] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)  # declared `global`
+    stored_into: set[str] = field(default_factory=set)  # by a function, as in `config.size = 2`
+    texts: set[str] = field(default_factory=set)
+    calls: set[str] = field(default_factory=set)  # those dotted names that it calls
+    # By dotted name: its subscripts or first arguments, with None for those that are computed.
+    keys: dict[str, set[str | None]] = field(default_factory=dict)
+    local: set[str] = field(default_factory=set)
+    imports: dict[str, str] = field(default_factory=dict)  # the dotted name of each alias
+    saved: set[str] = field(default_factory=set)  # the globals in what it gives to torch.save
+    opens_for_writing: bool = False
+    loops: list[ast.AST] = field(default_factory=list)
+    tries_an_import: bool = False
+
+
+def when_run(statement: ast.AST) -> Mentions:
+    """The bodies of the functions that it defines do not run."""
+    found = Mentions()
+    _MentionFinder(found, None).visit(statement)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def when_called(function: Any) -> Mentions:
+    found = Mentions()
+    _MentionFinder(found, function).visit(function)
+    return found
+
+
+class _MentionFinder(ast.NodeVisitor):
+    def __init__(self, found: Mentions, called: ast.AST | None) -> None:
+        self._found, self._called = found, called
+        self._local: set[str] = set()
+        self._sources: dict[str, list[ast.expr]] = {}  # what each name has been assigned
+
+    def generic_visit(self, node: ast.AST) -> None:
+        outer = self._local
+        if isinstance(node, ast.For | ast.AsyncFor | ast.While):
+            self._found.loops.append(node)
+        elif isinstance(node, ast.Try):
+            imports = (isinstance(each, ast.Import | ast.ImportFrom) for each in node.body)
+            self._found.tries_an_import |= any(imports)
+        elif isinstance(node, ast.Global):
+            self._found.assigned.update(node.names)
+        elif isinstance(node, ast.Import):
+            self._found.imports |= {a.asname: a.name for a in node.names if a.asname}
+        elif isinstance(node, ast.ImportFrom):
+            self._found.imports |= {
+                a.asname or a.name: f"{node.module}.{a.name}" for a in node.names
+            }
+        elif isinstance(node, ast.Assign):
+            for name in (
+                n.id for t in node.targets for n in ast.walk(t) if isinstance(n, ast.Name)
+            ):
+                self._sources.setdefault(name, []).append(node.value)
+        elif isinstance(node, ast.Lambda) or hasattr(node, "generators"):
+            self._local = outer | _locals_of(node)
+        super().generic_visit(node)
+        self._local = outer
+
+    def visit_FunctionDef(self, node: Any) -> None:
+        for decorator in node.decorator_list:
+            self._found.called.add(getattr(decorator, "id", ""))
+        signature = () if node is self._called else (node.args, node.returns)  # it ran earlier
+        for part in filter(None, (*node.decorator_list, *signature)):
+            self.visit(part)
+        outer, self._local = self._local, self._local | _locals_of(node)
+        for part in node.body if self._called else ():
+            self.visit(part)
+        self._local = outer
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        self._found.called.update(getattr(each, "id", "") for each in node.decorator_list)
+        self.generic_visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> None:
+        if type(node.value) is str:
+            self._found.texts.add(node.value)
+
+    def visit_Expr(self, node: ast.Expr) -> None:
+        """`os.environ.setdefault(...)` on a line of its own only sets."""
+        is_setting = isinstance(node.value, ast.Call) and "environ." in _dotted(node.value.func)
+        for part in node.value.args if is_setting else [node.value]:  # type: ignore[attr-defined]
+            self.visit(part)
+
+    def visit_Compare(self, node: ast.Compare) -> None:
+        """`"RANK" in os.environ` asks, and gets no variable's value."""
+        if _dotted(node.comparators[0]).endswith("environ"):
+            self._found.dotted.add("os.environ")
+            self.visit(node.left)
+        else:
+            self.generic_visit(node)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        self._note(node.target)
+        self.visit(node.value)
+
+    def visit_Call(self, node: ast.Call) -> None:
+        given = [*node.args, *(each.value for each in node.keywords)]
+        for part in (node.func, *given):
+            if isinstance(part, ast.Name) and part.id not in self._local:
+                self._found.called.add(part.id)
+                self._found.routes.add((part.id, ()))
+        self._found.calls.add(called := _dotted(node.func))
+        if called == "torch.save" and given:
+            self._note_saved(given[0])
+        elif called.rpartition(".")[2] == "open":
+            texts = (each.value for each in given if isinstance(each, ast.Constant))
+            self._found.opens_for_writing |= any(
+                re.fullmatch(r"[wax][bt+]*", str(t)) for t in texts
+            )
+        if isinstance(node.func, ast.Name | ast.Attribute):
+            self._note(node.func, key=given[0] if given else None)
+        else:
+            self.visit(node.func)
+        for part in given:
+            self.visit(part)
+
+    def visit_Name(self, node: Any) -> None:
+        if isinstance(node.ctx, ast.Load):
+            self._note(node)
+        elif not isinstance(node, ast.Name):
+            target = when_run(node.value)
+            if self._called:
+                self._found.stored_into |= target.names - self._local
+            if isinstance(node, ast.Subscript):
+                self.visit(node.slice)
+
+    visit_Attribute = visit_Subscript = visit_Name
+
+    def _note_saved(self, saved: ast.expr) -> None:
+        """Not `model` in `model.state_dict()`. A local variable stands for what it was assigned."""
+        found = when_run(saved)
+        whole = found.names - {name for name, route in found.routes if route}
+        self._found.saved |= whole - self._local
+        for name in whole & self._local:
+            for source in self._sources.pop(name, ()):
+                self._note_saved(source)
+
+    def _note(self, node: Any, key: Any = None) -> None:
+        """A chain such as `a.b["c"]`. `key` is the first argument, if the chain is called."""
+        route: list[str] = []
+        is_dotted_end = True
+        while isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            if isinstance(node, ast.Subscript):
+                self.visit(key := node.slice)
+                route = [f"[{key.value!r}]", *route] if isinstance(key, ast.Constant) else []
+            elif is_dotted_end:
+                self._found.dotted.add(dotted := _dotted(node))
+                text = getattr(key, "value", None)
+                self._found.keys.setdefault(dotted, set()).add(text if type(text) is str else None)
+            if isinstance(node, ast.Name):
+                if node.id in self._local:
+                    self._found.local.add(node.id)
+                else:
+                    self._found.names.add(node.id)
+                    if route or key:
+                        self._found.routes.add((node.id, tuple(route)))
+                return
+            if isinstance(node, ast.Attribute):
+                route.insert(0, f".{node.attr}")
+            node, is_dotted_end = node.value, isinstance(node, ast.Subscript)
+        self.visit(node)
+
+
+def _dotted(node: ast.AST) -> str:
+    """It begins with a dot if what comes before that is no name."""
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _locals_of(scope: ast.AST) -> set[str]:
+    """Those of the scopes inside it count too."""
+    parts = list(ast.walk(scope))
+    stored = {p.id for p in parts if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)}
+    declared = {name for p in parts if isinstance(p, ast.Global) for name in p.names}
+    return (stored | {p.arg for p in parts if isinstance(p, ast.arg)}) - declared

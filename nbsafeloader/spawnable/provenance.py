@@ -1,0 +1,321 @@
+"""Follow each statement of each cell, to learn where the notebook's globals come from."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+import linecache
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from nbsafeloader.base.objects import code_analysis, object_graph, origins
+from nbsafeloader.spawnable import contents, mentions, statements, steps, uses
+from nbsafeloader.spawnable.contents import Contents
+from nbsafeloader.spawnable.readings import UNKNOWN, weakly
+from nbsafeloader.spawnable.statements import NamedStatement, ParsedCell
+from nbsafeloader.spawnable.steps import GlobalVersion, Step
+
+SHORTEST_SECRET = 8
+
+
+class _Unwatched(NamedTuple):
+    """For a statement that ran in one go with others."""
+
+    set_since: set[str]  # by itself, or a later one
+    mentioned_later: set[str]
+    constants: dict[str, Contents]  # that earlier ones assigned
+
+
+@dataclass
+class _RunningStatement:
+    node: ast.stmt
+    ids: dict[str, int]  # of the globals that it may rebind, as it began
+    step: Step | None  # None if it does not depend on the machine
+    definitions: dict[ast.stmt, Step]
+    unwatched: _Unwatched | None
+
+
+class Provenance:
+    """The last step of each definition, and of each global that depends on the machine.
+
+    It lasts as long as the shell. Only the main thread calls it. It runs between the user's
+    statements, so it never raises: export searches its files for variables in any case.
+    """
+
+    def __init__(self, namespace: dict[str, Any], follows_imports: bool = True) -> None:
+        self.variables_read: dict[str, str] = {}  # their names, by value
+        self.typed: set[str] = set()  # text that cells assign, or definitions hold
+        self.saved: set[str] = set()  # the globals that cells have given to torch.save
+        self.bindings = collections.Counter[str]()  # how often each name has been bound
+        self._namespace, self._clock = namespace, itertools.count()
+        self._follows_imports = follows_imports
+        self._steps: dict[str, Step] = {}
+        self._changed_in_place: set[str] = set()  # by their last steps
+        self._definitions: dict[str, ast.stmt] = {}
+        self._devices: dict[str, tuple[Callable[[], Any], ast.expr]] = {}
+        self._imported: dict[str, tuple[str, str]] = {}  # from the user's modules
+        self._overrides: dict[str, dict[str, int]] = {}  # by setting: when a part was last assigned
+        self._cell = ParsedCell()
+        self._defined_in_cell: dict[str, Step] = {}  # by `ast.dump`
+        self._finish: Callable[[bool], None] | None = None
+
+    def begin_cell(self, cell: ParsedCell) -> None:
+        self._cell, self._defined_in_cell = cell, {}
+
+    def begin(self, body: Sequence[ast.stmt]) -> None:
+        """These are about to run in one go, so the last have succeeded."""
+        self.end(succeeded=True)
+        if len(body) != 1:
+            self._finish = lambda succeeded: self.take_in(body)
+            return
+        with contextlib.suppress(Exception):
+            running = self._open(body[0], None)
+            self._finish = lambda succeeded: self._close(running, succeeded)
+
+    def end(self, succeeded: bool) -> None:
+        finish, self._finish = self._finish, None
+        if finish:
+            with contextlib.suppress(Exception):
+                finish(succeeded)
+
+    def take_in(self, body: Sequence[ast.stmt]) -> None:
+        """Statements that have run unwatched: under %%time, or before we were loaded."""
+        constants: dict[str, Contents] = {}
+        mentioned, set_since, records = set[str](), set[str](), []
+        with contextlib.suppress(RecursionError):
+            for node in reversed(body):
+                set_since = set_since | statements.written_names(node)
+                records.append((node, _Unwatched(set_since, mentioned, constants)))
+                mentioned = (
+                    mentioned | mentions.when_run(node).names | statements.names_stored_into(node)
+                )
+        for node, unwatched in reversed(records):
+            with contextlib.suppress(Exception):
+                self._close(self._open(node, unwatched), succeeded=True)
+            for name in statements.written_names(node):
+                constants.pop(name, None)
+            with contextlib.suppress(Exception):  # it is not a literal
+                value = ast.literal_eval(node.value)  # type: ignore[attr-defined]
+                constants[statements.name_bound_by(node) or ""] = self.capture(value)
+
+    def step_of_definition(self, statement: NamedStatement) -> Step:
+        """One of the cell that has just run."""
+        found = self._defined_in_cell.get(ast.dump(statement.node))
+        return found or Step(next(self._clock), is_exact=False)
+
+    def version(self, name: str) -> GlobalVersion:
+        """As it is now. A change that its steps would not repeat has made it a result."""
+        value, step = self._namespace[name], self._steps.get(name)
+        now = self._contents_of(name)
+        if step and step.repeats(name) and not issubclass(type(value), type):
+            changes = contents.diff(step.results[name], now)
+            if any(not e.statement(name) and (e.is_private or not e.route) for e in changes):
+                step = step.frozen()
+        held = {part.identity for part in now.values()}
+        for alias in (self._changed_in_place - {name}) & self._namespace.keys():
+            is_newer = not step or self._steps[alias].order > step.order
+            if is_newer and id(self._namespace[alias]) in held:
+                step = self._steps[alias].frozen()
+        is_code = object_graph.is_code(value) or name in self._definitions or value is os.environ
+        return GlobalVersion(now, step, value if is_code else None, self.bindings[name])
+
+    def device_of(self, name: str) -> ast.expr | None:
+        """What a cell moved this model or tensor to, if that depends on the machine."""
+        value, device = self._devices.get(name, (lambda: UNKNOWN, None))
+        return device if value() is self._namespace.get(name) else None
+
+    def capture(self, value: Any) -> Contents:
+        return contents.capture(value, self._name_of)
+
+    def _contents_of(self, name: str) -> Contents:
+        """A part that a cell has assigned counts as changed, even if this machine gave the same."""
+        overrides, now = self._overrides.get(name, {}), self.capture(self._namespace[name])
+        for route, part in now.items() if overrides else ():
+            if order := overrides.get(name + "".join(route)):
+                now[route] = dataclasses.replace(part, state=(part.state, order))
+        return now
+
+    def _name_of(self, value: Any) -> str | None:
+        name = value.__name__ if object_graph.is_code(value) and callable(value) else ""
+        return name if name in self._definitions and self._namespace.get(name) is value else None
+
+    def _open(self, node: ast.stmt, unwatched: _Unwatched | None) -> _RunningStatement:
+        step = self._new_step(node)
+        self.saved |= step.uses.saved
+        bound = (
+            statements.assigned_names(node)
+            | statements.defined_or_deleted_names(node)
+            | step.uses.assigned
+        )
+        ids = {name: id(self._namespace.get(name, UNKNOWN)) for name in bound}
+        definitions = {}
+        for part in filter(statements.may_define, statements.module_level_nodes(node)):
+            own = definitions[part] = self._new_step(part)
+            own.is_exact = part is node and not unwatched
+            if statements.is_definition_by_syntax(part):
+                own.inputs = self._versions(own.uses.names, unwatched)
+        if statements.is_definition_by_syntax(node) or not step.questions:
+            return _RunningStatement(node, ids, None, definitions, unwatched)
+        kept = (
+            statements.written_names(node) | step.uses.written
+        ) - statements.always_assigned_names(node)
+        is_only_work = step.uses.is_computation and not (step.variables or isinstance(node, ast.If))
+        step.inputs = {} if is_only_work else self._versions(step.uses.names | kept, unwatched)
+        return _RunningStatement(node, ids, step, definitions, unwatched)
+
+    def _new_step(self, node: ast.stmt) -> Step:
+        used = uses.find_uses(node, self._namespace, self._definitions)
+        step = Step(next(self._clock), frozenset(used.questions), uses=used)
+        for variable in used.variables:
+            if (value := os.environ.get(variable, "")) or not variable.isidentifier():
+                step.variables[variable], self.variables_read[value] = value, variable
+        for name in used.names & self._definitions.keys():  # it may hold an object that it read
+            for held, version in self._steps[name].inputs.items():
+                root = version.contents.get(())
+                if root and root.source and root.identity == id(self._namespace.get(held)):
+                    used.names.add(held)
+        for name in (
+            statements.names_stored_into(node) & self._steps.keys() & self._namespace.keys()
+        ):
+            root = self._steps[name].results.get(name, {}).get(())
+            if root and steps.is_library_object(self._namespace[name], root):
+                used.names.add(name)  # only the statement itself can make that change again
+        read = [
+            self._steps[name] for name in used.names & self._steps.keys() & self._namespace.keys()
+        ]
+        read += [older for each in read for older in each.outlived.values()]
+        imported = used.imported | {self._imported[n] for n in used.names & self._imported.keys()}
+        if self._follows_imports:
+            read += filter(None, itertools.starmap(_step_in_module, imported))
+        for earlier in read:
+            if earlier.results or earlier.variables:  # a result asks the machine no more
+                step.questions |= earlier.questions
+                step.variables |= earlier.variables
+        return step
+
+    def _versions(self, names: set[str], unwatched: _Unwatched | None) -> dict[str, GlobalVersion]:
+        found = {name: self.version(name) for name in sorted(names & self._namespace.keys())}
+        if unwatched:
+            for name in unwatched.set_since & found.keys():
+                step = self._steps.get(name)
+                if step and step.repeats(name):
+                    found[name] = GlobalVersion(step.results[name], step)
+                elif not (step and step.results):
+                    found[name] = GlobalVersion(unwatched.constants.get(name, {}), step)
+        return found
+
+    def _close(self, running: _RunningStatement, succeeded: bool) -> None:
+        node, namespace = running.node, self._namespace
+        rebound = {n for n, was in running.ids.items() if id(namespace.get(n, UNKNOWN)) != was}
+        rebound |= statements.always_assigned_names(node) if succeeded else set()
+        rebound |= statements.defined_or_deleted_names(node) if running.unwatched else set()
+        made = self._steps_after(running, running.step, rebound, succeeded) if running.step else {}
+        for name in rebound & self._changed_in_place:
+            self._leave_with_definitions(name, running.ids.get(name))
+        for name in rebound:
+            self._steps.pop(name, None)
+            for table in (self._definitions, self._imported, self._overrides):
+                table.pop(name, None)
+        self._steps.update(made)
+        self.bindings.update(rebound)
+        self._changed_in_place = (self._changed_in_place | made.keys()) - rebound
+        for part, step in running.definitions.items():
+            name = statements.name_bound_by(part) or ""
+            if name in rebound & namespace.keys() and statements.defines(part, namespace[name]):
+                self._definitions[name] = part
+                self._steps[name] = self._defined_in_cell[ast.dump(part)] = step
+                step.results[name] = self.capture(namespace[name])
+        self._note_text(node)
+        if succeeded:
+            self._note_imports(node)
+            self._note_overrides(node, made)
+            self._note_device(node)
+
+    def _leave_with_definitions(self, name: str, identity: int | None) -> None:
+        """A default argument may still be the object that this name had."""
+        for reader in (self._steps[each] for each in self._definitions):
+            root = reader.inputs[name].contents.get(()) if name in reader.inputs else None
+            if root and root.identity == identity:
+                reader.outlived.setdefault(name, self._steps[name])
+
+    def _steps_after(
+        self, running: _RunningStatement, step: Step, rebound: set[str], succeeded: bool
+    ) -> dict[str, Step]:
+        """The new step of each global that a statement which depends on the machine has set."""
+        node, namespace = running.node, self._namespace
+        written = (
+            statements.written_names(node) | step.uses.written
+        ) - statements.defined_or_deleted_names(node)
+        after = {
+            name: self.capture(namespace[name]) if name in rebound else self._contents_of(name)
+            for name in (written | step.inputs.keys()) & namespace.keys()
+            if name in rebound or not steps.is_shared_with_libraries(namespace[name])
+        }
+        later = running.unwatched.mentioned_later if running.unwatched else None
+        outcome = steps.StatementOutcome(node, step, after, namespace, later)
+        repeatable = outcome.repeatable(self._cell, self._definitions) if succeeded else None
+        made = {}
+        touched = (written if succeeded else written & rebound) | outcome.changes.keys()
+        for name in touched & after.keys():
+            earlier = None if name in rebound else self._steps.get(name)
+            if repeatable and name in repeatable.results:
+                made[name] = repeatable
+            elif not (earlier and earlier.results and outcome.only_tunes(name)):
+                made[name] = outcome.as_a_result(name, earlier)
+        return made
+
+    def _note_text(self, node: ast.stmt) -> None:
+        owners = map(self._namespace.get, statements.names_stored_into(node))
+        is_kept = isinstance(node, (ast.Assign, ast.AnnAssign, *statements.DEFINITIONS))
+        if is_kept and not any(map(steps.is_shared_with_libraries, owners)):
+            texts = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
+            self.typed.update(t for t in texts if type(t) is str and len(t) >= SHORTEST_SECRET)
+
+    def _note_imports(self, node: ast.stmt) -> None:
+        for part in statements.module_level_nodes(node):
+            if isinstance(part, ast.ImportFrom) and origins.is_user_module(part.module):
+                home = str(part.module)
+                offered = vars(sys.modules[home]).keys() & self._namespace.keys()
+                for each in part.names:
+                    for name in offered if each.name == "*" else [each.name]:
+                        self._imported[each.asname or name] = home, name
+
+    def _note_overrides(self, node: ast.stmt, made: dict[str, Step]) -> None:
+        for target in statements.unconditional_stores(node):
+            (name,) = statements.names_stored_into(ast.Assign([target], target)) or {""}
+            if name not in made and (step := self._steps.get(name)) and step.questions:
+                self._overrides.setdefault(name, {})[ast.unparse(target)] = next(self._clock)
+
+    def _note_device(self, node: ast.stmt) -> None:
+        name, device = statements.device_placement(node) or ("", None)
+        self._devices.pop(name, None)
+        is_movable = steps.is_tensor_or_model(value := self._namespace.get(name))
+        if device and is_movable and self._new_step(ast.Expr(device)).questions:
+            self._devices[name] = weakly(value), device
+
+
+def _step_in_module(module: str, name: str) -> Step | None:
+    """How a file of the user's made one of its values, as far as its own text shows."""
+    namespace = origins.namespace_of(sys.modules.get(module))
+    if type(namespace.get(name)) is FunctionType:  # a call of it is followed instead
+        return None
+    text = "".join(linecache.getlines(namespace.get("__file__") or ""))
+    return _steps_of_module(module, text).get(name)
+
+
+@functools.lru_cache(maxsize=32)
+def _steps_of_module(module: str, text: str) -> dict[str, Step]:
+    if not re.search("environ|getenv|is_available|cpu_count", text):  # most files ask nothing
+        return {}
+    own = Provenance(vars(sys.modules[module]), follows_imports=False)  # they may form a cycle
+    own.take_in(code_analysis.parse_source(text).body)
+    return {n: Step(0, s.questions, s.variables, results={n: {}}) for n, s in own._steps.items()}

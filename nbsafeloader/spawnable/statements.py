@@ -1,0 +1,386 @@
+"""Read a cell: which statements define a name, what each needs, and their text.
+
+Which globals a statement sets or changes, as far as its text shows.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any
+
+from nbsafeloader.base.objects import code_analysis, origins
+
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SCOPES = (*DEFINITIONS, ast.Lambda)
+_MARKERS = (typing.TypeVar, typing.ParamSpec, typing.NewType)
+
+
+@dataclass(frozen=True, eq=False)
+class NamedStatement:
+    """A `def`, a `class` or an assignment to one name, outside any function."""
+
+    name: str
+    node: ast.stmt
+    lines: tuple[str, ...]  # of the whole cell
+
+    @property
+    def is_definition(self) -> bool:
+        return isinstance(self.node, DEFINITIONS)
+
+    @property
+    def span(self) -> range:
+        starts = [part.lineno for part in (self.node, *getattr(self.node, "decorator_list", ()))]
+        return range(min(starts), (self.node.end_lineno or self.node.lineno) + 1)
+
+    @functools.cached_property
+    def text(self) -> str:
+        """With its comments, and without the indentation of an `if` or `try` around it."""
+        first, last = self.span[0], self.span[-1]
+        indent = re.match(r"\s*", self.lines[first - 1]).group()  # type: ignore[union-attr]
+        rest_of_line = self.lines[last - 1].encode()[self.node.end_col_offset :].strip()
+        if self.node.col_offset != len(indent) or rest_of_line.startswith(b";"):
+            return ast.unparse(self.node)  # it shares its line with another statement
+        while first > 1 and re.match(f"{indent}#(?! %%)", self.lines[first - 2]):
+            first -= 1
+        inside_strings = {
+            number
+            for part in ast.walk(self.node)
+            if isinstance(part, ast.Constant | ast.JoinedStr)
+            for number in range(part.lineno + 1, (part.end_lineno or 0) + 1)
+        }
+        return "\n".join(
+            line if number in inside_strings else line.removeprefix(indent)
+            for number, line in enumerate(self.lines[first - 1 : last], first)
+        )
+
+    @functools.cached_property
+    def needs_now(self) -> tuple[str, ...]:
+        """Names that running the statement reads: bases, decorators, defaults, a class's body."""
+        return tuple(dict.fromkeys(_read_on_running(self.node, set())))
+
+    @functools.cached_property
+    def needs_later(self) -> tuple[str, ...]:
+        """Globals that its functions use when they are called, and names in quoted annotations."""
+        found = [
+            name
+            for code in _functions_in(self._code)
+            for name in code_analysis.names_used_by(code).globals
+        ]
+        for part in ast.walk(self.node):
+            for note in filter(
+                None, (getattr(part, key, None) for key in ("annotation", "returns"))
+            ):
+                quoted = (c.value for c in ast.walk(note) if isinstance(c, ast.Constant))
+                found += re.findall(r"(?<![\w.])\w+", " ".join(map(str, quoted)))
+        return tuple(dict.fromkeys(found))
+
+    @property
+    def uses(self) -> code_analysis.UsedNames:
+        return code_analysis.names_used_by(self._code)
+
+    @functools.cached_property
+    def _code(self) -> CodeType:
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        code: CodeType = compile(ast.Module([self.node], []), "<cell>", "exec", flags, True)
+        return code
+
+
+@dataclass(frozen=True)
+class ParsedCell:
+    statements: tuple[NamedStatement, ...] = ()
+    imports: tuple[ast.ImportFrom, ...] = ()
+    dotted_imports: tuple[str, ...] = ()
+    stores: tuple[tuple[int, str], ...] = ()  # the line of each assignment, and "name" or "a.b"
+    deletions: frozenset[str] = frozenset()
+    rebindings: frozenset[str] = frozenset()  # those that no condition or loop stands around
+    body: tuple[ast.stmt, ...] = ()
+    lines: tuple[str, ...] = ()
+
+    def text_of(self, node: ast.stmt) -> str:
+        """As it was typed, if it is one of this cell's statements."""
+        twin = self._by_dump.get(ast.dump(node))
+        return NamedStatement("", twin, self.lines).text if twin else ast.unparse(node)
+
+    @functools.cached_property
+    def _by_dump(self) -> dict[str, ast.stmt]:
+        return {ast.dump(each): each for each in self.body}
+
+
+@functools.lru_cache(maxsize=16)
+def parse_cell(source: str) -> ParsedCell:
+    """`source` is Python, after IPython has translated its magics."""
+    source = source.replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return ParsedCell()
+    lines = tuple(source.split("\n"))
+    statements, imports, stores = [], [], []
+    dotted: list[str] = []
+    deletions = set()
+    for node in outside_functions(tree):
+        if isinstance(node, ast.ImportFrom):
+            imports.append(node)
+        elif isinstance(node, ast.Import):
+            dotted += (each.name for each in node.names if "." in each.name and not each.asname)
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            stores.append((node.lineno, ast.unparse(node)))
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del):
+            deletions.add(node.id)
+        elif isinstance(node, ast.stmt) and (name := name_bound_by(node)):
+            statements.append(NamedStatement(name, node, lines))
+            if isinstance(node, DEFINITIONS):
+                stores.append((node.lineno, name))
+    rebindings = frozenset(
+        part.id
+        for node in tree.body
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value
+        for part in outside_functions(node)
+        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
+    )
+    return ParsedCell(
+        tuple(statements),
+        tuple(imports),
+        tuple(dotted),
+        tuple(stores),
+        frozenset(deletions),
+        rebindings,
+        tuple(tree.body),
+        lines,
+    )
+
+
+def name_bound_by(node: ast.stmt) -> str | None:
+    if isinstance(node, DEFINITIONS):
+        return node.name
+    if isinstance(node, ast.Assign) and len(node.targets) == 1:
+        return getattr(node.targets[0], "id", None)
+    if isinstance(node, ast.AnnAssign) and node.value:
+        return getattr(node.target, "id", None)
+    return None
+
+
+def is_definition_by_syntax(node: ast.AST) -> bool:
+    is_a_lambda = isinstance(getattr(node, "value", None), ast.Lambda)
+    return isinstance(node, DEFINITIONS) or (is_a_lambda and may_define(node))
+
+
+def may_define(node: Any) -> bool:
+    """Calls such as namedtuple("Pair", ...) and TypeVar("T") are told their own name."""
+    if not (name := name_bound_by(node)):
+        return False
+    content = getattr(node, "value", None)
+    is_told = (
+        getattr(next(iter(content.args), None), "value", None) == name
+        if isinstance(content, ast.Call)
+        else False
+    )
+    return is_told or isinstance(node, DEFINITIONS) or isinstance(content, ast.Lambda)
+
+
+def defines(node: ast.stmt, value: Any) -> bool:
+    """Whether `value` is a class or function that this statement may have made."""
+    name, kind = name_bound_by(node), type(value)
+    if isinstance(node, DEFINITIONS) and node.decorator_list:
+        return True
+    if isinstance(node, ast.ClassDef):
+        is_class = issubclass(kind, type)
+        return is_class and value.__name__ == name and origins.is_user_module(value.__module__)
+    if is_definition_by_syntax(node):
+        own_name = name if isinstance(node, DEFINITIONS) else "<lambda>"
+        return kind is FunctionType and value.__code__.co_name == own_name
+    return may_define(node) and issubclass(kind, (type, *_MARKERS))
+
+
+@functools.lru_cache(maxsize=16)
+def module_level_nodes(statement: ast.stmt) -> list[Any]:
+    """Itself, and all in it that is in no function or class."""
+    return [statement, *(() if isinstance(statement, _SCOPES) else outside_functions(statement))]
+
+
+def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
+    for part in ast.iter_child_nodes(node):
+        yield part
+        if not isinstance(part, _SCOPES):
+            yield from outside_functions(part)
+
+
+def _read_on_running(node: ast.AST, local: set[str]) -> Iterator[str]:
+    if isinstance(node, ast.Name):
+        if isinstance(node.ctx, ast.Load) and node.id not in local:
+            yield node.id
+        return
+    if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
+        targets = (part for loop in node.generators for part in ast.walk(loop.target))
+        local = local | {part.id for part in targets if isinstance(part, ast.Name)}
+    body = getattr(node, "body", ()) if isinstance(node, _SCOPES) else ()
+    body = body if isinstance(body, list | tuple) else [body]
+    for part in ast.iter_child_nodes(node):
+        if part not in body:
+            yield from _read_on_running(part, local)
+    if isinstance(node, ast.ClassDef):
+        members: set[str] = set()
+        for statement in node.body:
+            yield from _read_on_running(statement, members)
+            members.add(name_bound_by(statement) or "")
+
+
+def _functions_in(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            is_function = constant.co_flags & inspect.CO_OPTIMIZED
+            yield from [constant] if is_function else _functions_in(constant)
+
+
+_CHANGING_METHOD = re.compile(
+    "update|append|extend|insert|add|set|pop|remove|clear|sort|reverse|register|enable|load|fit"
+)
+_CONTROL = (ast.Import, ast.ImportFrom, ast.Raise, ast.Assert)
+
+
+def assigned_names(statement: ast.stmt) -> set[str]:
+    """The names that it may bind, other than by `def`, `class` or `import`."""
+    parts = module_level_nodes(statement)
+    counters = {
+        id(n) for p in parts if isinstance(p, ast.comprehension) for n in ast.walk(p.target)
+    }
+    return {
+        p.id
+        for p in parts
+        if _is_written(p, ast.Store) and isinstance(p, ast.Name) and id(p) not in counters
+    }
+
+
+def defined_or_deleted_names(statement: ast.stmt) -> set[str]:
+    """The names that it may bind by `def`, `class` or `import`, or delete."""
+    parts = module_level_nodes(statement)
+    aliases = {(p.asname or p.name).partition(".")[0] for p in parts if isinstance(p, ast.alias)}
+    deleted = {p.id for p in parts if isinstance(p, ast.Name) and _is_written(p, ast.Del)}
+    return aliases | deleted | {p.name for p in parts if isinstance(p, DEFINITIONS)}
+
+
+def always_assigned_names(statement: ast.stmt) -> set[str]:
+    """The names whose earlier values it replaces, whichever way it runs."""
+
+    def by(block: list[ast.stmt]) -> set[str]:
+        return {name for each in block for name in always_assigned_names(each)}
+
+    match statement:
+        case ast.Assign() | ast.AnnAssign(value=ast.expr()):
+            return assigned_names(statement)
+        case ast.If(body=body, orelse=otherwise):
+            return by(body) & by(otherwise)
+        case ast.Try(body=body, handlers=handlers, orelse=otherwise):
+            return by(body + otherwise).intersection(*(by(each.body) for each in handlers))
+        case ast.With(items=items, body=body):
+            return by(body) | {getattr(each.optional_vars, "id", "") for each in items}
+        case ast.For(target=target):
+            return {
+                getattr(each, "id", "") for each in ast.walk(target) if _is_written(each, ast.Store)
+            }
+    return set()
+
+
+def names_stored_into(statement: ast.stmt) -> set[str]:
+    """Such as `config` in `config.size = 2`."""
+    parts = module_level_nodes(statement)
+    targets = (
+        p for p in parts if _is_written(p, ast.Store, ast.Del) and not isinstance(p, ast.Name)
+    )
+    return {*map(_root_name, targets)} - {""}
+
+
+def names_changed_by_method(statement: ast.stmt) -> set[str]:
+    """Such as `options` in `options.update(size=2)`, on a line of its own."""
+    calls = (p.value for p in module_level_nodes(statement) if isinstance(p, ast.Expr))
+    methods = (each.func for each in calls if isinstance(each, ast.Call))
+    return {_root_name(m) for m in methods if _CHANGING_METHOD.match(getattr(m, "attr", ""))} - {""}
+
+
+def written_names(statement: ast.stmt) -> set[str]:
+    return (
+        assigned_names(statement)
+        | names_stored_into(statement)
+        | names_changed_by_method(statement)
+    )
+
+
+def prune_branches(statement: ast.stmt, is_wanted: Callable[[ast.stmt], bool]) -> ast.stmt:
+    """An `if` with only the wanted lines of its branches. It is the same object if all are."""
+    if not isinstance(statement, ast.If):
+        return statement
+
+    def kept(block: list[ast.stmt]) -> list[ast.stmt]:
+        wanted = (s for s in block if isinstance(s, (ast.If, *_CONTROL)) or is_wanted(s))
+        return [prune_branches(each, is_wanted) for each in wanted]
+
+    body, otherwise = kept(statement.body), kept(statement.orelse)
+    if (body, otherwise) == (statement.body, statement.orelse):
+        return statement
+    shorter = copy.copy(statement)
+    shorter.body, shorter.orelse = body or [ast.Pass()], otherwise
+    return shorter
+
+
+def without_prints(statement: ast.stmt) -> ast.stmt:
+    """It is the same object if it has none."""
+    if not any(map(_is_a_print, module_level_nodes(statement))):
+        return statement
+
+    class Silencer(ast.NodeTransformer):
+        def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+            return ast.Pass() if _is_a_print(node) else node
+
+    silent: ast.stmt = Silencer().visit(copy.deepcopy(statement))
+    return silent
+
+
+def unconditional_stores(statement: ast.stmt) -> list[ast.expr]:
+    """Such as `config.size`, where no condition stands around its assignment."""
+    match statement:
+        case ast.Assign(targets):
+            each_one = (part for target in targets for part in getattr(target, "elts", [target]))
+            return [part for part in each_one if isinstance(part, ast.Attribute | ast.Subscript)]
+        case ast.For(target, _, body):
+            return [
+                part
+                for line in (ast.Assign([target], target), *body)
+                for part in unconditional_stores(line)
+            ]
+    return []
+
+
+def device_placement(statement: ast.stmt) -> tuple[str, ast.expr | None] | None:
+    """The name and the device in `name = x.to(device)`, `name.to(device)` or `device=device`."""
+    call: Any = getattr(statement, "value", None)
+    if not isinstance(call, ast.Call):
+        return None
+    method = getattr(call.func, "attr", None)
+    name = name_bound_by(statement) or getattr(getattr(call.func, "value", None), "id", "")
+    given = [each.value for each in call.keywords if each.arg in ("device", "map_location")]
+    if method in ("to", "cpu", "cuda"):
+        return name, next(iter(given + call.args if method == "to" else []), None)
+    return (name, given[0]) if given and not isinstance(statement, ast.Expr) else None
+
+
+def _is_a_print(node: ast.AST) -> bool:
+    called = getattr(node.value, "func", None) if isinstance(node, ast.Expr) else None
+    return getattr(called, "id", None) in ("print", "display")
+
+
+def _is_written(node: ast.AST, *contexts: type) -> bool:
+    return isinstance(getattr(node, "ctx", None), contexts)
+
+
+def _root_name(node: Any) -> str:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return getattr(node, "id", "")

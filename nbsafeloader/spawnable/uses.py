@@ -1,0 +1,250 @@
+"""What a statement uses as it runs, together with the notebook's functions that it calls.
+
+What dotted names such as `os.cpu_count` tell about the code that uses them.
+
+The names come with their aliases resolved. One that begins with a dot is an attribute of a value.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import functools
+import inspect
+import os
+import re
+import sys
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from nbsafeloader.base.objects import code_analysis, origins
+from nbsafeloader.spawnable import mentions
+from nbsafeloader.spawnable.contents import NUMERICAL, Route
+from nbsafeloader.spawnable.mentions import Mentions
+
+ANY_VARIABLE = "os.environ"  # stands for variables whose names the code works out
+COMMAND_LINE = (
+    "argparse"  # a question only so that its defaults, which may ask others, are followed
+)
+_MOST_FOLLOWED = 20
+_ON_CALLING_A_CLASS = {"__new__", "__init__", "__post_init__", "__call__", "__init_subclass__"}
+_NAMED: tuple[Any, ...] = (type, FunctionType, BuiltinFunctionType, MethodType)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+@dataclass
+class Uses:
+    names: set[str] = field(default_factory=set)  # globals that it reads
+    routes: set[tuple[str, Route]] = field(default_factory=set)  # the parts of them that it reads
+    assigned: set[str] = field(default_factory=set)  # globals that its functions may rebind
+    written: set[str] = field(default_factory=set)  # those, and the ones that they store into
+    questions: set[str] = field(default_factory=set)  # such as "os.cpu_count"
+    variables: set[str] = field(default_factory=set)  # of the environment, or other secrets
+    imported: set[tuple[str, str]] = field(default_factory=set)  # values of the user's modules
+    saved: set[str] = field(default_factory=set)  # globals that it gives to torch.save
+    is_computation: bool = False  # it loops, draws random numbers, or makes a call that may act
+    reads_files: bool = False
+
+    def reads(self, name: str, route: Route) -> bool:
+        """Whether a change to this part of a global could change what it reads."""
+        return any(n == name and r[: len(route)] == route[: len(r)] for n, r in self.routes)
+
+
+def find_uses(statement: ast.stmt, namespace: dict[str, Any], definitions: dict[str, Any]) -> Uses:
+    """`definitions` has the `def` or `class` statement of each name that one has bound."""
+    return _UsesFinder(namespace, definitions, set()).search(mentions.when_run(statement), False)
+
+
+class _UsesFinder:
+    def __init__(
+        self, namespace: dict[str, Any], definitions: dict[str, Any], followed: set[Any]
+    ) -> None:
+        self._namespace, self._definitions = namespace, definitions
+        self._followed = followed  # functions from the user's files
+        self._uses = Uses()
+        self._classes: dict[ast.ClassDef, None] = {}
+        self._attributes: set[str] = set()
+        self._texts: set[str] = set()
+
+    def search(self, first: Mentions, is_called: bool) -> Uses:
+        waiting, done = self._take_in(first, is_called), set[ast.AST]()
+        while waiting := [node for node in (*waiting, *self._methods()) if node not in done]:
+            done.update(waiting)
+            bodies = map(mentions.when_called, {*waiting})
+            waiting = [called for body in bodies for called in self._take_in(body, True)]
+        if ANY_VARIABLE in self._uses.variables:
+            words = {word for text in self._texts for word in re.findall(r"\w+", text)}
+            self._uses.variables |= words & os.environ.keys()
+        return self._uses
+
+    def _methods(self) -> Iterator[ast.AST]:
+        for cls in list(self._classes):
+            for member in cls.body:
+                if isinstance(member, _FUNCTIONS) and member.name in self._attributes:
+                    yield member
+
+    def _take_in(self, code: Mentions, is_called: bool) -> list[Any]:
+        """Returns the functions that it may call."""
+        uses = self._uses
+        uses.names |= code.names
+        uses.routes |= code.routes
+        uses.assigned |= code.assigned
+        uses.written |= code.assigned | code.stored_into
+        uses.saved |= code.saved
+        uses.is_computation |= code.opens_for_writing
+        self._texts |= code.texts
+        if code.tries_an_import:
+            uses.questions.add("import")
+        for dotted in code.dotted:
+            self._attributes.update(dotted.split(".")[1:])
+            self._judge(dotted, code, is_called)
+        for loop in code.loops:  # one that asks is a search among devices, folders or variables
+            inside = [self._resolved(each, code) for each in mentions.when_run(loop).dotted]
+            patterns = _MACHINE, _ENVIRONMENT
+            uses.is_computation |= not any(p.search(each) for p in patterns for each in inside)
+        for name in code.names & self._namespace.keys():
+            self._note_classes(self._namespace[name], is_called=name in code.called)
+        found = map(self._definitions.get, code.called)
+        return [node for node in found if node and not isinstance(node, ast.ClassDef)]
+
+    def _note_classes(self, value: Any, is_called: bool) -> None:
+        is_class = issubclass(type(value), type)
+        lineage = (value if is_class else type(value)).__mro__
+        for cls in lineage:
+            if isinstance(node := self._definitions.get(cls.__name__), ast.ClassDef):
+                self._classes[node] = None
+                self._uses.names.add(cls.__name__)  # an attribute may be the class's
+                if is_called:
+                    self._attributes |= _ON_CALLING_A_CLASS if is_class else {"__call__"}
+
+    def _judge(self, written: str, code: Mentions, is_called: bool) -> None:
+        uses, dotted = self._uses, self._resolved(written, code)
+        if _ENVIRONMENT.search(dotted):
+            uses.questions.add("os.environ")
+            uses.variables |= {key or ANY_VARIABLE for key in code.keys.get(written, ())}
+        elif secret := _OTHER_SECRETS.search(dotted):
+            uses.questions.add(dotted.lstrip("."))
+            uses.variables.add(ANY_VARIABLE if secret[1] == "expandvars" else f"{secret[1]}()")
+        elif _MACHINE.search(dotted):
+            uses.questions.add(dotted.lstrip("."))
+        elif written == "get_ipython":
+            uses.is_computation = True
+            expanded = os.environ.keys() & re.findall(r"\$\{*(\w+)", " ".join(code.texts))
+            if read := expanded | ({ANY_VARIABLE} if "env" in code.texts else set()):
+                uses.questions.add("os.environ")
+                uses.variables |= read
+        elif written not in self._definitions and not self._follow_into_a_file(
+            dotted, code, written
+        ):
+            is_an_action = written in code.calls and not _is_harmless_call(dotted)
+            uses.is_computation |= is_an_action or _is_random_or_numerical(dotted, is_called)
+            uses.reads_files |= bool(_FILES.search(dotted))
+            uses.questions |= {COMMAND_LINE} if dotted == "argparse.ArgumentParser" else set()
+
+    def _follow_into_a_file(self, dotted: str, code: Mentions, written: str) -> bool:
+        """Whether it names a function in one of the user's own modules."""
+        steps = dotted.split(".")
+        homes = (".".join(steps[:length]) for length in range(len(steps) - 1, 0, -1))
+        home = next(filter(origins.is_user_module, homes), "__main__")
+        namespace = origins.namespace_of(sys.modules[home])
+        if home in origins.MAIN_NAMES or origins.is_spawnable_namespace(namespace):
+            return False
+        value = namespace.get(name := steps[home.count(".") + 1])
+        if type(value) is not FunctionType:
+            self._uses.imported.add((home, name))
+            return False
+        if (written in code.calls or written in code.called) and value not in self._followed:
+            self._followed.add(value)
+            node = _statement_of(value.__code__) if len(self._followed) < _MOST_FOLLOWED else None
+            search = _UsesFinder(value.__globals__, {}, self._followed)
+            inner = search.search(mentions.when_called(node), True) if node else Uses()
+            self._uses.questions |= inner.questions
+            self._uses.variables |= inner.variables
+            self._uses.imported |= inner.imported | {(value.__module__, n) for n in inner.names}
+            self._uses.is_computation |= inner.is_computation or not node
+            self._uses.reads_files |= inner.reads_files
+        return True
+
+    def _resolved(self, dotted: str, code: Mentions) -> str:
+        """With the module's own name in place of an alias, and nothing in place of a variable."""
+        first, dot, rest = dotted.partition(".")
+        value = self._namespace.get(first) if first not in code.local else None
+        if first in code.imports:
+            first = code.imports[first]
+        elif value is os.environ:
+            first = "os.environ"
+        elif issubclass(type(value), ModuleType):
+            first = str(origins.namespace_of(value).get("__name__"))
+        elif first in self._definitions:
+            first = ""
+        elif issubclass(type(value), _NAMED):
+            first = f"{value.__module__}.{getattr(value, '__name__', first)}"
+        elif first in code.local or first in self._namespace:
+            first = ""
+        return first + dot + rest
+
+
+@functools.lru_cache(maxsize=256)
+def _statement_of(code: CodeType) -> ast.stmt | None:
+    with contextlib.suppress(OSError, IndexError):
+        return code_analysis.parse_source(textwrap.dedent(inspect.getsource(code))).body[0]
+    return None
+
+
+_ENVIRONMENT = re.compile(r"(^|\.)(environb?|getenvb?)(\.|$)")
+_OTHER_SECRETS = re.compile(
+    r"\b(expandvars|dotenv_values|getpass|userdata\.get|get_password|get_secret|get_token)$"
+)
+_MACHINE = re.compile(
+    r"""^(platform|psutil|torch\.version)\. | ^(sys\.(platform|modules)|os\.(name|uname))\b
+    | ^torch\.(cuda|xpu|mps|accelerator|backends\.\w+)\.(is_|get_|current_|device_count|mem_get)
+    | ^accelerate\.Accelerator$
+    | (^|\.)(
+        (process_)?cpu_count | sched_getaffinity | get_num_threads | is_available | device_count
+      | get_rank | get_world_size | gethostname | getfqdn | getuser | getlogin | getcwd | cwd
+      | home | expanduser | gettempdir | which | disk_usage | find_spec
+      | exists | is_?dir | is_?file
+    )$""",
+    re.VERBOSE,
+)
+_FILES = re.compile(r"(^|\.)(open|load\w*|read\w*|r?glob|listdir|iterdir|scandir|walk)$")
+_RANDOM = re.compile(r"(^|\.)(rand\w*|secrets|uuid\d?|choices?|sample|normal|uniform)(\.|$)")
+_HARMLESS_TORCH = re.compile(r"torch\.(device|b?float\d*|half|cuda\.set_device)$")
+_HARMLESS_CALLS = re.compile(
+    r"""(os\.path|posixpath|ntpath|genericpath|pathlib|glob|json|tomllib|configparser|argparse|base64
+      | _?hashlib|math|re|string|functools|itertools|operator|collections|dataclasses|types
+      | typing|copy|datetime|urllib\.parse|logging|warnings|importlib|ast|_?io|yaml|toml|dotenv
+      | numpy)\.
+    | (os|posix|nt)\.(makedirs|mkdir|listdir|scandir|walk|fspath)$
+    | time\.(time|strftime)$
+    | torch\.(device|tensor|as_tensor|zeros|ones|full|arange|eye|Size|cuda\.set_device)$""",
+    re.VERBOSE,
+)
+_ACTIONS = re.compile(
+    r"(^|\.)(write\w*|save\w*|dump|to_(csv|json|pickle|parquet)|unlink|rmdir|rename|fit|train|run"
+    r"|upload\w*|download\w*|push\w*|post|execute|input|exec)$"
+)
+
+
+def _is_random_or_numerical(dotted: str, is_in_a_function: bool) -> bool:
+    """Whether code that mentions it draws random numbers, or is a numerical function."""
+    is_numerical = origins.is_in_packages(dotted, NUMERICAL) and not _HARMLESS_TORCH.match(dotted)
+    return bool(_RANDOM.search(dotted)) or (is_in_a_function and is_numerical)
+
+
+def _is_harmless_call(dotted: str) -> bool:
+    """Whether an import may make this call. Of a library's, only those known to be so are."""
+    if _ACTIONS.search(dotted):
+        return False
+    package, *rest = dotted.split(".")
+    if package in ("", "builtins") or _HARMLESS_CALLS.match(dotted):
+        return True
+    if not rest:
+        return hasattr(builtins, package)
+    if package in sys.stdlib_module_names or origins.is_in_packages(package, NUMERICAL):
+        return False
+    return any(part[:1].isupper() for part in rest)  # it builds a config, a client or a tokenizer
