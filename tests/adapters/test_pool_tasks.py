@@ -233,7 +233,7 @@ def test_definitions_that_no_task_uses_cost_a_pool_nothing_large(notebook):
         opaque = io.StringIO("x" * 10**7)
         def read(): return opaque.read()
         held, sizes = weakref.ref(opaque), []
-        with mock.patch.object(payload, "refuse_if_strict", lambda _, packed: sizes.append(packed.size)):
+        with mock.patch.object(sender, "refuse_if_strict", lambda _, packed: sizes.append(packed.size)):
             executor = ProcessPoolExecutor(1)
             assert executor.submit(abs, -1).result() == 1 and max(sizes) < 10**6
         del opaque
