@@ -1,11 +1,7 @@
-"""Background threads that the user's code does not see.
+"""Hidden background threads, and control over when a KeyboardInterrupt is raised.
 
-Programs count their threads, or join all that `threading.enumerate()` lists. Ours never end by
-themselves, so such a program would wait for ever.
-
-For a thread that must never wait for a lock.
-
-Put off a KeyboardInterrupt until a step is over, or let one end a wait.
+Used in parents and children alike. A step that must not be cut in half defers interrupts, and a
+long wait is done in short turns so that an interrupt can end it.
 """
 
 from __future__ import annotations
@@ -21,9 +17,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+_POLL_SECONDS = 0.1  # the longest that an interrupt waits to be noticed
+
 
 class HiddenThread:
-    """A daemon thread that `threading` does not list. It starts at once."""
+    """A daemon thread that `threading.enumerate()` does not list. It starts at once.
+
+    Programs count their threads, or join all that are listed. Our background threads never end by
+    themselves, so such a program would wait for ever.
+    """
 
     def __init__(self, target: Callable[[], object]) -> None:
         self._target, self._pid = target, os.getpid()
@@ -52,22 +54,30 @@ class HiddenThread:
             self._ended.set()
 
 
-def is_gil_enabled() -> bool:
-    """Without the GIL, another thread's frames change as they are read, which can crash Python."""
-    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
-
-
 def hide_current_thread() -> None:
-    """A HiddenThread calls this before it waits.
+    """Remove the calling thread from `threading`'s list. A HiddenThread calls this before it waits.
 
-    `threading` lists any thread that asks for `current_thread()`, as logging does. The garbage
+    `threading` lists any thread that calls `current_thread()`, as logging does, and the garbage
     collector can run such code on any thread.
     """
     vars(threading).get("_active", {}).pop(threading.get_ident(), None)
 
 
+def is_main_thread() -> bool:
+    # Not current_thread(), which would make `threading` list a HiddenThread.
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def is_gil_enabled() -> bool:
+    """Return whether the GIL is on, which makes it safe to read another thread's stack.
+
+    Without the GIL, frames change while they are read, which can crash Python.
+    """
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
 def run_if_unlocked(lock: threading.RLock, action: Callable[[], object]) -> bool:
-    """Whether it ran."""
+    """Run `action` under `lock` if that needs no wait, and return whether it ran."""
     if not lock.acquire(blocking=False):
         return False
     try:
@@ -77,11 +87,68 @@ def run_if_unlocked(lock: threading.RLock, action: Callable[[], object]) -> bool
     return True
 
 
-_SLICE_SECONDS = 0.1
+@contextlib.contextmanager
+def defer_interrupts() -> Iterator[None]:
+    """Hold back a KeyboardInterrupt until the block ends or calls `deliver_deferred_interrupt`.
+
+    A second interrupt is raised at once, in case the block hangs. Nested blocks leave the delivery
+    to the outermost one. On other threads than the main one, this does nothing.
+    """
+    handler = _sigint_handler()
+    if not callable(handler) or isinstance(handler, _DeferringHandler):
+        yield
+        return
+    deferral = _DeferringHandler(handler)
+    try:
+        signal.signal(signal.SIGINT, deferral)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        deferral.deliver()
+
+
+def deliver_deferred_interrupt() -> None:
+    """Raise the interrupt that is being held back, if any. Call it where giving up is safe."""
+    if isinstance(deferral := _sigint_handler(), _DeferringHandler):
+        deferral.deliver()
+
+
+def stop_deferring_interrupts() -> None:
+    """Restore the SIGINT handler in a fork, which never leaves its `defer_interrupts` block."""
+    if isinstance(deferral := _sigint_handler(), _DeferringHandler):
+        signal.signal(signal.SIGINT, deferral.handler)
+
+
+def wait_interruptibly(wait: Callable[[float], object], timeout: float | None) -> bool:
+    """Call `wait(seconds)` until it returns a true value, or return False after `timeout`.
+
+    Each call is short, because on Windows an interrupt does not wake a blocking wait.
+    """
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    while not wait(min(max(deadline - time.monotonic(), 0), _POLL_SECONDS)):
+        if time.monotonic() >= deadline:
+            return False
+        deliver_deferred_interrupt()
+    return True
+
+
+def get_interruptibly(
+    get: Callable[[float], Any], timeout: float | None, too_early: type[Exception] = queue.Empty
+) -> Any:
+    """Like `wait_interruptibly`, for a `get(seconds)` that returns or raises `too_early`."""
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    while True:
+        try:
+            return get(min(max(deadline - time.monotonic(), 0), _POLL_SECONDS))
+        except too_early as error:
+            # An error with a cause was raised by a pool's task, and is no timeout of ours.
+            if time.monotonic() >= deadline or error.__cause__:
+                raise
+        deliver_deferred_interrupt()
 
 
 class _DeferringHandler:
-    """Stands in for the handler of SIGINT. A second interrupt goes through, in case we hang."""
+    """A SIGINT handler that remembers the first interrupt, and passes a second to `handler`."""
 
     def __init__(self, handler: Callable[..., Any]) -> None:
         self.handler, self.is_pending = handler, False
@@ -98,59 +165,6 @@ class _DeferringHandler:
             self.handler(signal.SIGINT, None)
 
 
-@contextlib.contextmanager
-def defer_interrupts() -> Iterator[None]:
-    """An interrupt that comes in here is raised at the end, or at a `checkpoint`."""
-    handler = _sigint_handler()
-    if not callable(handler) or isinstance(handler, _DeferringHandler):
-        yield
-        return
-    deferral = _DeferringHandler(handler)
-    try:
-        signal.signal(signal.SIGINT, deferral)
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        deferral.deliver()
-
-
-def deliver_deferred_interrupt() -> None:
-    """For a wait, at a moment when it can be given up."""
-    if isinstance(deferral := _sigint_handler(), _DeferringHandler):
-        deferral.deliver()
-
-
-def wait_interruptibly(wait: Callable[[float], object], timeout: float | None) -> bool:
-    """Call `wait(seconds)` until it answers true. On Windows, no interrupt wakes a longer wait."""
-    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    while not wait(min(max(deadline - time.monotonic(), 0), _SLICE_SECONDS)):
-        if time.monotonic() >= deadline:
-            return False
-        deliver_deferred_interrupt()
-    return True
-
-
-def get_interruptibly(
-    get: Callable[[float], Any], timeout: float | None, too_early: type[Exception] = queue.Empty
-) -> Any:
-    """The same, for a wait that returns a value or raises."""
-    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    while True:
-        try:
-            return get(min(max(deadline - time.monotonic(), 0), _SLICE_SECONDS))
-        except too_early as error:
-            if time.monotonic() >= deadline or error.__cause__:  # a pool's task has raised it
-                raise
-        deliver_deferred_interrupt()
-
-
-def stop_deferring_interrupts() -> None:
-    """For a process that was forked inside `deferred`, and so never leaves it."""
-    if isinstance(deferral := _sigint_handler(), _DeferringHandler):
-        signal.signal(signal.SIGINT, deferral.handler)
-
-
 def _sigint_handler() -> Any:
-    """Only the main thread is ever interrupted."""
-    is_main = threading.get_ident() == threading.main_thread().ident  # see `threads.hide_again`
-    return signal.getsignal(signal.SIGINT) if is_main else None
+    """Return the SIGINT handler, or None off the main thread, which is never interrupted."""
+    return signal.getsignal(signal.SIGINT) if is_main_thread() else None

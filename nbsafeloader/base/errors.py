@@ -1,4 +1,4 @@
-"""The errors that users see, and the notices that are not errors."""
+"""The exceptions that users see, the notices that we print to stderr, and the wording of both."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ ON_CHILD_START_FIX = (
     "repeat it inside a function that you decorate with @nbsafeloader.on_child_start."
 )
 LIBRARY_CHANGE_FIX = (
-    f"If your code changed a setting there and child processes need that change, {ON_CHILD_START_FIX} "
-    "Otherwise there is nothing to do."
+    "If your code changed a setting there and child processes need that change, "
+    f"{ON_CHILD_START_FIX} Otherwise there is nothing to do."
 )
 _MOST_LISTED = 10
-# For errors whose own words would send the user the wrong way.
+# Advice to add to errors whose own message would mislead, by a pattern in that message.
 _HINTS = {
     r"WinError 1455\]|error code: <1455>": (
         "Windows has reached its commit limit, which is memory plus the paging file. Each worker "
@@ -54,14 +54,15 @@ class WorkerError(RuntimeError):
 
 @stable_name
 class SendProblem(NotShippableError):
-    """Why one value stays behind, and what to do.
+    """Why one value cannot be sent to another process, and how to fix that.
 
-    A reducer raises it. The pickler adds the value's type, and gives it to a stand-in.
+    A reducer raises it. The pickler adds the value's type, and sends a placeholder that carries the
+    problem instead of the value.
     """
 
     origin = 0  # the value's id in the process that sent it
-    is_assigned = False  # by a cell, in a module whose file would make another
-    is_final = False  # loading in the sender would not help, or would hide the user's own error
+    is_assigned = False  # a cell assigned the value in a module, whose file would make another
+    is_final = False  # the fallback would not help, or would hide the user's own error
 
     def __init__(
         self, reason: str, fix: str = GENERAL_FIX, type_module: str = "", type_name: str = ""
@@ -72,9 +73,12 @@ class SendProblem(NotShippableError):
 
     @classmethod
     def for_type(cls, kind: type, error: BaseException) -> SendProblem:
-        """A new one, so it has no traceback that would hold the value."""
-        why = error if isinstance(error, SendProblem) else cls(describe_error(error))
-        return why.with_type(str(kind.__module__), kind.__qualname__)
+        """Return the problem that `error` means for a value of type `kind`.
+
+        It is always a new exception, so it has no traceback that would keep the value alive.
+        """
+        problem = error if isinstance(error, SendProblem) else cls(describe_error(error))
+        return problem.with_type(str(kind.__module__), kind.__qualname__)
 
     @property
     def type_label(self) -> tuple[str, str]:
@@ -89,6 +93,7 @@ class SendProblem(NotShippableError):
         return changed
 
     def explain(self, path: str) -> str:
+        """Return the message for the user. `path` names the value, as in `dataset.file`."""
         kind = f" is of type {self.type_name}, which" if self.type_name else ""
         return f"{path}{kind} cannot be sent to another process ({self.reason}).\n{self.fix}"
 
@@ -107,12 +112,6 @@ def open_writer_problem() -> SendProblem:
     return SendProblem("it is open for writing, and several writers would corrupt it", WRITER_FIX)
 
 
-def is_new_notice(text: str) -> bool:
-    is_new = text not in this_process.notices_given
-    this_process.notices_given.add(text)
-    return is_new
-
-
 def print_notice(text: str) -> None:
     # Not warnings.warn: a filter set to "error" must not break our threads.
     # One write: rich's progress bars recurse for ever if a line is left unfinished in a notebook.
@@ -120,37 +119,50 @@ def print_notice(text: str) -> None:
 
 
 def print_notice_once(text: str) -> None:
+    """Print a notice, unless this process has printed the same text before."""
     if is_new_notice(text):
         print_notice(text)
 
 
-def format_listing(heading: str, items: Iterable[str], fix: str = "") -> str:
-    """One notice for all things of one kind. It is empty if there are none."""
-    lines = list(dict.fromkeys(items))
-    count = f" ({len(lines)} in all)" * (len(lines) > 1)
-    if len(lines) > _MOST_LISTED:
-        lines[_MOST_LISTED - 1 :] = [f"and {len(lines) - _MOST_LISTED + 1} more"]
-    return "\n  ".join([f"{heading}{count}:", *lines]) + f"\n{fix}" * bool(fix) if lines else ""
-
-
 def print_new_items(heading: str, items: Iterable[str], fix: str = "") -> None:
-    """List those that have not been listed under this heading yet."""
+    """Print one notice with the items that have not been printed under this heading before."""
     if text := format_listing(heading, [i for i in items if is_new_notice(f"{heading} {i}")], fix):
         print_notice(text)
 
 
+def is_new_notice(text: str) -> bool:
+    """Return True the first time that this process asks about `text`, and False afterwards."""
+    is_new = text not in this_process.notices_given
+    this_process.notices_given.add(text)
+    return is_new
+
+
 def describe_error(error: BaseException) -> str:
+    """Return the error's type and message, followed by our hint if it needs one."""
     return f"{type(error).__name__}: {error}{hint_for(error)}"
 
 
 def reason_of(error: BaseException) -> str:
+    """Return a SendProblem's reason without its fix, or a description of any other error."""
     return error.reason if isinstance(error, SendProblem) else describe_error(error)
 
 
 def hint_for(error: BaseException) -> str:
-    """Empty if the error needs none, or has it already."""
-    fitting = (text for words, text in _HINTS.items() if re.search(words, str(error)))
+    """Return advice to append to the error's message, or "" if it needs none or has it already."""
+    fitting = (text for pattern, text in _HINTS.items() if re.search(pattern, str(error)))
     return "".join(f" {text}" for text in fitting if text not in str(error))
+
+
+def format_listing(heading: str, items: Iterable[str], fix: str = "") -> str:
+    """Return a heading, the first few distinct items and a fix, or "" if there are no items."""
+    lines = list(dict.fromkeys(items))
+    if not lines:
+        return ""
+    count = f" ({len(lines)} in all)" if len(lines) > 1 else ""
+    if len(lines) > _MOST_LISTED:
+        lines[_MOST_LISTED - 1 :] = [f"and {len(lines) - _MOST_LISTED + 1} more"]
+    listing = "\n  ".join([f"{heading}{count}:", *lines])
+    return f"{listing}\n{fix}" if fix else listing
 
 
 def format_size(size: float) -> str:

@@ -1,4 +1,4 @@
-"""Python's garbage collector, which takes most of the time where many objects are made."""
+"""Hold back the garbage collector, which takes most of the time when many objects are created."""
 
 from __future__ import annotations
 
@@ -6,28 +6,37 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-_MANY, _NEVER = 100_000, 10**9
-_FROZEN_BY_PYTHON = 1000  # 3.12 freezes a few. More are somebody else's, and must stay so.
+_MANY_OBJECTS = 100_000
+_NEVER = 10**9  # a threshold that is never reached
+# Python 3.12 freezes a few objects itself. More were frozen on purpose, and must stay frozen.
+_FROZEN_BY_PYTHON = 1000
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For a block that makes objects to keep. If they are many, they count as old afterwards."""
+    """Turn the garbage collector off for a block that creates long-lived objects.
+
+    If they are many, freezing and unfreezing moves them straight to the oldest generation.
+    Otherwise the collection of each generation would walk them all in turn.
+    """
     was_collecting = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if was_collecting:
-            if gc.get_count()[0] > _MANY and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
-                gc.freeze()  # or each generation's collection would walk them all in turn
+            if gc.get_count()[0] > _MANY_OBJECTS and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+                gc.freeze()
                 gc.unfreeze()
             gc.enable()
 
 
 @contextlib.contextmanager
 def youngest_generation_only() -> Iterator[None]:
-    """For imports, whose garbage dies young. Each object is then looked at once."""
+    """Collect only the youngest generation in this block, so that each object is scanned once.
+
+    This suits imports, whose garbage dies young.
+    """
     thresholds = gc.get_threshold()
     gc.set_threshold(thresholds[0], _NEVER)
     try:

@@ -1,6 +1,7 @@
-"""The one place where someone else's attribute is replaced, and put back.
+"""Reversible monkeypatching, and hooks that wait for a module's import.
 
-Run something once a module is imported, without importing it.
+Every change that we make to another library goes through `Patches`, in parents and children alike,
+so that unloading the extension or ending a job can undo it.
 """
 
 from __future__ import annotations
@@ -11,7 +12,6 @@ import importlib
 import operator
 import sys
 from collections.abc import Callable, MutableMapping
-from contextlib import ExitStack
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -23,15 +23,11 @@ from nbsafeloader.base.this_process import this_process
 _ABSENT = object()
 
 
-class _LikeABuiltin(staticmethod):  # type: ignore[type-arg]
-    """A library may keep it. So it must not bind to an instance, and can be copied."""
-
-    def __reduce__(self) -> Any:
-        return operator.getitem, ([unwrap_patch(self)], 0)
-
-
 class Patches(contextlib.ExitStack):
-    """Changes that `close()` undoes, last first. What someone has changed since stays theirs."""
+    """A stack of changes that `close()` undoes, last first.
+
+    An attribute or item that someone else has replaced since is left as they set it.
+    """
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _ABSENT)
@@ -58,7 +54,10 @@ class Patches(contextlib.ExitStack):
                     mapping.pop(key, None)
 
     def wrap(self, target: str, around: Callable[..., Any]) -> None:
-        """Turn calls of `module:dotted.name` into `around(original, *args, **kwargs)`."""
+        """Turn calls of `module:dotted.name` into `around(original, *args, **kwargs)`.
+
+        If the target does not exist, print one notice and patch nothing.
+        """
         module_name, _, path = target.partition(":")
         *parents, name = path.split(".")
         try:
@@ -72,7 +71,7 @@ class Patches(contextlib.ExitStack):
             return
         binder: Any = type(found) if type(found) in (staticmethod, classmethod, property) else None
         original = found.fget if binder is property else found.__func__ if binder else found
-        active = [True]
+        active = [True]  # emptied on close, in case someone has kept the wrapper
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -80,41 +79,35 @@ class Patches(contextlib.ExitStack):
             try:
                 return around(original, *args, **kwargs) if active else original(*args, **kwargs)
             finally:
-                # Or a traceback would hold them because of us. IPython cannot show deleted ones.
+                # Or this frame would keep the arguments alive in a traceback. Not `del`, since
+                # IPython cannot show a frame whose arguments are deleted.
                 args, kwargs = (), {}
 
-        if type(found) in (BuiltinFunctionType, _LikeABuiltin):
-            binder = _LikeABuiltin
+        if type(found) in (BuiltinFunctionType, _BuiltinWrapper):
+            binder = _BuiltinWrapper
         self.set(owner, name, binder(wrapper) if binder else wrapper)
         self.callback(active.clear)
 
     def _may_restore(self, present: Any, ours: Any) -> bool:
-        # os.environ gives a new string each time.
+        # Strings are compared by value, since os.environ returns a new one each time.
         return present is ours or (type(present) is type(ours) is str and present == ours)
 
 
 class Rollback(Patches):
-    """For a job, whose own later changes must not reach the next one either."""
+    """Patches that `close()` undoes even if someone has changed the same place since.
+
+    A job's patches are of this kind, since the job's own later changes must not reach the next job.
+    """
 
     def _may_restore(self, present: Any, ours: Any) -> bool:
         return True
 
 
-def unwrap_patch(value: Any) -> Any:
-    """What `wrap` found in the place where it put `value`. Anything else is itself."""
-    if type(value) is _LikeABuiltin:
-        return unwrap_patch(value.__func__)
-    if type(value) is FunctionType and value.__globals__ is globals():
-        return unwrap_patch(value.__wrapped__) if vars(value) else value  # type: ignore[attr-defined]
-    return value
+def when_imported(name: str, action: Callable[[], object], patches: contextlib.ExitStack) -> None:
+    """Call `action` once module `name` is imported, or now if it already is. Never import it.
 
-
-def do_nothing(*_args: Any, **_kwargs: Any) -> None:
-    """Stands in for a function that must not run."""
-
-
-def when_imported(name: str, action: Callable[[], object], patches: ExitStack) -> None:
-    """Call `action` now if `name` is loaded, else when it is, unless `patches` is undone first."""
+    Closing `patches` cancels a call that is still waiting.
+    """
     if name in sys.modules:
         action()
         return
@@ -135,3 +128,26 @@ def when_imported(name: str, action: Callable[[], object], patches: ExitStack) -
         wrapt.register_post_import_hook(fire, name)
     hooks[name].append(action)
     patches.callback(withdraw)
+
+
+def unwrap_patch(value: Any) -> Any:
+    """Return the original behind a wrapper made by `Patches.wrap`, or any other value unchanged."""
+    if type(value) is _BuiltinWrapper:
+        return unwrap_patch(value.__func__)
+    if type(value) is FunctionType and value.__globals__ is globals():
+        return unwrap_patch(value.__wrapped__) if vars(value) else value  # type: ignore[attr-defined]
+    return value
+
+
+def do_nothing(*_args: Any, **_kwargs: Any) -> None:
+    """A replacement for a function that must not run."""
+
+
+class _BuiltinWrapper(staticmethod):  # type: ignore[type-arg]
+    """Makes the wrapper of a built-in function behave like one, since a library may store it.
+
+    It does not bind to an instance, and copying or pickling it gives the original function.
+    """
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ([unwrap_patch(self)], 0)

@@ -1,4 +1,8 @@
-"""Pieces of a pickle that do something when it is written or read."""
+"""Building blocks for reducers, which make a pickle do something as it is written or loaded.
+
+A *step* is an object that is put into a pickle only for the effect of loading it, usually a
+`CallOnLoad`. Pickle works in order, so a step's place decides when it runs in the receiver.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ Reduced = Any  # what __reduce__ returns, or NotImplemented
 
 
 class CallOnLoad:
-    """Arrives as `function(*args)`."""
+    """Unpickles as the result of `function(*args)`, called in the process that loads it."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         self.function, self.args = function, args
@@ -19,11 +23,14 @@ class CallOnLoad:
 
 
 class FallibleCallOnLoad(CallOnLoad):
-    """A call that may fail where it arrives, and then gives a stand-in."""
+    """A CallOnLoad that may fail in the receiver, which then gets a placeholder instead.
+
+    The pickler writes an exact CallOnLoad as it is, but guards this subclass like any other object.
+    """
 
 
 class LazyValue:
-    """Arrives as what `produce` returns at the moment when the pickler gets this far."""
+    """Pickles as the result of `produce()`, which is called only when the pickler gets here."""
 
     def __init__(self, produce: Callable[[], Any]) -> None:
         self.produce = produce
@@ -33,7 +40,11 @@ class LazyValue:
 
 
 class LazyList:
-    """Arrives as a list. The items are asked for as they are written, and do not nest."""
+    """Pickles as a list, whose items are taken from an iterator while they are written.
+
+    The items are written one after another, so their number adds nothing to the pickler's
+    recursion.
+    """
 
     def __init__(self, items: Iterator[Any]) -> None:
         self.items = items
@@ -42,20 +53,24 @@ class LazyList:
         return list, (), None, self.items
 
 
-def return_last(*values: Any) -> Any:
-    """The last value; the others were loaded for their effects."""
-    return values[-1]
-
-
 def with_step_before(step: Any, reduced: tuple[Any, ...]) -> Reduced:
-    """Load `step`, then the object."""
+    """Extend the `__reduce__` value `reduced`, so that `step` is loaded before the object."""
     return _create, (step, *reduced[:2]), *reduced[2:]
+
+
+def with_steps_after(create: Callable[..., Any], args: tuple[Any, ...], *steps: Any) -> Reduced:
+    """Return a `__reduce__` value that calls `create(*args)`, and then loads `steps`.
+
+    The steps may refer to the new object. They are passed as its state, to a setter that ignores
+    them.
+    """
+    return create, args, steps, None, None, return_last
+
+
+def return_last(*values: Any) -> Any:
+    """Return the last argument. In a pickle, the earlier ones are steps, loaded before it."""
+    return values[-1]
 
 
 def _create(_step: Any, create: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     return create(*args)
-
-
-def with_steps_after(create: Callable[..., Any], args: tuple[Any, ...], *steps: Any) -> Reduced:
-    """Create an object, then load `steps`, which may refer to it."""
-    return create, args, steps, None, None, return_last

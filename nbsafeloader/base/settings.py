@@ -1,4 +1,7 @@
-"""The settings. `%config NBSafeLoader.x` wins over the variable `NBSAFELOADER_X`."""
+"""The user's settings. `%config NBSafeLoader.x` wins over the variable `NBSAFELOADER_X`.
+
+Read one with `this_process.settings.read(name)`. Each child is sent its parent's.
+"""
 
 from __future__ import annotations
 
@@ -53,6 +56,7 @@ class NBSafeLoader(Configurable):
     ).tag(config=True)
 
     def read(self, name: str) -> Any:
+        """Return a setting from `%config`, or else from its variable, or else its default."""
         if (value := getattr(self, name)) is not None:
             return value
         variable = f"NBSAFELOADER_{name.upper()}"
@@ -66,14 +70,16 @@ class NBSafeLoader(Configurable):
         return _DEFAULTS[name] if value is None else value
 
     def check_variables(self) -> None:
+        """Raise ValueError if an `NBSAFELOADER_*` variable that is in use has an invalid value."""
         for name in _DEFAULTS:
             self.read(name)
 
     def overrides(self) -> dict[str, Any]:
-        """What %config has set. A child has the environment, and needs these as well."""
+        """Return what `%config` has set, for a child, which inherits only the environment."""
         return {name: getattr(self, name) for name in _DEFAULTS}
 
     def override(self, values: dict[str, Any]) -> None:
+        """Apply the parent's `overrides()` in a child."""
         for name, value in values.items():
             setattr(self, name, value)
 

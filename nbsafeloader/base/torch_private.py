@@ -1,6 +1,7 @@
-"""Every private name of torch's that we use, and what is lost in a release that lacks it.
+"""Every private name of torch that we use, with what is lost in a release that lacks it.
 
-A lookup never raises and never speaks. It gives None, and its caller does without.
+No other file names torch's internals. A lookup never raises or prints: it returns None, and the
+caller does without that feature. `report_missing` tells the user once.
 """
 
 from __future__ import annotations
@@ -22,18 +23,22 @@ from nbsafeloader.base.patches import Patches
 
 @dataclass(frozen=True)
 class PrivateName:
+    """A function, class or table of torch's, found at `path` inside `module`."""
+
     module: str
     path: str
-    loss: str
+    loss: str  # what users lose without it, in the words of the notice
 
     @property
     def target(self) -> str:
         return f"{self.module}:{self.path}"
 
     def find(self) -> Any:
+        """Return the object, importing its module if needed, or None if this release lacks it."""
         return _resolve(self.module, self.path)
 
     def wrap(self, patches: Patches, around: Callable[..., Any]) -> None:
+        """Apply `Patches.wrap` to the function, if this release has it."""
         if self.find():
             patches.wrap(self.target, around)
 
@@ -43,19 +48,21 @@ class PrivateName:
 
 @dataclass(frozen=True)
 class PrivateAttribute(PrivateName):
-    """One that `module` keeps on an object, so only its source shows that it is still in use."""
+    """An attribute that `module` sets at run time, so only the source shows that it exists."""
 
     def find(self) -> Any:
+        """Return True if the module's source mentions the attribute, or else None."""
         return _is_in_source(self.module, self.path) or None
 
     def of(self, owner: Any) -> Any:
+        """Return the attribute of `owner`, or None if it is missing."""
         return getattr(owner, self.path, None) if self.find() else None
 
     def put(self, owner: Any, value: Any) -> None:
         setattr(owner, self.path, value)
 
     def clear(self, owner: Any) -> None:
-        if hasattr(owner, self.path):  # reading the source would slow each forked worker
+        if hasattr(owner, self.path):  # not find(): reading the source would slow each fork
             setattr(owner, self.path, None)
 
 
@@ -71,6 +78,7 @@ _UNSEEN_MODES = "there is no notice when workers lack an active TorchDispatchMod
 _LEAKING_MODES = "the notebook's TorchFunctionModes also apply to a dataset that has fallen back"
 _DEVICE_MODE = "torch.utils._device"
 
+# The DataLoader and its iterators.
 ITERATOR_INIT = PrivateName(_LOADER, "_BaseDataLoaderIter.__init__", _UNTIMED)
 ITERATOR_RESET = PrivateName(_LOADER, "_BaseDataLoaderIter._reset", _UNTIMED)
 ITERATOR_NEXT = PrivateName(_LOADER, "_BaseDataLoaderIter.__next__", _UNTIMED)
@@ -97,6 +105,8 @@ SET_WORKER_PIDS = PrivateName(
 REMOVE_WORKER_PIDS = PrivateName(
     f"{_UTILS}.signal_handling", "_remove_worker_pids", "the start after an interrupt may fail"
 )
+
+# A worker's side.
 WORKER_LOOP = PrivateName(
     f"{_UTILS}.worker", "_worker_loop", "workers are slow to start in every epoch"
 )
@@ -120,7 +130,11 @@ FETCH = PrivateName(
 )
 COLLATE_TABLE = PrivateName(f"{_UTILS}.collate", "default_collate_fn_map", _STOCK_COLLATE)
 COLLATE_TENSORS = PrivateName(f"{_UTILS}.collate", "collate_tensor_fn", _STOCK_COLLATE)
+
+# Ranks.
 RANK_ENTRY = PrivateName("torch.multiprocessing.spawn", "_wrap", "ranks are not in the panel")
+
+# Shared memory.
 NEW_SHARED = PrivateName(
     "torch", "UntypedStorage._new_shared", "large batches may go through a pipe"
 )
@@ -130,6 +144,8 @@ SHARED_OVER_FILE = PrivateName(
 SHARED_DECREF = PrivateName(
     "torch", "UntypedStorage._shared_decref", "unread batches may stay in memory"
 )
+
+# torch's own state, and objects that need a reducer.
 QUEUED_SEEDS = PrivateAttribute(
     "torch.cuda", "_lazy_seed_tracker", "ranks do not get the seed for GPUs"
 )
@@ -152,6 +168,8 @@ SCRIPT_SOURCE = PrivateAttribute(
     "_torchdynamo_inline",
     "TorchScript in a child cannot call the notebook's scripted functions",
 )
+
+# Function and dispatch modes, which include the default device.
 FUNCTION_MODES = PrivateName(
     "torch.overrides",
     "_get_current_function_mode_stack",
@@ -163,10 +181,12 @@ DISPATCH_MODES = PrivateName(
 POP_MODE = PrivateName("torch.overrides", "_pop_mode", _LEAKING_MODES)
 PUSH_MODE = PrivateName("torch.overrides", "_push_mode", _LEAKING_MODES)
 DEFAULT_DEVICE = PrivateName("torch", "_GLOBAL_DEVICE_CONTEXT", _LEAKING_MODES)
+
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, PrivateName))
 FOR_FALLBACK = tuple(name for name in ALL if name.loss in (_NO_FALLBACK, _UNTIMED))
 
-# Compilers, and books on this process or its dispatcher. They are named, and never looked up.
+# torch's compilers, and its records about this process or its dispatcher. Their state is never
+# compared or sent. We only match these names, and never look the modules up.
 INTERNAL_MODULES = tuple(
     f"torch.{name}"
     for name in """
@@ -181,7 +201,10 @@ _WORKER_PARAMETERS = frozenset(
 
 
 def report_missing() -> None:
-    """One notice, from the process at the top, since each child would find the same."""
+    """Print one notice about the names that this release of torch lacks.
+
+    Only the top process prints it, since each child would find the same.
+    """
     if "torch" in sys.modules and multiprocessing.parent_process() is None:
         missing = [name for name in ALL if not name.find()]
         if missing:
@@ -194,31 +217,34 @@ def report_missing() -> None:
 
 
 def active_modes() -> list[str]:
-    """The names of this thread's function and dispatch modes, but for the default device's."""
+    """Return the class names of this thread's function and dispatch modes, except device modes."""
     stacks = (name.find() for name in (FUNCTION_MODES, DISPATCH_MODES) if "torch" in sys.modules)
     kinds = (type(mode) for stack in stacks if stack for mode in stack())
     return [kind.__name__ for kind in kinds if kind.__module__ != _DEVICE_MODE]
 
 
 def compiler_exit_handler() -> Any:
-    """The compiler's exit handler, if it is loaded. It imports a library only to log a table."""
+    """Return torch.compile's exit handler, if loaded. It imports a library only to log a table."""
     return getattr(sys.modules.get("torch._dynamo.utils"), "dump_compile_times", None)
 
 
 def wrap_gpu_count(patches: Patches, around: Callable[..., Any]) -> None:
-    """It is the first call into CUDA's driver. A build for the CPU has none."""
+    """Wrap the count of GPUs, torch's first call into CUDA's driver. A CPU build has none."""
     if _resolve("torch._C", "_cuda_getDeviceCount"):
         patches.wrap("torch._C:_cuda_getDeviceCount", around)
 
 
 def device_modes() -> list[Any]:
-    """Those of set_default_device() and of `with torch.device(...)`, the innermost last."""
+    """Return the modes of `set_default_device()` and `with torch.device(...)`, innermost last."""
     stack = FUNCTION_MODES.find()
     return [mode for mode in (stack() if stack else ()) if type(mode).__module__ == _DEVICE_MODE]
 
 
 def function_modes() -> tuple[Any, ...] | None:
-    """This thread's, and which of them is the default device. None if they cannot be set."""
+    """Save this thread's function modes and default device, as arguments for `set_function_modes`.
+
+    Return None if this release of torch gives no way to set them.
+    """
     if not all(name.find() for name in (FUNCTION_MODES, POP_MODE, PUSH_MODE, DEFAULT_DEVICE)):
         return None
     device = getattr(sys.modules.get(_DEVICE_MODE), "CURRENT_DEVICE", None)
@@ -226,6 +252,7 @@ def function_modes() -> tuple[Any, ...] | None:
 
 
 def set_function_modes(modes: list[Any], default: dict[str, Any], device: Any) -> None:
+    """Replace this thread's function modes and default device by what `function_modes` saved."""
     for _ in FUNCTION_MODES.find()():
         POP_MODE.find()()
     for mode in modes:
@@ -237,7 +264,7 @@ def set_function_modes(modes: list[Any], default: dict[str, Any], device: Any) -
 
 
 def resolve_names_now() -> None:
-    """Fill the caches below, so that neither a start nor each forked worker has to."""
+    """Look up the names in loaded modules now, so that no start or forked worker has to."""
     for name in ALL:
         if name.module in sys.modules:
             name.find()
@@ -246,9 +273,12 @@ def resolve_names_now() -> None:
 
 
 def worker_arguments(process: Any) -> dict[str, Any] | None:
-    """By name, if the process runs torch's worker loop, or torchdata's copy of it."""
+    """Return the arguments of a DataLoader worker by name, or None if `process` is not one.
+
+    A worker is a process whose target is torch's worker loop, or torchdata's copy of it.
+    """
     loop = getattr(process, "_target", None)
-    if not (_is_torchs(loop) and (known := WORKER_LOOP.find())):
+    if not (_is_from_torch(loop) and (known := WORKER_LOOP.find())):
         return None
     if getattr(loop, "__name__", None) != known.__name__:
         return None
@@ -265,6 +295,7 @@ def worker_arguments(process: Any) -> dict[str, Any] | None:
 
 
 def run_worker_loop(loop: Callable[..., None], dataset: Any, **arguments: Any) -> None:
+    """Call torch's worker loop, passing `dataset` in the form that this release expects."""
     if "dataset_holder" in _parameters(loop):
         loop(dataset_holder=[dataset], **arguments)
     else:
@@ -272,12 +303,15 @@ def run_worker_loop(loop: Callable[..., None], dataset: Any, **arguments: Any) -
 
 
 def begin_epoch(iterator: Any, loader: Any) -> None:
-    """Have an iterator go through its sampler again, as one with workers does for each epoch."""
+    """Make a DataLoader's iterator start its sampler again, as persistent workers do each epoch."""
     getattr(iterator, ITERATOR_RESET.path.rpartition(".")[2])(loader)
 
 
 def simulate_worker_info(patches: Patches, **info: Any) -> None:
-    """Make get_worker_info() answer here. Batches stay out of shared memory, which may be short."""
+    """Make `get_worker_info()` return `info` in this process, until `patches` is closed.
+
+    torch's collate would then put batches into shared memory, which may be short, so prevent that.
+    """
     if kind := WORKER_INFO_TYPE.find():
         patches.set(sys.modules[WORKER_INFO.module], WORKER_INFO.path, kind(**info))
     if NEW_SHARED.find():
@@ -286,17 +320,17 @@ def simulate_worker_info(patches: Patches, **info: Any) -> None:
 
 
 def rank_arguments(process: Any) -> tuple[Any, ...] | None:
-    """The function, the rank and the function's arguments, if mp.spawn made the process."""
+    """Return (function, rank, arguments) if torch's `mp.spawn` made `process`, or None."""
     entry = getattr(process, "_target", None)
-    return process._args[:3] if _is_torchs(entry) and entry is RANK_ENTRY.find() else None
+    return process._args[:3] if _is_from_torch(entry) and entry is RANK_ENTRY.find() else None
 
 
 def is_native_class(kind: type) -> bool:
-    """Whether its instances are laid out by torch's C code."""
+    """Return whether instances of `kind` are laid out by torch's C code."""
     return any(f"{base.__module__}.".startswith("torch._C.") for base in kind.__mro__)
 
 
-def _is_torchs(function: Any) -> bool:
+def _is_from_torch(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("torch")
 
 
@@ -314,7 +348,7 @@ def _is_in_source(module: str, word: str) -> bool:
         loader: Any = importlib.import_module(module).__loader__
     except ImportError:
         return False
-    source = loader.get_source(module) or word  # a frozen program has none
+    source = loader.get_source(module) or word  # a frozen program has no source
     return bool(re.search(rf"\b{word}\b", source))
 
 

@@ -1,6 +1,6 @@
-"""Sets that iterate in the order that they had in another process.
+"""Sets that iterate, in a child, in the order that they had in the parent, as they do under fork.
 
-A set's order follows its members' hashes, and each interpreter hashes text differently. Only a
+A set's order follows its members' hashes, and each interpreter hashes strings differently. Only a
 subclass can keep the order, so these pass for `set` and `frozenset` wherever Python lets them.
 """
 
@@ -13,11 +13,11 @@ from typing import Any
 
 from nbsafeloader.base.pickle_steps import Reduced
 
-_HASHED_ALIKE = frozenset({bool, int, float})  # in every process
+_HASHED_ALIKE = frozenset({bool, int, float})  # types whose hashes are equal in every process
 
 
-class _LikeItsBase(type):
-    """For `type(labels) == set`, and for tables of handlers that are keyed by type."""
+class _EqualsItsBase(type):
+    """Makes a class equal to its base, for `type(x) == set` and for tables keyed by type."""
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is cls.__base__
@@ -26,11 +26,14 @@ class _LikeItsBase(type):
         return hash(cls.__base__)
 
 
-class OrderedSet(set[Any], metaclass=_LikeItsBase):
-    """Members that are added later come last. What an operator or `set()` makes is a plain set."""
+class OrderedSet(set[Any], metaclass=_EqualsItsBase):
+    """A set with a given order, after which come the members that are added later.
+
+    Only `empty_set` creates one. Operators, and calling the class, give a plain set.
+    """
 
     __slots__ = ("_last_first",)
-    _last_first: list[Any]  # it may list members that have since been removed
+    _last_first: list[Any]  # the order, reversed. It may list members that were removed since.
 
     def __new__(cls, *members: Iterable[Any]) -> Any:
         return set(*members)
@@ -62,7 +65,9 @@ class OrderedSet(set[Any], metaclass=_LikeItsBase):
         return f"{{{repr(list(self))[1:-1]}}}" if self else "set()"
 
 
-class OrderedFrozenSet(frozenset[Any], metaclass=_LikeItsBase):
+class OrderedFrozenSet(frozenset[Any], metaclass=_EqualsItsBase):
+    """A frozenset with a given order. Only `frozen_set` creates one."""
+
     __slots__ = ("_members",)
     _members: list[Any]
 
@@ -86,7 +91,7 @@ OrderedSet.__name__, OrderedFrozenSet.__name__ = "set", "frozenset"  # as error 
 
 
 def would_lose_its_order(members: Any) -> bool:
-    """Whether a pickle of this plain set or frozenset may load in another order."""
+    """Return whether a pickle of this plain set or frozenset may load in another order."""
     if len(members) < 2:
         return False
     listed = list(members)
@@ -95,6 +100,7 @@ def would_lose_its_order(members: Any) -> bool:
 
 
 def reduce_in_order(members: Any) -> Reduced:
+    """Return a `__reduce__` value that rebuilds a set or frozenset with its present order."""
     if isinstance(members, frozenset):
         return frozen_set, (list(members),)
     return empty_set, (), list(members), None, None, fill  # a member may refer to the set
@@ -107,6 +113,7 @@ def empty_set() -> OrderedSet:
 
 
 def fill(empty: OrderedSet, members: list[Any]) -> None:
+    """Add `members` to a new OrderedSet, in this order."""
     empty.update(members)
     empty._last_first = members[::-1]
 

@@ -65,13 +65,13 @@ def build(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(linux, "_MEMBERSHIP", tmp_path / "self")
-    monkeypatch.setattr(linux, "_MOUNT", tmp_path)
+    monkeypatch.setattr(linux, "_CGROUP_MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(linux, "_CGROUP_MOUNT", tmp_path)
     return build
 
 
 @pytest.mark.parametrize("membership, files, expected", MACHINES.values(), ids=MACHINES)
-def test_the_room_under_each_limit(build, membership, files, expected):
+def test_the_free_bytes_under_each_limit(build, membership, files, expected):
     build(membership, files)
     assert [*linux._cgroup_free_bytes()] == expected
 

@@ -23,23 +23,16 @@ def test_an_interrupt_waits_for_the_end():
     assert steps_done(interrupt, int, int) == 3
 
 
-def test_or_for_a_checkpoint():
-    assert (
-        steps_done(
-            concurrency.deliver_deferred_interrupt,
-            interrupt,
-            concurrency.deliver_deferred_interrupt,
-            int,
-        )
-        == 2
-    )
+def test_a_deferred_interrupt_can_be_delivered_early():
+    deliver = concurrency.deliver_deferred_interrupt
+    assert steps_done(deliver, interrupt, deliver, int) == 2
 
 
-def test_a_second_one_does_not_wait():
+def test_a_second_interrupt_does_not_wait():
     assert steps_done(interrupt, int, interrupt, int) == 2
 
 
-def test_an_inner_block_leaves_it_to_the_outer():
+def test_an_inner_block_leaves_the_interrupt_to_the_outer():
     def inner():
         with concurrency.defer_interrupts():
             interrupt()

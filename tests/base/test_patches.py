@@ -21,7 +21,7 @@ def test_closing_puts_back_what_was_there(kind, before):
 @pytest.mark.parametrize("before", [{}, {"key": "theirs"}])
 @pytest.mark.parametrize("later", [{}, {"key": "later"}])
 @pytest.mark.parametrize("kind", [Patches, Rollback])
-def test_a_later_change_stays_unless_it_was_a_jobs(kind, before, later):
+def test_a_later_change_stays_except_in_a_rollback(kind, before, later):
     table, owner = dict(before), SimpleNamespace(**before)
     with kind() as patches:
         patches.set_item(table, "key", "ours")
@@ -53,7 +53,7 @@ class Sample:
         return cls.__name__
 
 
-def test_a_wrapper_that_someone_has_kept_goes_quiet():
+def test_a_wrapper_kept_after_closing_calls_the_original():
     with Patches() as patches:
         patches.wrap(f"{__name__}:Sample.name", lambda original, cls: original(cls).upper())
         kept = Sample.name

@@ -32,7 +32,7 @@ USE_THEM_ALL = """
 """
 
 
-def test_this_release_has_them_all():
+def test_this_release_has_every_name():
     assert [name for name in torch_private.ALL if not name.find()] == [] and len(NAMES) > 15
 
 

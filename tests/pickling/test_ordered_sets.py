@@ -32,7 +32,7 @@ def test_a_loop_may_not_change_its_size(labels):
             labels.add(word * 2)
 
 
-def test_they_pass_for_their_bases(labels):
+def test_ordered_sets_pass_for_their_bases(labels):
     frozen = ordered_sets.frozen_set(WORDS)
     assert {set: 1, frozenset: 2}[type(frozen)] == 2 and type(labels) in (list, set)
     assert (type(labels) != set, type(labels) != frozenset) == (False, True)  # noqa: E721
@@ -43,7 +43,7 @@ def test_they_pass_for_their_bases(labels):
         hash(labels)
 
 
-def test_what_is_made_from_them_is_plain(labels):
+def test_what_is_made_from_an_ordered_set_is_plain(labels):
     for each, base in ((labels, set), (ordered_sets.frozen_set(WORDS), frozenset)):
         pickled = pickle.dumps(each)
         assert b"nbsafeloader" not in pickled
@@ -51,7 +51,7 @@ def test_what_is_made_from_them_is_plain(labels):
         assert all(type(one) is base and one == each for one in made)
 
 
-def test_only_sets_that_pickle_could_reorder_need_it():
+def test_only_sets_that_pickle_could_reorder_need_their_order_kept():
     thinned = set(range(100))
     thinned -= set(range(100)) - {9, 16}
     collided = set(range(0, 64, 8))

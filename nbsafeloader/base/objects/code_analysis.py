@@ -1,10 +1,8 @@
-"""The names that a piece of code uses, read from its bytecode.
+"""Static analysis of functions: the names that they use, and what they assign and test.
 
-What a function assigns and tests, by its source.
-
-Code that runs only while a flag is unset, as in `if not ready: set_up(); ready = True`.
-
-A child must get such a flag with its effects, or not at all.
+`names_used_by` reads bytecode, and tells the pickler which globals a function needs. The rest reads
+source, mainly to find *initialisation flags*, as in `if not ready: set_up(); ready = True`. A child
+must get such a flag together with its effects, or not at all.
 """
 
 from __future__ import annotations
@@ -33,33 +31,46 @@ _GLOBAL_OPERATIONS = {
     "LOAD_NAME",
     "LOAD_FROM_DICT_OR_GLOBALS",
 }
-_LOOKUPS = {"globals", "eval", "exec", "__main__"}
+_DYNAMIC_LOOKUPS = {"globals", "eval", "exec", "__main__"}
 _UNPICKLERS = {"load", "loads", "read_pickle", "load_from_checkpoint"}
 _EVALUATORS = ("eval", "evaluate")  # pandas' and numexpr's, which read their caller's globals
+
+# In `SourceSummary.assigned`: a value that depends on an argument, and any other non-constant.
+ARGUMENT, COMPUTED = object(), object()
+
+# The standard modules whose calls change lasting state in C. Whatever else the standard library
+# and NumPy do in C either reaches children, or does not last.
+_STATEFUL_MODULES = ("signal", "faulthandler")
+_LIST_ADDERS = ("append", "extend", "insert")
 
 
 @dataclass(frozen=True)
 class UsedNames:
-    globals: tuple[str, ...]
-    mentioned: frozenset[str]
-    imports: tuple[tuple[int, str], ...]  # how many leading dots, and the rest
-    assigns_globals: bool
-    evaluated: tuple[str, ...]  # the words in a text such as that of pd.eval("x > LIMIT")
+    """The names in a code object's bytecode, and in the functions and classes nested in it."""
+
+    globals: tuple[str, ...]  # that it reads, assigns or deletes
+    mentioned: frozenset[str]  # every global, attribute and imported name
+    imports: tuple[tuple[int, str], ...]  # the number of leading dots, and the dotted name
+    assigns_globals: bool  # itself, not counting nested code
+    evaluated: tuple[str, ...]  # the words in strings like that of pd.eval("x > LIMIT")
 
     @property
     def looks_up_by_name(self) -> bool:
+        """Whether the code may reach globals that it does not name, as by `globals()` or `eval`."""
         return (
-            not _LOOKUPS.isdisjoint(self.globals)
+            not _DYNAMIC_LOOKUPS.isdisjoint(self.globals)
             or (0, "__main__") in self.imports
             or {"sys", "modules"} <= self.mentioned
         )
 
     @property
     def may_query(self) -> bool:
+        """Whether the code may call pandas' `query` or `eval`, whose strings can name globals."""
         return not self.mentioned.isdisjoint(("query", "eval"))
 
     @property
     def may_unpickle(self) -> bool:
+        """Whether the code may load a pickle, which could name any of the user's definitions."""
         return not _UNPICKLERS.isdisjoint(self.mentioned)
 
 
@@ -91,28 +102,31 @@ def names_used_by(code: CodeType) -> UsedNames:
     return UsedNames(tuple(found), frozenset(mentioned), tuple(imports), assigns, tuple(evaluated))
 
 
-ARGUMENT, COMPUTED = object(), object()
-
-
 @dataclass
 class SourceSummary:
-    """What the source of one function does with names, be they globals, attributes or tables."""
+    """What a piece of source does with names.
 
-    assigned: dict[str, list[Any]] = field(default_factory=dict)  # constants, or the two marks
-    given: set[str] = field(default_factory=set)  # assigned an argument as it stands
-    tested: set[str] = field(default_factory=set)
-    refused: set[str] = field(default_factory=set)  # tested before a raise, or in an assert
-    touched: set[str] = field(default_factory=set)  # other than by being emptied
-    commands: list[list[str]] = field(default_factory=list)  # dotted calls made for their effect
-    reaches_out: bool = False  # by a call, an import, or a write into another object
+    Globals and attributes are not told apart: `x`, `self.x` and `x[key]` all count as `x`.
+    """
+
+    # What each name is assigned: a constant, ARGUMENT or COMPUTED for each assignment.
+    assigned: dict[str, list[Any]] = field(default_factory=dict)
+    given: set[str] = field(default_factory=set)  # names that are assigned an argument unchanged
+    tested: set[str] = field(default_factory=set)  # names in conditions, except as below
+    refused: set[str] = field(default_factory=set)  # names in an assert, or in an `if` that raises
+    touched: set[str] = field(default_factory=set)  # names used, except to clear them or set None
+    # Calls whose result is dropped, each as its dotted name split into parts.
+    commands: list[list[str]] = field(default_factory=list)
+    reaches_out: bool = False  # whether it calls, imports, or writes into another object
 
 
 @functools.lru_cache(maxsize=1024)
 def summarise_function(code: CodeType) -> SourceSummary:
-    return summarise_tree(parse_function(code), code)
+    return _summarise_tree(parse_function(code), code)
 
 
-def summarise_tree(tree: ast.AST, within: CodeType | None = None) -> SourceSummary:
+def _summarise_tree(tree: ast.AST, within: CodeType | None = None) -> SourceSummary:
+    """Summarise a syntax tree. `within` is the function around it, whose arguments count."""
     found, resets = SourceSummary(), set[ast.AST]()
     named = within.co_varnames[: within.co_argcount + within.co_kwonlyargcount] if within else ()
     arguments = {*named} - {"self", "cls"}
@@ -123,7 +137,7 @@ def summarise_tree(tree: ast.AST, within: CodeType | None = None) -> SourceSumma
                 found.refused.update(names_in(test))
             case ast.If(test=test) | ast.While(test=test) | ast.IfExp(test=test):
                 texts = (each.value for each in ast.walk(test) if type(each) is ast.Constant)
-                found.tested.update(names_in(test), map(str, texts))  # as hasattr is given
+                found.tested.update(names_in(test), map(str, texts))  # as in hasattr(self, "x")
             case ast.Expr(ast.Call(func=ast.Attribute(emptied, "clear" | "cache_clear"))):
                 resets.add(emptied)
             case ast.Expr(ast.Call(func=callee)):
@@ -136,8 +150,10 @@ def summarise_tree(tree: ast.AST, within: CodeType | None = None) -> SourceSumma
                     name = last_name(target.value if is_an_item else target)
                     kind = given.value if is_constant and not is_an_item else kind
                     found.assigned.setdefault(name, []).append(kind)
-                    found.given.update([name] * (getattr(given, "id", None) in arguments))
-                    resets.update([target] * (kind is None))
+                    if getattr(given, "id", None) in arguments:
+                        found.given.add(name)
+                    if kind is None:
+                        resets.add(target)
             case ast.Name(id=name) | ast.Attribute(attr=name) if node not in resets:
                 found.touched.add(name)
     return found
@@ -151,6 +167,7 @@ def _reaches_out(node: ast.AST) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def parse_function(code: CodeType) -> ast.AST:
+    """Return the syntax tree of a function's source, or an empty one if the source is not found."""
     try:
         source = inspect.getsource(code)
     except (OSError, SyntaxError):
@@ -159,9 +176,12 @@ def parse_function(code: CodeType) -> ast.AST:
 
 
 def parse_source(source: str) -> ast.Module:
-    """Empty for a cell that failed, or a file that has been edited since it ran."""
+    """Parse `source` without warnings, and return an empty module if it is invalid.
+
+    That happens for a cell that failed, or a file that has been edited since it ran.
+    """
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # it was warned of when it was compiled
+        warnings.simplefilter("ignore")  # the user saw any warnings when it was compiled
         try:
             return ast.parse(source)
         except (SyntaxError, ValueError):
@@ -169,7 +189,7 @@ def parse_source(source: str) -> ast.Module:
 
 
 def assignment_pairs(statement: Any, value: Any) -> Iterator[tuple[Any, Any]]:
-    """Each target with the expression that it gets."""
+    """Yield each target of an assignment with the expression that it gets, as for `a, b = 1, 2`."""
     for target in getattr(statement, "targets", None) or [statement.target]:
         targets = getattr(target, "elts", [target])
         is_pairwise = hasattr(target, "elts") and len(getattr(value, "elts", ())) == len(targets)
@@ -177,50 +197,41 @@ def assignment_pairs(statement: Any, value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def names_in(expression: ast.AST | None) -> set[str]:
+    """Return the names of all variables and attributes in an expression."""
     return {last_name(node) for node in ast.walk(expression or ast.Pass())} - {""}
 
 
 def last_name(node: Any) -> str:
+    """Return "b" for the node of `b` or of `a.b`, and "" for any other node."""
     return node.id if type(node) is ast.Name else node.attr if type(node) is ast.Attribute else ""
 
 
-# Whatever else the standard library and NumPy do in C either reaches children, or does not last.
-_KEEPING_STATE = ("signal", "faulthandler")
-_ACCUMULATING = ("append", "extend", "insert")
-
-
-@dataclass
-class _GuardedBranch:
-    """With all that the functions which it calls do."""
-
-    tested: set[str]
-    touched: set[str]
-    assigned: dict[str, list[Any]]
-    commands: list[list[str]]
-
-    @property
-    def flags(self) -> set[str]:
-        return {name for name in self.tested if ARGUMENT not in self.assigned.get(name, [ARGUMENT])}
-
-
 def init_flags_of(handles: set[Any], functions: Iterable[Any]) -> set[str]:
-    """The flags of the code that makes or sets up these handles, and the lists that it fills."""
+    """Return the names that must be reset in a child that lacks the handles named `handles`.
+
+    They are the initialisation flags of the branches in `functions` that create or set up those
+    handles, and the lists that those branches add to.
+    """
     found: set[str] = set()
-    for branch in _branches_in(functions, handles):
+    for branch in _branches_touching(functions, handles):
         flags = branch.flags
-        if handles.isdisjoint(branch.assigned):  # text or a number may be a setting's default
+        if handles.isdisjoint(branch.assigned):  # a string or number may be a setting's default
             flags = {each for each in flags if type(branch.assigned[each][0]) is bool}
         if flags:
             found |= flags
-            found.update(c[-2] for c in branch.commands if len(c) > 1 and c[-1] in _ACCUMULATING)
+            found.update(c[-2] for c in branch.commands if len(c) > 1 and c[-1] in _LIST_ADDERS)
     return found - handles
 
 
 def flag_value_to_send(namespace: dict[str, Any], name: str) -> Any:
-    """For a file's global that is True. One that only guards commands to C goes unset."""
+    """Return what a child should get for the global `name` of a file, which is True here.
+
+    If it is only a flag that guards calls into C, the child lacks their effects. It then gets the
+    false value that the file starts with, and makes the calls itself. Otherwise it gets True.
+    """
     own = [f for f in namespace.copy().values() if type(f) is FunctionType]
     own = [function for function in own if function.__globals__ is namespace]
-    guarded = [branch for branch in _branches_in(own, {name}) if name in branch.flags]
+    guarded = [branch for branch in _branches_touching(own, {name}) if name in branch.flags]
     commands = [each for branch in guarded for each in branch.commands if each != ["print"]]
     if not (commands and all(changes_native_state(each, namespace) for each in commands)):
         return True
@@ -228,12 +239,12 @@ def flag_value_to_send(namespace: dict[str, Any], name: str) -> Any:
     uses = [each for each in ast.walk(tree) if type(each) is ast.Name and each.id == name]
     is_only_a_guard = sum(type(each.ctx) is ast.Load for each in uses) <= len(guarded)
     is_alone = all(branch.assigned.keys() & namespace.keys() == {name} for branch in guarded)
-    at_import, *_ = summarise_tree(tree).assigned.get(name, [True])
+    at_import, *_ = _summarise_tree(tree).assigned.get(name, [True])
     return at_import if is_only_a_guard and is_alone and not at_import else True
 
 
 def changes_native_state(command: list[str], namespace: dict[str, Any]) -> bool:
-    """For a dotted call that is made for its effect."""
+    """Return whether one of `SourceSummary.commands` may change state in C that a child lacks."""
     callee = namespace.get(command[0])
     for step in command[1:]:
         if issubclass(type(callee), ctypes.CDLL) or step.startswith("CDLL("):
@@ -244,11 +255,26 @@ def changes_native_state(command: list[str], namespace: dict[str, Any]) -> bool:
     package = str(getattr(callee, "__module__", None) or "builtins").partition(".")[0]
     is_in_c = type(callee) is BuiltinFunctionType or "cython_function" in type(callee).__name__
     is_known = package in (*sys.stdlib_module_names, "numpy")
-    return package in _KEEPING_STATE or (is_in_c and not is_known)
+    return package in _STATEFUL_MODULES or (is_in_c and not is_known)
 
 
-def _branches_in(functions: Iterable[Any], names: set[Any]) -> Iterator[_GuardedBranch]:
-    """Those that touch one of these names."""
+@dataclass
+class _GuardedBranch:
+    """One branch of an `if`, including all that the functions which it calls do."""
+
+    tested: set[str]
+    touched: set[str]
+    assigned: dict[str, list[Any]]
+    commands: list[list[str]]
+
+    @property
+    def flags(self) -> set[str]:
+        """The names that the condition tests and the branch assigns, but not from an argument."""
+        return {name for name in self.tested if ARGUMENT not in self.assigned.get(name, [ARGUMENT])}
+
+
+def _branches_touching(functions: Iterable[Any], names: set[Any]) -> Iterator[_GuardedBranch]:
+    """Yield the branches in `functions`, other than `__init__`, that use one of `names`."""
     codes = [f.__code__ for f in functions if type(f) is FunctionType and f.__name__ != "__init__"]
     if all(names.isdisjoint(code.co_names) for code in codes):
         return
@@ -261,9 +287,8 @@ def _branches_in(functions: Iterable[Any], names: set[Any]) -> Iterator[_Guarded
         return found
 
     for test, body in (pair for code in codes for pair in _conditions_in(code)):
-        branch = _GuardedBranch(
-            set().union(*(e.touched for e in with_helpers(test))), set(), {}, []
-        )
+        tested = {name for each in with_helpers(test) for name in each.touched}
+        branch = _GuardedBranch(tested, touched=set(), assigned={}, commands=[])
         for each in with_helpers(body):
             branch.touched |= each.touched | each.assigned.keys()
             branch.assigned.update(each.assigned)
@@ -274,7 +299,10 @@ def _branches_in(functions: Iterable[Any], names: set[Any]) -> Iterator[_Guarded
 
 @functools.lru_cache(maxsize=1024)
 def _conditions_in(code: CodeType) -> list[tuple[SourceSummary, SourceSummary]]:
-    """Each test with a branch that it decides. What follows `if ready: return` is one."""
+    """Return each `if`'s condition with its body, and again with its `else`.
+
+    What follows `if ready: return` counts as the `else`.
+    """
     found = []
     blocks = (getattr(node, "body", None) for node in ast.walk(parse_function(code)))
     for block in (each for each in blocks if type(each) is list):
@@ -282,7 +310,7 @@ def _conditions_in(code: CodeType) -> list[tuple[SourceSummary, SourceSummary]]:
             if type(node) is ast.If:
                 rest = block[index + 1 :] if type(node.body[-1]) is ast.Return else []
                 found += [
-                    (summarise_tree(node.test), summarise_tree(tree, code))
+                    (_summarise_tree(node.test), _summarise_tree(tree, code))
                     for tree in (ast.Module(node.body, []), ast.Module(node.orelse + rest, []))
                 ]
     return found

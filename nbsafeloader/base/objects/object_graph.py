@@ -1,9 +1,8 @@
-"""Walk an object graph without running its code, and name where things sit in it.
+"""Walk what an object holds without running its code, name each part's path, and estimate sizes.
 
-Another thread may be changing the graph. So each container is copied in one call into C, and only
-a list, which bears changes, is read in place.
-
-The parts of an object that weigh most, by an estimate whose cost no container's size decides.
+An object's *parts* are what it holds directly: items, attributes, closure variables and so on.
+Another thread may be changing them. So each container is copied in one call into C, and only a
+list, which tolerates changes, is read in place.
 """
 
 from __future__ import annotations
@@ -24,28 +23,25 @@ from nbsafeloader.base.objects import attributes, code_analysis, origins
 
 SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes})
 SEQUENCE_TYPES = (list, tuple, collections.deque)
-_CROWDED = 1000
+_LARGE_CONTAINER = 1000  # items
+_MOST_PARTS_OPENED, _SAMPLED_ITEMS, _MAX_DEPTH = 50, 20, 8  # for estimates of size
 _SHOWN_STEPS = 12
 _short = reprlib.Repr()
 _short.maxstring = 60
 
-# A step is a format and its value, turned into text only for the paths that are shown.
+# How an object holds one part: a format and its value, such as (".{}", "labels") or ("[{}]", 3).
+# The formats "key" and "global" are special. Only paths that are shown are turned into text.
 PathStep = tuple[str, Any]
-Trail = tuple[Any, PathStep]
-Route = list[tuple[Trail, Any]]  # each object on the way, from a root
-
-
-def non_scalar_parts(owner: Any) -> Iterator[tuple[PathStep, Any]]:
-    """What `owner` holds directly, other than numbers and text."""
-    return ((step, part) for step, part in all_parts(owner) if type(part) not in SCALAR_TYPES)
-
-
-def first_non_scalar_parts(owner: Any, most: int) -> Iterator[tuple[PathStep, Any]]:
-    """The same, but a container is read no further than its first items."""
-    return ((step, part) for step, part in all_parts(owner, most) if type(part) not in SCALAR_TYPES)
+Trail = tuple[Any, PathStep]  # a path as a linked list: the owner's trail or None, and one step
+Route = list[tuple[Trail, Any]]  # every object on a path, from its root on
+_Opener = Callable[[Any], Iterable[tuple[PathStep, Any]]]
 
 
 def all_parts(owner: Any, most_items: int | None = None) -> Iterator[tuple[PathStep, Any]]:
+    """Yield each part of `owner` with the step to it, reading at most `most_items` of a container.
+
+    A library's modules and classes have no parts, and its functions do not list their globals.
+    """
     kind = type(owner)
     if kind is types.FunctionType:
         yield from _function_parts(owner)
@@ -68,8 +64,21 @@ def all_parts(owner: Any, most_items: int | None = None) -> Iterator[tuple[PathS
             yield ("", None), kind
 
 
+def non_scalar_parts(owner: Any) -> Iterator[tuple[PathStep, Any]]:
+    """Like `all_parts`, but without None, numbers, strings and bytes."""
+    return ((step, part) for step, part in all_parts(owner) if type(part) not in SCALAR_TYPES)
+
+
+def first_non_scalar_parts(owner: Any, most: int) -> Iterator[tuple[PathStep, Any]]:
+    """Like `non_scalar_parts`, but read only the first `most` items of a container."""
+    return ((step, part) for step, part in all_parts(owner, most) if type(part) not in SCALAR_TYPES)
+
+
 def parts_if_few(owner: Any, most: int) -> list[tuple[PathStep, Any]] | None:
-    """All that `owner` holds, or None if that is too many to list, or `owner` is an array."""
+    """Return the parts of `owner`, or None if it has more than `most` or is large, like an array.
+
+    A module, class or function with more parts gives its first few.
+    """
     if shallow_size(owner) > 100 * most:
         return None
     found = list(itertools.islice(all_parts(owner), most + 1))
@@ -77,11 +86,14 @@ def parts_if_few(owner: Any, most: int) -> list[tuple[PathStep, Any]] | None:
 
 
 def walk(
-    roots: dict[str, Any],
-    through_code: bool = True,
-    opening: Callable[[Any], Iterable[tuple[PathStep, Any]]] = non_scalar_parts,
+    roots: dict[str, Any], through_code: bool = True, opening: _Opener = non_scalar_parts
 ) -> Iterator[tuple[Trail, Any]]:
-    """Every object once, nearest first, except that crowded containers are opened last."""
+    """Yield every object that the named `roots` lead to, once each, with its trail.
+
+    The nearest come first, except that large containers are opened last. `opening(owner)` lists an
+    object's parts. Without `through_code`, functions, classes and modules below the roots are left
+    out.
+    """
     near: collections.deque[tuple[Any, Any]] = collections.deque(
         ((None, ("{}", name)), root) for name, root in roots.items()
     )
@@ -95,22 +107,22 @@ def walk(
                 seen[id(part)] = part
                 entry = (trail, step), part
                 yield entry
-                crowded = type(part) in (list, tuple, dict, set) and len(part) > _CROWDED
-                (far if crowded else near).append(entry)
+                is_large = type(part) in (list, tuple, dict, set) and len(part) > _LARGE_CONTAINER
+                (far if is_large else near).append(entry)
 
 
-def nearest_objects(roots: dict[str, Any], most: int, **rules: Any) -> list[Any]:
-    """The nearest objects, in a time that no container's size decides. `rules` are `walk`'s."""
-    found = walk(
-        roots, **{"opening": functools.partial(first_non_scalar_parts, most=most), **rules}
-    )
-    return [part for _, part in itertools.islice(found, most)]
+def nearest_objects(
+    roots: dict[str, Any], most: int, through_code: bool = True, opening: _Opener | None = None
+) -> list[Any]:
+    """Return the first `most` objects of a `walk`, in a time that no container's size affects."""
+    opening = opening or functools.partial(first_non_scalar_parts, most=most)
+    return [part for _, part in itertools.islice(walk(roots, through_code, opening), most)]
 
 
 def find_routes(
     roots: dict[str, Any], wanted: set[int], most: int | None = None
 ) -> dict[int, Route]:
-    """A way to each object with one of these ids, if it is among the `most` nearest."""
+    """Return a route to each object whose id is `wanted`, if it is among the `most` nearest."""
     found, passed = {}, {}
     for trail, part in itertools.islice(walk(roots), most) if wanted else ():
         passed[id(trail)] = trail, part
@@ -125,6 +137,7 @@ def find_routes(
 
 
 def format_path(trail: Trail | None) -> str:
+    """Return a trail as the user would write it, such as `dataset.files[3]`. Long ones are cut."""
     pieces = []
     while trail is not None:
         trail, (form, value) = trail
@@ -138,52 +151,22 @@ def format_path(trail: Trail | None) -> str:
     return "".join(pieces)
 
 
-def total_size(root: Any, limit: float = float("inf"), seen: set[int] | None = None) -> int:
-    """Roughly how many bytes of data `root` holds. Counting stops past `limit`."""
-    seen = set() if seen is None else seen
-    total, stack = 0, [root]
-    while stack and total <= limit:
-        owner = stack.pop()
-        if id(owner) in seen or is_code(owner):
-            continue
-        seen.add(id(owner))
-        total += shallow_size(owner)
-        if total <= limit:
-            for _, part in all_parts(owner):
-                if type(part) in SCALAR_TYPES:
-                    total += sys.getsizeof(part)
-                else:
-                    stack.append(part)
-    return total
-
-
-def shallow_size(value: Any) -> int:
-    for kind in type(value).__mro__:
-        if (kind.__module__, kind.__name__) in (("numpy", "ndarray"), ("torch", "Tensor")):
-            mapped = type(value).__name__ == "memmap" and value.filename is not None
-            with contextlib.suppress(RuntimeError):  # sparse tensors have no such figure
-                return 0 if mapped else int(value.nbytes)
-    plain = type(value).__module__ in ("builtins", "collections")
-    return sys.getsizeof(value) if plain else object.__sizeof__(value)
+def is_code(value: Any) -> bool:
+    """Return whether `value` is a class, a Python function or a module."""
+    return issubclass(type(value), (type, types.FunctionType, types.ModuleType))
 
 
 def list_atomically(
     iterate: Callable[[Any], Iterable[Any]], owner: Any, most: int | None = None
 ) -> list[Any]:
-    """`list(iterate(owner))`, with no step between the two at which another thread could run."""
+    """Return `list(iterate(owner))[:most]` in one call into C, so no other thread can interfere."""
     return list(itertools.islice(itertools.chain.from_iterable(map(iterate, [owner])), most))
-
-
-def is_code(value: Any) -> bool:
-    return issubclass(type(value), (type, types.FunctionType, types.ModuleType))
 
 
 def _contents(owner: Any, kind: type, most: int | None) -> Iterator[tuple[PathStep, Any]]:
     if issubclass(kind, dict):
-        keys, values = (
-            list_atomically(dict.keys, owner, most),
-            list_atomically(dict.values, owner, most),
-        )
+        keys = list_atomically(dict.keys, owner, most)
+        values = list_atomically(dict.values, owner, most)
         for key, value in zip(keys, values, strict=False):
             yield ("key", key), value
             yield (".keys()", None), key
@@ -214,7 +197,7 @@ def _attributes(owner: Any) -> Iterator[tuple[PathStep, Any]]:
 
 def _function_parts(function: types.FunctionType) -> Iterator[tuple[PathStep, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # the cell is empty
             yield (".<closure>.{}", name), cell.cell_contents
     yield (".{}", "__defaults__"), function.__defaults__
     yield (".{}", "__kwdefaults__"), function.__kwdefaults__
@@ -228,9 +211,58 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[PathStep, An
                 yield ("global", prefix + name), namespace[name]
 
 
-_MOST_PARTS_OPENED = 50
-_DEEPEST = 8
-_SAMPLED = 20
+def shallow_size(value: Any) -> int:
+    """Return the bytes of `value` without its parts. Array data counts, except a memmap's."""
+    for kind in type(value).__mro__:
+        if (kind.__module__, kind.__name__) in (("numpy", "ndarray"), ("torch", "Tensor")):
+            mapped = type(value).__name__ == "memmap" and value.filename is not None
+            with contextlib.suppress(RuntimeError):  # sparse tensors have no such figure
+                return 0 if mapped else int(value.nbytes)
+    plain = type(value).__module__ in ("builtins", "collections")
+    return sys.getsizeof(value) if plain else object.__sizeof__(value)
+
+
+def total_size(root: Any, limit: float = float("inf"), seen: set[int] | None = None) -> int:
+    """Return roughly how many bytes of data `root` holds, by visiting every part but code.
+
+    Counting stops once it passes `limit`. Objects whose ids are in `seen` are skipped, and the
+    visited ones are added to it.
+    """
+    seen = set() if seen is None else seen
+    total, stack = 0, [root]
+    while stack and total <= limit:
+        owner = stack.pop()
+        if id(owner) in seen or is_code(owner):
+            continue
+        seen.add(id(owner))
+        total += shallow_size(owner)
+        if total <= limit:
+            for _, part in all_parts(owner):
+                if type(part) in SCALAR_TYPES:
+                    total += sys.getsizeof(part)
+                else:
+                    stack.append(part)
+    return total
+
+
+def estimate_size(value: Any, most: int = 1000) -> float:
+    """Estimate how many bytes `value` holds, from a sample of no more than `most` of its parts."""
+    return _estimate(value, [most])
+
+
+def _estimate(value: Any, budget: list[int], depth: int = 0) -> float:
+    """Take a container's first items as typical of all. `budget[0]` counts the visits left."""
+    if type(value) in SCALAR_TYPES:
+        return sys.getsizeof(value)
+    budget[0] -= 1
+    if is_code(value) or budget[0] < 0 or depth > _MAX_DEPTH:
+        return 0
+    is_container = isinstance(value, list | tuple | dict | set)
+    count = _SAMPLED_ITEMS if is_container else _MOST_PARTS_OPENED
+    first = list(itertools.islice(all_parts(value), count))
+    inside = sum(_estimate(part, budget, depth + 1) for _, part in first)
+    scale = max(len(value) / _SAMPLED_ITEMS, 1) if is_container else 1
+    return shallow_size(value) + inside * scale
 
 
 class SizedPart(NamedTuple):
@@ -240,60 +272,51 @@ class SizedPart(NamedTuple):
 
 
 def parts_by_size(roots: dict[str, Any], most: int) -> list[SizedPart]:
-    """Open up objects and short containers, until there are `most` parts, and weigh those whole."""
-    weighed, seen = [], set[int]()
+    """Split the named `roots` into about `most` parts, and return them, the largest first.
+
+    Instances and short containers are split, and the size of all else is estimated as a whole.
+    """
+    sized, seen = [], set[int]()
     queue: list[tuple[Any, Any, int]] = [((None, ("{}", k)), v, 0) for k, v in roots.items()]
     for trail, value, depth in queue:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        may_open = depth < _DEEPEST and len(queue) < most and not _has_its_own_form(type(value))
+        may_open = depth < _MAX_DEPTH and len(queue) < most and not _is_opaque(type(value))
         if inside := parts_if_few(value, _MOST_PARTS_OPENED) if may_open else None:
             queue += [((trail, step), part, depth + 1) for step, part in inside]
         else:
-            weighed.append(SizedPart(estimate_size(value, most), trail, value))
-    return sorted(weighed, key=lambda part: part.size, reverse=True)
+            sized.append(SizedPart(estimate_size(value, most), trail, value))
+    return sorted(sized, key=lambda part: part.size, reverse=True)
 
 
-def _has_its_own_form(kind: type) -> bool:
-    """As a DataFrame or a model has. The paths inside it would mean nothing to the user."""
+def _is_opaque(kind: type) -> bool:
+    """Return whether a library defines how `kind` is pickled, as for a DataFrame or a model.
+
+    The paths inside such an object would mean nothing to the user.
+    """
     libraries = (each for each in kind.__mro__[:-1] if not origins.is_user_module(each.__module__))
     return any("__getstate__" in vars(each) for each in libraries)
 
 
 def pickles_to_more_than(limit: int, value: Any) -> bool:
-    """For what no walk can weigh, such as a DataFrame. The pickler is stopped at the limit."""
-    meter = _ByteLimit(limit)
-    with contextlib.suppress(Exception):  # then what has been counted is all that is known
-        pickle.Pickler(meter, 5, buffer_callback=meter.write).dump(value)
-    return meter.room < 0
+    """Return whether the pickle of `value` exceeds `limit` bytes. Pickling stops at the limit.
+
+    This is for values that a walk cannot measure, such as a DataFrame.
+    """
+    counter = _ByteLimit(limit)
+    with contextlib.suppress(Exception):  # the limit, or a value that cannot be pickled
+        pickle.Pickler(counter, 5, buffer_callback=counter.write).dump(value)
+    return counter.bytes_left < 0
 
 
 class _ByteLimit:
-    def __init__(self, room: int) -> None:
-        self.room = room
+    """A file that discards what is written, and raises once that exceeds a limit."""
+
+    def __init__(self, limit: int) -> None:
+        self.bytes_left = limit
 
     def write(self, data: Any) -> None:
-        self.room -= memoryview(data).nbytes
-        if self.room < 0:
+        self.bytes_left -= memoryview(data).nbytes
+        if self.bytes_left < 0:
             raise OverflowError
-
-
-def estimate_size(value: Any, most: int = 1000) -> float:
-    """Roughly how many bytes `value` holds, from a look at no more than `most` of its parts."""
-    return _estimate(value, [most])
-
-
-def _estimate(value: Any, budget: list[int], depth: int = 0) -> float:
-    """A container's first items stand for all."""
-    if type(value) in SCALAR_TYPES:
-        return sys.getsizeof(value)
-    budget[0] -= 1
-    if is_code(value) or budget[0] < 0 or depth > _DEEPEST:
-        return 0
-    is_container = isinstance(value, list | tuple | dict | set)
-    first = list(
-        itertools.islice(all_parts(value), _SAMPLED if is_container else _MOST_PARTS_OPENED)
-    )
-    inside = sum(_estimate(part, budget, depth + 1) for _, part in first)
-    return shallow_size(value) + inside * (max(len(value) / _SAMPLED, 1) if is_container else 1)

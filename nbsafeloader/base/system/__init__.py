@@ -1,4 +1,8 @@
-"""The operating system, behind one interface. No other room asks which one this is."""
+"""The operating system, behind the one object `system`. No other package asks which one it is.
+
+Start with `interface.py`, which documents every method. Each platform overrides what it does
+differently, in a file of its own. From the rest of nbsafeloader, only `base.patches` is imported.
+"""
 
 from __future__ import annotations
 

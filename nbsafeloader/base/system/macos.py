@@ -1,6 +1,6 @@
 """macOS: no /proc, no memory files, no safe fork once libraries have loaded, and 256 descriptors.
 
-torch spends five of those on each worker, so we spend as few as we can.
+torch uses five descriptors for each worker, so we use as few as we can.
 """
 
 from __future__ import annotations
@@ -23,19 +23,19 @@ import psutil
 from nbsafeloader.base.system.interface import DELETED, WaitableFlag
 from nbsafeloader.base.system.posix import Posix
 
-_FOR_ONE_START = 48
+_FDS_FOR_ONE_START = 48
 
 
 class MacOS(Posix):
     def hold_in_flight(self, handles: Sequence[int]) -> list[Any]:
-        """A descriptor can be lost if its sender closes it before it has been received."""
+        """Keep duplicates: macOS can lose a descriptor that is closed before it is received."""
         return [connection.Connection(os.dup(fd)) for fd in handles]
 
-    def _send_in_one_message(self, line: socket.socket, fds: Sequence[int]) -> None:
-        """With little room in the buffer it refuses, where Linux waits."""
+    def _send_in_one_message(self, sock: socket.socket, fds: Sequence[int]) -> None:
+        """Retry while the buffer has too little room, since macOS refuses where Linux waits."""
         while True:
             try:
-                return super()._send_in_one_message(line, fds)
+                return super()._send_in_one_message(sock, fds)
             except OSError as error:
                 if error.errno != errno.EMSGSIZE:
                     raise
@@ -43,10 +43,10 @@ class MacOS(Posix):
 
     def is_short_of_handles(self) -> bool:
         most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return most != resource.RLIM_INFINITY and self.count_handles() > most - _FOR_ONE_START
+        return most != resource.RLIM_INFINITY and self.count_handles() > most - _FDS_FOR_ONE_START
 
     def new_lazy_flag(self) -> WaitableFlag:
-        return _FlagOnDemand(self)
+        return _LazyFlag(self)
 
     def release_sentinel(self, popen: Any) -> None:
         finalizer, sentinel = popen.finalizer, popen.sentinel
@@ -62,7 +62,7 @@ class MacOS(Posix):
         return [file.path + DELETED * _is_replaced(file.path, file.fd) for file in files]
 
     def map_shared(self, fd: int, size: int) -> memoryview:
-        """Python's mmap would keep a descriptor."""
+        """Call the C library directly, since Python's `mmap` would keep a descriptor open."""
         libc, pointer, word = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_ssize_t
         libc.mmap.restype = word
         rights = mmap.PROT_READ | mmap.PROT_WRITE
@@ -80,8 +80,8 @@ def _is_replaced(path: str, fd: int) -> bool:
         return False
 
 
-class _FlagOnDemand:
-    """Its handle is itself, and gets a pipe only if somebody waits for it."""
+class _LazyFlag:
+    """A WaitableFlag that is its own handle, and opens a pipe only once somebody waits for it."""
 
     def __init__(self, system: Posix) -> None:
         self._system, self._lock, self._is_set = system, threading.Lock(), False

@@ -1,4 +1,4 @@
-"""What Linux and macOS have in common."""
+"""What Linux and macOS have in common: descriptors, Unix sockets, signals and resource limits."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ import psutil
 from nbsafeloader.base.system.interface import Limits, System, WaitableFlag
 
 _FDS_PER_MESSAGE = 200
-_MSYNC, _MS_ASYNC = ctypes.CDLL(None)["msync"], 1  # it fails only where nothing is mapped
+_MSYNC, _MS_ASYNC = ctypes.CDLL(None)["msync"], 1  # msync fails only where nothing is mapped
 _MSYNC.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _LIMITS = frozenset(value for name, value in vars(resource).items() if name.startswith("RLIMIT_"))
 
@@ -46,19 +46,19 @@ class Posix(System):
         return fd
 
     def send_handles(self, pipe: Any, handles: Sequence[int], peer_pid: int) -> None:
-        with _BorrowedSocket(pipe) as line:
+        with _BorrowedSocket(pipe) as sock:
             for start in range(0, len(handles), _FDS_PER_MESSAGE):
-                self._send_in_one_message(line, handles[start : start + _FDS_PER_MESSAGE])
+                self._send_in_one_message(sock, handles[start : start + _FDS_PER_MESSAGE])
 
-    def _send_in_one_message(self, line: socket.socket, fds: Sequence[int]) -> None:
-        socket.send_fds(line, [b"."], fds)
+    def _send_in_one_message(self, sock: socket.socket, fds: Sequence[int]) -> None:
+        socket.send_fds(sock, [b"."], fds)
 
     def receive_handles(self, pipe: Any, count: int) -> list[int]:
         received: list[int] = []
         try:
-            with _BorrowedSocket(pipe) as line:
+            with _BorrowedSocket(pipe) as sock:
                 while len(received) < count:
-                    mark, fds, flags, _ = socket.recv_fds(line, 1, _FDS_PER_MESSAGE)
+                    mark, fds, flags, _ = socket.recv_fds(sock, 1, _FDS_PER_MESSAGE)
                     received += fds
                     if not mark:
                         raise EOFError
@@ -73,8 +73,8 @@ class Posix(System):
         return received
 
     def shut_down_pipe(self, pipe: Any) -> None:
-        with contextlib.suppress(OSError), _BorrowedSocket(pipe) as line:  # it has ended already
-            line.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError), _BorrowedSocket(pipe) as sock:  # if it is closed already
+            sock.shutdown(socket.SHUT_RDWR)
 
     def new_flag(self) -> WaitableFlag:
         return _PipeFlag()
@@ -117,7 +117,7 @@ class Posix(System):
 
     @contextlib.contextmanager
     def block_sigint(self) -> Iterator[None]:
-        resource_tracker.ensure_running()  # starting it unblocks signals
+        resource_tracker.ensure_running()  # first, since starting the tracker unblocks signals
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             yield
@@ -136,6 +136,8 @@ class Posix(System):
 
 
 class _PipeFlag:
+    """A WaitableFlag whose handle is the reading end of a pipe."""
+
     def __init__(self) -> None:
         self._reader, self._writer = connection.Pipe(duplex=False)
         self.handle = self._reader.fileno()
@@ -149,7 +151,7 @@ class _PipeFlag:
 
 
 class _BorrowedSocket(socket.socket):
-    """Over a pipe's own descriptor, since there may be none to spare. It never closes that."""
+    """A socket over a pipe's own descriptor, which it never closes. There may be none to spare."""
 
     close = __del__ = socket.SocketType.detach  # type: ignore[assignment]
 

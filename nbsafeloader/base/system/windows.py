@@ -24,11 +24,12 @@ from nbsafeloader.base.system.interface import System, WaitableFlag
 
 assert sys.platform == "win32"  # for mypy
 
-# Asking for a baseline imports these. Were they new then, the answer on disk would lack them.
+# Starting the reference interpreter imports these. If they were new to `sys.modules` at that
+# point, the baseline that is cached on disk would lack them.
 importlib.import_module("ctypes.wintypes")
 importlib.import_module("multiprocessing.spawn")
 
-_MOST_PER_WAIT = 60
+_MOST_PER_WAIT = 60  # Windows waits for at most 64 handles in one call
 _SHARE_EVERYTHING = 7
 _LONGEST_PATH = 32768
 _MEM_FREE = 0x10000
@@ -77,7 +78,7 @@ class Windows(System):
         return [int(word) for word in pipe.recv_bytes().split()]
 
     def shut_down_pipe(self, pipe: Any) -> None:
-        """A pipe ends only when it is closed, which is for the thread that reads it to do."""
+        """Do nothing: a pipe ends only when closed, which is up to the thread that reads it."""
 
     def new_flag(self) -> WaitableFlag:
         return _EventFlag()
@@ -115,7 +116,11 @@ class Windows(System):
         return "w" if not facts[1] & _MAY_READ else "r+" if facts[1] & _MAY_WRITE_OR_APPEND else "r"
 
     def open_existing(self, path: str, flags: int) -> int:
-        """os.open cannot join a temp file, and would stop the notebook from deleting any other."""
+        """Open the file with full sharing.
+
+        `os.open` cannot open a temp file that is open already, and would stop the notebook from
+        deleting any other file.
+        """
         access = _winapi.GENERIC_READ | (_winapi.GENERIC_WRITE if flags & os.O_RDWR else 0)
         handle = _create_file(path, access, _SHARE_EVERYTHING, None, _winapi.OPEN_EXISTING, 0, None)
         if handle == -1:
@@ -123,15 +128,15 @@ class Windows(System):
         return msvcrt.open_osfhandle(handle, flags & os.O_APPEND | os.O_NOINHERIT)
 
     def open_paths(self) -> list[str]:
-        """Only handles of files on disks are asked their names. A pipe's answer may never come.
+        """Ask only the handles of files on disks for their names, since a pipe may never answer.
 
-        psutil asks every handle, from a thread that it kills when it takes too long.
+        psutil asks every handle, from a thread that it kills when that takes too long.
         """
         on_disks = (h for h in self._handles() if _kernel32.GetFileType(h) == _FILE_TYPE_DISK)
         return [*filter(os.path.isfile, map(_path_of, on_disks))]
 
     def _handles(self) -> list[ctypes.c_void_p]:
-        """Windows numbers them from 4 in steps of 4, and uses closed ones again."""
+        """Find the open handles by trial: they go up in steps of 4, and numbers are reused."""
         found, flags = list[ctypes.c_void_p](), ctypes.byref(ctypes.c_ulong())
         span = _HANDLE_STEP * _HANDLES_PER_BLOCK
         for start in range(0, span * _MOST_BLOCKS, span):
@@ -142,7 +147,7 @@ class Windows(System):
         return found
 
     def change_time_ns(self, path: str | os.PathLike[str], status: os.stat_result) -> int:
-        """st_ctime is the time of creation here."""
+        """Ask for the file's ChangeTime, since `st_ctime` is the time of creation on Windows."""
         how = _SHARE_EVERYTHING, None, _winapi.OPEN_EXISTING, _OPEN_FOLDERS_TOO, None
         times = (ctypes.c_int64 * 5)()  # a FILE_BASIC_INFO, with its ChangeTime fourth
         if (handle := _create_file(os.fspath(path), 0, *how)) != -1:
@@ -159,7 +164,7 @@ class Windows(System):
             raise BlockingIOError from error
 
     def path_for_c_code(self, path: str) -> str | bytes:
-        """Such code reads it in the ANSI code page. A short name, if there is one, is ASCII."""
+        """Encode the path in the ANSI code page, with the folder's short ASCII name, if any."""
         if path.isascii():
             return path
         folder, name = os.path.split(path)
@@ -174,8 +179,8 @@ class Windows(System):
             ) from None
 
     def folders_of_foreign_dlls(self) -> list[str]:
-        homes = sys.prefix, sys.base_prefix, os.environ["SYSTEMROOT"]
-        known = tuple(os.path.normcase(os.path.join(home, "")) for home in homes)
+        roots = sys.prefix, sys.base_prefix, os.environ["SYSTEMROOT"]
+        known = tuple(os.path.normcase(os.path.join(root, "")) for root in roots)
         mapped = map(os.path.normcase, self.paths_of_maps().values())
         found = (each for each in mapped if each.endswith(".dll") and not each.startswith(known))
         return [
@@ -196,7 +201,7 @@ class Windows(System):
         return bool(found) and region[8] != _MEM_FREE
 
     def exit_at_once(self, code: int) -> None:
-        """os._exit kills the other threads, then lets DLLs clean up, which may need their locks."""
+        """Skip the DLLs' clean-up, which may need the locks of threads that os._exit kills."""
         _winapi.TerminateProcess(_winapi.GetCurrentProcess(), code)
 
     def pid_scope(self) -> object:
@@ -204,13 +209,15 @@ class Windows(System):
 
 
 def _path_of(handle: ctypes.c_void_p) -> str:
-    """As os.path.realpath gives it, or empty if the handle has been closed since."""
+    """Return the file's path as `os.path.realpath` gives it, or "" if the handle is closed."""
     name = ctypes.create_unicode_buffer(_LONGEST_PATH)
     _kernel32.GetFinalPathNameByHandleW(handle, name, _LONGEST_PATH, 0)
     return name.value.replace("\\\\?\\UNC\\", "\\\\").removeprefix("\\\\?\\")
 
 
 class _EventFlag:
+    """A WaitableFlag whose handle is a manual-reset event."""
+
     def __init__(self) -> None:
         self.handle = _overlapped.CreateEvent(None, True, False, None)
         self._close = weakref.finalize(self, _winapi.CloseHandle, self.handle)

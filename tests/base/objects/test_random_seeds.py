@@ -12,7 +12,7 @@ ENGINES = [np.random.PCG64, np.random.MT19937, np.random.Philox, np.random.SFC64
 
 
 @pytest.fixture(autouse=True)
-def observed(monkeypatch):
+def tracked(monkeypatch):
     monkeypatch.setattr(random_seeds, "_MOST_CHUNKS", 4)
     with Patches() as patches:
         random_seeds.track_seeding(patches)
@@ -20,7 +20,7 @@ def observed(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ENGINES)
-def test_numpys_stays_unseeded_while_it_is_drawn_from_and_until_its_state_is_set(kind):
+def test_a_numpy_generator_stays_unseeded_until_its_state_is_set(kind):
     generator = np.random.Generator(kind())
     for count in (0, 1, 0, 100_000, 3):
         generator.normal(size=count)
@@ -34,7 +34,7 @@ def test_a_seed_of_any_size_is_a_seed(seed):
     assert not is_unseeded(np.random.default_rng(seed)) and not is_unseeded(random.Random(seed))
 
 
-def test_pythons_follows_its_last_seeding():
+def test_a_python_generator_follows_its_last_seeding():
     generator, seen = random.Random(), []
     steps = generator.random, lambda: generator.seed(a=1), generator.seed
     for step in (*steps, lambda: generator.setstate(generator.getstate())):
@@ -51,7 +51,7 @@ def test_reseeding_gives_other_numbers_to_whoever_holds_it(make):
     assert generator.random() != twin.random() and is_unseeded(generator)
 
 
-def test_one_that_is_older_than_the_observation_is_presumed_only_if_no_code_has_seeded():
+def test_an_older_generator_is_presumed_unseeded_only_if_no_code_has_seeded():
     for may_have_seeded in (True, False):
         generator = random.Random(1)  # as one whose seeding nobody saw
         with Patches() as patches:

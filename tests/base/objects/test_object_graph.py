@@ -40,7 +40,7 @@ def closing_over(handle):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_nearest_path_is_spelled_as_a_user_would(root, path):
+def test_the_nearest_path_is_written_as_a_user_would(root, path):
     route = object_graph.find_routes({"data": root}, {id(TARGET)})[id(TARGET)]
     assert (
         object_graph.format_path(route[-1][0]) == path
@@ -49,7 +49,7 @@ def test_the_nearest_path_is_spelled_as_a_user_would(root, path):
     )
 
 
-def test_weighing_counts_a_shared_part_once():
+def test_total_size_counts_a_shared_part_once():
     array = np.zeros(10**6, "u1")
     assert 10**6 < object_graph.total_size([array, {"again": array}]) < 10**6 + 1000
 

@@ -50,7 +50,7 @@ def closing_over(value):
         closing_over(random),
     ],
 )
-def test_what_only_seeds(function):
+def test_functions_that_only_seed(function):
     assert random_seeds.only_seeds_global_generators(function)
 
 
@@ -70,5 +70,5 @@ def test_what_only_seeds(function):
         os.path.exists,
     ],
 )
-def test_what_may_do_more(function):
+def test_functions_that_may_do_more_than_seed(function):
     assert not random_seeds.only_seeds_global_generators(function)

@@ -27,6 +27,16 @@ def test_a_thread_is_not_listed_even_after_it_has_logged():
     assert not thread.is_alive() and not thread.is_current
 
 
+def test_asking_for_the_main_thread_does_not_list_a_hidden_one():
+    before, seen = threading.enumerate(), []
+
+    def work():
+        seen.extend([concurrency.is_main_thread(), set(threading.enumerate()) <= set(before)])
+
+    concurrency.HiddenThread(work).join()
+    assert seen == [False, True] and concurrency.is_main_thread()
+
+
 def test_a_joined_thread_holds_nothing():
     class Owner:
         def work(self):
@@ -58,7 +68,7 @@ def test_a_child_with_children_of_its_own_sees_only_its_main_thread(notebook):
 
 
 @pytest.mark.slow
-def test_so_do_a_rank_and_its_worker(notebook):
+def test_a_rank_and_its_worker_see_only_their_main_threads(notebook):
     notebook.run("""
         import sys, threading
         def look(_):

@@ -38,5 +38,5 @@ def test_a_name_that_is_given_a_descriptor_holds_one_while_it_is_open(number):
     assert not process_local.has_descriptor_among("store", {"handle": closed})
 
 
-def test_a_setting_that_happens_to_equal_one_is_a_setting(number):
+def test_a_setting_that_equals_a_descriptor_is_still_a_setting(number):
     assert not process_local.has_descriptor_among("store", {"size": number, "path": number})
