@@ -1,4 +1,4 @@
-"""launch(): check the request, and pass it to a back end."""
+"""`launch()`: check the arguments in the parent, and pass the request to a back end."""
 
 from __future__ import annotations
 

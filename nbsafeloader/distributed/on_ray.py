@@ -1,7 +1,7 @@
-"""Ranks as Ray Train workers, on any machine of a cluster.
+"""The Ray back end of `launch()`: ranks as Ray Train workers, on any machine of a cluster.
 
-Ray Train places the ranks and sets up their group. Their output and outcomes come home through
-one small actor, so that they read as they do for local ranks.
+Ray Train places the ranks and sets up their process group. Their output and outcomes reach the
+parent through one small actor, so that they read as they do for local ranks.
 """
 
 from __future__ import annotations
@@ -26,9 +26,8 @@ from nbsafeloader.base.errors import WorkerError, print_notice
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import default_start_method, this_process
-from nbsafeloader.distributed import rank as ranks
-from nbsafeloader.distributed.rank import ProcessGroup
-from nbsafeloader.payload import receiver, sender, start_hooks
+from nbsafeloader.distributed.rank import Outcomes, ProcessGroup, has_nccl, outcome_of
+from nbsafeloader.payload import builder, receiver, start_hooks
 from nbsafeloader.pickling import job_state
 from nbsafeloader.pickling.destination import ToRemoteRank
 from nbsafeloader.processes.child import streams
@@ -48,6 +47,8 @@ _NEEDS_A_CLUSTER = (
 
 @dataclass
 class _RayRankPayload:
+    """A payload as plain bytes, for Ray's object store, with the parent's settings."""
+
     manifest: receiver.Manifest
     graph: bytes
     buffers: list[bytearray]
@@ -56,16 +57,18 @@ class _RayRankPayload:
 
 
 class _Mailbox:
+    """The Ray actor to which ranks post output and outcomes, and that tells them to stop."""
+
     def __init__(self) -> None:
-        self._letters: list[tuple[int, Message]] = []
+        self._messages: list[tuple[int, Message]] = []
         self._stopped = False
 
     def post(self, rank: int, message: Message) -> None:
-        self._letters.append((rank, message))
+        self._messages.append((rank, message))
 
     def collect(self) -> list[tuple[int, Message]]:
-        letters, self._letters = self._letters, []
-        return letters
+        messages, self._messages = self._messages, []
+        return messages
 
     def stop(self) -> None:
         self._stopped = True
@@ -75,6 +78,7 @@ class _Mailbox:
 
 
 def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> list[Any]:
+    """Run `fn(*args)` on a Ray cluster, and return the results in rank order."""
     try:
         import ray
         import ray.train.torch
@@ -82,21 +86,21 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> l
         raise ImportError('backend="ray" needs Ray Train: pip install "ray[train]"') from error
 
     with _connected(ray), Patches() as patches:
-        order, resources = _pack(fn, args), ray.cluster_resources()
+        payload, resources = _build_payload(fn, args), ray.cluster_resources()
         gpus, was_chosen = int(resources.get("GPU", 0)), group.backend is not None
-        group = group.given(gpus, lambda: _has_nccl_beside_its_gpus(ray))
+        group = group.with_backend(gpus, lambda: _gpu_nodes_have_nccl(ray))
         use_gpu = group.uses_nccl or (not was_chosen and group.size <= gpus)
         if not use_gpu and group.size > (cpus := resources.get("CPU", 0)):
             raise ValueError(f"nprocs is {group.size}, but the cluster has only {cpus:.0f} CPUs.")
-        # Or Ray Train would log each print as well.
+        # Without this, Ray Train would log each print as well.
         patches.set_item(os.environ, "RAY_TRAIN_ENABLE_PRINT_PATCH", "0")
         mailbox = ray.remote(num_cpus=0)(_Mailbox).remote()
         patches.callback(lambda: ray.kill(mailbox))
         folder = supervisor().temp.path() / f"ray-{uuid.uuid4().hex}"
         patches.callback(lambda: shutil.rmtree(folder, ignore_errors=True))
         trainer = ray.train.torch.TorchTrainer(
-            _serve,
-            train_loop_config={"order": [ray.put(order)], "mailbox": mailbox},
+            _run_rank,
+            train_loop_config={"payload": [ray.put(payload)], "mailbox": mailbox},
             scaling_config=ray.train.ScalingConfig(num_workers=group.size, use_gpu=use_gpu),
             torch_config=ray.train.torch.TorchConfig(
                 backend=group.backend, timeout_s=int(max(group.timeout.total_seconds(), 1))
@@ -116,19 +120,20 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> l
             concurrent.futures.wait([fitting], _WIND_DOWN_SECONDS)
 
 
-def _pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> _RayRankPayload:
+def _build_payload(fn: Callable[..., Any], args: tuple[Any, ...]) -> _RayRankPayload:
     roots = {"fn": fn, "args": args}
     per_worker.report_lost_set_up()
-    with supervisor().diff_libraries() as survey:
-        packed = sender.pickle_payload(roots, roots, ToRemoteRank(), survey)
-    sender.refuse_if_strict(roots, packed)
-    buffers = [bytearray(buffer.raw()) for buffer in packed.buffers]
-    shared = default_start_method(), this_process.settings.overrides()
-    return _RayRankPayload(packed.manifest, bytes(packed.graph), buffers, *shared)
+    with supervisor().diff_libraries() as library_diff:
+        pickled = builder.pickle_payload(roots, roots, ToRemoteRank(), library_diff)
+    builder.refuse_if_strict(roots, pickled)
+    buffers = [bytearray(buffer.raw()) for buffer in pickled.buffers]
+    method, settings = default_start_method(), this_process.settings.overrides()
+    return _RayRankPayload(pickled.manifest, bytes(pickled.graph), buffers, method, settings)
 
 
 @contextlib.contextmanager
 def _connected(ray: Any) -> Iterator[None]:
+    """Use the user's connection to Ray, or connect to a running cluster for this block only."""
     if ray.is_initialized():
         yield
         return
@@ -143,25 +148,26 @@ def _connected(ray: Any) -> Iterator[None]:
         yield
 
 
-def _has_nccl_beside_its_gpus(ray: Any) -> bool:
-    """The notebook's own torch says nothing, since it may be a laptop's."""
+def _gpu_nodes_have_nccl(ray: Any) -> bool:
+    """Ask each node that has a GPU. The parent's own torch may be a laptop's, with no NCCL."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
-    ask = ray.remote(num_cpus=0, max_calls=1)(ranks.has_nccl)
+    ask = ray.remote(num_cpus=0, max_calls=1)(has_nccl)
     nodes = (each for each in ray.nodes() if each["Alive"] and each["Resources"].get("GPU"))
     places = (OnNode(each["NodeID"], soft=False) for each in nodes)
     return all(ray.get([ask.options(scheduling_strategy=each).remote() for each in places]))
 
 
 def _gather(ray: Any, mailbox: Any, fitting: Any, size: int) -> list[bytes]:
-    outcomes = ranks.Outcomes(size)
+    """Show the ranks' output until they have ended, and return their pickled results."""
+    outcomes = Outcomes(size)
     while not outcomes.are_conclusive():
         finished = fitting.done()
-        for number, message in ray.get(mailbox.collect.remote()):
+        for rank, message in ray.get(mailbox.collect.remote()):
             if isinstance(message, Output):
-                supervisor().output.show(-1 - number, message, threading.current_thread())
+                supervisor().output.show(-1 - rank, message, threading.current_thread())
             else:
-                outcomes.add(number, message)
+                outcomes.add(rank, message)
         if finished and not outcomes.are_conclusive() and not outcomes.failures:
             error = fitting.exception()
             raise WorkerError(f"Ray ended the ranks early: {error}") from error
@@ -169,16 +175,17 @@ def _gather(ray: Any, mailbox: Any, fitting: Any, size: int) -> list[bytes]:
     return outcomes.results()
 
 
-def _serve(config: dict[str, Any]) -> None:
+def _run_rank(config: dict[str, Any]) -> None:
+    """The function that Ray Train calls in each of its workers."""
     import ray
 
-    mailbox, number = config["mailbox"], ray.train.get_context().get_world_rank()
+    mailbox, rank = config["mailbox"], ray.train.get_context().get_world_rank()
 
     def post(message: Message) -> Any:
-        return mailbox.post.remote(number, message)
+        return mailbox.post.remote(rank, message)
 
-    def watch() -> None:
-        with contextlib.suppress(ray.exceptions.RayError):  # the notebook has gone
+    def exit_when_stopped() -> None:
+        with contextlib.suppress(ray.exceptions.RayError):  # the parent has gone
             while not ray.get(mailbox.is_stopped.remote()):
                 streams.release_unfinished_lines(older_than=5 * _POLL_SECONDS)
                 concurrency.hide_current_thread()
@@ -186,30 +193,33 @@ def _serve(config: dict[str, Any]) -> None:
         system.exit_at_once(1)
 
     def work() -> Any:
-        roots = _unpack(ray.get(config["order"][0]))
+        roots = _load_payload(ray.get(config["payload"][0]))
         return roots["fn"](*roots["args"])
 
-    concurrency.HiddenThread(watch)
+    concurrency.HiddenThread(exit_when_stopped)
     streams.redirect(post)
-    outcome = ranks.outcome_of(number, work)
+    outcome = outcome_of(rank, work)
     if isinstance(outcome, Raised):
         outcome.node = ray.util.get_node_ip_address()
     streams.release_unfinished_lines()
     ray.get(post(outcome))
 
 
-def _unpack(order: _RayRankPayload) -> Any:
-    """A Ray Train worker serves one run, so nothing here is undone."""
+def _load_payload(payload: _RayRankPayload) -> Any:
+    """Set this Ray worker up as a child, and return `fn` and `args` by name.
+
+    A Ray Train worker serves one run, so nothing here is undone.
+    """
     this_process.has_notebook_ancestor = True
     job = job_state.begin(os.getppid())
     job.install_blank_main({})
-    multiprocessing.set_start_method(order.start_method, force=True)
-    this_process.settings.override(order.settings)
+    multiprocessing.set_start_method(payload.start_method, force=True)
+    this_process.settings.override(payload.settings)
     importlib.import_module("nbsafeloader").install()
-    buffers = [memoryview(buffer) for buffer in order.buffers]
-    job.roots = receiver.load_payload(order.manifest, order.graph, buffers)
+    buffers = [memoryview(buffer) for buffer in payload.buffers]
+    job.roots = receiver.load_payload(payload.manifest, payload.graph, buffers)
     job.definitions.mark_all_inherited()
     receiver.raise_load_failures()
-    job.report_placeholder_use = lambda finding: print_notice(str(finding))
+    job.report_placeholder_use = lambda problem: print_notice(str(problem))
     start_hooks.run_all()
     return job.roots

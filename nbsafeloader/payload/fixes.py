@@ -1,8 +1,8 @@
-"""Choose the fix for a value that has none of its own. Following it must never give wrong data.
+"""Write the advice for a value that cannot be sent, if its reducer gave only the general fix.
 
-What goes with a pickle that has stand-ins in it.
-
-Wrap an object's assignment in `per_worker`, where that plainly gives each worker the same.
+The best advice is an edit to paste, which wraps the value's assignment in `per_worker`. Following
+the advice must never give wrong data, so any doubt gives words instead of an edit. This runs in the
+sender, which alone has the values and all of the user's source.
 """
 
 from __future__ import annotations
@@ -26,7 +26,10 @@ from nbsafeloader.pickling.destination import Destination
 from nbsafeloader.pickling.problem_paths import LocatedProblem
 from nbsafeloader.pickling.source_lines import SourceDocument, SourceScope, access_chain, names_in
 
-_MOST_READINGS = 50  # of the source, for one packing
+_SEARCHED_PARTS = (
+    20_000  # the search runs at each start, though max_objects placeholders are never used
+)
+_MOST_READINGS = 50  # of the source, for one payload
 _MOST_LINES = 10
 _MAY_WRITE = (
     "It seems to write to a file, which workers would overwrite if each created its own. "
@@ -36,72 +39,112 @@ _YIELDS_ALL = (
     "The simplest fix is to keep its items in a list. If each process builds its own instead, "
     "with nbsafeloader.per_worker, each yields every item, so give each its own share."
 )
-_NO_PROXY = (
+_RAW_POINTER = (
     "It is a raw C pointer, which per_worker cannot wrap directly. Write a function that creates "
     "it and returns SimpleNamespace(pointer=...), and give that function to "
     "nbsafeloader.per_worker."
 )
+# What these methods of a dataset do to an object is no part of that object's set-up.
+_METHODS_AFTER_SET_UP = (*source_lines.RUN_BY_WORKERS, "__len__", "__del__")
+_PURE_CALLS = ("str", "int", "open", "Path", "pathlib.Path", "os.fspath", "os.path.join")
+_LITERALS = (ast.Constant, ast.JoinedStr, ast.FormattedValue, ast.Tuple, ast.List, ast.Dict)
+_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop, ast.expr_context)
+
+
+@dataclass(frozen=True)
+class PlaceholderInfo:
+    """What a child is told about the placeholders in a pickle, to report it if one is used."""
+
+    fixes: dict[int, str]  # by `SendProblem.origin`
+    may_be_passed_to_c: bool
+
+    @classmethod
+    def collect(
+        cls,
+        roots: dict[str, Any],
+        problems: list[tuple[Any, SendProblem]],
+        destination: Destination,
+    ) -> PlaceholderInfo:
+        """Build it in the sender. `problems` has each value that became a placeholder, and why."""
+        needing_fixes = [problem for _, problem in problems] if destination.includes_fixes else []
+        kinds = {type(value) for value, _ in problems}
+        return cls(
+            by_origin(roots, needing_fixes, _SEARCHED_PARTS),
+            any(map(placeholders_in_c.may_be_passed_to_c, kinds)),
+        )
+
+    def apply(self) -> None:
+        """In the child, record the fixes, and watch for C code that rejects a placeholder."""
+        job_state.current().fixes.update(self.fixes)
+        if self.may_be_passed_to_c:
+            placeholders_in_c.start_watching()
 
 
 def describe_problems(
-    roots: dict[str, Any], stayed: list[tuple[Any, SendProblem]], unknown: str
+    roots: dict[str, Any], problems: list[tuple[Any, SendProblem]], unknown_path: str
 ) -> list[LocatedProblem]:
-    """Findings with their fixes, in the process that has the values themselves."""
-    fixes = by_origin(roots, (why for _, why in stayed))
-    found = problem_paths.distinct(problem_paths.locate_problems(roots, stayed, unknown))
+    """Return each problem with its path from `roots` and its fix, for showing to the user.
+
+    A value that cannot be reached from `roots` gets `unknown_path`.
+    """
+    fixes = by_origin(roots, (problem for _, problem in problems))
+    found = problem_paths.distinct(problem_paths.locate_problems(roots, problems, unknown_path))
     return [each.with_fix(fixes.get(each.problem.origin)) for each in found]
 
 
 def by_origin(
-    roots: dict[str, Any], obstacles: Iterable[SendProblem], most: int | None = None
+    roots: dict[str, Any], problems: Iterable[SendProblem], max_objects: int | None = None
 ) -> dict[int, str]:
-    """A better fix than the general one, where there is one. It looks at `most` objects."""
-    wanted = {each.origin: each for each in obstacles if each.origin and each.fix == GENERAL_FIX}
-    routes = object_graph.find_routes(roots, set(wanted), most)
+    """Return fixes for the problems that have only the general one, by `SendProblem.origin`.
+
+    An origin is the id of the value. The search for the values stops after `max_objects` objects.
+    """
+    wanted = {each.origin: each for each in problems if each.origin and each.fix == GENERAL_FIX}
+    routes = object_graph.find_routes(roots, set(wanted), max_objects)
     fixes, by_site = {}, dict[object, str]()
-    for origin, obstacle in wanted.items():
+    for origin, problem in wanted.items():
         route = routes.get(origin)
-        if route and type(route[-1][1]).__qualname__ == obstacle.type_name:  # an id may be reused
+        if route and type(route[-1][1]).__qualname__ == problem.type_name:  # an id may be reused
             site = _site_of(route := problem_paths.trim_to_outermost_object(route))
             if site not in by_site and len(by_site) < _MOST_READINGS:
-                by_site[site] = _guarded_fix(route)
+                by_site[site] = _fix_or_general(route)
             fixes[origin] = by_site.get(site, GENERAL_FIX)
-        if fixes.get(origin, GENERAL_FIX) == GENERAL_FIX and obstacle.type_name == "generator":
+        if fixes.get(origin, GENERAL_FIX) == GENERAL_FIX and problem.type_name == "generator":
             fixes[origin] = _YIELDS_ALL
     return fixes
 
 
 def _site_of(route: Route) -> object:
-    """Equal for the items of one container, which the same lines have made."""
+    """Return a key that is equal for the items of one container, which the same lines have made."""
     steps = [trail[1] for trail, _ in route]
     return type(route[-1][1]), *(name for form, name in steps if form not in ("key", "[{}]"))
 
 
-def _guarded_fix(route: Route) -> str:
+def _fix_or_general(route: Route) -> str:
     try:
-        return _fix(route)
+        return _choose_fix(route)
     except Exception:  # source that we misread must not stop a start, nor hide the error
         return GENERAL_FIX
 
 
-def _fix(route: Route) -> str:
+def _choose_fix(route: Route) -> str:
+    """Return the advice for the object at the end of `route`."""
     usage = Usage(route)
-    if _takes_no_proxy(usage.subject):
-        return _NO_PROXY + _listed(usage)
+    if _is_raw_pointer(usage.subject):
+        return _RAW_POINTER + _list_uses(usage)
     if source_usage.may_write(usage):
-        return _MAY_WRITE + _listed(usage)
+        return _MAY_WRITE + _list_uses(usage)
     if source_usage.is_stream(type(usage.subject)) and _is_library_object(usage.owner):
-        return _list_instead(usage)
+        return _advise_a_list(usage)
     warning = f"{_YIELDS_ALL}\n" * source_usage.is_read_in_sequence(usage)
-    if edit := per_worker_edit(usage):
+    if edit := _per_worker_edit(usage):
         return warning + edit
-    return (
-        _YIELDS_ALL if type(usage.subject) is GeneratorType else warning + GENERAL_FIX
-    ) + _listed(usage)
+    is_generator = type(usage.subject) is GeneratorType
+    return (_YIELDS_ALL if is_generator else warning + GENERAL_FIX) + _list_uses(usage)
 
 
-def _list_instead(usage: Usage) -> str:
-    """The user cannot change how a library reads it."""
+def _advise_a_list(usage: Usage) -> str:
+    """Advise on a stream inside a library's object. The user cannot change how that is read."""
     library = type(usage.owner).__module__.partition(".")[0]
     if (code := _users_generator(usage.subject)) is None:
         return f"It is inside an object of {library}. Give {library} a list of the items instead."
@@ -113,7 +156,7 @@ def _list_instead(usage: Usage) -> str:
 
 
 def _users_generator(value: Any) -> CodeType | None:
-    """A library may have wrapped it in a generator of its own."""
+    """Return the code of the user's generator in `value`. A library may have wrapped it."""
     if type(value) is not GeneratorType or value.gi_frame is None:
         return None
     if origins.is_user_namespace(value.gi_frame.f_globals):
@@ -121,7 +164,7 @@ def _users_generator(value: Any) -> CodeType | None:
     return next(filter(None, map(_users_generator, value.gi_frame.f_locals.values())), None)
 
 
-def _listed(usage: Usage) -> str:
+def _list_uses(usage: Usage) -> str:
     rows = list(dict.fromkeys(map(str, usage.uses)))
     if len(rows) > _MOST_LINES:
         rows[_MOST_LINES - 1 :] = [f"and {len(rows) - _MOST_LINES + 1} more"]
@@ -133,50 +176,27 @@ def _is_library_object(owner: Any) -> bool:
     return module not in ("builtins", "types", "functools") and not origins.is_user_module(module)
 
 
-def _takes_no_proxy(value: Any) -> bool:
+def _is_raw_pointer(value: Any) -> bool:
     return type(value).__module__ == "_cffi_backend" or type(value).__name__ == "PyCapsule"
 
 
-_SEARCHED_PARTS = 20_000  # at each start, though most stand-ins are never used
+# The edit that wraps an assignment in per_worker
 
 
-@dataclass(frozen=True)
-class PlaceholderInfo:
-    fixes: dict[int, str]  # by origin. Only the sender has the values, and all of the source.
-    may_go_to_c: bool
+def _per_worker_edit(usage: Usage) -> str | None:
+    """Return the edit, if it plainly gives each worker the same object, or else None.
 
-    @classmethod
-    def on(
-        cls, roots: dict[str, Any], stayed: list[tuple[Any, SendProblem]], destination: Destination
-    ) -> PlaceholderInfo:
-        obstacles = [why for _, why in stayed] if destination.includes_fixes else []
-        kinds = {type(value) for value, _ in stayed}
-        return cls(
-            by_origin(roots, obstacles, _SEARCHED_PARTS),
-            any(map(placeholders_in_c.may_be_passed_to_c, kinds)),
-        )
-
-    def take(self) -> None:
-        job_state.current().fixes.update(self.fixes)
-        if self.may_go_to_c:
-            placeholders_in_c.start_watching()
-
-
-# What these methods do to the object is no part of its set-up.
-_RUN_LATER = (*source_lines.RUN_BY_WORKERS, "__len__", "__del__")
-_PURE_CALLS = ("str", "int", "open", "Path", "pathlib.Path", "os.fspath", "os.path.join")
-_LITERALS = (ast.Constant, ast.JoinedStr, ast.FormattedValue, ast.Tuple, ast.List, ast.Dict)
-_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop, ast.expr_context)
-
-
-def per_worker_edit(usage: Usage) -> str | None:
-    """None unless one call makes the object, and nothing touches it before a loader does."""
+    One call of a library must make the object, and nothing may touch it before a loader does.
+    """
     stores = [use for use in usage.uses if use.is_store]
     if len(stores) != 1 or not (store := stores[0]).is_unconditional:
         return None
     scope = replace(store.scope, owner=usage.owner) if store.class_name else store.scope
     others = [use for use in usage.uses if use is not store]
-    if any(use.function_name not in _RUN_LATER or use.scope.node is scope.node for use in others):
+    if any(
+        use.function_name not in _METHODS_AFTER_SET_UP or use.scope.node is scope.node
+        for use in others
+    ):
         return None
     if scope.value_of(store.node) is not usage.subject or _uses_its_owner(scope, store):
         return None
@@ -184,14 +204,17 @@ def per_worker_edit(usage: Usage) -> str | None:
         case ast.Assign([target], ast.Call() as call) | ast.AnnAssign(
             target, _, ast.Call() as call
         ):
-            is_made = _names_library_code(scope, call.func) and _has_plain_arguments(scope, call)
+            is_made = _names_library_code(scope, call.func) and _has_stable_arguments(scope, call)
             if target is store.node and is_made:
-                return _instruction(scope, store.statement, call)
+                return _format_edit(scope, store.statement, call)
     return None
 
 
 def _uses_its_owner(scope: SourceScope, store: Use) -> bool:
-    """As `self[0]`, `self.tune()` or `tune(self)` does. From there on, that may use the object."""
+    """Whether the method uses `self` after the assignment, in a way that may touch the object.
+
+    Examples are `self[0]`, `self.tune()` and `tune(self)`.
+    """
     later = scope.node.body[scope.node.body.index(store.statement) :]
     nodes = [node for statement in later for node in ast.walk(statement)]
     called = [node.func for node in nodes if type(node) is ast.Call]
@@ -201,7 +224,10 @@ def _uses_its_owner(scope: SourceScope, store: Use) -> bool:
 
 
 def _names_library_code(scope: SourceScope, node: ast.AST) -> bool:
-    """Such as `cv2.VideoCapture`. A function of the user's may read what changes later."""
+    """Whether `node` is a name from a library, such as `cv2.VideoCapture`.
+
+    A function of the user's does not count, since it may read something that changes later.
+    """
     *steps, root = access_chain(node)
     value = scope.value_of(root)
     if any(type(step) is not ast.Attribute for step in steps):
@@ -212,18 +238,19 @@ def _names_library_code(scope: SourceScope, node: ast.AST) -> bool:
     return is_definition and not origins.is_user_module(value.__module__)
 
 
-def _has_plain_arguments(scope: SourceScope, call: ast.Call) -> bool:
-    """Whether they will mean the same when a worker makes the call."""
+def _has_stable_arguments(scope: SourceScope, call: ast.Call) -> bool:
+    """Whether the arguments of `call` will mean the same when a worker makes that call."""
     given = [*call.args, *(each.value if each.arg else each for each in call.keywords)]
-    return all(_is_plain(scope, each) for each in given)
+    return all(_is_stable(scope, each) for each in given)
 
 
-def _is_plain(scope: SourceScope, node: ast.AST) -> bool:
+def _is_stable(scope: SourceScope, node: ast.AST) -> bool:
+    """Whether the expression `node` will have the same value when a worker evaluates it."""
     if isinstance(node, ast.Call):
         name = ast.unparse(node.func)
         is_builtin = name in vars(builtins) and name not in {*scope.locals, *scope.namespace}
         is_pure = name in _PURE_CALLS and (is_builtin or _names_library_code(scope, node.func))
-        return is_pure and _has_plain_arguments(scope, node)
+        return is_pure and _has_stable_arguments(scope, node)
     if isinstance(node, ast.Name) and node.id in scope.locals:
         changed = (
             each for line in scope.statements for each in source_lines.targets_changed_by(line.node)
@@ -232,18 +259,21 @@ def _is_plain(scope: SourceScope, node: ast.AST) -> bool:
     if isinstance(node, ast.Name | ast.Attribute):
         return _names_library_code(scope, node) or _is_constant(scope, node)
     is_simple = isinstance(node, _LITERALS + _OPERATIONS)
-    return is_simple and all(_is_plain(scope, part) for part in ast.iter_child_nodes(node))
+    return is_simple and all(_is_stable(scope, part) for part in ast.iter_child_nodes(node))
 
 
 def _is_constant(scope: SourceScope, node: ast.AST) -> bool:
+    """Whether `node` is a name whose value is a number, a text, None or a path."""
     kind = type(scope.value_of(node))
-    return isinstance(node, ast.Name) and (
-        kind in object_graph.SCALAR_TYPES or issubclass(kind, PurePath)
-    )
+    is_immutable = kind in object_graph.SCALAR_TYPES or issubclass(kind, PurePath)
+    return isinstance(node, ast.Name) and is_immutable
 
 
-def _instruction(scope: SourceScope, statement: ast.stmt, call: ast.Call) -> str | None:
-    """The statement's whole lines, with their indentation and comments."""
+def _format_edit(scope: SourceScope, statement: ast.stmt, call: ast.Call) -> str | None:
+    """Return the statement's whole lines, with indentation and comments, and `call` wrapped.
+
+    Returns None if the user's cell does not show these lines as they are here.
+    """
     rows = source_lines.byte_lines(scope.text)
     if not scope.document.shows(
         statement.lineno, rows[statement.lineno - 1 : statement.end_lineno]

@@ -1,4 +1,7 @@
-"""on_child_start(): the user's own set-up, for state that no comparison can see."""
+"""`on_child_start()`: the user's own set-up, for state that comparing libraries cannot find.
+
+The hooks are registered in the parent, sent with each child's first payload, and run in the child.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,13 @@ Function = TypeVar("Function", bound=Callable[[], object])
 
 @dataclass
 class StartHook:
+    """A registered function, and the cell that registered it."""
+
     function: Callable[[], object]
-    name: str | None  # a lambda, a closure or a partial has none that is its own
-    cell: str
+    name: str | None  # None for a lambda, a closure or a partial, whose name is not unique
+    cell: str  # the front end's id for the cell, or else its text
     cell_number: int
-    serial: str = field(default_factory=lambda: uuid.uuid4().hex)
+    unique_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def replaces(self, earlier: StartHook) -> bool:
         is_rerun = self.cell == earlier.cell and self.cell_number != earlier.cell_number
@@ -33,23 +38,25 @@ class StartHook:
 
 @stable_name
 def on_child_start(fn: Function) -> Function:
-    """Run `fn()` once in each spawned child, before its work. It is also a decorator.
+    """Run `fn()` once in each spawned child, before the child's work. Also works as a decorator.
 
-    Running its cell again replaces it. It does not run here, nor in a forked child.
+    Running the cell again replaces the functions that it registered. `fn` does not run in this
+    process, nor in a child that is started by fork.
     """
-    _check(fn)
+    _check_takes_no_arguments(fn)
     is_named = type(fn) is FunctionType and "<" not in fn.__qualname__
     name = f"{fn.__module__}.{fn.__qualname__}" if is_named else None
     new, job = StartHook(fn, name, this_process.cell, this_process.cell_number), job_state.current()
-    place = next(
+    position = next(
         (n for n, hook in enumerate(job.start_hooks) if new.replaces(hook)), len(job.start_hooks)
     )
     job.start_hooks = [hook for hook in job.start_hooks if not new.replaces(hook)]
-    job.start_hooks.insert(place, new)
+    job.start_hooks.insert(position, new)
     return fn
 
 
 def run_all() -> None:
+    """Run the start hooks that this child has been sent. Raises WorkerError if one fails."""
     for hook in job_state.current().start_hooks:
         try:
             hook.function()
@@ -62,13 +69,14 @@ def run_all() -> None:
 
 
 def hook_ids() -> list[str]:
-    return [hook.serial for hook in job_state.current().start_hooks]
+    """Return an id for each registered hook. The list differs whenever the hooks have changed."""
+    return [hook.unique_id for hook in job_state.current().start_hooks]
 
 
-def _check(function: Any) -> None:
+def _check_takes_no_arguments(function: Any) -> None:
     try:
         inspect.signature(function).bind()
-    except ValueError:  # one written in C may not tell
+    except ValueError:  # a function written in C may have no signature
         return
     except TypeError:
         raise TypeError(

@@ -60,7 +60,7 @@ def test_a_pool_whose_workers_cannot_load_raises(notebook):
 
 
 @pytest.mark.no_torch
-def test_a_result_that_cannot_travel_raises(notebook):
+def test_a_result_that_cannot_be_sent_raises(notebook):
     error = notebook.fail("with mp.Pool(1) as pool: pool.apply(lambda: (n for n in ()))")
     assert "generator" in error
 
@@ -98,7 +98,7 @@ def test_a_redefined_class_is_freed_on_both_sides_while_a_pool_lives(notebook):
     notebook.run("assert (versions(), pool.apply(versions)) == (1, 1)")
     notebook.run("""
         with pool:
-            assert len(list(supervisor().temp.path().glob("*.supply"))) == 2  # the class, and its method
+            assert len(list(supervisor().temp.path().glob("*.payload"))) == 2  # the class, and its method
     """)
 
 
@@ -154,7 +154,7 @@ def test_tasks_that_a_terminated_pool_never_read_leave_no_file(notebook):
     notebook.run(f"""
         {SUPERVISOR}
         TABLE = bytes(10**6)
-        waiting = lambda: list(supervisor().temp.path().glob("*.supply*"))
+        waiting = lambda: list(supervisor().temp.path().glob("*.payload*"))
         with mp.Pool(1) as pool:
             assert next(pool.imap(lambda n: time.sleep(n) or len(TABLE), range(2000))) == 10**6
             assert waiting()
@@ -233,7 +233,7 @@ def test_definitions_that_no_task_uses_cost_a_pool_nothing_large(notebook):
         opaque = io.StringIO("x" * 10**7)
         def read(): return opaque.read()
         held, sizes = weakref.ref(opaque), []
-        with mock.patch.object(sender, "refuse_if_strict", lambda _, packed: sizes.append(packed.size)):
+        with mock.patch.object(sender, "refuse_if_strict", lambda _, pickled: sizes.append(pickled.size)):
             executor = ProcessPoolExecutor(1)
             assert executor.submit(abs, -1).result() == 1 and max(sizes) < 10**6
         del opaque

@@ -72,7 +72,7 @@ def test_the_first_cause_is_shown(notebook, fault, named):
     notebook.run("assert not mp.active_children()")
 
 
-def test_an_interrupt_stops_deaf_ranks(notebook):
+def test_an_interrupt_stops_ranks_that_ignore_it(notebook):
     notebook.run("""
         import signal
         def deaf():

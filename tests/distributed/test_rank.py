@@ -20,9 +20,9 @@ def test_the_back_end(asked, gpus, has_nccl, expected):
     group = ProcessGroup(2, asked, None)
     if " " in expected:
         with pytest.raises(ValueError, match=expected):
-            group.given(gpus, lambda: has_nccl)
+            group.with_backend(gpus, lambda: has_nccl)
     else:
-        assert group.given(gpus, lambda: has_nccl).backend == expected
+        assert group.with_backend(gpus, lambda: has_nccl).backend == expected
 
 
 def test_results_come_in_rank_order():

@@ -20,7 +20,7 @@ def run(monkeypatch):
     main._ih = [""]
     monkeypatch.setitem(sys.modules, "__main__", main)
     monkeypatch.syspath_prepend(INSTALLED)
-    monkeypatch.setattr(fixes, "_guarded_fix", fixes._fix)  # so that a slip of ours shows
+    monkeypatch.setattr(fixes, "_fix_or_general", fixes._choose_fix)  # so that a slip of ours shows
 
     def run(*cells):
         for text in ("import ctypes, torch; from slidekit import *", *cells):
@@ -35,7 +35,7 @@ def run(monkeypatch):
 
 
 @pytest.mark.parametrize("name", PASTED)
-def test_an_edit(run, name):
+def test_a_plain_assignment_gets_an_edit(run, name):
     cells, words = PASTED[name]
     report = run(*cells)
     assert all(", write:\n" in each.fix for each in report.problems)
@@ -43,7 +43,7 @@ def test_an_edit(run, name):
 
 
 @pytest.mark.parametrize("name", EXPLAINED)
-def test_no_edit(run, name):
+def test_a_doubtful_assignment_gets_its_lines_and_no_edit(run, name):
     cells, words = EXPLAINED[name]
     fix = run(*cells).problems[0].fix
     assert words in fix and "These lines use it:\n  Cell In[" in fix and "write:" not in fix
@@ -83,7 +83,7 @@ def test_a_generator_is_said_to_repeat(run, made):
     assert "get_worker_info" not in fix  # a rank or a pool gets the same words
 
 
-def test_so_is_a_reader_that_is_read_in_sequence(run):
+def test_a_reader_that_is_read_in_sequence_is_said_to_repeat(run):
     made = "self.slide = open_slide(path)"
     assert (
         "each yields every item" in run(tiles(made, read="self.slide.read_next()")).problems[0].fix
@@ -91,7 +91,7 @@ def test_so_is_a_reader_that_is_read_in_sequence(run):
     assert "each yields every item" not in run(tiles(made)).problems[0].fix
 
 
-def test_a_handle_that_takes_no_proxy(run):
+def test_a_raw_pointer_is_said_to_need_a_holder(run):
     capsule = "__import__('datetime').datetime_CAPI"
     assert "raw C pointer" in run(tiles(f"self.api = {capsule}")).problems[0].fix
 

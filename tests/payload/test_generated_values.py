@@ -129,7 +129,7 @@ def test_views_reach_a_worker_as_they_are_in_the_notebook(notebook):
     """)
 
 
-def test_views_come_home_as_from_a_forked_worker(notebook):
+def test_views_reach_the_parent_as_from_a_forked_worker(notebook):
     notebook.run("""
         from viewkit import as_fork_returns, behaviour, draw_views
         loader = DataLoader(Calls(draw_views, 200), None, num_workers=1, collate_fn=unchanged)

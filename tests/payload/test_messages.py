@@ -1,3 +1,5 @@
+"""Queue messages are as small as stock pickles, and follow changes to reducers."""
+
 import copyreg
 import fractions
 import inspect

@@ -1,3 +1,5 @@
+"""Large containers are pickled ahead of the rest, and still arrive as in one pickle."""
+
 import collections
 import pickle
 import weakref
@@ -6,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbsafeloader.payload import large_containers, sender
+from nbsafeloader.payload import builder, large_containers
 from nbsafeloader.pickling.destination import ToLoaderWorker
 
 
@@ -19,15 +21,15 @@ def rows(make):
     return [make(n) for n in range(1000, 1030)]
 
 
-def there(value):
-    """As a worker loads it, with what was loaded ahead."""
-    packed = sender.pickle_payload(
+def round_trip(value):
+    """Return `value` as a worker loads it, with the unpickler and the payload."""
+    pickled = builder.pickle_payload(
         value, {"value": value}, ToLoaderWorker(), with_large_containers=True
     )
-    loaded = large_containers.PayloadUnpickler()
-    loaded.load_all(bytes(packed.large_containers or b""))
-    loaded.set_input(bytes(packed.graph), packed.buffers)
-    return loaded.load()[3], loaded, packed
+    unpickler = large_containers.PayloadUnpickler()
+    unpickler.load_all(bytes(pickled.large_containers or b""))
+    unpickler.set_input(bytes(pickled.graph), pickled.buffers)
+    return unpickler.load()[3], unpickler, pickled
 
 
 MAKERS = {
@@ -49,14 +51,14 @@ def test_values_and_identities_are_those_of_one_plain_pickle(kinds, aliases):
         part = value[which % len(kinds)][position]
         value[0].append(part) if is_inside else value.append(collections.deque([part]))
     value.append(value[0])
-    assert pickle.dumps(there(value)[0]) == pickle.dumps(pickle.loads(pickle.dumps(value)))
+    assert pickle.dumps(round_trip(value)[0]) == pickle.dumps(pickle.loads(pickle.dumps(value)))
 
 
-def test_only_what_is_plain_throughout_goes_ahead():
+def test_only_what_is_plain_throughout_is_pickled_ahead():
     plain, odd = rows(MAKERS["list"]), rows(MAKERS["odd one"])
-    assert there([odd])[2].large_containers is None
-    assert bytes(there([odd, plain])[2].large_containers) == bytes(
-        there([plain])[2].large_containers
+    assert round_trip([odd])[2].large_containers is None
+    assert bytes(round_trip([odd, plain])[2].large_containers) == bytes(
+        round_trip([plain])[2].large_containers
     )
 
 
@@ -68,9 +70,9 @@ def test_the_memo_is_spared_only_where_nothing_is_shared():
     assert not large_containers._shares_nothing(held) and inner
 
 
-def test_a_jobs_objects_are_let_go_and_the_bulk_stays():
-    (first, other), loaded, packed = there([rows(MAKERS["list"]), collections.deque()])
+def test_a_jobs_objects_are_freed_and_the_large_containers_stay():
+    (first, other), unpickler, pickled = round_trip([rows(MAKERS["list"]), collections.deque()])
     other = weakref.ref(other)
     assert other() is not None
-    loaded.forget(packed.manifest.own_memos)
-    assert other() is None and any(each is first for each in loaded.memo.copy().values())
+    unpickler.forget(pickled.manifest.job_memos)
+    assert other() is None and any(each is first for each in unpickler.memo.copy().values())

@@ -1,4 +1,4 @@
-"""When a supply's file may go. tests/cases/lifetimes has the same across processes."""
+"""When the file of a definition payload may go. tests/cases/lifetimes tests it across processes."""
 
 import pickle
 import shutil
@@ -16,18 +16,18 @@ from nbsafeloader.payload.messages import ToRunningProcess
 
 class Sender:
     def __init__(self, root):
-        self.root, self.supplies = root, DefinitionPayloadCache(temp.TempFolder())
+        self.root, self.payloads = root, DefinitionPayloadCache(temp.TempFolder())
         self.module = ModuleType("sender")
         exec("def size(): return len(TABLE)", vars(self.module))
 
     def send(self, rebind=False):
         if rebind:
             self.module.TABLE = [bytes(300_000)]
-        source = ToRunningProcess(self.supplies).source(self.module.size, self.module.size)
-        return pickle.loads(pickle.dumps(source))
+        pickled = ToRunningProcess(self.payloads).attach(self.module.size, self.module.size)
+        return pickle.loads(pickle.dumps(pickled))
 
     def files(self):
-        return len(list(self.root.rglob("*.supply")))
+        return len(list(self.root.rglob("*.payload")))
 
 
 @pytest.fixture
@@ -38,17 +38,17 @@ def sender(tmp_path, monkeypatch):
     return made
 
 
-def read(source):
-    with source.signed_for():
-        return source.load()()
+def read(pickled):
+    with pickled.acknowledging():
+        return pickled.load()()
 
 
 def test_a_file_stays_until_it_is_outdated_and_all_its_messages_are_read(sender):
     first, second = sender.send(rebind=True), sender.send()
     assert read(first) == read(sender.send(rebind=True)) == 1 and sender.files() == 2
-    sender.supplies.release_unused(has_readers=False)
+    sender.payloads.release_unused(has_readers=False)
     assert sender.files() == 1 and read(second) == 1
-    sender.supplies.release_unused(has_readers=False)
+    sender.payloads.release_unused(has_readers=False)
     assert not [path for path in sender.root.rglob("*") if path.is_file()]
 
 
