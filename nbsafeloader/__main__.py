@@ -1,4 +1,4 @@
-"""python -m nbsafeloader: the commands `run` and `demo`."""
+"""`python -m nbsafeloader`: the commands `run` and `demo`."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""get_context(): the shim for one context's processes, with nothing installed."""
+"""`get_context()`: our start of a process for one context only, with nothing installed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from nbsafeloader.base.this_process import BACKENDS
 def get_context(
     method: str = "spawn", backend: str = "multiprocessing"
 ) -> multiprocessing.context.SpawnContext:
-    """A multiprocessing context whose processes see what forked ones would.
+    """Return a multiprocessing context whose processes see what forked ones would.
 
     `backend="multiprocess"` builds it on the multiprocess library.
     """
@@ -25,11 +25,11 @@ def get_context(
     methods = shim.start_methods(backend)
     if method not in methods:
         raise ValueError(f"method is {method!r}, but must be one of {tuple(methods)} here.")
-    return _context(method, backend)  # type: ignore[no-any-return]
+    return _make_context(method, backend)  # type: ignore[no-any-return]
 
 
 @functools.cache
-def _context(method: str, backend: str) -> Any:
+def _make_context(method: str, backend: str) -> Any:
     stock = importlib.import_module(backend).get_context(method)
 
     def start(process: Any) -> Any:
@@ -51,7 +51,7 @@ def _context(method: str, backend: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    """A child finds the class of its Process by name."""
+    """Return a generated Process class by its name, which is how a child unpickles it."""
     if name.startswith("_Process_"):
         *_, backend, method = name.split("_")
         return get_context(method, backend).Process

@@ -1,4 +1,4 @@
-"""python -m nbsafeloader run: run a script or a module as Python would, with the shim installed."""
+"""`python -m nbsafeloader run`: run a script or module as Python would, with the shim installed."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ _OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 def run_script(script: str, arguments: list[str]) -> None:
-    """`script` is a file, or a folder or archive that has a `__main__.py`."""
-    # Python normalizes it only where paths have two separators, as on Windows.
+    """Do what `python SCRIPT` does, for a file, or a folder or archive with a `__main__.py`."""
+    # Python normalises the path only where paths have two separators, as on Windows.
     path = os.path.abspath(script) if os.altsep else os.path.join(os.getcwd(), script)
     sys.argv[:] = script, *arguments
     if not os.path.exists(path):
@@ -36,17 +36,22 @@ def run_script(script: str, arguments: list[str]) -> None:
 
 
 def run_module(module: str, arguments: list[str]) -> None:
+    """Do what `python -m MODULE` does."""
     sys.argv[:] = "-m", *arguments
     _run(lambda: _run_module_as_main(module, alter_argv=True), ["-m", module])
 
 
 def _put_first_on_path(folder: str) -> None:
-    """In place of the working folder, which `python -m` has put there."""
+    """Put `folder` first on `sys.path`, in place of the working folder that `python -m` added."""
     has_working_folder = not getattr(sys.flags, "safe_path", sys.flags.isolated)
     sys.path[: int(has_working_folder)] = [folder]
 
 
 def _run(program: Callable[[], None], target: list[str]) -> None:
+    """Install the shim, and call `program` with a fresh `__main__`.
+
+    `target` is how a command line names the program: its path, or `-m` and its module.
+    """
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     if sys.version_info < (3, 14):
@@ -55,7 +60,7 @@ def _run(program: Callable[[], None], target: list[str]) -> None:
         nbsafeloader.install()
     except ValueError as bad_setting:
         sys.exit(f"nbsafeloader: {bad_setting}")
-    _follow_restarts(target)
+    _keep_shim_on_restart(target)
     try:
         program()
     except BaseException:  # Python reports it and chooses the exit status, as it would without us
@@ -77,12 +82,12 @@ def _run_file(path: str) -> None:
 
 
 def _run_module_as_main(module: str, alter_argv: bool) -> None:
-    """The function that the interpreter calls for `-m`. The public ones put `__main__` back."""
+    """Call what the interpreter does for `-m`. runpy's public functions restore `__main__`."""
     runpy._run_module_as_main(module, alter_argv)  # type: ignore[attr-defined]
 
 
-def _follow_restarts(target: list[str]) -> None:
-    """A script that starts itself again, as under Lightning's `ddp` strategy, keeps the shim."""
+def _keep_shim_on_restart(target: list[str]) -> None:
+    """Have a script that starts itself again, as Lightning's `ddp` does, come through `run`."""
     from nbsafeloader.base.this_process import this_process  # only once sys.path is the script's
 
     def is_this_script(command: Any) -> bool:
@@ -104,6 +109,7 @@ def _follow_restarts(target: list[str]) -> None:
 def _report_without_our_frames(
     report: Any, kind: type[BaseException], error: BaseException, _trace: Any
 ) -> None:
+    """An excepthook that drops our frames from `error` and from each error linked to it."""
     chain = [error]
     for each in chain:
         linked = each.__cause__, each.__context__, *getattr(each, "exceptions", ())

@@ -1,4 +1,8 @@
-"""install() and uninstall(): hook the start of a process, and wire in the adapters."""
+"""`install()` and `uninstall()`: hook the start of every process, and apply the adapters.
+
+Once installed, each `Process.start()` arrives at `start_process`. A patch is made only when the
+user has imported its library, so installing imports neither torch nor most of this package.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +26,13 @@ from nbsafeloader.reducers import readers
 if TYPE_CHECKING:
     from nbsafeloader.processes.parent.supervisor import Supervisor
 
-_POOLS = (EXECUTOR_MODULE, *(f"{backend}.pool" for backend in BACKENDS))
-# These import most of the package, so the keys of their PATCHES are repeated here.
+_POOL_MODULES = (EXECUTOR_MODULE, *(f"{backend}.pool" for backend in BACKENDS))
+# These adapters import most of the package, so each is imported only once one of its libraries
+# is. That is why the keys of their PATCHES are repeated here.
 LARGE_ADAPTERS = {
     "nbsafeloader.loaders.hooks": ("torch.utils.data",),
-    "nbsafeloader.adapters.pool_waits": _POOLS,
-    "nbsafeloader.adapters.pools": _POOLS,
+    "nbsafeloader.adapters.pool_waits": _POOL_MODULES,
+    "nbsafeloader.adapters.pools": _POOL_MODULES,
     "nbsafeloader.adapters.torch_spawn": ("torch.multiprocessing",),
     "nbsafeloader.adapters.tqdm_auto": ("tqdm.asyncio",),
 }
@@ -41,27 +46,33 @@ _PROCESS_CLASSES = {
 
 @stable_name
 def install() -> None:
-    """From now on, processes started by spawn or forkserver see what forked ones would."""
+    """Make processes that spawn or forkserver starts from now on see what forked ones would."""
     install_lazily()
-    _all_adapters()
+    _import_adapters()
 
 
 def install_lazily() -> None:
-    """For a kernel, which may never start a process. Most of the package loads on first use."""
+    """As `install()`, but leave most of the package to be imported on first use.
+
+    This is for a kernel, which may never start a process.
+    """
     if this_process.installation is not None:
         return
     this_process.settings.check_variables()
     patches = this_process.installation = Patches()
     for backend in BACKENDS:
-        when_imported(backend, functools.partial(_hook_start, backend, patches), patches)
+        when_imported(backend, functools.partial(_patch_process_classes, backend, patches), patches)
     for adapter in _adapter_names():
         libraries = LARGE_ADAPTERS.get(adapter) or getattr(
             importlib.import_module(adapter), "PATCHES", ()
         )
         for library in libraries:
-            when_imported(library, functools.partial(_patch, adapter, library, patches), patches)
+            when_imported(
+                library, functools.partial(_apply_adapter, adapter, library, patches), patches
+            )
     patches.enter_context(queue_patch.patched())
-    random_seeds.track_seeding(patches, any(map(_SEEDING.search, source_text.user_texts())))
+    may_have_seeded = any(map(_SEEDING.search, source_text.user_texts()))  # before this call
+    random_seeds.track_seeding(patches, may_have_seeded)
 
 
 @stable_name
@@ -70,12 +81,12 @@ def uninstall() -> None:
     patches, this_process.installation = this_process.installation, None
     if patches is not None:
         patches.close()
-        if owner := supervisor_if_loaded():
-            owner.release_idle_resources()
+        if supervisor := supervisor_if_loaded():
+            supervisor.release_idle_resources()
 
 
 def supervisor_if_loaded() -> Supervisor | None:
-    """None until something has needed it."""
+    """Return the Supervisor, or None if nothing has imported its module yet."""
     getter = getattr(
         sys.modules.get("nbsafeloader.processes.parent.supervisor"), "supervisor", None
     )
@@ -83,20 +94,27 @@ def supervisor_if_loaded() -> Supervisor | None:
 
 
 def start_methods(backend: str) -> list[str]:
-    """From Python 3.14 the full list also has those of other libraries, such as loky."""
+    """Return the start methods of `backend` that we hook.
+
+    From Python 3.14, its full list also has those of other libraries, such as loky.
+    """
     listed = importlib.import_module(backend).get_all_start_methods()
     return [method for method in listed if method in _PROCESS_CLASSES]
 
 
 def start_process(backend: str, method: str, process: Any, patch_queues: bool = False) -> Any:
-    """Where every start comes in. The first adapter that knows the process says how it goes."""
+    """Start `process`, and return its Popen. Every start of a process comes through here.
+
+    The first adapter that recognises the process plans its start. `patch_queues` is for the
+    processes of `get_context()`, which need the patch of queues although nothing is installed.
+    """
     from nbsafeloader.processes.parent import start
 
-    planners = [adapter.plan for adapter in _all_adapters() if hasattr(adapter, "plan")]
+    planners = [adapter.plan for adapter in _import_adapters() if hasattr(adapter, "plan")]
     return start.plan_and_start(process, backend, method, planners, patch_queues)
 
 
-def _hook_start(backend: str, patches: Patches) -> None:
+def _patch_process_classes(backend: str, patches: Patches) -> None:
     def around(method: str, _original: Any, process: Any) -> Any:
         return start_process(backend, method, process)
 
@@ -105,16 +123,17 @@ def _hook_start(backend: str, patches: Patches) -> None:
         patches.wrap(target, functools.partial(around, method))
 
 
-def _patch(adapter: str, library: str, patches: Patches) -> None:
+def _apply_adapter(adapter: str, library: str, patches: Patches) -> None:
     importlib.import_module(adapter).PATCHES[library](patches)
 
 
 @functools.cache
-def _all_adapters() -> list[ModuleType]:
+def _import_adapters() -> list[ModuleType]:
     return [*map(importlib.import_module, ["nbsafeloader.loaders.worker_start", *_adapter_names()])]
 
 
 def _adapter_names() -> list[str]:
+    """List the modules that may define `PATCHES` or `plan`: see `adapters/__init__.py`."""
     folders = (
         pkgutil.iter_modules(each.__path__, f"{each.__name__}.") for each in (adapters, readers)
     )

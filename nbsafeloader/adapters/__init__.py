@@ -1,11 +1,14 @@
-"""One file for each outside library that needs a hook.
+"""Hooks for outside libraries, one file for each. `shim.py` finds them by listing this folder.
 
 A file may define either or both of:
 
-- `PATCHES`, from a module's name to a function that gets the patch registry once the user has
-  imported that module;
-- `plan(process, method)`, which returns a `Plan` if it recognises a process that is starting.
+- `PATCHES`, a dict from a module's name to a function that patches it. The function is called with
+  the patch registry once the user has imported that module. `Patches.wrap` passes the original as
+  the first argument of each wrapper.
+- `plan(process, method)`, which returns a `StartPlan` if it recognises a process that is starting.
 
-Each imports its library only inside its functions. They load with the extension, except for those
-in `shim.LARGE_ADAPTERS`, which wait for their libraries.
+`accelerate.py` is a short example. An adapter imports its library only inside its functions, since
+it is imported with the extension. Those in `shim.LARGE_ADAPTERS` wait for their libraries instead.
+
+This package may import any other but `jupyter`.
 """

@@ -1,4 +1,7 @@
-"""Note the user's calls such as `Sequence.register(Tensor)`, whose effect Python keeps in C."""
+"""Record the user's calls such as `Sequence.register(Tensor)`, so that children can repeat them.
+
+Python keeps the effect of such a call in C, where a comparison of libraries cannot see it.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ PATCHES = {"abc": _patch}
 
 
 def _register(original: Any, abstract: type, subclass: Any) -> Any:
-    """If either class is the user's own, it takes the registration along."""
+    """Record a call for two libraries' classes. A user's class is sent with its registrations."""
     registered = original(abstract, subclass)
     are_libraries = not any(
         origins.is_user_module(each.__module__) for each in (abstract, subclass)

@@ -1,4 +1,7 @@
-"""accelerate's notebook_launcher, which asks torch elastic for fork whatever the user has set."""
+"""Make accelerate's `notebook_launcher` use the start method that the user has set.
+
+It asks torch elastic for fork, whatever that setting is.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ def _launch(original: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return original(config, *args, **kwargs)
     finally:
-        # Elastic leaves its own in place, and the stop button would never work again.
+        # Elastic leaves its own signal handlers in place, which would disable the stop button.
         for number, handler in handlers.items():
             changed = handler is not None and signal.getsignal(number) is not handler
             if changed and threading.current_thread() is threading.main_thread():

@@ -1,4 +1,7 @@
-"""Hugging Face's datasets, whose cache tells functions apart by a hash of their pickles."""
+"""Keep the cache of Hugging Face's datasets correct for `%%spawnable` code.
+
+That cache tells functions apart by a hash of their dill pickles.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +22,12 @@ PATCHES = {_MODULE: _patch}
 
 
 def _by_value_if_spawnable(original: Any, definition: Any, pickler: Any = None) -> Any:
-    """Its name alone would hash alike after an edit. dill treats a plain cell's this way too."""
+    """Have dill hash `%%spawnable` code by value, as it does the code of a plain cell.
+
+    Pickled by name, a function would have the same hash after an edit.
+    """
     if type(pickler).__module__ == _MODULE:
-        home = sys.modules.get(getattr(definition, "__module__", None) or "")
-        if origins.is_spawnable_namespace(origins.namespace_of(home)):
+        module = sys.modules.get(getattr(definition, "__module__", None) or "")
+        if origins.is_spawnable_namespace(origins.namespace_of(module)):
             return False
     return original(definition, pickler)

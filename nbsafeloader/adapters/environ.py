@@ -1,4 +1,7 @@
-"""os.environ, to tell what a library has set from what the user has."""
+"""Record which environment variables a library has set, as opposed to the user.
+
+A library's own variables are no reason to restart warm interpreters, for example.
+"""
 
 from __future__ import annotations
 
@@ -10,30 +13,30 @@ from nbsafeloader.base.objects import origins
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import SetByLibrary, this_process
 
-# They set variables as training starts. Other libraries, such as dotenv, set them for the user.
+# These set variables of their own as training starts. Others, such as dotenv, act for the user.
 _TRAINERS = tuple(
     "torch lightning pytorch_lightning lightning_fabric accelerate transformers".split()
 )
-_PASSING_ON = ("nbsafeloader", "os", "collections")
+_INTERMEDIARIES = ("nbsafeloader", "os", "collections")  # look past these for the caller
 
 
 def _patch(patches: Patches) -> None:
     for name in ("putenv", "unsetenv"):
-        patches.wrap(f"os:{name}", _note_who_sets)
+        patches.wrap(f"os:{name}", _record_who_sets)
 
 
 PATCHES = {"os": _patch}
 
 
-def _note_who_sets(original: Any, key: Any, *value: Any) -> None:
-    """os.environ calls these before it stores or drops the value."""
+def _record_who_sets(original: Any, key: Any, *value: Any) -> None:
+    """Wrap `putenv` and `unsetenv`, which `os.environ` calls before it changes its own dict."""
     original(key, *value)
-    name, noted = os.fsdecode(key), this_process.set_by_libraries
+    name, by_libraries = os.fsdecode(key), this_process.set_by_libraries
     if (after := os.fsdecode(*value) if value else None) == os.environ.get(name):
         return
-    before = noted.pop(name).before if name in noted else os.environ.get(name)
+    before = by_libraries.pop(name).before if name in by_libraries else os.environ.get(name)
     importing = origins.library_being_imported(sys._getframe())
-    caller = origins.calling_module(sys._getframe(), _PASSING_ON)
-    is_a_choice = name.endswith("VISIBLE_DEVICES")  # the user's, whoever sets it for them
-    if importing or (origins.is_in_packages(caller, _TRAINERS) and not is_a_choice):
-        noted[name] = SetByLibrary(importing, before, after)
+    caller = origins.calling_module(sys._getframe(), _INTERMEDIARIES)
+    chooses_devices = name.endswith("VISIBLE_DEVICES")  # the user's choice, whoever sets it
+    if importing or (origins.is_in_packages(caller, _TRAINERS) and not chooses_devices):
+        by_libraries[name] = SetByLibrary(importing, before, after)

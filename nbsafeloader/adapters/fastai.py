@@ -1,4 +1,7 @@
-"""fastai, which drops its workers in Windows notebooks and on macOS, where it also forces fork."""
+"""Let fastai's loaders keep their workers and the user's start method.
+
+fastai sets `num_workers` to 0 in Windows notebooks and on macOS, where it also forces fork.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import Any
 
 from nbsafeloader.base.patches import Patches, when_imported
 
-_WORKERS_POSITION = 2
+_WORKERS_POSITION = 2  # of `num_workers` among the arguments of fastai's DataLoader
 
 
 def _keep_workers(patches: Patches) -> None:
@@ -16,6 +19,7 @@ def _keep_workers(patches: Patches) -> None:
 
 
 def _keep_start_method(patches: Patches) -> None:
+    """Restore the start method after the import of `fastai.torch_basics`, which may change it."""
     if "fastai.torch_basics" not in sys.modules:
         chosen = multiprocessing.get_start_method(allow_none=True)
         when_imported(

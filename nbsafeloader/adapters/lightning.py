@@ -1,4 +1,4 @@
-"""Lightning and Fabric, which refuse spawn in a notebook, and so choose fork."""
+"""Let Lightning and Fabric spawn their ranks from a notebook, where they would insist on fork."""
 
 from __future__ import annotations
 
@@ -30,13 +30,16 @@ PATCHES = {package: functools.partial(_patch, package) for package in _CONNECTOR
 
 
 def _follow_start_method(original: Any, connector: Any) -> Any:
-    """Only strategy="auto" comes here. An explicit ddp_notebook still forks."""
+    """Choose `ddp_spawn` over `ddp_fork`, unless the user's start method is fork.
+
+    Only strategy="auto" comes here. An explicit `ddp_notebook` still forks.
+    """
     chosen = original(connector)
     return "ddp_spawn" if chosen == "ddp_fork" and default_start_method() != "fork" else chosen
 
 
 def _show_errors(original: Any, loader: Any) -> Any:
-    """Lightning's clean-up may raise "Please call iter(combined_loader) first" over ours."""
+    """Print our errors, which Lightning may mask with "Please call iter(combined_loader) first"."""
     try:
         return original(loader)
     except (NotShippableError, WorkerError) as error:

@@ -1,4 +1,8 @@
-"""Waits for pools, executors and their results, which on Windows would not answer Stop."""
+"""Make waits for pools, executors and their results answer the notebook's Stop button.
+
+On Windows, Jupyter's interrupt wakes no blocking wait, so these patches wait in short slices.
+They run in the parent.
+"""
 
 from __future__ import annotations
 
@@ -18,16 +22,18 @@ _GRACE_SECONDS = 0.5
 
 
 def _patch_pool(module: str, patches: Patches) -> None:
-    too_early = importlib.import_module(module).TimeoutError
+    timeout_error = importlib.import_module(module).TimeoutError
     patches.wrap(f"{module}:ApplyResult.wait", _wait_for_result)
     patches.wrap(f"{module}:Pool.join", _join_pool)
     for method in ("next", "__next__"):
-        patches.wrap(f"{module}:IMapIterator.{method}", functools.partial(_next_item, too_early))
+        patches.wrap(
+            f"{module}:IMapIterator.{method}", functools.partial(_next_item, timeout_error)
+        )
 
 
 def _patch_executor(patches: Patches) -> None:
     patches.wrap(f"{EXECUTOR_MODULE}:_ExecutorManagerThread.join", _join_thread)
-    patches.wrap(f"{EXECUTOR_MODULE}:ProcessPoolExecutor.__exit__", _leave_executor)
+    patches.wrap(f"{EXECUTOR_MODULE}:ProcessPoolExecutor.__exit__", _exit_executor)
 
 
 PATCHES = {
@@ -36,10 +42,13 @@ PATCHES = {
 }
 
 
-def answering_stop(future: Any) -> Any:
-    """Only a process's future, since its class also serves threads and the kernel itself."""
+def make_interruptible(future: Any) -> Any:
+    """Patch the wait of this one future of a process pool, and return the future.
+
+    Its class is left alone, since that also serves threads and the kernel itself.
+    """
     condition = weakref.proxy(future._condition)
-    future._condition.wait = functools.partial(_wait_for_notice, condition, weakref.ref(future))
+    future._condition.wait = functools.partial(_wait_for_future, condition, weakref.ref(future))
     return future
 
 
@@ -50,14 +59,17 @@ def _wait_for_result(original: Any, result: Any, timeout: float | None = None) -
 
 
 def _next_item(
-    too_early: type[Exception], original: Any, items: Any, timeout: float | None = None
+    timeout_error: type[Exception], original: Any, items: Any, timeout: float | None = None
 ) -> Any:
     __tracebackhide__ = True
-    return concurrency.get_interruptibly(functools.partial(original, items), timeout, too_early)
+    return concurrency.get_interruptibly(functools.partial(original, items), timeout, timeout_error)
 
 
 def _join_thread(join: Any, thread: threading.Thread, timeout: float | None = None) -> None:
-    """Before Python 3.13, an interrupt inside `join` marks the thread as ended."""
+    """Join `thread`, and deliver an interrupt only between two slices of the wait.
+
+    Before Python 3.13, an interrupt inside `join` marks the thread as ended.
+    """
     with concurrency.defer_interrupts():
         concurrency.wait_interruptibly(
             lambda left: join(thread, left) or not thread.is_alive(), timeout
@@ -65,15 +77,18 @@ def _join_thread(join: Any, thread: threading.Thread, timeout: float | None = No
 
 
 def _join_pool(original: Any, pool: Any) -> None:
-    """The thread that takes in results lasts until every task is done."""
+    """Wait first for the pool's result thread, which lasts until every task is done."""
     __tracebackhide__ = True
     if pool._state == "CLOSE":
         _join_thread(threading.Thread.join, pool._result_handler)
     original(pool)
 
 
-def _leave_executor(original: Any, executor: Any, kind: Any, *rest: Any) -> Any:
-    """It waits for its tasks, and on Windows those do not hear of Stop."""
+def _exit_executor(original: Any, executor: Any, kind: Any, *rest: Any) -> Any:
+    """Stop the tasks if an interrupt ends an executor's `with` block, or comes as it exits.
+
+    `__exit__` waits for the tasks, and on Windows the interrupt does not reach them.
+    """
     __tracebackhide__ = True
     if system.interrupt_reaches_children or not this_process.interactive:
         return original(executor, kind, *rest)
@@ -94,8 +109,8 @@ def _stop_tasks(executor: Any) -> None:
         child_handle.stop_children(ours)
 
 
-def _wait_for_notice(condition: Any, future: Any, timeout: float | None = None) -> bool:
-    """A notice may come between two slices, so ask the future itself."""
+def _wait_for_future(condition: Any, future: Any, timeout: float | None = None) -> bool:
+    """Replace `Condition.wait`. A `notify` between two slices is lost, so ask the future too."""
 
     def is_done(seconds: float) -> bool:
         return bool(threading.Condition.wait(condition, seconds) or future().done())

@@ -1,4 +1,9 @@
-"""Pools and executors, whose processes are sent more code as they go."""
+"""Support `multiprocessing.Pool` and `ProcessPoolExecutor` under spawn and forkserver.
+
+The workers that start together share one payload, and each task is sent with the globals that it
+was submitted with. If a task or its result cannot be loaded, or a Pool's worker dies, only that
+task fails, where a stock Pool would hang.
+"""
 
 from __future__ import annotations
 
@@ -31,17 +36,22 @@ from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.status.shared_status import SharedStatus
 
-# The protocol, a frame, the mark of a long tuple, and two numbers of 1, 2 or 4 bytes.
+# How a Pool's pickles begin: the protocol, a frame, the mark of a long tuple, and two integers of
+# 1, 2 or 4 bytes.
 _USUAL_BEGINNING = re.compile(rb"\x80.(?:\x95.{8})?\(?" + rb"(K.|M..|J...[\0-\x7f])" * 2, re.DOTALL)
-_MODULES = (EXECUTOR_MODULE, *(f"{backend}.pool" for backend in BACKENDS))
+_POOL_MODULES = (EXECUTOR_MODULE, *(f"{backend}.pool" for backend in BACKENDS))
+# Our attributes on a pool's queue of tasks, which is all that `plan` can see of the pool.
+_GROUP = "_nbsafeloader"  # its `_PoolWorkers`, once a worker has been spawned
+_IS_FILLING = "_nbsafeloader_filling"  # present while the constructor starts the first workers
 
 
 def plan(process: Any, method: str) -> StartPlan | None:
+    """Recognise the worker of a pool or an executor, and wrap its loop in `_run_worker`."""
     loop: Any = getattr(process, "_target", None)
-    if method == "fork" or getattr(loop, "__module__", None) not in _MODULES:
+    if method == "fork" or getattr(loop, "__module__", None) not in _POOL_MODULES:
         return None
     tasks, results, initializer, initargs, *rest = process._args
-    group = vars(tasks).get("_nbsafeloader")
+    group = vars(tasks).get(_GROUP)
     if (shared := group and group.payload) is None:
         roots = {"initializer": initializer, "initargs": initargs}
         destination = ToPoolWorker(
@@ -49,48 +59,77 @@ def plan(process: Any, method: str) -> StartPlan | None:
         )
         shared = start.build_start_payload(roots, roots, destination, Role.POOL_WORKER)
     group, status = group or _PoolWorkers(tasks, results), SharedStatus.create()
-    # An executor spawns workers as it needs them, but would fork all at once.
-    if loop.__module__ == EXECUTOR_MODULE or hasattr(tasks, "_nbsafeloader_filling"):
+    # An executor spawns workers as it needs them, but would fork all at once. So its later
+    # workers get the first one's payload.
+    if loop.__module__ == EXECUTOR_MODULE or hasattr(tasks, _IS_FILLING):
         group.payload = shared
-    process._target, process._args = _serve, (loop, status, tasks, results, *rest)
+    process._target, process._args = _run_worker, (loop, status, tasks, results, *rest)
     return StartPlan(
         process.name, Role.POOL_WORKER, ToPoolWorker(), shared=shared, group=group, status=status
     )
 
 
-class _PoolWorkers(ChildGroup):
-    """The parent's side. It lasts as long as the pool's queue of tasks.
+def _patch_pool(backend: str, patches: Patches) -> None:
+    loads = importlib.import_module(f"{backend}.reduction").ForkingPickler.loads
 
-    Tasks are pickled while a worker is being replaced, so a seat is kept for the one to come.
+    def set_up_queues(original: Any, pool: Any) -> None:
+        original(pool)
+        pool._quick_get = functools.partial(_next_result, pool._outqueue._reader, loads)
+
+    patches.wrap(f"{backend}.pool:Pool._setup_queues", set_up_queues)
+    patches.wrap(f"{backend}.pool:Pool._repopulate_pool", _start_from_one_payload)
+    patches.wrap(f"{backend}.pool:Pool._get_sentinels", _sentinels_without_results)
+    patches.wrap(f"{backend}.pool:Pool.apply_async", _apply_async)
+    for method in ("map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"):
+        patches.wrap(f"{backend}.pool:Pool.{method}", _map_async)
+
+
+def _patch_executor(patches: Patches) -> None:
+    patches.wrap(f"{EXECUTOR_MODULE}:ProcessPoolExecutor.submit", _submit)
+
+
+PATCHES = {
+    EXECUTOR_MODULE: _patch_executor,
+    **{f"{backend}.pool": functools.partial(_patch_pool, backend) for backend in BACKENDS},
+}
+
+
+class _PoolWorkers(ChildGroup):
+    """The parent's record of one pool's workers. It lives as long as the pool's queue of tasks.
+
+    A worker that has died still counts as a running child until its replacement starts. Otherwise
+    the tasks that are pickled in between might be pickled as if they had no spawned reader.
     """
 
     def __init__(self, tasks: Any, results: Any) -> None:
         self.payload: Payload | None = None  # for workers that must start as the first one did
         self._results = results
-        self._vacant: list[Child] = []
-        tasks._nbsafeloader = self
-        # Not inside a garbage collection, which may come in the middle of another start.
-        multiprocessing.util.Finalize(tasks, supervisor().listener().call_soon, [self._free_seats])
+        self._ended: list[Child] = []
+        setattr(tasks, _GROUP, self)
+        # Release them on the listener: a garbage collection may come in the middle of a start.
+        multiprocessing.util.Finalize(
+            tasks, supervisor().listener().call_soon, [self._release_ended]
+        )
 
     def add(self, child: Child) -> None:
-        self._free_seats()
+        self._release_ended()
 
     def note_end(self, child: Child) -> None:
         status = child.entry.status
-        self._vacant.append(child)
+        self._ended.append(child)
         if child.signalled or not status or status.state == "finished":
             self.payload = None  # the pool is closing
-            self._free_seats()
+            self._release_ended()
         elif status.task_label:
             self._fail_task(child, *map(int, status.task_label.split()))
 
-    def _free_seats(self) -> None:
+    def _release_ended(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._vacant.pop().cleanup.close()
+                self._ended.pop().cleanup.close()
 
     def _fail_task(self, worker: Child, job: int, position: int) -> None:
-        """A Pool would wait for ever for the result of a worker that has died."""
+        """Put an error on the result queue, or the Pool would wait for a dead worker for ever."""
         error = WorkerError(
             worker.error
             or (
@@ -103,12 +142,85 @@ class _PoolWorkers(ChildGroup):
             with contextlib.suppress(OSError):  # the pool has been closed
                 self._results.put((job, position, (False, error)))
 
-        HiddenThread(answer)  # the dead worker may hold the lock
+        HiddenThread(answer)  # on a thread, since the dead worker may hold the queue's lock
 
 
-def _serve(
+def _start_from_one_payload(original: Any, pool: Any) -> None:
+    """Start a Pool's first workers from one payload. Only the Pool's constructor calls this.
+
+    A later worker gets the globals of its own time.
+    """
+    __tracebackhide__ = True
+    attributes = getattr(pool._inqueue, "__dict__", {})  # a ThreadPool's queue has none
+    attributes[_IS_FILLING] = True
+    try:
+        original(pool)
+    finally:
+        del attributes[_IS_FILLING]
+        if group := attributes.get(_GROUP):
+            group.payload = None
+
+
+def _sentinels_without_results(original: Any, pool: Any) -> list[Any]:
+    """Leave the result pipe out of what the thread that replaces workers waits on.
+
+    That thread would spin for as long as any result is unread.
+    """
+    is_spawned = hasattr(pool._inqueue, _GROUP)
+    return [each for each in original(pool) if not (is_spawned and each is pool._outqueue._reader)]
+
+
+def _apply_async(
+    original: Any, pool: Any, func: Any, args: Any = (), *rest: Any, **more: Any
+) -> Any:
+    given = args if isinstance(args, tuple | list) else ()
+    return original(pool, _snapshot_if_spawned(pool, func, given), args, *rest, **more)
+
+
+def _map_async(original: Any, pool: Any, func: Any, *rest: Any, **more: Any) -> Any:
+    items = rest[0] if rest else more.get("iterable")
+    return original(pool, _snapshot_if_spawned(pool, func, (), items), *rest, **more)
+
+
+def _snapshot_if_spawned(pool: Any, function: Any, given: Sequence[Any], items: Any = ()) -> Any:
+    if not hasattr(pool._inqueue, _GROUP):
+        return function
+    return snapshot_task(function, given, supervisor().definition_payloads, items)
+
+
+def _submit(original: Any, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if executor._mp_context.get_start_method() in ("spawn", "forkserver"):
+        function = snapshot_task(
+            function, [*args, *kwargs.values()], supervisor().definition_payloads
+        )
+    return pool_waits.make_interruptible(original(executor, function, *args, **kwargs))
+
+
+def _next_result(reader: Any, loads: Callable[[bytes], Any]) -> Any:
+    """Read one of a Pool's results. If it cannot be loaded, return a failure for its task.
+
+    An error here would end the pool's result thread, and every task would wait for ever.
+    """
+    data = reader.recv_bytes()
+    try:
+        return loads(data)
+    except Exception as error:
+        failure = NotShippableError(
+            f"A task's result cannot be loaded:\n{runner.explain_error(error)}"
+        )
+        return *leading_integers(data, 2), (False, failure)
+
+
+# In a worker
+
+
+def _run_worker(
     loop: Callable[..., None], status: SharedStatus, tasks: Any, results: Any, *rest: Any
 ) -> None:
+    """In a worker, run the pool's own `loop`, with the initializer from the shared payload.
+
+    If that payload could not be loaded, a Pool's worker fails each task with the error.
+    """
     shared, is_executor = job_state.shared_value(), loop.__module__ == EXECUTOR_MODULE
     failure = shared if isinstance(shared, Exception) else None
     if failure and is_executor:
@@ -116,16 +228,19 @@ def _serve(
     reader = _TaskReader(tasks, status, is_executor, failure)
     initial = (None, ()) if failure else (shared["initializer"], shared["initargs"])
     loop(tasks, results, *initial, *rest)
-    status.enter("finished" if reader.dismissed else "waiting")
+    status.enter("finished" if reader.was_told_to_exit else "waiting")
 
 
 class _TaskReader:
-    """Reads a task's number before loading it, so that a task that cannot load still fails."""
+    """Replaces the `get` of a worker's task queue, so that a task that cannot load still fails.
+
+    It reads the numbers that identify the task from the pickle, before unpickling it.
+    """
 
     def __init__(
         self, tasks: Any, status: SharedStatus, is_executor: bool, failure: Exception | None
     ) -> None:
-        self.dismissed = False
+        self.was_told_to_exit = False
         self._status, self._is_executor, self._failure = status, is_executor, failure
         self._numbers: list[int] = []
         self._report_imports = job_state.current().report_imports
@@ -150,105 +265,24 @@ class _TaskReader:
             if not self._numbers:
                 raise
             explanation = f"A pool worker could not load its task:\n{runner.explain_error(error)}"
-            return self._failing(NotShippableError(explanation))
-        self.dismissed = task is None
+            return self._task_that_raises(NotShippableError(explanation))
+        self.was_told_to_exit = task is None
         self._report_imports()  # a pool ends its workers without notice
-        return self._failing(self._failure) if self._failure and task else task
+        return self._task_that_raises(self._failure) if self._failure and task else task
 
-    def _failing(self, error: Exception) -> Any:
+    def _task_that_raises(self, error: Exception) -> Any:
         function = functools.partial(_raise, error)
         if self._is_executor:
             return SimpleNamespace(work_id=self._numbers[0], fn=function, args=(), kwargs={})
         return *self._numbers, function, (), {}
 
 
-def _patch(backend: str, patches: Patches) -> None:
-    loads = importlib.import_module(f"{backend}.reduction").ForkingPickler.loads
-
-    def set_up_queues(original: Any, pool: Any) -> None:
-        original(pool)
-        pool._quick_get = functools.partial(_next_result, pool._outqueue._reader, loads)
-
-    patches.wrap(f"{backend}.pool:Pool._setup_queues", set_up_queues)
-    patches.wrap(f"{backend}.pool:Pool._repopulate_pool", _start_from_one_payload)
-    patches.wrap(f"{backend}.pool:Pool._get_sentinels", _without_results)
-    patches.wrap(f"{backend}.pool:Pool.apply_async", _apply_async)
-    for method in ("map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"):
-        patches.wrap(f"{backend}.pool:Pool.{method}", _map_async)
-
-
-def _patch_executor(patches: Patches) -> None:
-    patches.wrap(f"{EXECUTOR_MODULE}:ProcessPoolExecutor.submit", _submit)
-
-
-PATCHES = {
-    EXECUTOR_MODULE: _patch_executor,
-    **{f"{backend}.pool": functools.partial(_patch, backend) for backend in BACKENDS},
-}
-
-
-def _start_from_one_payload(original: Any, pool: Any) -> None:
-    """Only its constructor calls this. A later worker gets the globals of its own time."""
-    __tracebackhide__ = True
-    notes = getattr(pool._inqueue, "__dict__", {})  # a ThreadPool's has none
-    notes["_nbsafeloader_filling"] = True
-    try:
-        original(pool)
-    finally:
-        del notes["_nbsafeloader_filling"]
-        if group := notes.get("_nbsafeloader"):
-            group.payload = None
-
-
-def _without_results(original: Any, pool: Any) -> list[Any]:
-    """The thread that replaces workers would spin for as long as any result waits."""
-    is_spawned = hasattr(pool._inqueue, "_nbsafeloader")
-    return [each for each in original(pool) if not (is_spawned and each is pool._outqueue._reader)]
-
-
-def _apply_async(
-    original: Any, pool: Any, func: Any, args: Any = (), *rest: Any, **more: Any
-) -> Any:
-    given = args if isinstance(args, tuple | list) else ()
-    return original(pool, _for_pool(pool, func, given), args, *rest, **more)
-
-
-def _map_async(original: Any, pool: Any, func: Any, *rest: Any, **more: Any) -> Any:
-    items = rest[0] if rest else more.get("iterable")
-    return original(pool, _for_pool(pool, func, (), items), *rest, **more)
-
-
-def _for_pool(pool: Any, function: Any, given: Sequence[Any], items: Any = ()) -> Any:
-    is_spawned = hasattr(pool._inqueue, "_nbsafeloader")
-    return (
-        snapshot_task(function, given, supervisor().definition_payloads, items)
-        if is_spawned
-        else function
-    )
-
-
-def _submit(original: Any, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if executor._mp_context.get_start_method() in ("spawn", "forkserver"):
-        function = snapshot_task(
-            function, [*args, *kwargs.values()], supervisor().definition_payloads
-        )
-    return pool_waits.answering_stop(original(executor, function, *args, **kwargs))
-
-
-def _next_result(reader: Any, loads: Callable[[bytes], Any]) -> Any:
-    """An error here would end the pool's thread, and every task would wait for ever."""
-    data = reader.recv_bytes()
-    try:
-        return loads(data)
-    except Exception as error:
-        failure = NotShippableError(
-            f"A task's result cannot be loaded:\n{runner.explain_error(error)}"
-        )
-        return *leading_integers(data, 2), (False, failure)
-
-
 def leading_integers(pickled: bytes, count: int) -> list[int]:
-    """A Pool's messages begin with a job and a position, and an executor's task with its id."""
+    """Return the first `count` integers in a pickle, without loading it.
+
+    A Pool's tasks and results begin with a job number and a position. An executor's tasks begin
+    with an id.
+    """
     if count == 2 and (usual := _USUAL_BEGINNING.match(pickled)):  # parsing costs more than a task
         return [int.from_bytes(number[1:], "little") for number in usual.groups()]
     steps = pickletools.genops(pickled)

@@ -1,4 +1,8 @@
-"""torch.multiprocessing.spawn and start_processes."""
+"""Treat the processes of `torch.multiprocessing.spawn` and `start_processes` as ranks.
+
+The patches run in the parent. They stop the ranks after a failed start or an interrupt, and add
+what we know to a rank's error.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,7 @@ _MODULE = "torch.multiprocessing.spawn"
 
 
 def plan(process: Any, method: str) -> StartPlan | None:
+    """Recognise a process that `start_processes` made."""
     if (found := torch_private.rank_arguments(process)) is None:
         return None
     function, rank, args = found
@@ -44,7 +49,7 @@ PATCHES = {"torch.multiprocessing": _patch}
 
 
 def _start_all_or_none(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Ranks that have started would wait for one that never will."""
+    """Stop the ranks that have started if one cannot, since they would wait for it for ever."""
     __tracebackhide__ = True
     supervisor().board.starting.ranks = args[2] if len(args) > 2 else kwargs.get("nprocs", 1)
     with supervisor().stop_children_on_error(Role.RANK):
@@ -54,6 +59,7 @@ def _start_all_or_none(original: Any, *args: Any, **kwargs: Any) -> Any:
 def _join(
     original: Any, context: Any, timeout: float | None = None, *args: Any, **kwargs: Any
 ) -> Any:
+    """Wait interruptibly for a rank to end, and then let torch's `join` look at the result."""
     ranks = [
         each._popen for each in context.processes if isinstance(each._popen, child_handle.Child)
     ]
@@ -65,7 +71,9 @@ def _join(
         child_handle.stop_children(ranks, grace=1)
         raise
     except Exception as error:
-        failed = getattr(error, "error_pid", getattr(error, "pid", None))  # by torch's release
+        failed = getattr(
+            error, "error_pid", getattr(error, "pid", None)
+        )  # the name varies by release
         for rank in ranks:
             if rank.pid == failed and rank.error:
                 if hasattr(error, "exit_code"):  # it left no traceback, and we know more

@@ -1,6 +1,8 @@
-"""`tqdm.auto(loader)` makes an iterator for `async for`, and a plain loop then makes another.
+"""End the workers of the DataLoader iterator that `tqdm.auto` makes and never uses.
 
-The first stays, since making it drew seeds, as under fork. But it must not keep the interpreters.
+`tqdm.auto(loader)` makes an iterator for `async for`, and a plain loop then makes another. The
+first must still be made, since that draws seeds, as under fork. But under `warm="reuse"` its
+workers must not keep the interpreters that the second one needs.
 """
 
 from __future__ import annotations
@@ -28,7 +30,10 @@ def _iterate(original: Any, bar: Any) -> Any:
 
 
 def _holds_interpreters(iterator: Any) -> bool:
-    """If so, it waits for its workers to load. torch would kill one that is slow to end."""
+    """Whether the workers of `iterator` occupy the reused interpreters.
+
+    If so, this first waits for them to load, since torch would kill a worker that is slow to end.
+    """
     if not ("torch" in sys.modules and torch_private.WORKERS_ITERATOR.is_type_of(iterator)):
         return False
     group = WorkerGroup.of(torch_private.RESULT_QUEUE.of(iterator))

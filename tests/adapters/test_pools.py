@@ -15,5 +15,5 @@ def test_a_tasks_number_is_read_without_loading_it(number):
 
 @pytest.mark.parametrize("protocol", [3, 4, 5])
 @pytest.mark.parametrize("pair", [(10, 10), (2**16, 2**8), (2**31 - 1, 0), (2**31, 1), (3, -1)])
-def test_so_is_a_results(pair, protocol):
+def test_a_results_numbers_are_read_without_loading_it(pair, protocol):
     assert leading_integers(pickle.dumps((*pair, (True, 75)), protocol), 2) == [*pair]

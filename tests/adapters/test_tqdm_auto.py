@@ -1,4 +1,4 @@
-"""tqdm.auto calls iter() twice. That must not double the kept interpreters, or change a value."""
+"""tqdm.auto calls iter() twice. That must not double the reused interpreters, or change values."""
 
 import pytest
 from kernel_fixtures import under_reuse
