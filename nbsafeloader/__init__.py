@@ -60,15 +60,8 @@ _DEFINED_IN = {
     "processes.parent.supervisor": ("workers",),
     "reducers.per_worker": ("per_worker", "_record_assignments"),
     "shim": ("install", "uninstall"),
-    "status.records": (
-        "Worker",
-        "LoaderRecord",
-        "Timing",
-        "HotLine",
-        "Latecomer",
-        "Second",
-        "StatusSnapshot",
-    ),
+    "status.advice": ("LoaderRecord",),
+    "status.records": ("Worker", "Timing", "HotLine", "Latecomer", "Second", "StatusSnapshot"),
 }
 
 add_moved_modules()

@@ -27,7 +27,7 @@ MOVED_MODULES = {
     "diagnosis.library_changes": {"LibraryChanges": "LibraryChanges", "Change": "ReportedChange"},
 }
 # The same for what is still in its module, under another name: {stable name: name in that file}.
-RENAMED = {"SendProblem": "Obstacle", "StatusSnapshot": "Snapshot", "LoaderRecord": "Loader"}
+RENAMED = {"SendProblem": "Obstacle", "StatusSnapshot": "Snapshot"}
 
 
 def stable_name(definition: Definition) -> Definition:
@@ -46,15 +46,17 @@ def stable_name(definition: Definition) -> Definition:
 def add_moved_modules() -> None:
     """Make the modules of `MOVED_MODULES` importable, without importing what they lead to."""
     for name, stable_names in MOVED_MODULES.items():
-        sys.modules[f"nbsafeloader.{name}"] = _moved_module(f"nbsafeloader.{name}", stable_names)
+        module = sys.modules[f"nbsafeloader.{name}"] = ModuleType(f"nbsafeloader.{name}")
+        module.__path__ = []  # pickle imports a module's parents first
+        add_old_names(module, stable_names)
 
 
-def _moved_module(name: str, stable_names: dict[str, str]) -> ModuleType:
+def add_old_names(module: ModuleType, stable_names: dict[str, str]) -> None:
+    """Let old pickles find in `module` what has left it: {name in that file: stable name}."""
+
     def look_up(attribute: str) -> Any:
         if attribute not in stable_names:
-            raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
+            raise AttributeError(f"module {module.__name__!r} has no attribute {attribute!r}")
         return getattr(sys.modules["nbsafeloader"], stable_names[attribute])
 
-    module = ModuleType(name)
-    vars(module).update(__getattr__=look_up, __path__=[])  # pickle imports its parents first
-    return module
+    vars(module).update(__getattr__=look_up)

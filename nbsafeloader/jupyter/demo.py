@@ -1,4 +1,4 @@
-"""Run a notebook in a real kernel, and show it in the terminal as it goes."""
+"""`python -m nbsafeloader demo`: run the quickstart notebook in a real kernel, in the terminal."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def main() -> int:
+    """Run the quickstart notebook, and return the exit status."""
     if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
         needs = ", ".join(missing)
         print(
@@ -32,7 +33,10 @@ def main() -> int:
 
 
 def run(notebook: Path) -> bool:
-    """Whether each cell ended as it should: in an error only if tagged raises-exception."""
+    """Run a notebook and print its output. Return whether all of its cells succeeded.
+
+    A cell that is tagged raises-exception may fail.
+    """
     cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
     with _kernel() as (manager, client):
         for cell in cells:
@@ -52,6 +56,7 @@ def run(notebook: Path) -> bool:
 
 @contextlib.contextmanager
 def _kernel() -> Iterator[tuple[Any, Any]]:
+    """Start a kernel in a temp folder, and yield its manager and a client."""
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import KernelManager
 

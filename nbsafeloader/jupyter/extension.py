@@ -1,4 +1,8 @@
-"""%load_ext and %unload_ext. What they make belongs to the shell."""
+"""`%load_ext` and `%unload_ext`: install the shim, the magics and the hooks around each cell.
+
+The state lives in `shell.meta`. Loading must be quick, so it imports neither torch nor the code
+that starts processes.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from nbsafeloader import shim
 from nbsafeloader.base.errors import print_notice
 from nbsafeloader.base.patches import Patches, when_imported
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.jupyter.magics import Commands
+from nbsafeloader.jupyter.magics import NBSafeLoaderMagics
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
 from nbsafeloader.spawnable.history import DefinitionHistory
 from nbsafeloader.spawnable.modules import SpawnableModules
@@ -23,6 +27,7 @@ _IMPORT_OF_TORCH = re.compile(r"^(from +|import +([\w. ]+, *)*)torch\b", re.MULT
 
 
 def load_ipython_extension(shell: Any) -> None:
+    """Install nbsafeloader in an IPython shell. `%load_ext nbsafeloader` calls this."""
     unload_ipython_extension(shell)
     patches = shell.meta["nbsafeloader_patches"] = Patches()
     this_process.settings.update_config(shell.config)
@@ -30,34 +35,36 @@ def load_ipython_extension(shell: Any) -> None:
     patches.callback(shim.uninstall)
     shell.configurables.append(this_process.settings)
     patches.callback(shell.configurables.remove, this_process.settings)
-    _on(shell, "pre_run_cell", _before_cell, patches)
-    _on(shell, "post_run_cell", _after_cell, patches)
+    _register_event(shell, "pre_run_cell", _before_cell, patches)
+    _register_event(shell, "post_run_cell", _after_cell, patches)
     patches.callback(_retire_viewers)
     if shell.has_trait("exit_now"):  # a kernel's shell
         shell.observe(_at_shutdown, "exit_now")
         patches.callback(shell.unobserve, _at_shutdown, "exit_now")
     _before_cell(None)
-    _follow_once_torch_comes(shell, patches)
+    _start_reference_with_torch(shell, patches)
     modules = shell.meta.setdefault(  # for the life of the shell, so %reload_ext loses nothing
         "nbsafeloader_modules",
         SpawnableModules(DefinitionHistory(shell.user_ns), lambda: supervisor().temp),
     )
     spawnable = SpawnableMagics(shell, modules)
     spawnable.attach(patches)
-    _on(shell, "pre_run_cell", spawnable.before_cell, patches)
-    _on(shell, "post_run_cell", spawnable.after_cell, patches)
-    for magics in (spawnable, Commands(shell, spawnable)):
+    _register_event(shell, "pre_run_cell", spawnable.before_cell, patches)
+    _register_event(shell, "post_run_cell", spawnable.after_cell, patches)
+    for magics in (spawnable, NBSafeLoaderMagics(shell, spawnable)):
         for kind, table in magics.magics.items():
             for name, function in table.items():
                 patches.set_item(shell.magics_manager.magics[kind], name, function)
 
 
 def unload_ipython_extension(shell: Any) -> None:
+    """Undo all that loading did. `%unload_ext nbsafeloader` calls this."""
     shell.meta.pop("nbsafeloader_patches", Patches()).close()
 
 
 def supervisor() -> Supervisor:
-    from nbsafeloader.processes.parent import supervisor  # loading the extension must stay quick
+    """Return this process's Supervisor, which is imported and created on first use."""
+    from nbsafeloader.processes.parent import supervisor
 
     return supervisor.supervisor()
 
@@ -67,12 +74,19 @@ def _retire_viewers() -> None:
         owner.board.retire_viewers()
 
 
-def _on(shell: Any, event: str, callback: Any, patches: Patches) -> None:
+def _register_event(shell: Any, event: str, callback: Any, patches: Patches) -> None:
+    """Register a callback for a shell event, until `patches` is closed."""
     shell.events.register(event, callback)
     patches.callback(shell.events.unregister, event, callback)
 
 
-def _follow_once_torch_comes(shell: Any, patches: Patches) -> None:
+def _start_reference_with_torch(shell: Any, patches: Patches) -> None:
+    """Let the reference interpreter start as soon as the notebook imports torch.
+
+    It then imports the notebook's libraries side by side with the notebook, before any loader
+    exists.
+    """
+
     def before_cell(info: Any) -> None:
         if "torch" not in sys.modules and _IMPORT_OF_TORCH.search(info.raw_cell):
             supervisor().follow_imports()
@@ -81,14 +95,18 @@ def _follow_once_torch_comes(shell: Any, patches: Patches) -> None:
         if "torch" in sys.modules:  # the cell may have chosen spawn
             supervisor().follow_imports()
 
-    _on(shell, "pre_run_cell", before_cell, patches)
-    _on(shell, "post_run_cell", after_cell, patches)
-    if "torch" not in sys.modules:  # another library may import it, and it imports this early on
+    _register_event(shell, "pre_run_cell", before_cell, patches)
+    _register_event(shell, "post_run_cell", after_cell, patches)
+    # Another library may import torch, which imports torch.version early on.
+    if "torch" not in sys.modules:
         when_imported("torch.version", lambda: supervisor().follow_imports(), patches)
 
 
 def _is_on_a_subshell() -> bool:
-    """As a variable inspector's requests are. They may come in the middle of a notebook's cell."""
+    """Return whether this request runs on one of ipykernel's subshells.
+
+    A variable inspector's requests do, and may come in the middle of a cell of the notebook.
+    """
     return threading.current_thread() is not threading.main_thread()
 
 
@@ -101,6 +119,7 @@ def _before_cell(info: Any) -> None:
 
 
 def _after_cell(result: Any) -> None:
+    """Show children's pending output, stop them after an interrupt, and redraw the panels."""
     if not (owner := shim.supervisor_if_loaded()):
         return
     if _is_on_a_subshell():
@@ -120,6 +139,9 @@ def _after_cell(result: Any) -> None:
 
 
 def _at_shutdown(change: Any) -> None:
-    """ipykernel waits for the resource tracker until Jupyter kills it, so no exit handler runs."""
+    """Remove the temp folder as the kernel shuts down.
+
+    No exit handler runs: ipykernel waits for the resource tracker until Jupyter kills the kernel.
+    """
     if change.new and (owner := shim.supervisor_if_loaded()):
         owner.temp.remove()

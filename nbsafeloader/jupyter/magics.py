@@ -1,4 +1,4 @@
-"""%nbsafeloader and its commands. Each imports what it needs, so that loading stays quick."""
+"""`%nbsafeloader` and its commands. Each imports what it needs, so that `%load_ext` stays quick."""
 
 from __future__ import annotations
 
@@ -23,12 +23,13 @@ from nbsafeloader.base.errors import WorkerError, describe_error
 from nbsafeloader.jupyter.spawnable_magics import SpawnableMagics
 from nbsafeloader.spawnable.modules import BadRequest
 
-_HELP = {"-h", "--help"}
-_BATCHES = re.compile(r"(^|\s)--batches\b[\s=]*(?P<count>\S*)")  # the rest is code, not words
+_HELP_FLAGS = {"-h", "--help"}
+# A pattern, since the rest of the line is Python code, which an argument parser would split.
+_BATCHES_OPTION = re.compile(r"(^|\s)--batches\b[\s=]*(?P<count>\S*)")
 
 
 @magics_class
-class Commands(Magics):
+class NBSafeLoaderMagics(Magics):
     def __init__(self, shell: Any, spawnable: SpawnableMagics) -> None:
         super().__init__(shell)
         self._spawnable = spawnable
@@ -61,20 +62,20 @@ class Commands(Magics):
             "compare": functools.partial(_compare, self.shell, evaluate),
             "export": functools.partial(_export, self.shell, local_ns, self._spawnable),
         }
-        manual, rest = inspect.getdoc(Commands.nbsafeloader) or "", "".join(words).strip()
-        if command in ("help", *_HELP) or command.startswith("#"):
+        manual, rest = inspect.getdoc(NBSafeLoaderMagics.nbsafeloader) or "", "".join(words).strip()
+        if command in ("help", *_HELP_FLAGS) or command.startswith("#"):
             return print(manual)
         if command not in commands:
             raise UsageError(f"Unknown command {command!r}. Choose from: {', '.join(commands)}.")
         rest = rest if command == "export" else _without_comment(rest)
-        flags = _HELP if command == "export" else {"--help"}  # x -h is an expression
-        if rest in _HELP or flags & {*rest.split()}:
+        flags = _HELP_FLAGS if command == "export" else {"--help"}  # x -h is an expression
+        if rest in _HELP_FLAGS or flags & {*rest.split()}:
             return print(*re.findall(rf"%nbsafeloader {command}.*(?:\n .*)*", manual))
         return commands[command](rest)
 
 
 def _without_comment(code: str) -> str:
-    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # evaluating it will say so
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # evaluation reports it
         for token in tokenize.generate_tokens(io.StringIO(code).readline):
             if token.type == tokenize.COMMENT:
                 code = code[: token.start[1]]
@@ -98,7 +99,10 @@ def _check(shell: Any, evaluate: Callable[[str], Any], expression: str) -> Any:
 
 
 def _show_once(shell: Any, shown: Any) -> Any:
-    """Wherever in the cell the magic stands. On the last line it is also the cell's result."""
+    """Display a report and return it, but keep IPython from showing it again as a result.
+
+    So it shows once wherever the magic stands, and on the last line is also the cell's value.
+    """
     display(shown)
     printers = shell.display_formatter.ipython_display_formatter.singleton_printers
     printers[id(shown)] = lambda _shown: None
@@ -134,7 +138,7 @@ def _compare(shell: Any, evaluate: Callable[[str], Any], rest: str) -> Any:
     from nbsafeloader.diagnosis.compare import compare, require_loader  # it imports torch
 
     options = {}
-    if given := _BATCHES.search(rest):
+    if given := _BATCHES_OPTION.search(rest):
         if not (given["count"].isdecimal() and int(given["count"]) > 0):
             raise UsageError("--batches needs a whole number above 0, as in --batches 8.")
         options["batches"], rest = int(given["count"]), rest[: given.start()] + rest[given.end() :]
@@ -164,13 +168,13 @@ def _export(shell: Any, local_names: Any, spawnable: SpawnableMagics, rest: str)
     parser.add_argument("names", nargs="*", default=[])
     parser.add_argument("--force", action="store_true")
     parser.add_argument("--name")
-    with contextlib.suppress(Exception):  # as in any magic, the text then stands as it is
+    with contextlib.suppress(Exception):  # as in any magic, what cannot be expanded stays as it is
         rest = DollarFormatter().vformat(rest, (), {**shell.user_ns, **(local_names or {})})
     words = shlex.shlex(rest, posix=True)
     words.whitespace_split, words.escape = True, ""  # a backslash belongs to a Windows path
     try:
         arguments = parser.parse_intermixed_args(list(words))
-        path, modules = Path(arguments.file).expanduser(), spawnable.up_to_date()
+        path, modules = Path(arguments.file).expanduser(), spawnable.up_to_date_modules()
         if arguments.file in shell.user_ns:
             raise BadRequest(f"Give the file first, as in export job.py {arguments.file}.")
         roots = modules.chosen(" ".join(arguments.names).replace(",", " ").split(), arguments.name)

@@ -1,8 +1,7 @@
-"""The live panel, and the copy of it that a saved notebook keeps.
+"""The live panel of loaders, workers and ranks, and the copy of it that a saved notebook keeps.
 
-The panel as HTML, which panel.css styles.
-
-An untrusted notebook loses all styles, scripts and SVG, so the HTML must read well without them.
+The words come from status/text.py, and the styles from panel.css. An untrusted notebook loses all
+styles, scripts and SVG, so the HTML must read well without them.
 """
 
 from __future__ import annotations
@@ -24,71 +23,58 @@ from IPython.display import publish_display_data
 from nbsafeloader.base.stable_names import stable_name
 from nbsafeloader.jupyter import child_display
 from nbsafeloader.processes.parent.supervisor import snapshot, supervisor
-from nbsafeloader.status import advice, text
+from nbsafeloader.status import text
 from nbsafeloader.status.child_entry import SECONDS_SHOWN
-from nbsafeloader.status.records import LoaderRecord, Second, StatusSnapshot, Worker
-from nbsafeloader.status.text import Overview, Section
+from nbsafeloader.status.records import LoaderFigures, Second, StatusSnapshot, Worker
+from nbsafeloader.status.text import JudgedLoader, Overview, Section
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _NOT_LIVE = "This panel is no longer live{}. Run %nbsafeloader status for a new one."
 _COPY_SECONDS = 2
-_LISTENER = resources.files(__package__).joinpath("panel.js").read_text("utf-8")
+_COPY_SCRIPT = resources.files(__package__).joinpath("panel.js").read_text("utf-8")
+_STYLE = f"<style>{resources.files(__package__).joinpath('panel.css').read_text('utf-8')}</style>"
+# The last two keep dollar signs in an error message from being typeset as mathematics.
+_CLASSES = ("nbsl", "tex2jax_ignore", "mathjax_ignore")
+_ACTIVITIES = ("starting", "reading", "waiting", "stuck")
+# The legend's words come from the style sheet, so that they vanish when the timelines do.
+_LEGEND = "".join(f'<span class="nbsl-key nbsl-{each}"></span>' for each in _ACTIVITIES)
 
 
-class _SavedCopy:
-    """A plain output, since a notebook does not save a widget. The live panel's style hides it."""
-
-    def __init__(self, name: str) -> None:
-        self._name, self._context = name, contextvars.copy_context()
-        self._shown: _PanelHtml | None = None
-        self._written = 0.0
-        kernel = _kernel_id()
-        self._script = f'<script>({_LISTENER})("{name}", "{kernel}")</script>' if kernel else ""
-
-    def write(self, now: StatusSnapshot, live: _PanelHtml) -> None:
-        """Only if the live panel has changed, since it marks the notebook as unsaved."""
-        if live == self._shown:
-            return
-        is_update, self._shown, self._written = bool(self._shown), live, time.monotonic()
-        not_live = _NOT_LIVE.format(time.strftime(", and dates from %Y-%m-%d %H:%M"))
-        verdict, figures, details = _draw_html(now, not_live)
-        classes = " ".join([*_CLASSES, "nbsl-copy", "nbsl-over", self._name])
-        body = f'<div class="{classes}">{verdict}{figures}{_folded(details)}</div>'
-        data = {"text/plain": text.panel_as_text(now), "text/html": _STYLE + body + self._script}
-        publish_display_data(data, transient={"display_id": self._name}, update=is_update)
-
-    def write_if_due(self, now: StatusSnapshot, live: _PanelHtml) -> None:
-        """From a thread, which ipykernel knows no cell for."""
-        if time.monotonic() - self._written > _COPY_SECONDS:
-            self._context.copy().run(self.write, now, live)
+@stable_name
+def dashboard() -> ipywidgets.Widget:
+    """Return a panel of loaders, workers and ranks, which updates while other cells run."""
+    return _Panel()
 
 
 class _Panel(ipywidgets.VBox):  # type: ignore[misc]
-    """The painter's thread and the main one both draw it. Only parts that change are sent."""
+    """The widget, which the status board redraws until the panel is closed or retired.
+
+    The board's thread and the main thread both draw it. Only parts that change are sent.
+    """
 
     def __init__(self) -> None:
         self._name, self._lock = f"nbsl-{uuid.uuid4().hex}", threading.RLock()
         self._copy: _SavedCopy | None = None
         self._board, self._is_retired = supervisor().board, False
         self._verdict, self._figures, self._details = (ipywidgets.HTML() for _ in range(3))
-        fold = ipywidgets.HTML(_STYLE + _hiding_the_copy(self._name) + _folded(""))
+        fold = ipywidgets.HTML(_STYLE + _style_to_hide_copy(self._name) + _folded(""))
         super().__init__([self._verdict, self._figures, fold, self._details])
         for name in (*_CLASSES, self._name):
             self.add_class(name)
         self._draw(snapshot())
         self._board.add_viewer(self)
 
-    def show(self, now: StatusSnapshot, cell_has_ended: bool) -> None:
+    def show(self, status: StatusSnapshot, cell_has_ended: bool) -> None:
         with self._lock:
             if self._is_retired:
                 return
-            live = self._draw(now)
+            live = self._draw(status)
             if self._copy and child_display.can_update():
-                (self._copy.write if cell_has_ended else self._copy.write_if_due)(now, live)
+                (self._copy.write if cell_has_ended else self._copy.write_if_due)(status, live)
 
     def retire(self) -> None:
         with self._lock:
-            self._is_retired = True  # the painter may be on its way
+            self._is_retired = True  # the board's thread may be about to call show()
             self.add_class("nbsl-over")
 
     def close(self) -> None:
@@ -99,17 +85,20 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
                 each.close()
             super().close()
 
-    def _draw(self, now: StatusSnapshot) -> _PanelHtml:
-        drawn = _draw_html(now, _NOT_LIVE.format(""))
+    def _draw(self, status: StatusSnapshot) -> _PanelHtml:
+        drawn = _draw_html(status, _NOT_LIVE.format(""))
         self._verdict.value, self._figures.value, self._details.value = drawn
         return drawn
 
     def __repr__(self) -> str:
-        """What shows where there is no widget front end."""
+        """Return the panel as text, which shows where there is no widget front end."""
         return text.panel_as_text(snapshot())
 
     def _repr_mimebundle_(self, **_options: Any) -> dict[str, Any]:
-        """ipywidgets would cut the text short, and before release 8 has no such method."""
+        """Return the widget's view with the whole text.
+
+        ipywidgets would cut the text short, and before release 8 has no such method.
+        """
         view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
         return {"text/plain": repr(self), _WIDGET: view}
 
@@ -117,43 +106,70 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
         bundle = self._repr_mimebundle_()
         if child_display.can_update():
             with self._lock:
-                self._copy, now = _SavedCopy(self._name), snapshot()
-                self._copy.write(now, self._draw(now))
-            bundle["text/plain"] = ""  # it would stay at the first figures
+                self._copy, status = _SavedCopy(self._name), snapshot()
+                self._copy.write(status, self._draw(status))
+            bundle["text/plain"] = ""  # this text would never be updated
         publish_display_data(bundle)
 
 
-def _hiding_the_copy(name: str) -> str:
-    """In JupyterLab only beside the live panel: a duplicate of the notebook may be open too."""
+class _SavedCopy:
+    """A copy of the panel as an ordinary output, since a notebook does not save a widget.
+
+    The live panel's style hides the copy.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self._context = name, contextvars.copy_context()
+        self._shown: _PanelHtml | None = None
+        self._written = 0.0
+        kernel = _kernel_id()
+        self._script = f'<script>({_COPY_SCRIPT})("{name}", "{kernel}")</script>' if kernel else ""
+
+    def write(self, status: StatusSnapshot, live: _PanelHtml) -> None:
+        """Update the copy if the live panel has changed. Updates mark the notebook unsaved."""
+        if live == self._shown:
+            return
+        is_update, self._shown, self._written = bool(self._shown), live, time.monotonic()
+        not_live = _NOT_LIVE.format(time.strftime(", and dates from %Y-%m-%d %H:%M"))
+        verdict, figures, details = _draw_html(status, not_live)
+        classes = " ".join([*_CLASSES, "nbsl-copy", "nbsl-over", self._name])
+        body = f'<div class="{classes}">{verdict}{figures}{_folded(details)}</div>'
+        data = {"text/plain": text.panel_as_text(status), "text/html": _STYLE + body + self._script}
+        publish_display_data(data, transient={"display_id": self._name}, update=is_update)
+
+    def write_if_due(self, status: StatusSnapshot, live: _PanelHtml) -> None:
+        """Update the copy from the board's thread, at most every two seconds.
+
+        ipykernel knows no cell for that thread, so this runs in the context of the panel's cell.
+        """
+        if time.monotonic() - self._written > _COPY_SECONDS:
+            self._context.copy().run(self.write, status, live)
+
+
+def _style_to_hide_copy(name: str) -> str:
+    """Return the style that hides a panel's saved copy.
+
+    In JupyterLab it hides only a copy beside the live panel, since a duplicate of the notebook may
+    be open too.
+    """
     copy, area = f".nbsl.nbsl-copy.{name}", f".jp-OutputArea:has(.jupyter-widgets.{name})"
     hidden = f"{copy}:not(.jp-OutputArea *), {area} .jp-OutputArea-child:has({copy})"
     return f"<style>{hidden} {{ display: none; }}</style>"
 
 
 def _kernel_id() -> str | None:
-    """A Jupyter server names the connection file after it."""
+    """Return the kernel's id, after which a Jupyter server names the connection file."""
     shell: Any = get_ipython()
     file = str(shell.config.IPKernelApp.get("connection_file", ""))
     found = re.search(r"kernel-([0-9a-f-]{36})\.json$", file)
     return found[1] if found else None
 
 
-@stable_name
-def dashboard() -> ipywidgets.Widget:
-    """A panel of loaders, workers and ranks, which updates while other cells run."""
-    return _Panel()
-
-
-_STYLE = f"<style>{resources.files(__package__).joinpath('panel.css').read_text('utf-8')}</style>"
-# The last two keep dollar signs in an error message from being typeset as mathematics.
-_CLASSES = ("nbsl", "tex2jax_ignore", "mathjax_ignore")
-_ACTIVITIES = ("starting", "reading", "waiting", "stuck")
-# Its words come from the style sheet, so that they go when the timelines do.
-_LEGEND = "".join(f'<span class="nbsl-key nbsl-{each}"></span>' for each in _ACTIVITIES)
-
-
 class _PanelHtml(NamedTuple):
-    """A redraw loses the selection. So the verdict, which people copy, has no changing figure."""
+    """The panel's three parts, which are redrawn separately.
+
+    A redraw loses the text selection. So the verdict, which people copy, has no changing figure.
+    """
 
     verdict: str
     figures: str
@@ -161,13 +177,13 @@ class _PanelHtml(NamedTuple):
 
 
 def _draw_html(snapshot: StatusSnapshot, not_live: str) -> _PanelHtml:
-    """`not_live` is the line that the style sheet shows once updates have stopped."""
+    """Draw a snapshot. The style sheet shows the line `not_live` once updates have stopped."""
     overview = Overview.of(snapshot)
     verdict = overview.verdict
     quote = _tag("pre", escape(verdict.quote)) * bool(verdict.quote)
     sentence = _tag("p", _tag("strong", escape(verdict.sentence)))
     rows = [row for section in overview.current for row in section.rows]
-    is_busy = any(loader.is_running for loader in overview.recent) or any(
+    is_busy = any(loader.is_running for loader, _ in overview.recent) or any(
         row.state in ("loading", "running") for row in rows
     )
     # Each redraw must differ from the last, to be sent and so to restart the style sheet's timer.
@@ -175,40 +191,27 @@ def _draw_html(snapshot: StatusSnapshot, not_live: str) -> _PanelHtml:
     figures = [
         _tag("p", escape(not_live), "not-live", *timer),
         _tag("p", escape(verdict.evidence), "evidence") * bool(verdict.evidence),
-        *map(_section, overview.current),
+        *map(_section_html, overview.current),
         _tag("div", _LEGEND, "legend") * bool(rows),
-        _recent(overview.recent),
+        _recent_loaders_html(overview.recent),
     ]
     return _PanelHtml(
         _tag("div", sentence + quote, "verdict", verdict.level),
         "".join(figures),
-        "".join(_details(loader, overview) for loader in overview.recent),
+        "".join(_details_html(each, overview) for each in overview.recent),
     )
 
 
-def _folded(details: str) -> str:
-    return f"<details><summary>Details</summary>{details}</details>"
-
-
-def _tag(name: str, html: str, *kinds: str) -> str:
-    classes = " ".join(f"nbsl-{kind}" for kind in kinds)
-    return f'<{name} class="{classes}">{html}</{name}>' if kinds else f"<{name}>{html}</{name}>"
-
-
-def _row(name: str, cells: Iterable[str], *kinds: str) -> str:
-    return _tag("tr", "".join(_tag(name, cell) for cell in cells), *kinds)
-
-
-def _section(section: Section) -> str:
-    html = _heading(section.loader) if section.loader else ""
+def _section_html(section: Section) -> str:
+    html = _heading_html(section.loader) if section.loader else ""
     if section.rows:
         name, state, *figures = text.WORKER_COLUMNS
-        rows = _row("th", [name, state, "", *figures]) + "".join(map(_worker, section.rows))
+        rows = _row("th", [name, state, "", *figures]) + "".join(map(_worker_html, section.rows))
         html += _tag("table", rows, "workers")
     return _tag("div", html, "section")
 
 
-def _heading(loader: LoaderRecord) -> str:
+def _heading_html(loader: LoaderFigures) -> str:
     name = _tag("strong", escape(text.title(loader)), "name")
     settings = _tag("span", escape(text.settings(loader)), "soft")
     progress = _tag("span", text.progress(loader), "progress")
@@ -217,14 +220,14 @@ def _heading(loader: LoaderRecord) -> str:
     return _tag("p", f"{name} {settings} {progress}", "heading") + bar
 
 
-def _worker(worker: Worker) -> str:
+def _worker_html(worker: Worker) -> str:
     name, state, *figures = map(escape, text.worker_row(worker))
-    cells = [name, _tag("span", state, "state"), _timeline(worker.timeline), *figures]
+    cells = [name, _tag("span", state, "state"), _timeline_html(worker.timeline), *figures]
     return _row("td", cells, state)
 
 
-def _timeline(seconds: tuple[Second, ...]) -> str:
-    """A bar for each second, as high as the share of it in which the worker was busy."""
+def _timeline_html(seconds: tuple[Second, ...]) -> str:
+    """Draw a bar for each second, as high as the share of it in which the worker was busy."""
     first = SECONDS_SHOWN - len(seconds)
     shapes = {"waiting": f"M{first} 0H{SECONDS_SHOWN}V10H{first}z"}
     for at, (activity, share) in enumerate(seconds, first):
@@ -238,23 +241,37 @@ def _timeline(seconds: tuple[Second, ...]) -> str:
     )
 
 
-def _recent(loaders: list[LoaderRecord]) -> str:
+def _recent_loaders_html(loaders: list[JudgedLoader]) -> str:
     if len(loaders) < 2:
         return ""
     rows = [_row("th", text.LOADER_COLUMNS)]
-    for loader in loaders:
-        *cells, level = map(escape, text.loader_row(loader))
-        rows.append(
-            _row("td", [*cells, _tag("span", level, "state")], advice.judge_loader(loader).level)
-        )
+    for loader, verdict in loaders:
+        *cells, level = map(escape, text.loader_row(loader, verdict))
+        rows.append(_row("td", [*cells, _tag("span", level, "state")], verdict.level))
     return _tag("table", "".join(rows), "recent")
 
 
-def _details(loader: LoaderRecord, overview: Overview) -> str:
+def _details_html(judged: JudgedLoader, overview: Overview) -> str:
+    loader, verdict = judged
     name = _tag("strong", escape(text.title(loader)))
     about = _tag("span", escape(f"{text.settings(loader)}, {text.progress(loader)}"), "soft")
     paragraphs = [_tag("p", f"{name} {about}")]
-    for paragraph in text.details(loader, overview.verdict):
+    for paragraph in text.details(loader, verdict, overview.verdict):
         first, _, rest = escape(paragraph).partition("\n")
         paragraphs.append(_tag("p", first) + _tag("pre", rest) * bool(rest))
     return _tag("div", "".join(paragraphs), "section")
+
+
+def _folded(details: str) -> str:
+    return f"<details><summary>Details</summary>{details}</details>"
+
+
+def _tag(name: str, html: str, *css_classes: str) -> str:
+    classes = " ".join(f"nbsl-{kind}" for kind in css_classes)
+    return (
+        f'<{name} class="{classes}">{html}</{name}>' if css_classes else f"<{name}>{html}</{name}>"
+    )
+
+
+def _row(name: str, cells: Iterable[str], *css_classes: str) -> str:
+    return _tag("tr", "".join(_tag(name, cell) for cell in cells), *css_classes)

@@ -1,4 +1,8 @@
-"""%%spawnable and %spawnable, and the hooks that let the module follow the notebook."""
+"""`%%spawnable` and `%spawnable`, and the hooks that report each cell and statement to spawnable/.
+
+`%%spawnable` rarely runs as a magic. An input transformer turns its header into a comment, so the
+cell runs as a plain one, and `after_cell` then moves what the cell defined.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import os
 import re
 import threading
 import traceback
-from typing import Any
+from typing import Any, NamedTuple
 
 from IPython.core import magic_arguments
 from IPython.core.error import UsageError
@@ -21,7 +25,7 @@ from nbsafeloader.spawnable.checkpoints import DEFAULT_MODULE
 from nbsafeloader.spawnable.history import CellStart
 from nbsafeloader.spawnable.modules import BadRequest, SpawnableModules
 
-_WRAPPERS = re.compile(r"^[ \t]*%%(?:time|capture)\b.*\n", re.MULTILINE)
+_WRAPPING_MAGICS = re.compile(r"^[ \t]*%%(?:time|capture)\b.*\n", re.MULTILINE)
 _HEADER = re.compile(r"\s*%%spawnable(?:[ \t]+([^\r\n]*))?(?:\r?\n|\r|$)")
 
 
@@ -29,32 +33,46 @@ def _asks_for_help(line: str) -> bool:
     return not {"-h", "--help"}.isdisjoint(line.partition("#")[0].split())
 
 
+class _RunningCell(NamedTuple):
+    source: str
+    start: CellStart | None  # None for the cell that loads the extension
+    module: str | None  # the one that its %%spawnable header asks for
+
+
 @magics_class
 class SpawnableMagics(Magics):
+    """The magic and its hooks, from `%load_ext` until `%unload_ext`."""
+
     def __init__(self, shell: Any, modules: SpawnableModules) -> None:
         super().__init__(shell)
         self._shell, self._modules = shell, modules
         self._per_thread = threading.local()
 
     @property
-    def _running(self) -> list[tuple[str, CellStart | None, str | None]]:
-        """This thread's cells, which may nest. A subshell's run beside the notebook's."""
-        running: list[Any] = vars(self._per_thread).setdefault("cells", [])
+    def _running_cells(self) -> list[_RunningCell]:
+        """The cells that this thread is running, innermost last.
+
+        Cells may nest, and those of a subshell run on another thread beside the notebook's.
+        """
+        running: list[_RunningCell] = vars(self._per_thread).setdefault("cells", [])
         return running
 
     def attach(self, patches: Patches) -> None:
+        """Install the hooks, and record the cells that have run already."""
         # First in line, so that the rest of the cell is cleaned up as a plain cell is.
-        self._shell.input_transformers_cleanup.insert(0, self._drop_header)
-        patches.callback(lambda: self._shell.input_transformers_cleanup.remove(self._drop_header))
+        self._shell.input_transformers_cleanup.insert(0, self._comment_out_header)
+        patches.callback(
+            lambda: self._shell.input_transformers_cleanup.remove(self._comment_out_header)
+        )
         history = self._shell.history_manager.input_hist_raw
-        self._modules.history.record_history([self._read(cell)[0] for cell in history])
-        patches.wrap("IPython.core.compilerop:CachingCompiler.__call__", self._follow_statements)
-        patches.wrap("IPython:InteractiveShell.safe_execfile", self._follow_file)
-        patches.wrap("subprocess:Popen.__init__", self._follow_first)
+        self._modules.history.record_history([self._read_cell(cell)[0] for cell in history])
+        patches.wrap("IPython.core.compilerop:CachingCompiler.__call__", self._on_compile)
+        patches.wrap("IPython:InteractiveShell.safe_execfile", self._on_run_file)
+        patches.wrap("subprocess:Popen.__init__", self._before_subprocess)
         patches.callback(self._modules.files.leave_search_path)
         self._modules.follow()
         if any(frame.f_code.co_name == "run_cell_async" for frame, _ in traceback.walk_stack(None)):
-            self._running.append((self._read(history[-1])[0], None, None))  # the cell that loads us
+            self._running_cells.append(_RunningCell(self._read_cell(history[-1])[0], None, None))
 
     @no_var_expand
     @magic_arguments.magic_arguments()
@@ -77,40 +95,41 @@ class SpawnableMagics(Magics):
         """
         if _asks_for_help(line):
             return print(self.spawnable.parser.format_help())
-        module, names = self._parse(line, is_cell=cell is not None)
+        module, names = self._parse_arguments(line, is_cell=cell is not None)
         if cell is not None:
             return self._run_nested(cell, module)
         try:
-            self.up_to_date().move(names, module)
+            self.up_to_date_modules().move(names, module)
         except BadRequest as refusal:
             raise UsageError(str(refusal)) from None
         return None
 
-    def up_to_date(self) -> SpawnableModules:
-        """With what the running cell has defined above this line."""
-        for source, before, _ in self._running[-1:]:
+    def up_to_date_modules(self) -> SpawnableModules:
+        """Return the modules, having recorded what the running cell has defined so far."""
+        for source, before, _ in self._running_cells[-1:]:
             self._modules.history.record(source, before, succeeded=True)
         return self._modules
 
     def before_cell(self, info: Any) -> None:
-        source, module = self._read(info.raw_cell)
-        self._running.append((source, self._modules.before_cell(source), module))
+        source, module = self._read_cell(info.raw_cell)
+        self._running_cells.append(_RunningCell(source, self._modules.before_cell(source), module))
 
     def after_cell(self, result: Any) -> None:
-        if self._running:
+        if self._running_cells:
             self._modules.after_cell(
-                *self._running.pop(), succeeded=bool(result and result.success)
+                *self._running_cells.pop(), succeeded=bool(result and result.success)
             )
 
-    def _read(self, raw_cell: str) -> tuple[str, str | None]:
-        """The cell as plain Python, and the module that it asks for."""
-        bare = _WRAPPERS.sub("", raw_cell)
+    def _read_cell(self, raw_cell: str) -> tuple[str, str | None]:
+        """Return the cell as plain Python, and the module that its header asks for."""
+        bare = _WRAPPING_MAGICS.sub("", raw_cell)
         try:
             return self._shell.transform_cell(bare), self._module_asked_for(bare)
         except Exception:  # IPython reports it when it runs the cell
             return "", None
 
-    def _parse(self, line: str, is_cell: bool) -> tuple[str, list[str]]:
+    def _parse_arguments(self, line: str, is_cell: bool) -> tuple[str, list[str]]:
+        """Return the module and the names that the magic's arguments give."""
         arguments = magic_arguments.parse_argstring(self.spawnable, line.partition("#")[0])
         module, names = (
             arguments.name.strip("'\""),
@@ -129,13 +148,16 @@ class SpawnableMagics(Magics):
     def _module_asked_for(self, raw_cell: str) -> str | None:
         if header := _HEADER.match(raw_cell):
             try:
-                return self._parse(header[1] or "", is_cell=True)[0]
+                return self._parse_arguments(header[1] or "", is_cell=True)[0]
             except (UsageError, ValueError):
                 return None  # the header stays, so the magic runs and reports it
         return None
 
-    def _drop_header(self, lines: list[str]) -> list[str]:
-        """With a comment for its header the cell is a plain one, with await, tracebacks and all."""
+    def _comment_out_header(self, lines: list[str]) -> list[str]:
+        """Replace a valid `%%spawnable` header by a comment.
+
+        The cell is then a plain one, in which `await` and tracebacks work as usual.
+        """
         text = "".join(lines)
         if (header := _HEADER.match(text)) and _asks_for_help(header[1] or ""):
             return ["%spawnable --help\n"]  # IPython refuses a cell magic that has no body
@@ -150,7 +172,7 @@ class SpawnableMagics(Magics):
         return [SPAWNABLE_COMMENT, *["\n"] * (above - 1), *cleaned.splitlines(keepends=True)]
 
     def _run_nested(self, cell: str, module: str) -> Any:
-        """For a call from code, where there is no header to drop."""
+        """Run a cell that came through `run_cell_magic`, and so had no header to replace."""
         shell, source = self._shell, self._shell.transform_cell(cell)
         filename = shell.compile.cache(source, shell.execution_count, raw_code=cell)
         tree = shell.compile.ast_parse(source, filename)
@@ -167,28 +189,28 @@ class SpawnableMagics(Magics):
             self._modules.after_cell(source, before, module, succeeded)
         return shown
 
-    def _follow_statements(
+    def _on_compile(
         self, original: Any, compiler: Any, tree: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """IPython compiles each statement of a cell just before it runs."""
+        """Report a statement to `Provenance`. IPython compiles each just before it runs."""
         code = original(compiler, tree, *args, **kwargs)
-        is_a_cells = isinstance(tree, ast.Module | ast.Interactive) and self._running
-        if is_a_cells and threading.current_thread() is threading.main_thread():
+        is_from_a_cell = isinstance(tree, ast.Module | ast.Interactive) and self._running_cells
+        if is_from_a_cell and threading.current_thread() is threading.main_thread():
             self._modules.history.provenance.begin(tree.body)
         return code
 
-    def _follow_file(self, original: Any, shell: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
-        """%run gives the notebook the globals of a file."""
+    def _on_run_file(self, original: Any, shell: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+        """Report the statements of a file to `Provenance`, as `%run` keeps its globals."""
         __tracebackhide__ = True
-        if self._running and threading.current_thread() is threading.main_thread():
+        if self._running_cells and threading.current_thread() is threading.main_thread():
             linecache.checkcache(name := os.path.abspath(file))
             self._modules.history.provenance.begin(
                 code_analysis.parse_source("".join(linecache.getlines(name))).body
             )
         return original(shell, file, *args, **kwargs)
 
-    def _follow_first(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        """A subprocess sees a change that the running cell has just made."""
+    def _before_subprocess(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        """Rewrite the modules' files, so a subprocess sees the running cell's changes."""
         if self._modules.roots and threading.current_thread() is threading.main_thread():
             self._modules.follow()
         original(*args, **kwargs)

@@ -1,27 +1,35 @@
-"""Status as plain data. Users store it, so a new field needs a default."""
+"""The status of loaders, workers and ranks at one moment, as plain data.
+
+The panel draws these records, `workers()` returns them, and ranks send them to the parent. Users
+store them too, so a field must keep its name, and a new field needs a default.
+"""
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from nbsafeloader.base.stable_names import stable_name
-from nbsafeloader.status import advice
+from nbsafeloader.base.stable_names import add_old_names, stable_name
+
+add_old_names(sys.modules[__name__], {"Loader": "LoaderRecord"})
 
 
 @stable_name
 @dataclass(frozen=True)
 class HotLine:
+    """A line of code that takes much of the workers' time."""
+
     place: str
     code: str
-    call: str  # the library's function under it
+    call: str  # the library function that this line calls
     share: float  # of the workers' time
 
 
 @stable_name
 @dataclass(frozen=True)
 class Timing:
-    """Seconds for each batch of this epoch."""
+    """The mean seconds for one batch of the current epoch."""
 
     reading: float
     collating: float
@@ -29,10 +37,10 @@ class Timing:
     worker_cpu: float
     notebook_cpu: float
     period: float  # from one batch to the next
-    blocked: float  # the part of that in which no worker had it ready
+    blocked: float  # the part of `period` in which no worker had the batch ready
     idle_cores: float | None  # of the whole machine, if the epoch was long enough to tell
-    queued: float = 0.0  # in which a worker waited for a core, where the system tells
-    longest_wait: float = 0.0  # of the loop, for any one batch
+    queued: float = 0.0  # a worker's wait for a CPU core, where the system reports it
+    longest_wait: float = 0.0  # not a mean: the training loop's longest wait for a batch
 
     @property
     def working(self) -> float:
@@ -42,18 +50,21 @@ class Timing:
 @stable_name
 @dataclass(frozen=True)
 class Latecomer:
-    """A worker whose start kept training waiting after the first batch. `Timing` is without it."""
+    """A worker that was still starting after the first batch, and so kept training waiting.
+
+    `Timing` leaves that wait out.
+    """
 
     name: str
     seconds: float
-    longest_part: str
+    longest_part: str  # of its start, such as "worker_init_fn"
 
 
 @stable_name
 class Second(NamedTuple):
-    """One second of a timeline."""
+    """One second of a worker's or rank's timeline."""
 
-    activity: str  # starting, reading, waiting or stuck. A rank is running.
+    activity: str  # starting, reading, waiting or stuck; for a rank also running
     share: float  # of the second, in which the process was not waiting
 
 
@@ -64,7 +75,7 @@ class Worker:
 
     pid: int
     name: str
-    state: str  # starting, loading, waiting, finished, stopped or failed; a rank is running
+    state: str  # starting, loading, waiting, finished, stopped or failed; for a rank also running
     loader: str | None  # None for a rank
     rank: int | None  # for a worker: the rank that started it
     batches: int
@@ -72,9 +83,9 @@ class Worker:
     cpu: float  # percent of one core; once it has ended, the average while it loaded
     memory: int  # bytes, with shared pages divided among their users
     error: str | None
-    stuck_at: str | None
+    stuck_at: str | None  # for how long and where it has made no progress; see format_position
     hot_lines: tuple[HotLine, ...] = ()
-    of_loader: LoaderRecord | None = field(default=None, repr=False, compare=False)
+    of_loader: LoaderFigures | None = field(default=None, repr=False, compare=False)
     timeline: tuple[Second, ...] = field(default=(), repr=False)
     has_raised: bool = False  # `error` is a sample's exception, and has reached the loop
 
@@ -89,17 +100,30 @@ class Worker:
     def has_ended(self) -> bool:
         return self.state in ("finished", "stopped", "failed")
 
+    @property
+    def stuck_seconds(self) -> float:
+        return float(_split_position(self.stuck_at)[0]) if self.stuck_at else 0.0
 
-@stable_name
+    @property
+    def stuck_place(self) -> str:
+        """`stuck_at` without its seconds."""
+        return _split_position(self.stuck_at)[1] if self.stuck_at else ""
+
+
 @dataclass(frozen=True)
-class LoaderRecord:
+class LoaderFigures:
+    """One DataLoader's settings, and the measurements of its latest epoch.
+
+    Users get the subclass `advice.LoaderRecord`, which adds the advice that follows from them.
+    """
+
     name: str
     epoch: int
-    done: int
-    total: int | None
-    start_seconds: float | None
+    done: int  # batches that the training loop has taken in this epoch
+    total: int | None  # batches in an epoch, if known
+    start_seconds: float | None  # from asking for an iterator to the first batch
     sent_bytes: int | None  # None under fork, where nothing is sent
-    waiting_share: float | None
+    waiting_share: float | None  # of the time since the first batch, spent waiting for batches
     epoch_seconds: float
     cores: int  # that this process may use
     workers: tuple[Worker, ...]
@@ -109,24 +133,26 @@ class LoaderRecord:
     is_persistent: bool = False
     timing: Timing | None = None
     hot_lines: tuple[HotLine, ...] = ()
-    waits: tuple[float, ...] = ()  # seconds for each batch but the first; if many, their means
-    start_parts: tuple[tuple[str, float], ...] = ()  # what `start_seconds` went on, most first
-    largest_part: str | None = None  # of what is sent
+    waits: tuple[float, ...] = ()  # the wait for each batch but the first; if many, their means
+    start_parts: tuple[tuple[str, float], ...] = ()  # the parts of `start_seconds`, longest first
+    largest_part: str | None = None  # of the payload, such as an attribute of the dataset
     latecomer: Latecomer | None = None
     outlier: str | None = None  # one sample that has taken most of this epoch's loading
-    cell: str = ""  # that began its latest epoch, such as In[3]
+    cell: str = ""  # the cell that began its latest epoch, such as In[3]
     rank: int | None = None
     batch_size: int | None = None
     num_workers: int = 0
     prefetch_factor: int = 2
     is_iterable: bool = False
-    began: float = 0.0  # this epoch, by perf_counter()
-    first_began: float = 0.0  # its first epoch in that cell
-    whole_epoch_seconds: float = 0.0  # this one's or, while it runs, the last one's if longer
-    start_share: float = 0.0  # of that, before the first batch. 0 in a cell's first epoch.
-    present_wait: float = 0.0  # for a batch that has not come yet
+    began: float = 0.0  # when this epoch began, by perf_counter()
+    first_began: float = 0.0  # when its first epoch in `cell` began
+    # The length of this epoch or, while it runs, of the previous one if that was longer.
+    whole_epoch_seconds: float = 0.0
+    # The share of `whole_epoch_seconds` before the first batch. It is 0 in a cell's first epoch.
+    start_share: float = 0.0
+    present_wait: float = 0.0  # seconds so far, for a batch that has not come yet
     is_running: bool = False
-    is_measuring: bool = False  # it is running, and its figures do not hold still yet
+    is_measuring: bool = False  # it is running, and its figures have not settled yet
 
     @property
     def full_name(self) -> str:
@@ -134,33 +160,25 @@ class LoaderRecord:
 
     @property
     def lost_share(self) -> float:
-        """Of a whole epoch: the wait for later batches, and for the first if that recurs."""
+        """The share of an epoch spent waiting, with the first batch if that wait recurs."""
         return self.start_share + (1 - self.start_share) * (self.waiting_share or 0)
 
     @property
     def worker_count(self) -> int:
         return self.num_workers or len(self.workers)
 
-    @property
-    def advice(self) -> str:
-        return str(advice.judge_loader(self))
-
-    @property
-    def best_workers(self) -> int | None:
-        """The present number if more would not help, and None if that has not been measured."""
-        return advice.best_worker_count(self)
-
 
 @stable_name
 @dataclass(frozen=True)
 class StatusSnapshot:
-    """One process's loaders, and its ranks with theirs."""
+    """One process's loaders, and the ranks that it started, each with its own snapshot."""
 
-    loaders: tuple[LoaderRecord, ...] = ()
+    loaders: tuple[LoaderFigures, ...] = ()
     ranks: tuple[tuple[Worker, StatusSnapshot], ...] = ()
     ranks_ended: float = 0.0  # by perf_counter()
 
     def workers(self) -> list[Worker]:
+        """Return all workers and ranks, each worker with its `of_loader` set."""
         found = [
             replace(worker, of_loader=loader)
             for loader in self.loaders
@@ -169,3 +187,14 @@ class StatusSnapshot:
         for rank, below in self.ranks:
             found += [rank, *below.workers()]
         return found
+
+
+def format_position(seconds: float, place: str) -> str:
+    """Return a text for `Worker.stuck_at`, such as "7 s reading sample 3 at Cell In[2], ..."."""
+    return f"{seconds:.0f} s {place}"
+
+
+def _split_position(text: str) -> tuple[str, str]:
+    """Undo `format_position`. Stored records hold only the text, so its parts are not fields."""
+    seconds, _, place = text.partition(" s ")
+    return seconds, place

@@ -33,7 +33,7 @@ def test_a_new_run_of_ranks_replaces_the_last():
     ]
 
 
-def test_a_child_may_end_while_it_is_looked_at(monkeypatch):
+def test_a_child_may_end_while_its_record_is_made(monkeypatch):
     entry = ChildEntry("child", SharedStatus.create(), pid=os.getpid())
     monkeypatch.setattr(child_entry, "memory_of", lambda _process: entry.end(None) or 7)
     assert entry.record(None).memory == 7

@@ -51,7 +51,7 @@ def test_workers_are_flagged_wherever_they_hang_and_stop_keeps_the_line(notebook
 
 
 @pytest.mark.slow
-def test_ranks_are_flagged_unless_they_get_on(notebook):
+def test_ranks_are_flagged_unless_they_make_progress(notebook):
     notebook.run(HOLDING_THE_GIL)
     notebook.run("""
         def train(rank):

@@ -6,7 +6,7 @@ from nbsafeloader.base.system import system
 from nbsafeloader.status.shared_status import SharedStatus
 
 
-def test_the_log_spares_the_figures_though_a_second_map_rewinds_the_file(monkeypatch):
+def test_the_crash_log_spares_the_counters_though_a_second_map_rewinds_the_file(monkeypatch):
     def as_on_windows(fd, size, map_shared=system.map_shared):
         os.lseek(fd, 0, os.SEEK_SET)
         return map_shared(fd, size)

@@ -49,7 +49,7 @@ def test_a_call_is_named_as_it_is_written():
         (None, ""),
     ],
 )
-def test_any_index_can_be_noted(index, name):
+def test_any_index_can_be_recorded(index, name):
     status = SharedStatus.create()
     status.record_sample(index)
     assert status.sample == name

@@ -1,12 +1,16 @@
 """The verdict on a loader, and which loader the panel leads with."""
 
 import itertools
+import pickle
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 
-from nbsafeloader.status import advice
-from nbsafeloader.status.records import HotLine, LoaderRecord, StatusSnapshot, Timing, Worker
+from nbsafeloader.status import advice, text
+from nbsafeloader.status.advice import LoaderRecord
+from nbsafeloader.status.records import HotLine, StatusSnapshot, Timing, Worker
 from nbsafeloader.status.text import Overview
 
 WORKER = Worker(1, "DataLoader worker 0", "finished", "loader", None, 9, 1.0, 0, 1, None, None)
@@ -90,7 +94,10 @@ def starting(imports=0, first=0.01, sampler=0):
         ({"done": 2}, "only 2 batches"),
         ({"workers": (replace(WORKER, error="KeyError", has_raised=True),)}, "replay"),
         ({"workers": (replace(WORKER, error="SIGKILL"),)}, "says where or why.\nSIGKILL"),
-        ({"workers": (replace(WORKER, state="loading", stuck_at="9 s at x"),)}, "is stuck"),
+        (
+            {"workers": (replace(WORKER, state="loading", stuck_at="9 s at x"),)},
+            "\nAt x\nIt has been there for 9 s.",
+        ),
         ({"workers": (), "present_wait": 9}, "press Stop"),
         ({"start_seconds": 20}, "leaves out 20.0 s for the very first batch"),
         (starting(imports=3), "persistent_workers=True"),
@@ -101,7 +108,7 @@ def starting(imports=0, first=0.01, sampler=0):
         (starting(first=3) | {"timing": Timing(3, 0, 0, 0, 0, 0.1, 0, None)}, "smaller batches"),
     ],
 )
-def test_what_comes_before_the_count(changes, words):
+def test_trouble_and_slow_starts_are_reported_before_a_worker_count(changes, words):
     verdict = loader(2, 8, 0.01, 0.01, 0.1, **changes).advice
     assert words in verdict
     assert ("persistent" in verdict) == ("persistent" in words)
@@ -127,7 +134,7 @@ def test_more_workers_do_not_help_a_stream_of_one_shard():
 
 def test_the_running_loader_leads_and_then_the_one_that_ran_last():
     def names(*loaders):
-        return "".join(each.name for each in Overview.of(StatusSnapshot(loaders)).recent)
+        return "".join(each.loader.name for each in Overview.of(StatusSnapshot(loaders)).recent)
 
     left = loader(
         1,
@@ -169,3 +176,22 @@ def test_loaders_that_take_turns_are_judged_together(train, val, first_validatio
     overview = Overview.of(StatusSnapshot((train, val)))
     assert overview.verdict.finding.startswith(finding)
     assert (overview.current[0].loader.total == 200) == ("200" in finding)
+
+
+@pytest.mark.integration
+def test_an_old_pickle_of_a_loader_has_its_advice_in_a_new_process():
+    now, old = b"cnbsafeloader\nLoaderRecord\n", b"cnbsafeloader.status.records\nLoader\n"
+    stored = pickle.dumps(SLOW, protocol=2)
+    assert now in stored
+    program = (
+        "import pickle, sys; x = pickle.load(sys.stdin.buffer); print(x.best_workers, x.advice)"
+    )
+    said = subprocess.check_output([sys.executable, "-c", program], input=stored.replace(now, old))
+    assert said.startswith(b"8 loader is slowing your training")
+
+
+def test_a_drawing_judges_each_loader_once(monkeypatch):
+    judged, judge = [], advice.judge_loader
+    monkeypatch.setattr(advice, "judge_loader", lambda each: judged.append(each) or judge(each))
+    text.panel_as_text(StatusSnapshot((SLOW, QUICK)))
+    assert len(judged) == 2

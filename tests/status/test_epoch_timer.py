@@ -15,13 +15,13 @@ def clock(monkeypatch):
 
 
 def epoch(clock, count, waiting=0.5, training=0.5):
-    flow = EpochTimer()
+    timer = EpochTimer()
     for _ in range(count):
         clock[0] += training
-        flow.begin_wait()
+        timer.begin_wait()
         clock[0] += waiting
-        flow.count_batch()
-    return flow
+        timer.count_batch()
+    return timer
 
 
 @pytest.mark.parametrize("count", [1, 2, 129, 130, 5000])
@@ -32,21 +32,21 @@ def test_waits_stay_few_and_keep_their_size(clock, count):
 
 
 def test_a_wait_that_stop_cuts_short_still_counts(clock):
-    flow = epoch(clock, 11)
-    flow.begin_wait()
+    timer = epoch(clock, 11)
+    timer.begin_wait()
     clock[0] += 90
-    assert flow.waiting_share == 0.95
-    flow.count_no_batch(is_the_end=False)
+    assert timer.waiting_share == 0.95
+    timer.count_no_batch(is_the_end=False)
     clock[0] += 600
-    assert flow.waiting_share == 0.95
+    assert timer.waiting_share == 0.95
 
 
-def test_the_wait_for_the_end_of_an_epoch_does_not(clock):
-    flow = epoch(clock, 11)
-    flow.begin_wait()
+def test_the_wait_for_the_end_of_an_epoch_does_not_count(clock):
+    timer = epoch(clock, 11)
+    timer.begin_wait()
     clock[0] += 5  # as workers shut down
-    flow.count_no_batch(is_the_end=True)
-    assert flow.waiting_share == 0.5
+    timer.count_no_batch(is_the_end=True)
+    assert timer.waiting_share == 0.5
 
 
 def test_a_timeline_has_each_seconds_work_and_a_stall_in_hindsight():
