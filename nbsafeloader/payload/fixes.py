@@ -26,9 +26,7 @@ from nbsafeloader.pickling.destination import Destination
 from nbsafeloader.pickling.problem_paths import LocatedProblem
 from nbsafeloader.pickling.source_lines import SourceDocument, SourceScope, access_chain, names_in
 
-_SEARCHED_PARTS = (
-    20_000  # the search runs at each start, though max_objects placeholders are never used
-)
+_SEARCHED_PARTS = 20_000  # at each start, though most placeholders are never used
 _MOST_READINGS = 50  # of the source, for one payload
 _MOST_LINES = 10
 _MAY_WRITE = (
@@ -65,7 +63,7 @@ class PlaceholderInfo:
         problems: list[tuple[Any, SendProblem]],
         destination: Destination,
     ) -> PlaceholderInfo:
-        """Build it in the sender. `problems` has each value that became a placeholder, and why."""
+        """In the sender, gather it from each value that became a placeholder, and its problem."""
         needing_fixes = [problem for _, problem in problems] if destination.includes_fixes else []
         kinds = {type(value) for value, _ in problems}
         return cls(

@@ -61,6 +61,7 @@ def write(pickler: Pickler, roots: dict[str, Any]) -> int:
         try:
             for latest in unshared.values():
                 _dump_without_memo(pickler, latest)
+            # The reader's memo now holds just these containers, so make the pickler's agree.
             pickler.memo = dict(zip(unshared, enumerate(unshared.values()), strict=True))
             for latest in chosen:
                 _dump_plain(pickler, latest)
@@ -69,7 +70,7 @@ def write(pickler: Pickler, roots: dict[str, Any]) -> int:
             pickler.preserve_sets_and_nans()
         except (pickle.PicklingError, RecursionError):
             chosen = [each for each in chosen if each is not latest]
-        pickler.clear_memo()
+        pickler.clear_memo()  # and start again
         pickler.file.seek(0)
         pickler.file.truncate()
     return 0
