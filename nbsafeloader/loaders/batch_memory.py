@@ -1,6 +1,6 @@
-"""Shared memory for large batches, used again once nobody holds the last batch in it.
+"""Allocate and free the shared memory in which a worker sends large batches to the parent.
 
-Batches in named shared memory, as on Windows and macOS, that the loader may never read.
+Both classes live in a DataLoader's worker, for one job.
 """
 
 from __future__ import annotations
@@ -19,19 +19,23 @@ _MOST_FILES = 8
 
 
 class BatchMemory:
-    """One worker's memory files, until it is idle or ends. Only its main thread calls it.
+    """One worker's memory files for batches, kept until the worker is idle or ends.
 
-    Fresh pages cost more than filling them does. Whoever holds a batch, in any process, holds a
-    lease on its file, so a file with no lease can be overwritten safely.
+    A file is used again because fresh pages cost more than filling them does. Whoever holds a
+    batch, in any process, holds a lease on its file, so a file with no lease can be overwritten
+    safely. Only the worker's main thread calls this class.
     """
 
     def __init__(self) -> None:
         self._files: collections.deque[IO[bytes]] = collections.deque()
 
     def new_storage(self, size: int) -> Any:
-        """None if there is no room. It is reserved now, so using it cannot be a bus error."""
+        """Return a torch storage of `size` bytes in shared memory, or None if there is no room.
+
+        The memory is reserved now, so using it cannot cause a bus error.
+        """
         try:
-            if (storage := self._recycled(size)) is not None:
+            if (storage := self._recycled_storage(size)) is not None:
                 return storage
             new_shared = torch_private.NEW_SHARED.find()
             return new_shared and new_shared(size)
@@ -45,11 +49,12 @@ class BatchMemory:
             return None
 
     def release(self) -> None:
-        """Each file then goes with the last batch in it."""
+        """Close the files. The memory of each is freed with the last batch in it."""
         while self._files:
             self._files.pop().close()
 
-    def _recycled(self, size: int) -> Any:
+    def _recycled_storage(self, size: int) -> Any:
+        """Return a storage over an unused or new file, or None where that is not supported."""
         over_file = torch_private.SHARED_OVER_FILE.find()
         strategy = sys.modules["torch"].multiprocessing.get_sharing_strategy()
         if not over_file or strategy != "file_descriptor":
@@ -68,9 +73,10 @@ class BatchMemory:
 
 
 class UnreadBatches:
-    """torch counts a reference for each reader in advance, and only reading gives it back.
+    """Frees batches in named shared memory, as on Windows and macOS, that the parent never read.
 
-    One worker's main thread calls it.
+    torch counts a reference for the receiver in advance, and only unpickling the batch gives it
+    back. Only the worker's main thread calls this class.
     """
 
     def __init__(self, status: SharedStatus) -> None:
@@ -78,7 +84,7 @@ class UnreadBatches:
         self._waiting: collections.deque[tuple[int, Any]] = collections.deque()
 
     def add(self, storages: list[Any]) -> None:
-        """For each batch that is sent, in order."""
+        """Record the shared storages of a batch. Call it for every batch that is sent, in order."""
         self._sent += 1
         if (
             storages
@@ -92,7 +98,10 @@ class UnreadBatches:
             self._waiting.popleft()
 
     def release(self) -> None:
-        """A loader has stopped reading before it ends a worker."""
+        """Give back the references of all unread batches, as the worker ends.
+
+        That is safe because a loader stops reading before it ends a worker.
+        """
         self.forget_read()
-        while self._waiting and (give_back := torch_private.SHARED_DECREF.find()):
-            give_back(self._waiting.pop()[1])
+        while self._waiting and (decref := torch_private.SHARED_DECREF.find()):
+            decref(self._waiting.pop()[1])

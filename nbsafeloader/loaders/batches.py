@@ -1,8 +1,9 @@
-"""Results on their way home: one message each, with large tensors beside it in shared memory.
+"""Pickle a worker's batches, and the results of `launch()`, for the parent.
 
-Tensors and arrays inside a batch's message. They are most of most batches, so calls are few.
-
-Slices in a batch. The rest of their storage stays behind, and those that overlap still do.
+Each batch is one message. Small tensors and arrays are inside it, and large tensors are beside it
+in shared memory. Of a slice of a large tensor, only the part in use is sent: see
+memory/view_blocks.py. This code runs for every tensor of every batch, so it makes few calls. The
+pickling runs in the child, and the `_rebuild` functions in the parent.
 """
 
 from __future__ import annotations
@@ -27,65 +28,75 @@ from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Batch
 from nbsafeloader.reducers import arrays, tensors
 
-# Below this, a copy through the pipe is quicker than making and mapping a segment.
+# Below this, a copy through the pipe is quicker than making and mapping shared memory.
 SHARED_FROM_BYTES = 128 * 1024
-_MOST_KEPT_SHARED = 64  # each holds a descriptor
+_MOST_KEPT_SHARED = 64  # shared storages alive in the parent, each of which holds a descriptor
+
+SentStorage = bytearray | CallOnLoad  # a storage's bytes, or a step that unpickles as the storage
+
+_STOCK_PROTOCOL = 4  # multiprocessing's, until Python 3.14
+_OWNED_ARRAY_BYTES = 1000  # up to here, NumPy unpickles an array into memory of its own
+
+_SLACK_BYTES = 1024  # a slice may bring this much more than twice its own size
+_SCATTERED_FROM_BYTES = 2**20  # a smaller block is sent with its gaps
 
 
 class ResultPickler:
-    """Packs one child's results, on its main thread. Without `memory`, all goes in the message."""
+    """Pickles the results of one job, and caches what is the same for them all.
+
+    Only the child's main thread calls it. Without `memory`, every tensor goes inside the message.
+    """
 
     def __init__(self, memory: BatchMemory | None = None) -> None:
         self.memory, self.definition_payloads = memory, supervisor().definition_payloads
-        # Choosing them takes longer than a batch does. Our own message needs no choice.
+        # Choosing a handler for each type takes longer than pickling a batch, so the choices last.
         self.handlers: dict[type, Any] = {Batch: _reduce_batch}
-        ours = Batch, small_tensor, small_array, view_blocks.deferred_value
+        ours = Batch, _rebuild_small_tensor, _rebuild_small_array, view_blocks.deferred_value
         self.by_name: dict[int, Any] = {id(each): each for each in ours}
-        self.made_for_sending: set[Any] = set()
-        self.reducer_given_for: Callable[[Any], Any] = functools.cache(_reducer_given_for)
+        self.own_storages: set[Any] = set()  # weak references to those from `new_storage`
+        self.find_custom_reducer: Callable[[Any], Any] = functools.cache(_find_custom_reducer)
 
     def new_storage(self, size: int) -> Any:
-        """A shared one that the next result can take along with no copy, or None."""
+        """Return a shared storage that the next result can send with no copy, or None."""
         storage = self.memory.new_storage(size) if self.memory else None
         if storage is not None:
-            self.made_for_sending.add(_weak(storage))
+            self.own_storages.add(_weak_ref(storage))
         return storage
 
     def dumps(self, value: Any, roots: dict[str, Any]) -> tuple[bytes, ToLoader]:
-        """Keep the destination until its envelope has been sent: it holds the memory open."""
+        """Return the pickle of `value`, and a destination with the handles to send beside it.
+
+        Keep the destination until those have been sent, since it holds their memory open. `roots`
+        names the parts of `value` for an error message.
+        """
         destination = ToLoader(self)
         try:
-            return destination.with_slices(bytes(Pickler(destination).dumps(value))), destination
+            return destination.add_deferred(bytes(Pickler(destination).dumps(value))), destination
         except Exception as error:
             raise explain_failure(roots, error, self.definition_payloads) from error
         finally:
-            self.made_for_sending.clear()
-
-
-def _reduce_batch(_pickler: Pickler, batch: Batch) -> Reduced:
-    return Batch, (batch.index, batch.content)
-
-
-def _reducer_given_for(kind: Any) -> Callable[[Any], Reduced] | None:
-    """By the user or by a library, for a kind of array or a subclass of Tensor. It comes first."""
-    is_torchs = kind is origins.find_loaded("torch.nn", "Parameter")  # whose own would share it
-    return reducer_registry.find_user_reducer(kind) or (
-        None if is_torchs else reducer_registry.find_multiprocessing_reducer(kind)
-    )
+            self.own_storages.clear()
 
 
 class ToLoader(ToParent):
-    """The loader or launch() that started us. It has all that it sent. Tensors are copied."""
+    """The destination of one result: the parent that started this worker or rank.
+
+    That process still has the code that it sent us, so such code goes back as a token. Tensors are
+    copied, and never shared with the dataset.
+    """
 
     protocol = 5
 
-    def __init__(self, packer: ResultPickler) -> None:
-        super().__init__(packer.definition_payloads)
-        self.outgoing_handles, self.packer = OutgoingHandles(), packer
-        self.handlers, self.by_name = packer.handlers, packer.by_name
-        self.slices = Slices()
-        # By the id of each storage that is sent whole: the storage, and its bytes or its step.
-        self.wholes: dict[int, tuple[Any, Sent]] = {}
+    def __init__(self, results: ResultPickler) -> None:
+        super().__init__(results.definition_payloads)
+        self.outgoing_handles, self.results = OutgoingHandles(), results
+        self.handlers, self.by_name = results.handlers, results.by_name
+        # Slices wait until the pickle is written, since the tensor that they slice may yet turn up.
+        # By a storage's id: the storage, and by number its tensors, or None for the storage itself.
+        self.deferred: dict[int, tuple[Any, dict[int, Any]]] = {}
+        self._deferred_count = 0
+        # By the id of each storage that is sent whole: the storage, and how it is sent.
+        self.whole_storages: dict[int, tuple[Any, SentStorage]] = {}
         self.shared_storages: list[Any] = []
 
     def reduce_definition(self, definition: Any) -> Reduced:
@@ -99,61 +110,111 @@ class ToLoader(ToParent):
         if reducer is tensors.reduce_typed_storage:
             return reducer
         if reducer is tensors.reduce_storage:
-            return lambda storage, destination: (return_last, (destination.pack_storage(storage),))
+            return _reduce_storage
         if reducer is arrays.reduce_array:
-            return _reduce_batch_array
+            return _reduce_array
         return _reduce_tensor if reducer is tensors.reduce_tensor else None
 
-    def with_slices(self, pickled: bytes) -> bytes:
-        """The last step of packing."""
-        if not self.slices.waiting:
+    def add_deferred(self, pickled: bytes) -> bytes:
+        """Return the finished pickle: `pickled`, together with its deferred values."""
+        if not self.deferred:
             return pickled
-        steps = self.slices.settle(self.whole, self._copy)
-        return pickle.dumps(
-            CallOnLoad(view_blocks.load_with_deferred, pickled, steps), self.protocol
-        )
+        steps: dict[int, CallOnLoad] = {}
+        for storage, views in self.deferred.values():
+            steps.update(self._send_views(storage, views))
+        values = [steps[number] for number in range(self._deferred_count)]
+        load = CallOnLoad(view_blocks.load_with_deferred, pickled, values)
+        return pickle.dumps(load, self.protocol)
 
-    def pack_storage(self, storage: Any) -> CallOnLoad:
-        if id(storage) in self.slices.waiting:
-            return CallOnLoad(view_blocks.deferred_value, self.slices.defer(storage))
-        return _as_storage(self.whole(storage))
+    def defer(self, storage: Any, tensor: Any = None) -> int:
+        """Return the number of a deferred value: a plain `tensor`, or else the storage itself."""
+        number = self._deferred_count
+        self._deferred_count += 1
+        self.deferred.setdefault(id(storage), (storage, {}))[1][number] = tensor
+        return number
 
-    def whole(self, storage: Any) -> Sent:
-        """One copy for all the tensors over a storage, which therefore still share memory."""
-        if known := self.wholes.get(id(storage)):
+    def send_whole(self, storage: Any) -> SentStorage:
+        """Send all of a storage, once, so that the tensors over it still share memory."""
+        if known := self.whole_storages.get(id(storage)):
             return known[1]
         size = storage.nbytes()
-        if size >= SHARED_FROM_BYTES and _weak(storage) in self.packer.made_for_sending:
-            sent: Sent = self._share(storage)
+        if size >= SHARED_FROM_BYTES and _weak_ref(storage) in self.results.own_storages:
+            sent: SentStorage = self._send_shared(storage)
         else:  # a copy, since the dataset may write to its own tensor again
-            sent = self._copy(regions.memory_at(storage.data_ptr(), size))
-        self.wholes[id(storage)] = storage, sent
+            sent = self._send_copy(regions.memory_at(storage.data_ptr(), size))
+        self.whole_storages[id(storage)] = storage, sent
         return sent
 
-    def _copy(self, memory: Any) -> Sent:
-        """`memory` must last until the batch has been pickled."""
+    def _send_views(self, storage: Any, views: dict[int, Any]) -> dict[int, CallOnLoad]:
+        """Return a step that rebuilds each of the deferred values over one storage."""
+        places = {n: storages.footprint(view, 0) for n, view in views.items() if view is not None}
+        steps = {}
+        if any(view is None or not _is_slice(view, storage) for view in views.values()):
+            sent = self.send_whole(storage)
+            steps = dict.fromkeys(views, _storage_step(sent))
+            parts = [(sent, places)]
+        else:
+            blocks = view_blocks.plan_blocks(places, _SLACK_BYTES)
+            parts = [(self._send_block(block, storage, views), block.views) for block in blocks]
+        for sent, inside in parts:
+            for number, place in inside.items():
+                layout = storages.layout_at(place)
+                make, arguments = _reduce_tensor_over(sent, views[number].dtype, layout)
+                steps[number] = CallOnLoad(make, *arguments)
+        return steps
+
+    def _send_block(self, block: ViewBlock, storage: Any, views: dict[int, Any]) -> SentStorage:
+        is_large = block.size > _SCATTERED_FROM_BYTES
+        if is_large and block.size > 8 * sum(map(Footprint.nbytes, block.views.values())):
+            return self._send_scattered(block, views)
+
+        def copy_view(number: int, memory: bytearray, place: Footprint) -> None:
+            storages.copy_into(views[number], memory, place)
+
+        return self._send_copy(view_blocks.read_block(block, copy_view, storage.data_ptr()))
+
+    def _send_scattered(self, block: ViewBlock, views: dict[int, Any]) -> CallOnLoad:
+        """Send only the items of a block that is mostly gaps, and cannot be narrowed.
+
+        That happens if views cross, as a row and a column of a matrix do.
+        """
+        parts = []
+        for number, place in block.views.items():
+            items = storages.without_repeats(views[number]).contiguous()
+            content = bytearray(regions.memory_at(items.data_ptr(), items.nbytes))
+            sent = _storage_step(self._send_copy(content))
+            parts.append((sent, items.dtype, place._replace(shape=tuple(items.shape))))
+        return CallOnLoad(_rebuild_scattered, block.size, parts)
+
+    def _send_copy(self, memory: Any) -> SentStorage:
+        """Send a copy of a buffer, which must stay alive until the batch has been pickled."""
         if len(memory) < SHARED_FROM_BYTES:
-            if memory and self.packer.memory:
+            if memory and self.results.memory:
                 return bytearray(memory)
-        elif (storage := self.packer.new_storage(len(memory))) is not None:
+        elif (storage := self.results.new_storage(len(memory))) is not None:
             storages.bytes_of(storage)[:] = memory
-            return self._share(storage)
+            return self._send_shared(storage)
         return CallOnLoad(storages.copy_to_storage, pickle.PickleBuffer(memory))
 
-    def _share(self, storage: Any) -> CallOnLoad:
+    def _send_shared(self, storage: Any) -> CallOnLoad:
+        """Send a storage that is in shared memory, by its handle."""
         from torch.multiprocessing.reductions import reduce_storage
 
         self.shared_storages.append(storage)
         with self.outgoing_handles.collecting():
             rebuild, arguments = reduce_storage(storage)
-        return CallOnLoad(_within_budget, CallOnLoad(rebuild, *arguments))
+        return CallOnLoad(_limit_shared_storages, CallOnLoad(rebuild, *arguments))
+
+
+def _reduce_batch(_pickler: Pickler, batch: Batch) -> Reduced:
+    return Batch, (batch.index, batch.content)
 
 
 def _reduce_tensor(tensor: Any, destination: ToLoader) -> Reduced:
     kind = type(tensor)
     is_exact = kind is sys.modules["torch"].Tensor
-    if not is_exact and (given := destination.packer.reducer_given_for(kind)):
-        return given(tensor)
+    if not is_exact and (custom := destination.results.find_custom_reducer(kind)):
+        return custom(tensor)
     if (data := tensor if is_exact else tensors.as_base_tensor(tensor)) is None:
         return NotImplemented
     if not tensors.is_dense_on_cpu(data):
@@ -162,64 +223,41 @@ def _reduce_tensor(tensor: Any, destination: ToLoader) -> Reduced:
     storage = data.untyped_storage()
     is_bare = is_exact and not tensor.requires_grad and not vars(tensor)
     key = id(storage)
-    must_wait = key in destination.slices.waiting or is_slice(data, storage)
-    if not must_wait or key in destination.wholes:
+    is_deferred = key in destination.deferred or _is_slice(data, storage)
+    if not is_deferred or key in destination.whole_storages:
         layout = data.storage_offset(), tuple(data.shape), data.stride()
-        make, arguments = _reduce_tensor_over(destination.whole(storage), data.dtype, layout)
+        make, arguments = _reduce_tensor_over(destination.send_whole(storage), data.dtype, layout)
     elif not data.numel():
         return tensors.reduce_empty(tensor, data)
     else:
-        make, arguments = view_blocks.deferred_value, (destination.slices.defer(storage, data),)
+        make, arguments = view_blocks.deferred_value, (destination.defer(storage, data),)
     return (make, arguments) if is_bare else tensors.reduce_over(tensor, make, *arguments)
 
 
-def _reduce_batch_array(array: Any, destination: ToLoader) -> Reduced:
-    if given := destination.packer.reducer_given_for(type(array)):
-        return given(array)
-    if origins.is_user_module(type(array).__module__):
-        return NotImplemented  # the pickler keeps what a subclass adds
-    return _reduce_plain_array(array, destination.protocol)
+def _reduce_storage(storage: Any, destination: ToLoader) -> Reduced:
+    if id(storage) in destination.deferred:
+        return view_blocks.deferred_value, (destination.defer(storage),)
+    return return_last, (_storage_step(destination.send_whole(storage)),)
 
 
-def _within_budget(storage: Any) -> Any:
-    """Batches that pile up move to private memory, which needs no descriptor."""
-    owner = supervisor()
-    alive = [each for each in owner.shared_batches if not each.expired()]
-    if len(alive) >= _MOST_KEPT_SHARED:
-        return storage.clone()
-    owner.shared_batches = [*alive, _weak(storage)]  # a pinning thread may be here too
-    return storage
+def _is_slice(tensor: Any, storage: Any) -> bool:
+    """Return whether the tensor uses so little of its storage that the rest is not sent."""
+    return bool(storage.nbytes() > 2 * storages.bytes_used(tensor) + _SLACK_BYTES)
 
 
-def _weak(storage: Any) -> Any:
-    """In torch 2.4, a plain weak reference dies while tensors still use the storage."""
-    from torch.multiprocessing.reductions import StorageWeakRef
-
-    return StorageWeakRef(storage)
-
-
-Sent = bytearray | CallOnLoad  # a storage's bytes, or a step that arrives as the storage
-
-_STOCK_PROTOCOL = 4  # multiprocessing's, until Python 3.14
-_OWNED_ARRAY_BYTES = 1000  # up to here, NumPy unpickles an array into memory of its own
-
-
-def _as_storage(sent: Sent) -> CallOnLoad:
+def _storage_step(sent: SentStorage) -> CallOnLoad:
     return sent if isinstance(sent, CallOnLoad) else CallOnLoad(storages.storage_over, sent)
 
 
-def _reduce_tensor_over(sent: Sent, dtype: Any, layout: tuple[Any, ...]) -> Reduced:
+def _reduce_tensor_over(sent: SentStorage, dtype: Any, layout: tuple[Any, ...]) -> Reduced:
+    """Reduce a plain tensor with this dtype and layout, over a storage that is being sent."""
     name, itemsize = _name_and_size(dtype)
     if type(sent) is bytearray and len(sent) % itemsize == 0:
         offset, shape, strides = layout
-        arguments = sent, name, shape, strides
-        return small_tensor, (*arguments, offset) if offset else arguments  # quicker to parse
-    return storages.tensor_over, (_as_storage(sent), dtype, layout)
-
-
-def small_tensor(content: bytearray, dtype: str, *layout: Any) -> Any:
-    torch = sys.modules["torch"]
-    return torch.frombuffer(content, dtype=getattr(torch, dtype)).as_strided_(*layout)
+        if offset:  # otherwise it is left out, which torch parses more quickly
+            return _rebuild_small_tensor, (sent, name, shape, strides, offset)
+        return _rebuild_small_tensor, (sent, name, shape, strides)
+    return storages.tensor_over, (_storage_step(sent), dtype, layout)
 
 
 @functools.cache
@@ -227,104 +265,78 @@ def _name_and_size(dtype: Any) -> tuple[str, int]:
     return str(dtype).removeprefix("torch."), dtype.itemsize
 
 
-def _reduce_plain_array(array: Any, protocol: int) -> Reduced:
-    """As under fork: a copy that is writable, in C or Fortran order and the machine's byte order.
+def _reduce_array(array: Any, destination: ToLoader) -> Reduced:
+    if custom := destination.results.find_custom_reducer(type(array)):
+        return custom(array)
+    if origins.is_user_module(type(array).__module__):
+        return NotImplemented  # the pickler keeps what a subclass adds
+    return _reduce_plain_array(array, destination.protocol)
 
-    Protocol 5 spares a copy, but keeps an array read-only, transposed or byte-swapped.
+
+def _reduce_plain_array(array: Any, protocol: int) -> Reduced:
+    """Reduce an array to what a forked worker's batch would hold.
+
+    That is a writable copy, in C or Fortran order and the machine's byte order. Protocol 5 saves a
+    copy, but would keep an array read-only, transposed or byte-swapped.
     """
     flags, dtype = array.flags, array.dtype
     if array.nbytes > _OWNED_ARRAY_BYTES:
         if flags.writeable and flags.forc and dtype.isnative:
             return array.__reduce_ex__(protocol)
     elif type(array) is sys.modules["numpy"].ndarray and flags.c_contiguous and _is_number(dtype):
-        return small_array, (array.tobytes(), dtype.str, array.shape)
+        return _rebuild_small_array, (array.tobytes(), dtype.str, array.shape)
     return array.__reduce_ex__(_STOCK_PROTOCOL)
 
 
 def _is_number(dtype: Any) -> bool:
+    """Return whether `dtype` is a plain numeric one, which `dtype.str` describes in full."""
     return (
         dtype.kind in "biufc" and dtype.isnative and dtype.metadata is None and dtype.isbuiltin < 2
     )
 
 
-def small_array(content: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
+def _find_custom_reducer(kind: Any) -> Callable[[Any], Reduced] | None:
+    """Return a reducer that the user or a library gave an array or tensor type, or None."""
+    is_parameter = kind is origins.find_loaded("torch.nn", "Parameter")  # torch's would share it
+    return reducer_registry.find_user_reducer(kind) or (
+        None if is_parameter else reducer_registry.find_multiprocessing_reducer(kind)
+    )
+
+
+def _rebuild_small_tensor(content: bytearray, dtype: str, *layout: Any) -> Any:
+    torch = sys.modules["torch"]
+    return torch.frombuffer(content, dtype=getattr(torch, dtype)).as_strided_(*layout)
+
+
+def _rebuild_small_array(content: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
     import numpy as np
 
     return np.ndarray(shape, dtype, content).copy()
 
 
-_SLACK_BYTES = 1024
-_SCATTERED_FROM_BYTES = 2**20
-
-
-class Slices:
-    """Those of one batch. They wait for the end of its pickle, as their base may yet turn up."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        # By the id of each storage: the storage, and by number its tensors, or None for itself.
-        self.waiting: dict[int, tuple[Any, dict[int, Any]]] = {}
-
-    def defer(self, storage: Any, tensor: Any = None) -> int:
-        """The number of what arrives as a plain tensor, or with no `tensor` as the storage."""
-        self.waiting.setdefault(id(storage), (storage, {}))[1][self._count] = tensor
-        self._count += 1
-        return self._count - 1
-
-    def settle(self, whole: Callable[[Any], Sent], copy: Callable[[Any], Sent]) -> list[CallOnLoad]:
-        """What the numbers stand for. `whole` sends a storage, and `copy` some bytes."""
-        steps: dict[int, CallOnLoad] = {}
-        for storage, views in self.waiting.values():
-            places = {
-                number: storages.footprint(view, 0)
-                for number, view in views.items()
-                if view is not None
-            }
-            if any(view is None or not is_slice(view, storage) for view in views.values()):
-                sent = whole(storage)
-                steps.update(dict.fromkeys(views, _as_storage(sent)))
-                parts = [(sent, places)]
-            else:
-                found = view_blocks.plan_blocks(places, _SLACK_BYTES)
-                parts = [(_send(block, storage, views, copy), block.views) for block in found]
-            for sent, inside in parts:
-                for number, place in inside.items():
-                    make, arguments = _reduce_tensor_over(
-                        sent, views[number].dtype, storages.layout_at(place)
-                    )
-                    steps[number] = CallOnLoad(make, *arguments)
-        return [steps[number] for number in range(self._count)]
-
-
-def is_slice(tensor: Any, storage: Any) -> bool:
-    """Whether its storage is too large to be sent for its sake."""
-    return bool(storage.nbytes() > 2 * storages.bytes_used(tensor) + _SLACK_BYTES)
-
-
-def _send(
-    block: ViewBlock, storage: Any, views: dict[int, Any], copy: Callable[[Any], Sent]
-) -> Sent:
-    is_vast = block.size > _SCATTERED_FROM_BYTES
-    if is_vast and block.size > 8 * sum(map(Footprint.nbytes, block.views.values())):
-        parts = []
-        for number, place in block.views.items():
-            items = storages.without_repeats(views[number]).contiguous()
-            content = _as_storage(
-                copy(bytearray(regions.memory_at(items.data_ptr(), items.nbytes)))
-            )
-            parts.append((content, items.dtype, place._replace(shape=tuple(items.shape))))
-        return CallOnLoad(_scattered, block.size, parts)
-    if block.source is not None:
-        return copy(regions.memory_at(storage.data_ptr() + block.source, block.size))
-    memory = bytearray(block.size)
-    for number, place in block.views.items():
-        storages.copy_into(views[number], memory, place)
-    return copy(memory)
-
-
-def _scattered(size: int, parts: list[tuple[Any, Any, Footprint]]) -> Any:
-    """Views that cross, as a row and a column do, span all. Pages that they miss cost nothing."""
+def _rebuild_scattered(size: int, parts: list[tuple[Any, Any, Footprint]]) -> Any:
+    """Put views at their places in a new anonymous map, whose untouched pages cost nothing."""
     memory = memoryview(mmap.mmap(-1, size))
     for content, dtype, place in parts:
         storages.copy_into(storages.tensor_over(content, dtype, (0, place.shape)), memory, place)
     return storages.storage_over(memory)
+
+
+def _limit_shared_storages(storage: Any) -> Any:
+    """Return a received storage, or a private copy if the parent holds too many shared ones.
+
+    Private memory needs no descriptor, so a loop may keep any number of batches.
+    """
+    owner = supervisor()
+    alive = [each for each in owner.shared_batches if not each.expired()]
+    if len(alive) >= _MOST_KEPT_SHARED:
+        return storage.clone()
+    owner.shared_batches = [*alive, _weak_ref(storage)]  # a pinning thread may be here too
+    return storage
+
+
+def _weak_ref(storage: Any) -> Any:
+    """Refer to a storage weakly. In torch 2.4, a plain weakref dies while tensors still use it."""
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    return StorageWeakRef(storage)

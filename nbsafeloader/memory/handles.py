@@ -1,4 +1,8 @@
-"""Descriptors and handles that go with a pickle, which refers to them by position."""
+"""Pass file descriptors and Windows handles to another process, along with a pickle.
+
+The sender collects them in `OutgoingHandles`, and the pickle refers to each by its position there.
+The receiver loads the pickle inside `receiving`, with the numbers that they have in its process.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,11 @@ from nbsafeloader.base.this_process import BACKENDS
 
 
 class OutgoingHandles:
-    """Plays the Popen that multiprocessing's reducers ask to pass a handle on."""
+    """The handles to send with one pickle. Only the pickling thread uses it.
+
+    It also acts as the Popen object that multiprocessing's reducers ask to pass a handle to a
+    child. That interface fixes the names `duplicate_for_child` and `DupFd`.
+    """
 
     def __init__(self) -> None:
         self.numbers: list[int] = []
@@ -22,6 +30,7 @@ class OutgoingHandles:
         self.single_use: list[tuple[Callable[[Any], Reduced], Any]] = []
 
     def duplicate_for_child(self, handle: int) -> CallOnLoad:
+        """Add a handle, and return a step that unpickles as its number in the receiver."""
         self.numbers.append(int(handle))
         return CallOnLoad(_take, len(self.numbers) - 1)
 
@@ -29,15 +38,17 @@ class OutgoingHandles:
         return CallOnLoad(_Detachable, taken)
 
     def descriptor(self, fd: int) -> CallOnLoad:
-        """Arrives as a file descriptor, on Windows too."""
+        """Add a file descriptor, and return a step that unpickles as one, on Windows too."""
         return CallOnLoad(system.descriptor_of, self.duplicate_for_child(system.handle_of(fd)))
 
     def for_each_child(self, reducer: Callable[[Any], Reduced], value: Any) -> Reduced:
+        """Reduce `value` to a reference, so that `reducer(value)` can run anew for each child."""
         self.single_use.append((reducer, value))
         return _take_single_use, (len(self.single_use) - 1,)
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
+        """Make multiprocessing's reducers add their handles to this object."""
         contexts = [sys.modules.get(f"{backend}.context") for backend in BACKENDS]
         before = [(context, context.get_spawning_popen()) for context in contexts if context]
         for context, _ in before:
@@ -50,12 +61,14 @@ class OutgoingHandles:
 
 
 def spawning_popen() -> Any:
-    """Whatever is passing handles on at this moment, on either back end."""
+    """Return the Popen or `OutgoingHandles` in use by multiprocessing or multiprocess just now."""
     contexts = filter(None, (sys.modules.get(f"{backend}.context") for backend in BACKENDS))
     return next(filter(None, (context.get_spawning_popen() for context in contexts)))
 
 
 class _Detachable:
+    """What multiprocessing's rebuild functions expect in place of a descriptor."""
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
 
@@ -63,46 +76,49 @@ class _Detachable:
         return self.fd
 
 
-class _Delivery(NamedTuple):
-    left: list[int | None]
+class _ReceivedHandles(NamedTuple):
+    """The handles that came with a pickle. An entry is None once the pickle has taken it."""
+
+    untaken: list[int | None]
     single_use: Sequence[Any]
 
 
 # Set only while a pickle loads. A pin-memory thread loads batches beside the main one.
-_DELIVERY: ContextVar[_Delivery] = ContextVar("delivery")
+_RECEIVED: ContextVar[_ReceivedHandles] = ContextVar("delivery")
 
 
 @contextlib.contextmanager
 def receiving(
     numbers: list[int], single_use: Sequence[Any] = (), until: contextlib.ExitStack | None = None
 ) -> Iterator[None]:
-    """Offer received handles to the pickle being loaded, and close those that it leaves.
+    """Offer received handles to the pickle being loaded, and close those that it does not take.
 
-    With `until`, a copy of the present context can take them for as long as that is open.
+    With `until`, they stay open until that stack closes. Until then, a copy of the present
+    `contextvars` context can still take them.
     """
-    left: list[int | None] = list(numbers)
-    outer = _DELIVERY.set(_Delivery(left, single_use))
+    untaken: list[int | None] = list(numbers)
+    outer = _RECEIVED.set(_ReceivedHandles(untaken, single_use))
     try:
         yield
     finally:
-        _DELIVERY.reset(outer)
+        _RECEIVED.reset(outer)
         if until is None:
-            _close(left)
+            _close_untaken(untaken)
         else:
-            until.callback(_close, left)
+            until.callback(_close_untaken, untaken)
 
 
-def _close(left: list[int | None]) -> None:
-    for number in left:
+def _close_untaken(untaken: list[int | None]) -> None:
+    for number in untaken:
         if number is not None:
             system.close_handle(number)
 
 
 def _take(position: int) -> int | None:
-    left = _DELIVERY.get().left
-    number, left[position] = left[position], None
+    untaken = _RECEIVED.get().untaken
+    number, untaken[position] = untaken[position], None
     return number
 
 
 def _take_single_use(position: int) -> Any:
-    return _DELIVERY.get().single_use[position]
+    return _RECEIVED.get().single_use[position]

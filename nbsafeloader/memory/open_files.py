@@ -1,4 +1,8 @@
-"""Open the very same file again in a child, with an offset of its own."""
+"""Identify the file behind a descriptor or a name, so that a child opens the very same file.
+
+Reducers use this in the sending process. `FileRef.verified`, `FileRef.open` and `reopen_descriptor`
+run in the child, which thereby gets a file offset of its own.
+"""
 
 from __future__ import annotations
 
@@ -21,17 +25,19 @@ def file_gone() -> SendProblem:
 
 @dataclass(frozen=True)
 class FileRef:
-    """A path, and which file it named when it was sent."""
+    """A path, and the identity of the file that it named when it was sent."""
 
     path: str
-    identity: tuple[int, int] | None  # unknown on another machine
+    identity: tuple[int, int] | None  # device and inode, or None for another machine
 
     @classmethod
     def at(cls, path: str, remote: bool) -> FileRef:
+        """Refer to the file now at `path`. With `remote`, the receiver may be another machine."""
         status = os.stat(path)
         return cls(os.path.abspath(path), None if remote else (status.st_dev, status.st_ino))
 
     def verified(self) -> str:
+        """Return the path. Raise `SendProblem` if its file is missing or has been replaced."""
         try:
             status = os.stat(self.path)
         except FileNotFoundError:
@@ -46,35 +52,42 @@ class FileRef:
 
 
 class OpenFiles:
-    """The files that this process has open at one moment. A deleted one ends in `DELETED`."""
+    """The paths that this process has open at one moment. A deleted file's ends in `DELETED`."""
 
     def __init__(self) -> None:
-        self._by_last_name: dict[str, set[str]] = {}
+        self._by_basename: dict[str, set[str]] = {}
         for path in system.open_paths():
-            last_name = os.path.basename(path.removesuffix(DELETED))
-            self._by_last_name.setdefault(last_name, set()).add(path)
+            basename = os.path.basename(path.removesuffix(DELETED))
+            self._by_basename.setdefault(basename, set()).add(path)
 
     def named(self, name: str) -> set[str]:
-        """Those that `name` may have meant. A relative one may be from a folder since left."""
+        """Return the open paths that `name` may have meant.
+
+        A relative name can match several, since the working folder may have changed since it was
+        opened.
+        """
         here, steps = os.path.realpath(name), os.path.normpath(name).split(os.sep)
-        found = self._by_last_name.get(os.path.basename(here), set()) & {here, here + DELETED}
+        found = self._by_basename.get(os.path.basename(here), set()) & {here, here + DELETED}
         if not os.path.isabs(name):
             tail = "".join(os.sep + step for step in steps if step != os.pardir)
-            alike = self._by_last_name.get(steps[-1], ())
+            alike = self._by_basename.get(steps[-1], ())
             found |= {path for path in alike if path.endswith((tail, tail + DELETED))}
         return found
 
 
 def path_of(fd: int, name: object) -> str | None:
-    """Where the open file is now. Its name may be relative to a folder since left."""
+    """Return the present path of an open file, or None if it has none.
+
+    `name`, under which it was opened, is only a hint: the working folder may have changed since.
+    """
     with contextlib.suppress(OSError):
         path = os.readlink(link) if (link := system.descriptor_path(fd)) else name
-        if isinstance(path, str | bytes | os.PathLike) and _names(path, fd):
+        if isinstance(path, str | bytes | os.PathLike) and _is_path_of(path, fd):
             return os.fsdecode(path)
-    return next((path for path in system.open_paths() if _names(path, fd)), None)
+    return next((path for path in system.open_paths() if _is_path_of(path, fd)), None)
 
 
-def _names(path: str | bytes | os.PathLike[str], fd: int) -> bool:
+def _is_path_of(path: str | bytes | os.PathLike[str], fd: int) -> bool:
     try:
         return os.path.samestat(os.stat(path), os.fstat(fd))
     except OSError:
@@ -82,6 +95,7 @@ def _names(path: str | bytes | os.PathLike[str], fd: int) -> bool:
 
 
 def reopen_descriptor(fd: int, flags: int) -> int:
+    """Open the file behind `fd` again, with an offset of its own, and close `fd`."""
     try:
         return os.open(str(system.descriptor_path(fd)), flags)
     finally:

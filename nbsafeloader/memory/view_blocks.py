@@ -1,10 +1,16 @@
-"""The least memory that holds some strided views, laid out so that they overlap as they do now.
+"""Find the least memory to send for some array and tensor views, keeping their overlaps.
+
+Datasets (pickling/array_memory.py) and batches (loaders/batches.py) both send views this way:
+
+1. A reducer notes its view's `Footprint`, and writes only a number into the pickle.
+2. Once the pickle is written and all views are known, `plan_blocks` groups them into blocks, and
+   `read_block` gives the bytes of each.
+3. The receiver loads the pickle inside `providing_deferred`, where `deferred_value` turns each
+   number into that view's part of a block.
 
 Views whose spans overlap go into one block. A block that would be mostly gaps, as under a few
 columns of a matrix, has its gaps narrowed. They are never closed: a view that turned contiguous
 would be edited in place by code that counts on `contiguous()` or `reshape()` to copy it.
-
-Values that a pickle names by number, because they can be chosen only once it is written.
 """
 
 from __future__ import annotations
@@ -13,15 +19,20 @@ import contextlib
 import itertools
 import math
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-WIDEST_ALIGNMENT = 16
+from nbsafeloader.memory import regions
+
+WIDEST_ALIGNMENT = 16  # in bytes, of any dtype
 
 
 class Footprint(NamedTuple):
-    """Where the items of a view lie, in bytes. It has one at least; with no shape, just one."""
+    """Where the items of a non-empty view lie, in bytes.
+
+    With no shape, it is one item: a plain run of `itemsize` bytes.
+    """
 
     start: int
     itemsize: int
@@ -29,6 +40,7 @@ class Footprint(NamedTuple):
     strides: tuple[int, ...] = ()
 
     def span(self) -> tuple[int, int]:
+        """Return the lowest address of the view, and the one after its highest."""
         low = high = self.start
         for count, stride in zip(self.shape, self.strides, strict=True):
             if stride < 0:
@@ -38,33 +50,43 @@ class Footprint(NamedTuple):
         return low, high + self.itemsize
 
     def nbytes(self) -> int:
-        """Items that a broadcast or a sliding window repeats count for no more than its span."""
+        """Return the bytes that the view uses.
+
+        Items that a broadcast or a sliding window repeats count for no more than the view's span.
+        """
         low, high = self.span()
         count = math.prod(itertools.compress(self.shape, self.strides))
         return min(count * self.itemsize, high - low)
 
 
-Footprints = dict[int, Footprint]  # each under a number of the caller's
+Footprints = dict[int, Footprint]  # by a number that the caller gives each view
 
 
 class ViewBlock(NamedTuple):
+    """A piece of memory to send, and the views that the receiver will find in it."""
+
     size: int
-    source: int | None  # the address that it is a plain copy of, or else each view is copied in
-    views: Footprints  # from the start of the block
+    source: int | None  # the address that it copies, or None if its gaps are narrowed
+    views: Footprints  # counted from the start of the block
 
 
 def plan_blocks(views: Footprints, slack: int = 0) -> Iterator[ViewBlock]:
-    """A block may waste `slack` bytes, or half of its size, to leave the strides as they are."""
-    for low, high, group in _overlapping(views):
-        if len(group) == 1 and not group[key := next(iter(group))].shape:  # by far the commonest
+    """Group `views` into blocks, so that views which share a byte still do.
+
+    A block keeps its views' strides if it wastes no more than half of its size plus `slack` bytes.
+    """
+    for low, high, group in _overlapping_groups(views):
+        if (
+            len(group) == 1 and not group[key := next(iter(group))].shape
+        ):  # by far the commonest case
             yield ViewBlock(high - low, low, {key: Footprint(0, high - low)})
             continue
         wanted, alignment = 0, 1
         for view in group.values():
             wanted += view.nbytes()
             alignment = max(alignment, math.gcd(WIDEST_ALIGNMENT, view.itemsize, *view.strides))
-        rows = high - low > 2 * wanted + slack and _rows_of(group, alignment)
-        if rows and (narrowed := _narrowed(group, *rows, alignment)):
+        rows = high - low > 2 * wanted + slack and _find_rows(group, alignment)
+        if rows and (narrowed := _narrow_gaps(group, *rows, alignment)):
             yield from narrowed
         else:
             low -= low % alignment  # stays on the same page, so it can be read
@@ -72,7 +94,48 @@ def plan_blocks(views: Footprints, slack: int = 0) -> Iterator[ViewBlock]:
             yield ViewBlock(high - low, low, moved)
 
 
-def _overlapping(views: Footprints) -> Iterator[tuple[int, int, Footprints]]:
+def read_block(
+    block: ViewBlock, copy_view: Callable[[int, bytearray, Footprint], None], origin: int = 0
+) -> memoryview | bytearray:
+    """Return the bytes of a block whose footprints were counted from the address `origin`.
+
+    They are not copied if they lie in memory as they are. For a narrowed block,
+    `copy_view(number, memory, place)` must write each view to its new place.
+    """
+    if block.source is not None:
+        return regions.memory_at(origin + block.source, block.size)
+    memory = bytearray(block.size)
+    for number, place in block.views.items():
+        copy_view(number, memory, place)
+    return memory
+
+
+# Set only while a pickle loads.
+_DEFERRED: ContextVar[Sequence[Any]] = ContextVar("deferred")
+
+
+@contextlib.contextmanager
+def providing_deferred(values: Sequence[Any]) -> Iterator[None]:
+    """Let a pickle that loads inside this block fetch `values` with `deferred_value`."""
+    outer = _DEFERRED.set(values)
+    try:
+        yield
+    finally:
+        _DEFERRED.reset(outer)
+
+
+def load_with_deferred(pickled: bytes, values: Sequence[Any]) -> Any:
+    with providing_deferred(values):
+        return pickle.loads(pickled)
+
+
+def deferred_value(number: int) -> Any:
+    """Return a value that the sender could choose only after it had written the pickle."""
+    return _DEFERRED.get()[number]
+
+
+def _overlapping_groups(views: Footprints) -> Iterator[tuple[int, int, Footprints]]:
+    """Yield each group of views whose spans overlap, after the start and end of its span."""
     group: Footprints = {}
     low = high = 0
     for (start, end), key in sorted([(view.span(), key) for key, view in views.items()]):
@@ -85,8 +148,12 @@ def _overlapping(views: Footprints) -> Iterator[tuple[int, int, Footprints]]:
         yield low, high, group
 
 
-def _rows_of(group: Footprints, alignment: int) -> tuple[int, int] | None:
-    """The pitch and origin of rows such that, but for whole steps, no view leaves its own."""
+def _find_rows(group: Footprints, alignment: int) -> tuple[int, int] | None:
+    """Find a way to see the memory under `group` as rows of a matrix, or return None.
+
+    Returns the pitch (the bytes from one row to the next) and the offset at which rows begin. Apart
+    from strides that are whole multiples of the pitch, no view may cross from one row into another.
+    """
     strides = {
         abs(stride)
         for view in group.values()
@@ -98,7 +165,7 @@ def _rows_of(group: Footprints, alignment: int) -> tuple[int, int] | None:
             break
         spans = (_in_one_row(view, pitch).span() for view in group.values())
         columns = sorted((low % pitch, low % pitch + high - low) for low, high in spans)
-        reach = max(end for _, end in columns) - pitch  # of those that wrap around
+        reach = max(end for _, end in columns) - pitch  # of the columns that wrap around
         for start, end in columns:
             if start >= reach:
                 return pitch, start
@@ -107,11 +174,15 @@ def _rows_of(group: Footprints, alignment: int) -> tuple[int, int] | None:
 
 
 def _in_one_row(view: Footprint, pitch: int) -> Footprint:
+    """Return the part of `view` in one row, by zeroing the strides that step over whole rows."""
     return view._replace(strides=tuple(stride if stride % pitch else 0 for stride in view.strides))
 
 
-def _narrowed(group: Footprints, pitch: int, origin: int, alignment: int) -> list[ViewBlock]:
-    """Lay out one row, with every view moved into it, and repeat it. Empty if that is no gain."""
+def _narrow_gaps(group: Footprints, pitch: int, origin: int, alignment: int) -> list[ViewBlock]:
+    """Return blocks for `group` with shorter rows, or an empty list if that saves nothing.
+
+    It plans one row, with every view moved into it, and repeats that row.
+    """
     flat, rows = {}, {}
     for key, view in group.items():
         inside = _in_one_row(view, pitch)
@@ -141,7 +212,11 @@ def _narrowed(group: Footprints, pitch: int, origin: int, alignment: int) -> lis
 
 
 def _narrow_pitch(before: Footprints, row: ViewBlock, pitch: int, alignment: int) -> int:
-    """An axis runs on into the next row if its count times its stride is the pitch. Keep that."""
+    """Return the new pitch for a narrowed `row`, whose views were at `before`.
+
+    An axis runs on into the next row if its length times its stride equals the pitch, which lets
+    `reshape()` return a view. The new pitch keeps that true or false, as it was.
+    """
     longest = row.size
     for key, view in row.views.items():
         for count, old, new in zip(view.shape, before[key].strides, view.strides, strict=True):
@@ -150,25 +225,3 @@ def _narrow_pitch(before: Footprints, row: ViewBlock, pitch: int, alignment: int
                 return length
             longest = max(longest, length)
     return (longest // alignment + 1) * alignment
-
-
-# Set only while a pickle loads.
-_DEFERRED: ContextVar[Sequence[Any]] = ContextVar("deferred")
-
-
-@contextlib.contextmanager
-def providing_deferred(values: Sequence[Any]) -> Iterator[None]:
-    outer = _DEFERRED.set(values)
-    try:
-        yield
-    finally:
-        _DEFERRED.reset(outer)
-
-
-def load_with_deferred(pickled: bytes, values: Sequence[Any]) -> Any:
-    with providing_deferred(values):
-        return pickle.loads(pickled)
-
-
-def deferred_value(number: int) -> Any:
-    return _DEFERRED.get()[number]

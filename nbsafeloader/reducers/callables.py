@@ -1,4 +1,7 @@
-"""Methods and wrapped functions that pickle by a name that may mean something else."""
+"""Reducers for methods, cached functions and typing's markers.
+
+Plain pickle sends these by name, and in the child that name may be missing or mean something else.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from nbsafeloader.pickling.reducer_registry import reducer_for
 def reduce_method(method: Any, _destination: Destination) -> Reduced:
     owner, function = method.__self__, method.__func__
     if origins.is_in_packages(type(owner).__module__, ("IPython", "ipykernel")):
-        return getattr, (owner, function.__name__)  # spares the child importing IPython
+        return getattr, (owner, function.__name__)  # so the child need not import IPython
     if type(function) is types.FunctionType:
         return types.MethodType, (function, owner)
     return NotImplemented
@@ -30,7 +33,8 @@ def reduce_builtin(function: Any, _destination: Destination) -> Reduced:
     owner = function.__self__
     in_module = isinstance(owner, types.ModuleType) and owner.__name__ in sys.modules
     if in_module and getattr(owner, function.__name__, function) is not function:
-        # By name alone fails if a cell has patched it. The child looks before it patches.
+        # A cell has patched its name, so pickle would refuse it. The child fetches the original
+        # before it applies the same patch.
         return getattr, (owner, function.__name__)
     return NotImplemented
 
@@ -42,16 +46,19 @@ def reduce_cached(cached: Any, destination: Destination) -> Reduced:
         if not (is_users or id(cached) in destination.by_value):
             return NotImplemented
         if is_users and not destination.accepts_placeholders:  # every task must use the same cache
-            home = origins.namespace_of(sys.modules[cached.__module__])
-            return _first_named, (functions.function_naming_globals(home, (cached.__qualname__,)),)
+            namespace = origins.namespace_of(sys.modules[cached.__module__])
+            return _look_up_cached, (
+                functions.function_naming_globals(namespace, (cached.__qualname__,)),
+            )
     state = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
     destination.pending_lru_caches.append(cached)
-    return _cached, (cached.__wrapped__, cached.cache_parameters()), state
+    return _rebuild_cached, (cached.__wrapped__, cached.cache_parameters()), state
 
 
 @reducer_for(functools.partialmethod, subclasses=True, messages=True)
 def reduce_partial_method(method: Any, _destination: Destination) -> Reduced:
-    return object.__new__, (type(method),), vars(method)  # from Python 3.14 its own needs arguments
+    # From Python 3.14, its own __new__ needs arguments.
+    return object.__new__, (type(method),), vars(method)
 
 
 @reducer_for(typing.NewType, typing.ParamSpec, "typing:TypeVarTuple", "typing:TypeAliasType")
@@ -65,9 +72,10 @@ def reduce_type_marker(marker: Any, _destination: Destination) -> Reduced:
     return type(marker), (marker.__name__, *meaning)
 
 
-def _first_named(naming: Any) -> Any:
-    return naming()[0]
+def _look_up_cached(look_up_names: Any) -> Any:
+    """Return the child's own cached function, through a function that names it as a global."""
+    return look_up_names()[0]
 
 
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+def _rebuild_cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)

@@ -1,8 +1,7 @@
-"""Locks. A thread lock arrives new and free; a process lock stays shared, or is refused.
+"""Reducers for locks, pipes and sockets, and refusals for threads, pools and running processes.
 
-Pipe ends and sockets, which only a starting child can be handed.
-
-Things that are running in this process, and would be dead copies anywhere else.
+A thread lock is new and unlocked in the child. A process lock, a pipe or a socket remains shared,
+but only a child that is starting can be given one.
 """
 
 from __future__ import annotations
@@ -22,12 +21,12 @@ from nbsafeloader.pickling.reducer_registry import find_multiprocessing_reducer,
 
 @reducer_for(type(threading.Lock()))
 def reduce_lock(_lock: Any, _destination: Destination) -> Reduced:
-    return _new, ("Lock",)
+    return _new_lock, ("Lock",)
 
 
 @reducer_for(type(threading.RLock()))
 def reduce_reentrant_lock(_lock: Any, _destination: Destination) -> Reduced:
-    return _new, ("RLock",)
+    return _new_lock, ("RLock",)
 
 
 @reducer_for(threading.Condition)
@@ -40,7 +39,7 @@ def reduce_thread_local(local: Any, _destination: Destination) -> Reduced:
     if defines_pickling(type(local)) and type(local) is not threading.local:
         return NotImplemented
     # Fork keeps the values of the thread that starts the child.
-    return threading.local.__new__, (type(local),), dict(vars(local)), None, None, _fill
+    return threading.local.__new__, (type(local),), dict(vars(local)), None, None, _set_local_values
 
 
 @reducer_for(
@@ -56,38 +55,40 @@ def reduce_process_lock(lock: Any, _destination: Destination) -> Reduced:
     return NotImplemented
 
 
-def _fill(local: Any, values: dict[str, Any]) -> None:
+def _set_local_values(local: Any, values: dict[str, Any]) -> None:
     vars(local).update(values)
 
 
-def _new(name: str) -> Any:
+def _new_lock(name: str) -> Any:
     return getattr(threading, name)()
 
 
 @reducer_for("socket:socket", *(f"{backend}.connection:Connection" for backend in BACKENDS))
 def reduce_connection(connection: Any, destination: Destination) -> Reduced:
-    collector = _collector(destination)
+    outgoing = _require_handles(destination)
     if connection.fileno() < 0:
         raise SendProblem("it is closed")
     if system.shares_a_socket_once and (share := find_multiprocessing_reducer(type(connection))):
-        return collector.for_each_child(share, connection)
+        return outgoing.for_each_child(share, connection)
     return NotImplemented
 
 
 @reducer_for(*(f"{backend}.connection:PipeConnection" for backend in BACKENDS))
 def reduce_windows_pipe(pipe: Any, destination: Destination) -> Reduced:
-    # The stock reducer parks a copy here, and the pipe never ends if the child dies first.
-    handle = _collector(destination).duplicate_for_child(pipe.fileno())
+    # multiprocessing's reducer keeps a duplicate here until the child takes it. If the child died
+    # first, the other end would never see the pipe close.
+    handle = _require_handles(destination).duplicate_for_child(pipe.fileno())
     return type(pipe), (handle, pipe.readable, pipe.writable)
 
 
 @reducer_for(*(f"{backend}.heap:Arena" for backend in BACKENDS))
 def reduce_arena(_arena: Any, destination: Destination) -> Reduced:
-    _collector(destination)
+    """Leave the memory of a Value or an Array to multiprocessing, if it can be passed now."""
+    _require_handles(destination)
     return NotImplemented
 
 
-def _collector(destination: Destination) -> handles.OutgoingHandles:
+def _require_handles(destination: Destination) -> handles.OutgoingHandles:
     if destination.handles is None:
         raise SendProblem(
             "it can be passed only while a local process starts",
@@ -106,6 +107,7 @@ def _collector(destination: Destination) -> handles.OutgoingHandles:
     subclasses=True,
 )
 def refuse_running(_value: Any, _destination: Destination) -> Reduced:
+    """Refuse what is running in this process, and would be a dead copy in any other."""
     raise SendProblem("it is tied to the process that created it")
 
 

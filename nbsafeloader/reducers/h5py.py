@@ -1,4 +1,4 @@
-"""h5py files, groups and datasets, opened again for reading."""
+"""Reducers for h5py's files, groups and datasets, which a child opens again for reading."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ def reduce_file(file: Any, destination: Destination) -> Reduced:
         options = {"rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": policy}
         options["swmr"] = file.mode == "r" and file.swmr_mode
         if file.mode != "r":
-            options["locking"] = False  # the notebook holds the writer's lock
+            options["locking"] = False  # the parent holds the writer's lock
         destination.scratch[key] = FallibleCallOnLoad(
             _open, open_files.FileRef.at(path, destination.is_remote), options
         )
-    return _same, (destination.scratch[key],)
+    return _require_open, (destination.scratch[key],)
 
 
 @reducer_for("h5py:Group", "h5py:Dataset", "h5py:Datatype")
@@ -46,8 +46,8 @@ def reduce_member(member: Any, _destination: Destination) -> Reduced:
     return operator.getitem, (member.file, member.name)
 
 
-def _same(file: Any) -> Any:
-    bool(file)  # a stand-in trips here, and so gets this type's name
+def _require_open(file: Any) -> Any:
+    bool(file)  # if this is a placeholder it raises, and is replaced by one that names h5py.File
     return file
 
 

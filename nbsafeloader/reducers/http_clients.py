@@ -1,4 +1,4 @@
-"""HTTP clients keep their settings, and each child makes its own connections.
+"""Reducers for urllib3 and botocore, which keep a client's settings but not its connections.
 
 Children that shared a kept-alive connection, as forked ones do, would read each other's responses.
 """
@@ -27,18 +27,18 @@ def reduce_pool(pool: Any, _destination: Destination) -> Reduced:
 
 @reducer_for("botocore.httpsession:URLLib3Session", subclasses=True)
 def reduce_boto_session(session: Any, _destination: Destination) -> Reduced:
-    """Its pool managers hold an SSLContext, which cannot be read back. botocore makes another."""
+    """Leave out the pool managers, whose SSLContext cannot be read. The child makes new ones."""
     if not hasattr(session, "_get_pool_manager_kwargs") or defines_pickling(type(session)):
         return NotImplemented
     state: dict[str, Any] = {**vars(session), "_manager": None, "_proxy_managers": {}}
     schemes = session._manager.pool_classes_by_scheme
-    return object.__new__, (type(session),), (state, schemes), None, None, _give_manager
+    return object.__new__, (type(session),), (state, schemes), None, None, _restore_boto_session
 
 
-def _give_manager(session: Any, packed: tuple[dict[str, Any], Any]) -> None:
+def _restore_boto_session(session: Any, saved: tuple[dict[str, Any], Any]) -> None:
     import urllib3
 
-    state, schemes = packed
+    state, schemes = saved
     vars(session).update(state)
     session._manager = urllib3.PoolManager(**session._get_pool_manager_kwargs())
     session._manager.pool_classes_by_scheme = schemes

@@ -1,6 +1,7 @@
-"""pandas objects that share memory only until one of them is written (Copy-on-Write).
+"""The reducer that keeps pandas' Copy-on-Write working in a child.
 
-Their arrays arrive sharing memory too, but pandas' pickles drop its record of that.
+A frame and its slices share memory only until one of them is written. Their arrays still share
+memory in the child, but pandas' own pickles drop its record of that.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ def reduce_manager(manager: Any, destination: Destination) -> Reduced:
     return create, arguments, (state,), None, None, _mark_as_shared
 
 
-def _mark_as_shared(manager: Any, packed: tuple[Any]) -> None:
-    if (state := packed[0]) is not None:
+def _mark_as_shared(manager: Any, wrapped_state: tuple[Any]) -> None:
+    if (state := wrapped_state[0]) is not None:
         unpickler.set_state(manager, None, state)
     manager.nbsafeloader_view = manager.copy(deep=False)  # while it lives, a write copies first

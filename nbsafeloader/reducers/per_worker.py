@@ -1,6 +1,7 @@
-"""A value that each process builds for itself.
+"""`per_worker`: a proxy for a value that each process builds for itself.
 
-Notices for set-up on a per_worker value that cannot reach workers, since no call is replayed.
+Only the factory and the assignments made through the proxy are pickled. Other set-up, such as a
+method call, cannot reach workers. So the proxy watches for it, and the next start prints a notice.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import CodeType, FrameType, MethodType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import wrapt
 
@@ -31,14 +32,15 @@ from nbsafeloader.pickling.source_lines import SourceStatement
 Value = TypeVar("Value")
 Assignment = tuple[Any, ...]  # such as (setattr, name, value) or (operator.delitem, key)
 _DELETIONS = (delattr, operator.delitem)
-_OF_A_STORE = ("flush", "sync", "commit", "flushdb", "assignValue", "store")  # redis, netCDF, zarr
+# A value with one of these keeps its items outside the process: a memmap, redis, netCDF, zarr...
+_STORE_METHODS = ("flush", "sync", "commit", "flushdb", "assignValue", "store")
 
 
 @stable_name
 def per_worker(factory: Callable[[], Value]) -> Value:
-    """A proxy for `factory()`, which is called on first use, once in each process.
+    """Return a proxy for `factory()`, which is called on first use, once in each process.
 
-    The value itself never travels, so it may be anything: a connection, a generator, a model.
+    The value itself is never pickled, so it may be anything: a connection, a generator, a model.
     Attributes and items that you assign on it are assigned again in each process. Calls are not.
     """
     if not callable(factory):
@@ -50,31 +52,41 @@ def is_per_worker(value: Any) -> bool:
     return type(value) is PerWorkerProxy
 
 
-# wrapt's lazy proxy builds once for good, but a forked child must build again.
+class _ProxyState(NamedTuple):
+    """All of a proxy's own state, under one attribute so that it hides few of the value's."""
+
+    factory: Callable[[], Any]
+    by_process: dict[Any, Any]  # the value under each pid, and a lock under ("lock", pid)
+    assigned: dict[Any, Assignment]  # in the order in which to repeat them
+    watcher: _SetUpWatcher
+
+
 class PerWorkerProxy:
+    """Forwards every use to the value, which it builds once in each process, on any thread.
+
+    wrapt's lazy proxy would not do: it builds only once, and a forked child must build again.
+    """
+
     __slots__ = ("__weakref__", "_per_worker")
 
     def __init__(self, factory: Callable[[], Any]) -> None:
-        # The value by pid, the assignments in order, and the watch for other set-up.
-        object.__setattr__(self, "_per_worker", (factory, {}, {}, _SetUpWatcher()))
+        object.__setattr__(self, "_per_worker", _ProxyState(factory, {}, {}, _SetUpWatcher()))
 
     def __getattr__(self, name: str) -> Any:
         value = _value(self)
-        if name == "_as_parameter_":  # what ctypes passes in our place
+        if name == "_as_parameter_":  # what ctypes passes in place of the proxy
             return value
         member = getattr(value, name)
-        if multiprocessing.current_process().daemon:  # it has no children to lose any set-up
+        if multiprocessing.current_process().daemon:  # it has no children to miss any set-up
             return member
-        self._per_worker[3].before_reading(self, sys._getframe(1))
+        self._per_worker.watcher.before_reading(self, sys._getframe(1))
         is_method = type(member) is MethodType or callable(getattr(type(value), name, None))
-        return (
-            _Method(member, self, name)
-            if is_method and not object_graph.is_code(member)
-            else member
-        )
+        if is_method and not object_graph.is_code(member):
+            return _Method(member, self, name)
+        return member
 
     def __getitem__(self, key: Any) -> Any:
-        self._per_worker[3].before_reading(self, sys._getframe(1))
+        self._per_worker.watcher.before_reading(self, sys._getframe(1))
         return _value(self)[key]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -91,24 +103,17 @@ class PerWorkerProxy:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """isinstance() takes the value's branch. A library that looks around builds nothing."""
-        if os.getpid() not in self._per_worker[1] and not _is_in_use(sys._getframe(1)):
+        """The value's type, for isinstance(). A library's mere inspection builds nothing."""
+        if os.getpid() not in self._per_worker.by_process and not _should_build(sys._getframe(1)):
             return PerWorkerProxy
         kind = type(_value(self))
-        return (
-            PerWorkerProxy if torch_private.is_native_class(kind) else kind
-        )  # its C code would believe us
+        # torch's C code would believe the answer, and treat the proxy as its own struct.
+        return PerWorkerProxy if torch_private.is_native_class(kind) else kind
 
     def __reduce__(self) -> tuple[Any, ...]:
         factory, _, assigned, _ = self._per_worker
-        return (
-            per_worker,
-            (factory,),
-            list(assigned.values()) or None,
-            None,
-            None,
-            _record_assignments,
-        )
+        state = list(assigned.values()) or None
+        return per_worker, (factory,), state, None, None, _record_assignments
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         factory, _, assigned, _ = self._per_worker
@@ -117,16 +122,16 @@ class PerWorkerProxy:
         return twin
 
     def __copy__(self) -> Any:
-        twin = per_worker(self._per_worker[0])
-        _record_assignments(twin, list(self._per_worker[2].values()))
+        twin = per_worker(self._per_worker.factory)
+        _record_assignments(twin, list(self._per_worker.assigned.values()))
         return twin
 
     def __repr__(self) -> str:
-        return f"per_worker({self._per_worker[0]!r})"
+        return f"per_worker({self._per_worker.factory!r})"
 
 
 class _Method(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """A method of the value. A call of it may be set-up."""
+    """A method of the value, wrapped so that the watcher sees each call."""
 
     def __init__(self, method: Any, proxy: PerWorkerProxy, name: str) -> None:
         super().__init__(method)
@@ -135,7 +140,7 @@ class _Method(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         result, proxy = self.__wrapped__(*args, **kwargs), self._self_proxy
-        proxy._per_worker[3].after_call(proxy, self._self_name, args, result, sys._getframe(1))
+        proxy._per_worker.watcher.after_call(proxy, self._self_name, args, result, sys._getframe(1))
         return result
 
     def __reduce_ex__(self, _protocol: Any) -> Any:
@@ -146,6 +151,7 @@ class _Method(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 def _value(proxy: PerWorkerProxy) -> Any:
+    """Return this process's value. The first call builds it, and repeats the assignments."""
     factory, by_process, assigned, _ = proxy._per_worker
     pid = os.getpid()
     if pid not in by_process:
@@ -161,31 +167,32 @@ def _value(proxy: PerWorkerProxy) -> Any:
 def _assign(proxy: PerWorkerProxy, operation: Callable[..., Any], *arguments: Any) -> None:
     operation(value := _value(proxy), *arguments)
     is_item = operation in (operator.setitem, operator.delitem)
-    if is_item and any(hasattr(type(value), name) for name in _OF_A_STORE):
-        proxy._per_worker[3].after_storing(proxy, sys._getframe(2))  # workers must not write it
+    if is_item and any(hasattr(type(value), name) for name in _STORE_METHODS):
+        # Not recorded, since every worker would write to the store again.
+        proxy._per_worker.watcher.after_storing(proxy, sys._getframe(2))
     else:
         _record_assignments(proxy, [(operation, *arguments)])
 
 
 @stable_name
 def _record_assignments(proxy: Any, assignments: list[Assignment]) -> None:
-    """Only the last one to each place is kept. A deletion may move items, so it is a fence."""
-    assigned = proxy._per_worker[2]
+    """Record assignments for other processes to repeat, keeping only the last to each key.
+
+    A deletion may move items, so assignments before and after one never replace each other.
+    """
+    assigned = proxy._per_worker.assigned
     for assignment in assignments:
         operation, key = assignment[:2]
         latest = next(reversed(assigned), (0,))
-        fences = latest[0] + (operation in _DELETIONS)
-        place = (
-            fences,
-            operation,
-            type(key),
-            key if type(key) in object_graph.SCALAR_TYPES else object(),
-        )
+        deletions = latest[0] + (operation in _DELETIONS)
+        is_comparable = type(key) in object_graph.SCALAR_TYPES
+        place = deletions, operation, type(key), key if is_comparable else object()
         assigned.pop(place, None)
         assigned[place] = assignment
 
 
-def _is_in_use(caller: FrameType) -> bool:
+def _should_build(caller: FrameType) -> bool:
+    """Return whether a question about the type comes from the user's code, or in a worker."""
     while caller.f_globals.get("__name__") in ("abc", "typing") and caller.f_back:
         caller = caller.f_back
     in_worker = origins.find_loaded("torch.utils.data", "get_worker_info")
@@ -201,7 +208,7 @@ def _swapped(operation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod pow and or xor".split()
-_OTHER = "contains index neg eq ne lt le gt ge".split()
+_OTHER_OPERATORS = "contains index neg eq ne lt le gt ge".split()
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "call": lambda value, *args, **kwargs: value(*args, **kwargs),
     "enter": lambda value: value.__enter__(),
@@ -209,7 +216,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "fspath": os.fspath,
     **{use.__name__: use for use in (dir, iter, next, reversed, len, hash)},
     **{use.__name__: use for use in (bool, str, bytes, int, float, format, abs)},
-    **{name: getattr(operator, f"__{name}__") for name in [*_ARITHMETIC, *_OTHER]},
+    **{name: getattr(operator, f"__{name}__") for name in [*_ARITHMETIC, *_OTHER_OPERATORS]},
     **{f"r{name}": _swapped(getattr(operator, f"__{name}__")) for name in _ARITHMETIC},
 }
 for _name, _operation in _OPERATIONS.items():
@@ -217,48 +224,43 @@ for _name, _operation in _OPERATIONS.items():
 
 
 class _SetUpWatcher:
-    """It belongs to one proxy, and gives each method and each line one notice."""
+    """Watches one proxy for set-up that workers will miss. Each method or line gets one notice."""
 
     def __init__(self) -> None:
-        self.told: set[object] = set()
+        self.reported: set[object] = set()
 
     def after_call(
         self, proxy: Any, method: str, args: Any, result: Any, caller: FrameType
     ) -> None:
-        if method in self.told or source_lines.changes_nothing(method):
+        """Report a call that looks as if it was made for its effect."""
+        if method in self.reported or source_lines.changes_nothing(method):
             return
-        is_for_effect = method in map(
-            source_lines.last_name, _changed_at(caller.f_code, caller.f_lineno)
-        )
-        if (
-            result is None
-            or is_for_effect
-            or source_lines.is_setter(method, next(iter(args), None))
-        ):
-            self._keep(proxy, method, f"it calls {method}()", caller)
+        changed = _changed_at(caller.f_code, caller.f_lineno)
+        is_for_effect = result is None or method in map(source_lines.last_name, changed)
+        if is_for_effect or source_lines.is_setter(method, next(iter(args), None)):
+            self._add_notice(proxy, method, f"it calls {method}()", caller)
 
     def before_reading(self, proxy: Any, caller: FrameType) -> None:
-        """What is read from it is no proxy. Only the source shows that it will be changed."""
+        """Report a read of a part that the caller goes on to change.
+
+        The part is not a proxy, so only the caller's source shows that it will be changed.
+        """
         site = caller.f_code, caller.f_lineno
-        if site not in self.told and origins.is_user_namespace(caller.f_globals):
-            for holder in _changed_below(*site):
-                if (
-                    source_lines.scope_of_namespace(
-                        {**caller.f_globals, **caller.f_locals}
-                    ).value_of(holder)
-                    is proxy
-                ):
-                    what = f"it changes a part of {ast.unparse(holder)}"
-                    self._keep(proxy, site, what, caller)
+        if site not in self.reported and origins.is_user_namespace(caller.f_globals):
+            for root in _roots_changed_at(*site):
+                scope = source_lines.scope_of_namespace({**caller.f_globals, **caller.f_locals})
+                if scope.value_of(root) is proxy:
+                    what = f"it changes a part of {ast.unparse(root)}"
+                    self._add_notice(proxy, site, what, caller)
 
     def after_storing(self, proxy: Any, caller: FrameType) -> None:
         what = "it changes an item, which is kept in a file"
-        self._keep(proxy, "items", what, caller)
+        self._add_notice(proxy, "items", what, caller)
 
-    def _keep(self, proxy: Any, key: object, what: str, caller: FrameType) -> None:
-        if key in self.told or _is_done_by_workers_too(caller):
+    def _add_notice(self, proxy: Any, key: object, what: str, caller: FrameType) -> None:
+        if key in self.reported or _is_done_by_workers_too(caller):
             return
-        self.told.add(key)
+        self.reported.add(key)
         file, number = caller.f_code.co_filename, caller.f_lineno
         place = source_lines.SourceDocument.of_file(file).place(number)
         notice = f"{place}: {linecache.getline(file, number).strip()} ({what})"
@@ -266,6 +268,7 @@ class _SetUpWatcher:
 
 
 def report_lost_set_up() -> None:
+    """Print one notice of the set-up that workers will miss, if there has been any new."""
     waiting = job_state.current().lost_set_up_notices
     if lost := [line for line in list(waiting) if waiting.pop(line, None) is not None]:
         heading = "each worker builds its own per_worker value, so workers will not see this"
@@ -274,9 +277,12 @@ def report_lost_set_up() -> None:
 
 
 def _is_done_by_workers_too(caller: FrameType) -> bool:
-    """As a sample is fetched, and under no condition, which might hold only the first time."""
+    """Return whether the caller runs for every sample, so that workers do the same set-up.
+
+    Code under an `if` does not count, since its condition might hold only the first time.
+    """
     for frame, number in traceback.walk_stack(caller):
-        around = (each for line in _lines_at(frame.f_code, number) for each in line.around)
+        around = (each for line in _statements_at(frame.f_code, number) for each in line.around)
         if not origins.is_user_namespace(frame.f_globals) or ast.If in map(type, around):
             return False
         if frame.f_code.co_name in source_lines.RUN_BY_WORKERS:
@@ -285,37 +291,41 @@ def _is_done_by_workers_too(caller: FrameType) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _changed_below(code: CodeType, number: int) -> list[ast.AST]:
-    """`a` for `a.b.c = 1`, for `a.b.c()`, and for `d = a.b` if `d` is changed further down."""
+def _roots_changed_at(code: CodeType, number: int) -> list[ast.AST]:
+    """Return the expressions of which a line changes an inner part.
+
+    That is `a` for `a.b.c = 1`, for `a.b.c()`, and for `d = a.b` if `d` is changed further down.
+    """
     found = [
         part for each in _changed_at(code, number) for part in source_lines.access_chain(each)[2:]
     ]
-    for line in _lines_at(code, number):
+    for line in _statements_at(code, number):
         if isinstance(line.node, ast.Assign):
             later = line.scope.statements[line.scope.statements.index(line) + 1 :]
             changed = (
                 each for other in later for each in source_lines.targets_changed_by(other.node)
             )
-            holders = {
+            changed_roots = {
                 ast.unparse(part)
                 for each in changed
                 for part in source_lines.access_chain(each)[1:]
             }
-            if ast.unparse(line.node.targets[0]) in holders:
+            if ast.unparse(line.node.targets[0]) in changed_roots:
                 found += source_lines.access_chain(line.node.value)[1:]
     return found
 
 
 def _changed_at(code: CodeType, number: int) -> list[ast.expr]:
+    """Return the expressions that a line of `code` assigns, or calls for their effect."""
     return [
         each
-        for line in _lines_at(code, number)
+        for line in _statements_at(code, number)
         for each in source_lines.targets_changed_by(line.node)
     ]
 
 
 @functools.lru_cache(maxsize=256)
-def _lines_at(code: CodeType, number: int) -> list[SourceStatement]:
+def _statements_at(code: CodeType, number: int) -> list[SourceStatement]:
     scope = source_lines.scope_of_code(code)
     found = scope.statements if scope else []
     return [each for each in found if each.node.lineno <= number <= (each.node.end_lineno or 0)]

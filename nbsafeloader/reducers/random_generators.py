@@ -1,4 +1,8 @@
-"""Generators of random numbers. One that an import would make anew, unseeded, is made anew."""
+"""Reducers for the random generators of `random` and NumPy.
+
+An unseeded generator in a global gets fresh entropy in each child, as it would if the child
+imported its module. Any other generator keeps its state.
+"""
 
 from __future__ import annotations
 
@@ -21,13 +25,14 @@ def reduce_engine(engine: Any, destination: Destination) -> Reduced:
 
 @reducer_for("numpy.random:RandomState")
 def reduce_random_state(generator: Any, destination: Destination) -> Reduced:
-    """Its own pickle would put the old state back into its new engine."""
+    """Send only the engine. A RandomState's own pickle would put the old state back into it."""
     if not _gets_fresh_entropy(generator, destination):
         return NotImplemented
     return type(generator), (random_seeds.engine_of(generator),)
 
 
 def _gets_fresh_entropy(generator: Any, destination: Destination) -> bool:
+    """Return whether `generator` is unseeded, and held by globals but not by the arguments."""
     if not (destination.is_sending_globals and random_seeds.is_unseeded(generator)):
         return False
     if "held engines" not in destination.scratch:

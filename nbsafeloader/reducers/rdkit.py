@@ -1,4 +1,4 @@
-"""RDKit's molecules and reactions, whose pickles drop properties and round coordinates."""
+"""Reducers for RDKit's molecules and reactions, whose pickles drop properties and precision."""
 
 from __future__ import annotations
 
@@ -10,11 +10,16 @@ from nbsafeloader.pickling.destination import Destination
 from nbsafeloader.pickling.reducer_registry import TypeFamily, reducer_for
 
 _CHEM = "rdkit.Chem.rdchem"
-_KINDS = ((_CHEM, "RWMol"), (_CHEM, "Mol"), ("rdkit.Chem.rdChemReactions", "ChemicalReaction"))
+_NATIVE_CLASSES = (
+    (_CHEM, "RWMol"),
+    (_CHEM, "Mol"),
+    ("rdkit.Chem.rdChemReactions", "ChemicalReaction"),
+)
 
 
 def _native_base(cls: type) -> Any:
-    known = filter(None, (origins.find_loaded(*kind) for kind in _KINDS))
+    """Return the RDKit class that `cls` is or derives from, or None."""
+    known = filter(None, (origins.find_loaded(*kind) for kind in _NATIVE_CLASSES))
     return next((base for base in known if issubclass(cls, base)), None)
 
 
@@ -23,35 +28,42 @@ def reduce_molecule(molecule: Any, _destination: Destination) -> Reduced:
     from rdkit.Chem import PropertyPickleOptions as Options
 
     kind = type(molecule)
-    own = {
+    user_methods = {
         name
         for base in kind.__mro__
         if origins.is_user_module(base.__module__)
         for name in vars(base)
     }
-    if not own.isdisjoint(("__reduce__", "__reduce_ex__", "__getinitargs__")):
+    if not user_methods.isdisjoint(("__reduce__", "__reduce_ex__", "__getinitargs__")):
         return NotImplemented
     base = _native_base(kind)
     binary = base.ToBinary(molecule, Options.AllProps | getattr(Options, "CoordsAsDouble", 0))
-    if not own.isdisjoint(("__getstate__", "__setstate__")):
-        return _create, (kind, base, binary), molecule.__getstate__()
+    if not user_methods.isdisjoint(("__getstate__", "__setstate__")):
+        return _rebuild_molecule, (kind, base, binary), molecule.__getstate__()
     held = attributes.read_all(molecule)
-    return _create, (kind, base, binary), held or None, None, None, attributes.write
+    return _rebuild_molecule, (kind, base, binary), held or None, None, None, attributes.write
 
 
 @reducer_for(f"{_CHEM}:MolBundle", messages=True)
 def reduce_bundle(bundle: Any, _destination: Destination) -> Reduced:
     molecules = [bundle.GetMol(index) for index in range(bundle.Size())]
-    return _bundle, (type(bundle), molecules), dict(vars(bundle)), None, None, attributes.write
+    return (
+        _rebuild_bundle,
+        (type(bundle), molecules),
+        dict(vars(bundle)),
+        None,
+        None,
+        attributes.write,
+    )
 
 
-def _create(kind: Any, base: Any, binary: bytes) -> Any:
+def _rebuild_molecule(kind: Any, base: Any, binary: bytes) -> Any:
     molecule = base.__new__(kind)
     base.__init__(molecule, binary)  # a subclass's constructor takes other arguments
     return molecule
 
 
-def _bundle(kind: Any, molecules: list[Any]) -> Any:
+def _rebuild_bundle(kind: Any, molecules: list[Any]) -> Any:
     bundle = kind()
     for molecule in molecules:
         bundle.AddMol(molecule)

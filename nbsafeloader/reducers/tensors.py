@@ -1,6 +1,9 @@
-"""Tensors: private ones go as buffers, shared ones stay shared, mapped ones are mapped.
+"""Reducers for torch's tensors, storages and generators.
 
-A tensor with a `grad_fn` arrives with its values. The graph behind it cannot be sent.
+A tensor in private memory is sent as bytes, through `MemoryClaims`. One in shared memory remains
+shared, and one over a mapped file is mapped again. A tensor with a `grad_fn` keeps its values, but
+its graph cannot be sent. loaders/batches.py uses the public helpers here for batches.
+In them, `data` is `as_base_tensor(tensor)`.
 """
 
 from __future__ import annotations
@@ -26,7 +29,17 @@ from nbsafeloader.pickling.placeholders import Placeholder
 from nbsafeloader.pickling.reducer_registry import reducer_for
 from nbsafeloader.reducers import memory_maps
 
-_OWN_WAYS = ("__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__torch_dispatch__")
+_SUBCLASS_HOOKS = (
+    "__reduce_ex__",
+    "__getstate__",
+    "__setstate__",
+    "__slots__",
+    "__torch_dispatch__",
+)
+
+_IN_A_GRAPH = SendProblem(
+    "it is part of an autograd graph", "Keep tensor.detach() in place of the tensor."
+)
 
 
 @reducer_for("torch:Tensor", "torch.nn:Parameter", subclasses=True)
@@ -34,11 +47,12 @@ def reduce_tensor(tensor: Any, destination: Destination) -> Reduced:
     if (data := as_base_tensor(tensor)) is None:
         return NotImplemented
     if tensor.requires_grad and not tensor.is_leaf:
-        if data is not tensor:  # as_subclass() alone makes it so, and torch pickles that
+        if data is not tensor:  # as_subclass() alone makes a non-leaf, which torch pickles
             return NotImplemented
         if not destination.accepts_placeholders:
             raise _IN_A_GRAPH.copy_with()
-        return _with_state(tensor, (_rebuild_non_leaf, _non_leaf_arguments(tensor)))
+        graph = CallOnLoad(Placeholder, SendProblem.for_type(type(tensor), _IN_A_GRAPH))
+        return _with_state(tensor, (_rebuild_non_leaf, (tensor.detach(), graph)))
     if data.device.type not in ("cpu", "meta"):
         return _reduce_on_device(tensor, destination)
     if not is_dense_on_cpu(data):
@@ -48,80 +62,17 @@ def reduce_tensor(tensor: Any, destination: Destination) -> Reduced:
         claims is None
         or array_memory.is_worth_sending_whole(storage.nbytes(), storages.bytes_used(data))
         or storage.is_shared()
-        or _mapped(storage, destination)
+        or _remap_storage(storage, destination)
     ):
         return reduce_over_storage(tensor, data, storage)
     if not data.numel():
         return reduce_empty(tensor, data)
+    # A small slice of a large storage: only its own items are sent.
     number = claims.claim(
         storage, storages.footprint(data, storage.data_ptr()), data, storages.copy_into
     )
-    return reduce_over(tensor, _slice, number, storage.resizable(), data.dtype, tuple(data.shape))
-
-
-def as_base_tensor(tensor: Any) -> Any:
-    """The tensor, as one whose methods are torch's own. None if its subclass must pickle it."""
-    import torch
-
-    kind, ordinary = type(tensor), (torch.Tensor, torch.nn.Parameter)
-    if kind in ordinary:
-        return tensor
-    added = (base for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__)
-    if any(vars(base).get(name) for base in added for name in _OWN_WAYS):
-        return None
-    if reducer_registry.find_multiprocessing_reducer(kind) or not is_dense_on_cpu(tensor):
-        return None
-    return torch.Tensor.as_subclass(tensor, torch.Tensor)
-
-
-def is_dense_on_cpu(tensor: Any) -> bool:
-    special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return tensor.layout is sys.modules["torch"].strided and tensor.is_cpu and not special
-
-
-def reduce_special(tensor: Any) -> Reduced:
-    """Sparse, nested, quantized and the like. Their parts come back to the pickler."""
-    parts = _sparse_parts(tensor)
-    if parts is None:
-        return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    # torch's own way back keeps each sparse tensor in a list, until the next torch.load().
-    form = str(tensor.layout), tuple(tensor.shape), tensor.is_sparse and tensor.is_coalesced()
-    return _with_state(tensor, (_sparse, (type(tensor), parts, *form, tensor.requires_grad)))
-
-
-def _sparse_parts(tensor: Any) -> tuple[Any, ...] | None:
-    import torch
-
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()
-    indices, values = torch_private.SPARSE_INDICES.find(), torch_private.SPARSE_VALUES.find()
-    return (indices(tensor), values(tensor)) if tensor.is_sparse and indices and values else None
-
-
-def reduce_over_storage(tensor: Any, data: Any, storage: Any) -> Reduced:
-    """`tensor`, over what `storage` arrives as."""
-    layout = data.storage_offset(), tuple(data.shape), data.stride()
-    return reduce_over(tensor, storages.tensor_over, storage, data.dtype, layout)
-
-
-def reduce_empty(tensor: Any, data: Any) -> Reduced:
-    layout = 0, tuple(data.shape), data.stride()
     return reduce_over(
-        tensor, storages.tensor_over, CallOnLoad(storages.copy_to_storage, b""), data.dtype, layout
-    )
-
-
-def reduce_over(tensor: Any, make: Any, *arguments: Any) -> Reduced:
-    """`tensor`'s type and attributes, on the plain tensor that `make(*arguments)` gives."""
-    return _with_state(tensor, (_tensor, (type(tensor), tensor.requires_grad, make, *arguments)))
-
-
-def _with_state(tensor: Any, reduced: tuple[Any, ...]) -> Reduced:
-    state = vars(tensor), tensor.grad if tensor.is_leaf else None
-    return (
-        (*reduced, state, None, None, _set_state) if state[0] or state[1] is not None else reduced
+        tensor, _rebuild_slice, number, storage.resizable(), data.dtype, tuple(data.shape)
     )
 
 
@@ -131,8 +82,8 @@ def reduce_storage(storage: Any, destination: Destination) -> Reduced:
 
     if storage.device.type != "cpu":
         raise SendProblem(f"it is on the device {storage.device}", "Keep a tensor instead.")
-    if remapped := _mapped(storage, destination):
-        return _storage_of_map, (*remapped, storage.nbytes())
+    if remapped := _remap_storage(storage, destination):
+        return _rebuild_mapped_storage, (*remapped, storage.nbytes())
     if storage.is_shared() and storage.nbytes() and not destination.copies_tensors:
         if destination.handles is None:
             raise memory_maps.pool_started_without()
@@ -140,7 +91,7 @@ def reduce_storage(storage: Any, destination: Destination) -> Reduced:
     if (claims := MemoryClaims.of(destination)) is None or not storage.nbytes():
         return storages.copy_to_storage, (bytes(storages.bytes_of(storage)),)
     number = claims.claim_all(storage, storage.data_ptr(), storage.nbytes())
-    return _claimed_storage, (number, storage.resizable() or storage.is_shared())
+    return _rebuild_claimed_storage, (number, storage.resizable() or storage.is_shared())
 
 
 @reducer_for("torch:TypedStorage")
@@ -157,11 +108,87 @@ def reduce_generator(generator: Any, _destination: Destination) -> Reduced:
     if generator is torch.default_generator:
         return getattr, (torch, "default_generator")
     # As bytes: a tensor made here could be freed before the child maps it.
-    return _generator, (str(generator.device), bytes(generator.get_state().tolist()))
+    return _rebuild_generator, (str(generator.device), bytes(generator.get_state().tolist()))
 
 
-def _mapped(storage: Any, destination: Destination) -> tuple[CallOnLoad, int] | None:
-    """Such as torch.from_numpy(memmap), or torch.load(mmap=True). With its offset in the map."""
+def as_base_tensor(tensor: Any) -> Any:
+    """Return `tensor` with torch's own methods, or None if its subclass must pickle it."""
+    import torch
+
+    kind, ordinary = type(tensor), (torch.Tensor, torch.nn.Parameter)
+    if kind in ordinary:
+        return tensor
+    added = (base for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__)
+    if any(vars(base).get(name) for base in added for name in _SUBCLASS_HOOKS):
+        return None
+    if reducer_registry.find_multiprocessing_reducer(kind) or not is_dense_on_cpu(tensor):
+        return None
+    return torch.Tensor.as_subclass(tensor, torch.Tensor)
+
+
+def is_dense_on_cpu(tensor: Any) -> bool:
+    """Return whether a CPU storage and strides describe the tensor in full."""
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout is sys.modules["torch"].strided and tensor.is_cpu and not special
+
+
+def reduce_special(tensor: Any) -> Reduced:
+    """Reduce a sparse, nested, quantised or similar tensor to parts that are plain tensors."""
+    parts = _sparse_parts(tensor)
+    if parts is None:
+        return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    # torch's own unpickling keeps each sparse tensor in a list, until the next torch.load().
+    form = str(tensor.layout), tuple(tensor.shape), tensor.is_sparse and tensor.is_coalesced()
+    return _with_state(
+        tensor, (_rebuild_sparse, (type(tensor), parts, *form, tensor.requires_grad))
+    )
+
+
+def _sparse_parts(tensor: Any) -> tuple[Any, ...] | None:
+    import torch
+
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()
+    indices, values = torch_private.SPARSE_INDICES.find(), torch_private.SPARSE_VALUES.find()
+    return (indices(tensor), values(tensor)) if tensor.is_sparse and indices and values else None
+
+
+def reduce_over_storage(tensor: Any, data: Any, storage: Any) -> Reduced:
+    """Reduce `tensor` to a view of `storage`, with the dtype, shape and strides of `data`."""
+    layout = data.storage_offset(), tuple(data.shape), data.stride()
+    return reduce_over(tensor, storages.tensor_over, storage, data.dtype, layout)
+
+
+def reduce_empty(tensor: Any, data: Any) -> Reduced:
+    """Reduce a tensor with no items, without its storage."""
+    layout = 0, tuple(data.shape), data.stride()
+    no_storage = CallOnLoad(storages.copy_to_storage, b"")
+    return reduce_over(tensor, storages.tensor_over, no_storage, data.dtype, layout)
+
+
+def reduce_over(tensor: Any, make: Any, *arguments: Any) -> Reduced:
+    """Reduce `tensor` to its type and attributes, on the plain tensor from `make(*arguments)`."""
+    return _with_state(
+        tensor, (_rebuild_tensor, (type(tensor), tensor.requires_grad, make, *arguments))
+    )
+
+
+def _with_state(tensor: Any, reduced: tuple[Any, ...]) -> Reduced:
+    """Add the tensor's attributes and gradient to `reduced`, if it has any."""
+    state = vars(tensor), tensor.grad if tensor.is_leaf else None
+    return (
+        (*reduced, state, None, None, _set_state) if state[0] or state[1] is not None else reduced
+    )
+
+
+def _remap_storage(storage: Any, destination: Destination) -> tuple[CallOnLoad, int] | None:
+    """Return a step that maps a storage's file again, and the storage's offset in that map.
+
+    Such storages come from torch.from_numpy(memmap) or torch.load(mmap=True). Returns None if the
+    storage is not mapped, or if a copy will do.
+    """
     size = storage.nbytes()
     if storage.resizable() or not size or not regions.is_worth_a_search(size):
         return None
@@ -177,6 +204,7 @@ def _mapped(storage: Any, destination: Destination) -> tuple[CallOnLoad, int] | 
 
 
 def _reduce_on_device(tensor: Any, destination: Destination) -> Reduced:
+    """Share a GPU tensor that goes to a worker, or is a child's argument. Copy any other."""
     from torch.multiprocessing.reductions import reduce_tensor as share
 
     can_share = tensor.is_cuda and system.shares_gpu_tensors
@@ -192,17 +220,20 @@ def _reduce_on_device(tensor: Any, destination: Destination) -> Reduced:
 
 
 def reduce_by_copy(tensor: Any) -> Reduced:
-    return _to_device, (type(tensor), tensor.detach().cpu(), tensor.device, tensor.requires_grad)
+    """Reduce a tensor to a CPU copy, which the receiver moves to the same device."""
+    values = tensor.detach().cpu()
+    return _rebuild_on_device, (type(tensor), values, tensor.device, tensor.requires_grad)
 
 
-def _storage_of_map(mapped: Any, lead: int, size: int) -> Any:
-    len(mapped)  # a stand-in trips here, and so gives the tensor its reason
+def _rebuild_mapped_storage(mapped: Any, lead: int, size: int) -> Any:
+    len(mapped)  # if this is a placeholder it raises, and the tensor becomes one with its reason
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that it is read-only, as the notebook was told
+        warnings.simplefilter("ignore")  # the parent has had the warning about read-only memory
         return storages.storage_over(memoryview(mapped)[lead : lead + size])
 
 
-def _claimed_storage(number: int, was_resizable: bool) -> Any:
+def _rebuild_claimed_storage(number: int, was_resizable: bool) -> Any:
+    """Return the one storage that all tensors over the memory of claim `number` share."""
     area = array_memory.received_claim(number)[0]
     if area.storage is None:
         is_copied = was_resizable and area.may_copy
@@ -214,19 +245,19 @@ def _claimed_storage(number: int, was_resizable: bool) -> Any:
     return area.storage
 
 
-def _slice(number: int, was_resizable: bool, dtype: Any, shape: tuple[int, ...]) -> Any:
+def _rebuild_slice(number: int, was_resizable: bool, dtype: Any, shape: tuple[int, ...]) -> Any:
     _, offset, strides = array_memory.received_claim(number)
     place = Footprint(offset, dtype.itemsize, shape, strides)
     return storages.tensor_over(
-        _claimed_storage(number, was_resizable), dtype, storages.layout_at(place)
+        _rebuild_claimed_storage(number, was_resizable), dtype, storages.layout_at(place)
     )
 
 
-def _tensor(kind: Any, requires_grad: bool, make: Any, *arguments: Any) -> Any:
-    return _dressed(kind, make(*arguments), requires_grad)
+def _rebuild_tensor(kind: Any, requires_grad: bool, make: Any, *arguments: Any) -> Any:
+    return _with_type_and_grad(kind, make(*arguments), requires_grad)
 
 
-def _sparse(
+def _rebuild_sparse(
     kind: Any, parts: Any, layout: str, shape: Any, is_coalesced: bool, requires_grad: bool
 ) -> Any:
     import torch
@@ -236,14 +267,15 @@ def _sparse(
         tensor = torch.sparse_coo_tensor(*parts, is_coalesced=is_coalesced, **options)
     else:
         tensor = torch.sparse_compressed_tensor(*parts, layout=form, **options)
-    return _dressed(kind, tensor, requires_grad)
+    return _with_type_and_grad(kind, tensor, requires_grad)
 
 
-def _to_device(kind: Any, tensor: Any, device: Any, requires_grad: bool) -> Any:
-    return _dressed(kind, tensor.to(device), requires_grad)
+def _rebuild_on_device(kind: Any, tensor: Any, device: Any, requires_grad: bool) -> Any:
+    return _with_type_and_grad(kind, tensor.to(device), requires_grad)
 
 
-def _dressed(kind: Any, tensor: Any, requires_grad: bool) -> Any:
+def _with_type_and_grad(kind: Any, tensor: Any, requires_grad: bool) -> Any:
+    """Turn a plain tensor into an instance of `kind`, with `requires_grad` as given."""
     import torch
 
     if kind is not type(tensor):  # this makes a leaf of any subclass, and runs none of its code
@@ -260,24 +292,17 @@ def _set_state(tensor: Any, state: tuple[dict[str, Any], Any]) -> None:
         tensor.grad = grad
 
 
-def _generator(device: str, state: bytes) -> Any:
+def _rebuild_generator(device: str, state: bytes) -> Any:
     import torch
 
     return torch.Generator(device).set_state(torch.ByteTensor(list(state)))
 
 
-_IN_A_GRAPH = SendProblem(
-    "it is part of an autograd graph", "Keep tensor.detach() in place of the tensor."
-)
-
-
-def _non_leaf_arguments(tensor: Any) -> tuple[Any, ...]:
-    """Those of `rebuild`."""
-    return tensor.detach(), CallOnLoad(Placeholder, SendProblem.for_type(type(tensor), _IN_A_GRAPH))
-
-
 def _rebuild_non_leaf(values: Any, graph: Placeholder) -> Any:
-    """It still requires grad and is no leaf. A backward pass that reaches it uses the stand-in."""
+    """Rebuild a tensor that requires grad and is not a leaf, although its graph was not sent.
+
+    A backward pass that reaches the tensor counts as a use of the placeholder `graph`.
+    """
     import torch
 
     if not (job := job_state.current()).watches_gradients:
@@ -285,23 +310,26 @@ def _rebuild_non_leaf(values: Any, graph: Placeholder) -> Any:
         torch_private.RUN_BACKWARD.wrap(job.rollback, _check_graph)
     with torch.inference_mode(False), torch.enable_grad():
         leaf = torch.zeros((), requires_grad=True)
-        return _record_differentiable(_graph_end().apply(leaf, [values, graph]))
+        return _record_differentiable(_unsent_graph_function().apply(leaf, [values, graph]))
 
 
 def _record_differentiable(tensor: Any) -> Any:
-    """Only a tensor that was sent can be part of a graph that was not."""
+    """Record that `tensor` was sent, since only such a tensor can be in a graph that was not."""
     job_state.current().differentiable.add(id(tensor))
     return tensor
 
 
 def _check_graph(run: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Asked for some inputs only, torch would skip our node, whose graph may have led to them."""
+    """Run a backward pass, unless a graph that was not sent may lead to one of its `inputs`.
+
+    When only some inputs are asked for, torch would skip our node, and return a partial gradient.
+    """
     inputs = args[3] if len(args) > 3 else kwargs.get("inputs", ())
     sent = [each for each in inputs if id(each) in job_state.current().differentiable]
-    nodes, met = [getattr(each, "grad_fn", None) for each in outputs if sent], set()
+    nodes, seen = [getattr(each, "grad_fn", None) for each in outputs if sent], set()
     for node in nodes:
-        if node is not None and node not in met:
-            met.add(node)
+        if node is not None and node not in seen:
+            seen.add(node)
             graph = getattr(node, "graph", None)
             if type(graph) is Placeholder and any(each.grad_fn is not node for each in sent):
                 placeholders.raise_for_use(graph)
@@ -310,7 +338,8 @@ def _check_graph(run: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _graph_end() -> Any:
+def _unsent_graph_function() -> Any:
+    """Return the autograd function that takes the place of a graph, and raises in `backward`."""
     import torch
 
     class UnsentGraph(torch.autograd.Function):

@@ -1,9 +1,4 @@
-"""Scripted and traced modules and functions, through TorchScript's own format.
-
-Modules with a parametrization, such as weight_norm, which refuse to be pickled.
-
-torch's DataPipe wrapper, whose own pickling falls back on dill, which truncates files.
-"""
+"""Reducers for TorchScript code, parametrized modules and DataPipes."""
 
 from __future__ import annotations
 
@@ -18,10 +13,13 @@ from nbsafeloader.base.pickle_steps import Reduced
 from nbsafeloader.pickling.destination import Destination
 from nbsafeloader.pickling.reducer_registry import TypeFamily, overrides_reduce, reducer_for
 
+_PARAMETRIZE = torch_private.PARAMETRIZE_CLASS.module
+
 
 @reducer_for("torch.jit:ScriptModule", subclasses=True, messages=True)
 def reduce_script_module(scripted: Any, _destination: Destination) -> Reduced:
-    return _load, (_save(scripted),)
+    """Send a scripted or traced module in TorchScript's own format."""
+    return _jit_load, (_jit_save(scripted),)
 
 
 @reducer_for("torch.jit:ScriptFunction", messages=True)
@@ -29,83 +27,79 @@ def reduce_script_function(scripted: Any, _destination: Destination) -> Reduced:
     parameters = scripted.schema.arguments
     defaults = [(each.name, each.has_default_value(), each.default_value) for each in parameters]
     source = torch_private.SCRIPT_SOURCE.of(scripted)
-    return _load_function, (_save(scripted), defaults, source, scripted.code)
+    return _rebuild_script_function, (_jit_save(scripted), defaults, source, scripted.code)
 
 
 class _SavedFunction:
-    """A function loads as a module, which has lost its default arguments."""
+    """A saved ScriptFunction. It loads as a module, which has lost the default arguments."""
 
     def __init__(self, module: Any, defaults: list[tuple[str, bool, Any]]) -> None:
         self.module, self.defaults = module, defaults
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rest = {name: value for name, exists, value in self.defaults[len(args) :] if exists}
-        return self.module.forward(*args, **rest | kwargs)  # past the hooks on all modules
+        return self.module.forward(*args, **rest | kwargs)  # forward() skips global module hooks
 
 
-def _load_function(saved: bytes, defaults: Any, source: Any, code: str) -> Any:
+def _rebuild_script_function(saved: bytes, defaults: Any, source: Any, code: str) -> Any:
     import torch
 
-    # Other scripts can call only a real ScriptFunction. Globals are baked in, so compare.
-    with _quietly(), contextlib.suppress(Exception):  # the saved one serves as well
-        if source and (again := torch.jit.script(source)).code == code:
-            return again
-    return _SavedFunction(_load(saved), defaults)
+    # Other scripts can call only a real ScriptFunction, so try to script the source again.
+    # Scripting bakes in the values of globals, so the new code must equal the old.
+    with _without_warnings(), contextlib.suppress(Exception):  # the saved function will do
+        if source and (rescripted := torch.jit.script(source)).code == code:
+            return rescripted
+    return _SavedFunction(_jit_load(saved), defaults)
 
 
-def _save(scripted: Any) -> bytes:
+def _jit_save(scripted: Any) -> bytes:
     import torch
 
     saved = io.BytesIO()
-    with _quietly():
+    with _without_warnings():
         torch.jit.save(scripted, saved)
     return saved.getvalue()
 
 
-def _load(saved: bytes) -> Any:
+def _jit_load(saved: bytes) -> Any:
     import torch
 
-    with _quietly():
+    with _without_warnings():
         return torch.jit.load(io.BytesIO(saved))
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def _without_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that it is deprecated, as the notebook was told
+        warnings.simplefilter("ignore")  # the parent has had the warning that this is deprecated
         yield
 
 
-_MODULE = torch_private.PARAMETRIZE_CLASS.module
+def _is_parametrized_class(cls: Any) -> bool:
+    """Return whether torch made `cls` for one parametrized module, to hold its properties."""
+    return getattr(vars(cls).get("__getstate__"), "__module__", None) == _PARAMETRIZE
 
 
-def _is_injected(cls: Any) -> bool:
-    """torch gives each such module a class of its own, whose properties refer to that module."""
-    return getattr(vars(cls).get("__getstate__"), "__module__", None) == _MODULE
-
-
-@reducer_for(TypeFamily(_MODULE, _is_injected), messages=True)
+@reducer_for(TypeFamily(_PARAMETRIZE, _is_parametrized_class), messages=True)
 def reduce_parametrized(module: Any, _destination: Destination) -> Reduced:
+    """Reduce a module with a parametrization, such as weight_norm, which refuses to be pickled."""
     kind: Any = type(module)
     can_inject = torch_private.PARAMETRIZE_CLASS.find() and torch_private.PARAMETRIZE_TENSOR.find()
     if overrides_reduce(kind) or not can_inject:
         return NotImplemented
     # Copies of a module share its class, which has the properties of them all.
-    tensors = [name for name, member in vars(kind).items() if _is_tensor(member)]
+    tensors = [name for name, member in vars(kind).items() if _is_tensor_property(member)]
     others = {
         name: member
         for name, member in vars(kind).items()
         if name not in tensors and not name.startswith(("__", "_abc_"))
     }
-    return (
-        _rebuild_parametrized,
-        (kind.__base__, tensors, others),
-        kind.__base__.__getstate__(module),
-    )
+    state = kind.__base__.__getstate__(module)
+    return _rebuild_parametrized, (kind.__base__, tensors, others), state
 
 
-def _is_tensor(member: Any) -> bool:
-    return type(member) is property and member.fget.__module__ == _MODULE
+def _is_tensor_property(member: Any) -> bool:
+    return type(member) is property and member.fget.__module__ == _PARAMETRIZE
 
 
 def _rebuild_parametrized(base: Any, tensors: list[str], others: dict[str, Any]) -> Any:
@@ -124,6 +118,7 @@ def _rebuild_parametrized(base: Any, tensors: list[str], others: dict[str, Any])
 
 
 @reducer_for(torch_private.PIPE_WRAPPER.target, subclasses=True)
-def reduce_wrapper(wrapper: Any, _destination: Destination) -> Reduced:
+def reduce_datapipe_wrapper(wrapper: Any, _destination: Destination) -> Reduced:
+    """Bypass the wrapper's own pickling, which falls back on dill, which truncates files."""
     pipe = torch_private.WRAPPED_PIPE.of(wrapper)
     return NotImplemented if pipe is None else (type(wrapper), (pipe,))

@@ -1,4 +1,7 @@
-"""torchcodec's decoders and encoders keep a C++ pointer in a tensor, which would pickle."""
+"""Refuse torchcodec's decoders and encoders.
+
+They keep a C++ pointer in a tensor, which would pickle without complaint and be invalid in a child.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,12 @@ from nbsafeloader.pickling.destination import Destination
 from nbsafeloader.pickling.reducer_registry import TypeFamily, reducer_for
 
 
-def _is_torchcodecs(cls: type) -> bool:
+def _is_from_torchcodec(cls: type) -> bool:
     return origins.is_in_packages(cls.__module__, ("torchcodec",))
 
 
-@reducer_for(TypeFamily("torchcodec", _is_torchcodecs), messages=True)
-def refuse_native(codec: Any, _destination: Destination) -> Reduced:
+@reducer_for(TypeFamily("torchcodec", _is_from_torchcodec), messages=True)
+def refuse_codec(codec: Any, _destination: Destination) -> Reduced:
     if any(map(_is_pointer, origins.namespace_of(codec).values())):
         raise SendProblem("it holds a pointer into the process that opened it")
     return NotImplemented

@@ -37,7 +37,7 @@ def test_writers_add_each_line_once(notebook, mode):
 
 
 @pytest.mark.parametrize("library", ["gzip", "bz2", "lzma"])
-def test_compressed_readers_travel_and_writers_are_refused(notebook, library):
+def test_compressed_readers_are_sent_and_writers_are_refused(notebook, library):
     notebook.run(f"""
         import {library} as library
         with library.open("packed", "wt") as file:
@@ -114,7 +114,7 @@ def test_temporary_files_and_finalizers_are_left_to_the_notebook(notebook):
     """)
 
 
-def test_writes_to_a_shared_map_come_home(notebook):
+def test_writes_to_a_shared_map_reach_the_parent(notebook):
     notebook.run("""
         counts = np.memmap("counts", "int64", "w+", shape=4)
         values(Calls(lambda index: counts.__setitem__(index, index + 1), 4))
@@ -143,7 +143,7 @@ SHARED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("memory", SHARED)
-def test_writes_through_a_view_of_shared_memory_come_home(notebook, memory):
+def test_writes_through_a_view_of_shared_memory_reach_the_parent(notebook, memory):
     assert not notebook.run(f"""
         from multiprocessing.shared_memory import SharedMemory
         segment, first = SharedMemory(create=True, size=72), mp.RawArray("b", 100)
@@ -248,7 +248,7 @@ def test_unusual_tensors_go_there_and_back(notebook):
 
 
 @pytest.mark.parametrize("use", ["torch.stack([weights])", "torch.is_tensor(weights)"])
-def test_a_tensor_that_stayed_behind_is_named_when_torch_meets_it(notebook, use):
+def test_a_tensor_that_was_not_sent_is_named_when_torch_meets_it(notebook, use):
     notebook.run("""
         class Sealed(torch.Tensor):
             def __reduce_ex__(self, protocol): raise TypeError("it is sealed")

@@ -1,4 +1,4 @@
-"""Native readers reopen in workers as they are now, or else take the next path."""
+"""Native readers reopen in workers as they are now, or else become placeholders."""
 
 import pytest
 
@@ -137,7 +137,7 @@ def test_a_closed_reader_stays_closed(notebook, library):
 
 
 @pytest.mark.parametrize("library", READERS)
-def test_one_that_was_opened_before_the_extension(notebook, library):
+def test_a_reader_that_was_opened_before_the_extension(notebook, library):
     notebook.run(READERS[library])
     early = (
         "%unload_ext nbsafeloader\nwrite('data'); reader = opened('data')\n%load_ext nbsafeloader"
@@ -235,7 +235,7 @@ def test_netcdf_members_belong_to_one_file(notebook):
     )
 
 
-def test_xarrays_cache_of_open_files_stays_behind(notebook):
+def test_xarrays_cache_of_open_files_is_not_sent(notebook):
     notebook.run(NETCDF)
     assert not notebook.run("""
         import xarray

@@ -1,4 +1,7 @@
-"""netCDF4's files, groups, variables and dimensions, with each variable's switches."""
+"""Reducers for netCDF4's files, groups, variables and dimensions.
+
+Each variable keeps its switches, such as masking and scaling, and the size of its chunk cache.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ def reduce_file(file: Any, destination: Destination) -> Reduced:
     options = {"keepweakref": file.keepweakref}
     if getattr(file, "auto_complex", False):  # from release 1.7
         options["auto_complex"] = True
-    settings = [(_switches(each), _cache(each)) for each in _variables(file)]
+    settings = [(_switches(each), _chunk_cache(each)) for each in _variables(file)]
     arguments = type(file), source.name, options, settings
     return reopening.reduce_reader(file, destination, source, _describe, _open, *arguments)
 
@@ -47,7 +50,10 @@ def reduce_dimension(dimension: Any, _destination: Destination) -> Reduced:
 
 
 def _is_read_only(file: Any) -> bool:
-    """It does not tell its mode. But netCDF checks that before it looks for an attribute."""
+    """Probe a file's mode, which has no attribute, with a write that can never succeed.
+
+    netCDF checks the mode before it looks for the attribute to rename.
+    """
     try:
         file.renameAttribute("/", "/")  # no attribute may have this name
     except (AttributeError, RuntimeError) as error:
@@ -65,7 +71,7 @@ def _switches(variable: Any) -> dict[str, Any]:
     return {name: getattr(variable, name) for name in _SWITCHES}
 
 
-def _cache(variable: Any) -> tuple[Any, ...] | None:
+def _chunk_cache(variable: Any) -> tuple[Any, ...] | None:
     with contextlib.suppress(RuntimeError):  # the classic formats have none
         return tuple(variable.get_var_chunk_cache())
     return None
@@ -80,7 +86,7 @@ def _open(kind: Any, name: str, options: dict[str, Any], settings: list[Any]) ->
     for variable, (switches, cache) in zip(_variables(file), settings, strict=False):
         for switch, value in switches.items():
             getattr(type(variable), switch).__set__(variable, value)
-        if cache and cache != _cache(variable):
+        if cache and cache != _chunk_cache(variable):
             variable.set_var_chunk_cache(*cache)
     return file
 

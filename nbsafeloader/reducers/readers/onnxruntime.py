@@ -1,4 +1,8 @@
-"""onnxruntime's sessions. A session has read its model, and hides some of its options."""
+"""The reducer for onnxruntime's sessions.
+
+A session has already read its model, and does not show all its options. So patches record the
+model's file and the options as the session is created.
+"""
 
 from __future__ import annotations
 
@@ -19,17 +23,20 @@ from nbsafeloader.reducers.readers import reopening
 from nbsafeloader.reducers.readers.reopening import ReaderFile
 
 _SETTERS = ("add_", "set_", "register_", "clear_")
-_TAKING_ONLY_TEXT = ("add_session_config_entry", "add_free_dimension_override")
-_WRITING_FILES = ("optimized_model_filepath", "enable_profiling")  # that stays the notebook's job
+# These take only text and numbers, so a child can call them with the same arguments.
+_REPEATABLE_SETTERS = ("add_session_config_entry", "add_free_dimension_override")
+_FILE_WRITING_OPTIONS = ("optimized_model_filepath", "enable_profiling")  # left to the parent
 
 Calls = list[tuple[str, tuple[Any, ...], dict[str, Any]]]
 
 
 @dataclass(frozen=True)
-class _Creation:
+class _SessionRecord:
+    """How a session was created."""
+
     source: ReaderFile | None
     properties: dict[str, Any]
-    calls: Calls | None  # of the options' setters, unless those were made before we were loaded
+    calls: Calls | None  # of the options' setters, or None if the options are older than the patch
     arguments: tuple[Any, ...]
 
 
@@ -42,18 +49,20 @@ def _patch(patches: Patches) -> None:
 
     def record(name: str, original: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(options, *args, **kwargs)
-        kept = (args, kwargs) if name.startswith(_TAKING_ONLY_TEXT) else ((), {})
+        kept = (args, kwargs) if name.startswith(_REPEATABLE_SETTERS) else ((), {})
         calls.get(options, []).append((name, *kept))
         return result
 
     def create(original: Any, session: Any, *arguments: Any) -> None:
-        """set_providers() comes here too."""
-        source = session._model_path and ReaderFile.about_to_be_read(session._model_path)
+        """Record how the session is created. set_providers() creates it again through here."""
+        source = session._model_path and ReaderFile.before_reading(session._model_path)
         options = session._sess_options
         properties = {} if options is None else _properties(options)
         made = [] if options is None else copy.copy(calls.get(options))
         original(session, *arguments)
-        reopening.note(session, _Creation(source, properties, made, copy.deepcopy(arguments)))
+        reopening.record_opening(
+            session, _SessionRecord(source, properties, made, copy.deepcopy(arguments))
+        )
 
     patches.wrap("onnxruntime:SessionOptions.__init__", begin)
     for name in list(vars(sys.modules["onnxruntime"].SessionOptions)):
@@ -67,11 +76,11 @@ PATCHES = {"onnxruntime": _patch}
 
 @reducer_for("onnxruntime:InferenceSession")
 def reduce_session(session: Any, destination: Destination) -> Reduced:
-    made: _Creation = reopening.note_on(session)
+    made: _SessionRecord = reopening.recorded_opening(session)
     if made.calls is None:
         raise errors.SendProblem("its options were made before nbsafeloader was loaded")
     for name, _, _ in made.calls:
-        if not name.startswith(_TAKING_ONLY_TEXT):
+        if not name.startswith(_REPEATABLE_SETTERS):
             raise errors.SendProblem(
                 f"its options were changed with {name}(), which cannot be copied"
             )
@@ -94,7 +103,7 @@ def reduce_session(session: Any, destination: Destination) -> Reduced:
 
 def _properties(options: Any) -> dict[str, Any]:
     names = (name for name, member in vars(type(options)).items() if type(member) is property)
-    return {name: getattr(options, name) for name in names if name not in _WRITING_FILES}
+    return {name: getattr(options, name) for name in names if name not in _FILE_WRITING_OPTIONS}
 
 
 def _describe(session: Any) -> object:

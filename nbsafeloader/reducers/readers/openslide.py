@@ -1,4 +1,4 @@
-"""OpenSlide's slides. Their only setting is a cache, which changes no pixel."""
+"""The reducer for OpenSlide's slides. Their only setting is a cache, which changes no pixel."""
 
 from __future__ import annotations
 
@@ -21,5 +21,5 @@ def reduce_slide(slide: Any, destination: Destination) -> Reduced:
 
 
 def _describe(slide: Any) -> object:
-    """The properties have each level's size, and a hash of the smallest one."""
+    """Return the properties, which include each level's size and a hash of the smallest level."""
     return sorted(slide.properties.items())

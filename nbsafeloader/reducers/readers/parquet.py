@@ -1,4 +1,4 @@
-"""pyarrow's ParquetFile. It tells neither its path nor its options, so they are noted."""
+"""The reducer for pyarrow's ParquetFile. It hides its path and options, so a patch records them."""
 
 from __future__ import annotations
 
@@ -16,29 +16,29 @@ from nbsafeloader.reducers.readers.reopening import ReaderFile, not_on_disk
 
 
 def _patch(patches: Patches) -> None:
-    patches.wrap("pyarrow.parquet:ParquetFile.__init__", _note_arguments)
+    patches.wrap("pyarrow.parquet:ParquetFile.__init__", _record_arguments)
 
 
 PATCHES = {"pyarrow.parquet": _patch}
 
 
-def _note_arguments(original: Any, file: Any, source: Any, *args: Any, **options: Any) -> None:
-    on_disk = ReaderFile.about_to_be_read(source) if _is_path(source) else None
+def _record_arguments(original: Any, file: Any, source: Any, *args: Any, **options: Any) -> None:
+    on_disk = ReaderFile.before_reading(source) if _is_path(source) else None
     original(file, source, *args, **options)
     if columns := options.get("read_dictionary"):
         options["read_dictionary"] = copy.copy(columns)
-    reopening.note(file, (on_disk, source, args, options))
+    reopening.record_opening(file, (on_disk, source, args, options))
 
 
 @reducer_for("pyarrow.parquet:ParquetFile")
 def reduce_parquet(file: Any, destination: Destination) -> Reduced:
     if file.closed:
         raise errors.closed_handle_problem()
-    on_disk, source, args, options = reopening.note_on(file)
+    on_disk, source, args, options = reopening.recorded_opening(file)
     is_local = type(options.get("filesystem")).__name__ in ("NoneType", "LocalFileSystem")
     if _is_path(source) and not (on_disk and is_local):
         raise not_on_disk()
-    arguments = type(file), source, args, options  # an open file or a buffer travels as it can
+    arguments = type(file), source, args, options  # an open file or a buffer has its own reducer
     return reopening.reduce_reader(file, destination, on_disk, _describe, _open, *arguments)
 
 

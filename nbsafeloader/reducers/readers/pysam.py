@@ -1,4 +1,4 @@
-"""pysam's readers of alignments, variants, tabix tables and FASTA."""
+"""Reducers for pysam's readers of alignments, variants, tabix tables and FASTA."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from nbsafeloader.pickling.reducer_registry import reducer_for
 from nbsafeloader.reducers.readers import reopening
 from nbsafeloader.reducers.readers.reopening import ReaderFile
 
-# Such as a filter on the reads. Only the user's source shows that any file has been given some.
+# Format options, such as a filter on the reads, cannot be read back from a file. Only these words
+# in the user's source show that some file may have been given them.
 _OPTION_WORDS = re.compile("format_options|add_hts_options")
 
 
@@ -28,16 +29,16 @@ def reduce_alignments(file: Any, destination: Destination) -> Reduced:
         destination.scratch[_OPTION_WORDS] = any(map(_OPTION_WORDS.search, texts))
     if destination.scratch[_OPTION_WORDS]:
         raise errors.SendProblem("it may have format options, which cannot be read back")
-    options = _read_back(file, "index_filename", "reference_filename", "threads")
+    options = _attributes_of(file, "index_filename", "reference_filename", "threads")
     options.update(mode=file.mode.decode(), check_sq=False)
-    return _reduce(file, destination, source, options)
+    return _reduce_hts_file(file, destination, source, options)
 
 
 @reducer_for("pysam:VariantFile")
 def reduce_variants(file: Any, destination: Destination) -> Reduced:
     source = _source_of(file, destination)
-    options = _read_back(file, "index_filename", "drop_samples", "threads")
-    return _reduce(file, destination, source, options, list(file.header.samples))
+    options = _attributes_of(file, "index_filename", "drop_samples", "threads")
+    return _reduce_hts_file(file, destination, source, options, list(file.header.samples))
 
 
 @reducer_for("pysam:TabixFile")
@@ -49,7 +50,7 @@ def reduce_table(file: Any, destination: Destination) -> Reduced:
             options["parser"] = part
         elif type(part) is str:
             options["encoding"] = part
-    return _reduce(file, destination, source, options)
+    return _reduce_hts_file(file, destination, source, options)
 
 
 @reducer_for("pysam:FastaFile")
@@ -58,9 +59,7 @@ def reduce_fasta(file: Any, destination: Destination) -> Reduced:
         raise errors.closed_handle_problem()
     source = ReaderFile.of_open_file(file.filename, destination)
     if not os.path.exists(os.path.join(source.folder or "", f"{source.name}.fai")):
-        raise errors.SendProblem(
-            "the path of its index file is not known"
-        )  # and would write another
+        raise errors.SendProblem("the path of its index file is not known")  # pysam would write one
     return reopening.reduce_reader(
         file, destination, source, _describe_fasta, type(file), source.name
     )
@@ -74,18 +73,18 @@ def _source_of(file: Any, destination: Destination) -> ReaderFile:
     return ReaderFile.of_open_file(file.filename, destination)
 
 
-def _read_back(file: Any, *names: str) -> dict[str, Any]:
+def _attributes_of(file: Any, *names: str) -> dict[str, Any]:
     return {name: getattr(file, name) for name in names}
 
 
-def _reduce(
+def _reduce_hts_file(
     file: Any,
     destination: Destination,
     source: ReaderFile,
     options: dict[str, Any],
     samples: list[str] | None = None,
 ) -> Reduced:
-    # CRAM cannot seek, so one that has been read from will not be found the same.
+    # A CRAM file cannot seek. If it has been read from, the child's check of its position fails.
     position = None if file.is_cram else file.tell()
     arguments = type(file), source.name, options, samples, position
     return reopening.reduce_reader(file, destination, source, _describe, _open, *arguments)

@@ -1,4 +1,4 @@
-"""rasterio's readers, with their open options and the rasterio.Env that is active."""
+"""Reducers for rasterio's readers, with their open options, and for the active rasterio.Env."""
 
 from __future__ import annotations
 
@@ -31,19 +31,22 @@ def refuse_writer(_raster: Any, _destination: Destination) -> Reduced:
 
 @reducer_for("rasterio._env:GDALEnv")
 def reduce_environment(environment: Any, _destination: Destination) -> Reduced:
-    """An active rasterio.Env is among the library's state. A mere copy would tell GDAL nothing."""
-    return _start, (type(environment), dict(environment.options))
+    """Start the environment in the child, since a mere copy would tell GDAL nothing.
+
+    An active rasterio.Env reaches this reducer as part of the library's state.
+    """
+    return _start_environment, (type(environment), dict(environment.options))
 
 
 def _describe(raster: Any) -> object:
-    """Options that were active only as it opened show in these."""
+    """Return the facts that would differ if options had been active only as the reader opened."""
     layout = raster.shape, raster.dtypes, raster.nodatavals, raster.mask_flag_enums
     place = raster.crs and raster.crs.to_wkt(), tuple(raster.transform)
     overviews = raster.overviews(1) if raster.count else None
     return layout, place, overviews, raster.scales, raster.offsets, raster.tags(ns="xml:VRT")
 
 
-def _start(kind: Any, options: dict[str, Any]) -> Any:
+def _start_environment(kind: Any, options: dict[str, Any]) -> Any:
     environment, changes = kind(**options), job_state.current().rollback
     environment.start()
     changes.callback(environment.stop)

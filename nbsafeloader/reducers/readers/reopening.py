@@ -1,6 +1,6 @@
-"""Open a reader again in a child, and make sure that it is the same.
+"""What all readers' reducers share: find a reader's file, and open the reader again in a child.
 
-Which file a native reader reads. It knows only a name, which may since mean another file.
+The child checks that the file is the same one, and that its new reader has the same description.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from nbsafeloader.memory.open_files import FileRef, OpenFiles
 from nbsafeloader.pickling import dropped_attributes
 from nbsafeloader.pickling.destination import Destination
 
-_NOTE = "_nbsafeloader_opened_with"
+_OPENED_WITH = "_nbsafeloader_opened_with"
 
-Describe = Callable[[Any], object]  # what a reader tells of itself, with a repr that can be trusted
+Describe = Callable[[Any], object]  # gives facts about a reader, whose reprs can be compared
 
 
 def reduce_reader(
@@ -33,35 +33,24 @@ def reduce_reader(
     create: Callable[..., Any],
     *arguments: Any,
 ) -> Reduced:
-    """It arrives as `create(*arguments)`, with the attributes that the user has added."""
-    if (
-        not destination.accepts_placeholders
-    ):  # as in a library's cache, which must not get a failure
+    """Reduce a reader to `create(*arguments)`, with the attributes that the user has added.
+
+    The child calls that in the folder of `source`, and refuses the result if `describe` differs.
+    """
+    # Opening may fail in the child, and a library's cache, for one, must not get a placeholder.
+    if not destination.accepts_placeholders:
         raise SendProblem("it is an open reader")
     added = {
         name: value
         for name, value in origins.namespace_of(reader).items()
-        if name != _NOTE and not dropped_attributes.is_set_by_library(type(reader), name)
+        if name != _OPENED_WITH and not dropped_attributes.is_set_by_library(type(reader), name)
     }
-    source = source and source.sent_to(destination)
-    given = source, create, arguments, describe, repr(describe(reader))
-    return _open, given, added or None, None, None, attributes.write
+    source = source and source.for_destination(destination)
+    reopen_arguments = source, create, arguments, describe, repr(describe(reader))
+    return _reopen, reopen_arguments, added or None, None, None, attributes.write
 
 
-def note(reader: Any, how_it_was_opened: Any) -> None:
-    vars(reader)[_NOTE] = how_it_was_opened
-
-
-def note_on(reader: Any) -> Any:
-    if _NOTE not in vars(reader):
-        raise SendProblem(
-            "it was opened before nbsafeloader was loaded, so its arguments are not known",
-            "Open it again, after %load_ext nbsafeloader or nbsafeloader.install().",
-        )
-    return vars(reader)[_NOTE]
-
-
-def _open(
+def _reopen(
     source: ReaderFile | None,
     create: Callable[..., Any],
     arguments: tuple[Any, ...],
@@ -79,18 +68,35 @@ def _open(
     return reader
 
 
+def record_opening(reader: Any, how_it_was_opened: Any) -> None:
+    """Keep what a reader does not show about itself. A patch calls this as the reader opens."""
+    vars(reader)[_OPENED_WITH] = how_it_was_opened
+
+
+def recorded_opening(reader: Any) -> Any:
+    if _OPENED_WITH not in vars(reader):
+        raise SendProblem(
+            "it was opened before nbsafeloader was loaded, so its arguments are not known",
+            "Open it again, after %load_ext nbsafeloader or nbsafeloader.install().",
+        )
+    return vars(reader)[_OPENED_WITH]
+
+
 @dataclass(frozen=True)
 class ReaderFile:
-    """A file under the name that its reader was given, since a dataset may return that name."""
+    """The file that a native reader reads. The reader's name for it may since mean another file.
+
+    The child opens it under that same name, since a dataset may return the name.
+    """
 
     name: str
     folder: str | None  # where a relative name starts
     file: FileRef
-    version: tuple[int, int] | None = None  # size and time, of a file that was read as it opened
+    version: tuple[int, int] | None = None  # size and mtime, for a file that is read on opening
 
     @classmethod
-    def about_to_be_read(cls, name: str | os.PathLike[str]) -> ReaderFile | None:
-        """None if it is no file on a disk."""
+    def before_reading(cls, name: str | os.PathLike[str]) -> ReaderFile | None:
+        """Identify a file that a reader is about to read. Return None if it is not on a disk."""
         try:
             name = os.fsdecode(name)
             folder = None if os.path.isabs(name) else os.getcwd()
@@ -102,7 +108,10 @@ class ReaderFile:
     def of_open_file(
         cls, name: Any, destination: Destination, stays_open: bool = True
     ) -> ReaderFile:
-        """A reader that does not keep its file open goes by the name for each read."""
+        """Find the file of an open reader among this process's open files, or raise `SendProblem`.
+
+        Pass `stays_open=False` for a reader that may open its file by name for each read.
+        """
         if not isinstance(name, str | bytes | os.PathLike):
             raise not_on_disk()
         name = os.fsdecode(name)
@@ -127,7 +136,8 @@ class ReaderFile:
             name = path
         return cls(name, None if os.path.isabs(name) else folder, FileRef.at(path, remote=False))
 
-    def sent_to(self, destination: Destination) -> ReaderFile:
+    def for_destination(self, destination: Destination) -> ReaderFile:
+        """Check the file, and return what to send. Another machine can check only the path."""
         if not os.path.exists(self.file.path):
             raise open_files.file_gone()
         self.verify()
@@ -142,7 +152,7 @@ class ReaderFile:
 
     @contextlib.contextmanager
     def in_its_folder(self) -> Iterator[None]:
-        """The names of indexes and other files beside it start there too."""
+        """Change to the folder where the name starts, as do the names of side files."""
         before = os.getcwd()
         os.chdir(self.folder or before)
         try:

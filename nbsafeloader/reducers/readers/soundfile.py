@@ -1,4 +1,4 @@
-"""soundfile's readers, at the frame that they have reached."""
+"""The reducer for soundfile's readers, which continue from the frame that they have reached."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _describe(sound: Any) -> object:
 
 
 def _open(kind: Any, name: str, options: dict[str, Any], frame: int) -> Any:
-    # What a child is sent is never finalized, so its own __del__ would not close it.
+    # A child never runs the __del__ of what it was sent, so the end of the job must close the file.
     sound = job_state.current().rollback.enter_context(kind(name, "r", **options))
     sound.seek(frame)
     return sound

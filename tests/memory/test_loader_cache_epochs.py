@@ -76,7 +76,7 @@ def test_rows_that_share_nothing_are_pickled_without_a_memo(notebook):
         from unittest import mock
         from nbsafeloader.payload import large_containers
         files = [(f"{number}.jpg", number) for number in range(50_000)]
-        with mock.patch.object(bulk, "_dump_without_memo", wraps=large_containers._dump_without_memo) as quick:
+        with mock.patch.object(large_containers, "_dump_without_memo", wraps=large_containers._dump_without_memo) as quick:
             assert next(iter(DataLoader(files, None, num_workers=1))) == ["0.jpg", 0]
         assert quick.call_count == 1
     """)
@@ -158,14 +158,14 @@ def test_only_what_has_changed_is_written_and_all_goes_with_the_last_loader(note
         second = kept()
         assert len(second - first) == 1 and kept() == second
         Data.__getitem__ = lambda self, _: os.getppid()
-        holder = list(loader)[0]
+        server = list(loader)[0]
         del loader
-        assert eventually(lambda: memory_files(family()) & second == first) and holder in family()
+        assert eventually(lambda: memory_files(family()) & second == first) and server in family()
         del other
         assert eventually(lambda: not memory_files(family()) & second)
     """)
     if warm == "fork":
-        notebook.run("assert eventually(lambda: holder not in family())")
+        notebook.run("assert eventually(lambda: server not in family())")
 
 
 @linux
@@ -208,16 +208,16 @@ def test_workers_share_one_unpickled_copy_or_keep_none(notebook, warm):
 
 
 @linux
-def test_a_holder_that_is_killed_costs_no_epoch(notebook, warm):
+def test_a_dataset_fork_server_that_is_killed_costs_no_epoch(notebook, warm):
     if warm != "fork":
         pytest.skip("there is none")
     notebook.run("""
         import psutil
         Data.__getitem__ = lambda self, _: (os.getppid(), self.look())
-        holder = psutil.Process(list(loader)[0][0])
-        assert holder.ppid() != os.getpid() != holder.pid
-        holder.kill()
-        assert eventually(lambda: holder.pid not in family())
+        server = psutil.Process(list(loader)[0][0])
+        assert server.ppid() != os.getpid() != server.pid
+        server.kill()
+        assert eventually(lambda: server.pid not in family())
         assert {look for _, look in loader} == {data.look()}
     """)
 

@@ -72,10 +72,11 @@ def test_macos_also_tells_a_replaced_file(folder, monkeypatch):
 
 
 def test_a_file_that_was_read_whole_must_not_have_been_written_since(folder):
-    source = ReaderFile.about_to_be_read("data")
+    source = ReaderFile.before_reading("data")
     assert (
-        source.sent_to(ToLoaderWorker()) == source and ReaderFile.about_to_be_read("s3://x") is None
+        source.for_destination(ToLoaderWorker()) == source
+        and ReaderFile.before_reading("s3://x") is None
     )
     (folder / "a/data").write_text("longer")
     with pytest.raises(SendProblem, match="replaced"):
-        source.sent_to(ToLoaderWorker())
+        source.for_destination(ToLoaderWorker())
