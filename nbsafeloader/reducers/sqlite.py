@@ -1,8 +1,7 @@
-"""sqlite connections: to the same file, or to a copy of what only this one can see.
+"""Reducers for sqlite's connections and cursors.
 
-The functions, aggregates and collations of a sqlite connection.
-
-It lists their names only. The calls that made them are looked up in the user's source.
+A child connects to the same file, or gets a copy of a database that is in memory. It keeps the
+settings that decide a query's results, and the user's functions and collations.
 """
 
 from __future__ import annotations
@@ -10,13 +9,14 @@ from __future__ import annotations
 import ast
 import collections
 import contextlib
+import gc
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base.errors import NotShippableError, SendProblem
 from nbsafeloader.base.objects import code_analysis
-from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.pickle_steps import Reduced
 from nbsafeloader.base.system import system
 from nbsafeloader.base.system.interface import DELETED
@@ -31,73 +31,120 @@ _PRAGMAS = """
     ignore_check_constraints read_uncommitted
 """.split()
 
+_REGISTERING_METHODS = (
+    "create_function",
+    "create_aggregate",
+    "create_window_function",
+    "create_collation",
+)
+_PURE_EXPRESSIONS = (ast.Constant, ast.UnaryOp, ast.Name, ast.Attribute, ast.Lambda)
+
+Registration = tuple[str, tuple[Any, ...], dict[str, Any]]  # a method, with its arguments
+
 
 @reducer_for("sqlite3:Connection")
 def reduce_connection(connection: Any, destination: Destination) -> Reduced:
     settings = {name: getattr(connection, name) for name in _SETTINGS}
-    connection.row_factory, connection.text_factory = None, str
+    connection.row_factory, connection.text_factory = None, str  # for our own queries
     try:
-        databases = {name: path for _, name, path in connection.execute("pragma database_list")}
-        pragmas = {name: connection.execute(f"pragma {name}").fetchone()[0] for name in _PRAGMAS}
-        if connection.execute("select 'a' not like 'A'").fetchone()[0]:
-            pragmas["case_sensitive_like"] = 1  # which cannot be read
-        if connection.execute("select 1 from sqlite_temp_master").fetchone():
-            raise SendProblem(
-                "it has temporary tables, which no other connection can see",
-                "Make them ordinary tables.",
-            )
-        databases.pop("temp", None)
-        main = file_or_nothing(databases.pop("main"))
-        if not all(databases.values()):
-            raise SendProblem(
-                "it has attached a database in memory", "Keep that database in a file."
-            )
-        if main and connection.in_transaction:
-            raise SendProblem("it has changes that are not committed", "Call its commit() first.")
-        if main and f"{main}{DELETED}" in system.open_paths():
-            raise open_files.file_gone()
-        source = (
-            open_files.FileRef.at(main, destination.is_remote) if main else _snapshot(connection)
-        )
-        attached = {
-            name: open_files.FileRef.at(path, destination.is_remote)
-            for name, path in databases.items()
-        }
-        callbacks = registered_on(connection)
-        return (
-            _connect,
-            (source, attached, pragmas, settings, _detects_types(connection)),
-            callbacks or None,
-            None,
-            None,
-            _register,
-        )
+        files = {name: path for _, name, path in connection.execute("pragma database_list")}
+        files.pop("temp", None)
+        main = file_path_or_empty(files.pop("main"))
+        _refuse_unsendable(connection, main, files)
+        is_remote = destination.is_remote
+        source = open_files.FileRef.at(main, is_remote) if main else _copy_database(connection)
+        attached = {name: open_files.FileRef.at(path, is_remote) for name, path in files.items()}
+        detect_types = _find_detect_types(connection, ["main", *files])
+        arguments = source, attached, _read_pragmas(connection), settings, detect_types
+        callbacks = _find_callbacks(connection)
+        return _connect, arguments, callbacks or None, None, None, _register_callbacks
     finally:
         connection.row_factory = settings["row_factory"]
         connection.text_factory = settings["text_factory"]
 
 
-def file_or_nothing(listed: str) -> str:
-    """A copy in memory is listed under a name, where a file has its whole path."""
+def _refuse_unsendable(connection: Any, main: str, attached: dict[str, str]) -> None:
+    """Raise if a new connection would not see all that this one does."""
+    if connection.execute("select 1 from sqlite_temp_master").fetchone():
+        raise SendProblem(
+            "it has temporary tables, which no other connection can see",
+            "Make them ordinary tables.",
+        )
+    if not all(attached.values()):
+        raise SendProblem("it has attached a database in memory", "Keep that database in a file.")
+    if main and connection.in_transaction:
+        raise SendProblem("it has changes that are not committed", "Call its commit() first.")
+    if main and f"{main}{DELETED}" in system.open_paths():
+        raise open_files.file_gone()
+
+
+def _read_pragmas(connection: Any) -> dict[str, int]:
+    pragmas = {name: connection.execute(f"pragma {name}").fetchone()[0] for name in _PRAGMAS}
+    if connection.execute("select 'a' not like 'A'").fetchone()[0]:
+        pragmas["case_sensitive_like"] = 1  # this pragma can be set, but not read
+    return pragmas
+
+
+def file_path_or_empty(listed: str) -> str:
+    """Return a path from `pragma database_list`, or "" if the database is in memory.
+
+    A deserialised copy is listed under a bare name, whereas a file has its full path.
+    """
     return listed if os.path.isabs(listed) else ""
 
 
-def _snapshot(connection: Any) -> bytes | str:
+def _copy_database(connection: Any) -> bytes | str:
+    """Return a database as bytes, or as an SQL script if it is empty or Python is before 3.11."""
     if hasattr(connection, "serialize") and connection.execute("pragma page_count").fetchone()[0]:
         return bytes(connection.serialize())
     return "\n".join(connection.iterdump())
 
 
-def _detects_types(connection: Any) -> int:
-    """`detect_types` has no attribute, so two queries show it."""
+def _find_detect_types(connection: Any, databases: list[str]) -> int:
+    """Return the `detect_types` that was passed to connect(), which has no attribute.
+
+    The queries here fetch no rows and call no converter. They must not add one either, since
+    `sqlite3.converters` serves every connection of every thread.
+    """
     import sqlite3
 
-    with Patches() as patches:
-        patches.set_item(sqlite3.converters, "NBSAFELOADER", lambda _: None)
-        patches.set_item(sqlite3.converters, "TEXT", lambda _: None)
-        by_name = connection.execute('select 1 as "x [nbsafeloader]"').fetchone()[0] is None
-        declared = connection.execute("select name from sqlite_master").fetchone() == (None,)
-    return int(by_name * sqlite3.PARSE_COLNAMES | declared * sqlite3.PARSE_DECLTYPES)
+    probe = connection.execute('select 1 as "x [type]" limit 0')
+    if _chosen_converters(probe) is None:
+        return 0
+    if probe.description[0][0] != "x":  # PARSE_COLNAMES would have cut the type from the name
+        return sqlite3.PARSE_DECLTYPES
+    # Beside that flag, the other shows only in a column whose declared type has a converter. With
+    # no such column, it changes no result so far, and the usual pair of flags is assumed.
+    query = next(_queries_of_convertible_columns(connection, databases), None)
+    if query and _chosen_converters(connection.execute(query)) == [None]:
+        return sqlite3.PARSE_COLNAMES
+    return sqlite3.PARSE_COLNAMES | sqlite3.PARSE_DECLTYPES
+
+
+def _chosen_converters(cursor: Any) -> list[Any] | None:
+    """Return a cursor's converter or None for each column. It has no list if types are off."""
+    return next((part for part in gc.get_referents(cursor) if type(part) is list), None)
+
+
+def _queries_of_convertible_columns(connection: Any, databases: list[str]) -> Iterator[str]:
+    """Yield a query, for no rows, of each column whose declared type has a converter."""
+    import sqlite3
+
+    for database in databases:
+        # The + keeps a converter for TEXT off the name. Only ordinary tables have a root page.
+        listing = f"""
+            select +t.name, c.name, c.type
+            from {_quoted(database)}.sqlite_master t, pragma_table_xinfo(t.name, ?) c
+            where t.type = 'table' and t.rootpage > 0
+        """
+        for table, column, declared in connection.execute(listing, (database,)).fetchall():
+            if re.split(r"[ (]", declared)[0].upper() in sqlite3.converters:
+                source = f"{_quoted(database)}.{_quoted(table)}"
+                yield f"select {_quoted(column)} as x from {source} limit 0"
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
 
 
 def _connect(
@@ -124,19 +171,19 @@ def _connect(
     return connection
 
 
-def _register(connection: Any, callbacks: list[Registration]) -> None:
-    """Once the connection exists, since a function may name it."""
+def _register_callbacks(connection: Any, callbacks: list[Registration]) -> None:
+    """Register functions and collations. This comes last, since one may refer to the connection."""
     for method, arguments, options in callbacks:
         getattr(connection, method)(*arguments, **options)
 
 
 @reducer_for("sqlite3:Cursor")
 def reduce_cursor(cursor: Any, _destination: Destination) -> Reduced:
-    return _cursor, (cursor.connection, cursor.row_factory, cursor.arraysize)
+    return _rebuild_cursor, (cursor.connection, cursor.row_factory, cursor.arraysize)
 
 
-def _cursor(connection: Any, row_factory: Any, arraysize: int) -> Any:
-    """It serves new queries. The rows left from its last one are refused, not skipped."""
+def _rebuild_cursor(connection: Any, row_factory: Any, arraysize: int) -> Any:
+    """Return a cursor for new queries. Fetching the rows left from its last query raises."""
     import sqlite3
 
     def refuse(cursor: Any, *args: Any) -> Any:
@@ -160,48 +207,50 @@ def _cursor(connection: Any, row_factory: Any, arraysize: int) -> Any:
     return cursor
 
 
-_METHODS = ("create_function", "create_aggregate", "create_window_function", "create_collation")
-_WITHOUT_EFFECT = (ast.Constant, ast.UnaryOp, ast.Name, ast.Attribute, ast.Lambda)
+def _find_callbacks(connection: Any) -> list[Registration]:
+    """Return the calls that registered the connection's functions, aggregates and collations.
 
-Registration = tuple[str, tuple[Any, ...], dict[str, Any]]  # a method, with its arguments
-
-
-def registered_on(connection: Any) -> list[Registration]:
-    """One that is left out makes a query fail by its name."""
+    sqlite lists only their names, so the calls are looked up in the user's source. If one cannot be
+    found, a query that needs it fails in the child, with its name.
+    """
     import sqlite3
 
     with contextlib.closing(sqlite3.connect(":memory:")) as bare:
-        names = _names_in(connection) - _names_in(bare)
+        names = _callback_names(connection) - _callback_names(bare)
     versions = collections.defaultdict[str, dict[str, Any]](dict)
     for namespace, lines in source_text.user_sources() if names else ():
-        for name, method, arguments in _calls_in("".join(lines)):
+        for name, method, arguments in _registrations_in("".join(lines)):
             versions[name][arguments] = method, arguments, namespace
     found = []
     for name in sorted(names):
-        with contextlib.suppress(ValueError, NameError, AttributeError):  # not one, or it has gone
+        # Skip a name unless exactly one call registers it, and that call's arguments still exist.
+        with contextlib.suppress(ValueError, NameError, AttributeError):
             ((method, arguments, namespace),) = versions[name].values()
             found.append((method, *eval(f"(lambda *a, **k: (a, k))({arguments})", namespace)))
     return found
 
 
-def _names_in(connection: Any) -> set[str]:
+def _callback_names(connection: Any) -> set[str]:
     functions = (row[0] for row in connection.execute("pragma function_list") if not row[1])
     collations = (row[1] for row in connection.execute("pragma collation_list"))
     return {name.lower() for name in (*functions, *collations)}
 
 
-def _calls_in(source: str) -> Iterator[tuple[str, str, str]]:
-    """Those whose arguments mean the same outside the function that makes the call."""
+def _registrations_in(source: str) -> Iterator[tuple[str, str, str]]:
+    """Yield the name, the method and the arguments' source of each call that registers a callback.
+
+    It skips a call unless its arguments mean the same outside the function that makes it.
+    """
     tree = code_analysis.parse_source(source if "create_" in source else "")
     functions = [each for each in ast.walk(tree) if type(each) is ast.FunctionDef]
     for node in ast.walk(tree):
         match node:
             case ast.Call(ast.Attribute(_, method), [ast.Constant(str(name)), *_]) if (
-                method in _METHODS
+                method in _REGISTERING_METHODS
             ):
                 given = [*node.args, *(each.value for each in node.keywords)]
                 local = {n for f in functions if node in ast.walk(f) for n in _locals_of(f)}
-                if all(type(e) in _WITHOUT_EFFECT and not local & _free_in(e) for e in given):
+                if all(type(e) in _PURE_EXPRESSIONS and not local & _free_names(e) for e in given):
                     arguments = ", ".join(map(ast.unparse, [*node.args, *node.keywords]))
                     yield name.lower(), method, arguments
 
@@ -215,7 +264,7 @@ def _locals_of(function: ast.FunctionDef) -> Iterator[str]:
                 yield name
 
 
-def _free_in(expression: ast.expr) -> set[str]:
+def _free_names(expression: ast.expr) -> set[str]:
     nodes = [*ast.walk(expression)]
     return {e.id for e in nodes if type(e) is ast.Name} - {
         e.arg for e in nodes if type(e) is ast.arg
