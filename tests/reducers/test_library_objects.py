@@ -144,6 +144,19 @@ def test_rtree_containers_limits_and_refusals(notebook):
     assert "it is closed" in notebook.fail("in_worker(lambda: len(closed))")
 
 
+def test_an_rtree_is_copied_only_in_a_tested_release(notebook):
+    notebook.run("""
+        import rtree
+        from unittest import mock
+        index = rtree.index.Index()
+        index.insert(1, (0, 0, 1, 1))
+        assert nbsafeloader.check(index).ok
+        with mock.patch.multiple(rtree.index, major_version=9, minor_version=0):
+            (problem,) = nbsafeloader.check(index).problems
+        assert "libspatialindex 9.0" in problem.reason
+    """)
+
+
 MODELS = """
     import enum
     from unittest import mock
@@ -154,7 +167,7 @@ MODELS = """
     from sqlalchemy.orm import Mapped, Session, mapped_column, relationship
 
     def wholly_in_worker(function):
-        with mock.patch.dict("os.environ", NBSAFELOADER_STRICT="1"):  # so no part is a stand-in
+        with mock.patch.dict("os.environ", NBSAFELOADER_STRICT="1"):  # so no part is a placeholder
             return same_in_worker(function)
 
     class Base(orm.DeclarativeBase): pass
