@@ -21,9 +21,8 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 from nbsafeloader.base.objects import code_analysis
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.pickling.source_text import SPAWNABLE_COMMENT
-from nbsafeloader.spawnable.checkpoints import DEFAULT_MODULE
 from nbsafeloader.spawnable.history import CellStart
-from nbsafeloader.spawnable.modules import BadRequest, SpawnableModules
+from nbsafeloader.spawnable.modules import DEFAULT_MODULE, BadRequest, SpawnableModules
 
 _WRAPPING_MAGICS = re.compile(r"^[ \t]*%%(?:time|capture)\b.*\n", re.MULTILINE)
 _HEADER = re.compile(r"\s*%%spawnable(?:[ \t]+([^\r\n]*))?(?:\r?\n|\r|$)")
@@ -65,12 +64,12 @@ class SpawnableMagics(Magics):
             lambda: self._shell.input_transformers_cleanup.remove(self._comment_out_header)
         )
         history = self._shell.history_manager.input_hist_raw
-        self._modules.history.record_history([self._read_cell(cell)[0] for cell in history])
+        self._modules.history.record_earlier_cells([self._read_cell(cell)[0] for cell in history])
         patches.wrap("IPython.core.compilerop:CachingCompiler.__call__", self._on_compile)
         patches.wrap("IPython:InteractiveShell.safe_execfile", self._on_run_file)
         patches.wrap("subprocess:Popen.__init__", self._before_subprocess)
         patches.callback(self._modules.files.leave_search_path)
-        self._modules.follow()
+        self._modules.update_all()
         if any(frame.f_code.co_name == "run_cell_async" for frame, _ in traceback.walk_stack(None)):
             self._running_cells.append(_RunningCell(self._read_cell(history[-1])[0], None, None))
 
@@ -106,8 +105,8 @@ class SpawnableMagics(Magics):
 
     def up_to_date_modules(self) -> SpawnableModules:
         """Return the modules, having recorded what the running cell has defined so far."""
-        for source, before, _ in self._running_cells[-1:]:
-            self._modules.history.record(source, before, succeeded=True)
+        for source, start, _ in self._running_cells[-1:]:
+            self._modules.history.record_cell(source, start, succeeded=True)
         return self._modules
 
     def before_cell(self, info: Any) -> None:
@@ -177,7 +176,7 @@ class SpawnableMagics(Magics):
         filename = shell.compile.cache(source, shell.execution_count, raw_code=cell)
         tree = shell.compile.ast_parse(source, filename)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        before, succeeded = self._modules.before_cell(source), False
+        start, succeeded = self._modules.before_cell(source), False
         try:
             for node in tree.body:
                 exec(shell.compile(ast.Module([node], []), filename, "exec"), shell.user_ns)
@@ -186,7 +185,7 @@ class SpawnableMagics(Magics):
             )
             succeeded = True
         finally:
-            self._modules.after_cell(source, before, module, succeeded)
+            self._modules.after_cell(source, start, module, succeeded)
         return shown
 
     def _on_compile(
@@ -212,5 +211,5 @@ class SpawnableMagics(Magics):
     def _before_subprocess(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """Rewrite the modules' files, so a subprocess sees the running cell's changes."""
         if self._modules.roots and threading.current_thread() is threading.main_thread():
-            self._modules.follow()
+            self._modules.update_all()
         original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""What an exported file needs so that the notebook's checkpoints load beside it."""
+"""Add to an export what it takes for the notebook's checkpoints to load once it is imported."""
 
 from __future__ import annotations
 
@@ -6,19 +6,14 @@ import contextlib
 import pickle
 import sys
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from nbsafeloader.base.objects import object_graph, origins
 from nbsafeloader.spawnable.history import DefinitionHistory
-
-# A stored format: checkpoints name it, so it must never change.
-DEFAULT_MODULE = "spawnable_cells"
-# The docstring of every export, old ones too, and of the modules that one makes.
-EXPORT_HEADING = "Definitions exported from a notebook."
+from nbsafeloader.spawnable.modules import DEFAULT_MODULE, EXPORT_HEADING
 
 _SEARCHED_PARTS = 2000
-_OFFER = f'''\
+_OFFER_FUNCTION = f'''\
 def _offer_as(module_name, names):
     """Checkpoints look for these in the module that they had in the notebook."""
     import importlib.util
@@ -34,32 +29,32 @@ def _offer_as(module_name, names):
             vars(sys.modules[home]).setdefault(name, globals()[name])'''
 
 
-def is_an_export(file: Path) -> bool:
-    with contextlib.suppress(OSError), file.open("rb") as opened:
-        return EXPORT_HEADING.encode() in opened.readline(200)
-    return False
+def offer_statements(definitions: dict[str, Any]) -> str:
+    """Return the end of an export, which offers its definitions under their notebook modules.
 
-
-def offers(definitions: dict[str, Any]) -> str:
-    """The end of the file. A checkpoint from before a definition was moved names `__main__`."""
-    homes = {"__main__": list(definitions)}
+    All are offered under `__main__`, since a checkpoint may be from before a definition was moved.
+    """
+    by_module = {"__main__": list(definitions)}
     for name, definition in definitions.items():
         module = str(getattr(definition, "__module__", ""))
         if origins.is_spawnable_namespace(origins.namespace_of(sys.modules.get(module))):
-            homes.setdefault(module, []).append(name)
-    calls = (f'_offer_as("{module}", {_words(names)})' for module, names in homes.items())
-    return f"\n\n{_OFFER}\n\n\n" + "\n".join(calls) + "\n" if definitions else ""
+            by_module.setdefault(module, []).append(name)
+    calls = (
+        f'_offer_as("{module}", {_names_literal(names)})' for module, names in by_module.items()
+    )
+    return f"\n\n{_OFFER_FUNCTION}\n\n\n" + "\n".join(calls) + "\n" if definitions else ""
 
 
-def _words(names: list[str]) -> str:
+def _names_literal(names: list[str]) -> str:
+    """Return a string literal with the names, wrapped if it is long."""
     lines = textwrap.wrap(" ".join(names), 56, break_long_words=False)
     return f'"{lines[0]}"' if len(lines) == 1 else '"""\n    ' + "\n    ".join(lines) + '\n"""'
 
 
-def held_beside(exported: list[Any], history: DefinitionHistory) -> dict[str, Any]:
-    """The definitions that a checkpoint of the exported ones names, though their code does not.
+def definitions_in_checkpoints(exported: list[Any], history: DefinitionHistory) -> dict[str, Any]:
+    """Return the definitions that checkpoints may name, though the exported code does not.
 
-    Such are the class of a config that a model was given, or of anything that a cell has saved.
+    Examples are the class of a config that a model holds, and of anything that a cell has saved.
     """
     namespace, wanted = history.namespace, {*map(id, exported)}
     model = origins.find_loaded("torch.nn", "Module") or ()
@@ -72,14 +67,14 @@ def held_beside(exported: list[Any], history: DefinitionHistory) -> dict[str, An
         nearby = object_graph.nearest_objects({"": value}, _SEARCHED_PARTS, through_code=False)
         return not wanted.isdisjoint(map(id, map(type, nearby)))
 
-    saved = history.provenance.saved
+    saved = history.provenance.hints.saved
     return _DefinitionLister(history).named_by(
         [v for n, v in list(namespace.items()) if n in saved or is_or_holds_one(n, v)]
     )
 
 
 class _DefinitionLister(pickle.Pickler):
-    """Pickles as torch.save does, but only to see which definitions that names."""
+    """Pickles as torch.save does, but only to see which definitions the pickle names."""
 
     def __init__(self, history: DefinitionHistory) -> None:
         super().__init__(self)
@@ -96,7 +91,7 @@ class _DefinitionLister(pickle.Pickler):
         return self._found
 
     def write(self, _data: Any) -> None:
-        """Its own file, which keeps nothing."""
+        """Discard the pickle. This object is its own output file."""
 
     def persistent_id(self, value: Any) -> str | None:
         if issubclass(type(value), self._arrays):
@@ -106,6 +101,6 @@ class _DefinitionLister(pickle.Pickler):
             return None
         name = str(getattr(value, "__qualname__", "")).partition(".")[0]
         outermost = origins.find_loaded(getattr(value, "__module__", None), name)
-        if self._history.recipe_of(outermost) and self._history.namespace.get(name) is outermost:
+        if self._history.record_of(outermost) and self._history.namespace.get(name) is outermost:
             self._found[name] = outermost
         return "code"

@@ -1,9 +1,4 @@
-"""Compose a Python file from some definitions and all that they need.
-
-What a class holds now that its statement would not give it, as after `Config.rate = 2`.
-
-Put the imports, helpers and statements of a composed file together as text.
-"""
+"""Compose the text of a Python file from some definitions and all that they need."""
 
 from __future__ import annotations
 
@@ -22,16 +17,28 @@ from nbsafeloader.spawnable.contents import Contents
 from nbsafeloader.spawnable.dependencies import Dependencies, StagedValue
 from nbsafeloader.spawnable.history import DefinitionHistory, DefinitionRecord
 from nbsafeloader.spawnable.literals import Snippet
-from nbsafeloader.spawnable.readings import UNKNOWN
 from nbsafeloader.spawnable.steps import Step
+from nbsafeloader.spawnable.weak_values import UNKNOWN
 
 _SEARCHED_PARTS = 300
 _CONSTANTS = (type(None), bool, int, float, str, bytes, tuple)
+# A helper that goes into each file that has pickles beside it.
+_VALUE_READER = '''\
+class _Values(pickle.Unpickler):
+    """Reads a value from the file beside this one. It may refer to the definitions here."""
+
+    def persistent_load(self, name):
+        return globals()[name]
+
+    @classmethod
+    def read(cls, name):
+        with pathlib.Path(__file__).with_name(name).open("rb") as file:
+            return cls(file).load()'''
 
 
 @dataclass
 class FrozenValue:
-    """A value that the file holds as it was, in its text or in a pickle."""
+    """A value that the file holds as the notebook had it, in its text or in a pickle."""
 
     name: str
     text: str
@@ -39,7 +46,7 @@ class FrozenValue:
     value: Any = None
 
     def texts(self) -> list[str]:
-        """The strings and paths in it. Of a pickle, only the nearest."""
+        """Return the strings and paths in the value. Of a pickled one, only the nearest."""
         if self.file:
             parts = object_graph.nearest_objects(
                 {"": self.value}, _SEARCHED_PARTS, through_code=False
@@ -56,10 +63,10 @@ class FrozenValue:
 
 @dataclass
 class ComposedFile:
-    source: str
-    needs: Dependencies
-    problems: dict[str, str]
-    code: dict[str, Any]  # its imports and definitions, live
+    text: str
+    dependencies: Dependencies
+    problems: dict[str, str]  # by name: why the file may not work
+    code: dict[str, Any]  # the notebook's objects for the file's imports and definitions
     frozen: list[FrozenValue]
 
 
@@ -68,174 +75,195 @@ def compose(
     roots: dict[str, Any],
     stem: str,
     heading: str,
-    asks_again: bool = False,
+    recompute_settings: bool = False,
 ) -> ComposedFile:
-    """With `asks_again`, settings that depend on the machine are written as their statements."""
-    needs = Dependencies(history, roots, stem, asks_again)
+    """Compose a file that defines the globals `roots`, with `heading` as its docstring.
+
+    The names of its pickles begin with `stem`. With `recompute_settings`, the file runs the
+    statements that made settings (see steps.py), where otherwise it would hold their values.
+    """
+    deps = Dependencies(history, roots, stem, recompute_settings)
     while True:
-        known = len(needs.inputs), len(needs.final)
-        draft = _Draft(needs)
-        if known == (len(needs.inputs), len(needs.final)):  # or an edit has named something new
+        known = len(deps.inputs), len(deps.final)
+        draft = _Draft(deps)
+        # Drafting may meet an edit that needs something new, and must then start over.
+        if known == (len(deps.inputs), len(deps.final)):
             break
     future = {f"from __future__ import {n}" for m, n, _ in history.imports if m == "__future__"}
-    imports = needs.imports | draft.imports | future
-    code = {n: v for n, v in draft.bound.items() if history.recipe_of(v) or needs.imports_for(n, v)}
-    source = _file_text(heading, imports, draft.blocks, reads_files=bool(needs.files))
-    return ComposedFile(source, needs, draft.problems | needs.problems, code, draft.frozen)
+    imports = deps.imports | draft.imports | future
+    code = {n: v for n, v in draft.bound.items() if history.record_of(v) or deps.imports_for(n, v)}
+    text = _file_text(heading, imports, draft.blocks, reads_files=bool(deps.files))
+    return ComposedFile(text, deps, draft.problems | deps.problems, code, draft.frozen)
 
 
 class _Draft:
-    """Definitions and steps go in the order in which they ran, each after the values it read then.
+    """The file's statements, written by playing its definitions and steps through in order.
 
-    So a default argument or a base class keeps its old meaning, as it does in the notebook.
+    Each goes after the values that it read when it ran in the notebook. So a default argument or a
+    base class keeps its old meaning, as it does there. The fields track what the file's own globals
+    would hold after the statements so far.
     """
 
-    def __init__(self, needs: Dependencies) -> None:
+    def __init__(self, deps: Dependencies) -> None:
         self.imports: set[str] = set()
         self.blocks: list[str] = []
         self.bound: dict[str, Any] = {}  # the live value that each name has by now
         self.frozen: list[FrozenValue] = []
         self.problems: dict[str, str] = {}
-        self._needs, self._history = needs, needs.history
-        self._stages: dict[str, Contents] = {}  # what each global that is built up holds by now
-        self._staged: dict[str, Any] = {}  # the live object of each of those, if there is one
-        self._started: set[str] = set()
-        events = sorted(needs.inputs, key=lambda each: _step_of(each).order)
+        self._deps, self._history = deps, deps.history
+        # What each global that is built up in stages holds by now.
+        self._stage_contents: dict[str, Contents] = {}
+        self._stage_objects: dict[str, Any] = {}  # the live object of each, if it has one
+        self._started: set[str] = set()  # containers that are written empty, and filled in later
+        events = sorted(deps.inputs, key=lambda each: _step_of(each).order)
         self._bind_what_never_changes(events)
         for event in events:
-            self._run(event)
-        for name, live in list(self._staged.items()):
-            if needs.current.get(name) is live:
-                needs.need(name)  # a default argument may be this very object, changed since
-        for name, meaning in list(needs.final.items()):
+            self._write_statement(event)
+        for name, live in list(self._stage_objects.items()):
+            if deps.current.get(name) is live:
+                deps.need(name)  # a default argument may be this very object, changed since
+        for name, meaning in list(deps.final.items()):
             self._bind(name, meaning, complete=True)
-        for name in dict.fromkeys([*self.bound, *self._staged]):
-            self._finish(name)
-        self.blocks += (f"{name} = {name}.to({device})" for name, device in needs.devices.items())
+        for name in dict.fromkeys([*self.bound, *self._stage_objects]):
+            self._write_last_changes(name)
+        self.blocks += (f"{name} = {name}.to({device})" for name, device in deps.devices.items())
 
     def _bind_what_never_changes(self, events: list[DefinitionRecord | Step]) -> None:
-        """Imports and constants, which read best at the top."""
-        needs, rebound = self._needs, {name for each in events for name in _rebound_by(each)}
-        meanings: dict[str, list[Any]] = {name: [value] for name, value in needs.final.items()}
+        """Write the imports and constants, which read best at the top."""
+        deps, rebound = self._deps, {name for each in events for name in _rebound_by(each)}
+        meanings: dict[str, list[Any]] = {name: [value] for name, value in deps.final.items()}
         for event in events:
-            for name, meaning in needs.inputs[event].items():
+            for name, meaning in deps.inputs[event].items():
                 meanings.setdefault(name, []).append(meaning)
         for name, (value, *others) in meanings.items():
             if (
                 name in rebound
                 or any(o is not value for o in others)
-                or self._history.recipe_of(value)
+                or self._history.record_of(value)
             ):
                 continue
-            if lines := needs.imports_for(name, value):
+            if lines := deps.imports_for(name, value):
                 self.imports.update(lines)
                 self.bound[name] = value
-            elif id(value) in needs.values and not needs.values[id(value)].definitions:
+            elif id(value) in deps.values and not deps.values[id(value)].definitions:
                 self._bind(name, value, complete=True)
 
-    def _run(self, event: DefinitionRecord | Step) -> None:
-        for name, meaning in self._needs.inputs[event].items():
+    def _write_statement(self, event: DefinitionRecord | Step) -> None:
+        """Write a definition or a step, after binding the names that it reads."""
+        for name, meaning in self._deps.inputs[event].items():
             self._bind(name, meaning, complete=False)
         for name in _rebound_by(event):
             self._unbind(name)
-        self._stages.update(_step_of(event).results)
+        self._stage_contents.update(_step_of(event).outputs)
         if isinstance(event, DefinitionRecord):
             self.blocks.append(event.statement.text)
-            self.bound[event.statement.name] = self._needs.recipes[event]
+            self.bound[event.statement.name] = self._deps.records[event]
         else:
             self.blocks.append(event.text)
 
     def _unbind(self, name: str) -> None:
-        self._finish(name)
-        for table in (self.bound, self._stages, self._staged):
+        self._write_last_changes(name)
+        for table in (self.bound, self._stage_contents, self._stage_objects):
             table.pop(name, None)
 
-    def _finish(self, name: str) -> None:
-        """Make the last changes to an object, while the name still has it."""
-        needs, live = self._needs, self._staged.get(name, self.bound.get(name, UNKNOWN))
-        recipe = self._history.recipe_of(live) if needs.is_class_of(name, live) else None
-        if recipe and needs.current.get(name) is live:
-            needs.need(name)  # a step may have changed it since a definition read it
-        final = needs.final.get(name)
+    def _write_last_changes(self, name: str) -> None:
+        """Write the last changes to an object, while its name still refers to it."""
+        deps, live = self._deps, self._stage_objects.get(name, self.bound.get(name, UNKNOWN))
+        record = self._history.record_of(live) if deps.is_class_of(name, live) else None
+        if record and deps.current.get(name) is live:
+            deps.need(name)  # a step may have changed it since a definition read it
+        final = deps.final.get(name)
         version = final.version if type(final) is StagedValue and final.live is live else None
-        asks = bool(version and version.step and version.step.questions)
-        unseen = _unseen_member_changes(recipe, live, not asks) if recipe else {}
-        if name in self._stages and (recipe or name in self._staged):
+        depends_on_machine = bool(version and version.step and version.step.machine_queries)
+        unseen = _unseen_member_changes(record, live, not depends_on_machine) if record else {}
+        if name in self._stage_contents and (record or name in self._stage_objects):
             now = version.contents if version else self._history.provenance.capture(live)
-            self._catch_up(name, now, live, True, leaving={(f".{each}",) for each in unseen})
+            self._write_edits(name, now, live, True, leaving={(f".{each}",) for each in unseen})
         for member, content in unseen.items():
-            needs.collect(f"{name}.{member}", content)
+            deps.collect(f"{name}.{member}", content)
             self._assign(f"{name}.{member}", content, complete=True)
 
     def _bind(self, name: str, meaning: Any, complete: bool) -> None:
-        """If it need not be `complete`, parts that are not defined yet can wait."""
+        """Write what binds `name` to `meaning`.
+
+        Unless it must be `complete`, parts that need a later definition are left for later.
+        """
         if type(meaning) is StagedValue:
             self._bind_stage(name, meaning, complete)
         elif self.bound.get(name, UNKNOWN) is meaning:
-            if name in self._stages and meaning is not UNKNOWN and not self._is_defined(meaning):
-                self._catch_up(name, self._history.provenance.capture(meaning), meaning, complete)
-        elif meaning is not UNKNOWN and not self._needs.is_builtin(name):
+            if (
+                name in self._stage_contents
+                and meaning is not UNKNOWN
+                and not self._is_defined(meaning)
+            ):
+                self._write_edits(
+                    name, self._history.provenance.capture(meaning), meaning, complete
+                )
+        elif meaning is not UNKNOWN and not self._deps.is_builtin(name):
             self._unbind(name)
-            if lines := self._needs.imports_for(name, meaning):
+            if lines := self._deps.imports_for(name, meaning):
                 self.blocks += lines
             elif not self._assign(name, meaning, complete):
                 return
             self.bound[name] = meaning
 
     def _bind_stage(self, name: str, stage: StagedValue, complete: bool) -> None:
-        wanted, so_far = stage.version.contents, self._stages.get(name)
-        if self._needs.is_class_of(name, stage.live):
+        """Write what brings a global to this version: edits if they can, else a literal."""
+        wanted, so_far = stage.version.contents, self._stage_contents.get(name)
+        if self._deps.is_class_of(name, stage.live):
             self._bind(name, stage.live, complete)
-            if name in self._stages and not complete:  # its last edits wait for all else
-                self._catch_up(name, wanted, stage.live, complete)
+            if name in self._stage_contents and not complete:  # its last edits wait for all else
+                self._write_edits(name, wanted, stage.live, complete)
             return
-        root, is_repeated = wanted[()], self._needs.is_repeated(name, stage.version)
+        root, is_repeated = wanted[()], self._deps.is_repeated(name, stage.version)
         if not so_far and id(held := self.bound.get(name)) == root.identity:
-            so_far = self._stages[name] = self._history.provenance.capture(held)
-            self._staged[name] = held
+            so_far = self._stage_contents[name] = self._history.provenance.capture(held)
+            self._stage_objects[name] = held
         if not (so_far and (is_repeated or so_far[()].identity == root.identity)):
-            if not (root.source and all(map(self._is_defined, root.source.definitions))):
-                self._needs.note_lost_reading(name)
+            if not (root.snippet and all(map(self._is_defined, root.snippet.definitions))):
+                self._deps.report_lost_value(name)
                 return
             self._unbind(name)
-            self._freeze(name, Snippet(f"{name} = {root.source.text}", root.source.imports))
-            self._stages[name] = wanted
-        self._catch_up(name, wanted, stage.live, complete)
+            self._write_frozen(name, Snippet(f"{name} = {root.snippet.text}", root.snippet.imports))
+            self._stage_contents[name] = wanted
+        self._write_edits(name, wanted, stage.live, complete)
         if root.identity == id(stage.live):
-            self._staged[name] = stage.live
-        self.bound[name] = UNKNOWN if is_repeated else self._staged.get(name, UNKNOWN)
+            self._stage_objects[name] = stage.live
+        self.bound[name] = UNKNOWN if is_repeated else self._stage_objects.get(name, UNKNOWN)
 
-    def _catch_up(
+    def _write_edits(
         self, name: str, wanted: Contents, live: Any, complete: bool, leaving: Collection[Any] = ()
     ) -> None:
-        """Write the assignments that lead from the last stage of a global to this one."""
-        so_far = self._stages[name]
+        """Write the assignments that lead from the last stage of a global to `wanted`.
+
+        The members in `leaving` are left alone.
+        """
+        so_far = self._stage_contents[name]
         for edit in [e for e in contents.diff(so_far, wanted) if e.route[:1] not in leaving]:
-            source = edit.statement(name)
-            for each in source.definitions if source and (complete or not edit.holds_code) else ():
-                self._needs.collect(name, each)
-            if source and all(map(self._is_defined, source.definitions)):
-                self._freeze(name + "".join(edit.route), source)
+            snippet = edit.statement(name)
+            if snippet and (complete or not edit.holds_code):
+                for definition in snippet.definitions:
+                    self._deps.collect(name, definition)
+            if snippet and all(map(self._is_defined, snippet.definitions)):
+                self._write_frozen(name + "".join(edit.route), snippet)
             elif complete and edit.after:
                 target = name + "".join(edit.route)
-                self._needs.collect(target, part := eval(target, {name: live}))
+                self._deps.collect(target, part := eval(target, {name: live}))
                 self._assign(target, part, complete)
-            else:  # the next stage meets it again
+            else:  # left for the next stage
                 wanted = contents.revert_edit(edit, wanted, so_far)
-        self._stages[name] = wanted
+        self._stage_contents[name] = wanted
 
-    def _freeze(self, name: str, statement: Snippet) -> None:
+    def _write_frozen(self, name: str, statement: Snippet) -> None:
         self.blocks.append(statement.text)
         self.imports |= statement.imports
         self.frozen.append(FrozenValue(name, statement.text))
 
     def _assign(self, target: str, value: Any, complete: bool) -> bool:
-        """Whether `target` now has its whole value."""
-        written = self._needs.values.get(id(value))
+        """Write an assignment, and return whether `target` now has its whole value."""
+        written = self._deps.values.get(id(value))
         alias = next((name for name, held in self.bound.items() if held is value), None)
-        lines = (
-            [] if written or target.isidentifier() else self._needs.imports_for("_member", value)
-        )
+        lines = [] if written or target.isidentifier() else self._deps.imports_for("_member", value)
         if alias and not (written and type(value) in _CONSTANTS):
             self.blocks.append(f"{target} = {alias}")
         elif lines:
@@ -250,11 +278,10 @@ class _Draft:
             return False
         else:
             if complete or not written:
-                why = (
-                    "holds an old version of a class or function. Run the cell that creates it "
-                    "again."
+                self.problems[target] = (
+                    f"{target} holds an old version of a class or function. Run the cell that "
+                    "creates it again."
                 )
-                self.problems[target] = f"{target} {why}"
             return False
         return True
 
@@ -271,35 +298,27 @@ def _rebound_by(event: DefinitionRecord | Step) -> Collection[str]:
 
 
 def _unseen_member_changes(
-    recipe: DefinitionRecord, cls: type, with_containers: bool
+    record: DefinitionRecord, cls: type, with_containers: bool
 ) -> dict[str, Any]:
-    """The members whose changes the recipe's note of the class's contents may not show."""
-    literals = {}
-    in_body = {getattr(p, "id", None) for p in statements.outside_functions(recipe.statement.node)}
-    for part in getattr(recipe.statement.node, "body", ()):
+    """Return the members of a class that have changed in a way that captures may miss.
+
+    A class that was not watched as it was defined is first captured too late to show a change such
+    as `Config.rate = 2`. With `with_containers`, a list, dict or set from the class body counts as
+    changed if it no longer equals its literal.
+    """
+    as_written = {}
+    in_body = {getattr(p, "id", None) for p in statements.outside_functions(record.statement.node)}
+    for part in getattr(record.statement.node, "body", ()):
         with contextlib.suppress(ValueError, AttributeError, TypeError):  # not a literal
-            literals[statements.name_bound_by(part)] = ast.literal_eval(part.value)
+            as_written[statements.name_bound_by(part)] = ast.literal_eval(part.value)
 
     def has_changed(name: str, content: Any) -> bool:
-        if not recipe.step.is_exact and recipe.members.get(name) != id(content):
+        if not record.step.is_exact and record.members.get(name) != id(content):
             return not name.startswith("__") or callable(content)
         mutable = with_containers and name in in_body and type(content) in (list, dict, set)
-        return mutable and not name.startswith("__") and repr(content) != repr(literals.get(name))
+        return mutable and not name.startswith("__") and repr(content) != repr(as_written.get(name))
 
     return {name: each for name, each in vars(cls).copy().items() if has_changed(name, each)}
-
-
-_VALUE_READER = '''\
-class _Values(pickle.Unpickler):
-    """Reads a value from the file beside this one. It may refer to the definitions here."""
-
-    def persistent_load(self, name):
-        return globals()[name]
-
-    @classmethod
-    def read(cls, name):
-        with pathlib.Path(__file__).with_name(name).open("rb") as file:
-            return cls(file).load()'''
 
 
 def _file_text(heading: str, imports: set[str], blocks: list[str], reads_files: bool) -> str:
@@ -311,6 +330,8 @@ def _file_text(heading: str, imports: set[str], blocks: list[str], reads_files: 
 
 
 def _group_imports(imports: set[str]) -> list[str]:
+    """Sort imports into blocks: `__future__`, the standard library, and the rest."""
+
     def group(line: str) -> int:
         package = line.split()[1].partition(".")[0]
         return 0 if package == "__future__" else 1 if package in sys.stdlib_module_names else 2
@@ -321,6 +342,8 @@ def _group_imports(imports: set[str]) -> list[str]:
 
 
 def _join_blocks(blocks: list[str]) -> str:
+    """Join statements, with two blank lines around each definition."""
+
     def stands_apart(block: str) -> bool:
         return any(line.startswith(("def ", "async def ", "class ")) for line in block.split("\n"))
 

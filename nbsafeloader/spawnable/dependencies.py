@@ -1,6 +1,6 @@
-"""Find all that some definitions need: other definitions, steps, imports and values.
+"""Find all that a file must hold for some definitions: other definitions, steps, imports, values.
 
-Write down a value of the notebook that is no literal: as an import, or as a pickle file.
+A value becomes an import if it can, else source text (literals.py), else a pickle beside the file.
 """
 
 from __future__ import annotations
@@ -25,21 +25,20 @@ from nbsafeloader.base.objects import origins
 from nbsafeloader.memory import allocation
 from nbsafeloader.spawnable import contents, literals, mentions
 from nbsafeloader.spawnable.history import DefinitionHistory, DefinitionRecord
-from nbsafeloader.spawnable.literals import import_location
-from nbsafeloader.spawnable.readings import UNKNOWN
 from nbsafeloader.spawnable.steps import GlobalVersion, Step
 from nbsafeloader.spawnable.uses import COMMAND_LINE
+from nbsafeloader.spawnable.weak_values import UNKNOWN
 
-_BUILD_IT_THERE = "Create it inside the class or function that uses it, or pass it as an argument."
+_UNWRITABLE_FIX = "Create it inside the class or function that uses it, or pass it as an argument."
 
 
 @dataclass
 class WrittenValue:
-    """A value as source text, which may read a pickle file. No text if it cannot be written."""
+    """A value as an expression, which may read a pickle file."""
 
     value: Any
-    text: str | None
-    definitions: list[Any]
+    text: str | None  # None if the value cannot be written
+    definitions: list[Any]  # that the file must have made first
     file: str | None = None
 
 
@@ -48,32 +47,37 @@ class StagedValue:
     """One version of a global that the file builds up by steps and edits, as the notebook did."""
 
     version: GlobalVersion
-    live: Any
+    live: Any  # the notebook's object, or UNKNOWN
 
 
 class Dependencies:
-    """Each name's *meaning* is a live value, or a Stage where that value would not do."""
+    """Everything that one file needs for the globals `roots`. composer.py may add to it.
+
+    The *meaning* of a name is what the file must bind it to at some point. That is the notebook's
+    live value, or a `StagedValue` if the value has changed since or must be computed again.
+    """
 
     def __init__(
-        self, history: DefinitionHistory, roots: dict[str, Any], stem: str, asks_again: bool
+        self, history: DefinitionHistory, roots: dict[str, Any], stem: str, recompute_settings: bool
     ) -> None:
         self.history, self.current = history, {**history.namespace, **roots}
-        self._stem, self._asks_again = stem, asks_again
-        self.recipes: dict[DefinitionRecord, Any] = {}  # each with its class or function
-        self.inputs: dict[
-            DefinitionRecord | Step, dict[str, Any]
-        ] = {}  # the meanings that each read
+        self._stem, self._recompute_settings = stem, recompute_settings
+        self.records: dict[DefinitionRecord, Any] = {}  # each with its class or function
+        # The statements of the file, each with the meanings of the names that it read.
+        self.inputs: dict[DefinitionRecord | Step, dict[str, Any]] = {}
         self.final: dict[str, Any] = {}  # the meanings that the file ends with
-        self.values: dict[int, WrittenValue] = {}
+        self.values: dict[int, WrittenValue] = {}  # by id()
         self.devices: dict[str, str] = {}  # by global: the expression to move it to
         self.imports: set[str] = set()
-        self.files: dict[str, bytes] = {}
+        self.files: dict[str, bytes] = {}  # the pickles, by file name
         self.problems: dict[str, str] = {}
-        self.unrepeated: list[tuple[str, Step]] = []  # frozen, though they depend on the machine
+        # Globals that are frozen, though they depend on the machine.
+        self.frozen_from_machine: list[tuple[str, Step]] = []
         for name in roots:
             self.need(name)
 
     def need(self, name: str) -> None:
+        """Have the file end with the global `name` as the notebook has it now."""
         if name == "get_ipython":
             self.problems[name] = (
                 "a definition uses a %magic or !command, which works only in IPython. "
@@ -81,53 +85,60 @@ class Dependencies:
             )
         elif name not in self.final and name in self.current and not self.is_builtin(name):
             meaning, provenance = self.current[name], self.history.provenance
-            if self._asks_again and meaning is self.history.namespace.get(name):
-                meaning = self._meaning(
-                    name, _unless_only_argparse(provenance.version(name)), meaning
-                )
-                if type(meaning) is not StagedValue and (device := provenance.device_of(name)):
+            if self._recompute_settings and meaning is self.history.namespace.get(name):
+                version = _unless_only_argparse(provenance.version(name))
+                meaning = self._meaning(name, version, meaning)
+                device = provenance.hints.device_of(name)
+                if device and type(meaning) is not StagedValue:
                     self._need_device(name, device)
             self.final[name] = meaning
             self.collect(name, meaning)
 
     def collect(self, name: str, meaning: Any) -> None:
+        """Add all that it takes to bind `name` to `meaning`."""
         if type(meaning) is StagedValue:
             self._collect_stage(name, meaning)
-        elif recipe := self.history.recipe_of(meaning):
-            self._collect_recipe(recipe, meaning)
+        elif record := self.history.record_of(meaning):
+            self._collect_record(record, meaning)
         elif meaning is UNKNOWN:
-            self.note_lost_reading(name)
+            self.report_lost_value(name)
         elif id(meaning) not in self.values and not self.imports_for(name, meaning):
-            written = self.values[id(meaning)] = self._write(name, meaning)
+            written = self.values[id(meaning)] = self._write_value(name, meaning)
             for definition in written.definitions:
                 self.collect(name, definition)
 
-    def note_lost_reading(self, name: str) -> None:
+    def report_lost_value(self, name: str) -> None:
         self.problems[name] = (
             f"a definition read {name}, which has changed since. Run the cell with that "
             f"definition again, and do not change {name} later in the same cell."
         )
 
     def imports_for(self, name: str, value: Any) -> list[str]:
-        mentioned = {word for recipe in self.recipes for word in recipe.statement.uses.mentioned}
+        """Return the import lines that bind `name` to `value`, or none if no import can."""
+        mentioned = {word for record in self.records for word in record.statement.uses.mentioned}
         texts = (each.text for each in self.inputs if isinstance(each, Step))
         mentioned.update(re.findall(r"\w+", " ".join(texts)))
         return _import_lines(name, value, mentioned, self.history)
 
     def is_repeated(self, name: str, version: GlobalVersion) -> bool:
-        return self._asks_again and bool(version.step and version.step.repeats(name))
+        """Return whether the file gets this version of a global by running its step again."""
+        return self._recompute_settings and bool(version.step and version.step.repeats(name))
 
     def is_class_of(self, name: str, value: Any) -> bool:
-        """Whether a class statement gives `name` this value, which edits may then change."""
+        """Return whether a class statement gives `name` this value, which edits may change."""
         is_class = issubclass(type(value), type) and not issubclass(value, enum.Enum)
         return is_class and self.history.name_of(value) == name
 
     def is_builtin(self, name: str) -> bool:
-        """IPython puts a guard around open() in the namespace, and a few names of its own."""
+        """Return whether a global is one that Python or IPython put in the namespace.
+
+        IPython adds a few names of its own, and a guard around open().
+        """
         wrapped = getattr(self.current.get(name), "__wrapped__", None) if name == "open" else None
         return wrapped is builtins.open or name in ("__name__", "__builtins__", "get_ipython")
 
     def _need_device(self, name: str, device: ast.expr) -> None:
+        """Have the file move a global to a device, if it can evaluate that expression."""
         read = mentions.when_run(device).names - vars(builtins).keys() - {name}
         if read <= self.current.keys():
             self.devices[name] = ast.unparse(device)
@@ -135,18 +146,20 @@ class Dependencies:
                 self.need(each)
 
     def _meaning(self, name: str, version: GlobalVersion, live: Any) -> Any:
+        """Return a `StagedValue` if the file must build this version up, else `live`."""
         step, root = version.step, version.contents.get(())
-        if self._asks_again and step and step.questions and not step.results:
-            self.unrepeated.append((name, step))
+        if self._recompute_settings and step and step.machine_queries and not step.outputs:
+            self.frozen_from_machine.append((name, step))
         if self.is_repeated(name, version) or (root and self.is_class_of(name, live)):
             return StagedValue(version, live)
-        if version.code is not None or not (root and root.source):
+        if version.code is not None or not (root and root.snippet):
             return live
         changes = self._changes_since(version, live)
         is_a_registry = root.identity == id(live) and any(edit.holds_code for edit in changes)
         return StagedValue(version, live) if changes and not is_a_registry else live
 
-    def _live(self, name: str, version: GlobalVersion) -> Any:
+    def _live_value(self, name: str, version: GlobalVersion) -> Any:
+        """Return the object that a version was of, or UNKNOWN if its name has been rebound."""
         if version.code is not None:
             return version.code
         is_current = version.binding == self.history.provenance.bindings[name]
@@ -160,66 +173,71 @@ class Dependencies:
         if self.is_class_of(name, stage.live):
             self.collect(name, stage.live)
         if not (step and self.is_repeated(name, stage.version)):
-            source = stage.version.contents[()].source
-            for definition in source.definitions if source else ():
+            snippet = stage.version.contents[()].snippet
+            for definition in snippet.definitions if snippet else ():
                 self.collect(name, definition)
         elif step not in self.inputs:
             inputs = self.inputs[step] = {}
             for read, version in step.inputs.items():
                 if not self.is_builtin(read):
-                    inputs[read] = self._meaning(read, version, self._live(read, version))
+                    inputs[read] = self._meaning(read, version, self._live_value(read, version))
                     self.collect(read, inputs[read])
-            for read in sorted(step.needs_later):
+            for read in sorted(step.reads_when_called):
                 self.need(read)
 
-    def _collect_recipe(self, recipe: DefinitionRecord, value: Any) -> None:
-        if recipe in self.recipes:
+    def _collect_record(self, record: DefinitionRecord, value: Any) -> None:
+        if record in self.records:
             return
-        self.recipes[recipe], inputs = value, self.inputs.setdefault(recipe, {})
-        statement = recipe.statement
-        if {"eval", "exec", "globals"} & set(statement.needs_later):
+        self.records[record], inputs = value, self.inputs.setdefault(record, {})
+        statement = record.statement
+        if {"eval", "exec", "globals"} & set(statement.reads_when_called):
             self.problems[statement.name] = (
                 f"{statement.name} looks names up by string, so the file may lack some. "
                 "Add them with %spawnable NAME."
             )
-        for name in dict.fromkeys([*recipe.context, *recipe.step.inputs]):
+        for name in dict.fromkeys([*record.values_read, *record.step.inputs]):
             if not self.is_builtin(name):
-                inputs[name] = self._read_by(recipe, name)
+                inputs[name] = self._meaning_for(record, name)
                 self.collect(name, inputs[name])
-        for name, step in recipe.step.outlived.items():
-            version = GlobalVersion(step.results.get(name, {}), step)
+        for name, step in record.step.outlived.items():
+            version = GlobalVersion(step.outputs.get(name, {}), step)
             if self.is_repeated(name, version):
                 self._collect_stage(name, StagedValue(version, UNKNOWN))
-            elif self._asks_again:
-                self.unrepeated.append((name, step))
-        for name in statement.needs_later:
+            elif self._recompute_settings:
+                self.frozen_from_machine.append((name, step))
+        for name in statement.reads_when_called:
             self.need(name)
-        for follower in recipe.followers:
-            self._collect_recipe(follower, UNKNOWN)
+        for registration in record.registrations:
+            self._collect_record(registration, UNKNOWN)
 
-    def _read_by(self, recipe: DefinitionRecord, name: str) -> Any:
-        reading, version = recipe.context.get(name), recipe.step.inputs.get(name)
+    def _meaning_for(self, record: DefinitionRecord, name: str) -> Any:
+        """Return the meaning that `name` had for a definition, as its statement ran."""
+        remembered, version = record.values_read.get(name), record.step.inputs.get(name)
         if not version:
-            return recipe.context[name].value()
+            return record.values_read[name].value()
         version = _unless_only_argparse(version)
-        has_exact_code = version.code is not None and recipe.step.is_exact
-        live = reading.value() if reading and not has_exact_code else self._live(name, version)
+        has_exact_code = version.code is not None and record.step.is_exact
+        live = (
+            remembered.value()
+            if remembered and not has_exact_code
+            else self._live_value(name, version)
+        )
         meaning, root = self._meaning(name, version, live), version.contents.get(())
         if meaning is live and root and root.identity == id(live):  # too large to build up
             changes = (e for e in self._changes_since(version, live) if not e.holds_code)
-            if any(recipe.step.uses.reads(name, edit.route) for edit in changes):
-                self.note_lost_reading(name)
+            if any(record.step.uses.reads(name, edit.route) for edit in changes):
+                self.report_lost_value(name)
         return meaning
 
-    def _write(self, name: str, value: Any) -> WrittenValue:
-        if source := literals.to_source(value, self.history.name_of):
-            self.imports |= source.imports
-            return WrittenValue(value, source.text, source.definitions)
+    def _write_value(self, name: str, value: Any) -> WrittenValue:
+        if snippet := literals.to_source(value, self.history.name_of):
+            self.imports |= snippet.imports
+            return WrittenValue(value, snippet.text, snippet.definitions)
         try:
             pickled, definitions = _pickle_value(value, self.history.name_of)
         except Exception as error:
             why = f"{name} ({type(value).__name__}) cannot be written ({describe_error(error)})"
-            self.problems[name] = f"{why}. {_BUILD_IT_THERE}"
+            self.problems[name] = f"{why}. {_UNWRITABLE_FIX}"
             return WrittenValue(value, None, [])
         file = ".".join([self._stem, *re.findall(r"\w+", name), "pkl"])
         while file.lower() in map(str.lower, self.files):  # X and x, on Windows
@@ -229,15 +247,15 @@ class Dependencies:
 
 
 def _unless_only_argparse(version: GlobalVersion) -> GlobalVersion:
-    """Parsed arguments with no default from the machine are plain values."""
-    is_plain = version.step and version.step.questions == {COMMAND_LINE}
+    """Treat parsed arguments as a plain value, if no default depends on the machine."""
+    is_plain = version.step and version.step.machine_queries == {COMMAND_LINE}
     return replace(version, step=None) if is_plain else version
 
 
 def _import_lines(
     name: str, value: Any, mentioned: set[str], history: DefinitionHistory
 ) -> list[str]:
-    """The lines that bind `name` to `value`, if importing can."""
+    """Return the lines that bind `name` to `value`, preferring an import that a cell made."""
     for module, member, alias in reversed(history.imports):
         member = name if member == "*" else member
         if (
@@ -247,19 +265,22 @@ def _import_lines(
             return [f"from {module} import {member}" + f" as {name}" * (member != name)]
     if issubclass(type(value), ModuleType) and origins.module_with_globals(vars(value)):
         line = f"import {value.__name__}" + f" as {name}" * (value.__name__ != name)
-        return [
-            line,
-            *(f"import {part}" for part in _submodules_to_import(value, mentioned, history)),
-        ]
-    if (home := import_location(value)) and "." not in home[1] and home[0] != "builtins":
-        return [f"from {home[0]} import {home[1]}" + f" as {name}" * (home[1] != name)]
+        submodules = _submodules_to_import(value, mentioned, history)
+        return [line, *(f"import {each}" for each in submodules)]
+    if location := literals.import_location(value):
+        module, member = location
+        if "." not in member and module != "builtins":
+            return [f"from {module} import {member}" + f" as {name}" * (member != name)]
     return []
 
 
 def _submodules_to_import(
     package: ModuleType, mentioned: set[str], history: DefinitionHistory
 ) -> list[str]:
-    """`xml.dom` exists only because a cell said `import xml.dom`."""
+    """Return the submodules that a cell imported and the file mentions.
+
+    `xml.dom` exists only because a cell said `import xml.dom`.
+    """
     return [
         module
         for module in history.dotted_imports
@@ -268,23 +289,26 @@ def _submodules_to_import(
 
 
 def _pickle_value(value: Any, name_of: Callable[[Any], str | None]) -> tuple[bytes, list[Any]]:
-    """With the definitions that the pickle names."""
+    """Return a value's pickle, and the notebook's definitions that the pickle names."""
     if type(value) is PickledValue:
         return value.pickled(), value.definitions
-    snapshot = _ValuePickler(name_of)
-    snapshot.dump(value)
-    return snapshot.file.getvalue(), snapshot.definitions
+    pickler = _ValuePickler(name_of)
+    pickler.dump(value)
+    return pickler.file.getvalue(), pickler.definitions
 
 
 class PickledValue:
-    """A value that the notebook has let go of, and that a module is still written from."""
+    """A value that the notebook has dropped, kept as a pickle in a nameless file.
+
+    A `%%spawnable` module is still written from it.
+    """
 
     def __init__(self, value: Any, name_of: Callable[[Any], str | None]) -> None:
-        snapshot = _ValuePickler(name_of)
-        snapshot.dump(value)
-        self.definitions, self._file = snapshot.definitions, allocation.open_temp_file()
+        pickler = _ValuePickler(name_of)
+        pickler.dump(value)
+        self.definitions, self._file = pickler.definitions, allocation.open_temp_file()
         weakref.finalize(self, self._file.close)
-        self._file.write(snapshot.file.getbuffer())
+        self._file.write(pickler.file.getbuffer())
         self._file.flush()
 
     def pickled(self) -> bytes:
@@ -293,7 +317,7 @@ class PickledValue:
 
 
 class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A pickle that names the notebook's definitions, and so loads beside them."""
+    """Pickles the notebook's definitions by name, so the pickle loads inside their file."""
 
     def __init__(self, name_of: Callable[[Any], str | None]) -> None:
         self.file = io.BytesIO()

@@ -1,4 +1,4 @@
-"""Remembers which statement made each definition, and what its names meant at that moment."""
+"""Record which statement made each class and function, and what the names in it meant just then."""
 
 from __future__ import annotations
 
@@ -14,74 +14,80 @@ from typing import Any
 from nbsafeloader.pickling import modules
 from nbsafeloader.spawnable import statements
 from nbsafeloader.spawnable.provenance import Provenance
-from nbsafeloader.spawnable.readings import UNKNOWN, RememberedValue, weakly
 from nbsafeloader.spawnable.statements import NamedStatement, ParsedCell
 from nbsafeloader.spawnable.steps import Step
+from nbsafeloader.spawnable.weak_values import UNKNOWN, RememberedValue, weakly
 
 _RUN_ON_DEFINITION = ("__init__", "__new__", "__call__", "__init_subclass__", "__set_name__")
 
 
 @dataclass(eq=False)
 class DefinitionRecord:
+    """All that a file needs to make one class or function again."""
+
     statement: NamedStatement
-    context: dict[str, RememberedValue]  # what it read as it ran
+    values_read: dict[str, RememberedValue]  # the globals that the statement read as it ran
     cell_succeeded: bool
     step: Step
-    members: dict[str, int] = field(default_factory=dict)  # of a class: ids, as it was defined
-    followers: list[DefinitionRecord] = field(default_factory=list)  # such as @function.register
+    # For a class: the id() of each member, as the class was defined.
+    members: dict[str, int] = field(default_factory=dict)
+    # Later definitions with `@function.register`, which add to this function.
+    registrations: list[DefinitionRecord] = field(default_factory=list)
 
 
 @dataclass
 class CellStart:
-    """A cell's names as it began. It holds next to nothing, so that `del` still frees."""
+    """Some of the globals as a cell began. It holds little, so that `del` still frees."""
 
-    ids: dict[str, int]
-    values: dict[str, Any]
+    ids: dict[str, int]  # of the globals that the cell may bind
+    values: dict[str, Any]  # of those that a definition reads or replaces before they are rebound
 
 
 class DefinitionHistory:
-    """The recipe of each class and function that a cell has defined, for the life of the shell.
+    """The record of each class and function that a cell has defined, and the cells' imports.
 
-    Only the main thread calls it.
+    It lasts as long as the shell, and a record as long as its definition. The threads that run
+    cells call it.
     """
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
         self.imports: dict[tuple[str, str, str], None] = {}  # module, name, bound as
-        self.dotted_imports: set[str] = set()
-        self._recipes: dict[int, tuple[Callable[[], Any], DefinitionRecord]] = {}
+        self.dotted_imports: set[str] = set()  # such as "xml.dom"
+        self._records: dict[int, tuple[Callable[[], Any], DefinitionRecord]] = {}
         self.provenance = Provenance(namespace)
         self._has_history = False
         self._held: weakref.WeakSet[RememberedValue] = weakref.WeakSet()
 
-    def recipe_of(self, value: Any) -> DefinitionRecord | None:
-        held, recipe = self._recipes.get(id(value), (None, None))
-        return recipe if held and held() is value else None
+    def record_of(self, value: Any) -> DefinitionRecord | None:
+        held, record = self._records.get(id(value), (None, None))
+        return record if held and held() is value else None
 
     def name_of(self, value: Any) -> str | None:
-        recipe = self.recipe_of(value)
-        return recipe.statement.name if recipe else None
+        """Return the name under which a cell defined this class or function, if one did."""
+        record = self.record_of(value)
+        return record.statement.name if record else None
 
-    def before(self, source: str) -> CellStart:
+    def before_cell(self, source: str) -> CellStart:
+        """Return what `record_cell` will need to know of the globals before a cell runs."""
         cell = statements.parse_cell(source)
         self.provenance.begin_cell(cell)
         defined = [each for each in cell.statements if each.is_definition]
         first_stores = {name: line for line, name in reversed(cell.stores)}
-        # What a definition reads before the cell rebinds it, and what the cell defines again.
         read = {
             name
             for each in defined
-            for name in (each.name, *each.needs_now)
+            for name in (each.name, *each.reads_when_run)
             if first_stores.get(name, 0) >= each.span[0]
         }
         present = {name for name in read - cell.deletions if name in self.namespace}
         ids = {each.name: id(self.namespace.get(each.name, UNKNOWN)) for each in cell.statements}
         return CellStart(ids, {name: self.namespace[name] for name in present})
 
-    def record(self, source: str, before: CellStart | None, succeeded: bool) -> list[str]:
-        """Take in a cell that has run, and return the names that it defined.
+    def record_cell(self, source: str, start: CellStart | None, succeeded: bool) -> list[str]:
+        """Record a cell that has run, and return the names that it defined.
 
-        Without `before`, it ran before we were loaded.
+        `start` is None for a cell that began before `%load_ext`.
         """
         cell = statements.parse_cell(source)
         for node in cell.imports:
@@ -93,25 +99,30 @@ class DefinitionHistory:
         for statement in cell.statements:
             value = self.namespace.get(statement.name, UNKNOWN)
             is_new = (
-                before.ids.get(statement.name) != id(value) if before else _is_from(value, source)
+                start.ids.get(statement.name) != id(value) if start else _is_from(value, source)
             )
-            made_it = is_new and self._made(statement, value, cell)
-            root = self.recipe_of(self.namespace.get(_registers_with(statement) or ""))
-            if not made_it and not (root and succeeded):
+            made_it = is_new and self._is_made_by(statement, value, cell)
+            dispatcher = self.record_of(self.namespace.get(_registers_with(statement) or ""))
+            if not made_it and not (dispatcher and succeeded):
                 continue
-            context = self._context(statement, weakly(value), cell, before)
-            recipe = DefinitionRecord(
-                statement, context, succeeded, self.provenance.step_of_definition(statement)
+            values_read = self._remember_values_read(statement, weakly(value), cell, start)
+            record = DefinitionRecord(
+                statement, values_read, succeeded, self.provenance.step_of_definition(statement)
             )
-            if root and all(statement.text != other.statement.text for other in root.followers):
-                root.followers.append(recipe)
+            if dispatcher and all(
+                statement.text != other.statement.text for other in dispatcher.registrations
+            ):
+                dispatcher.registrations.append(record)
             if made_it:
-                self._keep(value, recipe, cell)
+                self._store_record(value, record, cell)
                 defined.append(statement.name)
         return defined
 
-    def held_but_unwanted(self, going: Collection[str] = ()) -> list[RememberedValue]:
-        """Readings whose name has let go of their value, or is among those `going` to."""
+    def take_values_to_release(self, going: Collection[str] = ()) -> list[RememberedValue]:
+        """Return, once each, the held values that the caller should now release.
+
+        Their globals have other values by now, or are among those `going` to be deleted or rebound.
+        """
         unwanted = [
             each
             for each in self._held
@@ -120,75 +131,83 @@ class DefinitionHistory:
         self._held.difference_update(unwanted)
         return unwanted
 
-    def record_history(self, sources: list[str]) -> None:
-        """Cells from before we were loaded. The last statement that fits a value made it."""
+    def record_earlier_cells(self, sources: list[str]) -> None:
+        """Record the cells from before `%load_ext`.
+
+        The last statement that fits a value is taken to have made it.
+        """
         if self._has_history:  # a reload has nothing to learn
             return
         self._has_history = True
-        self.provenance.take_in(
+        self.provenance.record_unwatched(
             [node for each in sources for node in statements.parse_cell(each).body]
         )
         for source in sources:
-            self.record(source, None, succeeded=True)
+            self.record_cell(source, None, succeeded=True)
 
-    def _made(self, statement: NamedStatement, value: Any, cell: ParsedCell) -> bool:
+    def _is_made_by(self, statement: NamedStatement, value: Any, cell: ParsedCell) -> bool:
+        """Return whether this statement made the value, and no other of that name did."""
         if value is UNKNOWN or not statements.defines(statement.node, value):
             return False
         rivals = [other for other in cell.statements if other.name == statement.name]
         return max(reversed(rivals), key=lambda rival: self._fit(rival, value)) is statement
 
     def _fit(self, statement: NamedStatement, value: Any) -> int:
-        """Evidence that this statement, and not its twin in an `else`, made the value."""
+        """Score the evidence that this statement, and not a twin in an `else`, made the value."""
         lines = sum(code.co_firstlineno in statement.span for code in _code_of(value))
         bases = getattr(statement.node, "bases", ())
         named = [self.namespace.get(getattr(base, "id", "")) for base in bases]
         own = value.__bases__ if isinstance(value, type) else ()
         return lines + sum(1 if base in own else -1 for base in named if isinstance(base, type))
 
-    def _keep(self, value: Any, recipe: DefinitionRecord, cell: ParsedCell) -> None:
+    def _store_record(self, value: Any, record: DefinitionRecord, cell: ParsedCell) -> None:
         if isinstance(value, type):
             assigned = {name for _, name in cell.stores}
-            recipe.members = {
+            record.members = {
                 member: id(content)
                 for member, content in vars(value).copy().items()
-                if f"{recipe.statement.name}.{member}" not in assigned
+                if f"{record.statement.name}.{member}" not in assigned
             }
-        self._recipes[id(value)] = weakly(value), recipe
-        with contextlib.suppress(TypeError):  # then it is held for good
-            weakref.finalize(value, self._recipes.pop, id(value), None).atexit = False
+        self._records[id(value)] = weakly(value), record
+        with contextlib.suppress(TypeError):  # without weak references it is held for good
+            weakref.finalize(value, self._records.pop, id(value), None).atexit = False
 
-    def _context(
+    def _remember_values_read(
         self,
         statement: NamedStatement,
         reader: Callable[[], Any],
         cell: ParsedCell,
-        before: CellStart | None,
+        start: CellStart | None,
     ) -> dict[str, RememberedValue]:
-        context: dict[str, RememberedValue] = {}
-        wanted = list(statement.needs_now)
+        """Remember the globals that a definition read, also through what it may call."""
+        values_read: dict[str, RememberedValue] = {}
+        wanted = list(statement.reads_when_run)
         for name in wanted:
-            if name in context or name not in self.namespace:
+            if name in values_read or name not in self.namespace:
                 continue
-            value = self._value_at(name, statement, cell, before)
-            if value is UNKNOWN and name not in statement.needs_now:
+            value = self._value_at(name, statement, cell, start)
+            if value is UNKNOWN and name not in statement.reads_when_run:
                 continue
-            reading = context[name] = RememberedValue(name, value, reader)
-            if reading.is_held and value is not UNKNOWN:
-                self._held.add(reading)
-            if recipe := self.recipe_of(value):  # it may be called, as a decorator is
-                wanted += _may_call(recipe.statement)
-        return context
+            remembered = values_read[name] = RememberedValue(name, value, reader)
+            if remembered.is_held and value is not UNKNOWN:
+                self._held.add(remembered)
+            if record := self.record_of(value):  # it may be called, as a decorator is
+                wanted += _may_call(record.statement)
+        return values_read
 
     def _value_at(
-        self, name: str, statement: NamedStatement, cell: ParsedCell, before: CellStart | None
+        self, name: str, statement: NamedStatement, cell: ParsedCell, start: CellStart | None
     ) -> Any:
-        """What `name` meant when the statement ran, if the cell went on to rebind it."""
+        """Return the value that `name` had when the statement ran, or UNKNOWN.
+
+        The cell has ended by now, and may have rebound the name after the statement.
+        """
         lines = [line for line, stored in cell.stores if stored == name]
         if all(line < statement.span[0] for line in lines):
             return self.namespace[name]
         earlier = [line for line in lines if line < statement.span[0]]
         if not earlier:
-            return before.values.get(name, UNKNOWN) if before else UNKNOWN
+            return start.values.get(name, UNKNOWN) if start else UNKNOWN
         for other in cell.statements:
             if other.name == name and other.node.lineno == max(earlier):
                 with contextlib.suppress(ValueError, AttributeError):  # not a literal
@@ -197,18 +216,23 @@ class DefinitionHistory:
 
 
 def _code_of(value: Any) -> Iterator[CodeType]:
+    """Yield the code of a function, or of a class's methods."""
     for member in list(vars(value).values()) if isinstance(value, type) else [value]:
         if callable(member) and type(inner := inspect.unwrap(member)) is FunctionType:
             yield inner.__code__
 
 
 def _is_from(value: Any, source: str) -> bool:
-    """False if its code shows that another cell made it, as when this one failed."""
+    """Return False if a definition's code shows that it is from another cell than `source`.
+
+    That happens when the cell with `source` failed before it could replace the definition.
+    """
     cells = ["".join(modules.cell_source(code.co_filename) or ()) for code in _code_of(value)]
     return not any(cells) or source.strip() in map(str.strip, cells)
 
 
 def _registers_with(statement: NamedStatement) -> str | None:
+    """Return `function` for a definition that is decorated with `@function.register`."""
     for decorator in getattr(statement.node, "decorator_list", ()):
         match getattr(decorator, "func", decorator):
             case ast.Attribute(ast.Name(name), "register"):
@@ -217,9 +241,10 @@ def _registers_with(statement: NamedStatement) -> str | None:
 
 
 def _may_call(statement: NamedStatement) -> tuple[str, ...]:
+    """Return the globals that a definition may use when it serves as a decorator or a base."""
     if not isinstance(statement.node, ast.ClassDef):
-        return statement.needs_later
+        return statement.reads_when_called
     hooks = (
         part for part in statement.node.body if getattr(part, "name", "") in _RUN_ON_DEFINITION
     )
-    return tuple(name for hook in hooks for name in NamedStatement("", hook, ()).needs_later)
+    return tuple(name for hook in hooks for name in NamedStatement("", hook, ()).reads_when_called)

@@ -1,4 +1,4 @@
-"""Write a small, plain value as source text. None of the value's own code runs."""
+"""Write a small, plain value as source text, without running any of the value's own code."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base.objects import attributes, origins
-from nbsafeloader.spawnable.readings import weakly
+from nbsafeloader.spawnable.weak_values import weakly
 
-NameOf = Callable[[Any], "str | None"]  # the notebook's name for one of its definitions
+NameOf = Callable[[Any], "str | None"]  # returns the notebook's name for a definition, else None
 
+# A helper that goes into each file that needs it.
 WITH_ATTRIBUTES = '''\
 def _with_attributes(cls, /, **attributes):
     """An instance as the notebook had it, made without running its constructor."""
@@ -29,15 +30,18 @@ def _with_attributes(cls, /, **attributes):
         object.__setattr__(instance, name, value)
     return instance'''
 _LONGEST_LITERAL = 4000
-_LINE = 88
+_LINE_WIDTH = 88
 _BRACKETS: dict[type, Sequence[str]] = {list: "[]", tuple: "()", frozenset: ("frozenset({", "})")}
-_FROM_LIBRARIES = (types.SimpleNamespace, argparse.Namespace, collections.OrderedDict)
-_HOOKS = {*attributes.PICKLING_METHODS, "__setstate__", "__new__"}
+_STDLIB_CONTAINERS = (types.SimpleNamespace, argparse.Namespace, collections.OrderedDict)
+_PICKLING_HOOKS = {*attributes.PICKLING_METHODS, "__setstate__", "__new__"}
 
 
 @dataclass(frozen=True)
 class Snippet:
-    """Text, and what it refers to. It keeps no definition alive."""
+    """Source text, with the imports and the notebook's definitions that it needs.
+
+    It keeps no definition alive.
+    """
 
     text: str
     imports: frozenset[str] = frozenset()
@@ -49,6 +53,7 @@ class Snippet:
 
 
 def to_source(value: Any, name_of: NameOf) -> Snippet | None:
+    """Return an expression that rebuilds the value, or None if it is too large or not plain."""
     writer = _LiteralWriter(name_of)
     try:
         text = writer.write(value)
@@ -58,8 +63,8 @@ def to_source(value: Any, name_of: NameOf) -> Snippet | None:
 
 
 def import_location(value: Any) -> tuple[str, str] | None:
-    """The module and name from which a function or class can be imported."""
-    if not callable(value) or _finds_attributes_itself(type(value)):
+    """Return the module and name from which a function or class can be imported, if any."""
+    if not callable(value) or _is_proxy_type(type(value)):
         return None
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     if not isinstance(module, str) or not isinstance(name, str) or module in origins.MAIN_NAMES:
@@ -70,8 +75,11 @@ def import_location(value: Any) -> tuple[str, str] | None:
     return next(((module, each) for each in found), None)
 
 
-def _finds_attributes_itself(kind: type) -> bool:
-    """As a proxy does, which a look at it may build. A metaclass, such as Enum's, is no proxy."""
+def _is_proxy_type(kind: type) -> bool:
+    """Return whether a type is a proxy, which reading an attribute may cause to be built.
+
+    A metaclass with `__getattr__`, such as Enum's, is not a proxy.
+    """
     return not issubclass(kind, type) and any("__getattr__" in vars(c) for c in kind.__mro__)
 
 
@@ -81,6 +89,8 @@ class _NotLiteral(Exception):
 
 @dataclass
 class _LiteralWriter:
+    """Writes one value within a budget of characters, or raises `_NotLiteral`."""
+
     name_of: NameOf
     imports: set[str] = field(default_factory=set)
     definitions: list[Any] = field(default_factory=list)
@@ -91,7 +101,7 @@ class _LiteralWriter:
         kind = type(value)
         if kind in (str, bytes) and len(value) > self._budget:
             raise _NotLiteral
-        if (text := self._single(value)) is not None:
+        if (text := self._scalar(value)) is not None:
             self._spend(len(text) + 2)
             return text
         # Source text cannot say that two parts are one list, nor hold a cycle.
@@ -109,7 +119,8 @@ class _LiteralWriter:
         if self._budget < 0:
             raise _NotLiteral
 
-    def _single(self, value: Any) -> str | None:
+    def _scalar(self, value: Any) -> str | None:
+        """Return the text of a value that has no parts to write, or None for any other."""
         kind = type(value)
         if kind is float and not math.isfinite(value):
             return f'float("{value}")'
@@ -123,24 +134,24 @@ class _LiteralWriter:
         if issubclass(kind, enum.Enum) and vars(kind)["_member_map_"].get(value.name) is value:
             return f"{self.write(kind)}[{value.name!r}]"
         if kind is type(pathlib.Path()):
-            return self._from("pathlib", f"Path({str(value)!r})")
+            return self._qualified("pathlib", f"Path({str(value)!r})")
         if kind is re.Pattern:
             flags = value.flags & ~re.UNICODE
-            return self._from("re", f"compile({value.pattern!r}{f', {flags}' * bool(flags)})")
+            return self._qualified("re", f"compile({value.pattern!r}{f', {flags}' * bool(flags)})")
         if kind.__module__ == "numpy" and re.fullmatch(r"(u?int|float)\d\d?|bool_?", kind.__name__):
-            return self._from("numpy", f"{kind.__name__}({self.write(value.item())})")
+            return self._qualified("numpy", f"{kind.__name__}({self.write(value.item())})")
         if kind is origins.find_loaded("torch", "dtype"):
-            return self._from("torch", str(value).removeprefix("torch."))
+            return self._qualified("torch", str(value).removeprefix("torch."))
         if kind is origins.find_loaded("torch", "device"):
-            return self._from("torch", f"device({str(value)!r})")
-        if kind in _FROM_LIBRARIES or not (home := import_location(value)):
+            return self._qualified("torch", f"device({str(value)!r})")
+        if kind in _STDLIB_CONTAINERS or not (location := import_location(value)):
             return None
-        if value in _FROM_LIBRARIES:  # `types` and `collections` are likely names of globals
-            self.imports.add(f"from {home[0]} import {home[1]}")
-            return home[1]
-        return home[1] if home[0] == "builtins" else self._from(*home)
+        if value in _STDLIB_CONTAINERS:  # `types` and `collections` are likely names of globals
+            self.imports.add(f"from {location[0]} import {location[1]}")
+            return location[1]
+        return location[1] if location[0] == "builtins" else self._qualified(*location)
 
-    def _from(self, module: str, text: str) -> str:
+    def _qualified(self, module: str, text: str) -> str:
         self.imports.add(f"import {module}")
         return f"{module}.{text}"
 
@@ -169,7 +180,7 @@ class _LiteralWriter:
             return f"{self.write(kind)}({self._container(value, kind, indent)})"
         elif _adds_no_hook_to(dict, kind, "__init__") and not held:
             return f"{self.write(kind)}({self._container(value, dict, indent)})"
-        elif kind not in _FROM_LIBRARIES[:2] and not _is_plain_dataclass(kind, held):
+        elif kind not in _STDLIB_CONTAINERS[:2] and not _is_plain_dataclass(kind, held):
             if not _adds_no_hook_to(object, kind) or any(map(_properties(kind).__contains__, held)):
                 raise _NotLiteral
             items = [self.write(kind), *self._keywords(held, indent)]
@@ -188,30 +199,32 @@ def is_identifier(name: object) -> bool:
 
 
 def _enclosed(brackets: Sequence[str], items: list[str], indent: str) -> str:
+    """Join items between brackets, with one on each line if they are too long for one."""
     body = ", ".join(items)
-    if len(body) + len(indent) + len(brackets[0]) > _LINE - 19 or "\n" in body:
+    if len(body) + len(indent) + len(brackets[0]) > _LINE_WIDTH - 19 or "\n" in body:
         body = "".join(f"\n{indent}    {item}," for item in items) + f"\n{indent}"
     return f"{brackets[0]}{body}{brackets[1]}"
 
 
 def _adds_no_hook_to(base: type, kind: type, *more_hooks: str) -> bool:
-    """Whether it is the user's subclass of `base`, and is pickled as `base` would be."""
+    """Return whether `kind` is the user's subclass of `base`, and pickles as `base` does."""
     own = [each for each in kind.__mro__ if each not in base.__mro__]
     return bool(own and issubclass(kind, base)) and all(
         origins.is_user_module(each.__module__) and vars(each).keys().isdisjoint(hooks)
-        for hooks in [{*_HOOKS, *more_hooks}]
+        for hooks in [{*_PICKLING_HOOKS, *more_hooks}]
         for each in own
     )
 
 
 def _properties(kind: type) -> set[str]:
+    """Return the attributes whose assignment runs a descriptor, other than slots."""
     members: Iterable[tuple[str, Any]] = (m for each in kind.__mro__ for m in vars(each).items())
     settable = {name for name, member in members if hasattr(type(member), "__set__")}
     return settable - attributes.slot_descriptors(kind).keys()
 
 
 def _is_plain_dataclass(kind: type, held: dict[str, Any]) -> bool:
-    """Whether its constructor only stores its arguments, and those are all that it holds."""
+    """Return whether a dataclass's constructor only stores its arguments, which are `held`."""
     if (
         not dataclasses.is_dataclass(kind)
         or hasattr(kind, "__post_init__")

@@ -1,4 +1,7 @@
-"""What one statement or function mentions: globals, dotted names, keys and loops."""
+"""List what the syntax of one statement or function mentions: globals, dotted names, keys, loops.
+
+This looks at no value and follows no call. uses.py does both, starting from these lists.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +16,18 @@ from nbsafeloader.spawnable.contents import Route
 
 @dataclass
 class Mentions:
-    names: set[str] = field(default_factory=set)
-    called: set[str] = field(default_factory=set)  # or passed to a call, which may call them
-    dotted: set[str] = field(default_factory=set)
-    routes: set[tuple[str, Route]] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)  # the globals that it reads
+    # Globals that it calls, or passes to a call, which may call them.
+    called: set[str] = field(default_factory=set)
+    dotted: set[str] = field(default_factory=set)  # as written, such as "np.random.rand"
+    routes: set[tuple[str, Route]] = field(default_factory=set)  # which parts of globals it reads
     assigned: set[str] = field(default_factory=set)  # declared `global`
     stored_into: set[str] = field(default_factory=set)  # by a function, as in `config.size = 2`
-    texts: set[str] = field(default_factory=set)
-    calls: set[str] = field(default_factory=set)  # those dotted names that it calls
+    texts: set[str] = field(default_factory=set)  # string literals
+    calls: set[str] = field(default_factory=set)  # the dotted names that it calls
     # By dotted name: its subscripts or first arguments, with None for those that are computed.
     keys: dict[str, set[str | None]] = field(default_factory=dict)
-    local: set[str] = field(default_factory=set)
+    local: set[str] = field(default_factory=set)  # the local variables that it reads
     imports: dict[str, str] = field(default_factory=dict)  # the dotted name of each alias
     saved: set[str] = field(default_factory=set)  # the globals in what it gives to torch.save
     opens_for_writing: bool = False
@@ -32,7 +36,7 @@ class Mentions:
 
 
 def when_run(statement: ast.AST) -> Mentions:
-    """The bodies of the functions that it defines do not run."""
+    """Return what running a statement mentions, without the bodies of functions it defines."""
     found = Mentions()
     _MentionFinder(found, None).visit(statement)
     return found
@@ -40,6 +44,7 @@ def when_run(statement: ast.AST) -> Mentions:
 
 @functools.lru_cache(maxsize=1024)
 def when_called(function: Any) -> Mentions:
+    """Return what calling a function mentions, given the node of its `def` or assignment."""
     found = Mentions()
     _MentionFinder(found, function).visit(function)
     return found
@@ -49,7 +54,7 @@ class _MentionFinder(ast.NodeVisitor):
     def __init__(self, found: Mentions, called: ast.AST | None) -> None:
         self._found, self._called = found, called
         self._local: set[str] = set()
-        self._sources: dict[str, list[ast.expr]] = {}  # what each name has been assigned
+        self._assigned_values: dict[str, list[ast.expr]] = {}  # what each name has been assigned
 
     def generic_visit(self, node: ast.AST) -> None:
         outer = self._local
@@ -70,7 +75,7 @@ class _MentionFinder(ast.NodeVisitor):
             for name in (
                 n.id for t in node.targets for n in ast.walk(t) if isinstance(n, ast.Name)
             ):
-                self._sources.setdefault(name, []).append(node.value)
+                self._assigned_values.setdefault(name, []).append(node.value)
         elif isinstance(node, ast.Lambda) or hasattr(node, "generators"):
             self._local = outer | _locals_of(node)
         super().generic_visit(node)
@@ -79,7 +84,8 @@ class _MentionFinder(ast.NodeVisitor):
     def visit_FunctionDef(self, node: Any) -> None:
         for decorator in node.decorator_list:
             self._found.called.add(getattr(decorator, "id", ""))
-        signature = () if node is self._called else (node.args, node.returns)  # it ran earlier
+        # Evaluated at the `def`.
+        signature = () if node is self._called else (node.args, node.returns)
         for part in filter(None, (*node.decorator_list, *signature)):
             self.visit(part)
         outer, self._local = self._local, self._local | _locals_of(node)
@@ -98,13 +104,13 @@ class _MentionFinder(ast.NodeVisitor):
             self._found.texts.add(node.value)
 
     def visit_Expr(self, node: ast.Expr) -> None:
-        """`os.environ.setdefault(...)` on a line of its own only sets."""
-        is_setting = isinstance(node.value, ast.Call) and "environ." in _dotted(node.value.func)
-        for part in node.value.args if is_setting else [node.value]:  # type: ignore[attr-defined]
+        """`os.environ.setdefault(...)` on a line of its own only sets, so is no read."""
+        only_sets = isinstance(node.value, ast.Call) and "environ." in _dotted(node.value.func)
+        for part in node.value.args if only_sets else [node.value]:  # type: ignore[attr-defined]
             self.visit(part)
 
     def visit_Compare(self, node: ast.Compare) -> None:
-        """`"RANK" in os.environ` asks, and gets no variable's value."""
+        """`"RANK" in os.environ` depends on the environment, but gets no variable's value."""
         if _dotted(node.comparators[0]).endswith("environ"):
             self._found.dotted.add("os.environ")
             self.visit(node.left)
@@ -112,7 +118,7 @@ class _MentionFinder(ast.NodeVisitor):
             self.generic_visit(node)
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
-        self._note(node.target)
+        self._add_chain(node.target)
         self.visit(node.value)
 
     def visit_Call(self, node: ast.Call) -> None:
@@ -123,14 +129,14 @@ class _MentionFinder(ast.NodeVisitor):
                 self._found.routes.add((part.id, ()))
         self._found.calls.add(called := _dotted(node.func))
         if called == "torch.save" and given:
-            self._note_saved(given[0])
+            self._add_saved(given[0])
         elif called.rpartition(".")[2] == "open":
             texts = (each.value for each in given if isinstance(each, ast.Constant))
             self._found.opens_for_writing |= any(
                 re.fullmatch(r"[wax][bt+]*", str(t)) for t in texts
             )
         if isinstance(node.func, ast.Name | ast.Attribute):
-            self._note(node.func, key=given[0] if given else None)
+            self._add_chain(node.func, key=given[0] if given else None)
         else:
             self.visit(node.func)
         for part in given:
@@ -138,7 +144,7 @@ class _MentionFinder(ast.NodeVisitor):
 
     def visit_Name(self, node: Any) -> None:
         if isinstance(node.ctx, ast.Load):
-            self._note(node)
+            self._add_chain(node)
         elif not isinstance(node, ast.Name):
             target = when_run(node.value)
             if self._called:
@@ -148,17 +154,20 @@ class _MentionFinder(ast.NodeVisitor):
 
     visit_Attribute = visit_Subscript = visit_Name
 
-    def _note_saved(self, saved: ast.expr) -> None:
-        """Not `model` in `model.state_dict()`. A local variable stands for what it was assigned."""
+    def _add_saved(self, saved: ast.expr) -> None:
+        """Record the globals that are saved whole, unlike `model` in `model.state_dict()`.
+
+        A local variable stands for what it was assigned.
+        """
         found = when_run(saved)
         whole = found.names - {name for name, route in found.routes if route}
         self._found.saved |= whole - self._local
         for name in whole & self._local:
-            for source in self._sources.pop(name, ()):
-                self._note_saved(source)
+            for source in self._assigned_values.pop(name, ()):
+                self._add_saved(source)
 
-    def _note(self, node: Any, key: Any = None) -> None:
-        """A chain such as `a.b["c"]`. `key` is the first argument, if the chain is called."""
+    def _add_chain(self, node: Any, key: Any = None) -> None:
+        """Record a chain such as `a.b["c"]`. If it is called, `key` is the first argument."""
         route: list[str] = []
         is_dotted_end = True
         while isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
@@ -184,14 +193,14 @@ class _MentionFinder(ast.NodeVisitor):
 
 
 def _dotted(node: ast.AST) -> str:
-    """It begins with a dot if what comes before that is no name."""
+    """Return "a.b" for `a.b`, and ".b" if what comes before the dot is not a name."""
     if isinstance(node, ast.Attribute):
         return f"{_dotted(node.value)}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else ""
 
 
 def _locals_of(scope: ast.AST) -> set[str]:
-    """Those of the scopes inside it count too."""
+    """Return the local names of a scope, with those of the scopes inside it."""
     parts = list(ast.walk(scope))
     stored = {p.id for p in parts if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)}
     declared = {name for p in parts if isinstance(p, ast.Global) for name in p.names}

@@ -1,4 +1,8 @@
-"""Follow each statement of each cell, to learn where the notebook's globals come from."""
+"""Follow each statement of each cell, to learn which globals depend on the machine, and how.
+
+`Provenance` keeps the steps (see steps.py) that let an export compute such globals again.
+`ExportHints` keeps what else export can learn only while the statements run.
+"""
 
 from __future__ import annotations
 
@@ -20,19 +24,19 @@ from typing import Any, NamedTuple
 from nbsafeloader.base.objects import code_analysis, object_graph, origins
 from nbsafeloader.spawnable import contents, mentions, statements, steps, uses
 from nbsafeloader.spawnable.contents import Contents
-from nbsafeloader.spawnable.readings import UNKNOWN, weakly
 from nbsafeloader.spawnable.statements import NamedStatement, ParsedCell
 from nbsafeloader.spawnable.steps import GlobalVersion, Step
+from nbsafeloader.spawnable.weak_values import UNKNOWN, weakly
 
-SHORTEST_SECRET = 8
+SHORTEST_SECRET = 8  # characters. Shorter text is too likely to appear by chance.
 
 
 class _Unwatched(NamedTuple):
-    """For a statement that ran in one go with others."""
+    """What the text tells about a statement that ran in one go with others."""
 
-    set_since: set[str]  # by itself, or a later one
+    set_since: set[str]  # the names that it or a later statement writes
     mentioned_later: set[str]
-    constants: dict[str, Contents]  # that earlier ones assigned
+    constants: dict[str, Contents]  # the literals that earlier statements assigned
 
 
 @dataclass
@@ -44,51 +48,88 @@ class _RunningStatement:
     unwatched: _Unwatched | None
 
 
+class ExportHints:
+    """Facts from the cells for export's search for secrets, for checkpoints and for devices."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.variables_read: dict[str, str] = {}  # the names of environment variables, by value
+        self.saved: set[str] = set()  # the globals that cells have given to torch.save
+        self._namespace = namespace
+        self._literals: set[str] = set()  # strings that cells assign, or definitions hold
+        self._devices: dict[str, tuple[Callable[[], Any], ast.expr]] = {}
+
+    def record_literals(self, node: ast.stmt) -> None:
+        """Record a statement's strings, unless it stores them into a module or os.environ."""
+        owners = map(self._namespace.get, statements.names_stored_into(node))
+        is_kept = isinstance(node, (ast.Assign, ast.AnnAssign, *statements.DEFINITIONS))
+        if is_kept and not any(map(steps.is_shared_with_libraries, owners)):
+            texts = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
+            self._literals.update(t for t in texts if type(t) is str and len(t) >= SHORTEST_SECRET)
+
+    def was_typed(self, text: str) -> bool:
+        """Return whether a recorded string contains the text, so that the user typed it."""
+        return any(text in literal for literal in self._literals)
+
+    def record_device(self, node: ast.stmt, depends_on_machine: Callable[[ast.expr], bool]) -> None:
+        """Record where a statement such as `model.to(DEVICE)` has moved a model or tensor."""
+        name, device = statements.device_placement(node) or ("", None)
+        self._devices.pop(name, None)
+        is_movable = steps.is_tensor_or_model(value := self._namespace.get(name))
+        if device and is_movable and depends_on_machine(device):
+            self._devices[name] = weakly(value), device
+
+    def device_of(self, name: str) -> ast.expr | None:
+        """Return the device that a cell moved this global to, if that depends on the machine."""
+        value, device = self._devices.get(name, (lambda: UNKNOWN, None))
+        return device if value() is self._namespace.get(name) else None
+
+
 class Provenance:
     """The last step of each definition, and of each global that depends on the machine.
 
-    It lasts as long as the shell. Only the main thread calls it. It runs between the user's
-    statements, so it never raises: export searches its files for variables in any case.
+    It lasts as long as the shell, and watches only the main thread's statements. It runs between
+    the user's statements, so it never raises. Should a step be lost to an error, export still
+    searches its files for the values of variables.
     """
 
     def __init__(self, namespace: dict[str, Any], follows_imports: bool = True) -> None:
-        self.variables_read: dict[str, str] = {}  # their names, by value
-        self.typed: set[str] = set()  # text that cells assign, or definitions hold
-        self.saved: set[str] = set()  # the globals that cells have given to torch.save
+        self.hints = ExportHints(namespace)
         self.bindings = collections.Counter[str]()  # how often each name has been bound
         self._namespace, self._clock = namespace, itertools.count()
         self._follows_imports = follows_imports
         self._steps: dict[str, Step] = {}
-        self._changed_in_place: set[str] = set()  # by their last steps
+        self._changed_in_place: set[str] = set()  # globals whose last step did not rebind them
         self._definitions: dict[str, ast.stmt] = {}
-        self._devices: dict[str, tuple[Callable[[], Any], ast.expr]] = {}
-        self._imported: dict[str, tuple[str, str]] = {}  # from the user's modules
-        self._overrides: dict[str, dict[str, int]] = {}  # by setting: when a part was last assigned
+        # The module and name of each global that was imported from a module of the user's.
+        self._imported: dict[str, tuple[str, str]] = {}
+        # For each setting: the parts that cells have assigned since, and when.
+        self._overrides: dict[str, dict[str, int]] = {}
         self._cell = ParsedCell()
-        self._defined_in_cell: dict[str, Step] = {}  # by `ast.dump`
+        self._defined_in_cell: dict[str, Step] = {}  # by ast.dump() of the statement
         self._finish: Callable[[bool], None] | None = None
 
     def begin_cell(self, cell: ParsedCell) -> None:
         self._cell, self._defined_in_cell = cell, {}
 
     def begin(self, body: Sequence[ast.stmt]) -> None:
-        """These are about to run in one go, so the last have succeeded."""
+        """Watch statements that are about to run in one go. Earlier ones have succeeded."""
         self.end(succeeded=True)
         if len(body) != 1:
-            self._finish = lambda succeeded: self.take_in(body)
+            self._finish = lambda succeeded: self.record_unwatched(body)
             return
         with contextlib.suppress(Exception):
-            running = self._open(body[0], None)
-            self._finish = lambda succeeded: self._close(running, succeeded)
+            running = self._before_statement(body[0], None)
+            self._finish = lambda succeeded: self._after_statement(running, succeeded)
 
     def end(self, succeeded: bool) -> None:
+        """Record the outcome of the statements that were last passed to `begin`."""
         finish, self._finish = self._finish, None
         if finish:
             with contextlib.suppress(Exception):
                 finish(succeeded)
 
-    def take_in(self, body: Sequence[ast.stmt]) -> None:
-        """Statements that have run unwatched: under %%time, or before we were loaded."""
+    def record_unwatched(self, body: Sequence[ast.stmt]) -> None:
+        """Record statements that ran unwatched: under %%time, or before `%load_ext`."""
         constants: dict[str, Contents] = {}
         mentioned, set_since, records = set[str](), set[str](), []
         with contextlib.suppress(RecursionError):
@@ -100,7 +141,7 @@ class Provenance:
                 )
         for node, unwatched in reversed(records):
             with contextlib.suppress(Exception):
-                self._close(self._open(node, unwatched), succeeded=True)
+                self._after_statement(self._before_statement(node, unwatched), succeeded=True)
             for name in statements.written_names(node):
                 constants.pop(name, None)
             with contextlib.suppress(Exception):  # it is not a literal
@@ -108,16 +149,19 @@ class Provenance:
                 constants[statements.name_bound_by(node) or ""] = self.capture(value)
 
     def step_of_definition(self, statement: NamedStatement) -> Step:
-        """One of the cell that has just run."""
+        """Return the step of a definition in the cell that has just run."""
         found = self._defined_in_cell.get(ast.dump(statement.node))
         return found or Step(next(self._clock), is_exact=False)
 
     def version(self, name: str) -> GlobalVersion:
-        """As it is now. A change that its steps would not repeat has made it a result."""
+        """Return a global as it is now.
+
+        It counts as a result if it has changed in a way that neither its step nor an edit repeats.
+        """
         value, step = self._namespace[name], self._steps.get(name)
         now = self._contents_of(name)
         if step and step.repeats(name) and not issubclass(type(value), type):
-            changes = contents.diff(step.results[name], now)
+            changes = contents.diff(step.outputs[name], now)
             if any(not e.statement(name) and (e.is_private or not e.route) for e in changes):
                 step = step.frozen()
         held = {part.identity for part in now.values()}
@@ -128,16 +172,14 @@ class Provenance:
         is_code = object_graph.is_code(value) or name in self._definitions or value is os.environ
         return GlobalVersion(now, step, value if is_code else None, self.bindings[name])
 
-    def device_of(self, name: str) -> ast.expr | None:
-        """What a cell moved this model or tensor to, if that depends on the machine."""
-        value, device = self._devices.get(name, (lambda: UNKNOWN, None))
-        return device if value() is self._namespace.get(name) else None
-
     def capture(self, value: Any) -> Contents:
         return contents.capture(value, self._name_of)
 
     def _contents_of(self, name: str) -> Contents:
-        """A part that a cell has assigned counts as changed, even if this machine gave the same."""
+        """Capture a global, with each part that a cell has assigned marked as changed.
+
+        The assignment must reach the file even if this machine's setting had that value already.
+        """
         overrides, now = self._overrides.get(name, {}), self.capture(self._namespace[name])
         for route, part in now.items() if overrides else ():
             if order := overrides.get(name + "".join(route)):
@@ -148,9 +190,10 @@ class Provenance:
         name = value.__name__ if object_graph.is_code(value) and callable(value) else ""
         return name if name in self._definitions and self._namespace.get(name) is value else None
 
-    def _open(self, node: ast.stmt, unwatched: _Unwatched | None) -> _RunningStatement:
+    def _before_statement(self, node: ast.stmt, unwatched: _Unwatched | None) -> _RunningStatement:
+        """Capture what a statement reads, just before it runs."""
         step = self._new_step(node)
-        self.saved |= step.uses.saved
+        self.hints.saved |= step.uses.saved
         bound = (
             statements.assigned_names(node)
             | statements.defined_or_deleted_names(node)
@@ -163,30 +206,32 @@ class Provenance:
             own.is_exact = part is node and not unwatched
             if statements.is_definition_by_syntax(part):
                 own.inputs = self._versions(own.uses.names, unwatched)
-        if statements.is_definition_by_syntax(node) or not step.questions:
+        if statements.is_definition_by_syntax(node) or not step.machine_queries:
             return _RunningStatement(node, ids, None, definitions, unwatched)
-        kept = (
-            statements.written_names(node) | step.uses.written
-        ) - statements.always_assigned_names(node)
-        is_only_work = step.uses.is_computation and not (step.variables or isinstance(node, ast.If))
-        step.inputs = {} if is_only_work else self._versions(step.uses.names | kept, unwatched)
+        written = statements.written_names(node) | step.uses.written
+        kept = written - statements.always_assigned_names(node)  # whose old values may survive
+        # A computation gives only results. It needs its inputs only to trace a variable, or if it
+        # is an `if` whose other lines may make settings.
+        if not step.uses.is_computation or step.variables or isinstance(node, ast.If):
+            step.inputs = self._versions(step.uses.names | kept, unwatched)
         return _RunningStatement(node, ids, step, definitions, unwatched)
 
     def _new_step(self, node: ast.stmt) -> Step:
+        """Return a step with the machine queries of a statement and of all that it reads."""
         used = uses.find_uses(node, self._namespace, self._definitions)
-        step = Step(next(self._clock), frozenset(used.questions), uses=used)
+        step = Step(next(self._clock), frozenset(used.machine_queries), uses=used)
         for variable in used.variables:
             if (value := os.environ.get(variable, "")) or not variable.isidentifier():
-                step.variables[variable], self.variables_read[value] = value, variable
-        for name in used.names & self._definitions.keys():  # it may hold an object that it read
+                step.variables[variable], self.hints.variables_read[value] = value, variable
+        # A definition may hold an object that it read, as a default argument does.
+        for name in used.names & self._definitions.keys():
             for held, version in self._steps[name].inputs.items():
                 root = version.contents.get(())
-                if root and root.source and root.identity == id(self._namespace.get(held)):
+                if root and root.snippet and root.identity == id(self._namespace.get(held)):
                     used.names.add(held)
-        for name in (
-            statements.names_stored_into(node) & self._steps.keys() & self._namespace.keys()
-        ):
-            root = self._steps[name].results.get(name, {}).get(())
+        stored_into = statements.names_stored_into(node)
+        for name in stored_into & self._steps.keys() & self._namespace.keys():
+            root = self._steps[name].outputs.get(name, {}).get(())
             if root and steps.is_library_object(self._namespace[name], root):
                 used.names.add(name)  # only the statement itself can make that change again
         read = [
@@ -197,30 +242,36 @@ class Provenance:
         if self._follows_imports:
             read += filter(None, itertools.starmap(_step_in_module, imported))
         for earlier in read:
-            if earlier.results or earlier.variables:  # a result asks the machine no more
-                step.questions |= earlier.questions
+            if earlier.outputs or earlier.variables:  # a result with no variables is plain data
+                step.machine_queries |= earlier.machine_queries
                 step.variables |= earlier.variables
         return step
 
     def _versions(self, names: set[str], unwatched: _Unwatched | None) -> dict[str, GlobalVersion]:
+        """Return the versions of the globals that a statement reads.
+
+        After an unwatched statement, a global that was written since is known only by its last
+        step, or by the literal that was assigned to it.
+        """
         found = {name: self.version(name) for name in sorted(names & self._namespace.keys())}
         if unwatched:
             for name in unwatched.set_since & found.keys():
                 step = self._steps.get(name)
                 if step and step.repeats(name):
-                    found[name] = GlobalVersion(step.results[name], step)
-                elif not (step and step.results):
+                    found[name] = GlobalVersion(step.outputs[name], step)
+                elif not (step and step.outputs):
                     found[name] = GlobalVersion(unwatched.constants.get(name, {}), step)
         return found
 
-    def _close(self, running: _RunningStatement, succeeded: bool) -> None:
+    def _after_statement(self, running: _RunningStatement, succeeded: bool) -> None:
+        """Update the steps of the globals that a statement has just bound or changed."""
         node, namespace = running.node, self._namespace
         rebound = {n for n, was in running.ids.items() if id(namespace.get(n, UNKNOWN)) != was}
         rebound |= statements.always_assigned_names(node) if succeeded else set()
         rebound |= statements.defined_or_deleted_names(node) if running.unwatched else set()
         made = self._steps_after(running, running.step, rebound, succeeded) if running.step else {}
         for name in rebound & self._changed_in_place:
-            self._leave_with_definitions(name, running.ids.get(name))
+            self._hand_step_to_definitions(name, running.ids.get(name))
         for name in rebound:
             self._steps.pop(name, None)
             for table in (self._definitions, self._imported, self._overrides):
@@ -233,15 +284,18 @@ class Provenance:
             if name in rebound & namespace.keys() and statements.defines(part, namespace[name]):
                 self._definitions[name] = part
                 self._steps[name] = self._defined_in_cell[ast.dump(part)] = step
-                step.results[name] = self.capture(namespace[name])
-        self._note_text(node)
+                step.outputs[name] = self.capture(namespace[name])
+        self.hints.record_literals(node)
         if succeeded:
-            self._note_imports(node)
-            self._note_overrides(node, made)
-            self._note_device(node)
+            self._record_imports(node)
+            self._record_overrides(node, made)
+            self.hints.record_device(node, self._depends_on_machine)
 
-    def _leave_with_definitions(self, name: str, identity: int | None) -> None:
-        """A default argument may still be the object that this name had."""
+    def _hand_step_to_definitions(self, name: str, identity: int | None) -> None:
+        """As `name` is rebound, hand its step to the definitions that read the old object.
+
+        A default argument may still be that object.
+        """
         for reader in (self._steps[each] for each in self._definitions):
             root = reader.inputs[name].contents.get(()) if name in reader.inputs else None
             if root and root.identity == identity:
@@ -250,11 +304,10 @@ class Provenance:
     def _steps_after(
         self, running: _RunningStatement, step: Step, rebound: set[str], succeeded: bool
     ) -> dict[str, Step]:
-        """The new step of each global that a statement which depends on the machine has set."""
+        """Return the new step of each global that a machine-dependent statement has set."""
         node, namespace = running.node, self._namespace
-        written = (
-            statements.written_names(node) | step.uses.written
-        ) - statements.defined_or_deleted_names(node)
+        written = statements.written_names(node) | step.uses.written
+        written -= statements.defined_or_deleted_names(node)
         after = {
             name: self.capture(namespace[name]) if name in rebound else self._contents_of(name)
             for name in (written | step.inputs.keys()) & namespace.keys()
@@ -267,44 +320,35 @@ class Provenance:
         touched = (written if succeeded else written & rebound) | outcome.changes.keys()
         for name in touched & after.keys():
             earlier = None if name in rebound else self._steps.get(name)
-            if repeatable and name in repeatable.results:
+            if repeatable and name in repeatable.outputs:
                 made[name] = repeatable
-            elif not (earlier and earlier.results and outcome.only_tunes(name)):
+            elif not (earlier and earlier.outputs and outcome.only_tunes(name)):
                 made[name] = outcome.as_a_result(name, earlier)
         return made
 
-    def _note_text(self, node: ast.stmt) -> None:
-        owners = map(self._namespace.get, statements.names_stored_into(node))
-        is_kept = isinstance(node, (ast.Assign, ast.AnnAssign, *statements.DEFINITIONS))
-        if is_kept and not any(map(steps.is_shared_with_libraries, owners)):
-            texts = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
-            self.typed.update(t for t in texts if type(t) is str and len(t) >= SHORTEST_SECRET)
-
-    def _note_imports(self, node: ast.stmt) -> None:
+    def _record_imports(self, node: ast.stmt) -> None:
+        """Record the globals that a statement has imported from the user's modules."""
         for part in statements.module_level_nodes(node):
             if isinstance(part, ast.ImportFrom) and origins.is_user_module(part.module):
-                home = str(part.module)
-                offered = vars(sys.modules[home]).keys() & self._namespace.keys()
+                module = str(part.module)
+                offered = vars(sys.modules[module]).keys() & self._namespace.keys()
                 for each in part.names:
                     for name in offered if each.name == "*" else [each.name]:
-                        self._imported[each.asname or name] = home, name
+                        self._imported[each.asname or name] = module, name
 
-    def _note_overrides(self, node: ast.stmt, made: dict[str, Step]) -> None:
+    def _record_overrides(self, node: ast.stmt, made: dict[str, Step]) -> None:
+        """Record assignments to parts of a setting, such as `config.device = "cpu"`."""
         for target in statements.unconditional_stores(node):
             (name,) = statements.names_stored_into(ast.Assign([target], target)) or {""}
-            if name not in made and (step := self._steps.get(name)) and step.questions:
+            if name not in made and (step := self._steps.get(name)) and step.machine_queries:
                 self._overrides.setdefault(name, {})[ast.unparse(target)] = next(self._clock)
 
-    def _note_device(self, node: ast.stmt) -> None:
-        name, device = statements.device_placement(node) or ("", None)
-        self._devices.pop(name, None)
-        is_movable = steps.is_tensor_or_model(value := self._namespace.get(name))
-        if device and is_movable and self._new_step(ast.Expr(device)).questions:
-            self._devices[name] = weakly(value), device
+    def _depends_on_machine(self, expression: ast.expr) -> bool:
+        return bool(self._new_step(ast.Expr(expression)).machine_queries)
 
 
 def _step_in_module(module: str, name: str) -> Step | None:
-    """How a file of the user's made one of its values, as far as its own text shows."""
+    """Return how a module of the user's made one of its values, as far as its text shows."""
     namespace = origins.namespace_of(sys.modules.get(module))
     if type(namespace.get(name)) is FunctionType:  # a call of it is followed instead
         return None
@@ -314,8 +358,11 @@ def _step_in_module(module: str, name: str) -> Step | None:
 
 @functools.lru_cache(maxsize=32)
 def _steps_of_module(module: str, text: str) -> dict[str, Step]:
-    if not re.search("environ|getenv|is_available|cpu_count", text):  # most files ask nothing
+    if not re.search("environ|getenv|is_available|cpu_count", text):  # most files query nothing
         return {}
-    own = Provenance(vars(sys.modules[module]), follows_imports=False)  # they may form a cycle
-    own.take_in(code_analysis.parse_source(text).body)
-    return {n: Step(0, s.questions, s.variables, results={n: {}}) for n, s in own._steps.items()}
+    # The user's modules may import each other.
+    own = Provenance(vars(sys.modules[module]), follows_imports=False)
+    own.record_unwatched(code_analysis.parse_source(text).body)
+    return {
+        n: Step(0, s.machine_queries, s.variables, outputs={n: {}}) for n, s in own._steps.items()
+    }

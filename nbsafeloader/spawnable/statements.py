@@ -1,7 +1,4 @@
-"""Read a cell: which statements define a name, what each needs, and their text.
-
-Which globals a statement sets or changes, as far as its text shows.
-"""
+"""Parse a cell, and tell from a statement's syntax alone what it defines, reads and writes."""
 
 from __future__ import annotations
 
@@ -20,7 +17,11 @@ from nbsafeloader.base.objects import code_analysis, origins
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SCOPES = (*DEFINITIONS, ast.Lambda)
-_MARKERS = (typing.TypeVar, typing.ParamSpec, typing.NewType)
+_TYPING_CLASSES = (typing.TypeVar, typing.ParamSpec, typing.NewType)
+_CHANGING_METHOD = re.compile(
+    "update|append|extend|insert|add|set|pop|remove|clear|sort|reverse|register|enable|load|fit"
+)
+_NEVER_PRUNED = (ast.Import, ast.ImportFrom, ast.Raise, ast.Assert)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +38,13 @@ class NamedStatement:
 
     @property
     def span(self) -> range:
+        """The statement's line numbers, with those of its decorators."""
         starts = [part.lineno for part in (self.node, *getattr(self.node, "decorator_list", ()))]
         return range(min(starts), (self.node.end_lineno or self.node.lineno) + 1)
 
     @functools.cached_property
     def text(self) -> str:
-        """With its comments, and without the indentation of an `if` or `try` around it."""
+        """The source with its comments, less the indentation of an `if` or `try` around it."""
         first, last = self.span[0], self.span[-1]
         indent = re.match(r"\s*", self.lines[first - 1]).group()  # type: ignore[union-attr]
         rest_of_line = self.lines[last - 1].encode()[self.node.end_col_offset :].strip()
@@ -62,23 +64,23 @@ class NamedStatement:
         )
 
     @functools.cached_property
-    def needs_now(self) -> tuple[str, ...]:
-        """Names that running the statement reads: bases, decorators, defaults, a class's body."""
-        return tuple(dict.fromkeys(_read_on_running(self.node, set())))
+    def reads_when_run(self) -> tuple[str, ...]:
+        """The names that running the statement reads: bases, decorators, defaults, class body."""
+        return tuple(dict.fromkeys(_names_read_when_run(self.node, set())))
 
     @functools.cached_property
-    def needs_later(self) -> tuple[str, ...]:
-        """Globals that its functions use when they are called, and names in quoted annotations."""
+    def reads_when_called(self) -> tuple[str, ...]:
+        """The globals that its functions use when called, and names in quoted annotations."""
         found = [
             name
             for code in _functions_in(self._code)
             for name in code_analysis.names_used_by(code).globals
         ]
         for part in ast.walk(self.node):
-            for note in filter(
+            for annotation in filter(
                 None, (getattr(part, key, None) for key in ("annotation", "returns"))
             ):
-                quoted = (c.value for c in ast.walk(note) if isinstance(c, ast.Constant))
+                quoted = (c.value for c in ast.walk(annotation) if isinstance(c, ast.Constant))
                 found += re.findall(r"(?<![\w.])\w+", " ".join(map(str, quoted)))
         return tuple(dict.fromkeys(found))
 
@@ -95,19 +97,21 @@ class NamedStatement:
 
 @dataclass(frozen=True)
 class ParsedCell:
+    """The statements, imports and assignments of a cell, outside its functions and classes."""
+
     statements: tuple[NamedStatement, ...] = ()
     imports: tuple[ast.ImportFrom, ...] = ()
-    dotted_imports: tuple[str, ...] = ()
+    dotted_imports: tuple[str, ...] = ()  # such as "xml.dom" for `import xml.dom`
     stores: tuple[tuple[int, str], ...] = ()  # the line of each assignment, and "name" or "a.b"
     deletions: frozenset[str] = frozenset()
-    rebindings: frozenset[str] = frozenset()  # those that no condition or loop stands around
+    rebindings: frozenset[str] = frozenset()  # names assigned outside any condition or loop
     body: tuple[ast.stmt, ...] = ()
     lines: tuple[str, ...] = ()
 
     def text_of(self, node: ast.stmt) -> str:
-        """As it was typed, if it is one of this cell's statements."""
-        twin = self._by_dump.get(ast.dump(node))
-        return NamedStatement("", twin, self.lines).text if twin else ast.unparse(node)
+        """Return a statement's source, as it was typed if it is one of this cell's."""
+        as_typed = self._by_dump.get(ast.dump(node))
+        return NamedStatement("", as_typed, self.lines).text if as_typed else ast.unparse(node)
 
     @functools.cached_property
     def _by_dump(self) -> dict[str, ast.stmt]:
@@ -116,7 +120,7 @@ class ParsedCell:
 
 @functools.lru_cache(maxsize=16)
 def parse_cell(source: str) -> ParsedCell:
-    """`source` is Python, after IPython has translated its magics."""
+    """Parse a cell whose magics IPython has translated. One with a syntax error is empty."""
     source = source.replace("\r\n", "\n").replace("\r", "\n")
     try:
         tree = ast.parse(source)
@@ -159,6 +163,7 @@ def parse_cell(source: str) -> ParsedCell:
 
 
 def name_bound_by(node: ast.stmt) -> str | None:
+    """Return the name that a `def`, a `class` or an assignment to one name binds."""
     if isinstance(node, DEFINITIONS):
         return node.name
     if isinstance(node, ast.Assign) and len(node.targets) == 1:
@@ -169,25 +174,30 @@ def name_bound_by(node: ast.stmt) -> str | None:
 
 
 def is_definition_by_syntax(node: ast.AST) -> bool:
+    """Return whether this is a `def`, a `class` or `name = lambda ...`."""
     is_a_lambda = isinstance(getattr(node, "value", None), ast.Lambda)
     return isinstance(node, DEFINITIONS) or (is_a_lambda and may_define(node))
 
 
 def may_define(node: Any) -> bool:
-    """Calls such as namedtuple("Pair", ...) and TypeVar("T") are told their own name."""
+    """Return whether a statement may make a class, function or type under its own name.
+
+    That includes a call that is given the name, as in Pair = namedtuple("Pair", ...) or
+    TypeVar("T").
+    """
     if not (name := name_bound_by(node)):
         return False
     content = getattr(node, "value", None)
-    is_told = (
+    is_given_its_name = (
         getattr(next(iter(content.args), None), "value", None) == name
         if isinstance(content, ast.Call)
         else False
     )
-    return is_told or isinstance(node, DEFINITIONS) or isinstance(content, ast.Lambda)
+    return is_given_its_name or isinstance(node, DEFINITIONS) or isinstance(content, ast.Lambda)
 
 
 def defines(node: ast.stmt, value: Any) -> bool:
-    """Whether `value` is a class or function that this statement may have made."""
+    """Return whether `value` is a class or function that this statement may have made."""
     name, kind = name_bound_by(node), type(value)
     if isinstance(node, DEFINITIONS) and node.decorator_list:
         return True
@@ -197,70 +207,38 @@ def defines(node: ast.stmt, value: Any) -> bool:
     if is_definition_by_syntax(node):
         own_name = name if isinstance(node, DEFINITIONS) else "<lambda>"
         return kind is FunctionType and value.__code__.co_name == own_name
-    return may_define(node) and issubclass(kind, (type, *_MARKERS))
+    return may_define(node) and issubclass(kind, (type, *_TYPING_CLASSES))
 
 
 @functools.lru_cache(maxsize=16)
 def module_level_nodes(statement: ast.stmt) -> list[Any]:
-    """Itself, and all in it that is in no function or class."""
+    """Return the statement, and every node in it that is outside functions and classes."""
     return [statement, *(() if isinstance(statement, _SCOPES) else outside_functions(statement))]
 
 
 def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield the nodes under `node`, without entering functions, lambdas or classes."""
     for part in ast.iter_child_nodes(node):
         yield part
         if not isinstance(part, _SCOPES):
             yield from outside_functions(part)
 
 
-def _read_on_running(node: ast.AST, local: set[str]) -> Iterator[str]:
-    if isinstance(node, ast.Name):
-        if isinstance(node.ctx, ast.Load) and node.id not in local:
-            yield node.id
-        return
-    if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
-        targets = (part for loop in node.generators for part in ast.walk(loop.target))
-        local = local | {part.id for part in targets if isinstance(part, ast.Name)}
-    body = getattr(node, "body", ()) if isinstance(node, _SCOPES) else ()
-    body = body if isinstance(body, list | tuple) else [body]
-    for part in ast.iter_child_nodes(node):
-        if part not in body:
-            yield from _read_on_running(part, local)
-    if isinstance(node, ast.ClassDef):
-        members: set[str] = set()
-        for statement in node.body:
-            yield from _read_on_running(statement, members)
-            members.add(name_bound_by(statement) or "")
-
-
-def _functions_in(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            is_function = constant.co_flags & inspect.CO_OPTIMIZED
-            yield from [constant] if is_function else _functions_in(constant)
-
-
-_CHANGING_METHOD = re.compile(
-    "update|append|extend|insert|add|set|pop|remove|clear|sort|reverse|register|enable|load|fit"
-)
-_CONTROL = (ast.Import, ast.ImportFrom, ast.Raise, ast.Assert)
-
-
 def assigned_names(statement: ast.stmt) -> set[str]:
-    """The names that it may bind, other than by `def`, `class` or `import`."""
+    """Return the names that a statement may bind, other than by `def`, `class` or `import`."""
     parts = module_level_nodes(statement)
-    counters = {
+    loop_variables = {
         id(n) for p in parts if isinstance(p, ast.comprehension) for n in ast.walk(p.target)
     }
     return {
         p.id
         for p in parts
-        if _is_written(p, ast.Store) and isinstance(p, ast.Name) and id(p) not in counters
+        if _is_written(p, ast.Store) and isinstance(p, ast.Name) and id(p) not in loop_variables
     }
 
 
 def defined_or_deleted_names(statement: ast.stmt) -> set[str]:
-    """The names that it may bind by `def`, `class` or `import`, or delete."""
+    """Return the names that a statement may bind by `def`, `class` or `import`, or delete."""
     parts = module_level_nodes(statement)
     aliases = {(p.asname or p.name).partition(".")[0] for p in parts if isinstance(p, ast.alias)}
     deleted = {p.id for p in parts if isinstance(p, ast.Name) and _is_written(p, ast.Del)}
@@ -268,20 +246,22 @@ def defined_or_deleted_names(statement: ast.stmt) -> set[str]:
 
 
 def always_assigned_names(statement: ast.stmt) -> set[str]:
-    """The names whose earlier values it replaces, whichever way it runs."""
+    """Return the names that a statement rebinds, whichever of its branches runs."""
 
-    def by(block: list[ast.stmt]) -> set[str]:
+    def assigned_by(block: list[ast.stmt]) -> set[str]:
         return {name for each in block for name in always_assigned_names(each)}
 
     match statement:
         case ast.Assign() | ast.AnnAssign(value=ast.expr()):
             return assigned_names(statement)
         case ast.If(body=body, orelse=otherwise):
-            return by(body) & by(otherwise)
+            return assigned_by(body) & assigned_by(otherwise)
         case ast.Try(body=body, handlers=handlers, orelse=otherwise):
-            return by(body + otherwise).intersection(*(by(each.body) for each in handlers))
+            return assigned_by(body + otherwise).intersection(
+                *(assigned_by(each.body) for each in handlers)
+            )
         case ast.With(items=items, body=body):
-            return by(body) | {getattr(each.optional_vars, "id", "") for each in items}
+            return assigned_by(body) | {getattr(each.optional_vars, "id", "") for each in items}
         case ast.For(target=target):
             return {
                 getattr(each, "id", "") for each in ast.walk(target) if _is_written(each, ast.Store)
@@ -290,7 +270,7 @@ def always_assigned_names(statement: ast.stmt) -> set[str]:
 
 
 def names_stored_into(statement: ast.stmt) -> set[str]:
-    """Such as `config` in `config.size = 2`."""
+    """Return the names whose parts a statement sets or deletes: `config` in `config.x = 2`."""
     parts = module_level_nodes(statement)
     targets = (
         p for p in parts if _is_written(p, ast.Store, ast.Del) and not isinstance(p, ast.Name)
@@ -299,13 +279,14 @@ def names_stored_into(statement: ast.stmt) -> set[str]:
 
 
 def names_changed_by_method(statement: ast.stmt) -> set[str]:
-    """Such as `options` in `options.update(size=2)`, on a line of its own."""
+    """Return names such as `options` in `options.update(size=2)`, on a line of its own."""
     calls = (p.value for p in module_level_nodes(statement) if isinstance(p, ast.Expr))
     methods = (each.func for each in calls if isinstance(each, ast.Call))
     return {_root_name(m) for m in methods if _CHANGING_METHOD.match(getattr(m, "attr", ""))} - {""}
 
 
 def written_names(statement: ast.stmt) -> set[str]:
+    """Return the names that a statement may assign, or whose values it may change."""
     return (
         assigned_names(statement)
         | names_stored_into(statement)
@@ -314,12 +295,15 @@ def written_names(statement: ast.stmt) -> set[str]:
 
 
 def prune_branches(statement: ast.stmt, is_wanted: Callable[[ast.stmt], bool]) -> ast.stmt:
-    """An `if` with only the wanted lines of its branches. It is the same object if all are."""
+    """Return an `if` with only the wanted lines of its branches, or itself if all are.
+
+    Imports, `raise` and `assert` always stay. Any other statement is returned as it is.
+    """
     if not isinstance(statement, ast.If):
         return statement
 
     def kept(block: list[ast.stmt]) -> list[ast.stmt]:
-        wanted = (s for s in block if isinstance(s, (ast.If, *_CONTROL)) or is_wanted(s))
+        wanted = (s for s in block if isinstance(s, (ast.If, *_NEVER_PRUNED)) or is_wanted(s))
         return [prune_branches(each, is_wanted) for each in wanted]
 
     body, otherwise = kept(statement.body), kept(statement.orelse)
@@ -331,7 +315,7 @@ def prune_branches(statement: ast.stmt, is_wanted: Callable[[ast.stmt], bool]) -
 
 
 def without_prints(statement: ast.stmt) -> ast.stmt:
-    """It is the same object if it has none."""
+    """Return a statement without its print() and display() lines, or itself if it has none."""
     if not any(map(_is_a_print, module_level_nodes(statement))):
         return statement
 
@@ -344,7 +328,7 @@ def without_prints(statement: ast.stmt) -> ast.stmt:
 
 
 def unconditional_stores(statement: ast.stmt) -> list[ast.expr]:
-    """Such as `config.size`, where no condition stands around its assignment."""
+    """Return targets such as `config.size`, which a statement assigns outside any condition."""
     match statement:
         case ast.Assign(targets):
             each_one = (part for target in targets for part in getattr(target, "elts", [target]))
@@ -359,7 +343,11 @@ def unconditional_stores(statement: ast.stmt) -> list[ast.expr]:
 
 
 def device_placement(statement: ast.stmt) -> tuple[str, ast.expr | None] | None:
-    """The name and the device in `name = x.to(device)`, `name.to(device)` or `device=device`."""
+    """Return the name and the device in `name = x.to(device)`, `name.to(device)` or the like.
+
+    A `device=` or `map_location=` argument counts too. For `.cpu()` and `.cuda()` the device is
+    None.
+    """
     call: Any = getattr(statement, "value", None)
     if not isinstance(call, ast.Call):
         return None
@@ -369,6 +357,34 @@ def device_placement(statement: ast.stmt) -> tuple[str, ast.expr | None] | None:
     if method in ("to", "cpu", "cuda"):
         return name, next(iter(given + call.args if method == "to" else []), None)
     return (name, given[0]) if given and not isinstance(statement, ast.Expr) else None
+
+
+def _names_read_when_run(node: ast.AST, local: set[str]) -> Iterator[str]:
+    if isinstance(node, ast.Name):
+        if isinstance(node.ctx, ast.Load) and node.id not in local:
+            yield node.id
+        return
+    if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
+        targets = (part for loop in node.generators for part in ast.walk(loop.target))
+        local = local | {part.id for part in targets if isinstance(part, ast.Name)}
+    body = getattr(node, "body", ()) if isinstance(node, _SCOPES) else ()
+    body = body if isinstance(body, list | tuple) else [body]
+    for part in ast.iter_child_nodes(node):
+        if part not in body:
+            yield from _names_read_when_run(part, local)
+    if isinstance(node, ast.ClassDef):
+        members: set[str] = set()
+        for statement in node.body:
+            yield from _names_read_when_run(statement, members)
+            members.add(name_bound_by(statement) or "")
+
+
+def _functions_in(code: CodeType) -> Iterator[CodeType]:
+    """Yield the outermost functions in compiled code, looking inside class bodies."""
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            is_function = constant.co_flags & inspect.CO_OPTIMIZED
+            yield from [constant] if is_function else _functions_in(constant)
 
 
 def _is_a_print(node: ast.AST) -> bool:
@@ -381,6 +397,7 @@ def _is_written(node: ast.AST, *contexts: type) -> bool:
 
 
 def _root_name(node: Any) -> str:
+    """Return `a` for `a.b["c"]`, or "" if the chain does not begin with a name."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return getattr(node, "id", "")

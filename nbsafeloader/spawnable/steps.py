@@ -1,10 +1,11 @@
-"""The records that provenance.py keeps, and that composer.py writes a file from.
+"""Steps, the records of statements that have run, and the choice of which ones an export repeats.
 
-Decide whether a statement that depends on the machine made settings or results.
+A global that depends on the machine is either a *setting* or a *result*. A setting was made by a
+quick statement, from other settings and from machine queries. An exported file runs that statement
+again. Anything else is a result, which is frozen: the file holds its present value, and all that is
+kept of its past is which environment variables it may hold. docs/scripts.md has the rules.
 
-A *setting* is made by a quick statement, from other settings and from answers of the machine or
-the environment. An exported file runs that statement again. Anything else is a *result*, which is
-frozen: all that is kept of its past is which variables it may hold.
+provenance.py makes the steps, and composer.py writes a file from them.
 """
 
 from __future__ import annotations
@@ -22,54 +23,62 @@ from nbsafeloader.spawnable.contents import Contents
 from nbsafeloader.spawnable.statements import ParsedCell
 from nbsafeloader.spawnable.uses import Uses
 
+_MOST_NUMBERS = 10_000
+
 
 @dataclass(eq=False)
 class Step:
-    """One statement of a cell that made a definition, or a value that depends on the machine."""
+    """One statement that made a definition, or set a global that depends on the machine."""
 
-    order: int
-    questions: frozenset[str] = frozenset()  # that it, or a step before it, asked of the machine
-    variables: dict[str, str] = field(default_factory=dict)  # that were set. "" if not known.
+    order: int  # among all steps of the notebook
+    # Its machine queries, and those of the steps behind its inputs.
+    machine_queries: frozenset[str] = frozenset()
+    # The values of the environment variables that those read, by name; "" if not known.
+    variables: dict[str, str] = field(default_factory=dict)
     uses: Uses = field(default_factory=Uses)
-    inputs: dict[str, GlobalVersion] = field(default_factory=dict)
-    results: dict[str, Contents] = field(default_factory=dict)  # that running it again would give
-    rebinds: frozenset[str] = frozenset()
-    needs_later: frozenset[str] = frozenset()  # the globals of its lambdas
-    text: str = ""  # a definition's is in its recipe
-    # Of a definition: the last step on each object that it read, if that name is now another's.
+    inputs: dict[str, GlobalVersion] = field(default_factory=dict)  # the globals that it read
+    # What running it again would give each global; empty for a result.
+    outputs: dict[str, Contents] = field(default_factory=dict)
+    rebinds: frozenset[str] = frozenset()  # the names that it may bind
+    reads_when_called: frozenset[str] = frozenset()  # globals that its lambdas use
+    text: str = ""  # the source to run again; a definition's is in its DefinitionRecord
+    # For a definition: the last step on each object that it read, once that object's name has been
+    # bound to another object.
     outlived: dict[str, Step] = field(default_factory=dict)
-    is_exact: bool = True  # no other statement ran before its results were noted
+    is_exact: bool = True  # no other statement ran before its outputs were captured
 
     def repeats(self, name: str) -> bool:
-        return bool(self.text) and name in self.results
+        """Return whether an export can get the global `name` by running this step again."""
+        return bool(self.text) and name in self.outputs
 
     def frozen(self) -> Step:
-        """For a value that depends on the same things, but that no statement would give again."""
-        return Step(self.order, self.questions, self.variables)
+        """Return the step of a result that depends on the same things as this one."""
+        return Step(self.order, self.machine_queries, self.variables)
 
 
 @dataclass(frozen=True, eq=False)
 class GlobalVersion:
-    """A global at one moment."""
+    """A global's contents and origin at one moment."""
 
     contents: Contents
-    step: Step | None = None  # the last that set or changed it
+    step: Step | None = None  # the last step that set or changed it
     code: Any = None  # the value itself, if it is a function, a class or a module
-    binding: int = -1  # counts the times that its name has been bound, since ids are used again
-
-
-_MOST_NUMBERS = 10_000
+    binding: int = -1  # how often its name had been bound, since an id() can be used again
 
 
 @dataclass
 class StatementOutcome:
-    """One such statement, just after it has run."""
+    """Decides whether a statement that depends on the machine has made settings or results.
+
+    It is built just after the statement has run.
+    """
 
     node: ast.stmt
-    step: Step  # with all that it used, and those inputs as they were before
-    after: dict[str, Contents]  # of the globals that it may have set or changed
+    step: Step  # with its uses, and its inputs as they were before it ran
+    after: dict[str, Contents]  # the globals that it may have set or changed
     namespace: dict[str, Any]
-    mentioned_later: set[str] | None  # if it was not watched: by what ran before we could look
+    # The names in later statements that ran before `after` was captured; None if none could.
+    mentioned_later: set[str] | None
 
     def __post_init__(self) -> None:
         known = () if self.mentioned_later is not None else self.step.inputs.keys() & self.after
@@ -77,30 +86,30 @@ class StatementOutcome:
         self.changes = {name: found for name, found in edits if found}
 
     def repeatable(self, cell: ParsedCell, definitions: dict[str, Any]) -> Step | None:
-        """The step that gives its settings again, less any branch's lines that do other things."""
+        """Return the step that makes the statement's settings again, or None.
+
+        The lines of an `if` that do anything else are left out, and so are prints.
+        """
         settings = set(filter(self._may_be_a_setting, self.after))
 
         def is_wanted(line: ast.stmt) -> bool:
-            read, set_there = (
-                mentions.when_run(line).names & self.after.keys(),
-                statements.written_names(line),
-            )
-            return bool(set_there) and set_there | read <= settings
+            read = mentions.when_run(line).names & self.after.keys()
+            written = statements.written_names(line)
+            return bool(written) and written | read <= settings
 
         node, used = statements.prune_branches(self.node, is_wanted), self.step.uses
         if node is self.node:
             made = statements.written_names(node) | used.written | self.changes.keys()
         else:
             used = uses.find_uses(node, self.namespace, definitions)
-            dropped = {*statements.module_level_nodes(self.node)} - {
-                *statements.module_level_nodes(node)
-            }
+            kept = statements.module_level_nodes(node)
+            dropped = set(statements.module_level_nodes(self.node)).difference(kept)
             lines = (d for d in dropped if isinstance(d, ast.stmt) and not isinstance(d, ast.If))
             made = statements.written_names(node).difference(*map(statements.written_names, lines))
         node = statements.without_prints(node)
         needed = used.names | (made - statements.always_assigned_names(node))
         inputs = {name: each for name, each in self.step.inputs.items() if name in needed}
-        reads_data = used.reads_files and "os.environ" not in self.step.questions
+        reads_data = used.reads_files and "os.environ" not in self.step.machine_queries
         defines = any(
             isinstance(part, statements.DEFINITIONS) for part in statements.module_level_nodes(node)
         )
@@ -111,32 +120,37 @@ class StatementOutcome:
         lambdas = (part for part in ast.walk(node) if isinstance(part, ast.Lambda))
         return Step(
             self.step.order,
-            self.step.questions,
+            self.step.machine_queries,
             self.step.variables,
             used,
             inputs,
-            results={name: self.after[name] for name in made & settings},
+            outputs={name: self.after[name] for name in made & settings},
             rebinds=frozenset(statements.assigned_names(node) | used.assigned),
-            needs_later=frozenset().union(*(mentions.when_run(f).names for f in lambdas)),
+            reads_when_called=frozenset().union(*(mentions.when_run(f).names for f in lambdas)),
             text=cell.text_of(node),
         )
 
     def only_tunes(self, name: str) -> bool:
-        """Whether a setting that this computation has changed stays one, with some frozen parts."""
+        """Return whether a setting that the statement changed can stay a setting.
+
+        The changed parts are then frozen, so they must be visible and must not hold a variable's
+        text.
+        """
         found = self.changes.get(name, [])
         is_unseen = not found and name in statements.names_changed_by_method(self.node)
         if is_unseen or self.mentioned_later is not None:
             return False
-        new = [edit.after.source for edit in found if edit.after]
+        new = [edit.after.snippet for edit in found if edit.after]
         has_text = any(not each or {"'", '"'} & {*each.text} for each in new)
         return not self.step.variables or not (has_text or self.step.uses.variables)
 
     def as_a_result(self, name: str, earlier: Step | None) -> Step:
+        """Return the step of a result, with the variables that its value may hold."""
         variables = (earlier.variables if earlier else {}) | self.step.variables
         held = {
             each: text for each, text in variables.items() if _may_hold(self.namespace[name], text)
         }
-        return Step(self.step.order, self.step.questions, held)
+        return Step(self.step.order, self.step.machine_queries, held)
 
     def _may_be_a_setting(self, name: str) -> bool:
         root, value = self.after[name][()], self.namespace[name]
@@ -148,9 +162,9 @@ class StatementOutcome:
 
 
 def is_library_object(value: Any, root: contents.ValuePart) -> bool:
-    """An object whose insides are not for a file to assign."""
-    home = (value if issubclass(type(value), type) else type(value)).__module__
-    return not (root.source or home == "builtins" or origins.is_user_module(home))
+    """Return whether a value is a library's object, whose parts a file should not assign."""
+    module = (value if issubclass(type(value), type) else type(value)).__module__
+    return not (root.snippet or module == "builtins" or origins.is_user_module(module))
 
 
 def is_tensor_or_model(value: Any) -> bool:
@@ -159,23 +173,29 @@ def is_tensor_or_model(value: Any) -> bool:
 
 
 def is_shared_with_libraries(value: Any) -> bool:
-    """What a cell stores there is no global of the notebook's."""
+    """Return whether a value is a module or os.environ.
+
+    What a cell stores into one of those is not a global of the notebook.
+    """
     return issubclass(type(value), ModuleType) or value is os.environ
 
 
 def _can_be_restored(name: str, version: GlobalVersion, used: Uses) -> bool:
-    """Whether a file can give a statement this input, as it was."""
+    """Return whether a file can give a statement this input, as the input was."""
     step = version.step
-    if step and name in step.results:
-        changes = contents.diff(step.results[name], version.contents)
+    if step and name in step.outputs:
+        changes = contents.diff(step.outputs[name], version.contents)
         return all(edit.statement(name) or not used.reads(name, edit.route) for edit in changes)
     may_be_secret = step and not all(map(os.path.exists, step.variables.values()))
     root = version.contents.get(())
-    return not may_be_secret and bool(version.code is not None or (root and root.source))
+    return not may_be_secret and bool(version.code is not None or (root and root.snippet))
 
 
 def _may_hold(value: Any, text: str, depth: int = 3) -> bool:
-    """Numbers cannot hold a variable's text, unless that is a number too."""
+    """Return whether a value may contain the text of an environment variable.
+
+    Numbers cannot, unless the text is a number too.
+    """
     kind = type(value)
     if value is None or issubclass(kind, int | float):
         return text in (str(value), f"{value or 0:g}" if issubclass(kind, float) else None)

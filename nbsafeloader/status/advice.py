@@ -26,8 +26,8 @@ _LEAST_WAIT = 0.001  # seconds; below it, receiving a batch takes as long as loa
 _LEAST_SAVING = 0.25  # seconds in an epoch, since each further worker takes time to start
 _MOST_WORKERS_PER_CORE, _MOST_WORKERS, _MOST_PREFETCHED = 4, 32, 64
 # Shares of a worker's time that go on computing. Windows and macOS do not tell how long a process
-# has waited for a core, so on a busy machine a worker that only computes may show as
-# little as _SOME_COMPUTING.
+# has waited for a core, so on a busy machine a worker that only computes may show as little as
+# _SOME_COMPUTING.
 _SOME_COMPUTING, _MOSTLY_COMPUTING, _ONLY_COMPUTING = 0.15, 0.5, 0.8
 
 

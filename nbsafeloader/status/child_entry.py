@@ -27,7 +27,7 @@ _STUCK_SECONDS, _STUCK_IF_STOPPED_SECONDS = 5, 1
 _SILENT_SECONDS = 1  # a heartbeat this late means that its thread cannot get the GIL
 _CHECK_SECONDS = 0.25
 _SUSPENDED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-_FRESH_SECONDS = 0.2
+_FRESH_SECONDS = 0.2  # a stack report of this age still counts as current
 _TIMELINE_LAG = 1 + _CHECK_SECONDS
 _UNWINDING_SECONDS = 1.5  # allowed for an interrupt to get a child out of where it was stuck
 _CPU_SAMPLE_SECONDS = 0.4
@@ -60,7 +60,7 @@ class ChildEntry:
     timeline: Timeline = field(default_factory=lambda: Timeline(time.perf_counter()))
     # When the timeline was last extended, and each activity's total seconds by then.
     _last_tick: tuple[float, dict[str, float]] | None = None
-    # The latest from the child's thread that samples its stack.
+    # What the child's stack sampler last wrote; see processes/child/stack_sampler.py.
     _stack_report: dict[str, Any] = field(default_factory=dict)
     _stuck_at: str | None = None
     _last_sign_of_life: tuple[float, float] | None = None  # as of the last check
@@ -89,10 +89,8 @@ class ChildEntry:
     def refresh(self) -> None:
         """Copy the counters and the stack report out of shared memory."""
         if status := self.status:
-            self.counters, self._stack_report = (
-                status.read_counters(),
-                status.read_stack_report() or self._stack_report,
-            )
+            counters, report = status.read_counters(), status.read_stack_report()
+            self.counters, self._stack_report = counters, report or self._stack_report
 
     def check_heartbeat(self, call_later: Callable[[Callable[[], None], float], None]) -> None:
         """Check the heartbeat and extend the timeline, regularly until the child ends.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from nbsafeloader.base.stable_names import add_old_names, stable_name
 
+# Old pickles look here for the class that is now `advice.LoaderRecord`.
 add_old_names(sys.modules[__name__], {"Loader": "LoaderRecord"})
 
 

@@ -42,7 +42,7 @@ class Cells:
 
     def export(self, *names):
         """Returns the report."""
-        roots = self.modules.chosen(list(names), None)
+        roots = self.modules.roots_to_export(list(names), None)
         return export(self.modules.history, roots, Path("out/job.py"), force=True)
 
     def imported(self):

@@ -131,7 +131,7 @@ DEFINITIONS = """
 
 @pytest.mark.slow
 @each_warm_mode
-def test_the_journey(new_kernel, tmp_path, warm, monkeypatch):
+def test_from_notebook_to_script(new_kernel, tmp_path, warm, monkeypatch):
     monkeypatch.setenv("NBSAFELOADER_WARM", warm)
     first = new_kernel(prelude=False)
     first.run(SETTINGS), first.run(DEFINITIONS)

@@ -11,7 +11,7 @@ def test_a_file_has_what_is_needed_and_no_more(cells):
     cells.run("import json, math\nfrom os import sep\nSCALE, UNUSED = 2, 3\nprint('ran')")
     cells.run("def helper(x): return math.floor(x) * SCALE\ndef unused(): pass")
     cells.run("def probe(): return helper(1.5)  # why")
-    assert compose(cells, "probe").source == (
+    assert compose(cells, "probe").text == (
         '"""Top."""\n\nimport math\n\nSCALE = 2\n\n\n'
         "def helper(x): return math.floor(x) * SCALE\n\n\ndef probe(): return helper(1.5)  # why\n"
     )
@@ -26,8 +26,8 @@ def test_a_default_keeps_its_old_meaning_and_a_global_takes_the_new(cells):
 
 def test_a_large_value_goes_beside_the_text(cells):
     cells.run("TABLE = list(range(10**4))\ndef probe(): return TABLE[-1]", move=True)
-    composition = compose(cells, "probe")
-    assert list(composition.needs.files) == ["file.TABLE.pkl"] and len(composition.source) < 1000
+    composed = compose(cells, "probe")
+    assert list(composed.dependencies.files) == ["file.TABLE.pkl"] and len(composed.text) < 1000
     assert cells.imported()["probe"]() == 9999
 
 

@@ -41,7 +41,7 @@ def test_trouble_is_one_notice_and_never_an_old_file(
     assert cells.imported()["one"]() == 2
 
 
-def test_leaving_keeps_what_the_user_added_to_the_path(cells, monkeypatch):
+def test_unloading_keeps_what_the_user_added_to_the_path(cells, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "before")
     cells.run("def one(): return 1", move=True)
     os.environ["PYTHONPATH"] += f"{os.pathsep}after"

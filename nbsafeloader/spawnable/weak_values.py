@@ -1,4 +1,8 @@
-"""What a name meant when a definition read it. Remembering that must never stop `del` freeing."""
+"""Remember the values that a definition read as it ran, without stopping `del` from freeing them.
+
+A file needs them to give a default argument or a base class its old meaning. contents.py can
+restore a small value from its source text. Any other needs the object itself, which is kept here.
+"""
 
 from __future__ import annotations
 
@@ -11,26 +15,26 @@ from typing import Any
 
 from nbsafeloader.base.objects import object_graph
 
-UNKNOWN = object()
+UNKNOWN = object()  # in place of a value that has been freed, or was never seen
 _SMALL_BYTES = 100_000
 _PLAIN_THOUGH_WEAKLY_REFERABLE = (set, frozenset, enum.Enum, re.Pattern)
 _DEFINITION_DEPTH = 4  # a class, a static method, its function, the defaults, one of them
 
 
 class RememberedValue:
-    """One value, referred to weakly where Python allows that.
+    """The value of a global as a definition read it, held weakly where Python allows that.
 
-    A list or a dict does not allow it. So that is held for as long as its name holds it too, and
-    `release` comes before the name lets go.
+    A list or a dict allows no weak reference. Such a value is held (`is_held`) for as long as the
+    global holds it too, and `release` must be called before the global lets go.
     """
 
     def __init__(self, name: str, value: Any, reader: Callable[[], Any]) -> None:
-        """`reader` gives the definition that read the value."""
+        """`reader` returns the definition that read the value."""
         self.name, self._reader = name, reader
-        is_slight = object_graph.is_code(value) or (
+        is_code_or_small = object_graph.is_code(value) or (
             type(value) in object_graph.SCALAR_TYPES and _is_harmless_to_hold(value)
         )
-        self.is_held = not (is_slight or type(value).__weakrefoffset__)
+        self.is_held = not (is_code_or_small or type(value).__weakrefoffset__)
         self._find: Callable[[], Any] = (
             (lambda: value) if object_graph.is_code(value) else weakly(value)
         )
@@ -39,7 +43,11 @@ class RememberedValue:
         return self._find()
 
     def release(self, substitute: Callable[[Any], Any]) -> None:
-        """`substitute` gives what to remember in place of a value that must go."""
+        """Stop holding the value, unless holding it is harmless.
+
+        If the definition itself holds the value, it is looked up there from now on. Otherwise
+        `substitute(value)` is remembered in its place.
+        """
         value, reader, self.is_held = self.value(), self._reader, False
         if _is_harmless_to_hold(value):
             return
@@ -52,7 +60,10 @@ class RememberedValue:
 
 
 def weakly(value: Any) -> Callable[[], Any]:
-    """Or strongly, if its type allows no weak reference."""
+    """Return a function that returns the value, or UNKNOWN once the value has been freed.
+
+    A value whose type allows no weak reference is held strongly.
+    """
     try:
         reference = weakref.ref(value)
     except TypeError:
@@ -61,7 +72,7 @@ def weakly(value: Any) -> Callable[[], Any]:
 
 
 def _is_harmless_to_hold(value: Any) -> bool:
-    """Small, with no object inside whose end anyone could notice."""
+    """Return whether a value is small, and holds nothing whose freeing anyone could notice."""
     return object_graph.total_size(value, _SMALL_BYTES) <= _SMALL_BYTES and all(
         not type(part).__weakrefoffset__ or issubclass(type(part), _PLAIN_THOUGH_WEAKLY_REFERABLE)
         for _, part in object_graph.walk({"": value}, through_code=False)
@@ -69,7 +80,7 @@ def _is_harmless_to_hold(value: Any) -> bool:
 
 
 def _parts_of(owner: Any, depth: int = _DEFINITION_DEPTH) -> Iterator[Any]:
-    """What a definition itself holds, as opposed to the globals that it names."""
+    """Yield what a definition itself holds, as opposed to the globals that it names."""
     for (form, name), part in object_graph.all_parts(owner) if depth else ():
         if form != "global":
             yield part
