@@ -16,6 +16,7 @@ import linecache
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
@@ -109,7 +110,8 @@ class Provenance:
         self._finish: Callable[[bool], None] | None = None
 
     def begin_cell(self, cell: ParsedCell) -> None:
-        self._cell, self._defined_in_cell = cell, {}
+        if not self._is_beside_a_watched_cell():
+            self._cell, self._defined_in_cell = cell, {}
 
     def begin(self, body: Sequence[ast.stmt]) -> None:
         """Watch statements that are about to run in one go. Earlier ones have succeeded."""
@@ -123,6 +125,8 @@ class Provenance:
 
     def end(self, succeeded: bool) -> None:
         """Record the outcome of the statements that were last passed to `begin`."""
+        if self._is_beside_a_watched_cell():
+            return
         finish, self._finish = self._finish, None
         if finish:
             with contextlib.suppress(Exception):
@@ -174,6 +178,10 @@ class Provenance:
 
     def capture(self, value: Any) -> Contents:
         return contents.capture(value, self._name_of)
+
+    def _is_beside_a_watched_cell(self) -> bool:
+        """Return whether the caller is a subshell, in the middle of the main thread's cell."""
+        return bool(self._finish) and threading.current_thread() is not threading.main_thread()
 
     def _contents_of(self, name: str) -> Contents:
         """Capture a global, with each part that a cell has assigned marked as changed.

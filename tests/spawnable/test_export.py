@@ -5,6 +5,7 @@ import functools
 import os
 import runpy
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -232,6 +233,23 @@ def test_the_users_own_modules_are_followed(cells, machine, capsys, monkeypatch,
     del sys.modules["own_conf"]
     assert exported(machine, capsys) == repr((["77"], ["77"], 64, cells.main.LOSS))
     del sys.modules["own_conf"]
+
+
+def test_a_subshells_request_during_a_statement_leaves_it_a_setting(cells, machine, capsys):
+    def cpu_count():
+        request = threading.Thread(target=run_request)
+        request.start()
+        request.join()
+        return 2
+
+    def run_request():
+        cells.modules.after_cell("1", cells.modules.before_cell("1"), None, succeeded=True)
+
+    os.cpu_count = cpu_count  # `machine` restores it
+    cells.run("import os")
+    cells.run("N = os.cpu_count()\ndef probe(): return N")
+    cells.export("probe")
+    assert exported(machine, capsys) == "64"
 
 
 def test_a_cell_that_fails_keeps_what_ran(cells, machine, capsys):
