@@ -1,6 +1,7 @@
-"""What imports have read of their surroundings. When that changes, a new import would differ.
+"""The import environment: the variables, folder and files that libraries read on import.
 
-What libraries read of their surroundings as they are imported.
+When one of those changes, a new import would give another result. The reference interpreter and
+reused interpreters record the reads, and the parent checks for changes.
 """
 
 from __future__ import annotations
@@ -25,8 +26,9 @@ from nbsafeloader.libraries.process_state import (
     working_folder,
 )
 
-# Read once, when a process starts or a library loads, so a change needs a new process. CUDA reads
-# its own as it starts, which no idle interpreter has, but just counting GPUs fixes which it sees.
+# Prefixes of variables that are read once, when a process starts or a native library loads, so that
+# a change needs a new process. CUDA reads its variables as it starts, which it has not in any idle
+# interpreter. The exception is CUDA_VISIBLE_DEVICES, since just counting the GPUs fixes the choice.
 READ_AT_START = tuple(
     """
     OMP_ MKL_ OPENBLAS_ BLIS_ VECLIB_ NUMEXPR_ KMP_ GOMP_ NUMBA_ OPENCV_ RAYON_ ATEN_
@@ -34,9 +36,32 @@ READ_AT_START = tuple(
     """.split()
 )
 
+# These modules only make a call for another, so the read is put down to their caller.
+_INTERMEDIARIES = ("nbsafeloader", "os", "collections", "posixpath", "ntpath", "pathlib", "glob")
+# Nearly every notebook has these, and they go through the environment only for their own names.
+_SCANNED_PREFIXES = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
+# These record the working folder only for debugging output, tracebacks and docstrings.
+_INDIFFERENT_TO_FOLDER = {"torch", "rich", "transformers"}
+_EXISTENCE_CHECKS = (
+    "os.path:exists",
+    "os.path:isfile",
+    "pathlib:Path.exists",
+    "pathlib:Path.is_file",
+    "os:access",
+)
+_METADATA_READS = (
+    "os:readlink",
+    "os.path:isdir",
+    "os.path:getmtime",
+    "os.path:getsize",
+    "pathlib:Path.is_dir",
+    "pathlib:Path.stat",
+)
+_LIVE_FILES = re.compile("/(dev|proc|sys)/")  # whose times and sizes say nothing
+
 
 def read_at_start(environment: Mapping[str, str]) -> dict[str, str]:
-    """Those of the user's variables that only a new process would take up."""
+    """Return the user's variables that only a new process would take up."""
     return {
         name: value
         for name, value in without_library_variables(environment).items()
@@ -45,7 +70,11 @@ def read_at_start(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def shell() -> tuple[str, str, bool] | None:
-    """This process's, as `jupyter.lookalike` takes it. Imports ask for it."""
+    """Describe this process's IPython shell, since many libraries look for one on import.
+
+    Returns the module and name of its class and whether it has a kernel, which are the arguments of
+    `jupyter.reference_shell.start`. Returns None if there is no shell.
+    """
     found = origins.find_loaded("IPython.core.interactiveshell", "InteractiveShell._instance")
     return (
         (type(found).__module__, type(found).__name__, hasattr(found, "kernel")) if found else None
@@ -54,19 +83,19 @@ def shell() -> tuple[str, str, bool] | None:
 
 @dataclass
 class ImportReads:
-    """What some imports have read."""
+    """The names of what some imports have read, as `record_reads` collects them."""
 
-    variables: set[str] = field(default_factory=set)  # of the environment, by name
-    prefixes: set[str] = field(default_factory=set)  # and all that begin with one of these
-    folder: bool = False  # the working one
+    variables: set[str] = field(default_factory=set)  # names in `os.environ`
+    prefixes: set[str] = field(default_factory=set)  # and every name that begins with one of these
+    folder: bool = False  # whether the working folder was read
     files: dict[str, Any] = field(default_factory=dict)  # outside libraries, each with its stamp
-    # With those inside libraries, and those only seen to exist, for a baseline on disk.
+    # For the disk cache: `files`, and also files inside libraries or only seen to exist.
     paths: set[str] = field(default_factory=set, compare=False)
 
 
 @dataclass(frozen=True)
 class ImportEnvironment:
-    """The same, with the values that the imports were given.
+    """What some imports have read, with the values that they found.
 
     Variables that a library sets count too: a child has them before it imports anything.
     """
@@ -78,6 +107,7 @@ class ImportEnvironment:
 
     @classmethod
     def of(cls, reads: ImportReads, state: ProcessState) -> ImportEnvironment:
+        """Look up each of the `reads` in the `state` under which the imports ran."""
         given, prefixes = state.environment, tuple(reads.prefixes)
         # Windows keeps names in capitals.
         names = [os.environ.decodekey(os.environ.encodekey(name)) for name in reads.variables]
@@ -89,7 +119,10 @@ class ImportEnvironment:
 def first_change(
     environments: Sequence[ImportEnvironment], state: ProcessState | None = None
 ) -> str | None:
-    """Why the imports would differ under `state`, or else in this process as it is now."""
+    """Name a variable or the folder that an import read and that differs now, or return None.
+
+    The values are compared with `state`, if given, or else with this process's own.
+    """
     now, folder = (
         (state.environment, state.folder) if state else (dict(os.environ), working_folder())
     )
@@ -105,104 +138,87 @@ def first_change(
 
 
 def first_changed_file(environments: Sequence[ImportEnvironment]) -> str | None:
+    """Return a file that has changed since an import read it, or None."""
     return next(filter(None, (first_stale_file(each.files) for each in environments)), None)
 
 
-_PASSING_ON = ("nbsafeloader", "os", "collections", "posixpath", "ntpath", "pathlib", "glob")
-# Nearly every notebook has these, and they go through the environment only for their own names.
-_PREFIXES = {"tqdm": "TQDM_", "fsspec": "FSSPEC_"}
-# These note the working folder only for debugging output, tracebacks and docstrings.
-_UNMOVED_BY_THE_FOLDER = {"torch", "rich", "transformers"}
-_PROBES = (
-    "os.path:exists",
-    "os.path:isfile",
-    "pathlib:Path.exists",
-    "pathlib:Path.is_file",
-    "os:access",
-)
-_GLANCES = (
-    "os:readlink",
-    "os.path:isdir",
-    "os.path:getmtime",
-    "os.path:getsize",
-    "pathlib:Path.is_dir",
-    "pathlib:Path.stat",
-)
-_LIVE_FILES = re.compile("/(dev|proc|sys)/")  # whose stamps say nothing
-
-
-class _Site(NamedTuple):
+class _CallSite(NamedTuple):
     module: str
     line: int
 
 
 @contextlib.contextmanager
 def record_reads() -> Iterator[ImportReads]:
-    """It is whole once the block has ended. Judging a module may itself ask for the folder."""
-    reads, scanning, locating = ImportReads(), set[_Site](), set[_Site]()
+    """Record what the imports in the block read. The result is complete only after the block.
+
+    The callers are classified at the end, since classifying a module may itself read the folder.
+    """
+    reads, scan_sites, folder_sites = ImportReads(), set[_CallSite](), set[_CallSite]()
 
     def read(original: Any, environment: Any, name: str) -> Any:
-        if type(name) in (str, bytes) and _calling_site() not in scanning:  # a copy asks for all
+        # A site that has gone through all the variables is making a copy, and asks for each.
+        if type(name) in (str, bytes) and _calling_site() not in scan_sites:
             reads.variables.add(os.fsdecode(name))
         return original(environment, name)
 
     def scan(original: Any, environment: Any) -> Any:
-        scanning.add(_calling_site())
+        scan_sites.add(_calling_site())
         return original(environment)
 
     def locate(original: Any, *path: Any) -> Any:
         if not any(map(os.path.isabs, path)):
-            locating.add(_calling_site())
+            folder_sites.add(_calling_site())
         return original(*path)
 
-    with _noted_files(reads), Patches() as patches:
+    with _record_files(reads), Patches() as patches:
         patches.wrap("os:_Environ.__getitem__", read)
         patches.wrap("os:_Environ.__iter__", scan)
         patches.wrap("os:getcwd", locate)
-        if accessor := origins.find_loaded(
-            "pathlib", "_NormalAccessor"
-        ):  # Python 3.10's holds getcwd
+        # Python 3.10's pathlib holds its own reference to getcwd.
+        if accessor := origins.find_loaded("pathlib", "_NormalAccessor"):
             patches.set(accessor, "getcwd", os.getcwd)
         if hasattr(os.path, "_getfullpathname"):  # Windows' abspath calls it instead
             patches.wrap("os.path:_getfullpathname", locate)
         yield reads
-    reads.prefixes = {_PREFIXES.get(package, "") for package in _libraries_among(scanning)}
-    reads.folder = bool(_libraries_among(locating) - _UNMOVED_BY_THE_FOLDER)
+    reads.prefixes = {
+        _SCANNED_PREFIXES.get(package, "") for package in _libraries_among(scan_sites)
+    }
+    reads.folder = bool(_libraries_among(folder_sites) - _INDIFFERENT_TO_FOLDER)
 
 
 @contextlib.contextmanager
-def _noted_files(reads: ImportReads) -> Iterator[None]:
-    """Those that were read, listed, or looked for in vain, less those that were written."""
+def _record_files(reads: ImportReads) -> Iterator[None]:
+    """Add to `reads` the files that the block reads, lists or looks for, but does not write."""
     found: dict[str, Any] = {}
-    probed: dict[str, Any] = {}  # only looked at
+    inspected: dict[str, Any] = {}  # only their existence or metadata was read
     written = set()
 
-    def note(file: Any, stamps: dict[str, Any] = found) -> None:
+    def record(file: Any, stamps: dict[str, Any] = found) -> None:
         if isinstance(file, str | os.PathLike):
             stamps.setdefault(path := os.fsdecode(file), file_stamp(path))
 
     def open_file(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if "r" in mode and "+" not in mode:
-            note(file)
+            record(file)
         else:
             written.add(str(file))
         return original(file, mode, *args, **kwargs)
 
-    def probe(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    def check_exists(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         exists = original(path, *args, **kwargs)
-        note(path, probed if exists else found)
+        record(path, inspected if exists else found)
         return exists
 
-    def glance(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-        note(path, probed)
+    def read_metadata(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        record(path, inspected)
         return original(path, *args, **kwargs)
 
     def list_folder(original: Any, path: Any = os.curdir) -> Any:
-        is_pythons = _calling_site().module.partition(".")[0] in sys.stdlib_module_names
+        is_stdlib = _calling_site().module.partition(".")[0] in sys.stdlib_module_names
         is_a_path = isinstance(path, str | os.PathLike)
-        # One on the search path is listed only to find packages.
-        if is_a_path and not is_pythons and os.path.abspath(path) not in sys.path:
-            note(os.path.join(path, ""))
+        # A folder on `sys.path` is listed only to find packages.
+        if is_a_path and not is_stdlib and os.path.abspath(path) not in sys.path:
+            record(os.path.join(path, ""))
         return original(path)
 
     with Patches() as patches:
@@ -211,28 +227,33 @@ def _noted_files(reads: ImportReads) -> Iterator[None]:
         for target in ("builtins:open", "io:open"):
             patches.wrap(target, open_file)
         if accessor := origins.find_loaded("pathlib", "_NormalAccessor"):
-            for name, home in {"open": io, "listdir": os, "scandir": os}.items():
-                patches.set(accessor, name, staticmethod(getattr(home, name)))
-        for target in _GLANCES:
-            patches.wrap(target, glance)
-        for target in _PROBES:
-            patches.wrap(target, probe)
+            for name, module in {"open": io, "listdir": os, "scandir": os}.items():
+                patches.set(accessor, name, staticmethod(getattr(module, name)))
+        for target in _METADATA_READS:
+            patches.wrap(target, read_metadata)
+        for target in _EXISTENCE_CHECKS:
+            patches.wrap(target, check_exists)
         yield
-    for path, stamp in (probed | found).items():
+    for path, stamp in (inspected | found).items():
         if not (path in written or _LIVE_FILES.match(path)) and stamp == file_stamp(path):
             reads.paths.add(path)
             if path in found and not origins.is_installed(path):
                 reads.files[path] = stamp
 
 
-def _calling_site() -> _Site:
+def _calling_site() -> _CallSite:
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if not origins.is_in_packages(module := str(frame.f_globals.get("__name__")), _PASSING_ON):
-            return _Site(module, line)
-    return _Site("os", 0)
+        if not origins.is_in_packages(
+            module := str(frame.f_globals.get("__name__")), _INTERMEDIARIES
+        ):
+            return _CallSite(module, line)
+    return _CallSite("os", 0)
 
 
-def _libraries_among(sites: set[_Site]) -> set[str]:
-    """Packages whose contents are compared. Python's own modules only start programs so."""
+def _libraries_among(sites: set[_CallSite]) -> set[str]:
+    """Return the packages at these sites whose state is compared with the baseline.
+
+    The standard library is left out, since it reads in these ways only to start a program.
+    """
     compared = filter(library_modules.is_compared, [site.module for site in list(sites)])
     return {module.partition(".")[0] for module in compared} - sys.stdlib_module_names

@@ -1,13 +1,14 @@
-"""Every message that our processes send each other.
+"""Every message that our processes send each other through a Channel.
 
-parent to child         Preload, Hold, Resume, Job, ModuleSent, ChangesSent
-child to parent         Output, Display, Bar, Notice, Delivered, Loaded, LoadFailed, PlaceholderUsed,
-                        SetUp, ModuleWanted, ChangesWanted, ChangesUsed, RankStatus, Imported,
-                        Compared, UnfitToWait, Ended
-parent to fork server   Preload, Hold, Fork, Retire
-fork server to parent   Holding, Forked, Exited, UnfitToWait, HasThreads
-parent to reference     Follow, Describe
-reference to parent     Importing, DescribedInPart, Described, AnsweredOnDisk
+parent to child         Preload, LoadContainers, RetryJob, Job, ModuleSent, PatchesSent
+child to parent         Output, Display, BarUpdate, Notice, PlaceholderUsed, RankStatus,
+                        HandlesReceived, JobLoaded, LoadFailed, SetUpEnded, JobEnded,
+                        ModuleWanted, PatchesWanted, PatchesUsed,
+                        LibrariesImported, BaselineUsed, PreloadRefused
+parent to fork server   Preload, LoadContainers, Fork, Retire
+fork server to parent   ContainersLoaded, Forked, Exited, PreloadRefused, HasThreads
+parent to reference     ImportModules, DescribeModules
+reference to parent     Importing, BaselinePart, LastBaselinePart, AnsweredOnDisk
 worker to its loader    Batch, BatchFailed
 rank to launch()        Returned, Raised
 """
@@ -32,6 +33,8 @@ from nbsafeloader.status.shared_status import SharedStatus
 
 
 class Role(enum.Enum):
+    """What a child is for. WORKER is a DataLoader's, and PROCESS is any other Process."""
+
     WORKER = enum.auto()
     RANK = enum.auto()
     POOL_WORKER = enum.auto()
@@ -40,38 +43,36 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class ChildOptions:
-    """Fixed for the life of an interpreter."""
+    """The options that an interpreter is launched with, and keeps for its life."""
 
     interactive: bool  # its output goes to a cell
-    tied: bool  # it ends when its parent does
+    exits_with_parent: bool  # it must not outlive its parent
 
 
 @dataclass
 class Reporting:
-    """How a child shows what it is doing."""
+    """How a child reports what it is doing."""
 
     status: SharedStatus | None = None
-    own_children: Callable[[], StatusSnapshot] | None = None  # for a rank to call
-    is_watched: bool = False  # it is in the panel, so its stack is looked at
-    has_panel: bool = False  # one is open, so a rank times loaders that have no workers too
+    take_snapshot: Callable[[], StatusSnapshot] | None = None  # for a rank to report its loaders
+    is_watched: bool = False  # the child is shown in the panel, so its stack is sampled
+    has_panel: bool = False  # a panel is open, so a rank times loaders that have no workers too
 
 
 class Message:
-    """A channel carries nothing else."""
+    """The base of all that a channel carries."""
 
 
 @dataclass
 class Preload(Message):
-    """Import these ahead of need."""
+    """Tells an idle interpreter or a fork server to import libraries ahead of a job."""
 
     libraries: list[str]
     state: ProcessState
     search_path: list[str]
     patterns: list[tuple[str, int]]  # of the warning filters, which every job brings
     settings: dict[str, Any]
-    questions: list[
-        BaselineQuery
-    ]  # for the baseline that a rank will probably need for its workers
+    queries: list[BaselineQuery]  # for the baseline that a rank will probably need for its workers
 
 
 @dataclass
@@ -81,30 +82,33 @@ class Job(Message):
     role: Role
     parent_pid: int
     hash_seed: str
-    preparation: dict[str, dict[str, Any]]  # multiprocessing's own, by back end
-    main_labels: dict[str, Any] | None  # for a blank `__main__`, or None if the script runs again
+    preparation: dict[str, dict[str, Any]]  # multiprocessing's preparation data, by back end
+    main_globals: dict[str, Any] | None  # for a blank `__main__`; None if the script runs again
     state: ProcessState
     modules: ModuleTable
     settings: dict[str, Any]
     reporting: Reporting
-    shared: (
-        PayloadHandles | None
-    )  # the user's part, if it was packed apart, as for a loader's workers
-    own: PayloadHandles
+    shared: PayloadHandles | None  # pickled once for several children, as for a loader's workers
+    own: PayloadHandles  # the Process itself
     tracker: Any = None  # multiprocess's resource tracker, which no warm interpreter has inherited
-    has_a_spare: bool = False  # so if its set-up fails, it can run in a new interpreter
-    first_task: bytes | None = None  # from a Resume
+    can_retry: bool = False  # if its set-up fails, the parent can send it to a new interpreter
+    first_task: bytes | None = None  # from a RetryJob
 
 
 @dataclass
 class RetryJob(Message):
-    """The job to come has failed once, as a worker that had taken this from its queue."""
+    """Precedes a Job whose set-up failed in another interpreter.
+
+    `first_task` is what that worker had already taken from its queue.
+    """
 
     first_task: bytes | None
 
 
 @dataclass
 class Output(Message):
+    """Text that a child has written to "stdout" or "stderr"."""
+
     stream: str
     text: str
 
@@ -119,7 +123,7 @@ class Display(Message):
 
 @dataclass
 class BarUpdate(Message):
-    """A progress bar's present text."""
+    """The present text of the progress bar on the line `key`."""
 
     key: str
     text: str
@@ -127,37 +131,40 @@ class BarUpdate(Message):
 
 @dataclass
 class Notice(Message):
-    """The parent says it once, however many children find the same."""
+    """A notice for the user. The parent shows it once, however many children send the same."""
 
     text: str
 
 
 @dataclass
 class HandlesReceived(Message):
-    """The job's handles have arrived."""
+    """The handles sent with a message have arrived, so the parent may close its copies."""
 
 
 @dataclass
 class JobLoaded(Message):
-    """The parent may let go of the payloads."""
+    """The child has loaded its payloads, so the parent may drop them."""
 
 
 @dataclass
 class LoadFailed(Message):
+    """The child could not load its job, and will exit."""
+
     explanation: str
     found: list[LocatedProblem]  # the objects that failed, if that is why
 
 
 @dataclass
 class SetUpEnded(Message):
-    """For a job that has a spare: its start hooks and its `worker_init_fn` have run.
+    """The set-up of a job that can be retried is over.
 
-    If it has left out plugins, so has its first batch.
+    The set-up is the start hooks and `worker_init_fn`. For a job that lacks plugins, it also
+    includes the first batch.
     """
 
-    has_failed: bool  # and the interpreter is leaving
-    lacks_plugins: bool
-    first_task: bytes | None
+    has_failed: bool  # in which case the interpreter exits
+    lacks_plugins: bool  # the job was started without some of the notebook's plugin imports
+    first_task: bytes | None  # what the worker has already taken from its queue
 
 
 @dataclass
@@ -169,86 +176,101 @@ class ModuleWanted(Message):
 
 @dataclass
 class ModuleSent(Message):
-    pickled: bytes | None  # None if it cannot be
+    """The answer to ModuleWanted."""
+
+    pickled: bytes | None  # None if it cannot be sent
 
 
 @dataclass
-class ChangesWanted(Message):
-    """A worker has imported a module whose changes were held back."""
+class PatchesWanted(Message):
+    """A worker has imported a library module whose patches the parent held back."""
 
     module: str
 
 
 @dataclass
-class ChangesUsed(Message):
-    """A worker has imported a module whose changes are costly, so they must not be held back."""
+class PatchesUsed(Message):
+    """A worker has imported a module with costly patches, so these must not be held back."""
 
     module: str
 
 
 @dataclass
-class ChangesSent(Message):
-    pickled: bytes | str  # or why they cannot be
+class PatchesSent(Message):
+    """The answer to PatchesWanted."""
+
+    pickled: bytes | str  # or why they cannot be sent
 
 
 @dataclass
 class PlaceholderUsed(Message):
+    """The job has used the placeholder of an object that could not be sent."""
+
     explanation: str
 
 
 @dataclass
 class RankStatus(Message):
+    """The status of a rank's own loaders and workers."""
+
     snapshot: StatusSnapshot
 
 
 @dataclass
 class LibrariesImported(Message):
-    """Libraries that a warm interpreter did not have ready."""
+    """A job has imported libraries that its warm interpreter had not preloaded."""
 
     libraries: list[str]
 
 
 @dataclass
 class BaselineUsed(Message):
-    """What a child asked for, before it could start its own first child."""
+    """The baseline that a child needed for its own first child, which the next rank can prepare."""
 
-    questions: list[BaselineQuery]
+    queries: list[BaselineQuery]
 
 
 @dataclass
 class JobEnded(Message):
-    """A DataLoader's warm worker is done. Any other job ends with its process."""
+    """A warm DataLoader worker has finished. Any other job ends with its process."""
 
     code: int
-    idle_bytes: int | None = None  # what it takes to keep, if it is fit for another job
+    idle_bytes: int | None = None  # the interpreter's memory, if it can run another job
     why_retired: str | None = None
-    own_packages: frozenset[str] = frozenset()  # that it has imported, and the parent had not
-    files: dict[str, Any] = field(default_factory=dict)  # that such imports read, with their stamps
+    worker_only_packages: frozenset[str] = frozenset()  # imported here, and not in the parent
+    files: dict[str, Any] = field(default_factory=dict)  # that those imports read, with stamps
 
 
 @dataclass
 class Fork(Message):
-    serial: int
+    """Tells a fork server to fork."""
+
+    serial: int  # names the fork until it has a pid
     channel: Any  # the new process's end
-    is_server: bool
-    is_rank: bool
+    is_server: bool  # a dataset fork server
+    is_rank: bool  # which first forks a server for its own workers
 
 
 @dataclass
 class LoadContainers(Message):
-    """Unpickle a loader's bulk, for all further forks or for the next job. None drops it."""
+    """Unpickle a loader's large containers, for all further forks or for the next job.
+
+    An `fd` of None drops those that are loaded.
+    """
 
     fd: Any
 
 
 @dataclass
 class ContainersLoaded(Message):
+    """A dataset fork server's answer to LoadContainers."""
+
     added_bytes: int
 
 
 @dataclass
 class Retire(Message):
-    """Fork no more, and leave after the last fork has."""
+    """Tells a fork server to fork no more, and to exit after its last fork has."""
 
 
 @dataclass
@@ -259,65 +281,76 @@ class Forked(Message):
 
 @dataclass
 class Exited(Message):
+    """A fork has exited, or could not be made."""
+
     serial: int
     code: int
 
 
 @dataclass
 class PreloadRefused(Message):
-    library: str  # whose import opened a GPU or, in a server, started a thread
+    """Importing `library` opened a GPU or, in a fork server, started a Python thread."""
+
+    library: str
 
 
 @dataclass
 class HasThreads(Message):
-    """An import ran a parallel operation. Only workers, which use one thread, may be forked."""
+    """A fork server's import ran a parallel operation, which left native threads.
+
+    From now on it may fork only DataLoader workers, which use one thread. Others could hang.
+    """
 
 
 @dataclass
 class ImportModules(Message):
-    """These will be asked about."""
+    """Tells the reference interpreter to import modules that it will be asked about later."""
 
     modules: list[str]
     state: ProcessState
     search_path: list[str]
     settings: dict[str, Any]
-    shell: tuple[str, str, bool] | None  # the parent's, as `jupyter.lookalike` takes it
+    shell: tuple[str, str, bool] | None  # see `import_environment.shell`
 
 
 @dataclass
 class DescribeModules(ImportModules):
-    """Tell what is new with these."""
+    """Tells the reference interpreter to import modules, and send what they add to the baseline."""
 
-    question: BaselineQuery
+    query: BaselineQuery
 
 
 @dataclass
 class Importing(Message):
-    module: str | None  # to blame, should the reference die now. None once it has done.
+    """The module that the reference is about to import, which is blamed if it dies now."""
+
+    module: str | None  # None once the imports are over
 
 
 @dataclass
 class BaselinePart(Message):
+    """Part of the answer to DescribeModules."""
+
     baseline: Baseline
 
 
 @dataclass
 class LastBaselinePart(BaselinePart):
-    """The last part of an answer."""
+    """The part that completes an answer."""
 
     files: dict[str, str]  # by module
     environments: list[ImportEnvironment]
-    memory: int  # what an interpreter takes with these libraries
+    memory: int  # in bytes, of an interpreter that has imported these libraries
 
 
 @dataclass
 class AnsweredOnDisk(Message):
-    """Another reference was asked the same a moment earlier. This one has no answer."""
+    """Another reference has just put the answer in the disk cache, so this one gives none."""
 
 
 @dataclass
 class Batch(Message):
-    """What torch's worker loop put on its queue: a batch, an exception or a sign of its own."""
+    """What torch's worker loop put on its queue: a batch, an exception or a marker."""
 
     index: Any
     content: Any
@@ -325,16 +358,20 @@ class Batch(Message):
 
 @dataclass
 class BatchFailed(Message):
-    cause: LocatedProblem | str  # a stand-in that was used, or why the batch cannot be sent
+    cause: LocatedProblem | str  # a placeholder that was used, or why the batch cannot be sent
 
 
 @dataclass
 class Returned(Message):
+    """A rank's return value."""
+
     pickled: bytes
 
 
 @dataclass
 class Raised(Message):
+    """A rank's exception."""
+
     rank: int
     summary: str
     trace: str = ""

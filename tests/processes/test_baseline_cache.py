@@ -78,7 +78,7 @@ def test_a_second_run_needs_no_import_even_in_another_folder(machine):
     assert (machine.run(program.format(2), "other", UNREAD="1"), machine.imports) == (["2"], 2)
 
 
-def test_later_imports_are_kept_too_and_others_are_described_anew(machine):
+def test_later_imports_are_cached_too_and_others_are_described_anew(machine):
     program = """
         setattr(tuned, "level", 1)
         in_child(int)
@@ -180,7 +180,7 @@ def test_a_value_that_only_a_stale_baseline_has_is_still_sent(machine, level, ch
     assert fresh.startswith("new") and sent == "old"
 
 
-def test_nothing_is_kept_if_an_import_asked_a_server(machine):
+def test_nothing_is_cached_if_an_import_asked_a_server(machine):
     with socket.create_server(("127.0.0.1", 0)) as server:
         machine.install(f"__import__('socket').create_connection({server.getsockname()}).close()")
         assert machine.run() == ["old"] and not any(machine.cache.glob("*"))
@@ -191,7 +191,7 @@ def test_an_import_may_ask_about_the_machine(machine):
     assert [(machine.run(), machine.imports) for _ in range(2)] == [(["old"], 3), (["old"], 2)]
 
 
-def test_it_lasts_for_the_day(machine):
+def test_a_cached_baseline_lasts_for_the_day(machine):
     tomorrow = """
         import datetime, types, nbsafeloader.processes.baseline_cache as cache
         today = lambda: datetime.date.today() + datetime.timedelta({})
@@ -241,13 +241,13 @@ def test_only_a_folder_that_is_the_owners_alone_is_used(machine):
         ("TOKENIZERS_PARALLELISM", "disabled", True),
     ],
 )
-def test_nothing_is_kept_if_an_import_read_a_credential(machine, name, value, is_kept):
+def test_nothing_is_cached_if_an_import_read_a_credential(machine, name, value, is_kept):
     machine.install(f"os.environ[{name!r}]")
     assert machine.run("print(in_child(level))", **{name: value}) == [value]
     assert any(machine.cache.glob("*")) == is_kept
 
 
-def test_nothing_is_kept_if_an_import_read_every_variable(machine):
+def test_nothing_is_cached_if_an_import_read_every_variable(machine):
     machine.install("dict(os.environ) and 'old'")
     bare = {
         name: ""
@@ -266,7 +266,7 @@ def test_two_at_once_need_one_reference_to_import(machine):
 
 
 @pytest.mark.parametrize("setting", ["off", os.path.join(os.devnull, "cache")])
-def test_it_works_without_a_cache(machine, setting):
+def test_children_start_without_a_cache(machine, setting):
     for _ in range(2):
         assert (machine.run(NBSAFELOADER_CACHE=setting), machine.imports) == (["old"], 3)
     assert os.listdir(machine.folder / "work") == ["readme"]

@@ -149,7 +149,7 @@ def test_a_listener_that_fails_raises_in_the_waiter(notebook, wait):
     notebook.run("assert in_worker(lambda: 3) == 3")
 
 
-def test_a_registered_reducer_brings_a_batch_home(notebook):
+def test_a_registered_reducer_sends_a_batch_to_the_parent(notebook):
     notebook.run("""
         class Tagger:
             def __init__(self, language): self.language = language
@@ -184,7 +184,7 @@ def test_an_iterator_at_the_address_of_an_interrupted_one_starts(notebook):
     """)
 
 
-def test_a_class_made_in_a_child_comes_home_whole(notebook):
+def test_a_class_made_in_a_child_reaches_the_parent_whole(notebook):
     notebook.run("""
         def make():
             class Table: rows = range(10**6), bytes(10**7)

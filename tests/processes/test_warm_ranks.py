@@ -56,7 +56,7 @@ def notebook(notebook):
 
 @each_warm_mode
 @every_kind
-def test_a_later_one_is_warm_and_has_nothing_of_an_earlier_one(notebook, run):
+def test_a_later_rank_or_pool_is_warm_and_has_nothing_of_an_earlier_one(notebook, run):
     notebook.run(f"""
         import heavy
         def look():
@@ -124,7 +124,7 @@ ENDING = """
 
 @pytest.mark.slow
 @each_warm_mode
-def test_they_end_as_under_stock_spawn(notebook, tmp_path):
+def test_warm_ranks_and_pools_end_as_under_stock_spawn(notebook, tmp_path):
     notebook.write("stock/ending.py", ENDING)
     notebook.write("ending.py", ENDING)
     stock = subprocess.check_output(
@@ -138,7 +138,7 @@ def test_they_end_as_under_stock_spawn(notebook, tmp_path):
 @each_warm_mode
 @pytest.mark.skipif(sys.platform != "linux", reason="the name goes with its last user elsewhere")
 @every_kind
-def test_shared_memory_that_one_makes_outlives_it(notebook, run):
+def test_shared_memory_that_a_warm_child_makes_outlives_it(notebook, run):
     notebook.run(f"""
         import multiprocessing.shared_memory, multiprocess.shared_memory
         backend = {"multiprocess" if run == "in_multiprocess" else "multiprocessing"}.shared_memory
@@ -150,7 +150,7 @@ def test_shared_memory_that_one_makes_outlives_it(notebook, run):
 
 @pytest.mark.parametrize("run", [RANK, POOL])
 @each_warm_mode
-def test_a_variable_that_is_read_at_start_reaches_them(notebook, run):
+def test_a_variable_that_is_read_at_start_reaches_warm_children(notebook, run):
     notebook.run(f"""
         flag = lambda: sys.flags.no_user_site
         assert {run}(flag) == 0
@@ -165,7 +165,7 @@ def test_a_variable_that_is_read_at_start_reaches_them(notebook, run):
 @pytest.mark.slow
 @pytest.mark.no_torch
 @each_warm_mode
-def test_one_that_is_set_only_between_two_runs_reaches_neither(notebook):
+def test_a_variable_that_is_set_only_between_two_runs_reaches_neither(notebook):
     notebook.run("""
         import tuned
         look = lambda: (sys.flags.no_user_site, __import__("tuned").level)
@@ -206,7 +206,7 @@ def test_what_an_import_read_stays_as_it_was_then(new_kernel, name, reading, cha
 @under_reuse
 @pytest.mark.slow
 @pytest.mark.no_torch
-def test_those_that_wait_import_in_the_folder_of_the_last_start(new_kernel):
+def test_waiting_interpreters_import_in_the_folder_of_the_last_start(new_kernel):
     kernel = new_kernel()
     kernel.install("located", "import os\nvalue = os.getcwd()")
     kernel.run(HELPERS)
@@ -237,7 +237,7 @@ def test_a_generator_that_only_children_import_is_new_in_each_as_under_fork(note
 @under_reuse
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="no other system has the fork mode")
-def test_the_server_does_not_import_what_only_kept_workers_did(new_kernel):
+def test_the_server_does_not_import_what_only_reused_workers_did(new_kernel):
     kernel = new_kernel()
     kernel.install("cup", LIBRARIES["cup"])
     kernel.run("""
@@ -273,7 +273,7 @@ def test_ranks_that_nobody_seeded_have_no_seed_waiting_for_their_gpus(notebook):
 @pytest.mark.slow
 @pytest.mark.no_torch
 @each_warm_mode
-def test_those_that_wait_go_when_idle(notebook):
+def test_waiting_interpreters_go_when_idle(notebook):
     notebook.run("""
         in_pool(int)
         %config NBSafeLoader.idle_seconds = 1

@@ -97,7 +97,7 @@ def test_workers_that_end_together_all_end_well(notebook, warm):
             for _ in range(20):
                 assert values(range(8), 3) == list(range(8))
                 pids.append(sorted(worker.pid for worker in loader_workers()[-3:]))
-        assert {warm!r} == "fork" or pids[-1] == pids[-2], "they were not kept"
+        assert {warm!r} == "fork" or pids[-1] == pids[-2], "they were not reused"
     """)
 
 
@@ -259,7 +259,7 @@ def test_a_librarys_own_exit_handler_runs_when_its_interpreter_goes(notebook):
 
 @pytest.mark.slow
 @each_warm_mode
-def test_that_handler_also_runs_if_the_interpreter_is_dismissed_while_it_imports(notebook):
+def test_a_librarys_exit_handler_runs_if_a_dismissal_comes_during_an_import(notebook):
     notebook.install(
         "gauge",
         """

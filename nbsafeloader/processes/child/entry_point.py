@@ -1,4 +1,8 @@
-"""What multiprocessing starts in place of the user's Process. It is tiny, so no start blocks."""
+"""The first code to run in a child: what multiprocessing starts in place of the user's Process.
+
+multiprocessing writes this object to a pipe, and blocks if that fills. So it must stay tiny, and
+the real Process follows through the channel.
+"""
 
 from __future__ import annotations
 
@@ -21,19 +25,26 @@ from nbsafeloader.processes.protocol import ChildOptions, Reporting
 
 @dataclass
 class SpawnEntryPoint:
-    """Becomes a fork server, a kept interpreter, the reference, or the runner of one job."""
+    """Turns a new interpreter into what `mode` names.
 
-    _name: str
+    - "off": runs one job, as a cold start.
+    - "fresh": preloads libraries, and then runs one job.
+    - "reuse": a reused interpreter.
+    - "fork": a fork server.
+    - "reference": the reference interpreter.
+    """
+
+    _name: str  # multiprocessing's Popen reads this
     channel: Channel
-    terms: ChildOptions
-    mode: str  # the warm mode, "reference", or for a single job "fresh" or "off"
+    options: ChildOptions
+    mode: str
 
     def _bootstrap(self, parent_sentinel: int | None = None) -> int:
-        this_process.has_notebook_ancestor = self.terms.interactive
+        this_process.has_notebook_ancestor = self.options.interactive
         if self.mode != "off":
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the whole group
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the process group
             system.unblock_sigint()
-            system.lift_handle_limit()  # each job brings its own
+            system.lift_handle_limit()  # each job brings its own limit
             system.set_oom_expendable(True)  # until it has a job
         if self.mode == "reference":
             from nbsafeloader.processes.child import reference  # which no other child needs
@@ -44,19 +55,19 @@ class SpawnEntryPoint:
             from nbsafeloader.processes.child import fork_server  # which Windows cannot import
 
             return fork_server.serve(self.channel, parent_sentinel)
-        uplink = Uplink(self.channel, self.terms.tied, parent_sentinel)
+        uplink = Uplink(self.channel, self.options.exits_with_parent, parent_sentinel)
         if self.mode == "reuse":
             return reuse.serve(uplink)
         preloader.forget_missing_folders()
         code = runner.run_job(runner.await_job(uplink), uplink, is_warm=self.mode == "fresh")
-        job_exit.wind_up(atexit._run_exitfuncs)
+        job_exit.run_exit_steps(atexit._run_exitfuncs)
         job_exit.free_objects(origins.user_modules())
         return code
 
 
 @dataclass
 class ForkEntryPoint:
-    """Runs the inherited Process, with its channel home attended."""
+    """Runs the Process that a plain fork has inherited, and reports to the parent."""
 
     process: Any
     channel: Channel

@@ -1,4 +1,4 @@
-"""Get an interpreter ready while it waits for a job."""
+"""Get a fork server or an idle interpreter ready while it waits for a job."""
 
 from __future__ import annotations
 
@@ -28,39 +28,42 @@ _SEEDING_MODULES = re.compile(
 )
 
 
-def preload(order: Preload, spoiled: Callable[[], bool]) -> str | None:
-    """Import libraries ahead of need. Returns the first that leaves the process `spoiled`."""
-    order.state.apply()
-    this_process.settings.override(order.settings)
+def preload(message: Preload, is_unfit: Callable[[], bool]) -> str | None:
+    """Import libraries ahead of need.
+
+    If `is_unfit()` becomes true, this stops and returns the library that was just imported.
+    """
+    message.state.apply()
+    this_process.settings.override(message.settings)
     system.lift_handle_limit()
-    sys.path[:] = order.search_path
+    sys.path[:] = message.search_path
     if this_process.interactive:
-        streams.redirect(do_nothing)  # the notebook has seen what they print
+        streams.redirect(do_nothing)  # the notebook has shown what the imports print
     with gc_control.youngest_generation_only():
-        for name in order.libraries:
+        for name in message.libraries:
             if name not in sys.modules:
                 with contextlib.suppress(Exception):  # the job that needs it will report this
                     importlib.import_module(name)
-                if spoiled():
+                if is_unfit():
                     return name
-        _rehearse(order.patterns)
-        if order.questions:
-            with contextlib.suppress(Exception):  # a rank will meet it again, and say so
-                this_process.prepared_baseline = BaselineState.paired_ahead(order.questions)
+        _warm_caches(message.patterns)
+        if message.queries:
+            with contextlib.suppress(Exception):  # the rank will meet it again, and report it
+                this_process.prepared_baseline = BaselineState.compared_from_cache(message.queries)
         job_exit.clear_typing_caches()
         random_seeds.record_imported_generators()
-        gc.freeze()  # so a collection in a job neither looks at these nor copies their pages
+        gc.freeze()  # so a collection in a job neither scans these objects nor copies their pages
     leave_working_folder()
     return None
 
 
 def forget_missing_folders() -> None:
-    """Imports remember which folders did not exist, and the notebook may make them later."""
+    """Have imports look again for folders on `sys.path` that the notebook may have made since."""
     for missing in [path for path, finder in sys.path_importer_cache.items() if not finder]:
         del sys.path_importer_cache[missing]
 
 
-def _rehearse(patterns: list[tuple[str, int]]) -> None:
+def _warm_caches(patterns: list[tuple[str, int]]) -> None:
     """Fill the caches that each worker would otherwise fill for itself."""
     origins.refresh()
     origins.user_modules()
@@ -69,7 +72,8 @@ def _rehearse(patterns: list[tuple[str, int]]) -> None:
     if torch := sys.modules.get("torch"):
         torch_private.resolve_names_now()
         Pickler(ToLoaderWorker()).dumps(torch.zeros(1))
-        # Seeding formats the stack, which reads its files. A seed set here would be every rank's.
+        # Seeding formats the stack, which reads source files. Read them without seeding, since a
+        # seed set here would be every rank's.
         traceback.format_stack()
         for name in filter(_SEEDING_MODULES.fullmatch, list(sys.modules)):
             linecache.getlines(getattr(sys.modules[name], "__file__", None) or "")

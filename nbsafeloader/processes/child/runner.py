@@ -1,4 +1,7 @@
-"""Run one job in a child: take on the parent's state, unpack, run, and report."""
+"""Run one job in a child: take on the parent's state, load the payloads, run the Process.
+
+Every kind of interpreter calls `run_job`, and afterwards ends the job through `job_exit`.
+"""
 
 from __future__ import annotations
 
@@ -29,13 +32,30 @@ from nbsafeloader.pickling import global_bindings, job_state, modules
 from nbsafeloader.pickling.job_state import JobState
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.child import preloader, streams
+from nbsafeloader.processes.child.reuse_checks import WorkerImports
 from nbsafeloader.processes.child.stack_sampler import StackSampler
 from nbsafeloader.processes.child.uplink import Uplink
-from nbsafeloader.processes.child.worker_imports import WorkerImports
 from nbsafeloader.processes.protocol import Job, Preload, Reporting, Role
 
 _SHELL = "IPython.core.interactiveshell"
 _DEBUGGERS = ("pdb", "IPython.core.debugger", "ipdb")
+
+
+def await_job(uplink: Uplink) -> Job:
+    """Wait for the only job of this interpreter, and until then preload what the parent says."""
+    first_task = None
+    while packet := uplink.next_packet():
+        match packet.load():
+            case Job() as job:
+                job.first_task = first_task
+                return job
+            case protocol.RetryJob(task):
+                first_task = task
+            case Preload() as message:
+                if library := preloader.preload(message, system.has_opened_gpu):
+                    uplink.send(protocol.PreloadRefused(library))
+                preloader.forget_missing_folders()
+    os._exit(1)
 
 
 def run_job(
@@ -43,32 +63,36 @@ def run_job(
     uplink: Uplink,
     is_warm: bool,
     imports: WorkerImports | None = None,
-    held: PayloadUnpickler | None = None,
+    containers: PayloadUnpickler | None = None,
 ) -> int:
-    """Begins a Received, which `ending.free_objects` ends. Returns the exit code."""
-    sent = job_state.begin(job.parent_pid)
+    """Run the job and return its exit code. This begins a JobState, which `job_exit` ends.
+
+    A reused interpreter passes its `imports`. `containers` are the loader's large containers, if
+    they have been unpickled already.
+    """
+    state = job_state.begin(job.parent_pid)
     if is_warm:
         system.set_oom_expendable(False)
-        sent.report_imports = _ImportReporter(uplink)
-    sent.notify = lambda text: uplink.send(protocol.Notice(text))
-    sent.report_patches_used = lambda module: uplink.send(protocol.ChangesUsed(module))
-    sent.fetch_patches = functools.partial(_fetch_changes, uplink)
-    sent.can_restart, sent.first_task = job.has_a_spare, job.first_task
-    if job.has_a_spare:
-        sent.report_set_up = functools.partial(_report_set_up, uplink)
+        state.report_imports = _ImportReporter(uplink)
+    state.notify = lambda text: uplink.send(protocol.Notice(text))
+    state.report_patches_used = lambda module: uplink.send(protocol.PatchesUsed(module))
+    state.fetch_patches = functools.partial(_fetch_patches, uplink)
+    state.can_restart, state.first_task = job.can_retry, job.first_task
+    if job.can_retry:
+        state.report_set_up = functools.partial(_report_set_up, uplink)
     if imports:
-        imports.follow(job, sent.rollback)
-    start_reporting(job.reporting, uplink, sent.rollback, is_spawned=True)
+        imports.watch_job(job, state.rollback)
+    start_reporting(job.reporting, uplink, state.rollback, is_spawned=True)
     current: Any = multiprocessing.current_process()
     current._inheriting = True  # as in stock spawn, where it stops a script from starting itself
     try:
-        _prepare(job, sent, is_warm)
-        sent.parents_modules = job.modules
-        job.modules.apply(sent.rollback, functools.partial(_fetch_module, uplink))
-        process = _unpack(job, sent, held)
-        tell_once = functools.cache(lambda text: uplink.send(protocol.PlaceholderUsed(text)))
-        sent.report_placeholder_use = lambda finding: tell_once(str(finding))
-        with _failing_tasks_instead(job, sent):
+        _take_on_parent_state(job, state, is_warm)
+        state.parents_modules = job.modules
+        job.modules.apply(state.rollback, functools.partial(_fetch_module, uplink))
+        process = _load_process(job, state, containers)
+        report_once = functools.cache(lambda text: uplink.send(protocol.PlaceholderUsed(text)))
+        state.report_placeholder_use = lambda problem: report_once(str(problem))
+        with _failing_tasks_instead(job, state):
             start_hooks.run_all()
     except KeyboardInterrupt:
         if job.reporting.status:
@@ -81,72 +105,21 @@ def run_job(
     finally:
         del current._inheriting
     uplink.send(protocol.JobLoaded())
-    sent.report_imports()
-    for backend in BACKENDS:  # these will hold the process, and so all of its arguments
+    state.report_imports()
+    # Have these globals restored after the job: they will hold the Process and all its arguments.
+    for backend in BACKENDS:
         if module := sys.modules.get(f"{backend}.process"):
             for name in ("_current_process", "_parent_process"):
-                sent.rollback.set(module, name, getattr(module, name))
+                state.rollback.set(module, name, getattr(module, name))
     code = bootstrap(process, uplink)
-    sent.report_imports()
+    state.report_imports()
     return code
-
-
-def _fetch_module(uplink: Uplink, name: str) -> Any:
-    job = job_state.current()
-    if job.loading.from_files or not job.is_spawned:  # a fork of this child has no channel
-        return None
-    answer = uplink.ask(protocol.ModuleWanted(name))
-    pickled = isinstance(answer, protocol.ModuleSent) and answer.pickled
-    return pickle.loads(pickled) if pickled else None
-
-
-def _fetch_changes(uplink: Uplink, module: str) -> bytes | str | None:
-    answer = uplink.ask(protocol.ChangesWanted(module))
-    return answer.pickled if isinstance(answer, protocol.ChangesSent) else None
-
-
-def _report_set_up(uplink: Uplink, has_failed: bool) -> None:
-    job = job_state.current()
-    job.report_set_up = do_nothing
-    uplink.send(protocol.SetUpEnded(has_failed, bool(job.deferred_plugins), job.first_task))
-    if has_failed:
-        os._exit(1)
-
-
-class _ImportReporter:
-    """Tells of each library once, so that the next interpreter has it ready."""
-
-    def __init__(self, uplink: Uplink) -> None:
-        self._uplink, self._count = uplink, len(sys.modules)
-
-    def __call__(self) -> None:
-        if self._count != len(sys.modules):
-            new, self._count = origins.imported_since(self._count), len(sys.modules)
-            if libraries := modules.libraries_among(new):
-                self._uplink.send(protocol.LibrariesImported(libraries))
-
-
-def await_job(uplink: Uplink) -> Job:
-    """For an interpreter that runs one. Until then, it imports what it is told to."""
-    first_task = None
-    while packet := uplink.next_order():
-        match packet.load():
-            case Job() as job:
-                job.first_task = first_task
-                return job
-            case protocol.RetryJob(task):
-                first_task = task
-            case Preload() as order:
-                if culprit := preloader.preload(order, system.has_opened_gpu):
-                    uplink.send(protocol.PreloadRefused(culprit))
-                preloader.forget_missing_folders()
-    os._exit(1)
 
 
 def start_reporting(
     reporting: Reporting, uplink: Uplink, patches: Patches, is_spawned: bool
 ) -> None:
-    """What every child gets, forked or spawned: its output, its status and its crash log."""
+    """Set up what every child has, forked or spawned: its output, status and crash log."""
     patches.set(uplink, "reporting", reporting)
     patches.set(this_process, "has_panel", reporting.has_panel)
     if this_process.interactive:
@@ -155,7 +128,7 @@ def start_reporting(
         patches.set(this_process, "send_to_parent", uplink.send)
         streams.forward_progress_bars(uplink.send, patches)
         if is_spawned:
-            _follow_displays(patches)
+            _redirect_displays(patches)
         elif _SHELL in sys.modules:
             _child_display().redirect_display_in_fork(sys.modules[_SHELL].InteractiveShell, patches)
         when_imported("matplotlib.figure", lambda: _child_display().show_figures(patches), patches)
@@ -169,27 +142,9 @@ def start_reporting(
             patches.callback(StackSampler(status).close)
 
 
-def _follow_displays(patches: Patches) -> None:
-    """IPython is slow to import, so that waits until the child's own code needs it."""
-
-    def follow() -> None:
-        shell_class = sys.modules[_SHELL].InteractiveShell
-        _child_display().follow(shell_class, patches)
-
-    def display(*args: Any, **kwargs: Any) -> Any:
-        return importlib.import_module("IPython.display").display(*args, **kwargs)
-
-    when_imported(_SHELL, follow, patches)
-    if not hasattr(builtins, "display"):  # IPython provides it without an import
-        patches.set(builtins, "display", display)
-
-
-def _child_display() -> Any:
-    return importlib.import_module("nbsafeloader.jupyter.child_display")
-
-
 def bootstrap(process: Any, uplink: Uplink) -> int:
-    if uplink.reporting.own_children and uplink.reporting.status:
+    """Run the Process as multiprocessing would, and send the last output and status."""
+    if uplink.reporting.take_snapshot and uplink.reporting.status:
         uplink.reporting.status.enter("running")
     code: int = process._bootstrap(uplink.parent_sentinel)
     streams.release_unfinished_lines()
@@ -197,21 +152,29 @@ def bootstrap(process: Any, uplink: Uplink) -> int:
     return code
 
 
-def _prepare(job: Job, sent: JobState, is_warm: bool) -> None:
+def explain_error(error: Exception) -> str:
+    """Word an error that came up while unpickling, with a hint if there is one."""
+    if isinstance(error, NotShippableError):
+        return str(error)
+    return "".join(traceback.format_exception(error)).rstrip() + hint_for(error)
+
+
+def _take_on_parent_state(job: Job, state: JobState, is_warm: bool) -> None:
+    """Apply the parent's environment and settings, and set up `__main__`."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     job.state.apply()
     this_process.set_by_libraries.clear()
     this_process.hash_seed = job.hash_seed
     this_process.settings.override(job.settings)
-    this_process.main_is_sent = job.main_labels is not None
+    this_process.main_is_sent = job.main_globals is not None
     if is_warm or this_process.main_is_sent or "__file__" not in origins.main_globals():
-        sent.install_blank_main(job.main_labels or {})
+        state.install_blank_main(job.main_globals or {})
     for backend, preparation in job.preparation.items():
         try:
             importlib.import_module(f"{backend}.spawn").prepare(preparation)
         except main_script.UnguardedProcessStart as stop:
             origins.main_globals().update(stop.namespace)
-    if job.tracker is not None:  # one of its own would remove shared memory as this process ends
+    if job.tracker is not None:  # a tracker of its own would remove shared memory at its exit
         importlib.import_module("multiprocess.resource_tracker")._resource_tracker._fd = job.tracker
     origins.refresh()
     if not this_process.main_is_sent:  # a script has been run again, with all that it imports
@@ -219,33 +182,88 @@ def _prepare(job: Job, sent: JobState, is_warm: bool) -> None:
             global_bindings.mark_made_by_import(origins.namespace_of(sys.modules[name]))
 
 
+def _load_process(job: Job, state: JobState, containers: PayloadUnpickler | None) -> Any:
+    """Unpickle the job's payloads, and return its Process."""
+    with _failing_tasks_instead(job, state):
+        state.shared = job.shared.load(containers) if job.shared else {}
+        state.roots.update(state.shared)
+        receiver.raise_load_failures()
+    process, own = job.own.load()
+    state.roots.update(own)
+    receiver.raise_load_failures()
+    state.definitions.mark_all_inherited()
+    return process
+
+
 @contextlib.contextmanager
-def _failing_tasks_instead(job: Job, sent: JobState) -> Iterator[None]:
-    """A Pool would replace a worker that cannot start for ever, so that one stays."""
+def _failing_tasks_instead(job: Job, state: JobState) -> Iterator[None]:
+    """In a pool's worker, turn an error in the block into an error of each task.
+
+    The worker has to stay, since a Pool would replace one that cannot start for ever.
+    """
     try:
         yield
     except Exception as error:
         if job.role is not Role.POOL_WORKER:
             raise
-        sent.shared = NotShippableError(f"A pool worker could not start:\n{explain_error(error)}")
+        state.shared = NotShippableError(f"A pool worker could not start:\n{explain_error(error)}")
 
 
-def _unpack(job: Job, sent: JobState, held: PayloadUnpickler | None) -> Any:
-    with _failing_tasks_instead(job, sent):
-        sent.shared = job.shared.load(held) if job.shared else {}
-        sent.roots.update(sent.shared)
-        receiver.raise_load_failures()
-    process, own = job.own.load()
-    sent.roots.update(own)
-    receiver.raise_load_failures()
-    sent.definitions.mark_all_inherited()
-    return process
+def _fetch_module(uplink: Uplink, name: str) -> Any:
+    """Ask the parent for one of the user's modules. Returns None if that cannot be had."""
+    state = job_state.current()
+    if state.loading.from_files or not state.is_spawned:  # a fork of this child has no channel
+        return None
+    answer = uplink.ask(protocol.ModuleWanted(name))
+    pickled = isinstance(answer, protocol.ModuleSent) and answer.pickled
+    return pickle.loads(pickled) if pickled else None
 
 
-def explain_error(error: Exception) -> str:
-    if isinstance(error, NotShippableError):
-        return str(error)
-    return "".join(traceback.format_exception(error)).rstrip() + hint_for(error)
+def _fetch_patches(uplink: Uplink, module: str) -> bytes | str | None:
+    answer = uplink.ask(protocol.PatchesWanted(module))
+    return answer.pickled if isinstance(answer, protocol.PatchesSent) else None
+
+
+def _report_set_up(uplink: Uplink, has_failed: bool) -> None:
+    """Tell the parent, once, that the set-up is over. If it failed, exit for a retry elsewhere."""
+    state = job_state.current()
+    state.report_set_up = do_nothing
+    uplink.send(protocol.SetUpEnded(has_failed, bool(state.deferred_plugins), state.first_task))
+    if has_failed:
+        os._exit(1)
+
+
+class _ImportReporter:
+    """Tells the parent of each newly imported library, for later interpreters to preload."""
+
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink, self._count = uplink, len(sys.modules)
+
+    def __call__(self) -> None:
+        if self._count != len(sys.modules):
+            new, self._count = origins.imported_since(self._count), len(sys.modules)
+            if libraries := modules.libraries_among(new):
+                self._uplink.send(protocol.LibrariesImported(libraries))
+
+
+def _redirect_displays(patches: Patches) -> None:
+    """Send `display()` to the notebook, without importing IPython, which is slow, until needed."""
+
+    def redirect() -> None:
+        shell_class = sys.modules[_SHELL].InteractiveShell
+        _child_display().follow(shell_class, patches)
+
+    def display(*args: Any, **kwargs: Any) -> Any:
+        return importlib.import_module("IPython.display").display(*args, **kwargs)
+
+    when_imported(_SHELL, redirect, patches)
+    if not hasattr(builtins, "display"):  # IPython provides it without an import
+        patches.set(builtins, "display", display)
+
+
+def _child_display() -> Any:
+    """Import `jupyter.child_display` by name, since it is above this package."""
+    return importlib.import_module("nbsafeloader.jupyter.child_display")
 
 
 def _refuse_debugger(module: str, patches: Patches) -> None:

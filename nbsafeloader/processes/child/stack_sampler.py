@@ -1,8 +1,6 @@
-"""A thread that looks at a worker's or a rank's stack now and then: where it is, and for how long.
+"""Sample a worker's or a rank's stack from a thread inside it, to show where its time goes.
 
-It only informs, so it changes nothing in the process, even where that would make it more precise.
-
-Whether a rank gets anywhere. It has no batches to count, and may be on one line all the time.
+This only informs, so it changes nothing in the process, even where that would make it more precise.
 """
 
 from __future__ import annotations
@@ -31,23 +29,29 @@ from nbsafeloader.status.frames import Frame
 from nbsafeloader.status.shared_status import BUSY, LOADING, SharedStatus
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _SLOWING = 0.02, 0.1, 1.03
-_LONGEST_IDLE_GAP = 0.5  # between looks. In a longer one, the process was probably suspended.
+_LONGEST_IDLE_GAP = 0.5  # between samples. In a longer one, the process was probably suspended.
 _LONG_SECONDS = 1
-_LINES_TOLD = 8
+_REPORTED_LINES = 8
 Stack = list[tuple[CodeType, int, int | None]]  # with each offset and line, innermost first
+
+_IDLE_CALL = re.compile(r"[\w.]*\b(sleep|print)\(")
+_SAME_STACK_SECONDS = 30
 
 
 class StackSampler:
-    """It lasts for one job, and writes the heartbeat and the notes that `status.children` reads."""
+    """A thread that writes the heartbeat and the stack report to a child's shared status.
+
+    It lasts for one job. The parent reads both in `status.child_entry`.
+    """
 
     def __init__(self, status: SharedStatus) -> None:
-        self._status, self._main = status, threading.get_ident()
+        self._status, self._job_thread = status, threading.get_ident()
         self._ended = threading.Event()
-        self._chance = random.Random(time.perf_counter_ns())  # or it might keep step with a loop
+        self._jitter = random.Random(time.perf_counter_ns())  # not to keep step with a loop
         self._calls: dict[Frame, dict[str, float]] = {}  # seconds, by line and by the call under it
-        self._on_task, self._rank = Stopwatch(), RankProgress(self._main)
+        self._on_task, self._rank = _UnchangedTimer(), RankProgress(self._job_thread)
         self._cpu_seconds, self._has_seen_users_code = time.process_time(), False
-        self._notes: dict[str, Any] = {"seen": time.perf_counter(), "looks": 0, "seconds": 0.0}
+        self._report: dict[str, Any] = {"seen": time.perf_counter(), "looks": 0, "seconds": 0.0}
         status.beat()
         self._thread = concurrency.HiddenThread(self._run)
 
@@ -58,17 +62,17 @@ class StackSampler:
     def _run(self) -> None:
         pause = _FIRST_PAUSE
         try:
-            while not self._ended.wait(pause * self._chance.uniform(0.5, 1.5)):
+            while not self._ended.wait(pause * self._jitter.uniform(0.5, 1.5)):
                 self._status.beat()
-                self._look()
+                self._sample()
                 concurrency.hide_current_thread()
                 pause = min(pause * _SLOWING, _LONGEST_PAUSE)
         finally:
             self._status.stop_beating()
 
-    def _look(self) -> None:
-        notes, state, sample = self._notes, self._status.state, self._status.sample
-        raw = read_stack(self._main) if state != "waiting" else []
+    def _sample(self) -> None:
+        report, state, sample = self._report, self._status.state, self._status.sample
+        raw = read_stack(self._job_thread) if state != "waiting" else []
         stack = frames.job_frames(Frame(c.co_filename, row or 0, c.co_name) for c, _, row in raw)
         line = (
             frames.innermost_user_frame(stack)
@@ -76,50 +80,51 @@ class StackSampler:
             else frames.most_relevant_frame(stack)
         )
         call = frames.library_call_under(line, stack) if line else ""
-        seconds = self._seconds_since_last_look()
+        seconds = self._seconds_since_last_sample()
         if state in LOADING:
-            notes.update(looks=notes["looks"] + 1, seconds=notes["seconds"] + seconds)
+            report.update(looks=report["looks"] + 1, seconds=report["seconds"] + seconds)
             if line and state != "sending":
-                self._count(line, call or frames.callee_at(*raw[0][:2]), seconds)
+                self._add_time(line, call or frames.callee_at(*raw[0][:2]), seconds)
         if state == "running":
-            notes["stayed"] = self._rank.seconds_without(line, raw or None, seconds)
+            report["stayed"] = self._rank.seconds_stalled(line, raw or None, seconds)
         else:
-            notes["stayed"] = self._on_task.add((state, self._status.batches, sample), seconds)
-        notes["state"], notes["sample"] = state, sample
+            report["stayed"] = self._on_task.add((state, self._status.batches, sample), seconds)
+        report["state"], report["sample"] = state, sample
         unknown = (
             "" if concurrency.is_gil_enabled() else "a line that cannot be read without the GIL"
         )
-        notes["line"] = f"{line}{f' (in {call})' * bool(call)}" if line else unknown
+        report["line"] = f"{line}{f' (in {call})' * bool(call)}" if line else unknown
         if line and state in BUSY:
-            self._note_last_line(is_users=frames.innermost_user_frame(stack) is not None)
-        if notes["line"] and notes["stayed"] > _LONG_SECONDS:  # an interrupt must not erase this
+            self._record_last_line(is_users=frames.innermost_user_frame(stack) is not None)
+        if report["line"] and report["stayed"] > _LONG_SECONDS:  # an interrupt must not erase this
             kept = "stayed", "seen", "state", "sample", "line"
-            notes["long"] = {key: notes[key] for key in kept}
-        self._status.write_stack_report(notes)
+            report["long"] = {key: report[key] for key in kept}
+        self._status.write_stack_report(report)
 
-    def _seconds_since_last_look(self) -> float:
-        """Without the time for which the process was suspended, or the machine slept."""
+    def _seconds_since_last_sample(self) -> float:
+        """Return the time elapsed, without any suspension of the process or the machine."""
         now, cpu_seconds = time.perf_counter(), time.process_time()
-        gap, computed = now - self._notes["seen"], cpu_seconds - self._cpu_seconds
-        self._notes["seen"], self._cpu_seconds = now, cpu_seconds
+        gap, computed = now - self._report["seen"], cpu_seconds - self._cpu_seconds
+        self._report["seen"], self._cpu_seconds = now, cpu_seconds
         return float(min(gap, max(computed, _LONGEST_IDLE_GAP)))
 
-    def _note_last_line(self, is_users: bool) -> None:
-        """For the parent to show if this thread falls silent. The user's own line says most."""
+    def _record_last_line(self, is_users: bool) -> None:
+        """Keep a line, the user's if possible, for the parent to show if this thread stops."""
         if is_users or not self._has_seen_users_code:
-            self._notes["last_line"], self._has_seen_users_code = self._notes["line"], is_users
+            self._report["last_line"], self._has_seen_users_code = self._report["line"], is_users
 
-    def _count(self, line: Frame, call: str, seconds: float) -> None:
+    def _add_time(self, line: Frame, call: str, seconds: float) -> None:
+        """Add `seconds` to a line and the call under it, and report the costliest lines."""
         self._calls.setdefault(line, collections.defaultdict(float))[call] += seconds
         totals = [(sum(calls.values()), each, calls) for each, calls in self._calls.items()]
-        self._notes["lines"] = [
+        self._report["lines"] = [
             (each.place, each.code, max(calls, key=calls.__getitem__), total)
-            for total, each, calls in sorted(totals, reverse=True)[:_LINES_TOLD]
+            for total, each, calls in sorted(totals, reverse=True)[:_REPORTED_LINES]
         ]
 
 
 def read_stack(thread: int) -> Stack:
-    """Another thread's stack, with no frame in it. It is empty where there is no GIL.
+    """Return another thread's stack, without holding any of its frames. Empty without a GIL.
 
     If that thread ran while we held one of its frames, the frame's locals would outlive their call.
     Threads take turns only between bytecodes, so these steps are lazy iterators, which the last
@@ -141,38 +146,39 @@ def read_stack(thread: int) -> Stack:
 
 
 def _lazily(function: Callable[[], Any]) -> Iterator[Any]:
+    """Return an iterator that calls `function` once, when it is advanced."""
     return itertools.starmap(function, [()])
 
 
-_IDLE_CALL = re.compile(r"[\w.]*\b(sleep|print)\(")
-_SAME_STACK_SECONDS = 30
-
-
-class Stopwatch:
-    """How long something has stayed the same."""
+class _UnchangedTimer:
+    """Adds up how long a value has stayed the same."""
 
     def __init__(self) -> None:
         self._value: object = None
         self._seconds = 0.0
 
     def add(self, value: object, seconds: float) -> float:
-        """Another value starts it again, and so does None."""
+        """Add `seconds` and return the total. Another value resets it to zero, and so does None."""
         is_same = value is not None and value == self._value
         self._value, self._seconds = value, self._seconds + seconds if is_same else 0.0
         return self._seconds
 
 
 class RankProgress:
-    """Two looks cannot tell one long call from many at the same place, so it takes more signs."""
+    """Judges whether a rank is stuck. A rank has no batches to count.
+
+    It may be on one line all the time, and two samples cannot tell one long call from many at the
+    same place. So this uses several signs.
+    """
 
     def __init__(self, thread: int) -> None:
         self._thread = thread
-        self._waiting, self._same_stack = Stopwatch(), Stopwatch()
+        self._waiting, self._same_stack = _UnchangedTimer(), _UnchangedTimer()
 
-    def seconds_without(self, line: Frame | None, stack: object, seconds: float) -> float:
-        """For how long it has only polled, or used no CPU, or had the very same stack.
+    def seconds_stalled(self, line: Frame | None, stack: object, seconds: float) -> float:
+        """Return for how long the rank has only polled, used no CPU, or had the very same stack.
 
-        A loop of short calls is found at the same place for some seconds, but hardly for long. A
+        A loop of short calls is found with the same stack for some seconds, but hardly for long. A
         call that spins, as a wait for a GPU does, shows in no other way.
         """
         loops = (
@@ -186,7 +192,7 @@ class RankProgress:
 
 @functools.lru_cache(maxsize=32)
 def _polling_loops(file: str) -> list[range]:
-    """The lines of each `while` loop that only tests, sleeps and prints."""
+    """Return the lines of each `while` loop in the file that only tests, sleeps and prints."""
     with contextlib.suppress(SyntaxError, ValueError):
         return [
             range(loop.lineno, (loop.end_lineno or 0) + 1)

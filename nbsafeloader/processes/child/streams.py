@@ -1,8 +1,7 @@
-"""How much output a child may send, and a cell may show.
+"""A child's `sys.stdout`, `sys.stderr` and tqdm bars, which are sent to the parent's cell.
 
-A child's sys.stdout and sys.stderr, which send whole lines home.
-
-tqdm in a child. Each bar gets a line of its own in the cell, since a stream has only one.
+Text is sent in whole lines, so that children's lines do not mix. Each bar gets a line of its own in
+the cell, since a stream has only one line to redraw.
 """
 
 from __future__ import annotations
@@ -22,54 +21,82 @@ from nbsafeloader.base.patches import Patches, do_nothing, when_imported
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.processes.protocol import BarUpdate, Output
 
-_BURST = 200_000
-_PER_SECOND = 4_000
+_BURST_CHARACTERS = 200_000
+_CHARACTERS_PER_SECOND = 4_000
 _COST_OF_A_LINE = 40
 _NOTICE = (
     "[nbsafeloader: too much output from workers, so some is hidden. Print less, or log to a "
     "file]\n"
 )
 
-
-class OutputLimiter:
-    """Lets a burst of text through, and after that a trickle."""
-
-    def __init__(self) -> None:
-        self._left, self._counted = float(_BURST), time.monotonic()
-        self._noticed = False
-
-    def admit(self, text: str) -> str:
-        now = time.monotonic()
-        self._left = min(self._left + (now - self._counted) * _PER_SECOND, _BURST)
-        self._counted = now
-        cost = len(text) + _COST_OF_A_LINE * max(text.count("\n"), 1)
-        if cost <= self._left:
-            self._left -= cost
-            self._noticed &= self._left < _BURST / 2
-            return text
-        if self._noticed:
-            return ""
-        head = text[: int(len(text) * self._left / cost)]
-        self._noticed, self._left = True, 0
-        return (head[: head.rfind("\n") + 1] or (head and f"{head}\n")) + _NOTICE
-
-
 _LONGEST_LINE = 65536
 Send = Callable[[Output], object]
 
+_BAR_UPDATE_SECONDS = 0.25
 
-class _Sink(io.RawIOBase):
-    """Any thread may write. In a fork, it goes to the descriptor until it is connected anew."""
+
+def redirect(send: Send) -> None:
+    """Make `sys.stdout` and `sys.stderr` pass their text to `send`.
+
+    The stream objects last as long as the process, since libraries keep references to them.
+    """
+    for fd, name in enumerate(("stdout", "stderr"), 1):
+        if stream := this_process.streams.get(name):
+            stream.sink.connect(send)
+        else:
+            stream = this_process.streams[name] = _ChildStream(_LineSender(name, fd, send))
+        setattr(sys, name, stream)
+
+
+def release_unfinished_lines(older_than: float = 0.0) -> None:
+    """Send bars' pending updates, and unfinished lines that have waited `older_than` seconds."""
+    for stream in list(this_process.streams.values()):
+        stream.sink.release(older_than)
+    if this_process.bars:
+        this_process.bars.release()
+
+
+class OutputLimiter:
+    """Lets a burst of text through, and after that a trickle. Children and cells each have one."""
+
+    def __init__(self) -> None:
+        self._left, self._updated_at = float(_BURST_CHARACTERS), time.monotonic()
+        self._has_warned = False
+
+    def admit(self, text: str) -> str:
+        """Return the part of `text` that may be shown, with a notice when it is first cut."""
+        now = time.monotonic()
+        self._left = min(
+            self._left + (now - self._updated_at) * _CHARACTERS_PER_SECOND, _BURST_CHARACTERS
+        )
+        self._updated_at = now
+        cost = len(text) + _COST_OF_A_LINE * max(text.count("\n"), 1)
+        if cost <= self._left:
+            self._left -= cost
+            self._has_warned &= self._left < _BURST_CHARACTERS / 2
+            return text
+        if self._has_warned:
+            return ""
+        head = text[: int(len(text) * self._left / cost)]
+        self._has_warned, self._left = True, 0
+        return (head[: head.rfind("\n") + 1] or (head and f"{head}\n")) + _NOTICE
+
+
+class _LineSender(io.RawIOBase):
+    """The raw file under a child's stream, which buffers text until a line is complete.
+
+    Any thread may write. In a fork, text goes straight to the descriptor until `connect` is called.
+    """
 
     def __init__(self, stream: str, fd: int, send: Send) -> None:
         self.name, self._stream, self._fd = f"<{stream}>", stream, fd
         self.connect(send)
 
     def connect(self, send: Send) -> None:
-        self._send, self._pid, self._allowance = send, os.getpid(), OutputLimiter()
+        self._send, self._pid, self._limiter = send, os.getpid(), OutputLimiter()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._lock = threading.RLock()
-        self._held, self._held_since = "", 0.0
+        self._buffered, self._buffered_since = "", 0.0
 
     def writable(self) -> bool:
         return True
@@ -81,68 +108,49 @@ class _Sink(io.RawIOBase):
         if self._pid != os.getpid():
             return os.write(self._fd, data)
         with self._lock:
-            if not self._held:
-                self._held_since = time.monotonic()
-            self._held += self._decoder.decode(data)
-            whole = len(self._held) > _LONGEST_LINE
-            self._pass_on(len(self._held) if whole else self._held.rfind("\n") + 1)
+            if not self._buffered:
+                self._buffered_since = time.monotonic()
+            self._buffered += self._decoder.decode(data)
+            is_too_long = len(self._buffered) > _LONGEST_LINE
+            self._send_first(len(self._buffered) if is_too_long else self._buffered.rfind("\n") + 1)
         return len(data)
 
     def flush(self) -> None:
-        if "\r" in self._held:  # a progress bar, which never ends its line
+        if "\r" in self._buffered:  # a progress bar, which never ends its line
             self.release(0)
 
     def release(self, older_than: float) -> None:
+        """Send an unfinished line, if it has waited for `older_than` seconds."""
         if self._pid == os.getpid():
             with self._lock:
-                if time.monotonic() - self._held_since >= older_than:
-                    self._pass_on(len(self._held))
+                if time.monotonic() - self._buffered_since >= older_than:
+                    self._send_first(len(self._buffered))
 
-    def _pass_on(self, count: int) -> None:
-        text, self._held = self._held[:count], self._held[count:]
-        if text and (text := self._allowance.admit(text)):
+    def _send_first(self, count: int) -> None:
+        text, self._buffered = self._buffered[:count], self._buffered[count:]
+        if text and (text := self._limiter.admit(text)):
             self._send(Output(self._stream, text))
 
 
-class _Stream(io.TextIOWrapper):
+class _ChildStream(io.TextIOWrapper):
     def __init__(self, sink: Any) -> None:
         super().__init__(sink, "utf-8", "backslashreplace", "\n", write_through=True)
-        self.sink: _Sink = sink  # even after the user's code has detached it
-
-
-def redirect(send: Send) -> None:
-    """The stream objects last as long as the process, since libraries keep them."""
-    for fd, name in enumerate(("stdout", "stderr"), 1):
-        if stream := this_process.streams.get(name):
-            stream.sink.connect(send)
-        else:
-            stream = this_process.streams[name] = _Stream(_Sink(name, fd, send))
-        setattr(sys, name, stream)
-
-
-def release_unfinished_lines(older_than: float = 0.0) -> None:
-    for stream in list(this_process.streams.values()):
-        stream.sink.release(older_than)
-    if this_process.bars:
-        this_process.bars.release()
-
-
-_SECONDS_BETWEEN = 0.25
+        self.sink: _LineSender = sink  # still here after the user's code calls detach()
 
 
 class _BarSender:
-    """Those of one job. Any thread may draw."""
+    """Gives each progress bar of one job a line, and sends its updates. Any thread may draw."""
 
     def __init__(self, send: Callable[[BarUpdate], object]) -> None:
         self._send, self._pid = send, os.getpid()
         self._lock = threading.RLock()
-        self._blank: list[str] = []  # lines that a bar with leave=False has left
+        self._blank: list[str] = []  # lines that bars with leave=False have vacated
         self._unsent: dict[str, str] = {}
         self._shown: set[str] = set()  # lines that are not blank in the cell
         self._sent_at = 0.0
 
     def draw(self, key: str | None, text: str, is_last: bool) -> str | None:
-        """Returns the key of the line that the bar now has."""
+        """Show `text` on the line `key`, or on a free one. Returns the bar's line from now on."""
         if self._pid != os.getpid() or not (key or text):
             return key
         with self._lock:
@@ -152,7 +160,7 @@ class _BarSender:
             if not text:
                 self._blank.append(key)
             is_urgent = is_last and (text or key in self._shown)  # a pool may be ended at once
-            if is_new or is_urgent or time.monotonic() - self._sent_at > _SECONDS_BETWEEN:
+            if is_new or is_urgent or time.monotonic() - self._sent_at > _BAR_UPDATE_SECONDS:
                 self.release()
         return key if text else None
 
@@ -166,7 +174,11 @@ class _BarSender:
 
 
 class _BarFile(io.TextIOBase):
-    """One bar's file. tqdm begins each drawing with a return, and all else moves the cursor."""
+    """The file that one bar writes to.
+
+    tqdm begins each drawing with a carriage return. All that it writes besides only moves the
+    cursor.
+    """
 
     encoding = "utf-8"
 
@@ -182,35 +194,39 @@ class _BarFile(io.TextIOBase):
 
 
 def forward_progress_bars(send: Callable[[BarUpdate], object], patches: Patches) -> None:
+    """Patch tqdm, whenever it is imported, so that bars on our streams go to `send`."""
     bars = _BarSender(send)
 
-    def take_file(original: Any, wrapper: Any, file: Any, tqdm_instance: Any) -> None:
-        """Each bar wraps its file so. People change `tqdm.__init__` itself, to set defaults."""
+    def replace_file(original: Any, wrapper: Any, file: Any, tqdm_instance: Any) -> None:
+        """Replace the wrapper that each bar puts around its file, to give it a _BarFile.
+
+        `tqdm.__init__` is left alone, since people replace that to set defaults.
+        """
         is_ours = file in this_process.streams.values()
         original(wrapper, _BarFile(bars, tqdm_instance) if is_ours else file, tqdm_instance)
 
-    def with_lines() -> None:
-        patches.wrap("tqdm.utils:DisableOnWriteError.__init__", take_file)
+    def patch_utils() -> None:
+        patches.wrap("tqdm.utils:DisableOnWriteError.__init__", replace_file)
 
-    def without_widgets() -> None:
-        patches.wrap("tqdm.notebook:tqdm_notebook.__init__", _create_unseen)
+    def patch_notebook() -> None:
+        patches.wrap("tqdm.notebook:tqdm_notebook.__init__", _init_without_widget)
         patches.wrap("tqdm.notebook:tqdm_notebook.display", _draw_as_text)
-        # It is kept in the widget, which a bar that comes from the notebook lacks.
+        # The colour is kept in the widget, which a bar that comes from the notebook lacks.
         patches.set(sys.modules["tqdm.notebook"].tqdm_notebook, "colour", None)
 
-    def without_a_printer() -> None:
-        """A bar of tqdm.auto that comes from the notebook was a widget there, and draws nothing."""
+    def patch_asyncio() -> None:
+        """Fill in what a tqdm.auto bar from the notebook lacks, having been a widget there."""
         for name, default in ("sp", staticmethod(do_nothing)), ("colour", None):
             patches.set(sys.modules["tqdm.asyncio"].tqdm_asyncio, name, default)
 
     patches.set(this_process, "bars", bars)
-    when_imported("tqdm.asyncio", without_a_printer, patches)
-    when_imported("tqdm.utils", with_lines, patches)
-    when_imported("tqdm.notebook", without_widgets, patches)
+    when_imported("tqdm.asyncio", patch_asyncio, patches)
+    when_imported("tqdm.utils", patch_utils, patches)
+    when_imported("tqdm.notebook", patch_notebook, patches)
 
 
-def _create_unseen(original: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
-    """A widget's updates have no way from a child to the browser."""
+def _init_without_widget(original: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
+    """Create a notebook bar without displaying it: a child's widget cannot reach the browser."""
     if not isinstance(bar, sys.modules["tqdm.notebook"].tqdm_notebook):
         # The notebook has given tqdm.auto defaults, and only there is that a widget.
         sys.modules["tqdm.std"].tqdm.__init__(bar, *args, **kwargs)

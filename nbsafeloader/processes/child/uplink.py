@@ -1,4 +1,4 @@
-"""A child's end of its channel: orders in, reports out, and the end if the parent goes."""
+"""A child's end of its channel to the parent, and the thread that reads it."""
 
 from __future__ import annotations
 
@@ -13,24 +13,29 @@ from nbsafeloader.processes.channel import Channel, Packet
 from nbsafeloader.processes.child import streams
 from nbsafeloader.processes.protocol import HandlesReceived, Message, RankStatus, Reporting
 
-_BEAT_SECONDS = 0.5
-_LEAVING_SECONDS = 5
+_UPDATE_SECONDS = 0.5
+_EXIT_SECONDS = 5
 
 
 class Uplink:
-    """It lasts as long as the process. Its thread alone receives; any thread may send."""
+    """Queues the parent's messages, sends the child's, and ends the process if the parent goes.
 
-    def __init__(self, channel: Channel, tied: bool, parent_sentinel: int | None) -> None:
-        """`tied`: this process must not outlive its parent."""
+    It lasts as long as the process. Its thread alone receives, and also sends unfinished lines and
+    a rank's status twice a second. Any thread may send.
+    """
+
+    def __init__(
+        self, channel: Channel, exits_with_parent: bool, parent_sentinel: int | None
+    ) -> None:
         self.parent_sentinel = parent_sentinel
         self.reporting = Reporting()  # the running job's
-        self.is_between_jobs = False  # and so has exit handlers to run when it is dismissed
-        self._channel, self._tied = channel.closed_in_forks(), tied
-        self._orders: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
-        self._asking = threading.Lock()
-        if tied:
+        self.is_between_jobs = False  # if so, it gets time for exit handlers when dismissed
+        self._channel, self._exits_with_parent = channel.closed_in_forks(), exits_with_parent
+        self._packets: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
+        self._ask_lock = threading.Lock()
+        if exits_with_parent:
             system.die_with_parent(parent_sentinel)
-        concurrency.HiddenThread(self._attend)
+        concurrency.HiddenThread(self._run)
 
     def send(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # nobody is listening any more
@@ -40,43 +45,46 @@ class Uplink:
         with contextlib.suppress(OSError):
             self._channel.send_pickled(message)
 
-    def next_order(self) -> Packet | None:
-        """None if the parent has hung up."""
-        return self._orders.get()
+    def next_packet(self) -> Packet | None:
+        """Wait for the parent's next message. Returns None if the parent has hung up."""
+        return self._packets.get()
 
-    def ask(self, question: Message) -> Message | None:
-        """During a job, when no other order comes."""
-        with self._asking:
-            self.send(question)
-            if (packet := self.next_order()) is None:
-                self._orders.put(None)
+    def ask(self, request: Message) -> Message | None:
+        """Send `request` and wait for the answer. Only for a job, as no other message comes."""
+        with self._ask_lock:
+            self.send(request)
+            if (packet := self.next_packet()) is None:
+                self._packets.put(None)
         return packet.load() if packet else None
 
     def report_status(self) -> None:
-        if (look := self.reporting.own_children) and (snapshot := look()).loaders:
+        """In a rank, send the status of its loaders."""
+        if (take_snapshot := self.reporting.take_snapshot) and (
+            snapshot := take_snapshot()
+        ).loaders:
             self.send(RankStatus(snapshot))
 
-    def _attend(self) -> None:
+    def _run(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                if self._channel.pipe.poll(_BEAT_SECONDS):
-                    self._take_order()
+                if self._channel.pipe.poll(_UPDATE_SECONDS):
+                    self._receive()
                 else:
-                    self._beat()
+                    self._send_updates()
                 concurrency.hide_current_thread()
-        self._orders.put(None)
-        if self._tied:
-            deadline = time.monotonic() + _LEAVING_SECONDS
+        self._packets.put(None)
+        if self._exits_with_parent:
+            deadline = time.monotonic() + _EXIT_SECONDS
             while self.is_between_jobs and time.monotonic() < deadline:
                 time.sleep(0.01)
             system.exit_at_once(1)
 
-    def _take_order(self) -> None:
+    def _receive(self) -> None:
         packet = self._channel.receive()
-        if packet.handles:  # now, since an import may keep the main thread for seconds
+        if packet.handles:  # answer now, since an import may occupy the main thread for seconds
             self.send(HandlesReceived())
-        self._orders.put(packet)
+        self._packets.put(packet)
 
-    def _beat(self) -> None:
-        streams.release_unfinished_lines(older_than=_BEAT_SECONDS)
+    def _send_updates(self) -> None:
+        streams.release_unfinished_lines(older_than=_UPDATE_SECONDS)
         self.report_status()

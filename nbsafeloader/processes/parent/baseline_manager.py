@@ -1,14 +1,25 @@
-"""Keep a baseline of every library that this process has imported, from a clean interpreter."""
+"""The owner of a parent's baseline, against which the user's changes to libraries are found.
+
+    BaselineManager
+      ├─ BaselineState           the baseline's data, and the differ
+      ├─ ReferenceInterpreter    the clean process that supplies the data, unless the cache does
+      ├─ ImportTracker           before any baseline: what the reference can import already
+      └─ _BackgroundComparison   a thread that runs the slow first comparison before a start
+
+Only the manager makes, holds and drops these four.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base import concurrency, gc_control
+from nbsafeloader.base.concurrency import HiddenThread
 from nbsafeloader.base.errors import (
     LIBRARY_CHANGE_FIX,
     WorkerError,
@@ -24,166 +35,213 @@ from nbsafeloader.libraries.process_state import ProcessState
 from nbsafeloader.memory import allocation
 from nbsafeloader.pickling import job_state
 from nbsafeloader.processes import import_environment, protocol
-from nbsafeloader.processes.baseline_state import BaselineState, CachedAnswers
+from nbsafeloader.processes.baseline_state import BaselineState
 from nbsafeloader.processes.parent.cell_output import CellOutput
-from nbsafeloader.processes.parent.follower import Follower
-from nbsafeloader.processes.parent.idling import close_when_unused
 from nbsafeloader.processes.parent.interpreter import KILLED
-from nbsafeloader.processes.parent.listener import Listener
-from nbsafeloader.processes.parent.reference_interpreter import ReferenceInterpreter
+from nbsafeloader.processes.parent.listener import Listener, close_when_unused
+from nbsafeloader.processes.parent.reference_interpreter import (
+    ImportTracker,
+    ReferenceInterpreter,
+    should_follow,
+)
+
+_POLL_SECONDS = 0.1
 
 
 class BaselineManager:
-    """How this process's libraries differ from clean ones. Callers hold `Supervisor.starting`."""
+    """Keeps a baseline that covers every library which this process has imported.
 
-    def __init__(self, listener: Listener, output: CellOutput, starting: threading.RLock) -> None:
-        self.generation = 0  # rises when what a warm interpreter has imported is no longer true
-        self.why_anew = ""
-        self.clean_bytes = 0  # what an interpreter takes with all of these libraries
-        self._listener, self._output, self._starting = listener, output, starting
-        self._edition: BaselineState | None = None
-        self._follower: Follower | None = None
-        self._unimportable: set[str] = set()
-        self._has_compared = False
+    A baseline is made on first need, and extended after new imports. It is replaced when it is
+    outdated, or when its source can answer no more: the reference interpreter exits when it is idle
+    or memory is short, and a cache file holds only so many answers.
+
+    The Supervisor has one manager for each Listener. Every caller holds `Supervisor.start_lock`,
+    which the listener thread takes only if it is free.
+    """
+
+    def __init__(self, listener: Listener, output: CellOutput, start_lock: threading.RLock) -> None:
+        self.generation = 0  # rises when the imports of warm interpreters have become outdated
+        self.why_outdated = ""  # why it last rose
+        self.clean_bytes = 0  # the memory of an interpreter that has imported these libraries
+        self._listener, self._output, self._start_lock = listener, output, start_lock
+        self._state: BaselineState | None = None
+        self._reference: ReferenceInterpreter | None = None  # None while the cache has the answers
+        self._tracker: ImportTracker | None = None  # only while there is no `_state`
+        self._comparison: _BackgroundComparison | None = None  # always of `_state`
+        self._unimportable: set[str] = set()  # packages that crashed or hung a reference
+        self._has_diffed = False
 
     @property
     def lacks_baseline(self) -> bool:
-        return self._edition is None
+        return self._state is None
 
     @property
-    def needs_all_room(self) -> bool:
-        """Whether a reference is at work, and other interpreters had better wait for its end."""
-        edition = self._edition
-        is_awaited = not edition or (
-            edition.heard < edition.asked and isinstance(edition.reference, ReferenceInterpreter)
-        )
-        return is_awaited and not allocation.has_room_for_our_imports()
-
-    def follow(self) -> None:
-        """Give the reference a head start, until a baseline is needed."""
-        if not self._edition:
-            with concurrency.defer_interrupts():
-                self._follower = Follower(self._new_reference, self._listener, self._starting)
-
-    def why_untrue_of(self, state: ProcessState) -> str | None:
-        """Why the baseline does not describe libraries that were imported under `state`."""
-        known = self._edition.environments if self._edition else []
-        return import_environment.first_change(known, state)
-
-    def describe_in_background(self) -> None:
-        """Have all that is imported here described, in the background."""
-        self._prepare()
-
-    def compare_in_background(self) -> None:
-        """The same, and compared too. Until that ends, each system call here waits for the GIL."""
-        self._prepare().work_ahead()
+    def needs_free_memory(self) -> bool:
+        """Whether other interpreters should wait, as a reference has work and memory is short."""
+        has_work = not self._state or bool(self._reference and self._state.unanswered_count)
+        return has_work and not allocation.has_room_for_our_imports()
 
     @contextlib.contextmanager
-    def survey(self, is_warm_start: bool) -> Iterator[LibraryDiff]:
-        edition = self._whole_edition()
-        # A warm interpreter has read the files already, and a look at thousands takes a while.
-        if not is_warm_start or edition.cell_checked != this_process.cell_number:
-            edition.versions.check_files()
-            edition.cell_checked = this_process.cell_number
+    def diff(self, is_warm_start: bool) -> Iterator[LibraryDiff]:
+        """Wait for a complete baseline, and yield how this process's libraries differ from it."""
+        state = self._wait_for_baseline()
+        # A warm interpreter has read the files already, and checking thousands takes a while.
+        if not is_warm_start or state.cell_checked != this_process.cell_number:
+            state.versions.check_files()
+            state.cell_checked = this_process.cell_number
         # Only once for each start, since a file may never stop changing.
-        if file := import_environment.first_changed_file(edition.environments):
-            self._renew(f"{file} has changed, and a library reads it as it is imported")
-            self.close()
-            edition = self._whole_edition()
-        _report_outdated(edition.versions)
-        if this_process.send_to_parent and not self._has_compared:
-            this_process.send_to_parent(protocol.BaselineUsed(edition.questions))
-        self.clean_bytes, self._has_compared = edition.clean_bytes, True
-        with edition.surveyor.diff(left_out=edition.versions.not_comparable) as found:
-            yield found
+        if file := import_environment.first_changed_file(state.environments):
+            self._drop_outdated(f"{file} has changed, and a library reads it as it is imported")
+            state = self._wait_for_baseline()
+        _report_outdated(state.versions)
+        if this_process.send_to_parent and not self._has_diffed:
+            this_process.send_to_parent(protocol.BaselineUsed(state.queries))
+        self.clean_bytes, self._has_diffed = state.clean_bytes, True
+        with state.differ.diff(left_out=state.versions.not_comparable) as diff:
+            yield diff
+
+    def describe_in_background(self) -> None:
+        """Ask for the baseline of all that is imported by now, and do not wait for it."""
+        self._request_baseline()
+
+    def compare_in_background(self) -> None:
+        """Ask for the baseline, and compare with it on a thread, so that the first start need not.
+
+        Until that thread ends, each system call in this process has to wait for the GIL.
+        """
+        state = self._request_baseline()
+        if self._comparison and self._comparison.thread.is_alive():
+            self._comparison.covered_modules = set(sys.modules)
+        elif state.unanswered_count:
+            # A RuntimeError means that there is no room for a thread.
+            with concurrency.defer_interrupts(), contextlib.suppress(RuntimeError):
+                self._comparison = _BackgroundComparison(state, self._reference)
+
+    def follow_imports(self) -> None:
+        """Have a reference import each library just after the notebook, until a baseline is needed.
+
+        That gives the reference a head start, on another core. None is launched for as long as a
+        cache file has every library so far.
+        """
+        if self._state:
+            return
+        with concurrency.defer_interrupts():
+            tracker = ImportTracker()
+            if not tracker.is_cached:
+                self._ensure_reference()
+            self._tracker = tracker
+            self._listener.call_soon(lambda: self._keep_following(tracker))
+
+    def why_outdated_under(self, process_state: ProcessState) -> str | None:
+        """Say why the baseline does not describe libraries imported under `process_state`."""
+        environments = self._state.environments if self._state else []
+        return import_environment.first_change(environments, process_state)
 
     def close(self) -> None:
-        edition, self._edition = self._edition, None
-        if edition:
-            edition.reference.dismiss()
-        if self._follower:
-            self._follower.close()
+        """Drop the baseline, and dismiss the reference. The manager can be used again."""
+        reference = self._reference
+        self._state = self._reference = self._tracker = self._comparison = None
+        if reference:
+            reference.dismiss()
 
-    def _whole_edition(self) -> BaselineState:
-        with gc_control.paused():  # which a comparison ahead could not do to the user's code
-            edition = self._prepare()
-            while not self._hear_out(edition):
-                edition = self._prepare()
-        return edition
+    def _drop_outdated(self, why: str) -> None:
+        self.generation, self.why_outdated = self.generation + 1, why
+        self.close()
 
-    def _renew(self, why: str) -> None:
-        self.generation, self.why_anew = self.generation + 1, why
+    def _ensure_reference(self) -> ReferenceInterpreter:
+        if not self._reference:
+            self._reference = ReferenceInterpreter(self._listener, self._output)
+            close_when_unused(self._reference, self._listener, self._start_lock)
+        return self._reference
 
-    def _prepare(self) -> BaselineState:
-        if inherited := job_state.current().pending_patches:
-            inherited.complete()
+    # Asking for the baseline
+
+    def _request_baseline(self) -> BaselineState:
+        """Return a baseline whose queries cover every imported library. Answers may be pending."""
+        if pending := job_state.current().pending_patches:
+            pending.complete()
         origins.refresh()
-        ahead, this_process.prepared_baseline = this_process.prepared_baseline, None
-        if ahead and ahead.still_fits():
-            self._edition = ahead
+        prepared, this_process.prepared_baseline = this_process.prepared_baseline, None
+        if prepared and prepared.fits_this_job():
+            self.close()
+            self._state = prepared
         loaded = sys.modules.copy()
-        edition, new = self._edition, self._new_among(loaded)
-        if edition and (why := edition.why_untrue(new)):
-            self._renew(why)
-            edition = None
+        new_modules = self._uncovered_among(loaded)
+        if self._state and (why := self._state.why_outdated(new_modules)):
+            self._drop_outdated(why)
         try:
-            if not (edition and edition.ask(new)):
-                edition = self._begin_edition(loaded)
+            state = self._state
+            if not (state and _extend(state, self._reference, new_modules)):
+                state = self._begin_baseline(loaded)
         except BaseException:
             self.close()
             raise
-        edition.module_ids = [*map(id, loaded.values())]
-        return edition
+        state.module_ids = [*map(id, loaded.values())]
+        return state
 
-    def _begin_edition(self, loaded: dict[str, Any]) -> BaselineState:
-        if self._edition:
+    def _begin_baseline(self, loaded: dict[str, Any]) -> BaselineState:
+        """Begin a new baseline: from the cache, the reference that has followed, or a new one."""
+        if self._state:
             self.close()
-        edition = BaselineState(CachedAnswers())
-        is_on_disk = edition.ask(everything := self._new_among(loaded))
+        state, modules = BaselineState(), self._uncovered_among(loaded)
+        is_cached = _extend(state, None, modules)
         with concurrency.defer_interrupts():
-            if not is_on_disk:
-                followed = self._follower and self._follower.hand_over()
-                edition = BaselineState(followed or self._new_reference())
-            self.close()
-            self._edition = edition
-        if not is_on_disk:
-            edition.ask(everything)
-        return edition
+            if is_cached or not self._has_a_head_start():
+                self.close()
+            reference = None if is_cached else self._ensure_reference()
+            self._state, self._tracker = state, None
+        if reference:
+            _extend(state, reference, modules)
+        return state
 
-    def _new_reference(self) -> ReferenceInterpreter:
-        reference = ReferenceInterpreter(self._listener, self._output)
-        close_when_unused(reference, self._listener, self._starting)
-        return reference
-
-    def _new_among(self, loaded: dict[str, Any]) -> dict[str, Any]:
-        edition = self._edition
-        if edition and edition.module_ids == [*map(id, loaded.values())]:
+    def _uncovered_among(self, loaded: dict[str, Any]) -> dict[str, Any]:
+        """Return the library modules that the baseline has yet to be asked about."""
+        state = self._state
+        if state and state.module_ids == [*map(id, loaded.values())]:
             return {}
-        known = edition.versions if edition else ModuleVersions()
+        versions = state.versions if state else ModuleVersions()
         return {
             name: module
             for name, module in loaded.items()
-            if (name not in known.known or known.is_replaced(name, module))
+            if (name not in versions.known or versions.is_replaced(name, module))
             and library_modules.is_library(name, module)
             and name.partition(".")[0] not in self._unimportable
             and library_modules.affects_baseline(name)
         }
 
-    def _hear_out(self, edition: BaselineState) -> bool:
-        """Whether it is whole, and its answers have not shown it to be untrue."""
-        if not edition.is_of_other_imports and edition.hear_out():
-            return not import_environment.first_change(edition.environments)
-        if (
-            isinstance(edition.reference, ReferenceInterpreter)
-            and not edition.reference.was_dismissed
-        ):
-            self.close()
-            self._note_death(edition.reference)
-        self.close()
-        return False
+    # Waiting for the answers
 
-    def _note_death(self, reference: ReferenceInterpreter) -> None:
-        # The system kills it first when memory runs out, which is no library's fault.
+    def _wait_for_baseline(self) -> BaselineState:
+        """Return a complete and valid baseline, beginning again as often as that takes."""
+        with gc_control.paused():  # a background comparison cannot, as the user's code would notice
+            while True:
+                state, reference = self._request_baseline(), self._reference
+                if state.has_extra_modules or not self._merge_answers(state):
+                    dead = reference if reference and not reference.was_dismissed else None
+                    self.close()
+                    if dead:
+                        self._report_death(dead)
+                # Only the answers tell which variables the imports read. If one has changed, the
+                # next request finds the baseline outdated.
+                elif not import_environment.first_change(state.environments):
+                    return state
+
+    def _merge_answers(self, state: BaselineState) -> bool:
+        """Merge all pending answers on this thread. Returns False if the reference ends first."""
+        if self._comparison:
+            self._comparison.stop()
+        while state.unanswered_count:
+            is_last_answer = state.unanswered_count == 1  # an earlier one lacks some imports
+            if not _wait_and_merge_part(state, self._reference):
+                return False
+            if is_last_answer and state.unanswered_count and not state.inbox:
+                with state.differ.diff(()):  # compare the parts so far, while the next is described
+                    pass
+        return True
+
+    def _report_death(self, reference: ReferenceInterpreter) -> None:
+        """Leave out the package whose import ended the reference, or raise if none did."""
+        # The system kills the reference first when memory runs out, which is no library's fault.
         if reference.importing and (reference.has_hung or reference.exit_code != KILLED):
             package = reference.importing.partition(".")[0]
             self._unimportable.add(package)
@@ -199,8 +257,101 @@ class BaselineManager:
                 "and run the cell again."
             )
 
+    # Following the notebook's imports
+
+    def _keep_following(self, tracker: ImportTracker) -> None:
+        """Run on the listener, again and again until `tracker` is dropped."""
+        # A start will report what is wrong, and another thread may be setting a variable.
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            concurrency.run_if_unlocked(self._start_lock, self._forward_imports)
+        if self._tracker is tracker:
+            self._listener.call_soon(lambda: self._keep_following(tracker), _POLL_SECONDS)
+
+    def _forward_imports(self) -> None:
+        """Send the reference the notebook's new libraries, or stop if following no longer pays."""
+        if not (tracker := self._tracker):
+            return
+        reference = self._reference
+        is_busy = reference and reference.is_busy  # one request at a time, so sending never blocks
+        if (reference and reference.is_closed) or not should_follow() or tracker.is_outdated():
+            self.close()
+        elif not is_busy and tracker.find_new_imports():
+            if not tracker.is_cached:
+                self._ensure_reference().import_modules(tracker.take_unsent())
+        elif time.monotonic() - tracker.last_import >= this_process.settings.read("idle_seconds"):
+            self.close()
+
+    def _has_a_head_start(self) -> bool:
+        """Whether a reference has followed the notebook's imports, and is as good as a new one."""
+        reference, tracker = self._reference, self._tracker
+        if not (reference and tracker) or reference.is_closed:
+            return False
+        return not (tracker.any_was_reloaded() or tracker.is_outdated())
+
+
+class _BackgroundComparison:
+    """A thread that merges the answers as they come, and then runs the first comparison.
+
+    While the thread lives, it alone merges parts into the state and uses its differ.
+    """
+
+    def __init__(self, state: BaselineState, reference: ReferenceInterpreter | None) -> None:
+        self.covered_modules = set(sys.modules)  # as of the last request for the baseline
+        self._state, self._reference, self._should_stop = state, reference, False
+        self.thread = HiddenThread(self._run)
+
+    def stop(self) -> None:
+        """Wait until the thread has finished its present step, and has ended."""
+        self._should_stop = True
+        concurrency.wait_interruptibly(self._join, None)
+
+    def _join(self, seconds: float) -> bool:
+        self.thread.join(seconds)
+        return not self.thread.is_alive()
+
+    def _run(self) -> None:
+        with contextlib.suppress(Exception):  # the start will meet the same error, and report it
+            while self._state.unanswered_count:
+                if self._should_stop or not _wait_and_merge_part(self._state, self._reference):
+                    return
+            if self._covers_all_imports() and not self._should_stop:
+                self._state.differ.compare_ahead(self._covers_all_imports)
+
+    def _covers_all_imports(self) -> bool:
+        """An import that the baseline lacks would pair objects with the wrong counterparts."""
+        new = sys.modules.copy().keys() - self.covered_modules
+        return not (any(map(library_modules.is_compared, new)) or self._state.unanswered_count)
+
+
+def _extend(
+    state: BaselineState, reference: ReferenceInterpreter | None, modules: dict[str, Any]
+) -> bool:
+    """Ask `reference`, or else the cache, to cover `modules` too. Returns False if it cannot."""
+    if query := state.query_for(modules):
+        if reference:
+            is_accepted = reference.describe([*modules], query, state.inbox)
+        else:
+            is_accepted = state.load_cached_answer(query)
+        if not is_accepted:
+            return False
+        state.queries.append(query)
+    for name, module in modules.items():
+        state.versions.add(name, module)
+    if reference:
+        reference.last_used = time.monotonic()
+    return True
+
+
+def _wait_and_merge_part(state: BaselineState, reference: ReferenceInterpreter | None) -> bool:
+    """Merge the next part of an answer. Returns False if the reference has ended without it."""
+    if reference and not reference.wait_for_part():
+        return False
+    state.merge_next_part()
+    return True
+
 
 def _report_outdated(versions: ModuleVersions) -> None:
+    """Tell the user of libraries whose files a child would not import as this process did."""
     print_new_items(
         "these libraries have changed on disk since they were imported, so child processes may "
         "run other code than this one",

@@ -1,4 +1,4 @@
-"""Children's output, on its way into the cell that is running."""
+"""Show children's text, displays and progress bars in the parent's running cell."""
 
 from __future__ import annotations
 
@@ -19,20 +19,24 @@ _MOST_DISPLAYS = 500
 
 
 class _CellOutputState:
+    """What children have written to one cell so far."""
+
     def __init__(self) -> None:
         # ipykernel decides by a context variable which cell a write belongs to.
         self.context = contextvars.copy_context()
-        self.allowances = {"stdout": OutputLimiter(), "stderr": OutputLimiter()}
-        self.unfinished_line_of: dict[str, int] = {}
-        self.displays = 0
-        self.bars: dict[str, str] = {}  # the id of each one's display
+        self.limiters = {"stdout": OutputLimiter(), "stderr": OutputLimiter()}
+        self.pid_of_unfinished_line: dict[str, int] = {}
+        self.displays = 0  # how many have been shown
+        self.bars: dict[str, str] = {}  # each progress bar's display id, by its key
 
 
 class CellOutput:
-    """A shell's thread begins each cell, and the listener writes to it.
+    """Routes children's output to cells. The Supervisor has one.
 
+    A shell's thread calls `begin_cell`, and the listener thread does most of the writing.
     ipykernel's subshells run cells side by side, each on a thread. So a child writes to the latest
-    cell of the thread that is its `starter`, while that lives and has one, or else of the main one.
+    cell of its `starter`, the thread that started it. If that thread has ended or has run no cell,
+    the child writes to the main thread's.
     """
 
     def __init__(self) -> None:
@@ -41,25 +45,27 @@ class CellOutput:
     def begin_cell(self) -> None:
         self._cells[threading.current_thread()] = _CellOutputState()
 
-    def _cell_of(self, starter: threading.Thread | None) -> _CellOutputState:
+    def _cell_for(self, starter: threading.Thread | None) -> _CellOutputState:
         own = self._cells.get(starter) if starter and starter.is_alive() else None
         return own or self._cells[threading.main_thread()]
 
     def show(self, pid: int, output: Output, starter: threading.Thread | None) -> None:
-        cell, stream = self._cell_of(starter), output.stream
-        if text := cell.allowances[stream].admit(output.text):
-            if cell.unfinished_line_of.pop(stream, pid) != pid and not text.startswith("\r"):
+        """Print a child's text, on a new line if another process has left one unfinished."""
+        cell, stream = self._cell_for(starter), output.stream
+        if text := cell.limiters[stream].admit(output.text):
+            if cell.pid_of_unfinished_line.pop(stream, pid) != pid and not text.startswith("\r"):
                 text = f"\n{text}"
             if not text.endswith("\n"):
-                cell.unfinished_line_of[stream] = pid
+                cell.pid_of_unfinished_line[stream] = pid
             with contextlib.suppress(OSError, ValueError):  # the user has closed the stream
                 cell.context.copy().run(print, text, end="", file=getattr(sys, stream))
 
     def display(self, message: Display | BarUpdate, starter: threading.Thread | None) -> None:
+        """Publish a rich display or a progress bar. A child passes it on to its own parent."""
         if this_process.send_to_parent:
             this_process.send_to_parent(message)
             return
-        cell = self._cell_of(starter)
+        cell = self._cell_for(starter)
         displays = importlib.import_module("nbsafeloader.jupyter.child_display")
         if isinstance(message, BarUpdate):
             if not displays.can_update():
@@ -86,10 +92,11 @@ class CellOutput:
             cell.context.copy().run(displays.publish, message)
         except Exception as error:  # as for data that is not JSON. The listener must go on.
             self.notify(
-                f"what a child process passed to display() cannot be shown ({describe_error(error)}). "
-                "Give it data that JSON can hold.",
+                f"what a child process passed to display() cannot be shown "
+                f"({describe_error(error)}). Give it data that JSON can hold.",
                 starter,
             )
 
     def notify(self, text: str, starter: threading.Thread | None) -> None:
+        """Print a notice of ours about a child."""
         self.show(0, Output("stderr", f"nbsafeloader: {text}\n"), starter)

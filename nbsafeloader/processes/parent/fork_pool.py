@@ -1,10 +1,10 @@
-"""The `fork` mode, in which a server forks an interpreter for each job.
+"""The parent's side of `warm="fork"`, in which a fork server forks an interpreter for each job.
 
-    server ──┬─ worker, pool's worker
-             ├─ rank ── its own server ── worker
-             └─ holder, with one loader's bulk unpickled ── worker
+    fork server ──┬─ DataLoader worker, or a pool's worker
+                  ├─ rank ── the rank's own fork server ── worker
+                  └─ dataset fork server, with one loader's large containers unpickled ── worker
 
-The threads are as in warm_pools.py.
+The server's side is `child.fork_server`. The rules for threads are those of `WarmPool`.
 """
 
 from __future__ import annotations
@@ -28,86 +28,107 @@ from nbsafeloader.processes.parent.warm_pool import SHORT_OF_MEMORY, WarmInterpr
 
 
 class ForkPool(WarmPool):
-    """Its idle interpreters are those of a start that is under way, and come from one server."""
+    """A fork server, and a dataset fork server for each loader that has large containers.
+
+    `idle` holds only the forks made for a start that is under way, which all come from one server.
+    A rank's pool takes over the server that the rank forked before its job.
+    """
 
     mode = "fork"
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self.has_threads = False
-        own, this_process.own_server = this_process.own_server, None
-        launched = (own.channel, own) if own else self._launch("nbsafeloader-server")
-        self.inherited_state = own and own.state
-        self._server = self._source = _ForkServerHandle(self, *launched)
+        inherited, this_process.own_server = this_process.own_server, None
+        launched = (
+            (inherited.channel, inherited) if inherited else self._launch("nbsafeloader-server")
+        )
+        self.inherited_state = inherited and inherited.state
+        self._server = self._idle_source = _ForkServerHandle(self, *launched)
         self._server.listen()
-        self._holders: weakref.WeakKeyDictionary[Segment, _DatasetForkServer] = (
+        self._dataset_servers: weakref.WeakKeyDictionary[Segment, _DatasetForkServer] = (
             weakref.WeakKeyDictionary()
         )
 
     def prepare(self, count: int) -> None:
         if self._server.preload():
-            self._dismiss_idle()  # each would have to import those for itself
+            self._dismiss_idle()  # each would have to import the new libraries for itself
 
     def compare_ahead(self) -> None:
         self._server.compare_ahead()
 
-    def expect(self, count: int, bulk: Segment | None) -> None:
+    def expect(self, count: int, containers: Segment | None) -> None:
         self.prepare(count)
-        source = self._server_with(bulk)
-        if source.preload() or source is not self._source:
+        source = self._server_for(containers)
+        if source.preload() or source is not self._idle_source:
             self._dismiss_idle()
-        self._source = source
+        self._idle_source = source
         while len(self.idle) < count and source.is_open:
             self.idle.append(source.fork(WarmInterpreter))
 
-    def take(self, count: int, bulk: Segment | None) -> WarmInterpreter | None:
-        self.expect(count, bulk)
-        with contextlib.suppress(IndexError):  # it stays in line, in case we are interrupted
-            self.listener.wait(self.idle[0].has_answered, None)
+    def take(self, count: int, containers: Segment | None) -> WarmInterpreter | None:
+        self.expect(count, containers)
+        with contextlib.suppress(IndexError):
+            # The fork stays in `idle` during the wait, in case we are interrupted.
+            self.listener.wait(self.idle[0].has_forked, None)
             chosen = self.idle.popleft()
-            chosen.why_new, self._server.why_new = self._server.why_new, None
-            return chosen if chosen.pid and not chosen.is_gone else None
+            chosen.cold_start_reason, self._server.cold_start_reason = (
+                self._server.cold_start_reason,
+                None,
+            )
+            return chosen if chosen.pid and not chosen.has_exited else None
         return None
 
     def cancel_start(self) -> None:
         self._dismiss_idle()
 
     def make_room(self) -> None:
-        """While a fork runs, the server's memory is that one's too. A rank's own is the rank's."""
+        """Close the pool if memory is short and no fork is running.
+
+        A running fork shares the server's memory, and a rank's own server shares the rank's, so
+        closing those would free little.
+        """
         if self.inherited_state or any(
-            s.has_a_job for s in (self._server, *self._holders.values())
+            s.has_a_job for s in (self._server, *self._dataset_servers.values())
         ):
             return
-        with contextlib.suppress(psutil.Error):  # it has just gone
+        with contextlib.suppress(psutil.Error):  # the server has just exited
             if (size := system.private_memory(self._server.pid)) and not allocation.has_room(size):
-                self.why_short = SHORT_OF_MEMORY
+                self.next_cold_reason = SHORT_OF_MEMORY
                 self.close()
 
-    def give_up(self) -> None:
+    def stop_serving(self) -> None:
         self.is_closed = True
 
-    def note_stopped(self, server: _ForkServerHandle) -> None:
+    def on_server_stopped(self, server: _ForkServerHandle) -> None:
         if server is self._server:
-            self.give_up()
+            self.stop_serving()
 
     def close(self) -> None:
         super().close()
-        for server in (*self._holders.values(), self._server):
+        for server in (*self._dataset_servers.values(), self._server):
             server.retire()
 
-    def _server_with(self, bulk: Segment | None) -> _ForkServerHandle:
-        """If a holder has died, each worker unpickles the bulk for itself."""
-        if bulk and bulk not in self._holders and self._server.is_open:
-            new = self._holders[bulk] = self._server.fork(_DatasetForkServer)
+    def _server_for(self, containers: Segment | None) -> _ForkServerHandle:
+        """Return the server to fork workers from, first forking a dataset fork server if need be.
+
+        If that has died, the main server serves, and each worker unpickles the containers for
+        itself.
+        """
+        if containers and containers not in self._dataset_servers and self._server.is_open:
+            new = self._dataset_servers[containers] = self._server.fork(_DatasetForkServer)
             new.libraries |= self._server.libraries
-            weakref.finalize(bulk, self.listener.call_soon, new.retire).atexit = False
-            new.hold(bulk)
-        holder = self._holders.get(bulk) if bulk else None
-        return holder if holder and holder.is_open else self._server
+            weakref.finalize(containers, self.listener.call_soon, new.retire).atexit = False
+            new.load_containers(containers)
+        server = self._dataset_servers.get(containers) if containers else None
+        return server if server and server.is_open else self._server
 
 
 class _ForkServerHandle(WarmInterpreter):
-    """It runs no job. It reports the pid and the exit of each fork, as their parent."""
+    """The parent's handle on a fork server, which runs no job itself.
+
+    The server is the OS parent of its forks, so it reports the pid and the exit code of each.
+    """
 
     pool: ForkPool
 
@@ -119,9 +140,11 @@ class _ForkServerHandle(WarmInterpreter):
 
     @property
     def has_a_job(self) -> bool:
+        """Whether a fork that is not itself a server is alive."""
         return any(not isinstance(each, _ForkServerHandle) for each in list(self._forks.values()))
 
     def fork(self, kind: Any) -> Any:
+        """Ask for a fork, and return its handle, of the class `kind`. The pid comes later."""
         ours, theirs = Channel.pair()
         new, serial = kind(self.pool, ours), next(self._serials)
         self._forks[serial] = new
@@ -141,48 +164,54 @@ class _ForkServerHandle(WarmInterpreter):
     def retire(self) -> None:
         self.send(protocol.Retire())
 
-    def hear(self, message: protocol.Message) -> None:
+    def on_message(self, message: protocol.Message) -> None:
         match message:
             case protocol.Forked(serial, pid) if fork := self._forks.get(serial):
                 fork.pid = pid
-                fork.has_answered.set()
+                fork.has_forked.set()
             case protocol.Exited(serial, code):
-                self._drop(serial, code)
+                self._end_fork(serial, code)
             case protocol.HasThreads():
                 self.pool.has_threads = True
             case protocol.PreloadRefused():
-                super().hear(message)
+                super().on_message(message)
                 self._stop()
 
-    def exited(self, code: int) -> None:
-        super().exited(code)
+    def on_exit(self, code: int) -> None:
+        super().on_exit(code)
         self._stop()
 
-    def lose(self, reason: str) -> None:
+    def abort(self, reason: str) -> None:
         for fork in list(self._forks.values()):
-            self._listener.lose(fork, reason)
-        super().lose(reason)
+            self._listener.abort(fork, reason)
+        super().abort(reason)
         self._stop()
 
     def _stop(self) -> None:
-        """No more will be forked, and a fork does not outlive its server."""
-        self.is_open = False
-        self.pool.note_stopped(self)
-        for serial, fork in list(self._forks.items()):
-            if not fork.pid or self.is_gone:
-                self._drop(serial, KILLED)
+        """Fork no more, and end the forks that were never made.
 
-    def _drop(self, serial: int, code: int) -> None:
+        If the server has exited, end them all, since a fork does not outlive its server.
+        """
+        self.is_open = False
+        self.pool.on_server_stopped(self)
+        for serial, fork in list(self._forks.items()):
+            if not fork.pid or self.has_exited:
+                self._end_fork(serial, KILLED)
+
+    def _end_fork(self, serial: int, code: int) -> None:
         if fork := self._forks.pop(serial, None):
-            fork.exited(code)
-            fork.has_answered.set()
+            fork.on_exit(code)
+            fork.has_forked.set()
 
 
 class _DatasetForkServer(_ForkServerHandle):
-    """A fork of the server that lasts as long as its bulk does, and then as its workers do."""
+    """A fork of the server that unpickles one loader's large containers, and forks its workers.
 
-    def hear(self, message: protocol.Message) -> None:
+    It retires when the loader cache drops those containers, and exits after its last worker.
+    """
+
+    def on_message(self, message: protocol.Message) -> None:
         if not isinstance(message, protocol.ContainersLoaded):
-            super().hear(message)
-        elif bulk := self.bulk and self.bulk():
-            bulk.add_unpickled_size(message.added_bytes)
+            super().on_message(message)
+        elif containers := self.containers and self.containers():
+            containers.add_unpickled_size(message.added_bytes)

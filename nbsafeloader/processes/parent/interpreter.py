@@ -1,7 +1,4 @@
-"""A parent's view of one process that runs jobs.
-
-Start a new interpreter with multiprocessing's own Popen. Hold `Supervisor.starting`.
-"""
+"""The parent's handle on one child process, and the launch of a new one."""
 
 from __future__ import annotations
 
@@ -34,40 +31,42 @@ KILLED = -9
 
 
 class Interpreter:
-    """One process and its channel, until that process has exited. It runs one child at a time.
+    """One process and its channel, until that process has exited. It runs one job at a time.
 
-    A starting thread calls `take`, `listen` and `send`, and any thread may call `dismiss`. All the
-    rest runs on the listener.
+    The thread that starts a job calls `assign`, `listen` and `send`, and any thread may call
+    `dismiss`. All the rest runs on the listener thread.
     """
 
     def __init__(
         self, listener: Listener, output: CellOutput, channel: Channel, popen: Any = None
     ) -> None:
-        """`popen` is multiprocessing's, or None if the fork server is this process's parent."""
+        """`popen` is multiprocessing's, or None if a fork server is the process's OS parent."""
         self.pid = channel.peer_pid = popen.pid if popen else 0
         self.child: Child | None = None
         self.exit_code: int | None = None
-        self.why_new: str | None = "NBSafeLoader.warm is 'off'"  # None if it has been kept ready
+        self.cold_start_reason: str | None = "NBSafeLoader.warm is 'off'"  # None if it was warm
         self._listener, self._output, self._channel, self._popen = listener, output, channel, popen
 
     @property
-    def is_gone(self) -> bool:
+    def has_exited(self) -> bool:
         return self.exit_code is not None
 
     def listen(self) -> None:
+        """Have the listener watch the channel and the process."""
         sentinels = [self._popen.sentinel] if self._popen and self._popen.sentinel else []
         self._listener.watch(self, self._channel.pipe, *sentinels)
 
-    def take(self, child: Child) -> None:
+    def assign(self, child: Child) -> None:
+        """Make `child` this interpreter's job. The Job message is sent separately."""
         child.enter_interpreter(self.pid, self._popen)
-        child.entry.cold_start_reason = None if child.method == "fork" else self.why_new
+        child.entry.cold_start_reason = None if child.method == "fork" else self.cold_start_reason
         self.child = child
         if (code := self.exit_code) is not None:  # it died as it was being chosen
             self._listener.call_soon(lambda: self._end_job(code))
 
-    def send(self, message: protocol.Message, envelope: OutgoingHandles | None = None) -> None:
+    def send(self, message: protocol.Message, outgoing: OutgoingHandles | None = None) -> None:
         with self._sending():
-            self._channel.send(message, envelope)
+            self._channel.send(message, outgoing)
 
     def send_pickled(self, message: bytes, handles: list[int]) -> None:
         with self._sending():
@@ -76,17 +75,18 @@ class Interpreter:
     @contextlib.contextmanager
     def _sending(self) -> Iterator[None]:
         try:
-            with contextlib.suppress(ConnectionError):  # it has died, and its end will say how
+            with contextlib.suppress(ConnectionError):  # its exit will say how it died
                 yield
         finally:
-            if self._channel.is_torn:
+            if self._channel.is_broken:
                 self.dismiss()
 
     def dismiss(self) -> None:
-        """An idle interpreter leaves when its channel closes."""
+        """Close the channel, at which an idle interpreter exits."""
         self._listener.call_soon(self._hang_up)
 
     def read(self, source: Any) -> None:
+        """Handle a ready `source`, which is the channel or the process's sentinel."""
         if source is not self._channel.pipe:
             self._listener.unwatch(source)
             self._reap()
@@ -96,9 +96,9 @@ class Interpreter:
         except (EOFError, OSError):
             self._hang_up()
         else:
-            self.hear(packet.load())
+            self.on_message(packet.load())
 
-    def hear(self, message: protocol.Message) -> None:
+    def on_message(self, message: protocol.Message) -> None:
         starter = self.child.starter if self.child else None
         if isinstance(message, protocol.Output):
             self._output.show(self.pid, message, starter)
@@ -109,14 +109,17 @@ class Interpreter:
                 self._output.notify(message.text, starter)
         elif isinstance(message, protocol.ModuleWanted) and (child := self.child):
             HiddenThread(lambda: self.send(protocol.ModuleSent(child.pickle_module(message.name))))
-        elif isinstance(message, protocol.ChangesWanted) and self.child:
-            if pickled := self.child.pickle_changes:
-                HiddenThread(lambda: self.send(protocol.ChangesSent(pickled(message.module))))
+        elif isinstance(message, protocol.PatchesWanted) and self.child:
+            if pickle_patches := self.child.pickle_patches:
+                HiddenThread(
+                    lambda: self.send(protocol.PatchesSent(pickle_patches(message.module)))
+                )
         elif self.child:
-            self.child.hear(message)
+            self.child.on_message(message)
 
-    def exited(self, code: int) -> None:
-        if self.is_gone:
+    def on_exit(self, code: int) -> None:
+        """Read the process's last messages, and end its job with `code`."""
+        if self.has_exited:
             return
         with contextlib.suppress(OSError):
             while not self._channel.pipe.closed and self._channel.pipe.poll():
@@ -129,11 +132,12 @@ class Interpreter:
         self._end_job(code)
         self._listener.watchers.discard(self)
 
-    def lose(self, reason: str) -> None:
-        was_running, self.exit_code = self.pid and not self.is_gone, KILLED
+    def abort(self, reason: str) -> None:
+        """Kill the process and end its job, since the listener can no longer read its channel."""
+        was_running, self.exit_code = self.pid and not self.has_exited, KILLED
         try:
             if self.child:
-                self.child.note_lost(reason)
+                self.child.record_abort(reason)
             if was_running:
                 send_signal(self.pid, self._popen, "kill")
             with contextlib.suppress(OSError):  # a closed descriptor may be the very cause
@@ -151,11 +155,15 @@ class Interpreter:
                 self._listener.call_soon(self._reap)
 
     def _reap(self, delay: float = 0.001) -> None:
-        """Neither sign is proof: the exit may be a moment away, or the child a daemon."""
-        if self.is_gone:
+        """Poll until the process has exited, ever more slowly.
+
+        Neither a closed channel nor a ready sentinel is proof: the exit may be a moment away, or
+        the child may have made itself a daemon.
+        """
+        if self.has_exited:
             return
         if (code := self._popen.poll()) is not None:
-            self.exited(code)
+            self.on_exit(code)
         else:
             self._listener.call_soon(lambda: self._reap(min(delay * 1.3, 1)), delay)
 
@@ -166,31 +174,36 @@ class Interpreter:
 
 
 def launch_interpreter(
-    backend: str, method: str, name: str, terms: ChildOptions, mode: str
+    backend: str, method: str, name: str, options: ChildOptions, mode: str
 ) -> tuple[Channel, Any]:
-    """Our end of its channel, and its Popen. `mode` is as in `arrival.BySpawn`."""
+    """Start an interpreter through multiprocessing's Popen. Returns our channel and that Popen.
+
+    The caller holds `Supervisor.start_lock`. See `SpawnEntryPoint` for the values of `mode`.
+    """
     module = system.spawn_module if method == "spawn" else f"popen_{method}"
-    stock = importlib.import_module(f"{backend}.{module}").Popen
+    popen_class = importlib.import_module(f"{backend}.{module}").Popen
     ours, theirs = Channel.pair()
     with contextlib.closing(theirs), Patches() as patches:
-        is_never_debugged = terms.interactive or mode == "reference"
+        is_never_debugged = options.interactive or mode == "reference"
         if is_never_debugged and (
             unpatched := origins.find_loaded("pydevd", "skip_subprocess_arg_patch")
         ):
-            patches.enter_context(unpatched())  # or it, and the resource tracker, would wait
-        if mode != "reference":  # which must disagree with a child on all that hashes decide
+            patches.enter_context(unpatched())  # or the child and resource tracker would wait
+        # The reference gets another seed, to differ from a child in all that hashes decide.
+        if mode != "reference":
             patches.set_item(os.environ, "PYTHONHASHSEED", hash_seed())
         if mode != "off":  # it must survive an interrupt that comes while it is starting
             patches.enter_context(system.block_sigint())
-        if mode != "off" or not main_script.ends_with_its_guard():  # the job brings the rest
-            patches.wrap(f"{backend}.spawn:get_preparation_data", _bare_preparation)
-        popen = stock(entry_point.SpawnEntryPoint(name, theirs, terms, mode))
+        if mode != "off" or not main_script.ends_with_its_guard():  # the Job brings the rest
+            patches.wrap(f"{backend}.spawn:get_preparation_data", _minimal_preparation_data)
+        popen = popen_class(entry_point.SpawnEntryPoint(name, theirs, options, mode))
     if method == "spawn":
         system.release_sentinel(popen)
     return ours, popen
 
 
 def hash_seed() -> str:
+    """Return the PYTHONHASHSEED that all children share: the user's, or else a random one."""
     if not this_process.hash_seed:
         chosen = os.environ.get("PYTHONHASHSEED", "")
         this_process.hash_seed = chosen if chosen.isdigit() else str(secrets.randbits(31) + 1)
@@ -198,8 +211,8 @@ def hash_seed() -> str:
 
 
 def preparation_data(backend: str, name: str) -> dict[str, Any]:
-    """What multiprocessing would tell the child, less a `__main__` that must not run there."""
-    working_folder()  # if it has gone, multiprocessing's error would not say what has
+    """Return what multiprocessing would tell a child, less a `__main__` that must not run there."""
+    working_folder()  # if it has gone, multiprocessing's error would not say what
     spawn = importlib.import_module(f"{backend}.spawn")
     with Patches() as patches:
         if not hasattr(sys.modules["__main__"], "__spec__"):
@@ -217,6 +230,10 @@ def search_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 
-def _bare_preparation(_original: Any, name: str) -> dict[str, Any]:
-    """The original would run the `__file__` of `__main__`, and fix the start method for good."""
+def _minimal_preparation_data(_original: Any, name: str) -> dict[str, Any]:
+    """Replace `get_preparation_data` during a launch.
+
+    The original would have the child run the `__file__` of `__main__`, and would fix the parent's
+    start method for good.
+    """
     return {"name": name, "sys_path": search_path()}

@@ -1,4 +1,7 @@
-"""The one background thread of a parent. It reads every channel, and runs the timers."""
+"""The parent's one background thread, which reads every child's channel and runs the timers.
+
+One such timer, `close_when_unused`, ends idle processes and caches.
+"""
 
 from __future__ import annotations
 
@@ -16,29 +19,35 @@ from typing import Any, Protocol
 from nbsafeloader.base import concurrency
 from nbsafeloader.base.errors import WorkerError, describe_error, print_notice
 from nbsafeloader.base.system import system
+from nbsafeloader.base.this_process import this_process
 
 Action = Callable[[], object]
 _WAIT_ATTEMPTS = 3
 _LONGEST_WAIT_SECONDS = 5.0  # a garbage collection may add a request just as the wait begins
 _RETRY_SECONDS = 0.1
+_IDLE_CHECK_SECONDS = 0.5
 
 
 class Watcher(Protocol):
+    """What the listener reads for. In practice, an `Interpreter`."""
+
     def read(self, source: Any) -> None:
-        """`source` is ready."""
+        """Handle a `source` that is ready."""
 
     def dismiss(self) -> None:
-        """This process is ending."""
+        """Let the child process go, since the parent is exiting."""
 
-    def lose(self, reason: str) -> None:
-        """Nothing more will be read for it. It must end its process, and wake all who wait."""
+    def abort(self, reason: str) -> None:
+        """End the child process and wake all who wait for it, since nothing more will be read."""
 
 
 class Listener:
-    """It lasts until it is closed, or its wait fails for good. Then every watcher is lost.
+    """An event loop on a hidden thread. The Supervisor has one, and replaces it if it fails.
 
-    Its thread alone touches the sources and timers, and calls the watchers. Other threads come in
-    through `call_soon`. Nothing on its thread may wait for it, or for a lock that a waiter holds.
+    It runs until it is closed, or until its wait fails for good, which aborts every watcher. Its
+    thread alone touches the sources and timers, and calls the watchers. Other threads come in
+    through `call_soon`. No code on its thread may wait for the listener, or for a lock that a
+    waiting thread holds.
     """
 
     def __init__(self) -> None:
@@ -48,9 +57,9 @@ class Listener:
         self._sources: dict[Any, Watcher] = {}
         self._timers: list[tuple[float, int, Action]] = []
         self._requests: collections.deque[tuple[float, Action]] = collections.deque()
-        self._order = itertools.count()
-        self._bell, self._ringer = connection.Pipe(duplex=False)
-        self._ringing = threading.RLock()
+        self._sequence = itertools.count()
+        self._wake_reader, self._wake_writer = connection.Pipe(duplex=False)
+        self._wake_lock = threading.RLock()
         self._thread = concurrency.HiddenThread(self._run)
 
     @property
@@ -58,13 +67,16 @@ class Listener:
         return self._thread.is_current
 
     def call_soon(self, action: Action, delay: float = 0) -> None:
+        """Run `action` on the listener's thread after `delay` seconds. Any thread may call this."""
         if self.failure is None:
             self._requests.append((time.monotonic() + delay, action))
             if not self.is_this_thread:
-                with self._ringing, contextlib.suppress(OSError):  # it is failing
-                    self._ringer.send_bytes(b"")
+                with self._wake_lock, contextlib.suppress(OSError):  # the listener is failing
+                    self._wake_writer.send_bytes(b"")
 
     def watch(self, watcher: Watcher, *sources: Any) -> None:
+        """Call `watcher.read(source)` whenever one of the `sources` is ready."""
+
         def add() -> None:
             if watcher in self.watchers:
                 self._sources.update(dict.fromkeys(sources, watcher))
@@ -72,21 +84,21 @@ class Listener:
         self.watchers.add(watcher)
         self.call_soon(add)
         if self.failure:
-            self.lose(watcher, self.failure)
+            self.abort(watcher, self.failure)
 
     def unwatch(self, source: Any) -> None:
-        """On the listener's thread only, and before the source is closed."""
+        """Stop watching `source`. Call this on the listener's thread, before closing the source."""
         self._sources.pop(source, None)
 
     def close(self) -> None:
-        """On the listener's thread only, once it has no watchers."""
+        """End the thread. Call this on the listener's thread, once it has no watchers."""
         self._is_open = False
 
     def wait(self, event: threading.Event, timeout: float | None) -> bool:
-        """Wait for something that the listener will bring about.
+        """Wait for an `event` that the listener will set. Raises WorkerError if the listener fails.
 
-        Garbage collection can run a join on the listener's own thread, in the middle of a
-        message. That one does not wait.
+        Garbage collection can run a join on the listener's own thread, in the middle of a message.
+        There this returns at once.
         """
 
         def is_over(seconds: float) -> bool:
@@ -110,65 +122,67 @@ class Listener:
 
         if self.watchers:
             self.call_soon(check)
-            with contextlib.suppress(WorkerError):  # it has been said
+            with contextlib.suppress(WorkerError):  # the failure has been printed
                 self.wait(done, timeout)
 
     def _run(self) -> None:
         try:
             while self._is_open:
                 self._step()
-            with self._ringing:
-                self._ringer.close()
-                self._bell.close()
+            with self._wake_lock:
+                self._wake_writer.close()
+                self._wake_reader.close()
         except BaseException as error:
             self.failure = (
-                f"the thread that watches child processes failed ({describe_error(error)}), so they "
-                "were ended. Run the cell again. If this repeats, look for code that closes file "
-                "descriptors which it did not open."
+                f"the thread that watches child processes failed ({describe_error(error)}), so "
+                "they were ended. Run the cell again. If this repeats, look for code that closes "
+                "file descriptors which it did not open."
             )
-            _say(self.failure)
+            _print_notice(self.failure)
             for watcher in list(self.watchers):
-                self.lose(watcher, self.failure)
+                self.abort(watcher, self.failure)
 
     def _step(self) -> None:
         while self._requests:
             due, action = self._requests.popleft()
-            heapq.heappush(self._timers, (due, next(self._order), action))
+            heapq.heappush(self._timers, (due, next(self._sequence), action))
         while self._timers and self._timers[0][0] <= time.monotonic():
-            self._attempt(heapq.heappop(self._timers)[2])
+            self._call_guarded(heapq.heappop(self._timers)[2])
         left = self._timers[0][0] - time.monotonic() if self._timers else _LONGEST_WAIT_SECONDS
         may_wait = self._is_open and not self._requests
-        longest = min(max(left, 0), _LONGEST_WAIT_SECONDS) if may_wait else 0
+        timeout = min(max(left, 0), _LONGEST_WAIT_SECONDS) if may_wait else 0
         concurrency.hide_current_thread()
-        for source in self._ready(longest):
-            if source is self._bell:
-                self._bell.recv_bytes()
+        for source in self._wait_for_sources(timeout):
+            if source is self._wake_reader:
+                self._wake_reader.recv_bytes()
             elif (watcher := self._sources.get(source)) and (
-                error := self._attempt(watcher.read, source)
+                error := self._call_guarded(watcher.read, source)
             ):
-                self.lose(
+                self.abort(
                     watcher,
                     f"its messages to this process arrived damaged ({describe_error(error)}).",
                 )
 
-    def _ready(self, longest: float) -> list[Any]:
-        sources = [self._bell, *self._sources]
+    def _wait_for_sources(self, timeout: float) -> list[Any]:
+        sources = [self._wake_reader, *self._sources]
         for _ in range(_WAIT_ATTEMPTS - 1):
-            with contextlib.suppress(Exception):  # a passing one must not cost a training run
-                return system.wait_for(sources, longest)
+            with contextlib.suppress(Exception):  # a brief failure must not cost a training run
+                return system.wait_for(sources, timeout)
             time.sleep(_RETRY_SECONDS)
-        return system.wait_for(sources, longest)
+        return system.wait_for(sources, timeout)
 
-    def lose(self, watcher: Watcher, reason: str) -> None:
+    def abort(self, watcher: Watcher, reason: str) -> None:
+        """Stop reading for `watcher`, and have it end its process."""
         self._sources = {each: own for each, own in self._sources.items() if own is not watcher}
-        self._attempt(watcher.lose, reason)
+        self._call_guarded(watcher.abort, reason)
         self.watchers.discard(watcher)
 
-    def _attempt(self, action: Callable[..., object], *args: Any) -> Exception | None:
+    def _call_guarded(self, action: Callable[..., object], *args: Any) -> Exception | None:
+        """Call `action`, and print and return any error, so that the loop goes on."""
         try:
             action(*args)
         except Exception as error:
-            _say(
+            _print_notice(
                 "a background thread of ours failed. If workers misbehave, restart the kernel. "
                 f"Please report this error:\n{traceback.format_exc()}"
             )
@@ -176,6 +190,52 @@ class Listener:
         return None
 
 
-def _say(text: str) -> None:
+class IdleResource(Protocol):
+    """A process or cache that is kept only to make the next start quicker."""
+
+    last_used: float
+    is_closed: bool
+
+    def make_room(self) -> None:
+        """Drop whatever no longer fits in our share of free memory."""
+
+    def close(self) -> None: ...
+
+
+def close_when_unused(
+    resource: IdleResource,
+    listener: Listener,
+    start_lock: threading.RLock,
+    is_in_use: Callable[[], bool] = lambda: False,
+) -> None:
+    """Have the listener close `resource` once it has been unused for `idle_seconds`.
+
+    Until then, the listener has it `make_room` twice a second. Neither happens while `start_lock`
+    is held.
+    """
+
+    def check(idle_seconds: float) -> None:
+        if in_use := is_in_use():
+            resource.last_used = time.monotonic()
+        is_due = not in_use and time.monotonic() - resource.last_used >= idle_seconds
+        if not resource.is_closed:
+            with contextlib.suppress(OSError):  # no descriptor is left to read free memory with
+                concurrency.run_if_unlocked(
+                    start_lock, resource.close if is_due else resource.make_room
+                )
+        if not resource.is_closed:
+            check_later(idle_seconds)
+
+    def check_later(idle_seconds: float) -> None:
+        with contextlib.suppress(ValueError):  # a loader's next start says what is wrong with it
+            idle_seconds = this_process.settings.read("idle_seconds")
+        listener.call_soon(
+            lambda: check(idle_seconds), min(max(idle_seconds / 4, 0.1), _IDLE_CHECK_SECONDS)
+        )
+
+    check_later(1)
+
+
+def _print_notice(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # the user has closed the stream
         print_notice(text)

@@ -1,4 +1,7 @@
-"""Route what goes through queues, pipes and pools to our pickler."""
+"""Patch multiprocessing's pickler, so that queues, pipes and pools can carry notebook code.
+
+`%load_ext` imports this module, so the pickler itself is loaded only with the first message.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from nbsafeloader.base.this_process import BACKENDS, this_process
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
-    """All queues share one pickler. It stays patched while anyone, on any thread, is in here."""
+    """Keep `ForkingPickler.dumps` patched for as long as any thread is inside this block."""
     with this_process.lock:
         if not this_process.queue_patch_users:
             patches = this_process.queue_patch = Patches()
@@ -32,13 +35,12 @@ def patched() -> Iterator[None]:
 
 
 def _dumps(*args: Any, **kwargs: Any) -> Any:
-    return _our_dumps()(*args, **kwargs)
+    return _load_pickler()(*args, **kwargs)
 
 
 @functools.cache
-def _our_dumps() -> Any:
-    from nbsafeloader.processes.parent.queue_messages import (
-        dumps,
-    )  # which needs most of the package
+def _load_pickler() -> Any:
+    """Import our `dumps`, which needs most of the package."""
+    from nbsafeloader.processes.parent.supervisor import pickle_queue_message
 
-    return dumps
+    return pickle_queue_message

@@ -1,26 +1,109 @@
-"""A worker's set-up, which is its `worker_init_fn`, in a reused interpreter.
+"""The parent's side of `warm="reuse"`, in which an interpreter runs one worker after another.
 
-What that function did in C cannot be undone. So the interpreter serves only workers with the same
-set-up, and a set-up that cannot run twice is tried again in a new interpreter.
+What a `worker_init_fn` did in C cannot be undone. So an interpreter serves only workers whose
+function has the same *init key*. The interpreter's side is `child.reuse`.
 """
 
 from __future__ import annotations
 
-import weakref
+import contextlib
+import time
 from collections.abc import Hashable
 from types import FunctionType
 from typing import Any
 
 from nbsafeloader.base.objects import object_graph, random_seeds
-from nbsafeloader.base.system import system
+from nbsafeloader.libraries.library_modules import first_stale_file
+from nbsafeloader.libraries.process_state import first_changed_variable, without_library_variables
+from nbsafeloader.memory.loader_cache import Segment
+from nbsafeloader.processes import protocol
+from nbsafeloader.processes.parent.warm_pool import (
+    ENDED_BADLY,
+    SHORT_OF_MEMORY,
+    WarmInterpreter,
+    WarmPool,
+)
 
 _SEARCHED_PARTS = 50
+_MOST_INIT_KEYS = 3  # a training, a validation and a test loader
+_OTHER_INIT_FN = "the earlier workers ran another worker_init_fn"
+CANNOT_RUN_TWICE = "worker_init_fn or an on_child_start function cannot run twice in one process"
+
+
+class ReusePool(WarmPool):
+    """Interpreters for DataLoader workers, each of which comes back to `idle` after its job.
+
+    It keeps interpreters for the last three init keys.
+    """
+
+    mode = "reuse"
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._recent_keys: list[Hashable] = []  # the latest first
+        self._single_use_keys: set[Hashable] = set()  # of functions that cannot run twice
+
+    def usable(self) -> list[WarmInterpreter]:
+        """Return the idle interpreters that have run the next init key, then the unused ones."""
+        usable = (each for each in list(self.idle) if each.init_key in (self.init_key, None))
+        return sorted(usable, key=lambda each: each.init_key is None)
+
+    def expect(self, count: int, containers: Segment | None) -> None:
+        """Have the next `count` interpreters unpickle `containers`, and the others drop theirs."""
+        next_ones = self.usable()[:count]
+        for waiting in list(self.idle):
+            waiting.load_containers(containers if waiting in next_ones else None)
+
+    def take(self, count: int, containers: Segment | None) -> WarmInterpreter | None:
+        self._recent_keys = [*dict.fromkeys([self.init_key, *self._recent_keys])][:_MOST_INIT_KEYS]
+        if len(self.usable()) < min(count, len(self.idle)):
+            self.next_cold_reason = _OTHER_INIT_FN
+        self._dismiss(
+            [each for each in list(self.idle) if each.init_key not in (None, *self._recent_keys)]
+        )
+        environment = without_library_variables(self.state.environment)
+        while (usable := self.usable()) and (why := _why_stale(usable[0], environment)):
+            self.next_cold_reason = why
+            self._dismiss([each for each in usable if each.last_job == usable[0].last_job])
+        if chosen := super().take(count, containers):
+            chosen.init_key, chosen.environment = self.init_key, environment
+            chosen.load_containers(containers)
+        self.expect(count - 1, containers)
+        return chosen
+
+    def mark_single_use(self, init_key: Hashable) -> None:
+        self._single_use_keys.add(init_key)
+
+    def _dismiss(self, unwanted: list[WarmInterpreter]) -> None:
+        for each in unwanted:
+            with contextlib.suppress(ValueError):  # the listener has just dismissed it
+                self.idle.remove(each)
+                each.dismiss()
+
+    def cancel_start(self) -> None:
+        self.expect(0, None)
+
+    def take_back(self, used: WarmInterpreter, last_job: protocol.JobEnded, is_sound: bool) -> None:
+        self.last_used, used.is_reused = time.monotonic(), True
+        self.idle_bytes = last_job.idle_bytes or self.idle_bytes
+        used.last_job = last_job
+        if used.init_key in self._single_use_keys:
+            self.next_cold_reason = CANNOT_RUN_TWICE
+            used.dismiss()
+        elif is_sound and last_job.idle_bytes and not self.is_closed and self._has_room():
+            self.idle.appendleft(used)
+        else:
+            self.next_cold_reason = last_job.why_retired or (
+                SHORT_OF_MEMORY if is_sound else ENDED_BADLY
+            )
+            used.dismiss()
 
 
 def worker_init_key(worker_init_fn: Any) -> Hashable:
-    """Equal for the same code with the same options, and None for one that leaves nothing behind.
+    """Return a key that is equal for two functions with the same code, texts and booleans.
 
-    Numbers do not count, since a seed or an epoch changes what is set and not where.
+    Numbers do not count, since a seed or an epoch changes what is set and not where. The key is
+    None for a function that leaves nothing behind.
     """
     if worker_init_fn is None or random_seeds.only_seeds_global_generators(worker_init_fn):
         return None
@@ -34,16 +117,14 @@ def worker_init_key(worker_init_fn: Any) -> Hashable:
     return frozenset(key)
 
 
-class SpareJob:
-    """A pickled job with copies of its handles, for as long as its set-up may fail."""
+def _why_stale(idle: WarmInterpreter, environment: dict[str, str]) -> str | None:
+    """Say why a package that only workers import is outdated in `idle`, or return None.
 
-    def __init__(self, pickled: bytes, handles: list[int], payloads: Any) -> None:
-        self.pickled, self._payloads = pickled, payloads  # which keep its locks and files alive
-        self.handles: list[int] = []
-        weakref.finalize(self, _close, self.handles)
-        self.handles += map(system.duplicate_handle, handles)
-
-
-def _close(handles: list[int]) -> None:
-    for handle in handles:
-        system.close_handle(handle)
+    Under fork, each worker would import such a package anew, and that may read any variable.
+    """
+    variable = first_changed_variable(idle.environment, environment)
+    if variable and idle.last_job.worker_only_packages:
+        package = min(idle.last_job.worker_only_packages)
+        return f"the environment variable {variable} has changed, and only workers import {package}"
+    file = first_stale_file(idle.last_job.files)
+    return file and f"{file} has changed on disk"

@@ -1,4 +1,7 @@
-"""Process.start(): pack a payload, find an interpreter, and hand it the job."""
+"""What `Process.start()` does in the parent: build a payload, find an interpreter, send the job.
+
+Every start comes in at `plan_and_start`, and most of the work is in `_spawn`.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import functools
 import importlib
 import os
 import pickle
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,11 +32,15 @@ from nbsafeloader.pickling.destination import Destination, ToProcess
 from nbsafeloader.pickling.implicit_globals import likely_libraries
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import entry_point
-from nbsafeloader.processes.parent import interpreter as launching
 from nbsafeloader.processes.parent import queue_patch, warm_interpreters
 from nbsafeloader.processes.parent.child_handle import Child, ChildGroup
-from nbsafeloader.processes.parent.interpreter import Interpreter
-from nbsafeloader.processes.parent.reuse_pool import SpareJob
+from nbsafeloader.processes.parent.interpreter import (
+    Interpreter,
+    hash_seed,
+    launch_interpreter,
+    preparation_data,
+)
+from nbsafeloader.processes.parent.reuse_pool import CANNOT_RUN_TWICE
 from nbsafeloader.processes.parent.supervisor import Supervisor, snapshot, supervisor
 from nbsafeloader.processes.protocol import ChildOptions, Job, Reporting, RetryJob, Role, SetUpEnded
 from nbsafeloader.reducers import per_worker
@@ -42,20 +50,23 @@ from nbsafeloader.status.shared_status import SharedStatus
 
 @dataclass
 class StartPlan:
-    """What is known about a process that is about to start."""
+    """What is known about a process that is about to start.
+
+    The code that recognises the process, as a DataLoader's worker or a rank, makes the plan.
+    """
 
     name: str
     role: Role
     destination: Destination
-    roots: dict[str, Any] = field(default_factory=dict)  # names its parts, for messages
-    shared: Payload | None = None  # packed apart, and with the state of this process
+    roots: dict[str, Any] = field(default_factory=dict)  # names its parts in error messages
+    shared: Payload | None = None  # pickled once for its group, with this process's state
     group: ChildGroup = field(default_factory=ChildGroup)
     status: SharedStatus | None = None
     results: tuple[Channel, Channel] | None = None  # our end, and the one among its arguments
     rank: int | None = None
     count: int = 1  # how many are known to be about to start, this one included
-    init_key: Hashable = None  # see set_up.py
-    patches_queues: bool = False  # for as long as it runs
+    init_key: Hashable = None  # see `reuse_pool.worker_init_key`
+    patches_queues: bool = False  # keep `queue_patch` on for as long as it runs
 
     @property
     def reporting(self) -> Reporting:
@@ -64,11 +75,33 @@ class StartPlan:
         return Reporting(self.status, is_watched=self.role is Role.WORKER)
 
     def close(self) -> None:
-        """The child has its own copies by now, or will never start."""
+        """Close the parent's copies of the child's handles, once the start is over either way."""
         if self.results:
             self.results[1].close()
         if self.status:
             self.status.close_file()
+
+
+def plan_and_start(
+    process: Any, backend: str, method: str, planners: list[Any], patch_queues: bool
+) -> Any:
+    """Start `process` by the first plan that one of the `planners` gives, and return its Popen."""
+    torch_private.report_missing()
+    per_worker.report_lost_set_up()
+    with supervisor().start_lock:
+        plans = (planner(process, method) for planner in planners)
+        plan = next(filter(None, plans), None) or _plain_plan(process, method)
+        plan.patches_queues = patch_queues
+        return start_planned(process, backend, method, plan)
+
+
+def start_planned(process: Any, backend: str, method: str, plan: StartPlan) -> Any:
+    """Start `process`, and return its Popen. If this raises, no process is left."""
+    owner = supervisor()
+    with owner.start_lock, owner.stop_children_on_error(plan.role), contextlib.closing(plan):
+        if method == "fork":
+            return _fork(owner, process, backend, plan)
+        return _spawn(owner, process, backend, method, plan)
 
 
 def child_options_for(role: Role) -> ChildOptions:
@@ -82,9 +115,12 @@ def build_start_payload(
     roots: dict[str, Any],
     destination: Destination,
     role: Role,
-    shelf: LoaderCache | None = None,
+    loader_cache: LoaderCache | None = None,
 ) -> Payload:
-    """One that takes the state of this process along."""
+    """Pickle `value` together with this process's state and its changes to libraries.
+
+    Each job needs one such payload, which a group of children can share.
+    """
     working_folder()  # if it has gone, this error says more than those to come
     main_script.record_process_start()
     owner, is_warm = supervisor(), warm_interpreters.starts_warm(role)
@@ -95,172 +131,92 @@ def build_start_payload(
             # The first comparison takes seconds, in which interpreters can import.
             count = owner.board.starting.ranks if role is Role.RANK else 1
             owner.warm().prepare(role, count, likely_libraries(roots), child_options_for(role))
-        with owner.diff_libraries(is_warm) as found:
-            return Payload(value, roots, destination, found, shelf)
-
-
-def plan_and_start(
-    process: Any, backend: str, method: str, planners: list[Any], patch_queues: bool
-) -> Any:
-    torch_private.report_missing()
-    per_worker.report_lost_set_up()
-    with supervisor().start_lock:
-        plans = (planner(process, method) for planner in planners)
-        plan = next(filter(None, plans), None) or _plain_plan(process, method)
-        plan.patches_queues = patch_queues
-        return start_planned(process, backend, method, plan)
+        with owner.diff_libraries(is_warm) as diff:
+            return Payload(value, roots, destination, diff, loader_cache)
 
 
 def _plain_plan(process: Any, method: str) -> StartPlan:
+    """Plan the start of a Process that no planner has recognised."""
     roots = {name: getattr(process, f"_{name}", None) for name in ("target", "args", "kwargs")}
-    given = *(roots["args"] or ()), *(roots["kwargs"] or {}).values()
-    passed = frozenset() if method == "fork" else sender.share_argument_tensors(given)
-    destination = ToProcess(passed, supervisor().definition_payloads.stamps)
+    arguments = *(roots["args"] or ()), *(roots["kwargs"] or {}).values()
+    shared_tensors = frozenset() if method == "fork" else sender.share_argument_tensors(arguments)
+    destination = ToProcess(shared_tensors, supervisor().definition_payloads.stamps)
     return StartPlan(process.name, Role.PROCESS, destination, {**roots, "process": process})
 
 
-def start_planned(process: Any, backend: str, method: str, plan: StartPlan) -> Any:
-    """Returns the process's Popen. If it raises, no process is left."""
-    owner = supervisor()
-    with owner.start_lock, owner.stop_children_on_error(plan.role), contextlib.closing(plan):
-        if method == "fork":
-            return _fork(owner, process, backend, plan)
-        return _spawn(owner, process, backend, method, plan)
-
-
 def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: StartPlan) -> Child:
+    """Send the process as a Job to a warm or new interpreter, for spawn and forkserver."""
     main_script.record_process_start()
     backends = dict.fromkeys(("multiprocessing", backend))
-    preparation = {each: launching.preparation_data(each, process.name) for each in backends}
+    preparation = {each: preparation_data(each, process.name) for each in backends}
     contents = (process, plan.roots), plan.roots, plan.destination
     own = Payload(*contents) if plan.shared else build_start_payload(*contents, plan.role)
     if plan.role is not Role.WORKER:
         owner.definition_payloads.invalidate()
-    envelope, terms = OutgoingHandles(), child_options_for(plan.role)
+    outgoing, options = OutgoingHandles(), child_options_for(plan.role)
     job = Job(
         role=plan.role,
         parent_pid=os.getpid(),
-        hash_seed=launching.hash_seed(),
+        hash_seed=hash_seed(),
         preparation=preparation,
-        main_labels=main_script.initial_globals(),
+        main_globals=main_script.initial_globals(),
         state=(plan.shared or own).process_state,
         modules=ModuleTable.capture(job_state.current().parents_modules),
         settings=this_process.settings.overrides(),
         reporting=plan.reporting,
-        shared=plan.shared.handles_for_child(envelope) if plan.shared else None,
-        own=own.handles_for_child(envelope),
+        shared=plan.shared.handles_for_child(outgoing) if plan.shared else None,
+        own=own.handles_for_child(outgoing),
     )
     is_stock = backend == "multiprocessing"
     is_warm = warm_interpreters.starts_warm(plan.role) and (
         is_stock or plan.role is not Role.WORKER
     )
     if is_warm and not is_stock and system.has_resource_tracker:
-        job.tracker = envelope.descriptor(_tracker_of(backend))
+        job.tracker = outgoing.descriptor(_resource_tracker_fd(backend))
     child = _new_child(owner, method, plan)
-    child.needs_until_loaded = own, plan.shared
+    child.payloads = own, plan.shared
     child.pickle_module = functools.partial(messages.pickle_module, owner.definition_payloads)
-    child.pickle_changes = functools.partial(_pickled_changes, (plan.shared or own).held_back)
-    child.in_flight = system.hold_in_flight(envelope.numbers)
-    # Once an interpreter is chosen, nothing else knows of it until it has its child.
+    child.pickle_patches = functools.partial(
+        _pickle_held_back_patches, (plan.shared or own).held_back
+    )
+    child.handles_in_flight = system.hold_in_flight(outgoing.numbers)
+    # Once an interpreter is chosen, nothing else knows of it until it is assigned the child.
     with concurrency.defer_interrupts():
         payload = plan.shared or own
-        ready = (
-            owner.warm().acquire(plan.role, plan.count, payload, terms, plan.init_key)
+        warm = (
+            owner.warm().acquire(plan.role, plan.count, payload, options, plan.init_key)
             if is_warm
             else None
         )
-        interpreter = ready or _launch(owner, backend, method, process.name, terms)
-        if ready and plan.role is not Role.WORKER:
+        interpreter = warm or _launch_cold(owner, backend, method, process.name, options)
+        if warm and plan.role is not Role.WORKER:
             child.cleanup.callback(owner.warm().restock_soon, plan.role)
-        _enrol(owner, child, interpreter, plan)
-        if not ready:
+        _register_child(owner, child, interpreter, plan)
+        if not warm:
             interpreter.listen()
-        repeats_set_up = ready and ready.is_reused and (plan.init_key or start_hooks.hook_ids())
-        if repeats_set_up or (ready and payload.defers_plugins):
-            launch = functools.partial(_launch, owner, backend, method, process.name, terms)
-            _keep_a_spare(child, job, envelope, launch)
-        interpreter.send(job, envelope)
+        repeats_set_up = warm and warm.is_reused and (plan.init_key or start_hooks.hook_ids())
+        if repeats_set_up or (warm and payload.defers_plugins):
+            launch = functools.partial(_launch_cold, owner, backend, method, process.name, options)
+            _prepare_retry(child, job, outgoing, launch)
+        interpreter.send(job, outgoing)
     own.close_file()
     if system.is_short_of_handles():
-        for earlier in [each for each in list(owner.running) if each.in_flight]:
-            earlier.listener.wait(earlier.has_its_job, None)
+        for earlier in [each for each in list(owner.running) if each.handles_in_flight]:
+            earlier.listener.wait(earlier.has_received_job, None)
     return child
 
 
-def _pickled_changes(held_back: dict[str, Any], module: str) -> bytes | str:
-    state_capture.note_used_by_worker([module])
-    try:
-        with (owner := supervisor()).diff_libraries(is_warm_start=True) as (surveyor, _):
-            owner.definition_payloads.invalidate()
-            destination = messages.ToRunningProcess(owner.definition_payloads)
-            dump = functools.partial(messages.dumps, destination=destination)
-            return state_capture.pickle_held_back_patch(
-                module, LibraryDiff(surveyor, held_back[module]), dump
-            )
-    except Exception as error:
-        return state_capture.held_back_error_message(module, error)
-
-
-def _launch(
-    owner: Supervisor, backend: str, method: str, name: str, terms: ChildOptions
-) -> Interpreter:
-    launched = launching.launch_interpreter(backend, method, name, terms, "off")
-    return Interpreter(owner.listener(), owner.output, *launched)
-
-
-def _keep_a_spare(
-    child: Child, job: Job, envelope: OutgoingHandles, launch: Callable[[], Interpreter]
-) -> None:
-    """A set-up may fail only for lack of a plugin, or because an earlier job did the same there."""
-    if any(payload.has_single_use_values for payload in filter(None, child.needs_until_loaded)):
-        return
-    copy = OutgoingHandles()
-    copy.numbers += envelope.numbers
-    with copy.collecting():
-        spare = SpareJob(pickle.dumps(job), copy.numbers, child.needs_until_loaded)
-    job.has_a_spare = True
-    child.start_anew = lambda why: HiddenThread(lambda: _start_anew(child, spare, launch, why))
-
-
-def _start_anew(
-    child: Child, spare: SpareJob, launch: Callable[[], Interpreter], failed: SetUpEnded
-) -> None:
-    with supervisor().start_lock:
-        try:
-            interpreter = launch()
-        except OSError as error:
-            child.note_lost(f"no new process could start for it ({error})")
-            child.listener.call_soon(lambda: child.end(1))
-            return
-        interpreter.why_new = (
-            "a worker failed, and was started again with all of the notebook's imports"
-            if failed.lacks_plugins
-            else "worker_init_fn or an on_child_start function cannot run twice in one process"
-        )
-        interpreter.take(child)
-        interpreter.listen()
-        child.in_flight = [spare]
-        interpreter.send(RetryJob(failed.first_task))
-        interpreter.send_pickled(spare.pickled, spare.handles)
-        if child.signalled:  # while it had no process
-            child.kill()
-
-
-def _tracker_of(backend: str) -> int:
-    return int(importlib.import_module(f"{backend}.resource_tracker").getfd())
-
-
 def _fork(owner: Supervisor, process: Any, backend: str, plan: StartPlan) -> Any:
-    """Nothing is sent, but the child gets a channel for its status, its errors and its end."""
-    stock = importlib.import_module(f"{backend}.popen_fork").Popen
+    """Start by plain fork. Nothing is pickled, but the child gets a channel to report through."""
+    popen_class = importlib.import_module(f"{backend}.popen_fork").Popen
     if plan.role not in (Role.WORKER, Role.RANK) and not this_process.interactive:
-        return stock(process)
+        return popen_class(process)
     child = _new_child(owner, "fork", plan)
     ours, theirs = Channel.pair()
     with contextlib.closing(theirs), concurrency.defer_interrupts():
-        popen = stock(entry_point.ForkEntryPoint(process, theirs, plan.reporting))
+        popen = popen_class(entry_point.ForkEntryPoint(process, theirs, plan.reporting))
         interpreter = Interpreter(child.listener, owner.output, ours, popen)
-        _enrol(owner, child, interpreter, plan)
+        _register_child(owner, child, interpreter, plan)
         interpreter.listen()
     return child
 
@@ -272,13 +228,101 @@ def _new_child(owner: Supervisor, method: str, plan: StartPlan) -> Child:
     return child
 
 
-def _enrol(owner: Supervisor, child: Child, interpreter: Interpreter, plan: StartPlan) -> None:
+def _register_child(
+    owner: Supervisor, child: Child, interpreter: Interpreter, plan: StartPlan
+) -> None:
+    """Add the child to the supervisor, its group, its interpreter and the status board."""
     owner.add_running(child)
     if plan.patches_queues:
         child.cleanup.enter_context(queue_patch.patched())
     plan.group.add(child)
-    interpreter.take(child)
+    interpreter.assign(child)
     if plan.reporting.is_watched:
         child.entry.check_heartbeat(child.listener.call_soon)
     if plan.role is Role.RANK:
         owner.board.add_rank(child.entry)
+
+
+def _launch_cold(
+    owner: Supervisor, backend: str, method: str, name: str, options: ChildOptions
+) -> Interpreter:
+    launched = launch_interpreter(backend, method, name, options, "off")
+    return Interpreter(owner.listener(), owner.output, *launched)
+
+
+def _resource_tracker_fd(backend: str) -> int:
+    return int(importlib.import_module(f"{backend}.resource_tracker").getfd())
+
+
+def _pickle_held_back_patches(held_back: dict[str, Any], module: str) -> bytes | str:
+    """Answer a worker's PatchesWanted, with the pickle or with an error message."""
+    state_capture.note_used_by_worker([module])
+    try:
+        with (owner := supervisor()).diff_libraries(is_warm_start=True) as (differ, _):
+            owner.definition_payloads.invalidate()
+            destination = messages.ToRunningProcess(owner.definition_payloads)
+            dump = functools.partial(messages.dumps, destination=destination)
+            return state_capture.pickle_held_back_patch(
+                module, LibraryDiff(differ, held_back[module]), dump
+            )
+    except Exception as error:
+        return state_capture.held_back_error_message(module, error)
+
+
+class _SpareJob:
+    """A pickled Job with copies of its handles, kept for as long as its set-up may fail."""
+
+    def __init__(self, pickled: bytes, handles: list[int], payloads: Any) -> None:
+        self.pickled, self._payloads = pickled, payloads  # these keep locks and files alive
+        self.handles: list[int] = []
+        weakref.finalize(self, _close_handles, self.handles)
+        self.handles += map(system.duplicate_handle, handles)
+
+
+def _close_handles(handles: list[int]) -> None:
+    for handle in handles:
+        system.close_handle(handle)
+
+
+def _prepare_retry(
+    child: Child, job: Job, outgoing: OutgoingHandles, launch: Callable[[], Interpreter]
+) -> None:
+    """Keep a copy of the job, to run in a new interpreter if its set-up fails.
+
+    The set-up may fail only because a plugin was left out, or because an earlier job has done the
+    same in that interpreter.
+    """
+    if any(payload.has_single_use_values for payload in filter(None, child.payloads)):
+        return
+    copy = OutgoingHandles()
+    copy.numbers += outgoing.numbers
+    with copy.collecting():
+        spare = _SpareJob(pickle.dumps(job), copy.numbers, child.payloads)
+    job.can_retry = True
+    child.retry = lambda why: HiddenThread(
+        lambda: _retry_in_new_interpreter(child, spare, launch, why)
+    )
+
+
+def _retry_in_new_interpreter(
+    child: Child, spare: _SpareJob, launch: Callable[[], Interpreter], failed: SetUpEnded
+) -> None:
+    with supervisor().start_lock:
+        try:
+            interpreter = launch()
+        except OSError as error:
+            child.record_abort(f"no new process could start for it ({error})")
+            child.listener.call_soon(lambda: child.end(1))
+            return
+        interpreter.cold_start_reason = (
+            "a worker failed, and was started again with all of the notebook's imports"
+            if failed.lacks_plugins
+            else CANNOT_RUN_TWICE
+        )
+        interpreter.assign(child)
+        interpreter.listen()
+        child.handles_in_flight = [spare]
+        interpreter.send(RetryJob(failed.first_task))
+        interpreter.send_pickled(spare.pickled, spare.handles)
+        if child.signalled:  # the signal came while it had no process
+            child.kill()

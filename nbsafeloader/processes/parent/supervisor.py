@@ -1,9 +1,11 @@
-"""The owner of all that a process holds because it has children."""
+"""The Supervisor, which owns all that a process holds because it has children."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing.util
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -12,34 +14,37 @@ from typing import Any
 from nbsafeloader.base.concurrency import run_if_unlocked
 from nbsafeloader.base.stable_names import stable_name
 from nbsafeloader.base.temp import TempFolder
-from nbsafeloader.base.this_process import after_fork, this_process
+from nbsafeloader.base.this_process import after_fork, default_start_method, this_process
 from nbsafeloader.libraries.differ import LibraryDiff
 from nbsafeloader.memory.loader_cache import LoaderCacheRegistry
+from nbsafeloader.payload import messages
 from nbsafeloader.payload.definition_payloads import DefinitionPayloadCache
-from nbsafeloader.processes.parent import child_handle, follower
+from nbsafeloader.payload.messages import ToParent, ToRunningProcess
+from nbsafeloader.pickling import job_state
+from nbsafeloader.processes.parent import child_handle
 from nbsafeloader.processes.parent.baseline_manager import BaselineManager
 from nbsafeloader.processes.parent.cell_output import CellOutput
 from nbsafeloader.processes.parent.child_handle import Child
-from nbsafeloader.processes.parent.idling import close_when_unused
-from nbsafeloader.processes.parent.listener import Listener
+from nbsafeloader.processes.parent.listener import Listener, close_when_unused
+from nbsafeloader.processes.parent.reference_interpreter import should_follow
 from nbsafeloader.processes.parent.warm_interpreters import WarmInterpreters
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.status.board import StatusBoard
 from nbsafeloader.status.records import StatusSnapshot, Worker
 
-_AFTER_ALL_ELSE = -50  # multiprocessing has then ended its children, and emptied its queues
+_EXIT_PRIORITY = -50  # after multiprocessing has ended its children and emptied its queues
 _EXIT_SECONDS = 2
 _IDLE_CHECK_SECONDS = 0.5
 
 
 class Supervisor:
-    """The listener, the running children, warm interpreters, baselines, status and temp files.
+    """Owns the listener, running children, warm interpreters, baseline, status and temp files.
 
-    It is made on first use, and closed when multiprocessing winds the process up, which in a kept
-    interpreter is after each job. A forked child starts with none.
+    It is made on first use, and closed when multiprocessing runs its exit function, which in a
+    reused interpreter is after each job. A forked child starts with none.
 
-    One thread at a time starts a process, holding `starting`. The listener never waits for that
-    lock. Any thread may read `running`, from a copy.
+    One thread at a time starts a process, holding `start_lock`. The listener thread never waits for
+    that lock. Any thread may read `running`, from a copy.
     """
 
     def __init__(self) -> None:
@@ -49,18 +54,19 @@ class Supervisor:
         self.output = CellOutput()
         self.temp = TempFolder()
         self.definition_payloads = DefinitionPayloadCache(self.temp)
-        self.shared_batches: list[Any] = []  # weak references to those that hold a descriptor
-        self.closing = multiprocessing.util.Finalize(None, self._close, (), {}, _AFTER_ALL_ELSE)
+        self.shared_batches: list[Any] = []  # weak references to batches that hold a descriptor
+        self.closing = multiprocessing.util.Finalize(None, self._close, (), {}, _EXIT_PRIORITY)
         self._listener: Listener | None = None
         self._warm: WarmInterpreters | None = None
-        self._libraries: BaselineManager | None = None
-        self._kept: LoaderCacheRegistry | None = None
+        self._baseline_manager: BaselineManager | None = None
+        self._loader_caches: LoaderCacheRegistry | None = None
         self._has_followed = False
 
     def listener(self) -> Listener:
+        """Return the listener. A failed one is replaced, and so is all that depended on it."""
         with self.start_lock:
             if self._listener is None or self._listener.failure:
-                self._listener, self._warm, self._libraries = Listener(), None, None
+                self._listener, self._warm, self._baseline_manager = Listener(), None, None
             return self._listener
 
     def warm(self) -> WarmInterpreters:
@@ -75,41 +81,46 @@ class Supervisor:
     def baseline_manager(self) -> BaselineManager:
         with self.start_lock:
             listener = self.listener()
-            if self._libraries is None:
-                self._libraries = BaselineManager(listener, self.output, self.start_lock)
-            return self._libraries
+            if self._baseline_manager is None:
+                self._baseline_manager = BaselineManager(listener, self.output, self.start_lock)
+            return self._baseline_manager
 
     def follow_imports(self) -> None:
-        """For a notebook that has torch, or is importing it. It happens once, and never waits."""
-        with contextlib.suppress(OSError, ValueError):  # a start will say what is wrong
-            if not self._has_followed and follower.is_wanted():
-                run_if_unlocked(self.start_lock, self._follow)
+        """Begin the baseline early, for a notebook that has torch or is importing it.
 
-    def _follow(self) -> None:
+        This takes effect at most once, and never waits.
+        """
+        with contextlib.suppress(OSError, ValueError):  # a start will report what is wrong
+            if not self._has_followed and should_follow():
+                run_if_unlocked(self.start_lock, self._start_following)
+
+    def _start_following(self) -> None:
         self._has_followed = True
-        self.baseline_manager().follow()
+        self.baseline_manager().follow_imports()
 
     def loader_caches(self) -> LoaderCacheRegistry:
         with self.start_lock:
-            if self._kept is None or self._kept.is_closed:
-                self._kept = LoaderCacheRegistry()
-                close_when_unused(self._kept, self.listener(), self.start_lock, self.running)
-            return self._kept
+            if self._loader_caches is None or self._loader_caches.is_closed:
+                self._loader_caches = LoaderCacheRegistry()
+                is_in_use = functools.partial(child_handle.any_worker_or_rank, self.running)
+                close_when_unused(self._loader_caches, self.listener(), self.start_lock, is_in_use)
+            return self._loader_caches
 
     @contextlib.contextmanager
     def diff_libraries(self, is_warm_start: bool = False) -> Iterator[LibraryDiff]:
-        """What has changed in this process's libraries, for a child's first payload."""
-        with self.start_lock, self.baseline_manager().survey(is_warm_start) as found:
-            yield found
+        """Yield what has changed in this process's libraries, for a child's start payload."""
+        with self.start_lock, self.baseline_manager().diff(is_warm_start) as diff:
+            yield diff
 
     def add_running(self, new: Child) -> None:
+        """Count a child as running, until its `cleanup` is closed."""
         new.cleanup.callback(self.remove_unused_files)
         new.cleanup.callback(self.running.discard, new)
         self.running.add(new)
 
     @contextlib.contextmanager
     def stop_children_on_error(self, *roles: Role) -> Iterator[None]:
-        """If the block fails, end the children in these roles that it has started."""
+        """If the block raises, stop the children in these roles that it has started."""
         before, thread = set(self.running), threading.current_thread()
         try:
             yield
@@ -128,38 +139,46 @@ class Supervisor:
         child_handle.stop_children(ours, grace=1)
 
     def replace_held_workers(self) -> None:
-        """After a cell's error, whose traceback may hold an iterator when the cell runs again."""
+        """Prepare interpreters in place of the workers that a failed cell has left running.
+
+        The error's traceback may still hold their iterator when the cell is run again.
+        """
         of_this_cell = (c for c in list(self.running) if c.cell_number == this_process.cell_number)
         if count := sum(each.role is Role.WORKER for each in of_this_cell):
-            with self.start_lock, contextlib.suppress(OSError):  # the start will say what is short
+            with self.start_lock, contextlib.suppress(OSError):  # the next start will report it
                 self.warm().top_up(count)
 
     def catch_up(self) -> None:
+        """Wait until all that running children have sent so far has been handled."""
         if self.running and (listener := self._listener):
             listener.catch_up()
 
     def remove_unused_files(self) -> None:
-        """After each child and each cell. A start that is under way is a child to come."""
+        """Release definition payloads that no child can need. Called after each child and cell.
+
+        This is skipped while a start is under way, since its child may need them.
+        """
         run_if_unlocked(
             self.start_lock,
             lambda: self.definition_payloads.release_unused(has_readers=bool(self.running)),
         )
 
     def dismiss_warm(self) -> None:
+        """Close the warm interpreters and the loader caches."""
         with self.start_lock:
             if self._warm:
                 self._warm.close()
-            if self._kept:
-                self._kept.close()
+            if self._loader_caches:
+                self._loader_caches.close()
 
     def _dismiss_all(self) -> None:
         with self.start_lock:
             self.dismiss_warm()
-            if self._libraries:
-                self._libraries.close()
+            if self._baseline_manager:
+                self._baseline_manager.close()
 
     def release_idle_resources(self) -> None:
-        """Let warm interpreters go now, and the listener once the last child has ended."""
+        """Let idle processes go now, and the listener once the last child has ended."""
         self._dismiss_all()
         self._has_followed = False
         if listener := self._listener:
@@ -171,7 +190,7 @@ class Supervisor:
 
         def close_if_idle() -> None:
             if not (listener.watchers or self.running):
-                self._listener = self._warm = self._libraries = None
+                self._listener = self._warm = self._baseline_manager = None
                 listener.close()
 
         run_if_unlocked(self.start_lock, close_if_idle)
@@ -195,6 +214,7 @@ _current: Supervisor | None = None
 
 
 def supervisor() -> Supervisor:
+    """Return this process's Supervisor, making one if there is none or it has closed."""
     global _current
     if _current and _current.closing.still_active():  # every queue message asks, so take no lock
         return _current
@@ -205,7 +225,10 @@ def supervisor() -> Supervisor:
 
 
 def snapshot() -> StatusSnapshot:
-    """Also once the supervisor has closed, for a rank's last report."""
+    """Return the status of loaders and ranks, even after the supervisor has closed.
+
+    A rank sends its last report at that point.
+    """
     return _current.board.snapshot() if _current else StatusSnapshot()
 
 
@@ -215,9 +238,39 @@ def workers() -> list[Worker]:
     return snapshot().workers()
 
 
-def _leave_to_the_parent() -> None:
+def pickle_queue_message(
+    backend: str, original: Any, cls: type, value: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Replace `ForkingPickler.dumps` for a queue, pipe or pool, unless its readers are forked.
+
+    `queue_patch` installs this. Which children are running decides who may read the message.
+    """
+    owner, is_spawned = supervisor(), job_state.current().is_spawned
+    spawned = [each for each in list(owner.running) if each.method != "fork"]
+    customised = args or kwargs or cls.__module__ != f"{backend}.reduction"
+    if customised or not (spawned or is_spawned or _may_spawn_a_reader(backend)):
+        return original(cls, value, *args, **kwargs)
+    is_for_parent = is_spawned and all(each.role is Role.WORKER for each in spawned)
+    destination = (ToParent if is_for_parent else ToRunningProcess)(owner.definition_payloads)
+    # multiprocess's own pickler takes locks and files, so what worked there must still work.
+    destination.accepts_handles = backend == "multiprocess"
+    return messages.dumps(value, destination)
+
+
+def _may_spawn_a_reader(backend: str) -> bool:
+    """Whether a child that is not running yet may be spawned, and read the message.
+
+    A queue may be filled before its readers start, or between one reader and the next.
+    """
+    if this_process.forked or default_start_method(backend) == "fork":
+        return False
+    popens = [each._popen for each in list(sys.modules[f"{backend}.process"]._children)]
+    return all(isinstance(each, Child) and each.method != "fork" for each in popens)
+
+
+def _forget_in_fork() -> None:
     global _current
     _current = None
 
 
-after_fork(_leave_to_the_parent)
+after_fork(_forget_in_fork)

@@ -1,9 +1,13 @@
-"""Keep interpreters ready for workers, ranks and pools, and let them go when they are not used."""
+"""Choose the pool of warm interpreters for each start, and replace a pool that no longer fits.
+
+This runs in the parent, for DataLoader workers, ranks and the workers of multiprocessing pools.
+"""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -22,14 +26,13 @@ from nbsafeloader.payload.sender import Payload
 from nbsafeloader.processes.import_environment import read_at_start
 from nbsafeloader.processes.parent.baseline_manager import BaselineManager
 from nbsafeloader.processes.parent.cell_output import CellOutput
-from nbsafeloader.processes.parent.child_handle import Child
+from nbsafeloader.processes.parent.child_handle import Child, any_worker_or_rank
 from nbsafeloader.processes.parent.fork_pool import ForkPool
-from nbsafeloader.processes.parent.idling import close_when_unused
-from nbsafeloader.processes.parent.listener import Listener
+from nbsafeloader.processes.parent.listener import Listener, close_when_unused
+from nbsafeloader.processes.parent.reuse_pool import ReusePool
 from nbsafeloader.processes.parent.warm_pool import (
     SHORT_OF_MEMORY,
     PreloadList,
-    ReusePool,
     WarmInterpreter,
     WarmPool,
 )
@@ -40,13 +43,18 @@ _RESTOCK_SECONDS = 0.2
 
 
 def starts_warm(role: Role) -> bool:
-    """A script's ranks and pools must run it again, as they do under stock spawn."""
+    """Whether children in this role get a warm interpreter.
+
+    Ranks and pools get one only in a notebook. A script's must run the script again, as under stock
+    spawn.
+    """
     is_a_notebook = hasattr(builtins, "__IPYTHON__") and not this_process.forked
     is_eligible = role is Role.WORKER or (is_a_notebook and role is not Role.PROCESS)
     return is_eligible and this_process.settings.read("warm") != "off"
 
 
 def choose_mode(wanted: str, can_fork: bool) -> str:
+    """Resolve the `warm` setting to "fork", "reuse" or "off"."""
     if wanted == "fork" and not can_fork:
         print_notice_once(
             "NBSafeLoader.warm = 'fork' works only on Linux, so 'reuse' is used. Leave it at "
@@ -57,22 +65,25 @@ def choose_mode(wanted: str, can_fork: bool) -> str:
 
 
 class _PoolConfig(NamedTuple):
-    """What a pool's interpreters were started for."""
+    """What a pool's interpreters were started for. Any change calls for a new pool."""
 
-    kind: tuple[str, ChildOptions]
-    variables: dict[str, str]
-    generation: int
+    mode: str
+    options: ChildOptions
+    variables: dict[str, str]  # those that are read only as a process starts
+    generation: int  # the BaselineManager's
     start_hooks: object
 
 
 class _PoolSlot:
-    """For one pool at a time, with what outlasts it."""
+    """Holds one pool at a time, and what carries over to the next."""
 
     def __init__(self) -> None:
-        self.libraries = PreloadList()
+        self.preloads = PreloadList()
         self.pool: WarmPool | None = None
-        self.fit: _PoolConfig | None = None
-        self.why_new = "these were the first workers, which have to import their libraries"
+        self.config: _PoolConfig | None = None
+        self.cold_start_reason = (
+            "these were the first workers, which have to import their libraries"
+        )
 
     def close(self) -> None:
         pool, self.pool = self.pool, None
@@ -81,9 +92,10 @@ class _PoolSlot:
 
 
 class WarmInterpreters:
-    """The pools that fit the present settings. Each is replaced when they change.
+    """The pools that fit the present settings. The Supervisor has one for each Listener.
 
-    Callers hold `starting`. The listener tends a pool only if it finds that lock free.
+    Callers hold `Supervisor.start_lock`, except for `restock_soon`. The listener thread refills or
+    closes a pool only if it finds that lock free.
     """
 
     def __init__(
@@ -91,150 +103,164 @@ class WarmInterpreters:
         listener: Listener,
         output: CellOutput,
         running: set[Child],
-        starting: threading.RLock,
-        state: BaselineManager,
+        start_lock: threading.RLock,
+        baselines: BaselineManager,
     ) -> None:
         self._listener, self._output = listener, output
-        self._running, self._starting, self._state = running, starting, state
-        self._main, self._fresh = _PoolSlot(), _PoolSlot()
-        self._most_together: dict[Role, int] = {}  # in the last run of ranks, or of pools
+        self._running, self._start_lock, self._baselines = running, start_lock, baselines
+        self._main = _PoolSlot()  # for DataLoader workers, and all who can share their fork server
+        self._fresh = _PoolSlot()  # for ranks and pools that cannot
+        self._peak_counts: dict[Role, int] = {}  # the most at once, in each role's last run
 
     def prepare(
-        self, role: Role, count: int, libraries: Iterable[str], terms: ChildOptions
+        self, role: Role, count: int, libraries: Iterable[str], options: ChildOptions
     ) -> None:
-        """Get ready for `count` children, in the background."""
-        if self._state.needs_all_room:
+        """Have interpreters import `libraries` in the background, for `count` children to come."""
+        if self._baselines.needs_free_memory:
             return
         with concurrency.defer_interrupts():
-            if pool := self._pool_for(role, libraries, terms, ProcessState.capture()):
+            if pool := self._pool_for(role, libraries, options, ProcessState.capture()):
                 pool.prepare(count)
 
     def top_up(self, count: int) -> None:
-        """The same, for more workers like the last."""
+        """Get ready for `count` more DataLoader workers like the last ones."""
         self._prepare_as_before(self._main, count)
 
     def are_all_busy(self, count: int) -> bool:
-        """Whether workers would start cold because others have the kept interpreters."""
+        """Whether `count` workers would start cold, since others have the reused interpreters."""
         pool = self._main.pool
         return (
-            type(pool) is ReusePool and len(pool.usable()) < count and self._count(Role.WORKER) > 0
+            type(pool) is ReusePool
+            and len(pool.usable()) < count
+            and self._running_count(Role.WORKER) > 0
         )
 
-    def expect(self, count: int, bulk: Segment | None, set_up: Hashable = None) -> None:
-        """Have workers forked while their payload is being packed."""
+    def expect(self, count: int, containers: Segment | None, init_key: Hashable = None) -> None:
+        """Have workers forked, or their `containers` unpickled, while their payload is pickled."""
         if self._main.pool:
-            self._main.pool.role, self._main.pool.set_up = Role.WORKER, set_up
-        self._tell(self._main, lambda pool: pool.expect(count, bulk))
+            self._main.pool.role, self._main.pool.init_key = Role.WORKER, init_key
+        self._apply_to_pool(self._main, lambda pool: pool.expect(count, containers))
 
     def acquire(
-        self, role: Role, count: int, payload: Payload, terms: ChildOptions, set_up: Hashable
+        self, role: Role, count: int, payload: Payload, options: ChildOptions, init_key: Hashable
     ) -> WarmInterpreter | None:
-        """For the first of `count` children that are about to start. None means: start cold."""
-        alongside = self._count(role)
-        earlier = self._most_together.get(role, 0) if alongside else 0
-        self._most_together[role] = max(earlier, alongside + 1)
+        """Return an interpreter for the first of `count` children, or None for a cold start."""
+        running = self._running_count(role)
+        earlier = self._peak_counts.get(role, 0) if running else 0
+        self._peak_counts[role] = max(earlier, running + 1)
         for _ in range(_ATTEMPTS):
-            pool = self._pool_for(role, payload.libraries, terms, payload.process_state)
+            pool = self._pool_for(role, payload.libraries, options, payload.process_state)
             if pool is None:
                 break
-            pool.role, pool.set_up = role, set_up
+            pool.role, pool.init_key = role, init_key
             if chosen := pool.take(count, payload.large_containers):
-                if self._may_serve(pool, role):  # which is known only once it has imported
+                if self._may_serve(pool, role):  # known only once the server has imported
                     return chosen
                 chosen.dismiss()
         return None
 
     def restock_soon(self, role: Role) -> None:
-        """Any thread may call it, as a rank or a pool's worker ends."""
+        """Have new interpreters made ready after a rank or a pool's worker. Any thread may call."""
 
         def attempt() -> None:
-            if not run_if_unlocked(self._starting, lambda: self._restock(role)):
+            if not run_if_unlocked(self._start_lock, lambda: self._restock(role)):
                 self.restock_soon(role)
 
         self._listener.call_soon(attempt, _RESTOCK_SECONDS)
 
     def cancel_start(self) -> None:
-        self._tell(self._main, lambda pool: pool.cancel_start())
+        self._apply_to_pool(self._main, lambda pool: pool.cancel_start())
 
     def close(self) -> None:
         self._main.close()
         self._fresh.close()
 
     def _restock(self, role: Role) -> None:
-        """Once the last has ended, so that imports take no core and no memory from them."""
-        # A start will say what is wrong, and another thread may be setting a variable.
+        """Prepare as many as last ran, once all have ended, so that imports do not slow them."""
+        # A start will report what is wrong, and another thread may be setting a variable.
         with contextlib.suppress(OSError, ValueError, KeyError):
-            if not self._count(role):
-                self._prepare_as_before(place := self._place_for(role), self._most_together[role])
+            if not self._running_count(role):
+                self._prepare_as_before(slot := self._slot_for(role), self._peak_counts[role])
                 if role is Role.RANK:
-                    self._tell(place, lambda pool: pool.compare_ahead())
+                    self._apply_to_pool(slot, lambda pool: pool.compare_ahead())
 
-    def _prepare_as_before(self, place: _PoolSlot, count: int) -> None:
-        """Not if a new process would start with other variables than the pool was made for."""
-        if place.fit and place.fit.variables == read_at_start(os.environ):
-            self._tell(place, lambda pool: pool.prepare(count))
+    def _prepare_as_before(self, slot: _PoolSlot, count: int) -> None:
+        """Refill the slot's pool, unless new processes would get other variables than it had."""
+        if slot.config and slot.config.variables == read_at_start(os.environ):
+            self._apply_to_pool(slot, lambda pool: pool.prepare(count))
 
-    def _count(self, role: Role) -> int:
+    def _running_count(self, role: Role) -> int:
         return sum(each.role is role and each.returncode is None for each in list(self._running))
 
-    def _tell(self, place: _PoolSlot, action: Callable[[WarmPool], None]) -> None:
-        if place.pool and not place.pool.is_closed:
+    def _apply_to_pool(self, slot: _PoolSlot, action: Callable[[WarmPool], None]) -> None:
+        if slot.pool and not slot.pool.is_closed:
             with concurrency.defer_interrupts():
-                action(place.pool)
+                action(slot.pool)
 
     def _may_serve(self, pool: WarmPool | None, role: Role) -> bool:
+        """Whether `role` may use the pool. Only workers can fork from a server with threads."""
         return role is Role.WORKER or not (isinstance(pool, ForkPool) and pool.has_threads)
 
-    def _place_for(self, role: Role) -> _PoolSlot:
-        shares_the_server = _mode() == "fork" and self._may_serve(self._main.pool, role)
+    def _slot_for(self, role: Role) -> _PoolSlot:
+        shares_the_server = _current_mode() == "fork" and self._may_serve(self._main.pool, role)
         return self._main if role is Role.WORKER or shares_the_server else self._fresh
 
     def _pool_for(
-        self, role: Role, libraries: Iterable[str], terms: ChildOptions, state: ProcessState
+        self, role: Role, libraries: Iterable[str], options: ChildOptions, state: ProcessState
     ) -> WarmPool | None:
-        mode, place = _mode(), self._place_for(role)
-        if place.fit and place.fit.kind[0] != mode:  # a server may keep less than `reuse` has
-            place.libraries.wanted.clear()
-        place.libraries.wanted.update(dict.fromkeys(libraries))
-        kind = WarmPool if place is self._fresh else ForkPool if mode == "fork" else ReusePool
-        hooks = start_hooks.hook_ids() if kind is ReusePool else None  # what they set up in C stays
+        """Return the pool for `role`, replacing one that does not fit. None if warm is off."""
+        mode, slot = _current_mode(), self._slot_for(role)
+        if slot.config and slot.config.mode != mode:  # `reuse` preloads more than a server may
+            slot.preloads.wanted.clear()
+        slot.preloads.wanted.update(dict.fromkeys(libraries))
+        kind = WarmPool if slot is self._fresh else ForkPool if mode == "fork" else ReusePool
+        hooks = start_hooks.hook_ids() if kind is ReusePool else None  # their effects in C stay
         at_start = read_at_start(state.environment)
-        fit = _PoolConfig((mode, terms), at_start, self._state.generation, hooks)
-        if place.pool and place.fit and (why := self._why_unfit(place.pool, place.fit, fit)):
-            place.why_new = why
-            place.close()
-        if place.pool is None and mode != "off":
+        config = _PoolConfig(mode, options, at_start, self._baselines.generation, hooks)
+        if slot.pool and slot.config and (why := self._why_replace(slot.pool, slot.config, config)):
+            slot.cold_start_reason = why
+            slot.close()
+        if slot.pool is None and mode != "off":
             this_process.settings.read("idle_seconds")  # raises if it is bad
-            place.pool = kind(
-                terms, state, place.libraries, self._listener, self._output, place.why_new
+            slot.pool = kind(
+                options,
+                state,
+                slot.preloads,
+                self._listener,
+                self._output,
+                slot.cold_start_reason,
             )
-            place.fit = fit
-            close_when_unused(place.pool, self._listener, self._starting, self._running)
-        if place.pool:
-            place.pool.last_used, place.pool.state = time.monotonic(), state
-            if kind is WarmPool:  # none comes back to be weighed
-                place.pool.idle_bytes = max(place.pool.idle_bytes, self._state.clean_bytes)
-        return place.pool
+            slot.config = config
+            is_in_use = functools.partial(any_worker_or_rank, self._running)
+            close_when_unused(slot.pool, self._listener, self._start_lock, is_in_use)
+        if slot.pool:
+            slot.pool.last_used, slot.pool.state = time.monotonic(), state
+            if kind is WarmPool:  # no interpreter comes back to report its size
+                slot.pool.idle_bytes = max(slot.pool.idle_bytes, self._baselines.clean_bytes)
+        return slot.pool
 
-    def _why_unfit(self, pool: WarmPool, was: _PoolConfig, now: _PoolConfig) -> str | None:
-        if variable := first_changed_variable(was.variables, now.variables):
+    def _why_replace(self, pool: WarmPool, old: _PoolConfig, new: _PoolConfig) -> str | None:
+        """Say for the user why the pool cannot serve the next start, or return None."""
+        if variable := first_changed_variable(old.variables, new.variables):
             return f"the environment variable {variable} has changed, which costs one slow start"
-        if was.generation != now.generation:
-            return self._state.why_anew
-        if pool.inherited_state and (why := self._state.why_untrue_of(pool.inherited_state)):
+        if old.generation != new.generation:
+            return self._baselines.why_outdated
+        if pool.inherited_state and (
+            why := self._baselines.why_outdated_under(pool.inherited_state)
+        ):
             return why
-        if was.start_hooks != now.start_hooks:
+        if old.start_hooks != new.start_hooks:
             return "an on_child_start function is new or has changed"
-        if was.kind != now.kind:
+        if (old.mode, old.options) != (new.mode, new.options):
             return "NBSafeLoader.warm has changed"
         if not pool.is_closed:
             return None
-        if pool.why_short == SHORT_OF_MEMORY:
+        if pool.next_cold_reason == SHORT_OF_MEMORY:
             return SHORT_OF_MEMORY
         if time.monotonic() - pool.last_used >= this_process.settings.read("idle_seconds"):
             return "the earlier ones were idle for longer than NBSafeLoader.idle_seconds"
         return "the process that forks workers had to be replaced"
 
 
-def _mode() -> str:
+def _current_mode() -> str:
     return choose_mode(this_process.settings.read("warm"), system.can_serve_forks)

@@ -163,7 +163,7 @@ def test_definitions_for_a_pickle_are_loaded_only_when_one_is_named(notebook):
     """)
 
 
-def test_each_set_up_keeps_interpreters_of_its_own(notebook):
+def test_each_worker_init_fn_keeps_interpreters_of_its_own(notebook):
     notebook.run("""
         pid = lambda start: values(Calls(lambda _: os.getpid(), 1), 1, worker_init_fn=start)[0]
         def start(worker): torch.set_flush_denormal(True)
@@ -172,7 +172,7 @@ def test_each_set_up_keeps_interpreters_of_its_own(notebook):
     """)
 
 
-def test_set_ups_that_only_seed_share_interpreters_and_leave_no_trace(notebook):
+def test_init_functions_that_only_seed_share_interpreters_and_leave_no_trace(notebook):
     notebook.run("""
         import random
         def alike(worker): random.seed(1), np.random.seed(2), torch.manual_seed(3)
@@ -190,7 +190,7 @@ def test_set_ups_that_only_seed_share_interpreters_and_leave_no_trace(notebook):
     """)
 
 
-def test_a_set_up_that_fails_everywhere_gives_its_own_error(notebook):
+def test_a_worker_init_fn_that_fails_everywhere_gives_its_own_error(notebook):
     error = notebook.fail("""
         def start(worker):
             if os.path.exists("broken"): raise KeyError("no such device")

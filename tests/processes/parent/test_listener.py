@@ -18,7 +18,7 @@ class Watcher:
     def read(self, source):
         self.heard.append(self.react(source.recv()))
 
-    def lose(self, reason):
+    def abort(self, reason):
         self.reason = reason
         self.lost.set()
 
@@ -57,7 +57,7 @@ def test_a_wait_that_fails_once_costs_nothing(listener, monkeypatch):
     assert watcher.heard == [None] and not listener.failure
 
 
-def test_a_watcher_that_raises_is_lost_alone(listener, capsys):
+def test_a_watcher_that_raises_is_aborted_alone(listener, capsys):
     broken, healthy = Watcher(listener, lambda _: 1 / 0), Watcher(listener, str)
     broken.writer.send(1)
     assert broken.lost.wait(30) and "ZeroDivisionError" in broken.reason

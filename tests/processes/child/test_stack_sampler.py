@@ -113,5 +113,5 @@ def test_a_ranks_time_without_progress(cpu_times, stacks, line, expected, monkey
     (file := tmp_path / "rank.py").write_text("step()\nwhile not ready(): sleep(1)")
     readings, rank = iter(cpu_times), RankProgress(0)
     monkeypatch.setattr(type(stack_sampler.system), "cpu_time_of_thread", lambda *_: next(readings))
-    seconds = [rank.seconds_without(Frame(str(file), line, "train"), each, 1) for each in stacks]
+    seconds = [rank.seconds_stalled(Frame(str(file), line, "train"), each, 1) for each in stacks]
     assert seconds[-1] == expected

@@ -1,4 +1,4 @@
-"""One interpreter imports beside a notebook that will spawn, and changes no value."""
+"""The reference follows the imports of a notebook that will spawn, and changes no value."""
 
 import os
 import subprocess
@@ -51,23 +51,23 @@ def start(new_kernel, tmp_path):
     return start
 
 
-def test_it_follows_and_becomes_the_reference(start):
+def test_the_reference_that_followed_gives_the_baseline(start):
     kernel = start()
     kernel.run("import json")
     kernel.run("assert not helpers()")
     kernel.run("os.environ['TASTE_MODE'] = 'mild'\nimport torch, taste\nfrom casekit import *")
     kernel.run("""
         assert eventually(lambda: len(imports()) == 2)
-        [follower] = helpers()
-        assert imports() == [[str(os.getpid()), "mild", "True"], [str(follower.pid), "mild", "False"]]
+        [reference] = helpers()
+        assert imports() == [[str(os.getpid()), "mild", "True"], [str(reference.pid), "mild", "False"]]
         same_in_worker(lambda: (taste.mode, taste.was_first))
-        assert follower in helpers() and len(imports()) == 3, imports()
+        assert reference in helpers() and len(imports()) == 3, imports()
     """)
 
 
-def test_none_starts_for_what_a_baseline_on_disk_has(start):
+def test_no_reference_starts_for_what_a_baseline_on_disk_has(start):
     start(LIBRARY.replace(".copy()", "").replace("os.path.dirname(__file__)", "'.'"))
-    for count in (3, 2):  # the notebook, its child, and the first time the follower
+    for count in (3, 2):  # the notebook, its child, and the first time the reference
         kernel = start(library=None, PYTHONDONTWRITEBYTECODE="1")
         kernel.run(FOLLOW + "    open('imports.txt', 'w').close()\n    import taste")
         kernel.run(f"""
@@ -81,7 +81,7 @@ def test_none_starts_for_what_a_baseline_on_disk_has(start):
         kernel.run("assert eventually(lambda: not helpers())")
 
 
-def test_it_starts_late_and_catches_up_once_the_disk_lacks_a_library(start):
+def test_the_reference_starts_late_and_catches_up_once_the_disk_lacks_a_library(start):
     library = LIBRARY.replace(".copy()", "").replace("os.path.dirname(__file__)", "'.'")
     kernel = start(library, PYTHONDONTWRITEBYTECODE="1")
     kernel.run(FOLLOW + "    import taste\n    in_child(int)\n    %unload_ext nbsafeloader")
@@ -93,12 +93,12 @@ def test_it_starts_late_and_catches_up_once_the_disk_lacks_a_library(start):
         assert not helpers()
         import sched
         assert eventually(lambda: len(imports("imports.txt")) == 2)
-        [follower] = helpers()
-        assert same_in_child(lambda: taste.mode) is None and follower in helpers()
+        [reference] = helpers()
+        assert same_in_child(lambda: taste.mode) is None and reference in helpers()
     """)
 
 
-def test_what_it_imported_before_an_upgrade_is_not_kept_as_the_new_release(start):
+def test_what_the_reference_imported_before_an_upgrade_is_not_kept_as_the_new_release(start):
     old = LIBRARY.replace(".copy()", "") + "    level = 'old'"
     kernel = start(old, PYTHONDONTWRITEBYTECODE="1")
     kernel.write("site-packages/imports.txt", "")
@@ -121,16 +121,16 @@ def test_what_it_imported_before_an_upgrade_is_not_kept_as_the_new_release(start
     ],
     ids=["a variable", "the folder", "a reload"],
 )
-def test_what_changes_after_it_has_imported_leaves_workers_as_under_fork(start, change):
+def test_a_change_after_the_references_imports_leaves_workers_as_under_fork(start, change):
     kernel = start()
     kernel.run(FOLLOW)
     kernel.run("import taste")
     kernel.run(f"""
         assert eventually(lambda: len(imports()) == 2)
-        [follower] = helpers()
+        [reference] = helpers()
         {change}
         same_in_child(lambda: (taste.mode, taste.folder, os.environ.get("TASTE_MODE")))
-        assert eventually(lambda: follower not in helpers())
+        assert eventually(lambda: reference not in helpers())
     """)
 
 
@@ -149,20 +149,20 @@ def test_a_later_import_that_sets_what_an_earlier_one_read_changes_no_value(star
     """)
 
 
-def test_it_outlasts_a_variable_that_no_import_has_read(start):
+def test_the_reference_outlasts_a_variable_that_no_import_has_read(start):
     kernel = start()
     kernel.write("site-packages/taste.py", LIBRARY.replace(".copy()", ""))
     kernel.run("import torch, taste\nfrom casekit import *")
     kernel.run("""
         assert eventually(lambda: len(imports()) == 2)
-        [follower] = helpers()
+        [reference] = helpers()
         os.environ["PL_GLOBAL_SEED"] = "42"
         assert same_in_worker(lambda: os.environ["PL_GLOBAL_SEED"]) == "42"
-        assert follower in helpers()
+        assert reference in helpers()
     """)
 
 
-def test_it_leaves_the_users_modules_alone_and_goes_when_idle(start):
+def test_the_reference_leaves_the_users_modules_alone_and_goes_when_idle(start):
     kernel = start()
     kernel.write("mine.py", "import os, taste\nopen(f'ran in {os.getpid()}', 'w').close()")
     kernel.run("__import__('torch.nn')\nassert len(helpers()) == 1\nimport mine")
@@ -203,7 +203,7 @@ def test_nothing_starts_in_a_script():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "0"
 
 
-def test_it_begins_after_the_cell_that_chooses_spawn_and_ends_with_fork(start):
+def test_following_begins_after_the_cell_that_chooses_spawn_and_ends_with_fork(start):
     if not psutil.POSIX:
         pytest.skip("no fork")
     kernel = start(method="fork")

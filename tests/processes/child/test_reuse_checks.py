@@ -5,7 +5,11 @@ from dataclasses import replace
 import pytest
 
 from nbsafeloader.base.system import system
-from nbsafeloader.processes.child.reuse_checks import ResourceUsage, why_by_files, why_worn_out
+from nbsafeloader.processes.child.reuse_checks import (
+    ResourceUsage,
+    why_retire_for_files,
+    why_retire_for_usage,
+)
 
 CLEAN = ResourceUsage(frozenset("ab"), handles=10, memory=10**8, limits=([1024], 0))
 
@@ -23,14 +27,16 @@ CLEAN = ResourceUsage(frozenset("ab"), handles=10, memory=10**8, limits=([1024],
         ({"limits": ([512], 0)}, 1, "resource limit"),
     ],
 )
-def test_when_an_interpreter_is_worn_out(change, jobs, words):
-    why = why_worn_out(CLEAN, replace(CLEAN, **change), jobs)
+def test_when_an_interpreter_reaches_a_limit(change, jobs, words):
+    why = why_retire_for_usage(CLEAN, replace(CLEAN, **change), jobs)
     assert words in why if words else why is None
 
 
 def test_only_a_users_file_counts(tmp_path):
     own = [pytest.__file__, os.path.join(sys.prefix, "share", "proj.db"), "/proc/7/fd/socket:[9]"]
     own += ["/private/var/db/timezone/UTC", "/private/var/folders/x/C/com.apple.metal/functions"]
-    assert why_by_files([*own, r"C:\Program Files\WindowsApps\de\KernelBase.dll.mui"]) is None
+    assert (
+        why_retire_for_files([*own, r"C:\Program Files\WindowsApps\de\KernelBase.dll.mui"]) is None
+    )
     for path in (str(tmp_path / "rows.csv"), "/dev/shm/torch_1", "/usr/src/app/rows.csv"):
-        assert path in why_by_files([*own, path])
+        assert path in why_retire_for_files([*own, path])

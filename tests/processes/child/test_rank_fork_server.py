@@ -31,7 +31,7 @@ def notebook(notebook):
     return notebook
 
 
-def test_its_workers_import_nothing_again_and_have_its_changes(notebook):
+def test_a_ranks_workers_import_nothing_again_and_have_its_changes(notebook):
     notebook.run("""
         def train():
             placed.seen.append("rank")

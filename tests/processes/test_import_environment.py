@@ -22,7 +22,7 @@ from nbsafeloader.processes.import_environment import ImportReads
         ("os.path.abspath(__file__)", ImportReads()),
     ],
 )
-def test_only_the_librarys_own_reading_is_noted(tmp_path, monkeypatch, reading, expected):
+def test_only_the_librarys_own_reading_is_recorded(tmp_path, monkeypatch, reading, expected):
     (site := tmp_path / "site-packages").mkdir()
     (site / "reading.py").write_text(f"import os, pathlib\n{reading}")
     monkeypatch.syspath_prepend(site)

@@ -1,4 +1,4 @@
-"""The reference interpreter follows what happens to libraries, and says when it cannot."""
+"""The baseline keeps up with what happens to libraries, and a notice says when it cannot."""
 
 import sysconfig
 from pathlib import Path
@@ -65,7 +65,7 @@ def test_a_library_that_the_path_no_longer_leads_to_is_named(new_kernel):
 
 
 @pytest.mark.no_torch
-def test_but_not_if_a_library_has_put_its_own_copies_on_the_path(new_kernel):
+def test_no_library_is_named_if_one_has_put_its_own_copies_on_the_path(new_kernel):
     """As Ray does with psutil."""
     assert not new_kernel().run("""
         install("bundled", "")
@@ -81,29 +81,29 @@ def test_libraries_are_compared_before_the_first_start_unless_more_are_imported(
     kernel = new_kernel()
     assert not kernel.run("""
         import importlib, threading
-        from nbsafeloader.processes import baseline_state
+        from nbsafeloader.processes.parent import baseline_manager
         from nbsafeloader.processes.parent.supervisor import supervisor
         from nbsafeloader.libraries.differ import LibraryDiffer
         install("host", "engine, level = [(n for n in ())], 0")
         install("plugin", "import host\\nhost.engine = [(n for n in ())]")
         import host
         is_over = lambda: not any(each.is_alive() for each in aheads)
-        aheads, start = [], baseline_state.HiddenThread
-        baseline_state.HiddenThread = lambda target: aheads.append(start(target)) or aheads[-1]
+        aheads, start = [], baseline_manager.HiddenThread
+        baseline_manager.HiddenThread = lambda target: aheads.append(start(target)) or aheads[-1]
         def build():
             return DataLoader(Calls(lambda _: (host.level, len(host.engine))), None, num_workers=1)
         passes, first_pass = [], LibraryDiffer._explore
-        def spy(surveyor, suspects):
+        def spy(differ, suspects):
             if not passes:  # in the middle of the work, which must then count for nothing
                 passes.append(threading.current_thread() is threading.main_thread())
                 importlib.import_module("plugin")
-            first_pass(surveyor, suspects)
+            first_pass(differ, suspects)
         LibraryDiffer._explore = spy
         loader = build()
         assert eventually(is_over) and passes == [False]
         host.level = 3
         assert list(loader) == [[3, 1]] * 2
-        with supervisor().baseline_manager().survey(True) as found:
+        with supervisor().baseline_manager().diff(True) as found:
             assert [each.location[1] for each in found.entries if each.location[0] == "host"] == ["level"]
     """)
 

@@ -18,7 +18,7 @@ def notebook(notebook):
                 look = lambda: (knobs.level, dict(knobs.table))
                 here, there = look(), in_worker(look)
                 owner = sys.modules["nbsafeloader.processes.parent.supervisor"].supervisor()
-                results.put((here, there, bool(ahead), owner.baseline_manager()._edition is ahead))
+                results.put((here, there, bool(ahead), owner.baseline_manager()._state is ahead))
             results = mp.get_context("spawn").SimpleQueue()
             torch.multiprocessing.spawn(train)
             here, there, was_offered, was_used = results.get()
@@ -31,7 +31,7 @@ def notebook(notebook):
     return notebook
 
 
-def test_later_ranks_use_it_and_their_workers_get_their_changes(notebook):
+def test_later_ranks_use_the_prepared_baseline_and_their_workers_get_their_changes(notebook):
     notebook.run("""
         launch(int), launch(int)
         setattr(knobs, "table", {"from": "notebook"})
@@ -39,7 +39,7 @@ def test_later_ranks_use_it_and_their_workers_get_their_changes(notebook):
     """)
 
 
-def test_it_covers_what_only_ranks_import(notebook):
+def test_the_prepared_baseline_covers_what_only_ranks_import(notebook):
     notebook.run("assert [launch(extend) for _ in range(3)][-1] == (True, True)")
 
 

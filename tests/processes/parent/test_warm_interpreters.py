@@ -14,7 +14,7 @@ from nbsafeloader.processes.parent.warm_interpreters import choose_mode
         ("off", "off", "off"),
     ],
 )
-def test_the_mode(wanted, with_fork, without):
+def test_the_warm_setting_resolves_to_a_mode(wanted, with_fork, without):
     assert (choose_mode(wanted, True), choose_mode(wanted, False)) == (with_fork, without)
 
 

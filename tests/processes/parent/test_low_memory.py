@@ -1,4 +1,4 @@
-"""When memory is short, nothing of ours waits in it."""
+"""When memory is short, idle interpreters and the reference exit."""
 
 import sys
 
