@@ -127,7 +127,7 @@ class Child:
         return self.returncode
 
     def await_end(self, timeout: float | None) -> bool:
-        """Wait for the job to end, without the group's hook or an error. Returns whether it has."""
+        """Wait for the job to end, and return whether it has. Unlike `wait`, this does no more."""
         return self.listener.wait(self._ended, timeout)
 
     def terminate(self) -> None:

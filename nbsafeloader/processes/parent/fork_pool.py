@@ -72,10 +72,8 @@ class ForkPool(WarmPool):
             # The fork stays in `idle` during the wait, in case we are interrupted.
             self.listener.wait(self.idle[0].has_forked, None)
             chosen = self.idle.popleft()
-            chosen.cold_start_reason, self._server.cold_start_reason = (
-                self._server.cold_start_reason,
-                None,
-            )
+            chosen.cold_start_reason = self._server.cold_start_reason
+            self._server.cold_start_reason = None  # only the first fork waits for a new server
             return chosen if chosen.pid and not chosen.has_exited else None
         return None
 

@@ -74,29 +74,29 @@ class ReusePool(WarmPool):
     def mark_single_use(self, init_key: Hashable) -> None:
         self._single_use_keys.add(init_key)
 
+    def take_back(
+        self, used: WarmInterpreter, ended: protocol.JobEnded, was_signalled: bool
+    ) -> None:
+        self.last_used, used.is_reused, used.last_job = time.monotonic(), True, ended
+        self.idle_bytes = ended.idle_bytes or self.idle_bytes
+        if used.init_key in self._single_use_keys:
+            self.next_cold_reason = CANNOT_RUN_TWICE
+            used.dismiss()
+        elif ended.idle_bytes and not (was_signalled or self.is_closed) and self._has_room():
+            self.idle.appendleft(used)
+        else:
+            otherwise = ENDED_BADLY if was_signalled else SHORT_OF_MEMORY
+            self.next_cold_reason = ended.why_retired or otherwise
+            used.dismiss()
+
+    def cancel_start(self) -> None:
+        self.expect(0, None)
+
     def _dismiss(self, unwanted: list[WarmInterpreter]) -> None:
         for each in unwanted:
             with contextlib.suppress(ValueError):  # the listener has just dismissed it
                 self.idle.remove(each)
                 each.dismiss()
-
-    def cancel_start(self) -> None:
-        self.expect(0, None)
-
-    def take_back(self, used: WarmInterpreter, last_job: protocol.JobEnded, is_sound: bool) -> None:
-        self.last_used, used.is_reused = time.monotonic(), True
-        self.idle_bytes = last_job.idle_bytes or self.idle_bytes
-        used.last_job = last_job
-        if used.init_key in self._single_use_keys:
-            self.next_cold_reason = CANNOT_RUN_TWICE
-            used.dismiss()
-        elif is_sound and last_job.idle_bytes and not self.is_closed and self._has_room():
-            self.idle.appendleft(used)
-        else:
-            self.next_cold_reason = last_job.why_retired or (
-                SHORT_OF_MEMORY if is_sound else ENDED_BADLY
-            )
-            used.dismiss()
 
 
 def worker_init_key(worker_init_fn: Any) -> Hashable:

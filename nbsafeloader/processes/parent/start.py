@@ -149,8 +149,11 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Sta
     main_script.record_process_start()
     backends = dict.fromkeys(("multiprocessing", backend))
     preparation = {each: preparation_data(each, process.name) for each in backends}
+
+    # The Process has a payload of its own. This process's state goes in the shared one, if any.
     contents = (process, plan.roots), plan.roots, plan.destination
     own = Payload(*contents) if plan.shared else build_start_payload(*contents, plan.role)
+    start_payload = plan.shared or own
     if plan.role is not Role.WORKER:
         owner.definition_payloads.invalidate()
     outgoing, options = OutgoingHandles(), child_options_for(plan.role)
@@ -160,47 +163,45 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Sta
         hash_seed=hash_seed(),
         preparation=preparation,
         main_globals=main_script.initial_globals(),
-        state=(plan.shared or own).process_state,
+        state=start_payload.process_state,
         modules=ModuleTable.capture(job_state.current().parents_modules),
         settings=this_process.settings.overrides(),
         reporting=plan.reporting,
         shared=plan.shared.handles_for_child(outgoing) if plan.shared else None,
         own=own.handles_for_child(outgoing),
     )
-    is_stock = backend == "multiprocessing"
-    is_warm = warm_interpreters.starts_warm(plan.role) and (
-        is_stock or plan.role is not Role.WORKER
-    )
+    is_stock, is_worker = backend == "multiprocessing", plan.role is Role.WORKER
+    is_warm = warm_interpreters.starts_warm(plan.role) and (is_stock or not is_worker)
     if is_warm and not is_stock and system.has_resource_tracker:
         job.tracker = outgoing.descriptor(_resource_tracker_fd(backend))
+
     child = _new_child(owner, method, plan)
     child.payloads = own, plan.shared
     child.pickle_module = functools.partial(messages.pickle_module, owner.definition_payloads)
-    child.pickle_patches = functools.partial(
-        _pickle_held_back_patches, (plan.shared or own).held_back
-    )
+    child.pickle_patches = functools.partial(_pickle_held_back_patches, start_payload.held_back)
     child.handles_in_flight = system.hold_in_flight(outgoing.numbers)
+    launch = functools.partial(_launch_cold, owner, backend, method, process.name, options)
+
     # Once an interpreter is chosen, nothing else knows of it until it is assigned the child.
     with concurrency.defer_interrupts():
-        payload = plan.shared or own
-        warm = (
-            owner.warm().acquire(plan.role, plan.count, payload, options, plan.init_key)
-            if is_warm
-            else None
-        )
-        interpreter = warm or _launch_cold(owner, backend, method, process.name, options)
-        if warm and plan.role is not Role.WORKER:
-            child.cleanup.callback(owner.warm().restock_soon, plan.role)
+        warm = None
+        if is_warm:
+            pools = owner.warm()
+            warm = pools.acquire(plan.role, plan.count, start_payload, options, plan.init_key)
+            if warm and not is_worker:
+                child.cleanup.callback(pools.restock_soon, plan.role)
+        interpreter = warm or launch()
         _register_child(owner, child, interpreter, plan)
         if not warm:
             interpreter.listen()
-        repeats_set_up = warm and warm.is_reused and (plan.init_key or start_hooks.hook_ids())
-        if repeats_set_up or (warm and payload.defers_plugins):
-            launch = functools.partial(_launch_cold, owner, backend, method, process.name, options)
+        elif start_payload.defers_plugins or (
+            warm.is_reused and (plan.init_key or start_hooks.hook_ids())
+        ):
             _prepare_retry(child, job, outgoing, launch)
         interpreter.send(job, outgoing)
+
     own.close_file()
-    if system.is_short_of_handles():
+    if system.is_short_of_handles():  # wait until the copies in flight can be closed
         for earlier in [each for each in list(owner.running) if each.handles_in_flight]:
             earlier.listener.wait(earlier.has_received_job, None)
     return child
@@ -269,28 +270,13 @@ def _pickle_held_back_patches(held_back: dict[str, Any], module: str) -> bytes |
         return state_capture.held_back_error_message(module, error)
 
 
-class _SpareJob:
-    """A pickled Job with copies of its handles, kept for as long as its set-up may fail."""
-
-    def __init__(self, pickled: bytes, handles: list[int], payloads: Any) -> None:
-        self.pickled, self._payloads = pickled, payloads  # these keep locks and files alive
-        self.handles: list[int] = []
-        weakref.finalize(self, _close_handles, self.handles)
-        self.handles += map(system.duplicate_handle, handles)
-
-
-def _close_handles(handles: list[int]) -> None:
-    for handle in handles:
-        system.close_handle(handle)
-
-
 def _prepare_retry(
     child: Child, job: Job, outgoing: OutgoingHandles, launch: Callable[[], Interpreter]
 ) -> None:
     """Keep a copy of the job, to run in a new interpreter if its set-up fails.
 
-    The set-up may fail only because a plugin was left out, or because an earlier job has done the
-    same in that interpreter.
+    The set-up is the start hooks and `worker_init_fn`. It might fail merely because an earlier job
+    has done the same in that interpreter, or because the payload left out the import of a plugin.
     """
     if any(payload.has_single_use_values for payload in filter(None, child.payloads)):
         return
@@ -326,3 +312,18 @@ def _retry_in_new_interpreter(
         interpreter.send_pickled(spare.pickled, spare.handles)
         if child.signalled:  # the signal came while it had no process
             child.kill()
+
+
+class _SpareJob:
+    """A pickled Job with copies of its handles, kept for as long as its set-up may fail."""
+
+    def __init__(self, pickled: bytes, handles: list[int], payloads: Any) -> None:
+        self.pickled, self._payloads = pickled, payloads  # these keep locks and files alive
+        self.handles: list[int] = []
+        weakref.finalize(self, _close_handles, self.handles)
+        self.handles += map(system.duplicate_handle, handles)
+
+
+def _close_handles(handles: list[int]) -> None:
+    for handle in handles:
+        system.close_handle(handle)

@@ -223,12 +223,7 @@ class WarmInterpreters:
         if slot.pool is None and mode != "off":
             this_process.settings.read("idle_seconds")  # raises if it is bad
             slot.pool = kind(
-                options,
-                state,
-                slot.preloads,
-                self._listener,
-                self._output,
-                slot.cold_start_reason,
+                options, state, slot.preloads, self._listener, self._output, slot.cold_start_reason
             )
             slot.config = config
             is_in_use = functools.partial(any_worker_or_rank, self._running)

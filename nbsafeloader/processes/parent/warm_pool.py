@@ -89,7 +89,7 @@ class WarmInterpreter(Interpreter):
                 child.leave_interpreter()
                 self.child = self.cold_start_reason = self.containers = None
                 try:
-                    self.pool.take_back(self, message, is_sound=not child.signalled)
+                    self.pool.take_back(self, message, child.signalled)
                 finally:
                     child.end(code)
             case _:
@@ -183,7 +183,7 @@ class WarmPool:
             waiting.compare_ahead()
 
     def expect(self, count: int, containers: Segment | None) -> None:
-        """Hear that a start has begun. It may yet turn out to need another pool or `containers`."""
+        """Called as a start begins, though it may turn out to need another pool or `containers`."""
 
     def take(self, count: int, containers: Segment | None) -> WarmInterpreter | None:
         """Return an interpreter for the first of `count` children. None means: try again."""
@@ -203,13 +203,15 @@ class WarmPool:
         shared = filter(_may_be_imported_ahead, imported.libraries)
         self.preloads.wanted.update(dict.fromkeys(shared))
 
-    def take_back(self, used: WarmInterpreter, last_job: protocol.JobEnded, is_sound: bool) -> None:
-        """Keep or dismiss an interpreter after a worker's job. `is_sound`: it got no signal."""
+    def take_back(
+        self, used: WarmInterpreter, ended: protocol.JobEnded, was_signalled: bool
+    ) -> None:
+        """Keep or dismiss an interpreter whose DataLoader worker has ended."""
         self.last_used = time.monotonic()
         used.dismiss()
 
     def mark_single_use(self, init_key: Hashable) -> None:
-        """Hear that this `worker_init_fn` has failed in an interpreter that had run a job."""
+        """Called when a `worker_init_fn` has failed in an interpreter that had run a job."""
 
     def cancel_start(self) -> None:
         """Undo `expect`, since those workers will not come."""

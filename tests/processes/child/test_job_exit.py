@@ -12,7 +12,7 @@ from nbsafeloader.processes.child.job_exit import JobExitHandlers
 def handlers(monkeypatch):
     monkeypatch.setattr(multiprocessing.util, "_exiting", True)  # this process carries on
     with Patches() as patches:
-        yield JobExitHandlers(patches, is_older=lambda _: True)
+        yield JobExitHandlers(patches, predates_job=lambda _: True)
 
 
 def test_a_jobs_handlers_run_once_last_first_and_past_an_error(handlers, capsys):

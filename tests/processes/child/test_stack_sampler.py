@@ -55,7 +55,7 @@ def test_no_other_threads_frame_is_touched_without_the_gil(monkeypatch):
         assert stack_sampler.read_stack(waiting.ident) == [] and not reuse_checks.is_idle_in_a_pool(
             waiting
         )
-        assert "helper" in reuse_checks.why_by_threads([waiting], ())
+        assert "helper" in reuse_checks.why_retire_for_threads([waiting], ())
     finally:
         ended.set()
 
