@@ -1,8 +1,8 @@
-"""Tell quickly which of very many objects may hold something else than they did.
+"""Tells in milliseconds which of very many library objects may have changed since they were read.
 
-Views of the C structs of objects. Comparing one touches nothing that the object refers to.
-
-They are only read, and whoever keeps one keeps its object alive.
+The parent uses this at each start, a reused interpreter after each job, and the reference
+interpreter after each round of imports. It never misses a change, but it also reports the
+unchanged neighbours of a changed object.
 """
 
 from __future__ import annotations
@@ -18,147 +18,171 @@ from typing import Any, Generic, TypeVar
 
 from nbsafeloader.libraries import checksums, raw_access
 
-Entry = TypeVar("Entry")
-_SIZED = (dict, list, set)
-_BLOCK = 100
+Tag = TypeVar("Tag")  # what the caller knows a watched object by
+_BLOCK_SIZE = 100
 _DEEPEST_WRAPPING = 3
-_OF_A_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
+_FUNCTION_STATE = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
 _CODE_AND_DEFAULTS = operator.attrgetter("__code__", "__defaults__")
 
+# The public way to see a change is to list what an object refers to, with `gc.get_referents`. With
+# transformers and Lightning imported, that visits over a million objects and takes 90 ms, at each
+# start and again in each reused worker. Comparing the bytes of a few types' own C structs brings
+# it to 35 ms. The bytes are never written or interpreted, and no pointer in them is followed.
+#
+# A function or a cell has all its references in its struct. A dict has a counter there that each
+# change raises (PEP 509), but from Python 3.13 assigning an instance's attribute skips it. Later
+# releases than those named here take the public way until test_change_detector.py has passed there.
+_HEADER_BYTES = object.__basicsize__  # left out, since they hold the reference count
+_STRUCT_TYPES: dict[int, Any] = {
+    id(kind): ctypes.c_char * (kind.__basicsize__ - _HEADER_BYTES)
+    for kind, last_release in [(FunctionType, (3, 14)), (CellType, (3, 14)), (dict, (3, 12))]
+    if sys.implementation.name == "cpython" and sys.version_info[:2] <= last_release
+}
 
-class ChangeDetector(Generic[Entry]):
-    """It keeps alive all that the objects held, so identity is an exact test.
 
-    They are watched in blocks, so that a look at all of them is a few loops in C.
+class ChangeDetector(Generic[Tag]):
+    """Watches objects for any change in what they hold directly. One thread at a time calls it.
+
+    It keeps the objects and their parts alive, so comparing identities is an exact test. Objects
+    are checked in blocks, which makes a check of all of them a few loops in C. A `take_` method
+    stops watching what it returns: the caller reads those objects anew, and watches them again.
     """
 
     def __init__(self) -> None:
-        self._blocks: list[_WatchedObjects[Entry]] = []
-        self._functions: dict[FunctionType, tuple[Any, ...]] = {}
-        self._glances: list[_WatchedFunctions] = []  # at the same functions, which is quicker
-        self._unglanced: list[FunctionType] = []
-        self._restless: set[int] = set()  # ids of entries that were changed, if only back again
+        self._blocks: list[_ObjectBlock[Tag]] = []
+        self._volatile: set[int] = set()  # ids of the tags that have changed, if only back again
+        self._function_states: dict[FunctionType, tuple[Any, ...]] = {}
+        self._function_blocks: list[_FunctionBlock] = []  # a quicker check of the same functions
+        self._loose_functions: list[FunctionType] = []  # in no block yet
 
-    def add(self, entry: Entry, owner: Any) -> None:
-        """Call it before reading `owner`, which another thread may be changing."""
-        singly = id(entry) in self._restless
-        if singly or not self._blocks or len(self._blocks[-1].entries) >= self._blocks[-1].room:
-            self._blocks.append(_WatchedObjects(1 if singly else _BLOCK))
-        self._blocks[-1].add(entry, owner)
+    def watch(self, tag: Tag, owner: Any) -> None:
+        """Start watching `owner`. Call this before reading it, as another thread may change it."""
+        is_volatile = id(tag) in self._volatile
+        if is_volatile or not self._blocks or self._blocks[-1].is_full():
+            self._blocks.append(_ObjectBlock(1 if is_volatile else _BLOCK_SIZE))
+        self._blocks[-1].add(tag, owner)
 
-    def note_restless(self, entry: Entry) -> None:
-        """It may well change again, so it will be watched singly, to spare its neighbours."""
-        self._restless.add(id(entry))
-
-    def drop_last(self) -> None:
-        self._blocks[-1].drop_last()
-        if not self._blocks[-1].entries:
-            self._blocks.pop()
-
-    def drop(self, entries: Set[Entry]) -> list[Entry]:
-        """Let go of what these held. Returns their neighbours, which are watched no longer."""
-        apart, left = [True] * len(self._blocks), set(entries)
-        for position in reversed(range(len(apart))):  # they are mostly among the last
-            if left and (inside := left.intersection(self._blocks[position].entries)):
-                apart[position] = False
-                left -= inside
-        return [entry for entry in self._keep_only(apart) if entry not in entries]
-
-    def add_to_last(self, natives: list[tuple[Any, Any]]) -> None:
-        """Parts that C code may change, each with its digest."""
+    def watch_natives(self, natives: list[tuple[Any, Any]]) -> None:
+        """Add the last object's parts that C code may change, each with its checksum."""
         self._blocks[-1].natives += natives
 
-    def add_functions(self, functions: dict[FunctionType, tuple[Any, ...]]) -> None:
-        """Those that are too plain to have entries of their own, from `Reader.plain_functions`."""
-        self._unglanced += (each for each in functions if each not in self._functions)
-        self._functions.update(functions)
+    def watch_functions(self, functions: dict[FunctionType, tuple[Any, ...]]) -> None:
+        """Start watching `Fingerprinter.simple_functions`, which have no tags of their own."""
+        self._loose_functions += (each for each in functions if each not in self._function_states)
+        self._function_states.update(functions)
 
-    def take_suspects(self) -> list[Entry]:
-        """All that have changed or hold a changed function, and their neighbours.
+    def mark_volatile(self, tag: Tag) -> None:
+        """Give an object that may change again a block to itself, which spares its neighbours."""
+        self._volatile.add(id(tag))
 
-        They are watched no longer.
-        """
-        return self.take_changed_entries({*map(id, self.take_changed_functions())})
+    def unwatch_last(self) -> None:
+        self._blocks[-1].remove_last()
+        if not self._blocks[-1].tags:
+            self._blocks.pop()
 
-    def take_changed_entries(self, functions: Set[int] = frozenset()) -> list[Entry]:
-        """The same, given the ids of the changed functions."""
-        hold = [b.still_holds() and not (functions and b.leads_to(functions)) for b in self._blocks]
-        for block in itertools.compress(self._blocks, map(operator.not_, hold)):
-            self._restless.update(map(id, block.with_changed_structs()))
-        return self._keep_only(hold)
+    def unwatch(self, tags: Set[Tag]) -> list[Tag]:
+        """Release these objects, and return their neighbours, which are no longer watched."""
+        keep, remaining = [True] * len(self._blocks), set(tags)
+        for position in reversed(range(len(keep))):  # they are mostly in the last blocks
+            if remaining and (inside := remaining.intersection(self._blocks[position].tags)):
+                keep[position] = False
+                remaining -= inside
+        return [tag for tag in self._take_blocks(keep) if tag not in tags]
+
+    def take_suspects(self) -> list[Tag]:
+        """Return the objects that have changed or hold a changed function, and their neighbours."""
+        return self.take_suspect_objects({*map(id, self.take_changed_functions())})
+
+    def take_suspect_objects(self, changed_functions: Set[int] = frozenset()) -> list[Tag]:
+        """As `take_suspects`, but check no functions: the caller gives the changed ones' ids."""
+        keep = [
+            block.is_unchanged() and not (changed_functions and block.holds_any(changed_functions))
+            for block in self._blocks
+        ]
+        for block in itertools.compress(self._blocks, map(operator.not_, keep)):
+            self._volatile.update(map(id, block.tags_with_changed_structs()))
+        return self._take_blocks(keep)
 
     def take_changed_functions(self) -> dict[FunctionType, tuple[Any, ...]]:
-        """Each with the code, defaults and keyword defaults that it had."""
-        glances, doubtful, changed = [], [*self._unglanced], {}
-        for glance in self._glances:
-            if glance.still_holds():
-                glances.append(glance)
+        """Return each changed function, with its former code, defaults and keyword defaults."""
+        blocks, suspects, changed = [], [*self._loose_functions], {}
+        for block in self._function_blocks:
+            if block.is_unchanged():
+                blocks.append(block)
             else:
-                doubtful += glance.functions
-        self._glances, self._unglanced = glances, []
-        for start in range(0, len(doubtful), _BLOCK):
-            glance = _WatchedFunctions(doubtful[start : start + _BLOCK])  # first, as in `add`
-            found = [f for f in glance.functions if not _is_as_it_was(f, self._functions[f])]
-            changed.update({each: self._functions.pop(each)[:3] for each in found})
+                suspects += block.functions
+        self._function_blocks, self._loose_functions = blocks, []
+        for start in range(0, len(suspects), _BLOCK_SIZE):
+            # The block is made before the functions are read, for the reason given in `watch`.
+            block = _FunctionBlock(suspects[start : start + _BLOCK_SIZE])
+            found = [f for f in block.functions if not _has_state(f, self._function_states[f])]
+            changed.update({each: self._function_states.pop(each)[:3] for each in found})
             if found:
-                self._unglanced += (each for each in glance.functions if each not in changed)
+                self._loose_functions += (each for each in block.functions if each not in changed)
             else:
-                glances.append(glance)
+                blocks.append(block)
         return changed
 
-    def take_all(self) -> list[Entry]:
-        self._functions, self._glances, self._unglanced = {}, [], []
-        return self._keep_only([False] * len(self._blocks))
+    def take_all(self) -> list[Tag]:
+        self._function_states, self._function_blocks, self._loose_functions = {}, [], []
+        return self._take_blocks([False] * len(self._blocks))
 
-    def _keep_only(self, chosen: list[bool]) -> list[Entry]:
-        others = itertools.compress(self._blocks, map(operator.not_, chosen))
-        self._blocks = list(itertools.compress(self._blocks, chosen))
-        return [entry for block in others for entry in block.entries]
+    def _take_blocks(self, keep: list[bool]) -> list[Tag]:
+        """Drop each block whose flag in `keep` is false, and return the tags of those blocks."""
+        dropped = itertools.compress(self._blocks, map(operator.not_, keep))
+        self._blocks = list(itertools.compress(self._blocks, keep))
+        return [tag for block in dropped for tag in block.tags]
 
 
-class _WatchedObjects(Generic[Entry]):
-    def __init__(self, room: int) -> None:
-        self.entries: list[Entry] = []
-        # Stores whose structs show every change.
+class _ObjectBlock(Generic[Tag]):
+    """A snapshot of a few objects' stores (see `raw_access.stores`), which are checked together."""
+
+    def __init__(self, capacity: int) -> None:
+        self.tags: list[Tag] = []
+        # The stores that are checked by their C structs.
         self._viewed: list[Any] = []
-        self._viewed_for: list[Entry] = []
+        self._viewed_tags: list[Tag] = []
         self._views: list[Any] = []
-        self._structs = bytearray()
-        self._pointed_at: list[Any] = []  # so that no other object gets its address
-        # The others.
-        self._stores: list[Any] = []
-        self._held: list[Any] = []
+        self._struct_bytes = bytearray()
+        self._kept_alive: list[Any] = []  # or a new object could get an address in those bytes
+        # The stores that are checked by what they refer to.
+        self._listed: list[Any] = []
+        self._referents: list[Any] = []
         self._sized: list[Any] = []
         self._sizes: list[int] = []
-        # The collector skips keys that are text. In a namespace, a new name comes last.
-        self._tables: list[Any] = []
+        # `gc.get_referents` skips keys that are strings, so those are checked apart. For the
+        # namespace of a class, module or function the last key will do: a new name comes last.
+        self._key_views: list[Any] = []
         self._keys: list[Any] = []
         self._namespaces: list[dict[str, Any]] = []
         self._last_names: list[str] = []
-        self._lists = tuple(vars(self).values())
-        self._before_last: list[int] = []
-        self._ids: bytes | None = None  # of what the others held, worked out at the first look
-        self.room = room
+
+        self._columns = tuple(vars(self).values())  # all of the above, for `remove_last`
+        self._lengths_before_last: list[int] = []
+        self._capacity = capacity
         self.natives: list[tuple[Any, Any]] = []
 
-    def add(self, entry: Entry, owner: Any) -> None:
-        self._before_last, self._ids = [*map(len, self._lists)], None
-        self.entries.append(entry)
+    def is_full(self) -> bool:
+        return len(self.tags) >= self._capacity
+
+    def add(self, tag: Tag, owner: Any) -> None:
+        self._lengths_before_last = [*map(len, self._columns)]
+        self.tags.append(tag)
         for store in raw_access.stores(owner):
-            if (view := view_of(store)) is None:
-                self._add_by_contents(store, owner)
+            if (view := _struct_view(store)) is None:
+                self._add_by_referents(store, owner)
                 continue
             self._viewed.append(store)
-            self._viewed_for.append(entry)
+            self._viewed_tags.append(tag)
             self._views.append(view)
-            self._structs += view
+            self._struct_bytes += view
             if type(store) is not dict:
-                self._pointed_at += gc.get_referents(store)
+                self._kept_alive += gc.get_referents(store)
 
-    def _add_by_contents(self, store: Any, owner: Any) -> None:
-        self._stores.append(store)
-        self._held += gc.get_referents(store)
-        if type(store) in _SIZED:
+    def _add_by_referents(self, store: Any, owner: Any) -> None:
+        self._listed.append(store)
+        self._referents += gc.get_referents(store)
+        if type(store) in (dict, list, set):
             self._sized.append(store)
             self._sizes.append(len(store))
         if not (issubclass(type(store), dict) and dict.__len__(store)):
@@ -167,99 +191,77 @@ class _WatchedObjects(Generic[Entry]):
             self._namespaces.append(store)
             self._last_names += _last_keys([store])
         else:
-            self._tables.append(dict.keys(store))
-            self._keys += self._tables[-1]
+            self._key_views.append(dict.keys(store))
+            self._keys += self._key_views[-1]
 
-    def drop_last(self) -> None:
-        self._ids = None
-        for each, length in zip(self._lists, self._before_last, strict=True):
-            del each[length:]
+    def remove_last(self) -> None:
+        for column, length in zip(self._columns, self._lengths_before_last, strict=True):
+            del column[length:]
 
-    def still_holds(self) -> bool:
-        if self._ids is None:
-            self._ids = ids_in(self._held + self._keys)
-        now = gc.get_referents(*self._stores)
-        now += itertools.chain.from_iterable(self._tables)
+    def is_unchanged(self) -> bool:
         return (
-            _read_views(self._views) == self._structs
-            and ids_in(now) == self._ids
+            b"".join(self._views) == self._struct_bytes
+            and raw_access.are_identical(gc.get_referents(*self._listed), self._referents)
+            and raw_access.are_identical([*itertools.chain(*self._key_views)], self._keys)
             and [*map(len, self._sized)] == self._sizes
             and _last_keys(self._namespaces) == self._last_names
-            and all(checksums.of_native(value) == digest for value, digest in self.natives)
+            and all(checksums.of_native(value) == checksum for value, checksum in self.natives)
         )
 
-    def with_changed_structs(self) -> list[Entry]:
+    def tags_with_changed_structs(self) -> list[Tag]:
         starts = itertools.accumulate(map(len, self._views), initial=0)
-        seen = zip(self._viewed_for, self._views, starts, strict=False)
-        return [entry for entry, view, at in seen if not self._structs.startswith(view, at)]
+        viewed = zip(self._viewed_tags, self._views, starts, strict=False)
+        return [tag for tag, view, at in viewed if not self._struct_bytes.startswith(view, at)]
 
-    def leads_to(self, functions: Set[int]) -> bool:
-        """Directly, or through the likes of a property or a tuple."""
-        held = self._held + gc.get_referents(*self._viewed)
+    def holds_any(self, function_ids: Set[int]) -> bool:
+        """Whether an object here holds one of the functions, if only in a property or a tuple."""
+        held = self._referents + gc.get_referents(*self._viewed)
         for _ in range(_DEEPEST_WRAPPING):
-            if not functions.isdisjoint(map(id, held)):
+            if not function_ids.isdisjoint(map(id, held)):
                 return True
-            held = gc.get_referents(*(each for each in held if type(each) in raw_access.FROZEN))
+            held = gc.get_referents(*(each for each in held if type(each) in raw_access.IMMUTABLE))
         return False
 
 
-class _WatchedFunctions:
-    """At a few plain functions. While it holds, none of them has changed."""
+class _FunctionBlock:
+    """A snapshot of a few simple functions, which are checked together."""
 
     def __init__(self, functions: list[FunctionType]) -> None:
         self.functions = functions
-        self._views = views_of(functions)
-        self._attributes = [*map(vars, functions)]
-        self._tables = [f.__kwdefaults__ for f in functions if f.__kwdefaults__ is not None]
-        self._pointed_at = self._in_tables()
-        self._expected = _read_views(self._views), ids_in(self._pointed_at)
-        self._pointed_at += map(_CODE_AND_DEFAULTS, functions)
+        self._attributes = [*map(vars, functions)]  # all empty, or they would not be simple
+        self._kwdefaults = [f.__kwdefaults__ for f in functions if f.__kwdefaults__ is not None]
+        self._views = [*filter(None, map(_struct_view, functions))]
+        self._listed = self._kwdefaults if self._views else [*self._kwdefaults, *functions]
+        self._referents = self._read_referents()
+        self._struct_bytes = b"".join(self._views)
+        self._kept_alive = [*map(_CODE_AND_DEFAULTS, functions)]
 
-    def still_holds(self) -> bool:
-        now = _read_views(self._views), ids_in(self._in_tables())
-        return now == self._expected and not any(self._attributes)
+    def is_unchanged(self) -> bool:
+        return (
+            b"".join(self._views) == self._struct_bytes
+            and raw_access.are_identical(self._read_referents(), self._referents)
+            and not any(self._attributes)
+        )
 
-    def _in_tables(self) -> list[Any]:
-        return [*gc.get_referents(*self._tables), *itertools.chain.from_iterable(self._tables)]
+    def _read_referents(self) -> list[Any]:
+        return [*gc.get_referents(*self._listed), *itertools.chain(*self._kwdefaults)]
 
 
-def _is_as_it_was(function: FunctionType, was: tuple[Any, ...]) -> bool:
+def _struct_view(value: Any) -> Any:
+    """Return a live view of bytes that change whenever `value` does, or None if there are none.
+
+    The caller must keep `value` alive for as long as it keeps the view.
+    """
+    struct_type = _STRUCT_TYPES.get(id(type(value)))
+    return struct_type and struct_type.from_address(id(value) + _HEADER_BYTES)
+
+
+def _has_state(function: FunctionType, state: tuple[Any, ...]) -> bool:
     try:
-        return bool(_OF_A_FUNCTION(function) == was)
-    except Exception:  # a new default, such as an array, that refuses to be compared
+        return bool(_FUNCTION_STATE(function) == state)
+    except Exception:  # a new default, such as an array, refuses to be compared
         return False
 
 
-def _last_keys(tables: list[dict[str, Any]]) -> list[str]:
-    return [*map(next, map(reversed, tables))]
-
-
-# A function or a cell has all its references in its struct. A dict has a number there that each
-# change raises (PEP 509), but from Python 3.13 an instance's attributes get past that.
-_TELLING = (FunctionType, CellType, *([dict] if sys.version_info < (3, 13) else []))
-_HEAD_BYTES = object.__basicsize__  # with the count of references
-_BODIES = {id(kind): ctypes.c_char * (kind.__basicsize__ - _HEAD_BYTES) for kind in _TELLING}
-_ID_BYTES = ctypes.sizeof(ctypes.c_void_p)
-_ITEMS_AT = list.__basicsize__ - 2 * _ID_BYTES  # a list ends with its items' address, and a size
-
-
-def view_of(value: Any) -> Any:
-    """Its bytes differ once `value` holds something else. None if they might not."""
-    body = _BODIES.get(id(type(value)))
-    return body and body.from_address(id(value) + _HEAD_BYTES)
-
-
-def views_of(functions: list[FunctionType]) -> list[Any]:
-    """The same for many, in loops that run in C."""
-    bodies = map(_HEAD_BYTES.__add__, map(id, functions))
-    return [*map(_BODIES[id(FunctionType)].from_address, bodies)]
-
-
-def _read_views(views: list[Any]) -> bytes:
-    return b"".join(views)
-
-
-def ids_in(objects: list[Any]) -> bytes:
-    """Copied from the list in one piece. No other thread may have that list."""
-    first = ctypes.c_void_p.from_address(id(objects) + _ITEMS_AT).value or 0
-    return ctypes.string_at(first, len(objects) * _ID_BYTES)
+def _last_keys(namespaces: list[dict[str, Any]]) -> list[str]:
+    return [*map(next, map(reversed, namespaces))]

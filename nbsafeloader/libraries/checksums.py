@@ -1,4 +1,7 @@
-"""Short signs of what text, buffers and objects written in C hold."""
+"""Checksums of text, buffers and objects written in C, which are equal in any process.
+
+A diff cannot look into an array or a connection, so it compares a checksum of what would be sent.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,14 @@ from nbsafeloader.base.pickle_steps import Reduced
 from nbsafeloader.pickling import reducer_registry
 from nbsafeloader.pickling.destination import ToRemoteRank
 
-# torch seeds these in a worker, and they travel as native settings otherwise.
+# These are not compared. torch seeds them in a worker, and other children get native settings.
 _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
 _MOST_INSTANCES = 1000
-_POINTERS = re.compile(r"(?<![:\w])\d*([OPz&X]|Z(?![fdg]))")  # among the items of a buffer's format
-_UNSHARED = frozenset({*object_graph.SCALAR_TYPES, tuple})
-UNSEEDED = ("unseeded",)  # whatever it has drawn, a child's own is as good
+# Matches the format of a buffer whose items have pointers, which differ between processes.
+_POINTER_FORMAT = re.compile(r"(?<![:\w])\d*([OPz&X]|Z(?![fdg]))")
+_NOT_MEMOISED = frozenset({*object_graph.SCALAR_TYPES, tuple})
+# The checksum of any unseeded random generator. Whatever it has drawn, a child's own is as good.
+UNSEEDED = ("unseeded",)
 
 
 def of_text(text: str) -> int:
@@ -35,17 +40,20 @@ def of_bytes(content: Any) -> int:
 
 
 def of_native(value: Any) -> Any:
-    """A sign of what would be sent for it, or None if nothing can be."""
-    if any(value is _held_at(home) for home in _GLOBAL_GENERATORS):
+    """Return a checksum of what would be sent for `value`, or None if nothing can be.
+
+    For an object that pickles as a name, such as `torch.float16`, return that name.
+    """
+    if any(value is _loaded_global(path) for path in _GLOBAL_GENERATORS):
         return None
     if random_seeds.is_unseeded(value):
         return UNSEEDED
-    with contextlib.suppress(Exception):  # however it refuses
+    with contextlib.suppress(Exception):  # the object refuses to be pickled, in any way
         return _of_memory_and_attributes(value) or _of_pickle(value)
     return None
 
 
-def may_change(value: Any) -> bool:
+def may_change_in_place(value: Any) -> bool:
     return not hashes_by_value(value) or _is_a_tensor(value) or process_local.is_ctypes_data(value)
 
 
@@ -55,38 +63,41 @@ def hashes_by_value(value: Any) -> bool:
 
 
 def _of_memory_and_attributes(value: Any) -> Any:
-    """A subclass may keep more beside its buffer, such as a mask or a unit."""
-    sign, attributes = _of_memory(value), origins.namespace_of(value)
+    """Checksum a buffer, with what a subclass keeps beside it, such as a mask or a unit."""
+    checksum, attributes = _of_memory(value), origins.namespace_of(value)
     with contextlib.suppress(Exception):  # then its memory is all that there is to go by
-        return (*sign, _of_pickle(attributes)) if sign and attributes else sign
-    return sign
+        return (*checksum, _of_pickle(attributes)) if checksum and attributes else checksum
+    return checksum
 
 
 def _of_memory(value: Any) -> Any:
+    """Return the type, shape and checksum of a tensor or a buffer. None for anything else."""
     if _is_a_tensor(value):
         dense = value.detach().to_dense()  # NumPy lacks some of torch's types, so read the bytes
-        content = dense.reshape(-1).contiguous().view(_held_at("torch:uint8")).numpy()
+        content = dense.reshape(-1).contiguous().view(_loaded_global("torch:uint8")).numpy()
         return str(value.dtype), tuple(value.shape), value.requires_grad, of_bytes(content)
     with contextlib.suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
-        if not _POINTERS.search(view.format):
+        if not _POINTER_FORMAT.search(view.format):
             return view.format, view.shape, of_bytes(view if view.c_contiguous else view.tobytes())
     return None
 
 
 def _of_pickle(value: Any) -> int | str:
-    digester = _Digester(checksum := _Checksum(), id(value))
-    reduced = digester.reducer_override(value)
+    pickler = _ChecksumPickler(file := _ChecksumFile(), id(value))
+    reduced = pickler.reducer_override(value)
     if reduced is NotImplemented:
         own = operator.methodcaller("__reduce_ex__", 4)
         reduced = copyreg.dispatch_table.get(type(value), own)(value)
-    match reduced:  # one that goes by a name, such as torch.float16, never changes
+    match reduced:  # an object that pickles as a name never changes
         case str(name) | (_, (str(name),)):
             return name
-    digester.dump([*reduced[:3], *(list(items or ()) for items in reduced[3:5])])
-    return checksum.total
+    pickler.dump([*reduced[:3], *(list(items or ()) for items in reduced[3:5])])
+    return file.total
 
 
-class _Checksum:
+class _ChecksumFile:
+    """A file that keeps only the checksum of what is written to it."""
+
     def __init__(self) -> None:
         self.total = 0
 
@@ -94,24 +105,24 @@ class _Checksum:
         self.total = zlib.crc32(content, self.total)
 
 
-class _Digester(pickle.Pickler):
+class _ChecksumPickler(pickle.Pickler):
     """Writes the same bytes for equal values in any process. They are never loaded."""
 
-    def __init__(self, checksum: _Checksum, own_id: int) -> None:
-        super().__init__(checksum, 4)
-        self._own_id = own_id  # of what it digests. A low address would pass for a number.
+    def __init__(self, file: _ChecksumFile, own_id: int) -> None:
+        super().__init__(file, 4)
+        self._own_id = own_id  # the pickled object's, which may be too low for `is_address`
         self.fast = True  # no memo, or equal values would differ in which strings they share
-        self._room = _MOST_INSTANCES
-        self._met: dict[int, tuple[int, Any]] = {}  # in its place, for all other objects
+        self._instances_left = _MOST_INSTANCES
+        self._memo: dict[int, tuple[int, Any]] = {}  # our own memo, for all but `_NOT_MEMOISED`
 
     def persistent_id(self, value: Any) -> Any:
         if process_local.is_address(value) or (type(value) is int and value == self._own_id):
             raise pickle.PicklingError("it is a memory address in this process")
-        if type(value) in _UNSHARED:
+        if type(value) in _NOT_MEMOISED:
             return None
-        if id(value) in self._met:
-            return self._met[id(value)][0]
-        self._met[id(value)] = len(self._met), value
+        if id(value) in self._memo:
+            return self._memo[id(value)][0]
+        self._memo[id(value)] = len(self._memo), value
         is_a_set = type(value) in (set, frozenset)  # whose order is each process's own
         return sorted(map(repr, value)) if is_a_set else None
 
@@ -119,19 +130,19 @@ class _Digester(pickle.Pickler):
         kind = type(value)
         if issubclass(kind, (type, FunctionType)):
             return NotImplemented
-        self._room -= bool(kind.__dictoffset__)
-        if self._room < 0:
+        self._instances_left -= bool(kind.__dictoffset__)
+        if self._instances_left < 0:
             raise pickle.PicklingError("it refers to too many other objects")
         if issubclass(kind, io.IOBase) and hasattr(value, "name"):
-            return _sign_of_file(value)
-        if sign := _of_memory(value):
-            return tuple, (sign,), origins.namespace_of(value) or None
-        resource = reducer_registry.find_builtin_reducer(kind)
-        return resource.reducer(value, ToRemoteRank()) if resource else NotImplemented
+            return _reduce_file(value)
+        if checksum := _of_memory(value):
+            return tuple, (checksum,), origins.namespace_of(value) or None
+        builtin = reducer_registry.find_builtin_reducer(kind)
+        return builtin.reducer(value, ToRemoteRank()) if builtin else NotImplemented
 
 
-def _sign_of_file(file: Any) -> Reduced:
-    """Its reducer would flush it, and take a descriptor."""
+def _reduce_file(file: Any) -> Reduced:
+    """Reduce a file to its name, mode and position. Its reducer would flush and duplicate it."""
     label = f"{file.name} {getattr(file, 'mode', '')}"
     if file.closed or not (file.readable() and file.seekable()) or file is sys.__stdin__:
         return str, (label,)
@@ -142,9 +153,10 @@ def _sign_of_file(file: Any) -> Reduced:
 
 
 def _is_a_tensor(value: Any) -> bool:
-    return issubclass(type(value), _held_at("torch:Tensor") or ())
+    return issubclass(type(value), _loaded_global("torch:Tensor") or ())
 
 
-def _held_at(home: str) -> Any:
-    module, _, name = home.partition(":")
+def _loaded_global(path: str) -> Any:
+    """Return the global named as in "torch:Tensor", or None. This imports nothing."""
+    module, _, name = path.partition(":")
     return origins.namespace_of(sys.modules.get(module)).get(name)

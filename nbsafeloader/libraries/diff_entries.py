@@ -1,6 +1,8 @@
-"""A place in a library: a module, and the keys that lead from it to a value.
+"""The entries of a diff, each a value in a library that differs from the baseline.
 
-One way in which a library here differs from a clean one, less those that mean nothing.
+`differ` finds which keys of an object differ. `entries_at` turns those into `DiffEntry` objects,
+and leaves out the noise: what differs between any two processes, and what the kernel has put there.
+A `Location` says where a value is, in terms that a child can follow.
 """
 
 from __future__ import annotations
@@ -17,61 +19,25 @@ from typing import Any
 
 from nbsafeloader.base import patches
 from nbsafeloader.base.objects import cpython_tables, object_graph, origins, random_seeds
+from nbsafeloader.base.objects.object_graph import SCALAR_TYPES
 from nbsafeloader.base.objects.process_local import is_address
 from nbsafeloader.libraries import checksums, library_modules, raw_access
 from nbsafeloader.libraries.fingerprints import ADDRESS, Fingerprint, Fingerprinter, Key
 from nbsafeloader.libraries.raw_access import ABSENT
 
+# A module's name, then the keys that lead from it to a value: ("PIL.Image", "MAX_IMAGE_PIXELS").
 Location = tuple[Key, ...]
-WHOLE: Key = ()  # as a last key: all that a container holds, in its order
+WHOLE: Key = ()  # as the last key: all the items of a container, in their order
 
-
-def format_location(place: Location) -> str:
-    return str(place[0]) + "".join(map(_spell_key, place[1:]))
-
-
-def name_at(place: Location) -> str:
-    """The last attribute on the way."""
-    return next((key for key in reversed(place[1:]) if type(key) is str and key.isidentifier()), "")
-
-
-def part_of(owner: Any, key: Key, reader: Fingerprinter) -> Any:
-    """ABSENT if there is none."""
-    if (
-        type(key) is str
-        and object_graph.is_code(owner)
-        and key in (held := raw_access.namespace(owner))
-    ):
-        return held[key]
-    if type(key) is str:
-        return raw_access.attributes(owner).get(key, raw_access.ABSENT)
-    return item_at(owner, key, reader)[1]
-
-
-def item_at(owner: Any, key: Key, reader: Fingerprinter) -> tuple[Any, Any]:
-    """What a container knows it by, and its value, or ABSENT."""
-    if not issubclass(type(owner), raw_access.CONTAINERS):
-        return None, raw_access.ABSENT
-    if type(owner) is dict and type(key[0]) is str and key[0] in owner:
-        return key[0], owner[key[0]]
-    return reader.first_items(owner).get(key, (None, raw_access.ABSENT))
-
-
-def _spell_key(key: Key) -> str:
-    if type(key) is str:
-        return key if key[:1] in ("", "[", "(") else f".{key}"
-    return "" if key == WHOLE else f"[{key[0]!r}]" if type(key[0]) in (str, int) else "[...]"
-
-
-_ID = re.compile(r"0x[0-9a-f]{10,16}|[1-9]\d{11,17}")
-_MOST_REORDERED = 20
-_MOST_HARMLESS_PARTS = 200
-_MOST_HARMLESS_BYTES = 10_000
+_ID_IN_TEXT = re.compile(r"0x[0-9a-f]{10,16}|[1-9]\d{11,17}")
+_MOST_REORDERED_CONTAINERS = 20  # in one package
+_MOST_KEPT_PARTS = 200
+_MOST_KEPT_BYTES = 10_000
 
 
 @dataclass
 class KeyOrder:
-    """The keys of a list, which are its elements' labels, or of a dict."""
+    """The keys of a container's items, in their order in the baseline and in this process."""
 
     before: list[Key]
     now: list[Key]
@@ -79,152 +45,126 @@ class KeyOrder:
 
 @dataclass(eq=False)
 class DiffEntry:
-    """At a WHOLE place, `value` is a copy or its pickle, or, with an `order`, the new elements."""
+    """One attribute or item of a library's object that differs from the baseline.
+
+    If the location ends in WHOLE, the entry is about all of a container. With an `order`, `value`
+    then has the new elements by key. Without one, it is a copy of the container, or its pickle.
+    """
 
     location: Location
-    owner: Any
-    before: Fingerprint  # or ABSENT
-    value: Any  # or ABSENT
-    item_key: Any = None  # what a mapping or a set knows it by
+    owner: Any  # the object that has the attribute or item
+    before: Fingerprint  # the baseline's, or ABSENT if the value is new
+    value: Any  # or ABSENT if it was deleted
+    item_key: Any = None  # the real key in a mapping, or the member of a set
     order: KeyOrder | None = None
-    went_early: bool = False  # last time, so it need not be tried alone
+    was_sent_early: bool = False  # at the last start, so it needs no trial pickling of its own
 
     @property
     def contents(self) -> list[Any]:
+        """The objects that sending this entry would pickle."""
         return [*self.value.values()] if self.order else [self.item_key, self.value]
 
     @property
     def is_a_reordering(self) -> bool:
-        """A dict's entries come and go by differences of their own."""
+        """Whether only the order differs. A dict's new and deleted items have their own entries."""
         if not self.order or self.value:
             return False
         return issubclass(type(self.owner), dict) or len(self.order.before) == len(self.order.now)
 
     @property
     def is_the_main_threads_id(self) -> bool:
-        """On Windows that is no address, but a number that a setting or a table may also have."""
-        is_a_new_attribute = self.before is ABSENT and type(self.location[-1]) is str
-        is_kept_for_it = is_a_new_attribute or self.before in (None, ADDRESS)
-        is_equal = type(self.value) is int and self.value == threading.main_thread().ident
-        return is_equal and is_kept_for_it
+        """Whether the library has stored the main thread's id, where it had no other number.
 
-    def is_harmless(self, libraries_own: Container[int]) -> bool:
-        """Whether holding it keeps nothing of the user's alive."""
-        if (self.location[-1] == WHOLE and not self.order) or issubclass(
-            type(self.owner), raw_access.WEAK
-        ):
+        On Windows that id is no address, but a small number that a setting may equal by chance.
+        """
+        is_a_new_attribute = self.before is ABSENT and type(self.location[-1]) is str
+        had_no_number = is_a_new_attribute or self.before in (None, ADDRESS)
+        is_equal = type(self.value) is int and self.value == threading.main_thread().ident
+        return is_equal and had_no_number
+
+    def is_safe_to_keep(self, library_ids: Container[int]) -> bool:
+        """Whether keeping this entry until the next start keeps nothing of the user's alive."""
+        is_a_copy = self.location[-1] == WHOLE and not self.order
+        if is_a_copy or issubclass(type(self.owner), raw_access.WEAK):
             return False
-        waiting, count = self.contents, itertools.count()
-        for value in waiting:
-            if id(value) in libraries_own:
+        queue, count = self.contents, itertools.count()
+        for value in queue:
+            if id(value) in library_ids:
                 continue
-            if is_users(value) or object_graph.shallow_size(value) > _MOST_HARMLESS_BYTES:
+            if belongs_to_user(value) or object_graph.shallow_size(value) > _MOST_KEPT_BYTES:
                 return False
-            if type(value) in object_graph.SCALAR_TYPES or is_front_ends(value):
+            if type(value) in SCALAR_TYPES or belongs_to_kernel(value):
                 continue
-            if next(count) > _MOST_HARMLESS_PARTS or hasattr(type(value), "__array__"):
+            if next(count) > _MOST_KEPT_PARTS or hasattr(type(value), "__array__"):
                 return False
-            waiting += (part for _, part in object_graph.all_parts(value))
+            queue += (part for _, part in object_graph.all_parts(value))
         return True
 
 
-def entries_at(
-    place: Location,
-    owner: Any,
-    keys: set[Key],
-    before: dict[Key, Fingerprint],
-    reader: Fingerprinter,
-) -> list[DiffEntry]:
-    """The differences in `owner`, at these keys. What has gone comes first."""
-    if WHOLE in keys:
-        return [DiffEntry((*place, WHOLE), owner, ABSENT, _copy_of(owner))]
-    now, tokens = reader.describe(owner)[:2]
-    items = reader.items(owner) if issubclass(type(owner), raw_access.CONTAINERS) else {}
-    if type(owner) is raw_access.CACHED:
-        return _in_a_cache((*place, WHOLE), owner, keys, [*before], items)
-    is_sequence = issubclass(type(owner), raw_access.SEQUENCES)
-    found = []
-    for key in [*(key for key in before if key not in now), *now]:
-        if key in keys and not (is_sequence and type(key) is tuple):
-            value = patches.unwrap_patch(now.get(key, ABSENT))
-            item_key, _ = items.get(key, (None, None))
-            each = DiffEntry((*place, key), owner, before.get(key, ABSENT), value, item_key)
-            is_ours = value is not now.get(key, ABSENT)
-            token = reader.token(value) if is_ours else tokens.get(key, ABSENT)
-            is_only_ours = is_ours and token == each.before
-            if not (is_only_ours or _means_nothing(each, token)):
-                found.append(each)
-    if issubclass(type(owner), raw_access.ORDERED):
-        order = KeyOrder([key for key in before if type(key) is tuple], [*items])
-        new = {key: value for key, (_, value) in items.items() if key in keys and is_sequence}
-        found += _rearrangement((*place, WHOLE), owner, new, order)
-    return found
+# Locations
 
 
-def _in_a_cache(
-    place: Location, cached: Any, keys: set[Key], before: list[Key], items: dict[Key, Any]
-) -> list[DiffEntry]:
-    """One difference takes out its stale entries, and another, which may stay behind, adds new."""
-    kept = [key for key in before if key not in keys]
-    new = {
-        key: (cpython_tables.portable_lru_key(k), v) for key, (k, v) in items.items() if key in keys
-    }
-    removal = DiffEntry(place, cached, ABSENT, {}, order=KeyOrder(before, kept))
-    addition = DiffEntry(place, cached, ABSENT, new, order=KeyOrder(kept, [*items]))
-    return [removal] * (kept != before) + [addition] * bool(new)
+def format_location(location: Location) -> str:
+    """Write a location for the user, as in `PIL.Image.OPEN['PNG']`."""
+    return str(location[0]) + "".join(map(_format_key, location[1:]))
 
 
-def _copy_of(container: Any) -> Any:
-    whole = container.copy()
-    held = itertools.chain(whole, whole.values() if type(whole) is dict else ())
-    are_atoms = object_graph.SCALAR_TYPES.issuperset(
-        map(type, held)
-    )  # which need none of our pickler's care
-    return pickle.dumps(whole) if are_atoms else whole
+def _format_key(key: Key) -> str:
+    if type(key) is str:
+        return key if key[:1] in ("", "[", "(") else f".{key}"
+    return "" if key == WHOLE else f"[{key[0]!r}]" if type(key[0]) in (str, int) else "[...]"
 
 
-def _rearrangement(
-    place: Location, owner: Any, new: dict[Key, Any], order: KeyOrder
-) -> list[DiffEntry]:
-    """The kernel's elements do not count, and nor does a list where one has ousted another."""
-    sent = {key: value for key, value in new.items() if not is_front_ends(value)}
-    kernels = new.keys() - sent.keys() - {*order.before}
-    if kernels and not {*order.now}.issuperset(order.before):
-        return []
-    expected = order.before
-    if issubclass(type(owner), dict):  # whose entries come and go by differences of their own
-        had, has = {*order.before}, {*order.now}
-        expected = [
-            *filter(has.__contains__, order.before),
-            *(k for k in order.now if k not in had),
-        ]
-    is_reordered = expected != [key for key in order.now if key not in kernels]
-    return [DiffEntry(place, owner, ABSENT, sent, order=order)] if sent or is_reordered else []
+def attribute_name(location: Location) -> str:
+    """Return the last attribute name in a location, or "" if it has none."""
+    keys = reversed(location[1:])
+    return next((key for key in keys if type(key) is str and key.isidentifier()), "")
+
+
+def get_part(owner: Any, key: Key, fingerprinter: Fingerprinter) -> Any:
+    """Return the attribute or item of `owner` that has this key, or ABSENT."""
+    if type(key) is not str:
+        return get_item(owner, key, fingerprinter)[1]
+    if object_graph.is_code(owner) and key in (namespace := raw_access.namespace(owner)):
+        return namespace[key]
+    return raw_access.attributes(owner).get(key, ABSENT)
+
+
+def get_item(owner: Any, key: Key, fingerprinter: Fingerprinter) -> tuple[Any, Any]:
+    """Return the real key and the value of a container's item, or None and ABSENT."""
+    if not issubclass(type(owner), raw_access.CONTAINERS):
+        return None, ABSENT
+    if type(owner) is dict and type(key[0]) is str and key[0] in owner:
+        return key[0], owner[key[0]]
+    return fingerprinter.cached_items(owner).get(key, (None, ABSENT))
+
+
+# Whose a value is
 
 
 def is_plain(*values: Any) -> bool:
-    """Whether they are numbers or text, or are gone. These always travel."""
+    """Whether each is ABSENT, or a scalar that is no address. Such values can always be sent."""
     return all(
-        each is ABSENT or (type(each) in object_graph.SCALAR_TYPES and not is_address(each))
-        for each in values
+        each is ABSENT or (type(each) in SCALAR_TYPES and not is_address(each)) for each in values
     )
 
 
-def is_users(value: Any) -> bool:
-    """Whether it is the user's function, class or module, or an instance of such a class."""
-    return any(map(origins.is_user_module, _modules_of(value)))
+def belongs_to_user(value: Any) -> bool:
+    """Whether `value` is the user's function, class or module, or an instance of such a class."""
+    return any(map(origins.is_user_module, _defining_modules(value)))
 
 
-def is_front_ends(value: Any) -> bool:
-    """Whether the kernel made it, or it is a patch of ours."""
-    is_bound = type(value) is types.MethodType  # to an object of a class that we have patched
+def belongs_to_kernel(value: Any) -> bool:
+    """Whether `value` comes from the notebook's kernel, or is one of nbsafeloader's patches."""
+    # A bound method does not count as our patch, even if we have patched its object's class.
+    is_bound = type(value) is types.MethodType
     if is_bound or type(value) in (property, staticmethod, classmethod):
         value = next(iter(raw_access.attributes(value).values()))
-    is_ours = not is_bound and patches.unwrap_patch(value) is not value
-    return is_ours or any(map(origins.is_front_end, _modules_of(value)))
+    is_our_patch = not is_bound and patches.unwrap_patch(value) is not value
+    return is_our_patch or any(map(origins.is_front_end, _defining_modules(value)))
 
 
-def _modules_of(value: Any) -> tuple[Any, ...]:
+def _defining_modules(value: Any) -> tuple[Any, ...]:
     if type(value) is types.FunctionType:
         return value.__globals__.get("__name__"), value.__module__
     if issubclass(type(value), types.ModuleType):
@@ -232,71 +172,163 @@ def _modules_of(value: Any) -> tuple[Any, ...]:
     return (getattr(value if issubclass(type(value), type) else type(value), "__module__", None),)
 
 
-def without_hash_order(found: list[DiffEntry]) -> list[DiffEntry]:
-    """Nobody reorders dozens of a package's lists. They were made from sets."""
-    reordered = [each for each in found if each.is_a_reordering]
-    counts = collections.Counter(library_modules.package_of(each.location[0]) for each in reordered)
-    left = {
-        each
-        for each in reordered
-        if counts[library_modules.package_of(each.location[0])] > _MOST_REORDERED
-    }
-    return [each for each in found if each not in left]
+# Making entries
 
 
-def _means_nothing(found: DiffEntry, token: Fingerprint) -> bool:
-    if any(map(is_front_ends, found.contents)):
-        return True
-    if any(
-        type(key) is tuple and _has_an_id(key[:1], found.value is ABSENT) for key in found.location
-    ):
-        return True
-    if type(token) is type(found.before) is str and _has_an_id(token, False):
-        return _ID.sub("", token) == _ID.sub("", found.before)
-    if token == ADDRESS and not is_address(found.value):
-        return True
-    if found.before == ADDRESS and found.is_the_main_threads_id:
-        return True
-    if type(found.before) is tuple and checksums.UNSEEDED in _flattened(found.before):
-        return random_seeds.presume_unseeded(found.value)
-    return found.before is ABSENT and (_is_a_lazy_export(found) or _is_a_late_binding(found))
+def entries_at(
+    location: Location,
+    owner: Any,
+    keys: set[Key],
+    before: dict[Key, Fingerprint],
+    fingerprinter: Fingerprinter,
+) -> list[DiffEntry]:
+    """Return the entries for these differing keys of `owner`, with deletions first.
 
-
-def _flattened(token: tuple[Fingerprint, ...]) -> list[Fingerprint]:
-    """A method's token holds that of its object."""
-    return [*token, *(each for part in token if type(part) is tuple for each in part)]
-
-
-def _has_an_id(token: Fingerprint, is_anothers: bool) -> bool:
-    if type(token) is tuple:
-        return token == ADDRESS or any(_has_an_id(part, is_anothers) for part in token)
-    numbers = [int(digits, 0) for digits in _ID.findall(token)] if type(token) is str else []
-    return any(number % 8 == 0 if is_anothers else is_address(number) for number in numbers)
-
-
-def _is_a_lazy_export(found: DiffEntry) -> bool:
-    """A module's __getattr__ has kept what it imported. The child's will do the same."""
-    if not (issubclass(type(found.owner), types.ModuleType) and object_graph.is_code(found.value)):
-        return False
-    is_lazy = "__getattr__" in {
-        *raw_access.namespace(found.owner),
-        *raw_access.namespace(type(found.owner)),
-    }
-    package, home = found.location[0].partition(".")[0], str(_modules_of(found.value)[-1])
-    is_namesake = found.value.__name__.rpartition(".")[2] == found.location[-1]
-    return (
-        is_lazy
-        and is_namesake
-        and home != found.location[0]
-        and origins.is_in_packages(home, (package,))
-    )
-
-
-def _is_a_late_binding(found: DiffEntry) -> bool:
-    """Native code has defined a function in a module, as CUDA's start does in torch.cuda.
-
-    It exists only in a process where that code has run.
+    `location` is that of `owner`, and `before` has the baseline's fingerprints of its parts.
     """
-    if type(value := found.value) is not types.BuiltinFunctionType:
+    if WHOLE in keys:
+        return [DiffEntry((*location, WHOLE), owner, ABSENT, _copy_or_pickle(owner))]
+    now, fingerprints = fingerprinter.describe(owner)[:2]
+    items = fingerprinter.items(owner) if issubclass(type(owner), raw_access.CONTAINERS) else {}
+    if type(owner) is raw_access.LRU_CACHE:
+        return _lru_cache_entries((*location, WHOLE), owner, keys, [*before], items)
+    is_sequence = issubclass(type(owner), raw_access.SEQUENCES)
+    entries = []
+    for key in [*(key for key in before if key not in now), *now]:
+        if key not in keys or (is_sequence and type(key) is tuple):
+            continue  # a sequence's elements share one entry, made below
+        value = patches.unwrap_patch(now.get(key, ABSENT))
+        item_key, _ = items.get(key, (None, None))
+        entry = DiffEntry((*location, key), owner, before.get(key, ABSENT), value, item_key)
+        if value is now.get(key, ABSENT):
+            fingerprint = fingerprints.get(key, ABSENT)
+        elif (fingerprint := fingerprinter.fingerprint(value)) == entry.before:
+            continue  # our own patch is the only difference
+        if not _is_noise(entry, fingerprint):
+            entries.append(entry)
+    if issubclass(type(owner), raw_access.ORDERED):
+        order = KeyOrder([key for key in before if type(key) is tuple], [*items])
+        new = {key: value for key, (_, value) in items.items() if key in keys and is_sequence}
+        entries += _order_entries((*location, WHOLE), owner, new, order)
+    return entries
+
+
+def _copy_or_pickle(container: Any) -> Any:
+    """Copy a container. One with only scalars is pickled at once, as it needs no reducer."""
+    copy = container.copy()
+    held = itertools.chain(copy, copy.values() if type(copy) is dict else ())
+    return pickle.dumps(copy) if SCALAR_TYPES.issuperset(map(type, held)) else copy
+
+
+def _lru_cache_entries(
+    location: Location, cached: Any, keys: set[Key], before: list[Key], items: dict[Key, Any]
+) -> list[DiffEntry]:
+    """Return an entry that removes stale results, and one that adds new ones, as needed.
+
+    They are separate so that the removal is sent even if the new results cannot be.
+    """
+    kept = [key for key in before if key not in keys]
+    new = {
+        key: (cpython_tables.portable_lru_key(arguments), result)
+        for key, (arguments, result) in items.items()
+        if key in keys
+    }
+    removal = DiffEntry(location, cached, ABSENT, {}, order=KeyOrder(before, kept))
+    addition = DiffEntry(location, cached, ABSENT, new, order=KeyOrder(kept, [*items]))
+    return [removal] * (kept != before) + [addition] * bool(new)
+
+
+def _order_entries(
+    location: Location, owner: Any, new: dict[Key, Any], order: KeyOrder
+) -> list[DiffEntry]:
+    """Return an entry with a container's new elements and its order, if either differs.
+
+    Elements that the kernel has added do not count. Nor does a list in which one of the kernel's
+    has replaced an element.
+    """
+    sent = {key: value for key, value in new.items() if not belongs_to_kernel(value)}
+    from_kernel = new.keys() - sent.keys() - {*order.before}
+    if from_kernel and not {*order.now}.issuperset(order.before):
+        return []
+    expected = order.before
+    if issubclass(type(owner), dict):  # whose new and deleted items have their own entries
+        had, has = {*order.before}, {*order.now}
+        expected = [key for key in order.before if key in has]
+        expected += [key for key in order.now if key not in had]
+    is_reordered = expected != [key for key in order.now if key not in from_kernel]
+    return [DiffEntry(location, owner, ABSENT, sent, order=order)] if sent or is_reordered else []
+
+
+# Noise
+
+
+def without_hash_order_noise(entries: list[DiffEntry]) -> list[DiffEntry]:
+    """Drop the reorderings of each package that has dozens of them.
+
+    Nobody reorders so many lists. They were made from sets, whose order differs in each process.
+    """
+    packages = {e: library_modules.package_of(e.location[0]) for e in entries if e.is_a_reordering}
+    counts = collections.Counter(packages.values())
+    noise = {entry for entry, name in packages.items() if counts[name] > _MOST_REORDERED_CONTAINERS}
+    return [entry for entry in entries if entry not in noise]
+
+
+def _is_noise(entry: DiffEntry, fingerprint: Fingerprint) -> bool:
+    """Whether an entry, whose value has this fingerprint, is no change that a child should get."""
+    if any(map(belongs_to_kernel, entry.contents)):
+        return True
+    # The key of a deleted item comes from the baseline, and so from another process.
+    labels = (key[:1] for key in entry.location if type(key) is tuple)
+    if any(_contains_id(label, is_foreign=entry.value is ABSENT) for label in labels):
+        return True
+    if type(fingerprint) is type(entry.before) is str and _contains_id(fingerprint):
+        return _ID_IN_TEXT.sub("", fingerprint) == _ID_IN_TEXT.sub("", entry.before)
+    if fingerprint == ADDRESS and not is_address(entry.value):  # so it is a hash
+        return True
+    if entry.before == ADDRESS and entry.is_the_main_threads_id:
+        return True
+    if _was_an_unseeded_generator(entry.before):
+        return random_seeds.presume_unseeded(entry.value)
+    return entry.before is ABSENT and (_is_a_lazy_export(entry) or _is_defined_late_by_c(entry))
+
+
+def _was_an_unseeded_generator(before: Fingerprint) -> bool:
+    """Whether the baseline has an unseeded random generator here, or a method of one."""
+    if type(before) is not tuple:
         return False
-    return (value.__module__, value.__name__) == found.location
+    nested = (each for inner in before if type(inner) is tuple for each in inner)
+    return checksums.UNSEEDED in [*before, *nested]
+
+
+def _contains_id(fingerprint: Fingerprint, is_foreign: bool = False) -> bool:
+    """Whether a fingerprint has an object's id in it, perhaps as digits in a string.
+
+    Whether another process has mapped an address is unknown, so a foreign id need only be aligned.
+    """
+    if type(fingerprint) is tuple:
+        return fingerprint == ADDRESS or any(_contains_id(each, is_foreign) for each in fingerprint)
+    found = _ID_IN_TEXT.findall(fingerprint) if type(fingerprint) is str else []
+    numbers = [int(digits, 0) for digits in found]
+    return any(number % 8 == 0 if is_foreign else is_address(number) for number in numbers)
+
+
+def _is_a_lazy_export(entry: DiffEntry) -> bool:
+    """Whether a module's `__getattr__` has stored what it imported, as the child's will too."""
+    owner, value, module = entry.owner, entry.value, entry.location[0]
+    if not (issubclass(type(owner), types.ModuleType) and object_graph.is_code(value)):
+        return False
+    is_lazy = any("__getattr__" in raw_access.namespace(each) for each in (owner, type(owner)))
+    has_own_name = value.__name__.rpartition(".")[2] == entry.location[-1]
+    source, package = str(_defining_modules(value)[-1]), module.partition(".")[0]
+    is_from_a_sibling = source != module and origins.is_in_packages(source, (package,))
+    return is_lazy and has_own_name and is_from_a_sibling
+
+
+def _is_defined_late_by_c(entry: DiffEntry) -> bool:
+    """Whether C code has added a function to a module, as starting CUDA does to torch.cuda.
+
+    Such a function exists only in a process where that code has run.
+    """
+    if type(value := entry.value) is not types.BuiltinFunctionType:
+        return False
+    return (value.__module__, value.__name__) == entry.location

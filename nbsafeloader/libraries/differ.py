@@ -1,7 +1,9 @@
-"""Walk this process's libraries in step with a baseline, and find what differs.
+"""Compares this process's libraries with the baseline. It runs in the parent, at each start.
 
-Each open object here is paired with its counterpart there, one to one. A part differs if its token
-does, or if it is not paired with the baseline's part. After that, a pair is only watched.
+The walk begins at each module, and follows the live objects and the baseline's graph in step. Each
+composite object is *paired* with one node of that graph, and no node with two objects. A part
+differs if its fingerprint does, or if the part is not the object paired with the baseline's part.
+Once a pair has been compared, `ChangeDetector` watches it, and it is read again only if it changes.
 """
 
 from __future__ import annotations
@@ -20,341 +22,406 @@ from nbsafeloader.libraries import checksums, diff_entries, library_modules, raw
 from nbsafeloader.libraries.baseline import Baseline, Node
 from nbsafeloader.libraries.change_detector import ChangeDetector
 from nbsafeloader.libraries.diff_entries import WHOLE, DiffEntry, Location
-from nbsafeloader.libraries.fingerprints import Fingerprint, Fingerprinter, Key
+from nbsafeloader.libraries.fingerprints import Fingerprint, Fingerprinter, Key, ObjectDescription
 from nbsafeloader.libraries.raw_access import ABSENT
 
-_MOST_NEW_ITEMS = 1000  # a container with more goes whole
-_ANCHORS = (type, types.ModuleType)
-
-
-class _Pair:
-    """An object, its node, and where it was first met. A module's key is its name."""
-
-    __slots__ = ("holder", "is_shared", "key", "node", "owner")
-
-    def __init__(self, owner: Any, node: Node, holder: _Pair | None, key: Key) -> None:
-        self.owner, self.node, self.holder, self.key = owner, node, holder, key
-        self.is_shared = False  # whether it has been met at another place too
-
-    @property
-    def place(self) -> Location:
-        keys, pair = [self.key], self.holder
-        while pair:
-            keys.append(pair.key)
-            pair = pair.holder
-        return tuple(reversed(keys))
+_MOST_NEW_ITEMS = 1000  # a container that has gained more is sent whole
 
 
 class LibraryDiff(NamedTuple):
+    """The result of one comparison. It is valid only inside `LibraryDiffer.diff()`."""
+
     differ: LibraryDiffer
     entries: list[DiffEntry]
 
 
-class LibraryDiffer:
-    """It lasts as long as its baseline is true. One thread at a time calls it.
+class _Pair:
+    """A live object, its node in the baseline, and the parent and key under which it was found.
 
-    It keeps none of the user's objects alive. A pair that may lead to one is let go after each
-    pass, and is found again from its module or class.
+    A module has no parent, and its key is its name. `owner` is ABSENT while the node is unpaired.
+    """
+
+    __slots__ = ("is_shared", "key", "node", "owner", "parent")
+
+    def __init__(self, owner: Any, node: Node, parent: _Pair | None, key: Key) -> None:
+        self.owner, self.node, self.parent, self.key = owner, node, parent, key
+        self.is_shared = False  # whether the object has been met at another location too
+
+    @property
+    def location(self) -> Location:
+        keys, pair = [self.key], self.parent
+        while pair:
+            keys.append(pair.key)
+            pair = pair.parent
+        return tuple(reversed(keys))
+
+    @property
+    def is_anchor(self) -> bool:
+        """Whether this is a module or a class, which stays paired when its parts are released."""
+        return not self.parent or issubclass(type(self.owner), (type, types.ModuleType))
+
+
+# A step that the walk has yet to take: a parent, a key, and the live part and the node there.
+_Edge = tuple[_Pair, Key, Any, Node]
+
+
+class LibraryDiffer:
+    """Owns a baseline, and the pairing of this process's objects with it.
+
+    It lives as long as that baseline is valid, and one thread at a time calls it. It keeps none of
+    the user's objects alive: a pair that may lead to one is released after each diff, and the next
+    diff finds it again from its module or class.
     """
 
     def __init__(self) -> None:
         self.baseline = Baseline()
-        self._packages: dict[str, list[str]] = {}
-        self._contributors: dict[str, list[str]] = {}
-        self._is_ahead = False
-        self._begin()
+        self._modules_by_package: dict[str, list[str]] = {}
+        self._registered_in: dict[str, list[str]] = {}  # caches `Baseline.modules_registered_in`
+        self._is_in_background = False
+        self._reset()
 
-    def _begin(self) -> None:
-        self.kinds: set[int] = set()  # ids of the types that have been paired
-        self._pairs: dict[Node, _Pair] = {}
+    def _reset(self) -> None:
+        """Forget all pairs, so that the next diff compares everything."""
+        self.type_ids: set[int] = set()  # of the objects that may have a location
+        self._by_node: dict[Node, _Pair] = {}
         self._by_id: dict[int, _Pair] = {}
-        self._generators: dict[int, tuple[_Pair, str]] = {}  # by id: a holder, and its attribute
-        self._opaque: dict[int, tuple[_Pair, Key]] = {}  # the same, if the baseline has one there
-        self._watch: ChangeDetector[_Pair] = ChangeDetector()
-        self._suspects: dict[_Pair, None] = {}
-        self._new_modules = dict(self.baseline.modules)
-        self._found: dict[_Pair, list[DiffEntry]] = {}
-        self._released: dict[Node, int] = {}  # with the id that each had
-        # For one pass.
-        self._reader = Fingerprinter()
-        self._fresh: list[_Pair] = []  # whose differences it has found
-        self._differing: dict[_Pair, set[Key]] = {}
-        self._edges: collections.deque[tuple[_Pair, Key, Any, Node]] = collections.deque()
-        self._doubtful: collections.deque[tuple[_Pair, Key, Any, Node]] = collections.deque()
+        # Objects that are never paired, but have a location. By id, each one's owner and key.
+        self._generators: dict[int, tuple[_Pair, Key]] = {}
+        self._opaque: dict[int, tuple[_Pair, Key]] = {}
+        self._detector: ChangeDetector[_Pair] = ChangeDetector()
+        self._unwatched: dict[_Pair, None] = {}  # so the next diff compares them in any case
+        self._new_modules = dict(self.baseline.modules)  # which have yet to be walked
+        self._entries: dict[_Pair, list[DiffEntry]] = {}
+        self._released: dict[Node, int] = {}  # with the id of the object that each node had
+        # The rest is for one diff.
+        self._fingerprinter = Fingerprinter()
+        self._differing_keys: dict[_Pair, set[Key]] = {}
+        self._with_new_entries: list[_Pair] = []
+        self._edges: collections.deque[_Edge] = collections.deque()
+        self._deferred_edges: collections.deque[_Edge] = collections.deque()
 
-    def extend_baseline(self, news: Baseline) -> None:
-        self._new_modules.update(news.modules)
-        self.baseline.modules.update(news.modules)
-        self.baseline.nodes.update(news.nodes)
-        self.baseline.failures.update(news.failures)
-        self.baseline.loggers.update(news.loggers)
-        self._suspects.update((self._pairs[n], None) for n in news.nodes if n in self._pairs)
-        self._contributors.clear()
-        for name in news.modules:
-            self._packages.setdefault(library_modules.package_of(name), []).append(name)
-
-    def modules_of(self, package: str) -> list[str]:
-        return [
-            name
-            for name in self._packages.get(package, ())
-            if self.baseline.modules[name] in self._pairs
-        ]
-
-    def contributors(self, module: str) -> list[str]:
-        if module not in self._contributors:
-            self._contributors[module] = self.baseline.contributors(module)
-        return self._contributors[module]
-
-    def is_paired(self, value: Any) -> bool:
-        return id(value) in self._by_id and not issubclass(type(value), raw_access.FROZEN)
-
-    def place_of(self, value: Any) -> Location | None:
-        """Where a clean interpreter has its counterpart."""
-        return self._by_id[id(value)].place if self.is_paired(value) else None
-
-    def holder_of(self, generator: Any) -> Location | None:
-        """An attribute that now holds this generator of random numbers. Those are not paired."""
-        return self._place_among(self._generators, generator)
-
-    def place_of_opaque(self, value: Any) -> Location | None:
-        """Where an import has put something that may not pickle, such as an iterator."""
-        return self._place_among(self._opaque, value)
-
-    def _place_among(self, holders: Mapping[int, tuple[_Pair, Key]], value: Any) -> Location | None:
-        pair, key = holders.get(id(value), (None, ""))
-        if pair and self._by_id.get(id(pair.owner)) is pair:
-            is_there = diff_entries.part_of(pair.owner, key, reader := Fingerprinter()) is value
-            reader.forget()
-            return (*pair.place, key) if is_there else None
-        return None
+    def extend_baseline(self, addition: Baseline) -> None:
+        self._new_modules.update(addition.modules)
+        self.baseline.modules.update(addition.modules)
+        self.baseline.nodes.update(addition.nodes)
+        self.baseline.failures.update(addition.failures)
+        self.baseline.loggers.update(addition.loggers)
+        redescribed = (self._by_node[node] for node in addition.nodes if node in self._by_node)
+        self._unwatched.update(dict.fromkeys(redescribed))
+        self._registered_in.clear()
+        for name in addition.modules:
+            self._modules_by_package.setdefault(library_modules.package_of(name), []).append(name)
 
     @contextlib.contextmanager
     def diff(self, left_out: Container[str]) -> Iterator[LibraryDiff]:
-        """`left_out` are top-level packages."""
-        with self._whole_or_anew():
-            found = self._differences()
+        """Compare the libraries, and yield what differs outside the top-level packages `left_out`.
+
+        When the block ends, whatever may keep the user's objects alive is released.
+        """
+        with self._updating():
+            entries = self._compare()
         try:
-            yield LibraryDiff(
-                self, [each for each in found if each.location[0].partition(".")[0] not in left_out]
-            )
+            entries = [
+                each for each in entries if each.location[0].partition(".")[0] not in left_out
+            ]
+            yield LibraryDiff(self, entries)
         finally:
-            with self._whole_or_anew():
-                self._let_go()
+            with self._updating():
+                self._release_user_objects()
 
     def compare_ahead(self, is_still_true: Callable[[], bool]) -> None:
-        """A pass on a thread of its own, so that the next survey is quick.
+        """Run a diff on a background thread, so that the next one is quick.
 
-        It is thrown away unless the baseline `is_still_true` at its end.
+        The work is thrown away unless the baseline `is_still_true` at the end.
         """
-        self._is_ahead = True
+        self._is_in_background = True
         try:
             with self.diff(()):
                 pass
         finally:
-            self._is_ahead = False
+            self._is_in_background = False
         if not is_still_true():
-            self._begin()
+            self._reset()
+
+    # Questions about the last diff
+
+    def is_paired(self, value: Any) -> bool:
+        """Whether `value` is a mutable object that a child's import of its library makes too."""
+        return id(value) in self._by_id and not issubclass(type(value), raw_access.IMMUTABLE)
+
+    def location_of(self, value: Any) -> Location | None:
+        """Return where a freshly imported library has the counterpart of `value`, if anywhere."""
+        return self._by_id[id(value)].location if self.is_paired(value) else None
+
+    def location_of_generator(self, generator: Any) -> Location | None:
+        """Return the library attribute that holds this random generator now, if any does."""
+        return self._location_among(self._generators, generator)
+
+    def location_of_opaque(self, value: Any) -> Location | None:
+        """Return where an import has put a value that may not pickle, such as an iterator."""
+        return self._location_among(self._opaque, value)
+
+    def _location_among(
+        self, owners: Mapping[int, tuple[_Pair, Key]], value: Any
+    ) -> Location | None:
+        pair, key = owners.get(id(value), (None, ""))
+        if not pair or self._by_id.get(id(pair.owner)) is not pair:
+            return None
+        fingerprinter = Fingerprinter()
+        is_still_there = diff_entries.get_part(pair.owner, key, fingerprinter) is value
+        fingerprinter.clear()
+        return (*pair.location, key) if is_still_there else None
+
+    def loaded_modules_of(self, package: str) -> list[str]:
+        """Return the modules of `package` that both the baseline and this process have."""
+        names = self._modules_by_package.get(package, ())
+        return [name for name in names if self.baseline.modules[name] in self._by_node]
+
+    def modules_registered_in(self, module: str) -> list[str]:
+        if module not in self._registered_in:
+            self._registered_in[module] = self.baseline.modules_registered_in(module)
+        return self._registered_in[module]
+
+    # The walk
 
     @contextlib.contextmanager
-    def _whole_or_anew(self) -> Iterator[None]:
-        # A first pass makes many objects, and no garbage. The user's code would notice a pause.
-        with contextlib.nullcontext() if self._is_ahead else gc_control.paused():
+    def _updating(self) -> Iterator[None]:
+        """Guard a change to the pairs. After an error or an interrupt, they are all forgotten."""
+        # A first diff makes many objects and no garbage, so the collector is paused. In the
+        # background it is not, since the user's code would notice.
+        with contextlib.nullcontext() if self._is_in_background else gc_control.paused():
             try:
                 yield
             except BaseException:
-                self._begin()
+                self._reset()
                 raise
 
-    def _differences(self) -> list[DiffEntry]:
-        self._explore([*self._suspects, *self._watch.take_suspects()])
-        for name, module in library_modules.compared_modules().items() if self._new_modules else ():
-            if (node := self._new_modules.get(name)) and node not in self._pairs:
-                self._explore([self._pair(module, node, None, name)])
-        if any(
-            self._by_id.get(was) is not self._pairs.get(n, n) for n, was in self._released.items()
-        ):
-            self._explore(self._watch.take_all())  # they may still hold the one that was replaced
-        self._watch.add_functions(self._reader.plain_functions)
-        self._conclude()
-        self._reader.forget()
+    def _compare(self) -> list[DiffEntry]:
+        """Compare the pairs that may have changed and the new modules, and return all entries."""
+        self._explore([*self._unwatched, *self._detector.take_suspects()])
+        if self._new_modules:
+            for name, module in library_modules.compared_modules().items():
+                if (node := self._new_modules.get(name)) and node not in self._by_node:
+                    self._explore([self._pair(module, node, None, name)])
+        if any(self._by_id.get(was) is not self._by_node[n] for n, was in self._released.items()):
+            # A released object has been replaced, and any other object may still hold the old one.
+            self._explore(self._detector.take_all())
+        self._detector.watch_functions(self._fingerprinter.simple_functions)
+        self._make_entries()
+        self._fingerprinter.clear()
         self._new_modules = {
-            n: node for n, node in self._new_modules.items() if n not in sys.modules
+            name: node for name, node in self._new_modules.items() if name not in sys.modules
         }
         self._released = {}
-        return diff_entries.without_hash_order(
-            [each for found in self._found.values() for each in found]
-        )
+        entries = [entry for of_pair in self._entries.values() for entry in of_pair]
+        return diff_entries.without_hash_order_noise(entries)
 
-    def _let_go(self) -> None:
-        exposed: dict[_Pair, None] = {}
-        fresh, self._fresh = self._fresh, []
-        for pair in fresh:
-            if not all(difference.is_harmless(self._by_id) for difference in self._found[pair]):
-                while pair.holder and not issubclass(type(pair.owner), _ANCHORS):
-                    exposed[pair], pair = None, pair.holder
-                exposed[pair] = None
-        for pair in exposed:
-            self._found.pop(pair, None)
-            self._watch.note_restless(pair)
-            if pair.holder and not issubclass(type(pair.owner), _ANCHORS):
-                self._released[pair.node] = id(pair.owner)
+    def _explore(self, pairs: list[_Pair]) -> None:
+        """Compare these pairs, and walk on to all the unpaired objects that they lead to.
+
+        Objects that equal their nodes are paired first, and the others are deferred. Otherwise
+        `library.mode = modes.B` could pair B with the baseline's A, and the child would edit its A.
+        """
+        for pair in dict.fromkeys(pairs):
+            self._unwatched.pop(pair, None)
+            if pair.owner is not ABSENT:
+                self._compare_pair(pair)
+            while self._edges or self._deferred_edges:
+                is_deferred = not self._edges
+                self._follow(*(self._edges or self._deferred_edges).popleft(), is_deferred)
+
+    def _follow(self, parent: _Pair, key: Key, value: Any, node: Node, is_deferred: bool) -> None:
+        """Pair `value` with `node` if both are free. Otherwise check that they are a pair."""
+        of_value, of_node = self._by_id.get(id(value)), self._by_node.get(node)
+        if of_node and not (of_value or is_deferred) and _has_been_replaced(of_node, parent, key):
+            self._unpair(of_node)
+        if of_value and of_value is of_node:
+            of_value.is_shared |= (parent, key) != (of_value.parent, of_value.key)
+            if not parent.parent and of_value.parent and _is_a_better_parent(parent, of_value):
+                of_value.parent, of_value.key = parent, key
+        elif of_value or (of_node and of_node.owner is not ABSENT):
+            self._differing_keys.setdefault(parent, set()).add(key)
+        else:
+            is_certain = is_deferred or issubclass(type(value), type)
+            pair = self._pair(value, node, parent, key)
+            if not self._compare_pair(pair, only_if_equal=not is_certain):
                 self._unpair(pair)
-            else:
-                self._suspects[pair] = None
-        self._suspects.update(dict.fromkeys(self._watch.drop(exposed.keys())))
+                if self._is_a_replacement(value, node):
+                    self._differing_keys.setdefault(parent, set()).add(key)
+                else:
+                    self._deferred_edges.append((parent, key, value, node))
 
-    def _pair(self, owner: Any, node: Node, holder: _Pair | None, key: Key) -> _Pair:
-        pair = self._pairs.setdefault(node, _Pair(owner, node, holder, key))
-        pair.owner, pair.holder, pair.key = owner, holder, key
+    def _compare_pair(self, pair: _Pair, only_if_equal: bool = False) -> bool:
+        """Record which keys of a pair differ, watch its object, and queue its composite parts.
+
+        With `only_if_equal`, do none of that for a pair that differs, and return False.
+        """
+        owner, (before, child_nodes) = pair.owner, self.baseline.read(pair.node)
+        self._entries.pop(pair, None)
+        self._differing_keys.pop(pair, None)
+        if self._is_in_background and issubclass(type(owner), raw_access.PER_THREAD):
+            self._unwatched[pair] = None  # only the values of the thread that starts a child count
+            return True
+        if type(owner) in (dict, list, set) and len(owner) > len(before) + _MOST_NEW_ITEMS:
+            if not only_if_equal:
+                self._differing_keys[pair] = {WHOLE}
+            return not only_if_equal
+
+        self._detector.watch(pair, owner)
+        description = self._fingerprinter.describe(owner)
+        now, is_ordered = description.fingerprints, issubclass(type(owner), raw_access.ORDERED)
+        is_equal = now == before and not (is_ordered and [*now] != [*before])
+        if only_if_equal and not is_equal:
+            self._detector.unwatch_last()
+            return False
+        if description.is_per_thread:
+            self._detector.unwatch_last()
+            self._unwatched[pair] = None
+        else:
+            self._detector.watch_natives(description.natives)
+        if description.natives or description.opaque_keys:
+            self._locate_unpaired_parts(pair, description, before)
+        if not is_equal:
+            keys = now.keys() | before.keys()
+            self._differing_keys[pair] = {
+                key for key in keys if now.get(key, ABSENT) != before.get(key, ABSENT)
+            }
+
+        for key in description.composite_keys:
+            if key in child_nodes and (is_equal or now[key] == before[key]):
+                edge = pair, key, description.parts[key], child_nodes[key]
+                if not _is_ambiguous(key, before, now):
+                    self._edges.append(edge)
+                elif issubclass(type(owner), raw_access.SEQUENCES):
+                    # In other containers, hashes decide the order of items with one label.
+                    self._deferred_edges.append(edge)
+        return True
+
+    def _locate_unpaired_parts(
+        self, pair: _Pair, description: ObjectDescription, before: dict[Key, Fingerprint]
+    ) -> None:
+        """Record a pair's random generators, and those opaque parts that the baseline has too."""
+        for key, part in description.parts.items() if description.natives else ():
+            if type(key) is str and random_seeds.engine_of(part) is not None:
+                self._generators[id(part)] = pair, key
+                self.type_ids.add(id(type(part)))
+        for key in description.opaque_keys:
+            if description.fingerprints[key] == before.get(key):
+                self._opaque[id(description.parts[key])] = pair, key
+
+    def _is_a_replacement(self, value: Any, node: Node) -> bool:
+        """Whether `value`, which differs from `node`, is another object and not an edited one.
+
+        An object that hashes by its contents is never edited. It may only have filled its caches,
+        which are absent or None in the baseline.
+        """
+        if not checksums.hashes_by_value(value) or issubclass(type(value), enum.Enum):
+            return False
+        now, (before, _) = (
+            self._fingerprinter.describe(value).fingerprints,
+            self.baseline.read(node),
+        )
+        return any(now.get(key, old) != old for key, old in before.items() if old is not None)
+
+    def _pair(self, owner: Any, node: Node, parent: _Pair | None, key: Key) -> _Pair:
+        pair = self._by_node.setdefault(node, _Pair(owner, node, parent, key))
+        pair.owner, pair.parent, pair.key = owner, parent, key
         self._by_id[id(owner)] = pair
-        self.kinds.add(id(type(owner)))
+        self.type_ids.add(id(type(owner)))
         return pair
 
     def _unpair(self, pair: _Pair) -> None:
         self._by_id.pop(id(pair.owner), None)
-        self._found.pop(pair, None)
-        self._differing.pop(pair, None)
+        self._entries.pop(pair, None)
+        self._differing_keys.pop(pair, None)
         pair.owner = ABSENT
 
-    def _explore(self, suspects: list[_Pair]) -> None:
-        """Objects that agree with their counterparts are paired first.
+    # After the walk
 
-        Otherwise `library.mode = modes.B` could pair B with the baseline's A, and edit A to match.
-        """
-        for pair in dict.fromkeys(suspects):
-            self._suspects.pop(pair, None)
-            if pair.owner is not ABSENT:
-                self._examine(pair)
-            while self._edges or self._doubtful:
-                is_last_call = not self._edges
-                self._follow(*(self._edges or self._doubtful).popleft(), is_last_call)
-
-    def _follow(self, holder: _Pair, key: Key, value: Any, node: Node, is_last_call: bool) -> None:
-        pair, rival = self._by_id.get(id(value)), self._pairs.get(node)
-        if rival and not (pair or is_last_call) and _gives_way(rival, holder, key):
-            self._unpair(rival)
-        if pair and pair is rival:
-            pair.is_shared |= (holder, key) != (pair.holder, pair.key)
-            if not holder.holder and pair.holder and _is_a_better_home(holder, pair):
-                pair.holder, pair.key = holder, key
-        elif pair or (rival and rival.owner is not ABSENT):
-            self._differing.setdefault(holder, set()).add(key)
-        else:
-            is_sure = is_last_call or issubclass(type(value), type)
-            pair = self._pair(value, node, holder, key)
-            if not self._examine(pair, only_if_alike=not is_sure):
-                self._unpair(pair)
-                if self._is_another_value(value, node):
-                    self._differing.setdefault(holder, set()).add(key)
-                else:
-                    self._doubtful.append((holder, key, value, node))
-
-    def _examine(self, pair: _Pair, only_if_alike: bool = False) -> bool:
-        owner, (before, nodes) = pair.owner, self.baseline.read(pair.node)
-        self._found.pop(pair, None)
-        self._differing.pop(pair, None)
-        if self._is_ahead and issubclass(type(owner), raw_access.PER_THREAD):
-            self._suspects[pair] = None  # only the starting thread's values count
-            return True
-        if type(owner) in (dict, list, set) and len(owner) > len(before) + _MOST_NEW_ITEMS:
-            if not only_if_alike:
-                self._differing[pair] = {WHOLE}
-            return not only_if_alike
-        self._watch.add(pair, owner)
-        seen = self._reader.describe(owner)
-        is_ordered = issubclass(type(owner), raw_access.ORDERED)
-        is_alike = seen.tokens == before and not (is_ordered and [*seen.tokens] != [*before])
-        if only_if_alike and not is_alike:
-            self._watch.drop_last()
-            return False
-        if seen.is_per_thread:
-            self._watch.drop_last()
-            self._suspects[pair] = None
-        else:
-            self._watch.add_to_last(seen.natives)
-        for name, part in seen.parts.items() if seen.natives else ():
-            if type(name) is str and random_seeds.engine_of(part) is not None:
-                self._generators[id(part)] = pair, name
-                self.kinds.add(id(type(part)))
-        for key in seen.opaque:
-            if seen.tokens[key] == before.get(key):
-                self._opaque[id(seen.parts[key])] = pair, key
-        if not is_alike:
-            keys = seen.tokens.keys() | before.keys()
-            self._differing[pair] = {
-                k for k in keys if seen.tokens.get(k, ABSENT) != before.get(k, ABSENT)
-            }
-        for key in seen.open:
-            if key in nodes and (is_alike or seen.tokens[key] == before[key]):
-                edge = pair, key, seen.parts[key], nodes[key]
-                if not _has_namesakes(key, before, seen.tokens):
-                    self._edges.append(edge)
-                elif issubclass(
-                    type(owner), raw_access.SEQUENCES
-                ):  # elsewhere, hashes decide the order
-                    self._doubtful.append(edge)
-        return True
-
-    def _is_another_value(self, value: Any, node: Node) -> bool:
-        """What hashes by its contents is replaced, not edited. It may only have filled caches."""
-        if not checksums.hashes_by_value(value) or issubclass(type(value), enum.Enum):
-            return False
-        now, (before, _) = self._reader.describe(value).tokens, self.baseline.read(node)
-        return any(
-            now.get(key, token) != token for key, token in before.items() if token is not None
-        )
-
-    def _conclude(self) -> None:
-        differing, self._differing = self._differing, {}
+    def _make_entries(self) -> None:
+        """Turn the differing keys that the walk has found into `DiffEntry` objects."""
+        differing, self._differing_keys = self._differing_keys, {}
         for pair in list(differing):
-            while pair.holder and issubclass(type(pair.owner), raw_access.FROZEN):
-                differing.pop(pair, None)  # another must take the place of a tuple
-                self._suspects[pair] = None
-                earlier = (found.location[-1] for found in self._found.get(pair.holder, ()))
-                differing.setdefault(pair.holder, set(earlier)).add(pair.key)
-                pair = pair.holder
-        self._fresh = [*differing]
+            # A child cannot edit a tuple or the like, so it must replace that in its parent.
+            while pair.parent and issubclass(type(pair.owner), raw_access.IMMUTABLE):
+                differing.pop(pair, None)
+                self._unwatched[pair] = None
+                earlier = (entry.location[-1] for entry in self._entries.get(pair.parent, ()))
+                differing.setdefault(pair.parent, set(earlier)).add(pair.key)
+                pair = pair.parent
+        self._with_new_entries = [*differing]
         for pair, keys in differing.items():
-            self._watch.note_restless(pair)
-            before, nodes = self.baseline.read(pair.node)
+            self._detector.mark_volatile(pair)
+            before, child_nodes = self.baseline.read(pair.node)
             if WHOLE not in keys and not issubclass(type(pair.owner), raw_access.SEQUENCES):
-                keys = self._true_keys(pair.owner, keys, before, nodes)
-            self._found[pair] = diff_entries.entries_at(
-                pair.place, pair.owner, keys, before, self._reader
+                keys = self._resolve_labels(pair.owner, keys, before, child_nodes)
+            self._entries[pair] = diff_entries.entries_at(
+                pair.location, pair.owner, keys, before, self._fingerprinter
             )
 
-    def _true_keys(
+    def _resolve_labels(
         self, owner: Any, keys: set[Key], before: dict[Key, Fingerprint], nodes: dict[Key, Node]
     ) -> set[Key]:
-        """Labels can mislead where the members of a set, or the keys of a table, are objects."""
+        """Correct the differing `keys` of a set or a mapping whose members or keys are objects.
+
+        Labels can mislead there: two objects may share one, and editing an object changes its own.
+        """
         if not issubclass(type(owner), raw_access.CONTAINERS):
             return keys
-        now = self._reader.items(owner)
-        unsure = {key for key in keys if _has_namesakes(key, before, now) and (key[0], 0) in before}
-        grown = {key[0] for key in unsure if key not in before}
+        now = self._fingerprinter.items(owner)
+        unsure = {key for key in keys if _is_ambiguous(key, before, now) and (key[0], 0) in before}
         if type(owner) is not set:
             return keys - (unsure & before.keys())
         pairs = {key: self._by_id.get(id(member)) for key, (member, _) in now.items()}
+        # A member that has been edited has a new label, but is still the same member.
         gone = {nodes[key]: key for key in keys - now.keys() if key in nodes}
-        # One that has changed inside is the same member still.
-        kept = {key: gone[pair.node] for key, pair in pairs.items() if pair and pair.node in gone}
-        new = {key for key, pair in pairs.items() if key[0] in grown and not pair}
-        return keys - unsure - {*kept, *kept.values()} | new
+        edited = {key: gone[pair.node] for key, pair in pairs.items() if pair and pair.node in gone}
+        # Where a label has more members than before, the unpaired ones are new.
+        grown_labels = {key[0] for key in unsure if key not in before}
+        new = {key for key, pair in pairs.items() if key[0] in grown_labels and not pair}
+        return keys - unsure - {*edited, *edited.values()} | new
+
+    def _release_user_objects(self) -> None:
+        """Drop the entries that may keep the user's objects alive, and the pairs that hold them."""
+        released: dict[_Pair, None] = {}
+        pairs, self._with_new_entries = self._with_new_entries, []
+        for pair in pairs:
+            if not all(entry.is_safe_to_keep(self._by_id) for entry in self._entries[pair]):
+                while pair.parent and not pair.is_anchor:
+                    released[pair], pair = None, pair.parent
+                released[pair] = None
+        for pair in released:
+            self._entries.pop(pair, None)
+            self._detector.mark_volatile(pair)
+            if pair.is_anchor:
+                self._unwatched[pair] = None
+            else:
+                self._released[pair.node] = id(pair.owner)
+                self._unpair(pair)
+        self._unwatched.update(dict.fromkeys(self._detector.unwatch(released.keys())))
 
 
-def _has_namesakes(key: Key, before: Container[Key], now: Container[Key]) -> bool:
+def _is_ambiguous(key: Key, before: Container[Key], now: Container[Key]) -> bool:
+    """Whether `key` is that of an item whose label another item has too."""
     return type(key) is tuple and ((key[0], 1) in before or (key[0], 1) in now)
 
 
-def _gives_way(replaced: _Pair, holder: _Pair, key: Key) -> bool:
-    """To what is now at its only place, which a first pass would have paired instead."""
-    is_data = not object_graph.is_code(replaced.owner)
-    return is_data and not replaced.is_shared and (holder, key) == (replaced.holder, replaced.key)
+def _has_been_replaced(pair: _Pair, parent: _Pair, key: Key) -> bool:
+    """Whether a pair's only location is this one, where another object has now been found.
+
+    The node then goes to that other object, as it would have in a first diff. Code keeps its node.
+    """
+    is_data = not object_graph.is_code(pair.owner)
+    return is_data and not pair.is_shared and (parent, key) == (pair.parent, pair.key)
 
 
-def _is_a_better_home(module: _Pair, pair: _Pair) -> bool:
-    """Than another library's registry, or a place that only a label leads to."""
+def _is_a_better_parent(module: _Pair, pair: _Pair) -> bool:
+    """Whether an attribute of `module` is a better location for a pair than the one that it has.
+
+    The defining module is better than another library's registry, and any module is better than a
+    location that only an object's label leads to.
+    """
     value = pair.owner
     definition = value if issubclass(type(value), (type, types.FunctionType)) else type(value)
-    by_label = any(type(key) is tuple and type(key[0]) is tuple for key in pair.place)
-    return by_label or bool(module.key == definition.__module__)
+    is_by_label = any(type(key) is tuple and type(key[0]) is tuple for key in pair.location)
+    return is_by_label or bool(module.key == definition.__module__)

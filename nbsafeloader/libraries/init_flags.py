@@ -1,8 +1,8 @@
-"""Tell a setting from an initialisation flag, such as `_registered = True`.
+"""Tells a setting from an initialisation flag, such as `_registered = True`. It runs in the parent.
 
 A flag is a constant that the library assigns in code which it runs only while the flag is unset.
-A child that gets a flag without its effects never makes them. No comparison can tell the two
-apart, so this reads the source of the functions that use the name.
+A child that got the flag without that code's effects would never initialise the library. No diff
+can tell a flag from a setting, so this reads the source of the functions that use the name.
 """
 
 from __future__ import annotations
@@ -24,80 +24,93 @@ from nbsafeloader.base.objects.code_analysis import (
     changes_native_state,
     summarise_function,
 )
-from nbsafeloader.libraries import diff_entries, raw_access
-from nbsafeloader.libraries.diff_entries import DiffEntry
+from nbsafeloader.libraries import raw_access
+from nbsafeloader.libraries.diff_entries import DiffEntry, attribute_name
 from nbsafeloader.libraries.raw_access import ABSENT
 from nbsafeloader.pickling import modules
 
+# The fingerprints of a flag that is unset.
 _UNSET = (ABSENT, None, 0, "", ("builtins", "bool", "False"))
 # An extension module has no source, so the name is all that there is to go by.
 _SOUNDS_LIKE_A_FLAG = re.compile("initiali|regist|loaded|started|ready|installed", re.IGNORECASE)
 _MOST_HELPERS = 30
-_OF_LOGGERS = {"addHandler", "addFilter"}  # their effects are sent with the loggers
+_LOGGER_METHODS = {"addHandler", "addFilter"}  # their effects are sent with the loggers
 
 
 @dataclass
 class _AssigningFunction:
-    """A function that assigns a name."""
+    """A function that assigns the name in question."""
 
     function: Any
-    values: list[Any]
+    values: list[Any]  # each a constant, ARGUMENT or COMPUTED
     is_guarded: bool  # it, or a function that calls it, first tests that name
 
 
-def without_effects(found: list[DiffEntry], stayed: list[DiffEntry]) -> Iterator[DiffEntry]:
-    """The flags among one package's differences whose effects stay behind, or cannot be seen."""
-    left = {diff_entries.name_at(each.location) for each in stayed}
-    sent = {diff_entries.name_at(each.location) for each in found} - left | _OF_LOGGERS
-    for each in found:
-        name = diff_entries.name_at(each.location)
-        if type(each.owner) is threading.Event:  # it may say that a thread is running
-            is_lacking = bool(left)
-        elif _is_in_an_extension(each):
-            is_lacking = may_be_a_flag(each) and _SOUNDS_LIKE_A_FLAG.search(name) is not None
-        elif initialisers := _initialisers(each, each.value):
-            touched, calls_into_c = _effects_of(*initialisers)
-            is_seen = (touched - {name}) & sent or _only_assign_to(each.owner, initialisers)
-            is_unseen = not is_seen and _is_only_a_guard(each)
-            is_lacking = calls_into_c or is_unseen or not left.isdisjoint(touched - {name})
-        else:  # a computed value may guard a pool or a connection too, as its size does
-            initialisers = _initialisers(each, COMPUTED) if left and name[:1] == "_" else []
-            is_lacking = not left.isdisjoint(_effects_of(*initialisers)[0])
-        if is_lacking:
-            yield each
+def flags_without_effects(entries: list[DiffEntry], unsent: list[DiffEntry]) -> Iterator[DiffEntry]:
+    """Return the flags among one package's entries whose effects are not sent, or cannot be seen.
+
+    `unsent` has those of the entries that the child will not get.
+    """
+    unsent_names = {attribute_name(each.location) for each in unsent}
+    sent_names = {
+        attribute_name(each.location) for each in entries
+    } - unsent_names | _LOGGER_METHODS
+    return (each for each in entries if _lacks_effects(each, sent_names, unsent_names))
 
 
-def may_be_a_flag(found: DiffEntry) -> bool:
-    is_named = type(found.location[-1]) is str and type(found.value) in object_graph.SCALAR_TYPES
-    return is_named and found.before in _UNSET
+def _lacks_effects(entry: DiffEntry, sent_names: set[str], unsent_names: set[str]) -> bool:
+    name = attribute_name(entry.location)
+    if type(entry.owner) is threading.Event:  # it may say that a thread is running
+        return bool(unsent_names)
+    if _is_in_an_extension(entry):
+        return may_be_a_flag(entry) and _SOUNDS_LIKE_A_FLAG.search(name) is not None
+    if initialisers := _initialisers(entry, entry.value):
+        touched, calls_into_c = _effects_of(*initialisers)
+        others = touched - {name}
+        if calls_into_c or others & unsent_names:
+            return True
+        are_effects_seen = others & sent_names or _only_assign_to(entry.owner, initialisers)
+        return not are_effects_seen and _is_only_a_guard(entry)
+    # A computed value may guard a pool or a connection too, as the pool's size does.
+    if unsent_names and name.startswith("_"):
+        touched, _ = _effects_of(*_initialisers(entry, COMPUTED))
+        return not unsent_names.isdisjoint(touched)
+    return False
 
 
-def is_made_at_first_use(found: DiffEntry) -> bool:
-    writers = [each for each in writers_of(found) if any(each.values)]
-    return bool(writers) and all(each.is_guarded for each in writers)
+def may_be_a_flag(entry: DiffEntry) -> bool:
+    """Whether the entry is a scalar attribute that was unset in the baseline."""
+    is_named = type(entry.location[-1]) is str and type(entry.value) in object_graph.SCALAR_TYPES
+    return is_named and entry.before in _UNSET
 
 
-def is_an_argument_of_a_setter(found: DiffEntry) -> bool:
-    """Whether only public functions put a value there, and that is what their caller gives."""
-    writers = [each for each in writers_of(found) if any(each.values)]
-    name = diff_entries.name_at(found.location)
-    return bool(writers) and all(
+def is_made_at_first_use(entry: DiffEntry) -> bool:
+    """Whether each function that gives the name a value does so only after testing it."""
+    assigners = [each for each in _assigners(entry) if any(each.values)]
+    return bool(assigners) and all(each.is_guarded for each in assigners)
+
+
+def is_an_argument_of_a_setter(entry: DiffEntry) -> bool:
+    """Whether only public functions give the name a value, and that value is their argument."""
+    assigners = [each for each in _assigners(entry) if any(each.values)]
+    name = attribute_name(entry.location)
+    return bool(assigners) and all(
         name in summarise_function(each.function.__code__).given
         and each.function.__name__[0] != "_"
-        for each in writers
+        for each in assigners
     )
 
 
-def is_refused_if_changed(found: DiffEntry) -> bool:
-    """Whether some code tests it in order to raise, rather than to start afresh."""
-    name = diff_entries.name_at(found.location)
-    summaries = (summarise_function(function.__code__) for function in _users_of(found))
+def raises_if_different(entry: DiffEntry) -> bool:
+    """Whether some function tests the name in order to raise, rather than to assign it anew."""
+    name = attribute_name(entry.location)
+    summaries = (summarise_function(function.__code__) for function in _functions_mentioning(entry))
     return any(name in each.refused and name not in each.assigned for each in summaries)
 
 
-def writers_of(found: DiffEntry) -> list[_AssigningFunction]:
-    name, users = diff_entries.name_at(found.location), _users_of(found)
-    summaries = {function: summarise_function(function.__code__) for function in users}
+def _assigners(entry: DiffEntry) -> list[_AssigningFunction]:
+    name, functions = attribute_name(entry.location), _functions_mentioning(entry)
+    summaries = {function: summarise_function(function.__code__) for function in functions}
     guarded = {
         called for each in summaries.values() if name in each.tested for called in each.touched
     }
@@ -108,56 +121,62 @@ def writers_of(found: DiffEntry) -> list[_AssigningFunction]:
     ]
 
 
-def _initialisers(found: DiffEntry, value: Any) -> list[FunctionType]:
-    """The functions that give it this value and then run no more, unless a setter may have."""
-    if type(found.owner) is raw_access.CACHED:
-        function = vars(found.owner).get("__wrapped__")
-        return [function] if type(function) is FunctionType and found.value else []
-    if not may_be_a_flag(found):
+def _initialisers(entry: DiffEntry, value: Any) -> list[FunctionType]:
+    """Return the functions that assign `value` to the name, if each runs only while it is unset.
+
+    Return none if a setter may have assigned it. An `lru_cache` is a flag for its own function.
+    """
+    if type(entry.owner) is raw_access.LRU_CACHE:
+        function = vars(entry.owner).get("__wrapped__")
+        return [function] if type(function) is FunctionType and entry.value else []
+    if not may_be_a_flag(entry):
         return []
-    writers = writers_of(found)
-    if any(ARGUMENT in each.values for each in writers):
+    assigners = _assigners(entry)
+    if any(ARGUMENT in each.values for each in assigners):
         return []
-    givers = [each for each in writers if repr(value) in map(repr, each.values)]
-    return [each.function for each in givers] if all(e.is_guarded for e in givers) else []
+    of_value = [each for each in assigners if repr(value) in map(repr, each.values)]
+    return [each.function for each in of_value] if all(e.is_guarded for e in of_value) else []
 
 
 @functools.lru_cache(maxsize=1024)
 def _effects_of(*functions: FunctionType) -> tuple[set[str], bool]:
-    """The names that they touch, and whether they give C a command."""
-    reach = [*_with_helpers([*functions])]
-    touched = {name for function in reach for name in summarise_function(function.__code__).touched}
-    return touched, any(map(_calls_into_c, reach))
+    """Return the names that these functions touch, and whether they change state in C."""
+    reached = [*_with_helpers([*functions])]
+    touched = {
+        name for function in reached for name in summarise_function(function.__code__).touched
+    }
+    return touched, any(map(_calls_into_c, reached))
 
 
 def _only_assign_to(owner: Any, functions: list[FunctionType]) -> bool:
-    """Then all that they do is compared, even where they have left a value as it was."""
-    names, summaries = (
-        raw_access.namespace(owner),
-        (summarise_function(each.__code__) for each in functions),
-    )
+    """Whether the functions do nothing but assign attributes of `owner`.
+
+    Then a diff covers all their effects, even where they have left a value as it was.
+    """
+    names = raw_access.namespace(owner)
+    summaries = (summarise_function(each.__code__) for each in functions)
     return all(
         each.assigned and each.assigned.keys() <= names.keys() and not each.reaches_out
         for each in summaries
     )
 
 
-def _is_only_a_guard(found: DiffEntry) -> bool:
-    """Whether its value is of no use to anyone, except to skip the code that sets it."""
-    if type(found.owner) is raw_access.CACHED:
-        return all(result is None or result is True for _, result in found.value.values())
-    name, writers = diff_entries.name_at(found.location), writers_of(found)
-    own = {each.function.__name__ for each in writers}
-    summaries = (summarise_function(function.__code__) for function in _users_of(found))
+def _is_only_a_guard(entry: DiffEntry) -> bool:
+    """Whether the value has no use, except to skip the code that sets it."""
+    if type(entry.owner) is raw_access.LRU_CACHE:
+        return all(result is None or result is True for _, result in entry.value.values())
+    name, assigners = attribute_name(entry.location), _assigners(entry)
+    own = {each.function.__name__ for each in assigners}
+    summaries = (summarise_function(function.__code__) for function in _functions_mentioning(entry))
     return all(
         name in each.assigned or (name in each.tested and own & each.touched) for each in summaries
     )
 
 
 def _with_helpers(functions: list[FunctionType]) -> Iterator[FunctionType]:
-    """And those of the same package that they call by name, at any depth."""
-    waiting = [*functions]
-    for function in waiting:
+    """Yield the functions, and those of the same package that they call by name, at any depth."""
+    queue = [*functions]
+    for function in queue:
         yield function
         namespace, names = function.__globals__, summarise_function(function.__code__).touched
         package = str(namespace.get("__name__")).partition(".")[0]
@@ -166,8 +185,9 @@ def _with_helpers(functions: list[FunctionType]) -> Iterator[FunctionType]:
         for owner in [each for each in held if type(each) is ModuleType or isinstance(each, type)]:
             held += map(vars(owner).get, names)
         for helper in (each for value in held for each in _functions_in(value)):
-            if origins.is_in_packages(helper.__module__, (package,)) and helper not in waiting:
-                waiting += [helper] * (len(waiting) < _MOST_HELPERS)
+            is_new = origins.is_in_packages(helper.__module__, (package,)) and helper not in queue
+            if is_new and len(queue) < _MOST_HELPERS:
+                queue.append(helper)
 
 
 def _calls_into_c(function: FunctionType) -> bool:
@@ -175,37 +195,42 @@ def _calls_into_c(function: FunctionType) -> bool:
     return any(changes_native_state(each, function.__globals__) for each in commands)
 
 
-def _is_in_an_extension(found: DiffEntry) -> bool:
-    file = str(raw_access.namespace(found.owner).get("__file__"))
+def _is_in_an_extension(entry: DiffEntry) -> bool:
+    file = str(raw_access.namespace(entry.owner).get("__file__"))
     return file.endswith(tuple(EXTENSION_SUFFIXES))
 
 
-def _users_of(found: DiffEntry) -> list[FunctionType]:
-    """The library's functions near it that mention its name."""
-    owner, name = found.owner, diff_entries.name_at(found.location)
-    home: Any = owner if object_graph.is_code(owner) else type(owner)
-    users = _users_near(sys.modules.get(found.location[0]), home, name)
+def _functions_mentioning(entry: DiffEntry) -> list[FunctionType]:
+    """Return the library's nearby functions that mention the entry's name."""
+    owner, name = entry.owner, attribute_name(entry.location)
+    definition: Any = owner if object_graph.is_code(owner) else type(owner)
+    functions = _search_near(sys.modules.get(entry.location[0]), definition, name)
     # A constructor assigns every attribute of its instance.
-    return [each for each in users if home is owner or each.__name__ != "__init__"]
+    return [each for each in functions if definition is owner or each.__name__ != "__init__"]
 
 
 @functools.lru_cache(maxsize=1024)
-def _users_near(module: Any, home: Any, name: str) -> list[FunctionType]:
-    """In the module, in those beside it that it names, and in the owner or its class."""
+def _search_near(module: Any, definition: Any, name: str) -> list[FunctionType]:
+    """Return the library's functions that mention `name`.
+
+    Search `module`, the modules of its package that it names, and `definition`, which is the
+    attribute's owner or the class of that owner.
+    """
     namespace = origins.namespace_of(module)
     package = str(namespace.get("__name__")).partition(".")[0]
     held = list(namespace.values())
     for other in [each for each in held if type(each) is ModuleType]:
-        held += (
-            list(vars(other).values()) if origins.is_in_packages(other.__name__, (package,)) else ()
-        )
+        if origins.is_in_packages(other.__name__, (package,)):
+            held += list(vars(other).values())
     classes = [each for each in held if issubclass(type(each), type)]
     own = [each for each in classes if each.__module__ == namespace.get("__name__")]
-    for cls in [*own, *(home.__mro__ if issubclass(type(home), type) else ())]:
+    for cls in [*own, *(definition.__mro__ if issubclass(type(definition), type) else ())]:
         held += list(vars(cls).values())
     return [
         function
-        for function in dict.fromkeys(f for value in (home, *held) for f in _functions_in(value))
+        for function in dict.fromkeys(
+            f for value in (definition, *held) for f in _functions_in(value)
+        )
         if name in _names_of(function.__code__) and not origins.is_user_module(function.__module__)
     ]
 
@@ -216,9 +241,10 @@ def _names_of(code: CodeType) -> Iterator[str]:
 
 
 def _functions_in(value: Any) -> Iterator[FunctionType]:
+    """Yield the plain functions behind a function, a decorator's wrapper or a property."""
     if type(value) is FunctionType:
         yield value
-    if type(value) in (FunctionType, raw_access.CACHED):
+    if type(value) in (FunctionType, raw_access.LRU_CACHE):
         yield from _functions_in(vars(value).get("__wrapped__"))
     elif type(value) in (staticmethod, classmethod, property):
         for function in raw_access.attributes(value).values():

@@ -1,6 +1,7 @@
-"""Which modules are compared with a clean interpreter's. These lists are what must never travel.
+"""Says which modules are compared with the baseline, and whether their code is still the same.
 
-Whether a new interpreter would import the very code that is running here.
+The lists below are the only ones that keep libraries' state from being sent. `ModuleVersions` tells
+the parent when a new interpreter would no longer import the code that is running there.
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ from nbsafeloader.base.objects import origins
 from nbsafeloader.base.system import system
 from nbsafeloader.pickling import modules
 
-# They compile the user's code, or keep books on this one process.
-_UNSEEN = torch_private.INTERNAL_MODULES + tuple(
+# These compile the user's code, or keep records of this one process.
+_NOT_COMPARED = torch_private.INTERNAL_MODULES + tuple(
     """
     nbsafeloader cloudpickle dill wrapt psutil traitlets zmq tornado unittest
     multiprocessing multiprocess concurrent asyncio _asyncio threading sys gc weakref _weakrefset
@@ -33,7 +34,8 @@ _UNSEEN = torch_private.INTERNAL_MODULES + tuple(
     numba llvmlite torch.jit torch.library torch.ops torch.distributed.distributed_c10d
     """.split()
 )
-# Their data belongs to a device or a process, or travels another way. They can still be patched.
+# The data of these belongs to a device or a process, or is sent another way. Only their functions,
+# classes and public scalars are compared, since the user may patch those.
 _CODE_ONLY = tuple(
     """
     torch.cuda torch.xpu torch.mps torch.mtia torch.distributed torch.multiprocessing
@@ -42,18 +44,22 @@ _CODE_ONLY = tuple(
     logging warnings _warnings _py_warnings random numpy.random
     """.split()
 )
-# Their instances only describe code, or count.
+# Instances from these only describe code, or count.
 _DESCRIPTIVE = ("ast", "dataclasses", "typing_extensions", "__future__", "itertools")
-# They are large, and their subpackages are imported apart. Each of those counts as a package.
-_IN_PARTS = ("torch", "numpy", "scipy")
+# These are large, and their subpackages are imported apart. Each of those counts as a package.
+_SPLIT_PACKAGES = ("torch", "numpy", "scipy")
+_CLOCK_SLACK_SECONDS = 2
 
 
 def is_compared(module: str) -> bool:
-    return not (_is_unseen(module, origins.excluded_modules()) or origins.is_user_module(module))
+    return not (_is_skipped(module, origins.excluded_modules()) or origins.is_user_module(module))
 
 
 def affects_baseline(module: str) -> bool:
-    """Any library's import may change those that are compared. Python's machinery does not."""
+    """Whether the reference interpreter must import this module too.
+
+    Any library's import may change the compared modules. That of Python's own machinery does not.
+    """
     return is_compared(module) or module.partition(".")[0] not in sys.stdlib_module_names
 
 
@@ -61,8 +67,8 @@ def is_code_only(module: object) -> bool:
     return origins.is_in_packages(module, _CODE_ONLY)
 
 
-def has_settings(module: str) -> bool:
-    """Whether instances of its classes are compared."""
+def are_instances_compared(module: str) -> bool:
+    """Whether instances of the module's classes are compared, rather than left opaque."""
     is_opaque = origins.is_in_packages(module, _CODE_ONLY + _DESCRIPTIVE)
     return is_compared(module) and (makes_random_numbers(module) or not is_opaque)
 
@@ -73,7 +79,7 @@ def makes_random_numbers(module: str) -> bool:
 
 @functools.cache
 def interpreter_registries() -> dict[int, Any]:
-    """By id, the tables of Python's own that a library may have a name for, such as sys.path."""
+    """Return by id Python's own lists and dicts, such as sys.path, which a library may hold too."""
     namespaces = (
         vars(sys.modules[name]) for name in ("sys", "typing", "warnings", "linecache", "logging")
     )
@@ -86,13 +92,13 @@ def interpreter_registries() -> dict[int, Any]:
 
 
 def package_of(module: str) -> str:
-    """What a child takes on as one."""
+    """Return the package in whose patch a module's changes are sent."""
     names = module.split(".")
-    return ".".join(names[: 2 if names[0] in _IN_PARTS else 1])
+    return ".".join(names[: 2 if names[0] in _SPLIT_PACKAGES else 1])
 
 
 def is_library(name: str, module: Any) -> bool:
-    """Whether it has been imported whole, and a clean interpreter should import it too."""
+    """Whether this is an installed library's module, fully imported and not excluded."""
     namespace = origins.namespace_of(module)
     if (
         not namespace
@@ -101,7 +107,7 @@ def is_library(name: str, module: Any) -> bool:
     ):
         return False
     if issubclass(type(module), ModuleType) and namespace.get("__name__") != name:
-        return False  # another name for one
+        return False  # an alias of another module
     is_lazy = type(module).__module__ == "importlib.util"
     return not (
         is_lazy
@@ -112,22 +118,18 @@ def is_library(name: str, module: Any) -> bool:
 
 
 def is_being_imported(module: Any) -> bool:
-    """Whether its import is under way."""
     return bool(getattr(origins.namespace_of(module).get("__spec__"), "_initializing", False))
 
 
 def compared_modules(among: dict[str, Any] = sys.modules) -> dict[str, Any]:
-    """In the order in which their imports ended."""
+    """Return the modules that are compared, in the order in which their imports ended."""
     loaded = among.copy().items()
     return {name: each for name, each in loaded if is_compared(name) and is_library(name, each)}
 
 
 @functools.lru_cache(maxsize=20_000)
-def _is_unseen(module: str, excluded: tuple[str, ...]) -> bool:
-    return origins.is_front_end(module) or origins.is_in_packages(module, _UNSEEN + excluded)
-
-
-_CLOCK_SLACK_SECONDS = 2
+def _is_skipped(module: str, excluded: tuple[str, ...]) -> bool:
+    return origins.is_front_end(module) or origins.is_in_packages(module, _NOT_COMPARED + excluded)
 
 
 @dataclass(frozen=True)
@@ -138,39 +140,46 @@ class _ModuleVersion:
 
 
 class ModuleVersions:
-    """The libraries' modules as they were when a clean interpreter was asked to import them."""
+    """The libraries' modules and files, as they were when the baseline was asked for.
+
+    It lives as long as that baseline. The three sets name top-level packages.
+    """
 
     def __init__(self) -> None:
         self.known: dict[str, _ModuleVersion] = {}
-        self.outdated: set[str] = set()  # top-level packages whose files have changed
-        self.shadowed: set[str] = set()  # those that a clean interpreter finds in another place
-        self.not_comparable: set[str] = set()  # those of either kind that the baseline is untrue of
+        self.outdated: set[str] = set()  # whose files have changed since their import
+        self.shadowed: set[str] = set()  # which a new interpreter finds in another folder
+        self.not_comparable: set[str] = set()  # whose baseline was made from other code
         self._namespaces: list[dict[str, Any]] = []
-        self._specs: list[Any] = []  # a reload makes a new one
-        self._began_ns = (psutil.Process().create_time() - _CLOCK_SLACK_SECONDS) * 1e9
+        self._specs: list[Any] = []  # a reload gives a module a new spec
+        self._process_start_ns = (psutil.Process().create_time() - _CLOCK_SLACK_SECONDS) * 1e9
 
     def add(self, name: str, module: Any) -> None:
         namespace = origins.namespace_of(module)
         file = namespace.get("__file__") if type(namespace.get("__file__")) is str else None
-        status = _status(file)
-        self.known[name] = _ModuleVersion(
-            module, file, status and (status.st_mtime_ns, status.st_size)
-        )
+        status = _stat(file)
+        stamp = status and (status.st_mtime_ns, status.st_size)
+        self.known[name] = _ModuleVersion(module, file, stamp)
         self._namespaces.append(namespace)
         self._specs.append(namespace.get("__spec__"))
-        # It may have changed before or after it was imported, and only its code can tell.
-        is_newer = file and status and system.change_time_ns(file, status) > self._began_ns
+        # A file that has changed since this process began may have done so before or after its
+        # import. Only comparing the code can tell.
+        is_newer = file and status and system.change_time_ns(file, status) > self._process_start_ns
         if is_newer and modules.differs_from_its_file(name):
-            self._note_other_code(name, self.outdated)
+            package = name.partition(".")[0]
+            self.not_comparable.add(package)
+            self.outdated.add(package)
 
     def any_was_reloaded(self) -> bool:
         specs = map(dict.get, self._namespaces, itertools.repeat("__spec__"))
         return any(map(operator.is_not, specs, self._specs))
 
     def is_replaced(self, name: str, module: Any) -> bool:
+        """Whether `module` is another object than the one that was added under this name."""
         return name in self.known and self.known[name].module is not module
 
     def check_files(self) -> None:
+        """Add the packages whose files have changed to `outdated`."""
         self.outdated.update(
             name.partition(".")[0]
             for name, each in self.known.items()
@@ -178,38 +187,40 @@ class ModuleVersions:
         )
 
     def check_sources(self, files: dict[str, str]) -> None:
-        """`files` are those that the clean interpreter found."""
+        """Compare each module's file with the one that the reference interpreter has imported."""
         for name, file in files.items():
             own = self.known[name].file if name in self.known else None
             if own and own != file and os.path.realpath(own) != os.path.realpath(file):
-                self._note_other_code(name, set() if _is_bundled(name, file) else self.shadowed)
-
-    def _note_other_code(self, module: str, kind: set[str]) -> None:
-        self.not_comparable.add(package := module.partition(".")[0])
-        kind.add(package)
+                package = name.partition(".")[0]
+                self.not_comparable.add(package)
+                if not _is_bundled(name, file):
+                    self.shadowed.add(package)
 
 
 def _is_bundled(module: str, file: str) -> bool:
-    """Whether it is in a folder that a package has put on the path, which the user cannot help."""
+    """Whether the file's folder is one that a package put on the path, through no user's fault."""
     depth = module.count(".") + os.path.basename(file).startswith("__init__.")
     return any((folder / "__init__.py").exists() for folder in Path(file).parents[depth:][:2])
 
 
 def first_stale_file(stamps: dict[str, Any]) -> str | None:
-    """The first of these files that no longer has its stamp."""
+    """Return the first of these files that no longer has its `file_stamp`, or None."""
     return next((file for file, stamp in stamps.items() if file_stamp(file) != stamp), None)
 
 
 def file_stamp(file: str | None) -> tuple[int, int] | None:
-    """It changes when the file does. A folder has one only if its path ends in a separator."""
-    if not (status := _status(file)):
+    """Return a value that changes when the file does, or None if there is no such file.
+
+    A folder has one only if its path ends in a separator.
+    """
+    if not (status := _stat(file)):
         return None
-    is_meant = stat.S_ISREG(status.st_mode) or str(file).endswith(os.sep)
-    return (status.st_mtime_ns, status.st_size) if is_meant else None
+    has_a_stamp = stat.S_ISREG(status.st_mode) or str(file).endswith(os.sep)
+    return (status.st_mtime_ns, status.st_size) if has_a_stamp else None
 
 
-def _status(file: str | None) -> os.stat_result | None:
+def _stat(file: str | None) -> os.stat_result | None:
     try:
         return os.stat(file) if file else None
-    except (OSError, ValueError):  # it is in an archive, or has been uninstalled
+    except (OSError, ValueError):  # the file is in an archive, or has been uninstalled
         return None

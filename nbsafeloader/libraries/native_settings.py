@@ -1,8 +1,7 @@
-"""torch's default device and the seeds of its GPUs, read without starting a GPU.
+"""Sends the settings that live in C or in a thread, such as torch's default dtype.
 
-torch's flags for its back ends. They look like attributes, and live in C.
-
-Settings that live in C or in a thread, where only a getter and a setter can reach them.
+No diff can see these, so `SETTINGS` lists a getter and a setter for each, and one more line there
+supports another. The parent captures them, and a child applies each once it has its module.
 """
 
 from __future__ import annotations
@@ -21,14 +20,84 @@ from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import LIBRARY_CHANGE_FIX, describe_error, print_notice_once
 from nbsafeloader.base.objects import origins, random_seeds
 
-_KINDS = ("cuda", "xpu")
-_MOST_CHOSEN = 2**32  # a seed that nobody chose has 53 random bits
 
-Seeding = tuple[str, str, int]  # a kind of device, its function, and the seed
+@dataclass(frozen=True)
+class NativeSetting:
+    """How to read and write one setting. Both functions are given the imported module first."""
+
+    module: str
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+    local: bool = False  # if the setting means nothing on another machine
+
+
+def capture(
+    remote: bool, for_loader: bool, inherited: dict[str, bytes] | None = None
+) -> dict[str, bytes]:
+    """Return the settings of the imported modules, and the `inherited` ones of other modules.
+
+    Each is pickled apart, so that a child imports nothing for it before it has its library.
+    """
+    # torch sets a DataLoader worker's seeds and threads itself. Only a worker inherits the rank.
+    skipped = (*_SEEDS, "torch threads") if for_loader else ("rank",)
+    values = {}
+    for name, setting in SETTINGS.items():
+        if name in skipped or (remote and setting.local) or origins.is_excluded(setting.module):
+            continue
+        if setting.module in sys.modules:
+            with _notice_on_failure(name):
+                values[name] = pickle.dumps(setting.get(sys.modules[setting.module]))
+        elif inherited and name in inherited:
+            values[name] = inherited[name]
+    return values
+
+
+def apply(name: str, value: bytes) -> None:
+    """Set one captured setting. Its module must have been imported."""
+    setting = SETTINGS[name]
+    module = sys.modules[setting.module]
+    with warnings.catch_warnings(), _notice_on_failure(name):
+        warnings.simplefilter("ignore")
+        if name in _SEEDS or pickle.dumps(setting.get(module)) != value:
+            setting.set(module, pickle.loads(value))
+
+
+@contextlib.contextmanager
+def _notice_on_failure(name: str) -> Iterator[None]:
+    """Turn a failure into a notice, as another release may lack a getter or a setter."""
+    try:
+        yield
+    except (AttributeError, TypeError, RuntimeError, pickle.PicklingError) as error:
+        print_notice_once(
+            f"child processes do not get the setting '{name}' of {SETTINGS[name].module} "
+            f"({describe_error(error)}).\n{LIBRARY_CHANGE_FIX}"
+        )
+
+
+def _pair(module: str, getter: str, setter: str, local: bool = False) -> NativeSetting:
+    """Describe a setting by the names of its getter and setter."""
+    return NativeSetting(
+        module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value), local
+    )
+
+
+def _keywords(module: str, getter: str, setter: str) -> NativeSetting:
+    """As `_pair`, for a getter that returns the setter's keyword arguments."""
+    return NativeSetting(
+        module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(**value)
+    )
+
+
+# torch's devices
+
+_GPU_KINDS = ("cuda", "xpu")
+_LARGEST_CHOSEN_SEED = 2**32  # a seed that torch made up has 53 random bits
+
+_GpuSeed = tuple[str, str, int]  # a kind of device, its seeding function, and the seed
 
 
 def _default_device(torch: Any) -> str:
-    """torch.get_default_device() would start the GPU, and turn "cuda" into "cuda:0"."""
+    """As torch.get_default_device(), which would start the GPU and turn "cuda" into "cuda:0"."""
     modes = torch_private.device_modes()
     return str(modes[-1].device) if modes else "cpu"
 
@@ -37,26 +106,30 @@ def _set_default_device(torch: Any, name: str) -> None:
     torch.set_default_device(None if name == "cpu" else name)
 
 
-def _gpu_seeds(torch: Any) -> list[Seeding]:
+def _gpu_seeds(torch: Any) -> list[_GpuSeed]:
+    """Return the calls that give the GPUs the user's seeds, without starting a GPU."""
     found = []
-    for kind in _KINDS:
+    for kind in _GPU_KINDS:
         if (device := getattr(torch, kind, None)) and device.is_initialized():
             seed = device.initial_seed()
-            if seed < _MOST_CHOSEN or seed == torch.initial_seed():
+            if seed < _LARGEST_CHOSEN_SEED or seed == torch.initial_seed():
                 found.append((kind, "manual_seed_all", seed))
         elif queue := torch_private.QUEUED_SEEDS.of(device):  # which a fork would inherit
             for call, _ in filter(None, queue.get_calls()):
                 seed = inspect.getclosurevars(call).nonlocals.get("seed")
-                found += [(kind, call.__qualname__.partition(".")[0], seed)] * (seed is not None)
+                if seed is not None:
+                    found.append((kind, call.__qualname__.partition(".")[0], seed))
     return found
 
 
-def _set_gpu_seeds(torch: Any, calls: list[Seeding]) -> None:
+def _set_gpu_seeds(torch: Any, calls: list[_GpuSeed]) -> None:
     for kind, function, number in calls:
         getattr(getattr(torch, kind), function)(number)
 
 
-_GETTERS_AND_SETTERS = {
+# torch's flags for its back ends, which look like attributes but live in C
+
+_BACKEND_FUNCTIONS = {
     "get_float32_matmul_precision": "set_float32_matmul_precision",
     **{
         f"backends.cuda.{kernel}_sdp_enabled": f"backends.cuda.enable_{kernel}_sdp"
@@ -64,7 +137,7 @@ _GETTERS_AND_SETTERS = {
     },
 }
 # In the order in which to set them: an old flag also sets new ones, and a parent its children.
-_FLAGS = """
+_BACKEND_FLAGS = """
     cudnn.benchmark cudnn.deterministic cudnn.enabled mkldnn.enabled mkldnn.deterministic
     quantized.engine cudnn.allow_tf32 cuda.matmul.allow_tf32 cuda.matmul.allow_fp16_accumulation
     cuda.matmul.allow_fp16_reduced_precision_reduction
@@ -76,7 +149,7 @@ _FLAGS = """
 
 
 def _backend_flags(torch: Any) -> dict[str, Any]:
-    found = {name: _backend_flag(torch, name) for name in (*_GETTERS_AND_SETTERS, *_FLAGS)}
+    found = {name: _backend_flag(torch, name) for name in (*_BACKEND_FUNCTIONS, *_BACKEND_FLAGS)}
     return {name: value for name, value in found.items() if value is not None}
 
 
@@ -84,40 +157,23 @@ def _set_backend_flags(torch: Any, flags: dict[str, Any]) -> None:
     for name, value in flags.items():
         if _backend_flag(torch, name) == value:
             continue
-        if name in _GETTERS_AND_SETTERS:
-            operator.attrgetter(_GETTERS_AND_SETTERS[name])(torch)(value)
+        if name in _BACKEND_FUNCTIONS:
+            operator.attrgetter(_BACKEND_FUNCTIONS[name])(torch)(value)
         else:
             owner, _, last = f"backends.{name}".rpartition(".")
             setattr(operator.attrgetter(owner)(torch), last, value)
 
 
 def _backend_flag(torch: Any, name: str) -> Any:
-    """None if this release lacks it. An old flag also refuses once a new one contradicts it."""
+    """Return None if this release lacks the flag, or a newer flag contradicts it and it raises."""
     with contextlib.suppress(AttributeError, AssertionError, RuntimeError):
-        if name in _GETTERS_AND_SETTERS:
+        if name in _BACKEND_FUNCTIONS:
             return operator.attrgetter(name)(torch)()
         return operator.attrgetter(name)(torch.backends)
     return None
 
 
-@dataclass(frozen=True)
-class NativeSetting:
-    module: str
-    get: Callable[[Any], Any]
-    set: Callable[[Any, Any], object]
-    local: bool = False  # it means nothing on another machine
-
-
-def _pair(module: str, getter: str, setter: str, local: bool = False) -> NativeSetting:
-    return NativeSetting(
-        module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value), local
-    )
-
-
-def _keywords(module: str, getter: str, setter: str) -> NativeSetting:
-    return NativeSetting(
-        module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(**value)
-    )
+# The other settings that need more than one call
 
 
 def _deterministic(torch: Any) -> tuple[bool, bool]:
@@ -126,7 +182,7 @@ def _deterministic(torch: Any) -> tuple[bool, bool]:
 
 
 def _set_deterministic(torch: Any, mode: tuple[bool, bool]) -> None:
-    """The public function imports the compiler, which takes seconds."""
+    """Use the private setter, since the public one takes seconds to import the compiler."""
     setter = torch_private.SET_DETERMINISTIC.find() or torch.use_deterministic_algorithms
     setter(mode[0], warn_only=mode[1])
 
@@ -149,7 +205,7 @@ def _dtype_name(dtype: Any) -> str:
 
 
 def _flushes_denormals(_torch: Any) -> bool:
-    """There is no getter, but it is the processor's mode, and so holds for Python's floats too."""
+    """torch has no getter, but this is the processor's mode, and so affects Python's floats."""
     return sys.float_info.min / 2 == 0
 
 
@@ -171,7 +227,7 @@ def _set_bit_generator(random: Any, kind: Any) -> None:
 
 
 def _torch_stream(torch: Any) -> bytes | None:
-    """None if nobody has seeded it."""
+    """Return the state of torch's global generator, or None if nobody has seeded it."""
     is_unseeded = random_seeds.torch_is_unseeded(torch)
     return None if is_unseeded else bytes(torch.get_rng_state().tolist())
 
@@ -198,9 +254,9 @@ def _rank(dist: Any) -> tuple[int, int] | None:
     return (dist.get_rank(), dist.get_world_size()) if ready else None
 
 
-def _set_rank(dist: Any, place: tuple[int, int] | None) -> None:
-    """A group with no back end: it knows its rank and size, and any collective raises."""
-    dist.GroupMember.WORLD = place and dist.ProcessGroup(*place)
+def _set_rank(dist: Any, rank_and_size: tuple[int, int] | None) -> None:
+    """Install a process group with no back end. It knows its rank, and any collective raises."""
+    dist.GroupMember.WORLD = rank_and_size and dist.ProcessGroup(*rank_and_size)
 
 
 SETTINGS = {
@@ -259,41 +315,3 @@ SETTINGS = {
 if hasattr(sys, "get_int_max_str_digits"):  # from Python 3.10.7
     SETTINGS["digit limit"] = _pair("sys", "get_int_max_str_digits", "set_int_max_str_digits")
 _SEEDS = ("torch seed", "GPU seeds", "numpy seed")
-
-
-def capture(
-    remote: bool, for_loader: bool, inherited: dict[str, bytes] | None = None
-) -> dict[str, bytes]:
-    """Pickled one by one, so that reading a value imports nothing before its library."""
-    skipped = (*_SEEDS, "torch threads") if for_loader else ("rank",)  # torch sets a worker's
-    values = {}
-    for name, setting in SETTINGS.items():
-        if name in skipped or (remote and setting.local) or origins.is_excluded(setting.module):
-            continue
-        if setting.module in sys.modules:
-            with _optional(name):
-                values[name] = pickle.dumps(setting.get(sys.modules[setting.module]))
-        elif inherited and name in inherited:
-            values[name] = inherited[name]
-    return values
-
-
-def apply(name: str, value: bytes) -> None:
-    setting = SETTINGS[name]
-    module = sys.modules[setting.module]
-    with warnings.catch_warnings(), _optional(name):
-        warnings.simplefilter("ignore")
-        if name in _SEEDS or pickle.dumps(setting.get(module)) != value:
-            setting.set(module, pickle.loads(value))
-
-
-@contextlib.contextmanager
-def _optional(name: str) -> Iterator[None]:
-    """Another release of a library may lack a getter or a setter."""
-    try:
-        yield
-    except (AttributeError, TypeError, RuntimeError, pickle.PicklingError) as error:
-        print_notice_once(
-            f"child processes do not get the setting '{name}' of {SETTINGS[name].module} "
-            f"({describe_error(error)}).\n{LIBRARY_CHANGE_FIX}"
-        )

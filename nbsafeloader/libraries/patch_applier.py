@@ -1,10 +1,8 @@
-"""A child's side: make the parent's changes in each library, as it is imported.
+"""Applies the parent's patches in a child, to each library as soon as the child has imported it.
 
-Tell a job when libraries are about to be imported, and when that is over.
-
-Run what libraries gave to `os.register_at_fork` in each job, as a fork would.
-
-A job gets a library's state from the parent, and these hooks reset what must not be shared.
+Then it runs the hooks that the library gave to `os.register_at_fork`, as a fork would: the library
+now has the parent's state, and those hooks reset what must not be shared. Each write goes on the
+job's rollback, so that a reused interpreter undoes it.
 """
 
 from __future__ import annotations
@@ -25,8 +23,15 @@ from nbsafeloader.base.errors import LIBRARY_CHANGE_FIX, format_listing, reason_
 from nbsafeloader.base.objects import cpython_tables, object_graph, origins, process_local
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.libraries import diff_entries, library_modules, raw_access, source_assignments
-from nbsafeloader.libraries.diff_entries import WHOLE, KeyOrder, Location
+from nbsafeloader.libraries import library_modules, raw_access, source_assignments
+from nbsafeloader.libraries.diff_entries import (
+    WHOLE,
+    KeyOrder,
+    Location,
+    format_location,
+    get_item,
+    get_part,
+)
 from nbsafeloader.libraries.fingerprints import Fingerprint, Fingerprinter, Key
 from nbsafeloader.libraries.raw_access import ABSENT
 from nbsafeloader.pickling import hooks_and_signals, job_state, modules
@@ -40,17 +45,19 @@ _NOT_SET = (
 
 @dataclass
 class PatchTarget:
-    place: Location
+    """Where one value is to be written. The fields are those of its `DiffEntry`."""
+
+    location: Location
     before: Fingerprint
     order: KeyOrder | None
-    is_in_a_cache: bool  # so nothing is lost if it cannot be made
+    is_in_a_cache: bool  # so nothing is lost if the write fails
 
 
-PatchEntry = tuple[PatchTarget, Any, Any]  # with the item's key, and the value
+PatchEntry = tuple[PatchTarget, Any, Any]  # the target, the item's real key, and the value
 
 
 class CachePatch(NamedTuple):
-    """New entries for one. They are not worth an import, so they wait for their modules."""
+    """New entries for one cache. They are not worth an import, so they wait for their modules."""
 
     modules: list[str]
     pickled: bytes
@@ -58,266 +65,291 @@ class CachePatch(NamedTuple):
 
 @dataclass
 class PackagePatch:
-    homes: set[str]  # the modules in which something has changed, other than an order
-    modules: list[str]  # to import first, once the child has one of those
+    """The early entries for one package."""
+
+    changed_modules: set[str]  # in which more than a cache or an order has changed
+    imports: list[str]  # to import first, once the child has one of the changed modules
     plain: list[PatchEntry]  # numbers and text, which always load
     pickled: bytes  # the other entries, and the package's fork hooks
-    is_pickled: list[bool]  # for each entry, in their order
+    is_pickled: list[bool]  # for each entry, in the order in which to apply them
     caches: list[CachePatch]
 
 
-class PendingLibraryPatches:
-    """What one job has yet to change in its libraries. Any thread that imports may call it."""
+def pending_patches() -> PendingLibraryPatches:
+    """Return the current job's pending patches. The first call starts following its imports."""
+    job = job_state.current()
+    pending: PendingLibraryPatches = job.pending_patches or PendingLibraryPatches(job)
+    job.pending_patches = pending
+    return pending
 
-    def __init__(self, job: job_state.JobState) -> None:
-        self.packages: dict[str, bytes] = {}
-        self.imports = ImportEvents(job.rollback)
-        self.imports.after.append(self.catch_up)
-        self.on_import: dict[str, list[Callable[[], object]]] = {}
-        self.settings: dict[str, bytes] = {}  # these four are for its own children
-        self.uncompared: dict[str, str] = {}
-        self.properties: list[Location] = []
-        self.loggers: list[tuple[str, str, dict[str, Any]]] = []  # those that wait for a library
-        self.put_off: list[str] = []  # imports, without which its own children would lack changes
-        self._job = job
-        self._unsettled: list[
-            PatchEntry
-        ] = []  # a later import may make their place, or overwrite it
-        self._written: set[Location] = set()
-        self._originals: dict[Location, Any] = {}
-        self._caches: list[CachePatch] = []
-        self._incomplete: list[
-            tuple[Any, set[Key], KeyOrder]
-        ] = []  # with keys that imports will add
-        self._fork_hooks = ForkHooks(self.imports, job.rollback)
-        self._delays = (
-            1  # of the fork hooks, which wait for the job to load and for each catching up
-        )
 
-    def catch_up(self) -> None:
-        self._delays += 1
-        try:
-            self._take_on_imports()
-        finally:
-            self.run_fork_hooks()
+def original_at(location: Location, fingerprinter: Fingerprinter | None = None) -> Any:
+    """Import a location's module, and return what that import put there. Pickles call this."""
+    pending = pending_patches()
+    pending.imports.import_as_one([location[0]])
+    return _required(pending.find_original(location, fingerprinter or Fingerprinter()), location)
 
-    def complete(self) -> None:
-        """Before it starts a child, which gets only the changes that a comparison finds here."""
-        modules, self.put_off = self.put_off, []
-        if modules:
-            self.imports.import_as_one(modules)
 
-    def run_fork_hooks(self) -> None:
-        """Call it once, when the job has loaded. Later imports then have theirs run too."""
-        self._delays -= 1
-        if not self._delays:
-            self._fork_hooks.run_due()
+def patched_at(location: Location) -> Any:
+    """As `original_at`, but return what is there once the early patches have been applied."""
+    return _required(get_part(original_at(location[:-1]), location[-1], Fingerprinter()), location)
 
-    def _take_on_imports(self) -> None:
-        for name, (module, before, _) in list(this_process.set_by_libraries.items()):
-            if before is not None and module in self._job.parents_modules:
-                os.environ[name] = before  # it has that import's effect, and all that came since
-        for name in list(filter(_is_imported, list(self.on_import))):
-            for action in self.on_import.pop(name, ()):
-                action()
-        for name in list(filter(_is_imported, list(self.packages))):
-            if packed := self.packages.pop(name, None):
-                self.take_on(name, pickle.loads(packed))
-        entries, self._unsettled = self._unsettled, []
-        self.apply(entries)
-        for owner, awaited, order in self._incomplete:
-            if arrived := awaited.intersection(items := Fingerprinter().items(owner)):
-                awaited -= arrived
-                raw_access.refill(owner, _in_order(items, order, {}))
-        for cache in [each for each in self._caches if all(map(_is_imported, each.modules))]:
-            with contextlib.suppress(Exception):  # the library fills it again
-                self._caches.remove(cache)
-                self.apply(_PatchUnpickler(cache.pickled).load()[0])
 
-    def apply(self, entries: list[PatchEntry]) -> None:
-        reader, failures = Fingerprinter(), {}
-        for entry in entries:
-            try:
-                if not self._settle(entry, reader):
-                    self._unsettled.append(entry)
-            except Exception as error:
-                if not entry[0].is_in_a_cache:
-                    failures[diff_entries.format_location(entry[0].place)] = reason_of(error)
-        self._tell(failures)
-
-    def assign(self, properties: dict[Location, Any]) -> None:
-        self.properties, failures = [*properties], {}
-        for place, value in properties.items():
-            try:
-                self._assign(place, value)
-            except Exception as error:
-                failures[diff_entries.format_location(place)] = reason_of(error)
-        self._tell(failures)
-
-    def original_at(self, place: Location, reader: Fingerprinter) -> Any:
-        """What was there before any change of ours. ABSENT if no import has made it yet."""
-        if len(place) == 1:
-            return sys.modules.get(place[0], ABSENT)
-        if place not in self._originals:
-            owner = self.original_at(place[:-1], reader)
-            if (
-                owner is ABSENT
-                or (found := diff_entries.part_of(owner, place[-1], reader)) is ABSENT
-            ):
-                return ABSENT
-            self._originals[place] = found
-        return self._originals[place]
-
-    def take_on(self, name: str, package: PackagePatch) -> None:
-        import_rest = functools.partial(self.imports.import_as_one, package.modules)
-        if any(map(_is_imported, package.homes)):
-            import_rest()
-        else:
-            self.put_off += package.modules
-            for home in package.homes:
-                self.on_import.setdefault(home, []).append(import_rest)
-        entries, hooks = package.plain, []
-        try:
-            if package.pickled:
-                loaded, hooks = _PatchUnpickler(package.pickled).load()
-                sources = iter(entries), iter(loaded)
-                entries = [next(sources[is_pickled]) for is_pickled in package.is_pickled]
-        except Exception as error:
-            self._tell({f"values in {name}": reason_of(error)})
-        self.apply(entries)
-        hooks_and_signals.register_callbacks(hooks, {})
-        self._caches += package.caches
-
-    def _assign(self, place: Location, value: Any) -> None:
-        if type(value) is Placeholder:
-            raise problem_of(value)
-        self.imports.import_as_one(place[:1])
-        owner, name = source_assignments.owner_of(place), place[-1]
-        try:
-            own = source_assignments.read(owner, name)
-        except AttributeError:
-            own = ABSENT
-        if not (
-            own is value or (type(own) is type(value) in object_graph.SCALAR_TYPES and own == value)
-        ):
-            setattr(owner, name, value)
-            self._job.rollback.callback(_undo, _set_or_delete, owner, name, own)
-
-    def _settle(self, entry: PatchEntry, reader: Fingerprinter) -> bool:
-        """Whether it is done with."""
-        change, item_key, value = entry
-        if (owner := self.original_at(change.place[:-1], reader)) is ABSENT:
-            return False
-        for part in [item_key, *(value.values() if change.order else [value])]:
-            if type(part) is Placeholder:
-                raise problem_of(part)
-        if change.place[-1] != WHOLE:
-            return self._write(owner, entry, reader)
-        if change.order:
-            self._job.rollback.callback(raw_access.refill, owner, raw_access.items(owner))
-            is_keyed = type(owner) is raw_access.CACHED
-            new = value if is_keyed else {key: (each, each) for key, each in value.items()}
-            raw_access.refill(owner, _in_order(own := reader.items(owner), change.order, new))
-            if type(owner) is list:
-                self._job.filled_by_parent.append((owner, owner.copy()))
-            if not is_keyed and (awaited := {*change.order.now} - own.keys() - new.keys()):
-                self._incomplete.append((owner, awaited, KeyOrder([], change.order.now)))
-        else:
-            self._job.rollback.callback(_copy_into, owner, owner.copy())
-            _copy_into(owner, pickle.loads(value) if type(value) is bytes else value)
-        return True
-
-    def _write(self, owner: Any, entry: PatchEntry, reader: Fingerprinter) -> bool:
-        """Whether the place held the clean value. If not, an import has yet to put that there."""
-        change, new_key, value = entry
-        place, key = change.place, change.place[-1]
-        write: Callable[[Any, Any, Any], None] = raw_access.set_attribute
-        if type(key) is tuple:
-            write, (target, own) = raw_access.set_item, diff_entries.item_at(owner, key, reader)
-            target = new_key if own is ABSENT else target
-        else:
-            target, own = key, diff_entries.part_of(owner, key, reader)
-        is_clean: bool = (ABSENT if own is ABSENT else reader.token(own)) == change.before
-        if not is_clean and place in self._written:
-            return False
-        self._written.add(place)
-        if own is not ABSENT and is_clean:
-            self._originals.setdefault(place, own)
-        if process_local.is_ctypes_data(own) and type(own) is type(value):
-            self._job.rollback.callback(_write_in_place, own, bytes(own))
-            _write_in_place(own, bytes(value))  # C code, or a number, may hold its address
-        elif own is not value:
-            write(owner, target, value)
-            self._job.rollback.callback(_undo, write, owner, target, own)
-            if issubclass(type(owner), raw_access.WEAK) or (not is_clean and _is_a_path(own)):
-                # The library's exit handlers must clean up this process's things, not the parent's.
-                self._job.rollback_before_exit.callback(_undo, write, owner, target, own)
-                self._job.kept_alive.append(entry)
-        return is_clean
-
-    def _tell(self, failures: dict[str, str]) -> None:
-        if failures:
-            items = (f"{what} ({why})" for what, why in failures.items())
-            self._job.notify(format_listing(_NOT_SET, items, LIBRARY_CHANGE_FIX))
+def _required(value: Any, location: Location) -> Any:
+    if value is ABSENT:
+        raise LookupError(f"{format_location(location)} does not exist in the child process")
+    return value
 
 
 class _PatchUnpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes) -> None:
         super().__init__(io.BytesIO(pickled))
-        self._reader = Fingerprinter()
+        self._fingerprinter = Fingerprinter()
 
-    def persistent_load(self, place: Location) -> Any:
-        return original_at(place, self._reader)
-
-
-def pending_patches() -> PendingLibraryPatches:
-    job = job_state.current()
-    found: PendingLibraryPatches = job.pending_patches or PendingLibraryPatches(job)
-    job.pending_patches = found
-    return found
+    def persistent_load(self, location: Location) -> Any:
+        return original_at(location, self._fingerprinter)
 
 
-def original_at(place: Location, reader: Fingerprinter | None = None) -> Any:
-    pending_patches().imports.import_as_one([place[0]])
-    if (found := pending_patches().original_at(place, reader or Fingerprinter())) is ABSENT:
-        raise LookupError(
-            f"{diff_entries.format_location(place)} does not exist in the child process"
-        )
-    return found
+class PendingLibraryPatches:
+    """The patches and other actions that wait for one job to import a library.
 
+    It lives as long as the job. Any thread that imports may call it.
+    """
 
-def current_at(place: Location) -> Any:
-    """What is there with the parent's early changes."""
-    if (
-        found := diff_entries.part_of(original_at(place[:-1]), place[-1], Fingerprinter())
-    ) is ABSENT:
-        raise LookupError(
-            f"{diff_entries.format_location(place)} does not exist in the child process"
-        )
-    return found
+    def __init__(self, job: job_state.JobState) -> None:
+        self.packages: dict[str, bytes] = {}  # a pickled PackagePatch, until its package's import
+        self.postponed_imports: list[str] = []  # see `complete`
+        self.imports = ImportEvents(job.rollback)
+        self.imports.after.append(self.catch_up)
+        # What the job was sent, and passes on to its own children along with `packages`.
+        self.native_settings: dict[str, bytes] = {}
+        self.uncompared: dict[str, str] = {}
+        self.hidden_locations: list[Location] = []
+        self.loggers: list[tuple[str, str, dict[str, Any]]] = []  # those that wait for a library
+
+        self._job = job
+        self._on_import: dict[str, list[Callable[[], object]]] = {}
+        self._caches: list[CachePatch] = []
+        # Entries to apply again, since a later import may create their location or overwrite it.
+        self._unsettled: list[PatchEntry] = []
+        # Containers to sort again, each with the keys that later imports will add.
+        self._incomplete: list[tuple[Any, set[Key], KeyOrder]] = []
+        self._written: set[Location] = set()
+        self._originals: dict[Location, Any] = {}
+        self._fork_hooks = _ForkHooks(self.imports, job.rollback)
+        # The fork hooks wait while this is above 0: until the job has loaded, and in `catch_up`.
+        self._fork_hook_holds = 1
+
+    def on_import(self, module: str, action: Callable[..., object], *args: Any) -> None:
+        """Call `action(*args)` at the first `catch_up` that finds `module` imported."""
+        self._on_import.setdefault(module, []).append(functools.partial(action, *args))
+
+    def catch_up(self) -> None:
+        """Do all that was waiting for a module which is now imported."""
+        self._fork_hook_holds += 1
+        try:
+            self._catch_up()
+        finally:
+            self.release_fork_hooks()
+
+    def release_fork_hooks(self) -> None:
+        """Let fork hooks run, now and after each import. Call it once, when the job has loaded."""
+        self._fork_hook_holds -= 1
+        if not self._fork_hook_holds:
+            self._fork_hooks.run_due()
+
+    def complete(self) -> None:
+        """Make the postponed imports, before this job starts a child of its own.
+
+        That child gets only the changes that a diff finds in this process.
+        """
+        names, self.postponed_imports = self.postponed_imports, []
+        if names:
+            self.imports.import_as_one(names)
+
+    def _catch_up(self) -> None:
+        for name, (module, before, _) in list(this_process.set_by_libraries.items()):
+            if before is not None and module in self._job.parents_modules:
+                # The parent's value already reflects that import, and any change since.
+                os.environ[name] = before
+        for name in list(filter(_is_imported, list(self._on_import))):
+            for action in self._on_import.pop(name, ()):
+                action()
+        for name in list(filter(_is_imported, list(self.packages))):
+            if pickled := self.packages.pop(name, None):
+                self.apply_package(name, pickle.loads(pickled))
+        entries, self._unsettled = self._unsettled, []
+        self.apply_entries(entries)
+        for container, awaited, order in self._incomplete:
+            if arrived := awaited.intersection(items := Fingerprinter().items(container)):
+                awaited -= arrived
+                raw_access.refill(container, _in_parents_order(items, order, {}))
+        for cache in [each for each in self._caches if all(map(_is_imported, each.modules))]:
+            with contextlib.suppress(Exception):  # the library will fill its cache again
+                self._caches.remove(cache)
+                self.apply_entries(_PatchUnpickler(cache.pickled).load()[0])
+
+    def apply_package(self, name: str, patch: PackagePatch) -> None:
+        """Apply the patch of a package that has just been imported."""
+        if any(map(_is_imported, patch.changed_modules)):
+            self.imports.import_as_one(patch.imports)
+        else:
+            self.postponed_imports += patch.imports
+            for module in patch.changed_modules:
+                self.on_import(module, self.imports.import_as_one, patch.imports)
+        entries, hooks = patch.plain, []
+        try:
+            if patch.pickled:
+                loaded, hooks = _PatchUnpickler(patch.pickled).load()
+                sources = iter(patch.plain), iter(loaded)
+                entries = [next(sources[is_pickled]) for is_pickled in patch.is_pickled]
+        except Exception as error:
+            self._report({f"values in {name}": reason_of(error)})
+        self.apply_entries(entries)
+        hooks_and_signals.register_callbacks(hooks, {})
+        self._caches += patch.caches
+
+    def apply_entries(self, entries: list[PatchEntry]) -> None:
+        """Write each entry, or keep it for after a later import. Failures get one notice."""
+        fingerprinter, failures = Fingerprinter(), {}
+        for entry in entries:
+            try:
+                if not self._apply_entry(entry, fingerprinter):
+                    self._unsettled.append(entry)
+            except Exception as error:
+                if not entry[0].is_in_a_cache:
+                    failures[format_location(entry[0].location)] = reason_of(error)
+        self._report(failures)
+
+    def apply_hidden_values(self, values: dict[Location, Any]) -> None:
+        """Assign what `source_assignments.hidden_values` has read, through ordinary setters."""
+        self.hidden_locations, failures = [*values], {}
+        for location, value in values.items():
+            try:
+                self._assign(location, value)
+            except Exception as error:
+                failures[format_location(location)] = reason_of(error)
+        self._report(failures)
+
+    def find_original(self, location: Location, fingerprinter: Fingerprinter) -> Any:
+        """Return what was at `location` before any patch, or ABSENT if no import has made it."""
+        if len(location) == 1:
+            return sys.modules.get(location[0], ABSENT)
+        if location not in self._originals:
+            owner = self.find_original(location[:-1], fingerprinter)
+            if owner is ABSENT or (part := get_part(owner, location[-1], fingerprinter)) is ABSENT:
+                return ABSENT
+            self._originals[location] = part
+        return self._originals[location]
+
+    def _assign(self, location: Location, value: Any) -> None:
+        if type(value) is Placeholder:
+            raise problem_of(value)
+        self.imports.import_as_one(location[:1])
+        owner, name = source_assignments.owner_of(location), location[-1]
+        try:
+            old = source_assignments.read_attribute(owner, name)
+        except AttributeError:
+            old = ABSENT
+        are_scalars = type(old) is type(value) in object_graph.SCALAR_TYPES
+        if not (old is value or (are_scalars and old == value)):
+            setattr(owner, name, value)
+            self._job.rollback.callback(_undo, _set_or_delete, owner, name, old)
+
+    def _apply_entry(self, entry: PatchEntry, fingerprinter: Fingerprinter) -> bool:
+        """Apply an entry if its owner exists. Return False if it must be tried again later."""
+        target, item_key, value = entry
+        if (owner := self.find_original(target.location[:-1], fingerprinter)) is ABSENT:
+            return False
+        for part in [item_key, *(value.values() if target.order else [value])]:
+            if type(part) is Placeholder:
+                raise problem_of(part)
+        if target.location[-1] != WHOLE:
+            return self._write_part(owner, entry, fingerprinter)
+        if target.order:
+            self._rearrange(owner, target.order, value, fingerprinter)
+        else:
+            self._job.rollback.callback(_replace_contents, owner, owner.copy())
+            _replace_contents(owner, pickle.loads(value) if type(value) is bytes else value)
+        return True
+
+    def _rearrange(
+        self, container: Any, order: KeyOrder, added: dict[Key, Any], fingerprinter: Fingerprinter
+    ) -> None:
+        """Give a container the parent's order, and the elements that the parent has added."""
+        self._job.rollback.callback(raw_access.refill, container, raw_access.items(container))
+        is_lru_cache = type(container) is raw_access.LRU_CACHE
+        new = added if is_lru_cache else {key: (each, each) for key, each in added.items()}
+        own = fingerprinter.items(container)
+        raw_access.refill(container, _in_parents_order(own, order, new))
+        if type(container) is list:
+            self._job.filled_by_parent.append((container, container.copy()))
+        if not is_lru_cache and (awaited := {*order.now} - own.keys() - new.keys()):
+            self._incomplete.append((container, awaited, KeyOrder([], order.now)))
+
+    def _write_part(self, owner: Any, entry: PatchEntry, fingerprinter: Fingerprinter) -> bool:
+        """Write one attribute or item, and return whether it had the baseline's value.
+
+        If it had not, a later import may yet put that value there, over the parent's.
+        """
+        target, item_key, value = entry
+        location, key = target.location, target.location[-1]
+        write: Callable[[Any, Any, Any], None]
+        if type(key) is tuple:
+            own_key, old = get_item(owner, key, fingerprinter)
+            write, key = raw_access.set_item, item_key if old is ABSENT else own_key
+        else:
+            write, old = raw_access.set_attribute, get_part(owner, key, fingerprinter)
+        fingerprint = ABSENT if old is ABSENT else fingerprinter.fingerprint(old)
+        is_as_in_baseline: bool = fingerprint == target.before
+        if not is_as_in_baseline and location in self._written:
+            return False
+        self._written.add(location)
+        if old is not ABSENT and is_as_in_baseline:
+            self._originals.setdefault(location, old)
+        if process_local.is_ctypes_data(old) and type(old) is type(value):
+            self._job.rollback.callback(_write_in_place, old, bytes(old))
+            _write_in_place(old, bytes(value))  # C code, or a number, may hold its address
+        elif old is not value:
+            write(owner, key, value)
+            self._job.rollback.callback(_undo, write, owner, key, old)
+            is_own_path = not is_as_in_baseline and _is_absolute_path(old)  # such as a temp folder
+            if is_own_path or issubclass(type(owner), raw_access.WEAK):
+                # The library's exit handlers must clean up this process's things, not the parent's.
+                self._job.rollback_before_exit.callback(_undo, write, owner, key, old)
+                self._job.kept_alive.append(entry)
+        return is_as_in_baseline
+
+    def _report(self, failures: dict[str, str]) -> None:
+        if failures:
+            items = (f"{what} ({why})" for what, why in failures.items())
+            self._job.notify(format_listing(_NOT_SET, items, LIBRARY_CHANGE_FIX))
 
 
 def _is_imported(name: str) -> bool:
     return name in sys.modules and not library_modules.is_being_imported(sys.modules.get(name))
 
 
-def _is_a_path(value: Any) -> bool:
+def _is_absolute_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike) and os.path.isabs(value)
 
 
-def _in_order(own: dict[Key, Any], order: KeyOrder, new: dict[Key, Any]) -> list[tuple[Any, Any]]:
-    """Elements that neither the parent nor the baseline has are this process's own.
+def _in_parents_order(
+    own: dict[Key, Any], order: KeyOrder, new: dict[Key, Any]
+) -> list[tuple[Any, Any]]:
+    """Merge a container's `own` items with the parent's `new` ones, in the parent's order.
 
-    They stand for the baseline's that are missing here. Any more, another import has added.
+    An item that neither the parent nor the baseline has is this process's version of a baseline
+    item that is missing here. Any more were added by another import, and come last.
     """
     known = {*order.before, *order.now}
-    strangers = iter([item for key, item in own.items() if key not in known])
+    unknown = iter([item for key, item in own.items() if key not in known])
     missing = [key for key in order.before if key not in own]
-    items = {**dict(zip(missing, strangers, strict=False)), **own, **new}
-    return [*(items[key] for key in order.now if key in items), *strangers]
+    items = {**dict(zip(missing, unknown, strict=False)), **own, **new}
+    return [*(items[key] for key in order.now if key in items), *unknown]
 
 
-def _copy_into(container: Any, contents: Any) -> None:
+def _replace_contents(container: Any, contents: Any) -> None:
     container.clear()
     (container.extend if type(container) is list else container.update)(contents)
 
@@ -330,20 +362,20 @@ def _set_or_delete(owner: Any, name: str, value: Any) -> None:
     delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
 
 
-def _undo(write: Callable[[Any, Any, Any], None], owner: Any, key: Any, own: Any) -> None:
-    with contextlib.suppress(LookupError, AttributeError):  # the job has removed it too
-        write(owner, key, own)
+def _undo(write: Callable[[Any, Any, Any], None], owner: Any, key: Any, old: Any) -> None:
+    with contextlib.suppress(LookupError, AttributeError):  # the job has deleted it already
+        write(owner, key, old)
 
 
 class _ImportProgress(threading.local):
-    depth = 0
-    has_begun = False
+    depth = 0  # of the library imports under way
+    has_begun = False  # whether the `after` callbacks are due
 
 
 class ImportEvents:
-    """A library and all that it imports count as one, so nothing is half imported `after`.
+    """Calls one job's callbacks `before` and `after` each import of a library, on that thread.
 
-    Each call comes on the thread that imports.
+    A library and all that it imports count as one import, so `after` finds nothing half imported.
     """
 
     def __init__(self, patches: Patches) -> None:
@@ -354,20 +386,23 @@ class ImportEvents:
         patches.wrap("importlib._bootstrap:_find_and_load_unlocked", self._find_module)
 
     def import_as_one(self, names: Iterable[str]) -> None:
+        """Import these modules with one round of callbacks, and ignore those that fail."""
         self.call_as_one(lambda: modules.import_libraries(names))
 
-    def call_as_one(self, importing: Callable[[], Any]) -> Any:
+    def call_as_one(self, function: Callable[[], Any]) -> Any:
+        """Call `function`, and count all the imports that it makes as one."""
         self._progress.depth += 1
         try:
-            return importing()
+            return function()
         finally:
             self._progress.depth -= 1
-            self._end()
+            self._end_if_outermost()
 
     def _run_module(self, original: Any, spec: Any) -> Any:
         __tracebackhide__ = True
         progress = self._progress
         if not progress.depth and origins.is_user_spec(spec):
+            # Each library that the user's module imports counts apart, and so is patched in time.
             try:
                 return original(spec)
             finally:
@@ -387,35 +422,38 @@ class ImportEvents:
         try:
             return original(*args)
         finally:
-            self._end()
+            self._end_if_outermost()
 
-    def _end(self) -> None:
+    def _end_if_outermost(self) -> None:
         if self._progress.has_begun and not self._progress.depth:
             self._progress.has_begun = False
             for action in self.after:
                 action()
 
 
-class ForkHooks:
-    """One job's. Hooks that imports register stay, and any other goes when the job ends."""
+class _ForkHooks:
+    """Runs each library's `after_in_child` hooks once in one job.
 
-    def __init__(self, imports: ImportEvents, changes: Patches) -> None:
-        self._changes = changes
+    A hook that an import registers stays registered. Any other is removed when the job ends.
+    """
+
+    def __init__(self, imports: ImportEvents, rollback: Patches) -> None:
+        self._rollback = rollback
         self._known: dict[int, Any] = {}
         self._due = self._take_new()
-        imports.before.append(self._note_jobs_own)
+        imports.before.append(self._remove_new_at_job_end)
         imports.after.insert(0, lambda: self._due.extend(self._take_new()))
-        changes.callback(self._note_jobs_own)
+        rollback.callback(self._remove_new_at_job_end)
 
     def run_due(self) -> None:
-        """Once each, after the parent's changes to their libraries have been made."""
+        """Run the hooks that have not run yet. Their libraries must have been patched."""
         due, self._due = self._due, []
         for hook in filter(hooks_and_signals.is_safe_to_repeat, due):
             hooks_and_signals.run_fork_hook(hook)
 
-    def _note_jobs_own(self) -> None:
+    def _remove_new_at_job_end(self) -> None:
         for hook in self._take_new():
-            self._changes.callback(_unregister, hook)
+            self._rollback.callback(_unregister_fork_hook, hook)
 
     def _take_new(self) -> list[Any]:
         new = [hook for hook in list(cpython_tables.FORK_HOOKS) if id(hook) not in self._known]
@@ -423,6 +461,6 @@ class ForkHooks:
         return new
 
 
-def _unregister(hook: Any) -> None:
+def _unregister_fork_hook(hook: Any) -> None:
     with contextlib.suppress(ValueError):
         cpython_tables.FORK_HOOKS.remove(hook)

@@ -1,4 +1,7 @@
-"""The environment, folder and limits of this process, and where it finds native libraries."""
+"""Sends a child the environment, working folder, limits and native libraries of its parent.
+
+A fork would inherit these, but a warm interpreter was started before they last changed.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +26,16 @@ def working_folder() -> str:
 
 
 def leave_working_folder() -> None:
-    """For an interpreter that is about to wait, where it would keep the user from deleting that."""
+    """Leave the folder before an interpreter idles, if the system would bar deleting it."""
     if system.locks_working_folder:
         os.chdir(os.path.abspath(os.sep))
 
 
 def without_library_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """What a library sets comes too late for those that are loaded, under fork as well."""
+    """Return the environment as it was before libraries set variables in it.
+
+    Such a variable comes too late for the libraries that are loaded, under fork as well.
+    """
     found: dict[str, str | None] = dict(environment)
     for name, (_, before, after) in list(this_process.set_by_libraries.items()):
         if found.get(name) == after:
@@ -38,12 +44,13 @@ def without_library_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def first_changed_variable(one: dict[str, str], other: dict[str, str]) -> str | None:
+    """Return the name of a variable in which two environments differ, or None."""
     return None if one == other else min(name for name, _ in one.items() ^ other.items())
 
 
 @dataclass(frozen=True)
 class ProcessState:
-    """Applied before anything else, since libraries read it as they are imported."""
+    """A child applies this before all else, since libraries read it as they are imported."""
 
     environment: dict[str, str]
     folder: str
@@ -55,7 +62,11 @@ class ProcessState:
 
     @classmethod
     def capture(cls, in_background: bool = False) -> ProcessState:
-        """Only setting the umask reads it, and the user's code may be making a file."""
+        """Read this process's state.
+
+        `in_background` leaves out the umask. It can only be read by setting it, and the user's code
+        may be creating a file at that moment.
+        """
         umask = None
         if not in_background:
             os.umask(umask := os.umask(0o077))
@@ -76,16 +87,17 @@ class ProcessState:
         for name in present.keys() - self.environment.keys():
             del os.environ[name]
         os.environ.update(self.environment.items() - present.items())
-        with contextlib.suppress(OSError):  # it has gone since, and a job names the present one too
+        # If the folder has been deleted since, the job's own state names the present one.
+        with contextlib.suppress(OSError):
             os.chdir(self.folder)
         system.read_time_zone()  # an earlier job may have set another
         system.set_limits(self.limits)
         if self.cores:
             system.set_cores(self.cores)
-        self._find_dlls()
+        self._load_dlls()
 
-    def _find_dlls(self) -> None:
-        """If one has gone since, the import that needs it will say so."""
+    def _load_dlls(self) -> None:
+        """Add the DLL folders and load the DLLs. If one has gone, its library's import says so."""
         for folder in self.dll_folders:
             if folder not in this_process.dll_folders:
                 with contextlib.suppress(OSError):

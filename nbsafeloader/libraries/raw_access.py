@@ -1,6 +1,7 @@
-"""Read and write what an object holds, past all of its own hooks.
+"""Reads and writes an object's attributes and items without running any of its class's code.
 
-A key is an attribute's name, or, for an item, a tuple that means the same in every process.
+Diffing, patching and restoring libraries all go through this, as does the simulated worker. State
+that is not in a `__dict__`, such as a closure's cells, appears as attributes with made-up names.
 """
 
 from __future__ import annotations
@@ -23,30 +24,36 @@ from nbsafeloader.base.objects.attributes import read_slots, slot_descriptors
 from nbsafeloader.libraries import library_modules
 from nbsafeloader.pickling import classes
 
-ABSENT: Any = ...  # marshal and pickle both keep it one object
+# A missing attribute or item. This is Ellipsis, whose identity survives marshal and pickle.
+ABSENT: Any = ...
+
 WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _MAPPINGS = (collections.OrderedDict, dict, *WEAK[:2])
 _SETS = (set, weakref.WeakSet)
 SEQUENCES = (list, collections.deque)
 ORDERED = (*SEQUENCES, dict)
-CACHED = cpython_tables.LRU_CACHE_TYPE
-CONTAINERS = (*_MAPPINGS, *_SETS, *SEQUENCES, CACHED)
+LRU_CACHE = cpython_tables.LRU_CACHE_TYPE
+CONTAINERS = (*_MAPPINGS, *_SETS, *SEQUENCES, LRU_CACHE)
 PER_THREAD = (contextvars.ContextVar, threading.local)
-_FIELDS: dict[type, tuple[str, ...]] = {
+# Immutable wrappers, each with the attributes that say what it wraps.
+_WRAPPER_FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget", "fset", "fdel"),
     functools.partial: ("func", "args", "keywords"),
 }
-FROZEN = (tuple, frozenset, types.MappingProxyType, *_FIELDS)
-OF_A_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__")
+IMMUTABLE = (tuple, frozenset, types.MappingProxyType, *_WRAPPER_FIELDS)
+FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
+
+# The made-up names: of a context variable's value, a defaultdict's factory and a closure's cells.
 _VALUE, _FACTORY, _CLOSURE = "get()", "default_factory", "<closure>."
-_OF_CODECS = {
+# Python's registries of codecs count as attributes of the `codecs` module.
+_CODEC_REGISTRIES = {
     "<error handlers>": cpython_tables.CODEC_ERROR_HANDLERS,
     "<search>": cpython_tables.CODEC_SEARCHES,
 }
-# Python's own notes, and what only describes code.
+# The attributes that are left out: Python's own records, and what only describes code.
 _BOOKKEEPING = frozenset(
     """
     __builtins__ __spec__ __loader__ __cached__ __file__ __path__ __doc__ __warningregistry__
@@ -54,11 +61,12 @@ _BOOKKEEPING = frozenset(
     __annotate_func__ __dataclass_fields__ __orig_bases__ __parameters__ __signature__ __all__
     """.split()
 )
-_OF_A_SHELL = frozenset("__IPYTHON__ _ __ ___ exit quit help copyright credits license".split())
+# What a shell or `site` adds to `builtins`.
+_SHELL_BUILTINS = frozenset("__IPYTHON__ _ __ ___ exit quit help copyright credits license".split())
 
 
-def is_a(kind: type, bases: tuple[type, ...]) -> bool:
-    """By inheritance. The weak containers are abstract classes, for which `issubclass` is slow."""
+def inherits_from(kind: type, bases: tuple[type, ...]) -> bool:
+    """As `issubclass`, which is slow for the weak containers since they are abstract classes."""
     return not _ids_of(bases).isdisjoint(map(id, type.__getattribute__(kind, "__mro__")))
 
 
@@ -68,6 +76,7 @@ def _ids_of(bases: tuple[type, ...]) -> frozenset[int]:
 
 
 def base_among(kind: type, bases: tuple[type, ...]) -> Any:
+    """Return the first of `bases` from which `kind` inherits, or None."""
     for base in bases:
         if type.__subclasscheck__(base, kind):
             return base
@@ -78,12 +87,14 @@ def has_only_python_state(kind: type) -> bool:
     """Whether an instance is only its attributes, with no state in C."""
     if kind in (object, types.SimpleNamespace):
         return True
-    makers = (vars(base).get("__new__") for base in kind.__mro__[:-1])
-    return classes.is_made_in_python(kind) and types.BuiltinFunctionType not in map(type, makers)
+    constructors = (vars(base).get("__new__") for base in kind.__mro__[:-1])
+    return classes.is_made_in_python(kind) and types.BuiltinFunctionType not in map(
+        type, constructors
+    )
 
 
 def namespace(owner: Any) -> dict[str, Any]:
-    """The very dictionary. That of a class must not be written to."""
+    """Return the real `__dict__` of `owner`, not a copy. That of a class must not be written to."""
     if issubclass(type(owner), type):
         return gc.get_referents(type.__getattribute__(owner, "__dict__"))[0]  # type: ignore[no-any-return]
     if issubclass(type(owner), threading.local):
@@ -93,39 +104,39 @@ def namespace(owner: Any) -> dict[str, Any]:
 
 
 def attributes(owner: Any) -> dict[str, Any]:
+    """Return a new dict of the attributes that are compared, slots and made-up names included."""
     kind = type(owner)
     if kind is types.FunctionType:
-        return _of_function(owner)
-    if issubclass(kind, FROZEN):
-        return _of_frozen(owner, base_among(kind, FROZEN))
+        return _function_attributes(owner)
+    if issubclass(kind, IMMUTABLE):
+        return _immutable_attributes(owner, base_among(kind, IMMUTABLE))
     if kind is contextvars.ContextVar:
         return {} if (value := owner.get(ABSENT)) is ABSENT else {_VALUE: value}
     if kind is threading.Event:
         return {"_flag": owner.is_set()}
-    if kind is CACHED or is_a(kind, WEAK):
+    if kind is LRU_CACHE or inherits_from(kind, WEAK):
         return {}
     found = dict.copy(namespace(owner))
     for name in _BOOKKEEPING.intersection(found):
         del found[name]
     if issubclass(kind, types.ModuleType):
-        return _of_module(found)
+        return _module_attributes(found)
     if issubclass(kind, collections.defaultdict):
         found[_FACTORY] = owner.default_factory
     return found if issubclass(kind, type) else found | read_slots(owner)
 
 
 def items(owner: Any) -> list[tuple[Any, Any]]:
-    """Each with what it is known by: its key in a mapping, and otherwise itself."""
-    if (base := base_among(type(owner), CONTAINERS)) is CACHED:
+    """Return a container's (key, value) pairs. An element of a list or a set is its own key."""
+    if (base := base_among(type(owner), CONTAINERS)) is LRU_CACHE:
         return cpython_tables.raw_lru_entries(owner)
-    return (
-        object_graph.list_atomically(base.items, owner)
-        if base in _MAPPINGS
-        else _twice(base, owner)
-    )
+    if base in _MAPPINGS:
+        return object_graph.list_atomically(base.items, owner)
+    return [(element, element) for element in object_graph.list_atomically(base.__iter__, owner)]
 
 
 def are_identical(these: list[Any], those: list[Any]) -> bool:
+    """Whether two lists hold the very same objects, in the same order."""
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
@@ -135,18 +146,19 @@ def are_same_items(these: list[tuple[Any, Any]], those: list[tuple[Any, Any]]) -
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:
-    """To ABSENT deletes it."""
+    """Set one of the `attributes`, or delete it if `value` is ABSENT."""
     kind = type(owner)
     if issubclass(kind, type):
-        classes.set_class_attribute(
-            owner, name, value
-        ) if value is not ABSENT else type.__delattr__(owner, name)
+        if value is ABSENT:
+            type.__delattr__(owner, name)
+        else:
+            classes.set_class_attribute(owner, name, value)
     elif kind is contextvars.ContextVar:
-        if value is not ABSENT:  # there is no way to unset one
+        if value is not ABSENT:  # a context variable cannot be unset
             owner.set(value)
     elif issubclass(kind, collections.defaultdict) and name == _FACTORY:
         owner.default_factory = value
-    elif kind is types.FunctionType and name in OF_A_FUNCTION:
+    elif kind is types.FunctionType and name in FUNCTION_FIELDS:
         setattr(owner, name, value)
     elif kind is types.FunctionType and name.startswith(_CLOSURE):
         cell = dict(_cells(owner))[name]
@@ -160,7 +172,7 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
 
 
 def set_item(owner: Any, key: Any, value: Any) -> None:
-    """Of a mapping or a set. To ABSENT deletes it."""
+    """Set an item of a mapping or a set, or delete it if `value` is ABSENT."""
     base = base_among(type(owner), CONTAINERS)
     if base in _SETS:
         base.discard(owner, key) if value is ABSENT else base.add(owner, value)
@@ -171,8 +183,8 @@ def set_item(owner: Any, key: Any, value: Any) -> None:
 
 
 def refill(owner: Any, contents: list[tuple[Any, Any]]) -> None:
-    """In place, since others hold it too. `contents` is as `items` gives it."""
-    if (base := base_among(type(owner), CONTAINERS)) is CACHED:
+    """Replace a container's items in place, by pairs such as `items` returns."""
+    if (base := base_among(type(owner), CONTAINERS)) is LRU_CACHE:
         cpython_tables.refill_lru_cache(owner, contents)
         return
     base.clear(owner)
@@ -186,7 +198,7 @@ def refill(owner: Any, contents: list[tuple[Any, Any]]) -> None:
 
 
 def stores(owner: Any) -> list[Any]:
-    """The objects that refer directly to all that `owner` holds."""
+    """Return the dicts, cells and other objects whose direct references are `owner`'s parts."""
     kind = type(owner)
     if kind is dict or kind is list or kind is set:
         return [owner]
@@ -194,17 +206,13 @@ def stores(owner: Any) -> list[Any]:
         return [owner, vars(owner), *(owner.__closure__ or ())]
     if issubclass(kind, (type, types.ModuleType)):
         return [namespace(owner)]
-    if kind is CACHED:
+    if kind is LRU_CACHE:
         return [owner, *(each for each in gc.get_referents(owner) if type(each) is dict)]
-    if is_a(kind, WEAK):
+    if inherits_from(kind, WEAK):
         return [owner.data]
-    if issubclass(kind, FROZEN):
+    if issubclass(kind, IMMUTABLE):
         return []
     return [owner, namespace(owner)]
-
-
-def _twice(base: Any, owner: Any) -> list[tuple[Any, Any]]:
-    return [(element, element) for element in object_graph.list_atomically(base.__iter__, owner)]
 
 
 def _cells(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]:
@@ -212,7 +220,7 @@ def _cells(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]
     return zip(names, function.__closure__ or (), strict=True)
 
 
-def _of_function(function: Any) -> dict[str, Any]:
+def _function_attributes(function: Any) -> dict[str, Any]:
     found = {
         "__code__": function.__code__,
         "__defaults__": function.__defaults__,
@@ -220,34 +228,37 @@ def _of_function(function: Any) -> dict[str, Any]:
         **vars(function),
     }
     for name, cell in _cells(function) if function.__closure__ else ():
-        with contextlib.suppress(ValueError):  # not assigned yet
+        with contextlib.suppress(ValueError):  # the cell is empty
             found[name] = cell.cell_contents
     return found
 
 
-def _of_frozen(owner: Any, base: Any) -> dict[str, Any]:
+def _immutable_attributes(owner: Any, base: Any) -> dict[str, Any]:
     if base is tuple:
         return {f"[{index}]": part for index, part in enumerate(tuple.__iter__(owner))}
     if base is types.MappingProxyType:
         return {"": gc.get_referents(owner)[0]}
-    return {name: getattr(base, name).__get__(owner) for name in _FIELDS.get(base, ())}
+    return {name: getattr(base, name).__get__(owner) for name in _WRAPPER_FIELDS.get(base, ())}
 
 
-def _of_module(held: dict[str, Any]) -> dict[str, Any]:
+def _module_attributes(held: dict[str, Any]) -> dict[str, Any]:
+    """Select the attributes that are compared, from a copy of a module's namespace."""
     module = held.get("__name__")
     for name in [name for name, value in held.items() if issubclass(type(value), types.ModuleType)]:
         if origins.namespace_of(held[name]).get("__name__") == f"{module}.{name}":
-            del held[name]  # an import puts it there
+            del held[name]  # a submodule, which its own import puts there
     if module == "codecs":
-        return held | _OF_CODECS
+        return held | _CODEC_REGISTRIES
     if module == "builtins":
-        return {name: value for name, value in held.items() if name not in _OF_A_SHELL}
+        return {name: value for name, value in held.items() if name not in _SHELL_BUILTINS}
     if library_modules.is_code_only(module):
-        return {name: value for name, value in held.items() if _may_be_a_patch(name, value)}
+        return {
+            name: value for name, value in held.items() if _is_code_or_public_scalar(name, value)
+        }
     return held
 
 
-def _may_be_a_patch(name: str, value: Any) -> bool:
-    return callable(value) or (
-        type(value) in object_graph.SCALAR_TYPES and not name.startswith("_")
-    )
+def _is_code_or_public_scalar(name: str, value: Any) -> bool:
+    if callable(value):
+        return True
+    return type(value) in object_graph.SCALAR_TYPES and not name.startswith("_")

@@ -1,4 +1,8 @@
-"""Put a kept interpreter's libraries back as their imports left them."""
+"""Puts a reused interpreter's libraries back as their imports left them, after each job.
+
+This needs no baseline, since the interpreter holds the very objects that it must restore. It saves
+a shallow copy of each, and `ChangeDetector` tells which ones a job has changed.
+"""
 
 from __future__ import annotations
 
@@ -11,150 +15,182 @@ from typing import Any, NamedTuple
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.objects import code_analysis, object_graph, random_seeds
+from nbsafeloader.base.objects.object_graph import SCALAR_TYPES
 from nbsafeloader.libraries import checksums, library_modules, native_settings, raw_access
 from nbsafeloader.libraries.change_detector import ChangeDetector
-from nbsafeloader.libraries.fingerprints import NATIVE, OPEN, Fingerprinter
+from nbsafeloader.libraries.fingerprints import COMPOSITE, NATIVE, Fingerprinter
 from nbsafeloader.libraries.patch_applier import ImportEvents
 from nbsafeloader.libraries.raw_access import ABSENT
 
-_MOST_IMPORTS = 100  # in one job, since each costs two looks
+_MOST_IMPORTS = 100  # in one job, since each costs two checks of all libraries
 _NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
-_OWN_BOOKS = ("numpy._core", "numpy.core", "_cython")  # tables that any use of them fills
-
-
-class _SavedContents(NamedTuple):
-    attributes: Mapping[str, Any]
-    held: Any  # its items, or a copy of a plain container, which takes a third of the memory
-    is_bare: bool = False
-
-    @classmethod
-    def of(cls, owner: Any) -> _SavedContents:
-        if (kind := type(owner)) is dict or kind is list or kind is set:
-            return cls(_NO_ATTRIBUTES, owner.copy() if kind is dict else [*owner], True)
-        (attributes := raw_access.attributes(owner))["__class__"] = kind
-        return cls(
-            attributes,
-            raw_access.items(owner) if raw_access.is_a(kind, raw_access.CONTAINERS) else (),
-        )
-
-    @property
-    def items(self) -> list[tuple[Any, Any]]:
-        return raw_access.items(self.held) if self.is_bare else [*self.held]
-
-    def values(self) -> Iterable[Any]:
-        if self.is_bare:
-            return self.held.values() if type(self.held) is dict else self.held
-        return [*self.attributes.values(), *(value for _, value in self.held)]
-
-    def changed_names(self, other: _SavedContents) -> list[str]:
-        either = {**self.attributes, **other.attributes}
-        return [
-            n
-            for n in either
-            if self.attributes.get(n, ABSENT) is not other.attributes.get(n, ABSENT)
-        ]
-
-    def has_items_of(self, other: _SavedContents) -> bool:
-        return raw_access.are_same_items(self.items, other.items)
-
-    def is_same(self, other: _SavedContents) -> bool:
-        return not self.changed_names(other) and self.has_items_of(other)
-
-    def with_edits(self, before: _SavedContents, after: _SavedContents) -> _SavedContents:
-        attributes = {
-            **self.attributes,
-            **{n: after.attributes.get(n, ABSENT) for n in before.changed_names(after)},
-        }
-        had, has = ({(id(k), id(v)) for k, v in each.items} for each in (before, after))
-        gone = had - has
-        kept = [(k, v) for k, v in self.items if (id(k), id(v)) not in gone]
-        new = [(k, v) for k, v in after.items if (id(k), id(v)) not in had]
-        items = after.items if self.has_items_of(before) else kept + new
-        return _SavedContents({n: v for n, v in attributes.items() if v is not ABSENT}, items)
-
-
-class _SavedNative(NamedTuple):
-    value: Any
-    digest: Any
-    state: Any  # of a generator of random numbers. Nothing else in C is wound back.
-    module: str  # the nearest that holds it
-
-    def has_changed(self) -> bool:
-        return bool(checksums.of_native(self.value) != self.digest)
+_FILLED_BY_ANY_USE = ("numpy._core", "numpy.core", "_cython")  # so a change there means nothing
 
 
 class LibraryRestorer:
-    """All that the libraries held, and their native settings. It lasts as long as the interpreter.
+    """Owns the saved contents of every object in the libraries, and their native settings.
 
-    What an import changes is kept, even in the middle of a job. Only the main thread is followed.
+    It lives as long as the interpreter. Python cannot undo an import, so what an import changes
+    becomes part of the saved state, even in the middle of a job. Only the main thread's imports are
+    followed, and one on another thread retires the interpreter.
     """
 
     def __init__(self, exit_handlers: list[Any]) -> None:
-        self.modules_with_used_generators = frozenset[
-            str
-        ]()  # modules whose generators the last job has used
-        self.altered_by_import: set[str] = set()  # the packages that the last one changed
+        self.modules_with_used_generators = frozenset[str]()  # by the last job
+        self.altered_by_import: set[str] = set()  # the other packages that the last import changed
         self._exit_handlers = exit_handlers
-        self._clean: dict[int, _SavedContents] = {}
-        self._homes: dict[int, str] = {}  # the nearest module that holds each
+        self._saved: dict[int, _SavedContents] = {}  # by the object's id, as the next two are
+        self._modules: dict[int, str] = {}  # the nearest module that leads to the object
         self._natives: dict[int, _SavedNative] = {}
-        self._natives_in_use: set[int] = set()  # that the job had changed before an import
         self._settings: dict[str, bytes] = {}
-        self._watch: ChangeDetector[Any] = ChangeDetector()
-        self._unwatched: list[Any] = []
-        self._module_ids: dict[str, int] = {}  # of those that have been seen, by name
+        self._signal_handlers = _signal_handlers()
+        self._detector: ChangeDetector[Any] = ChangeDetector()
+        self._unwatched: list[Any] = []  # saved objects that count as changed in any case
+        self._seen_modules: dict[str, int] = {}  # their ids, by name
+        self._import_count = 0  # in this job
+        self._has_followed_all_imports = True
+        # What the job had changed when the present import began.
         self._before_import: dict[int, _SavedContents] | None = None
-        self._imports = 0
-        self._is_whole = True
-        self._handlers = self._handlers_before_import = _signal_handlers()
+        self._natives_used_by_job: set[int] = set()
+        self._signal_handlers_before_import = self._signal_handlers
 
     def start_job(self, imports: ImportEvents) -> None:
-        self._imports, self._handlers = 0, _signal_handlers()
-        imports.before.append(self._note_changes)
-        imports.after.insert(0, self._after_import)
-
-    def record_imports(self, before: dict[int, _SavedContents] | None = None) -> None:
-        """`before` has what a job had changed when they began."""
-        # First, since a getter may import.
-        self._settings = {
-            **native_settings.capture(remote=False, for_loader=True),
-            **self._settings,
-        }
-        changed, new, altered = list[Any](), self._new_modules(), set()
-        for key in self._changed_natives() - self._natives_in_use:
-            value, _, _, module = self._natives.pop(key)
-            self._note_native(key, value, module)
-            altered.add(module)
-        for owner in self._take_changed():
-            clean = self._clean[id(owner)]
-            was, now = (before or {}).get(id(owner), clean), _SavedContents.of(owner)
-            if was.is_same(now):
-                self._watch_if_possible(owner, clean.is_same(now))
-                continue
-            self._clean[id(owner)] = clean.with_edits(was, now)
-            self._watch.note_restless(owner)
-            changed.append(owner)
-            if not raw_access.is_a(type(owner), (raw_access.CACHED, *raw_access.WEAK)):
-                altered.add(self._homes[id(owner)])
-        # A package that has imported more of itself may have changed itself.
-        grown = {name.partition(".")[0] for name in new}
-        packages = {name.partition(".")[0] for name in altered if not name.startswith(_OWN_BOOKS)}
-        self.altered_by_import = packages - grown - sys.stdlib_module_names
-        self._enrol(new, changed, before or {})
+        self._import_count, self._signal_handlers = 0, _signal_handlers()
+        imports.before.append(self._on_import_start)
+        imports.after.insert(0, self._on_import_end)
 
     def predates_job(self, value: Any) -> bool:
-        """Whether the libraries had it before this job."""
-        return id(value) in self._clean or object_graph.is_code(value)
+        """Whether `value` is code, or the libraries had it before this job."""
+        return id(value) in self._saved or object_graph.is_code(value)
 
-    def restore_signal_handlers(self) -> None:
-        for number, handler in self._handlers.items():
-            is_unseen = number == signal.SIGTERM  # torch sets that one in C
-            if handler is not None and (is_unseen or signal.getsignal(number) != handler):
-                signal.signal(number, handler)
+    # Saving
+
+    def record_imports(self, before: dict[int, _SavedContents] | None = None) -> None:
+        """Save the new modules, and what their imports have changed in the older ones.
+
+        `before` has the objects that a job had changed, as they were when those imports began.
+        """
+        before = before or {}
+        # The settings come first, since a getter may import.
+        self._settings = native_settings.capture(remote=False, for_loader=True) | self._settings
+        changed, new_modules, altered = list[Any](), self._take_new_modules(), set()
+        for key in self._changed_natives() - self._natives_used_by_job:
+            native = self._natives.pop(key)
+            self._save_native(key, native.value, native.module)
+            altered.add(native.module)
+        for owner in self._take_suspects():
+            saved = self._saved[id(owner)]
+            was, now = before.get(id(owner), saved), _SavedContents.of(owner)
+            if was.is_same(now):
+                self._watch_if_possible(owner, saved.is_same(now))
+                continue
+            self._saved[id(owner)] = saved.with_edits(was, now)
+            self._detector.mark_volatile(owner)
+            changed.append(owner)
+            if not raw_access.inherits_from(type(owner), (raw_access.LRU_CACHE, *raw_access.WEAK)):
+                altered.add(self._modules[id(owner)])
+        # A package that has imported more of itself may have changed itself.
+        grown = {name.partition(".")[0] for name in new_modules}
+        packages = {n.partition(".")[0] for n in altered if not n.startswith(_FILLED_BY_ANY_USE)}
+        self.altered_by_import = packages - grown - sys.stdlib_module_names
+        roots = [*new_modules.items(), *((self._modules[id(each)], each) for each in changed)]
+        self._save_reachable(roots, before)
+
+    def _on_import_start(self) -> None:
+        """Note what the job has changed so far, to tell that apart from the import's changes."""
+        self._import_count += 1
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        self._has_followed_all_imports &= is_main_thread and self._import_count <= _MOST_IMPORTS
+        if self._has_followed_all_imports:
+            suspects = self._take_suspects()
+            self._natives_used_by_job = self._changed_natives()
+            self._before_import = {id(owner): _SavedContents.of(owner) for owner in suspects}
+            self._unwatched, self._signal_handlers_before_import = suspects, _signal_handlers()
+
+    def _on_import_end(self) -> None:
+        before, self._before_import = self._before_import, None
+        if before is not None:
+            self.record_imports(before)
+            for number, handler in _signal_handlers().items():
+                if handler != self._signal_handlers_before_import[number]:
+                    self._signal_handlers[number] = handler
+
+    def _save_reachable(
+        self, queue: list[tuple[str, Any]], changed_by_job: dict[int, _SavedContents]
+    ) -> None:
+        """Save and watch the objects in `queue`, and all that their saved contents lead to.
+
+        Each object comes with the name of the nearest module.
+        """
+        fingerprinter, met = Fingerprinter(), {id(owner) for _, owner in queue}
+        for module, owner in queue:
+            if (key := id(owner)) not in self._saved:
+                self._saved[key], self._modules[key] = _SavedContents.of(owner), module
+            saved = self._saved[key]
+            is_as_saved = key not in changed_by_job or saved.is_same(_SavedContents.of(owner))
+            self._watch_if_possible(owner, is_as_saved)
+            for part in saved.values():
+                if type(part) in SCALAR_TYPES or (key := id(part)) in met or key in self._saved:
+                    continue
+                if (category := fingerprinter.category(part)) is COMPOSITE:
+                    met.add(key)
+                    queue.append((module, part))
+                elif category is NATIVE and key not in self._natives:
+                    met.add(key)
+                    is_a_method = type(part) is BuiltinFunctionType
+                    self._save_native(key, part.__self__ if is_a_method else part, module)
+        self._detector.watch_functions(fingerprinter.simple_functions)
+        fingerprinter.clear()
+
+    def _save_native(self, key: int, value: Any, module: str) -> None:
+        if (checksum := checksums.of_native(value)) == checksums.UNSEEDED:
+            random_seeds.record_imported_generators([value])  # so that each job reseeds it
+        else:
+            is_a_generator = random_seeds.engine_of(value) is not None
+            state = _state_owner(value).__reduce__()[2] if is_a_generator else None
+            self._natives[key] = _SavedNative(value, checksum, state, module)
+
+    def _watch_if_possible(self, owner: Any, is_as_saved: bool) -> None:
+        if is_as_saved and not issubclass(type(owner), raw_access.PER_THREAD):
+            self._detector.watch(owner, owner)
+        else:
+            self._unwatched.append(owner)
+
+    # Finding changes
+
+    def _take_suspects(self) -> list[Any]:
+        """Return the saved objects that may have changed. The caller must watch each one again."""
+        for function, state in self._detector.take_changed_functions().items():
+            if id(function) not in self._saved:  # a simple function is saved once it has changed
+                fields = dict(zip(raw_access.FUNCTION_FIELDS, state, strict=True))
+                self._saved[id(function)] = _SavedContents(
+                    {**fields, "__class__": FunctionType}, []
+                )
+                self._modules[id(function)] = str(function.__module__)
+                self._unwatched.append(function)
+        suspects, self._unwatched = [*self._unwatched, *self._detector.take_suspect_objects()], []
+        return suspects
+
+    def _changed_natives(self) -> set[int]:
+        return {key for key, each in self._natives.items() if each.has_changed()}
+
+    def _take_new_modules(self) -> dict[str, Any]:
+        """Return the compared modules whose imports have ended since the last call."""
+        unseen = {
+            name: module
+            for name, module in sys.modules.copy().items()
+            if self._seen_modules.get(name) != id(module)
+            and not library_modules.is_being_imported(module)
+        }
+        self._seen_modules.update((name, id(module)) for name, module in unseen.items())
+        compared = library_modules.compared_modules(unseen).items()
+        return {name: module for name, module in compared if id(module) not in self._saved}
+
+    # Restoring
 
     def restore(self) -> str | None:
-        """Why some trace of the job stays, if it does."""
-        if not self._is_whole or self._new_modules():
+        """Undo the job's changes. If some trace of the job remains, return why, for the user."""
+        if not self._has_followed_all_imports or self._take_new_modules():
             return (
                 "an earlier worker imported many libraries, or one in a thread. Import them in "
                 "the notebook"
@@ -166,150 +202,132 @@ class LibraryRestorer:
             )
         for name, value in self._settings.items():
             native_settings.apply(name, value)
-        changed = self._take_changed()
+        suspects = self._take_suspects()
         if handler := next(filter(self._has_work, self._exit_handlers), None):
             return f"an earlier worker left work for an exit handler of {handler.__module__}"
-        for owner in changed:
-            clean, now = self._clean[id(owner)], _SavedContents.of(owner)
-            if not clean.is_same(now):
-                self._watch.note_restless(owner)
-            for name in clean.changed_names(now):
-                if name == "__class__":
-                    vars(object)[name].__set__(owner, clean.attributes[name])
-                else:
-                    raw_access.set_attribute(owner, name, clean.attributes.get(name, ABSENT))
-            if not clean.has_items_of(now):
-                raw_access.refill(owner, clean.items)
-        for owner in changed:
-            self._watch_if_possible(owner, is_clean=True)
-        return self._wind_back_generators()
+        for owner in suspects:
+            self._restore_object(owner)
+        for owner in suspects:
+            self._watch_if_possible(owner, is_as_saved=True)
+        return self._restore_natives()
 
-    def _wind_back_generators(self) -> str | None:
-        used, self._natives_in_use = (
-            [*map(self._natives.__getitem__, self._changed_natives())],
-            set(),
-        )
-        self.modules_with_used_generators = frozenset(each.module for each in used)
-        for each in used:
-            if each.state is not None:
-                _engine(each.value).__setstate__(each.state)
+    def restore_signal_handlers(self) -> None:
+        for number, handler in self._signal_handlers.items():
+            is_set_in_c = number == signal.SIGTERM  # by torch, where `getsignal` cannot see it
+            if handler is not None and (is_set_in_c or signal.getsignal(number) != handler):
+                signal.signal(number, handler)
+
+    def _restore_object(self, owner: Any) -> None:
+        saved, now = self._saved[id(owner)], _SavedContents.of(owner)
+        if saved.is_same(now):
+            return
+        self._detector.mark_volatile(owner)
+        for name in saved.differing_attributes(now):
+            if name == "__class__":
+                vars(object)[name].__set__(owner, saved.attributes[name])
+            else:
+                raw_access.set_attribute(owner, name, saved.attributes.get(name, ABSENT))
+        if not saved.has_same_items(now):
+            raw_access.refill(owner, saved.items)
+
+    def _restore_natives(self) -> str | None:
+        """Rewind the random generators. A change to any other native object cannot be undone."""
+        changed = [self._natives[key] for key in self._changed_natives()]
+        self._natives_used_by_job = set()
+        self.modules_with_used_generators = frozenset(each.module for each in changed)
+        for each in changed:
+            if each.generator_state is not None:
+                _state_owner(each.value).__setstate__(each.generator_state)
             if each.has_changed():
                 return f"an earlier worker changed a library's {type(each.value).__name__} in place"
         return None
 
-    def _has_work(self, handler: Any) -> bool:
-        """Whether the job has changed something that it names, such as a buffer to flush."""
-        function, held = getattr(handler, "__func__", handler), []
-        if type(handler) is MethodType:
-            held += [handler.__self__, *raw_access.attributes(handler.__self__).values()]
+    def _has_work(self, exit_handler: Any) -> bool:
+        """Whether the job has changed what the handler uses, such as a buffer to flush."""
+        function, used = getattr(exit_handler, "__func__", exit_handler), []
+        if type(exit_handler) is MethodType:
+            used += [exit_handler.__self__, *raw_access.attributes(exit_handler.__self__).values()]
         if type(function) is FunctionType:
-            module = sys.modules.get(function.__globals__.get("__name__", ""))
-            clean = self._clean.get(id(module), _SavedContents(function.__globals__, [])).attributes
-            named = [
-                name
-                for name in code_analysis.names_used_by(function.__code__).globals
-                if name in clean
+            now = function.__globals__
+            saved_module = self._saved.get(id(sys.modules.get(now.get("__name__", ""))))
+            saved = saved_module.attributes if saved_module else now
+            names = [
+                n for n in code_analysis.names_used_by(function.__code__).globals if n in saved
             ]
-            if any(function.__globals__.get(name) is not clean[name] for name in named):
+            if any(now.get(name) is not saved[name] for name in names):
                 return True
-            held += [*map(clean.get, named), *raw_access.attributes(function).values()]
-        data = (each for each in held if id(each) in self._clean and not object_graph.is_code(each))
-        return not all(self._clean[id(each)].is_same(_SavedContents.of(each)) for each in data)
+            used += [*map(saved.get, names), *raw_access.attributes(function).values()]
+        data = (each for each in used if id(each) in self._saved and not object_graph.is_code(each))
+        return not all(self._saved[id(each)].is_same(_SavedContents.of(each)) for each in data)
 
-    def _note_changes(self) -> None:
-        self._imports += 1
-        self._is_whole &= (
-            threading.current_thread() is threading.main_thread() and self._imports <= _MOST_IMPORTS
-        )
-        if self._is_whole:
-            changed = self._take_changed()
-            self._natives_in_use = self._changed_natives()
-            self._before_import = {id(owner): _SavedContents.of(owner) for owner in changed}
-            self._unwatched, self._handlers_before_import = changed, _signal_handlers()
 
-    def _after_import(self) -> None:
-        before, self._before_import = self._before_import, None
-        if before is not None:
-            self.record_imports(before)
-            for number, handler in _signal_handlers().items():
-                if handler != self._handlers_before_import[number]:
-                    self._handlers[number] = handler
+class _SavedContents(NamedTuple):
+    """A shallow copy of one object's attributes, class and items. All are compared by identity."""
 
-    def _changed_natives(self) -> set[int]:
-        return {key for key, each in self._natives.items() if each.has_changed()}
+    attributes: Mapping[str, Any]
+    held: Any  # pairs, as `raw_access.items` gives them
+    is_compact: bool = False  # `held` is then a plain dict or list, at a third of the memory
 
-    def _take_changed(self) -> list[Any]:
-        """With some that have not. None of them is watched until it is enrolled again."""
-        for function, was in self._watch.take_changed_functions().items():
-            if id(function) not in self._clean:
-                self._clean[id(function)] = _SavedContents(
-                    dict(zip(raw_access.OF_A_FUNCTION, was, strict=True), __class__=FunctionType),
-                    [],
-                )
-                self._homes[id(function)] = str(function.__module__)
-                self._unwatched.append(function)
-        taken, self._unwatched = [*self._unwatched, *self._watch.take_changed_entries()], []
-        return taken
+    @classmethod
+    def of(cls, owner: Any) -> _SavedContents:
+        if (kind := type(owner)) is dict or kind is list or kind is set:
+            return cls(_NO_ATTRIBUTES, owner.copy() if kind is dict else [*owner], True)
+        attributes = raw_access.attributes(owner)
+        attributes["__class__"] = kind
+        is_a_container = raw_access.inherits_from(kind, raw_access.CONTAINERS)
+        return cls(attributes, raw_access.items(owner) if is_a_container else ())
 
-    def _new_modules(self) -> dict[str, Any]:
-        unseen = {
-            name: module
-            for name, module in sys.modules.copy().items()
-            if self._module_ids.get(name) != id(module)
-            and not library_modules.is_being_imported(module)
-        }
-        self._module_ids.update((name, id(module)) for name, module in unseen.items())
-        compared = library_modules.compared_modules(unseen).items()
-        return {name: each for name, each in compared if id(each) not in self._clean}
+    @property
+    def items(self) -> list[tuple[Any, Any]]:
+        return raw_access.items(self.held) if self.is_compact else [*self.held]
 
-    def _enrol(
-        self, modules: dict[str, Any], others: list[Any], in_use: dict[int, _SavedContents]
-    ) -> None:
-        """Watch these, and all that they hold when they are clean."""
-        owners = [*modules.items(), *((self._homes[id(e)], e) for e in others)]
-        reader, met, atoms = (
-            Fingerprinter(),
-            {id(owner) for _, owner in owners},
-            object_graph.SCALAR_TYPES,
-        )
-        for module, owner in owners:
-            if (key := id(owner)) not in self._clean:
-                self._clean[key], self._homes[key] = _SavedContents.of(owner), module
-            clean = self._clean[key]
-            is_clean = key not in in_use or clean.is_same(_SavedContents.of(owner))
-            self._watch_if_possible(owner, is_clean)
-            for part in clean.values():
-                if type(part) in atoms or (key := id(part)) in met or key in self._clean:
-                    continue
-                if (nature := reader.nature(part)) is OPEN:
-                    met.add(key)
-                    owners.append((module, part))
-                elif nature is NATIVE and key not in self._natives:
-                    met.add(key)
-                    is_a_method = type(part) is BuiltinFunctionType
-                    self._note_native(key, part.__self__ if is_a_method else part, module)
-        self._watch.add_functions(reader.plain_functions)
-        reader.forget()
+    def values(self) -> Iterable[Any]:
+        if self.is_compact:
+            return self.held.values() if type(self.held) is dict else self.held
+        return [*self.attributes.values(), *(value for _, value in self.held)]
 
-    def _watch_if_possible(self, owner: Any, is_clean: bool) -> None:
-        if is_clean and not issubclass(type(owner), raw_access.PER_THREAD):
-            self._watch.add(owner, owner)
-        else:
-            self._unwatched.append(owner)
+    def differing_attributes(self, other: _SavedContents) -> list[str]:
+        ours, theirs = self.attributes, other.attributes
+        return [n for n in {**ours, **theirs} if ours.get(n, ABSENT) is not theirs.get(n, ABSENT)]
 
-    def _note_native(self, key: int, value: Any, module: str) -> None:
-        if (digest := checksums.of_native(value)) == checksums.UNSEEDED:
-            random_seeds.record_imported_generators([value])
-        else:
-            is_a_generator = random_seeds.engine_of(value) is not None
-            state = _engine(value).__reduce__()[2] if is_a_generator else None
-            self._natives[key] = _SavedNative(value, digest, state, module)
+    def has_same_items(self, other: _SavedContents) -> bool:
+        return raw_access.are_same_items(self.items, other.items)
+
+    def is_same(self, other: _SavedContents) -> bool:
+        return not self.differing_attributes(other) and self.has_same_items(other)
+
+    def with_edits(self, before: _SavedContents, after: _SavedContents) -> _SavedContents:
+        """Return these contents, with the edits that turned `before` into `after`."""
+        edited = {n: after.attributes.get(n, ABSENT) for n in before.differing_attributes(after)}
+        attributes = {n: v for n, v in {**self.attributes, **edited}.items() if v is not ABSENT}
+        if self.has_same_items(before):
+            return _SavedContents(attributes, after.items)
+        had, has = ({(id(k), id(v)) for k, v in each.items} for each in (before, after))
+        gone = had - has
+        kept = [(k, v) for k, v in self.items if (id(k), id(v)) not in gone]
+        new = [(k, v) for k, v in after.items if (id(k), id(v)) not in had]
+        return _SavedContents(attributes, kept + new)
+
+
+class _SavedNative(NamedTuple):
+    """An object that C code may change in place."""
+
+    value: Any
+    checksum: Any
+    generator_state: Any  # None, unless it is a random generator
+    module: str  # the nearest that leads to it
+
+    def has_changed(self) -> bool:
+        return bool(checksums.of_native(self.value) != self.checksum)
 
 
 def _signal_handlers() -> dict[int, Any]:
     return {number: signal.getsignal(number) for number in signal.valid_signals()}
 
 
-def _engine(generator: Any) -> Any:
-    """A RandomState has more state than its bit generator, and a Generator has none."""
+def _state_owner(generator: Any) -> Any:
+    """Return a NumPy Generator's bit generator, which has all its state, or else `generator`.
+
+    A RandomState has more state than its bit generator.
+    """
     return getattr(generator, "bit_generator", generator)

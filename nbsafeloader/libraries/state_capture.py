@@ -1,15 +1,14 @@
-"""Everything in this room, in the order in which a child must take it on.
+"""Gathers all that a forked child would inherit besides its arguments, for a child's first payload.
 
-Large changes to a module that no worker has imported are pickled only if one asks for them.
+The parent makes a `StateCapture`. The child applies the result in three stages:
 
-They are sent with the first start that finds them. If no worker imports their module then, later
-ones must ask. Such a worker gets what each place held at its start, with any edits made inside
-those objects since. After that, workers get them as they start again.
+1. `EarlyState`, before the main pickle: native settings, and the early patches of libraries.
+2. `first_step`, at the start of that pickle: late patches, hidden values, logging and warnings.
+3. `last_step`, at its end: what the user has registered. Then the libraries' fork hooks run.
 """
 
 from __future__ import annotations
 
-import functools
 import pickle
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -29,61 +28,38 @@ from nbsafeloader.libraries import (
     library_modules,
     logging_state,
     native_settings,
-    patch_applier,
     source_assignments,
 )
 from nbsafeloader.libraries.diff_entries import Location
 from nbsafeloader.libraries.differ import LibraryDiff
+from nbsafeloader.libraries.logging_state import LoggingState
+from nbsafeloader.libraries.patch_applier import PatchEntry, pending_patches
 from nbsafeloader.libraries.patch_builder import PatchBuilder
 from nbsafeloader.pickling import classes, hooks_and_signals, job_state
 from nbsafeloader.pickling.destination import Destination, ToLoaderWorker
 
 
-@dataclass
-class EarlyState:
-    """Holds none of the user's code, and is applied before any is loaded."""
-
-    native: dict[str, bytes]
-    packages: dict[str, bytes]
-    uncompared: dict[str, str]
-    costly: dict[str, bool]  # modules, each with whether its changes have been held back
-
-    def apply(self) -> None:
-        waiting = patch_applier.pending_patches()
-        for name, value in self.native.items():
-            actions = waiting.on_import.setdefault(native_settings.SETTINGS[name].module, [])
-            actions.append(functools.partial(native_settings.apply, name, value))
-        for name, why in self.uncompared.items():
-            waiting.on_import.setdefault(name, []).append(
-                functools.partial(_give_notice, name, why)
-            )
-        for name, is_held_back in self.costly.items():
-            action = (
-                _fetch_held_back_patch if is_held_back else job_state.current().report_patches_used
-            )
-            waiting.on_import.setdefault(name, []).append(functools.partial(action, name))
-        waiting.put_off += filter(self.costly.get, self.costly)
-        waiting.settings, waiting.uncompared = self.native, self.uncompared
-        waiting.packages.update(self.packages)
-        waiting.catch_up()
-
-
 class StateCapture:
-    """The state of this process, for one packing."""
+    """The state of this process and its libraries, while one payload is pickled.
 
-    def __init__(self, survey: LibraryDiff, destination: Destination) -> None:
+    Making one prints any notices, and tells `destination` how to pickle the libraries' objects.
+    """
+
+    def __init__(self, diff: LibraryDiff, destination: Destination) -> None:
         self._destination = destination
-        found = [*survey.entries, *source_assignments.values_equal_to_baseline(survey)]
-        sender = PatchBuilder(LibraryDiff(survey.differ, found), destination)
-        self._changes, self._uncompared = sender.build(), survey.differ.baseline.uncompared()
-        self._logging = None if destination.is_remote else logging_state.capture(sender)
-        sender.tell_what_is_missed()
-        parents = job_state.current().pending_patches
-        self._properties = source_assignments.hidden_values(parents.properties if parents else [])
-        destination.library_type_ids = survey.differ.kinds
-        destination.reduce_library_object = sender.reference_to
-        self.held_back = self._changes.held_back
-        self.references = sender.references_to_containers()
+        builder = PatchBuilder(source_assignments.with_assigned_values(diff), destination)
+        self._patch, self._uncompared = builder.build(), diff.differ.baseline.uncompared()
+        lost = builder.lost_changes()
+        self._logging = None if destination.is_remote else logging_state.capture(builder, lost)
+        _report_lost_changes(lost)
+        received = job_state.current().pending_patches
+        self._hidden = source_assignments.hidden_values(
+            received.hidden_locations if received else []
+        )
+        destination.library_type_ids = diff.differ.type_ids
+        destination.reduce_library_object = builder.reduce_library_object
+        self.held_back = self._patch.held_back
+        self.references = builder.container_references()
         print_new_items(
             "a TorchFunctionMode or TorchDispatchMode that is active here will not be active in "
             "child processes",
@@ -92,42 +68,86 @@ class StateCapture:
         )
 
     def first_step(self) -> CallOnLoad:
-        entries, destination = self._changes.late, self._destination
-        changed = [*(change.place for change, _, _ in entries), *self._properties]
-        destination.definitions.libraries.update(dict.fromkeys(place[0] for place in changed))
-        late = CallOnLoad(_apply_late, entries, self._properties, self._logging)
-        return CallOnLoad(
-            return_last, CallOnLoad(_note_listed, classes.subclasses_listed_by_libraries()), late
-        )
+        """Return what to pickle ahead of the child's arguments."""
+        entries = self._patch.late
+        locations = [*(target.location for target, _, _ in entries), *self._hidden]
+        self._destination.definitions.libraries.update(dict.fromkeys(each[0] for each in locations))
+        subclasses = CallOnLoad(_record_subclasses, classes.subclasses_listed_by_libraries())
+        late = CallOnLoad(_apply_late, entries, self._hidden, self._logging)
+        return CallOnLoad(return_last, subclasses, late)
 
     def last_step(self) -> CallOnLoad:
-        """What the user has registered, with us or with Python. Its own children get it in turn."""
-        job = job_state.current()
-        callbacks = hooks_and_signals.registration_step(
-            origins.main_globals(), self._destination.roots
-        )
-        virtual = [CallOnLoad(_register_virtual, *pair) for pair in job.virtual_subclasses]
-        return CallOnLoad(
-            _register_all, list(job.reducers.items()), job.start_hooks, callbacks, virtual
-        )
+        """Return what to pickle after the arguments: all that the user has registered.
+
+        That is reducers, start hooks, fork hooks, signal handlers and virtual subclasses. The child
+        passes them on to its own children.
+        """
+        job, roots = job_state.current(), self._destination.roots
+        callbacks = hooks_and_signals.registration_step(origins.main_globals(), roots)
+        virtual = [CallOnLoad(_register_virtual_subclass, *pair) for pair in job.virtual_subclasses]
+        reducers = list(job.reducers.items())
+        return CallOnLoad(_finish_loading, reducers, job.start_hooks, callbacks, virtual)
 
     def early_state(self) -> EarlyState:
-        """Call it once the pickle is complete."""
-        destination, parents = self._destination, job_state.current().pending_patches
+        """Return what the child applies first. Call this once the main pickle is complete."""
+        destination = self._destination
         destination.reduce_library_object = None
-        # What this process was sent, and has not imported, goes on as it came.
-        settings, packages = (parents.settings, parents.packages) if parents else ({}, {})
+        # What this process was sent for a library that it has not imported is passed on unchanged.
+        settings, packages, uncompared = {}, {}, {}
+        if received := job_state.current().pending_patches:
+            settings, packages = received.native_settings, received.packages
+            uncompared = received.uncompared
+        for_loader = isinstance(destination, ToLoaderWorker)
         return EarlyState(
-            native_settings.capture(
-                destination.is_remote, isinstance(destination, ToLoaderWorker), settings
-            ),
-            {**packages, **self._changes.early},
-            {**self._uncompared, **(parents.uncompared if parents else {})},
+            native_settings.capture(destination.is_remote, for_loader, settings),
+            {**packages, **self._patch.early},
+            {**self._uncompared, **uncompared},
             {name: name in self.held_back for name in this_process.costly_modules.copy()},
         )
 
 
-def _give_notice(module: str, why: str) -> None:
+def _report_lost_changes(lost: list[str]) -> None:
+    # A library may have made the change, so the words do not put it down to the user.
+    print_new_items(
+        "these values inside libraries cannot be sent to child processes, which will use each "
+        "library's default instead",
+        lost,
+        LIBRARY_CHANGE_FIX,
+    )
+
+
+# The child's side
+
+
+@dataclass
+class EarlyState:
+    """The state that holds none of the user's code, and is applied before any of that is loaded."""
+
+    settings: dict[str, bytes]  # from `native_settings.capture`
+    packages: dict[str, bytes]  # a pickled PackagePatch for each
+    uncompared: dict[str, str]  # the modules that the baseline lacks, each with the reason
+    costly: dict[str, bool]  # the modules with large patches, each with whether that is held back
+
+    def apply(self) -> None:
+        pending = pending_patches()
+        for name, value in self.settings.items():
+            pending.on_import(
+                native_settings.SETTINGS[name].module, native_settings.apply, name, value
+            )
+        for module, why in self.uncompared.items():
+            pending.on_import(module, _report_uncompared, module, why)
+        for module, is_held_back in self.costly.items():
+            if is_held_back:
+                pending.on_import(module, _fetch_held_back_patch, module)
+                pending.postponed_imports.append(module)
+            else:
+                pending.on_import(module, job_state.current().report_patches_used, module)
+        pending.native_settings, pending.uncompared = self.settings, self.uncompared
+        pending.packages.update(self.packages)
+        pending.catch_up()
+
+
+def _report_uncompared(module: str, why: str) -> None:
     job_state.current().notify(
         f"child processes use {module} with its default settings. Changes to it could not be "
         f"looked for, because importing it in a new process failed ({why}).\n"
@@ -135,68 +155,75 @@ def _give_notice(module: str, why: str) -> None:
     )
 
 
-def _note_listed(subclasses: list[Any]) -> None:
+def _record_subclasses(subclasses: list[Any]) -> None:
     job_state.current().listed_subclasses.update(c for c in subclasses if issubclass(type(c), type))
 
 
 def _apply_late(
-    entries: list[patch_applier.PatchEntry],
-    properties: dict[Location, Any],
-    logging: tuple[Any, ...] | None,
+    entries: list[PatchEntry], hidden: dict[Location, Any], logging: LoggingState | None
 ) -> None:
-    patch_applier.pending_patches().apply(entries)
-    patch_applier.pending_patches().assign(properties)
+    pending_patches().apply_entries(entries)
+    pending_patches().apply_hidden_values(hidden)
     if logging:
         logging_state.apply(logging)
 
 
-def _register_virtual(abstract: Any, subclass: type) -> None:
+def _register_virtual_subclass(abstract: Any, subclass: type) -> None:
     abstract.register(subclass)
     job_state.current().virtual_subclasses[abstract, subclass] = False
 
 
-def _register_all(reducers: list[tuple[Any, Any]], start_hooks: list[Any], *_steps: Any) -> None:
+def _finish_loading(reducers: list[tuple[Any, Any]], start_hooks: list[Any], *_steps: Any) -> None:
+    """Install the user's reducers and start hooks. Unpickling `_steps` has registered the rest."""
     job = job_state.current()
-    # A class that cannot be imported here has become a stand-in.
+    # A class that cannot be imported here has become a placeholder.
     job.reducers.update(pair for pair in reducers if issubclass(type(pair[0]), type))
     job.start_hooks = start_hooks
-    patch_applier.pending_patches().run_fork_hooks()
+    pending_patches().release_fork_hooks()
 
 
-_IN_A_FORK = (
-    "Your dataset started a process that imported {0}, and that process cannot get the "
-    "notebook's changes to {0}. Import it in __getitem__ or __iter__, before you start the "
-    "process."
-)
+# Held-back patches
+#
+# A module's large patch is sent with the first start that finds it. If no DataLoader worker imports
+# that module then, later starts hold the patch back, and a worker that does import it asks the
+# parent. That worker gets what each location held at its start, but with any edits made inside
+# those objects since. After that, workers get the patch at their start again.
 
 
 def note_used_by_worker(modules: Collection[str]) -> None:
-    """A worker needs these."""
+    """Record that a worker needs these modules, so that their patches are never held back."""
     this_process.modules_of_workers.update(modules, map(library_modules.package_of, modules))
 
 
-def pickle_held_back_patch(module: str, survey: LibraryDiff, dump: Callable[[Any], Any]) -> bytes:
-    """`survey` has the differences that were held back, and `dump` pickles the user's code."""
-    changes = (sender := PatchBuilder(survey, ToLoaderWorker())).build()
-    sender.tell_what_is_missed()
-    return pickle.dumps((changes.early[module], bytes(dump(changes.late))))
+def pickle_held_back_patch(module: str, diff: LibraryDiff, dump: Callable[[Any], Any]) -> bytes:
+    """Answer a worker's request. `diff` has the held-back entries, and `dump` pickles late ones."""
+    builder = PatchBuilder(diff, ToLoaderWorker())
+    patch = builder.build()
+    _report_lost_changes(builder.lost_changes())
+    return pickle.dumps((patch.early[module], bytes(dump(patch.late))))
 
 
 def held_back_error_message(module: str, error: Exception) -> str:
+    """Return the answer for a worker, if `pickle_held_back_patch` has failed."""
     return (
         f"A worker imported {module}, but could not be sent the notebook's changes to it "
-        f"({describe_error(error)}). Run the cell again: from now on, workers get them as they start."
+        f"({describe_error(error)}). Run the cell again: from now on, workers get them as they "
+        "start."
     )
 
 
 def _fetch_held_back_patch(module: str) -> None:
-    """In a worker that has just imported it."""
+    """Ask the parent for the patch of a module that this worker has just imported, and apply it."""
     job = job_state.current()
     answer = job.fetch_patches(module) if job.is_spawned else None
     if not isinstance(answer, bytes):
-        why = str(answer or _IN_A_FORK.format(module))
+        why = str(answer or "") or (
+            f"Your dataset started a process that imported {module}, and that process cannot get "
+            f"the notebook's changes to {module}. Import it in __getitem__ or __iter__, before you "
+            "start the process."
+        )
         job.notify(why)  # a dataset may skip the sample, and go on without the changes
         raise NotShippableError(why)
     early, late = pickle.loads(answer)
-    patch_applier.pending_patches().take_on(module, pickle.loads(early))
-    patch_applier.pending_patches().apply(pickle.loads(late))
+    pending_patches().apply_package(module, pickle.loads(early))
+    pending_patches().apply_entries(pickle.loads(late))

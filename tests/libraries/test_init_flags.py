@@ -16,8 +16,8 @@ GUARDED = "def use():\n global _on\n if not _on:\n  {}\n  _on = True\n"
 
 
 @pytest.fixture
-def is_held_back(tmp_path, monkeypatch):
-    def decide(source, value=True, sent=(), stayed=()):
+def is_left_out(tmp_path, monkeypatch):
+    def decide(source, value=True, sent=(), unsent=()):
         name, folder = f"flagged{next(SERIALS)}", tmp_path / "site-packages"
         folder.mkdir(exist_ok=True)
         (folder / f"{name}.py").write_text(
@@ -28,23 +28,25 @@ def is_held_back(tmp_path, monkeypatch):
         assert not origins.is_user_module(name)
         flag, *others = (
             DiffEntry((name, each), module, None, value if each == "_on" else [])
-            for each in ("_on", *sent, *stayed)
+            for each in ("_on", *sent, *unsent)
         )
-        return flag in init_flags.without_effects([flag, *others], others[len(sent) :])
+        return flag in init_flags.flags_without_effects([flag, *others], others[len(sent) :])
 
     return decide
 
 
-def test_a_flag_goes_with_its_effects_and_stays_with_them(is_held_back):
+def test_a_flag_is_sent_only_with_its_effects(is_left_out):
     source = GUARDED.format("formats.append(1)")
-    assert not is_held_back(source, sent=["formats"])
-    assert is_held_back(source, stayed=["formats"]) and is_held_back(source)
+    assert not is_left_out(source, sent=["formats"])
+    assert is_left_out(source, unsent=["formats"]) and is_left_out(source)
 
 
 @pytest.mark.parametrize(
     "effect", ["_size = size", "_size = start()", "os._size = size", "_size[0] = size", "import a"]
 )
-def test_it_goes_if_its_only_effects_are_variables_that_kept_their_values(is_held_back, effect):
+def test_a_flag_is_sent_if_its_only_effects_are_variables_that_kept_their_values(
+    is_left_out, effect
+):
     source = f"""
         _size = None
         def init(size=None):
@@ -52,16 +54,16 @@ def test_it_goes_if_its_only_effects_are_variables_that_kept_their_values(is_hel
             if not _on:
                 {effect}; _on = True
     """
-    assert is_held_back(source) is (effect != "_size = size")
+    assert is_left_out(source) is (effect != "_size = size")
 
 
-def test_it_stays_if_one_effect_is_in_c(is_held_back):
-    assert is_held_back(GUARDED.format("formats.append(1); _c.srand(0)"), sent=["formats"])
-    assert not is_held_back(GUARDED.format("formats.append(1); os.mkdir(path)"), sent=["formats"])
+def test_a_flag_is_not_sent_if_one_effect_is_in_c(is_left_out):
+    assert is_left_out(GUARDED.format("formats.append(1); _c.srand(0)"), sent=["formats"])
+    assert not is_left_out(GUARDED.format("formats.append(1); os.mkdir(path)"), sent=["formats"])
 
 
-def test_the_guard_may_be_in_a_caller(is_held_back):
-    assert is_held_back("""
+def test_the_guard_may_be_in_a_caller(is_left_out):
+    assert is_left_out("""
         def _start():
             global _on
             _c.srand(0); _on = True
@@ -70,8 +72,8 @@ def test_the_guard_may_be_in_a_caller(is_held_back):
     """)
 
 
-def test_a_value_that_the_library_does_not_assign_is_a_setting(is_held_back):
-    assert not is_held_back(GUARDED.format("_c.srand(0)"), value=64)
+def test_a_value_that_the_library_does_not_assign_is_a_setting(is_left_out):
+    assert not is_left_out(GUARDED.format("_c.srand(0)"), value=64)
 
 
 @pytest.mark.parametrize(
@@ -83,5 +85,5 @@ def test_a_value_that_the_library_does_not_assign_is_a_setting(is_held_back):
     ],
     ids=["no guard", "it only empties a cache", "a setter"],
 )
-def test_a_switch_is_a_setting(is_held_back, source):
-    assert not is_held_back(source, stayed=["_cache"])
+def test_a_switch_is_a_setting(is_left_out, source):
+    assert not is_left_out(source, unsent=["_cache"])

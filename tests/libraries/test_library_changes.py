@@ -31,7 +31,7 @@ def test_each_change_arrives_between_two_starts_of_one_cell(notebook):
 
 
 @pytest.mark.slow
-def test_all_of_them_reach_a_pool_and_the_workers_of_a_rank(notebook):
+def test_every_change_reaches_a_pool_and_the_workers_of_a_rank(notebook):
     assert not notebook.run(f"""
         for edit, _ in {EDITS!r}.values():
             exec(edit)
@@ -88,7 +88,7 @@ def test_the_comparison_keeps_nothing_of_the_users_alive(notebook, holder):
     """)
 
 
-def test_what_belongs_to_one_process_stays_and_settings_beside_it_go(notebook):
+def test_what_belongs_to_one_process_is_not_sent_but_settings_beside_it_are(notebook):
     assert not notebook.run("""
         import ctypes
         assert machinery.run(os.getpid) == os.getpid() and machinery.read() == b"opened"
@@ -105,7 +105,7 @@ def test_what_belongs_to_one_process_stays_and_settings_beside_it_go(notebook):
     """)
 
 
-def test_a_note_of_start_up_comes_with_its_effects_or_not_at_all(notebook):
+def test_an_initialisation_flag_comes_with_its_effects_or_not_at_all(notebook):
     notebook.run("""
         look = lambda: (machinery.known_formats(), machinery.dialect(), machinery.defaults(), machinery.is_fast())
         machinery.defaults()["gain"] = 2
@@ -141,7 +141,7 @@ def test_a_child_passes_on_settings_that_it_has_no_use_for(new_kernel):
     """)
 
 
-def test_a_change_that_cannot_travel_gets_one_notice(notebook):
+def test_a_change_that_cannot_be_sent_gets_one_notice(notebook):
     printed = notebook.run("""
         machinery.backend = (n for n in ())
         assert [in_worker(lambda: machinery.backend) for _ in range(2)] == ["plain"] * 2

@@ -163,7 +163,7 @@ def test_an_unseeded_generator_in_a_cache_is_fresh_too(notebook):
     """)
 
 
-def test_one_among_the_arguments_is_copied_as_fork_and_stock_spawn_do(notebook):
+def test_an_unseeded_generator_among_the_arguments_is_copied_as_fork_and_stock_spawn_do(notebook):
     notebook.run("""
         import random
         rng = random.Random()
@@ -322,7 +322,7 @@ def test_what_a_module_of_the_users_registered_holds(notebook):
     """)
 
 
-def test_a_class_that_its_base_lists_does_not_keep_later_globals_behind(notebook):
+def test_later_globals_are_sent_with_a_class_that_its_base_lists(notebook):
     notebook.run("""
         class Format:
             known = []
@@ -505,7 +505,7 @@ def test_an_imports_exit_handler_is_quiet_when_an_earlier_child_has_run_it(noteb
     assert "FileNotFoundError" in printed
 
 
-def test_a_start_that_is_packed_twice_keeps_nothing_in_a_weak_table(notebook):
+def test_a_start_that_is_pickled_twice_keeps_nothing_in_a_weak_table(notebook):
     notebook.install(
         "named", "import weakref\nknown = weakref.WeakValueDictionary()\nclass Item: pass"
     )

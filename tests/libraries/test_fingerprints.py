@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 
 from nbsafeloader.base.objects.process_local import is_address
 from nbsafeloader.libraries import checksums
-from nbsafeloader.libraries.fingerprints import ADDRESS, CLOSED, Fingerprinter
+from nbsafeloader.libraries.fingerprints import ADDRESS, LEAF, Fingerprinter
 
 
 @pytest.mark.parametrize(
@@ -31,8 +31,12 @@ from nbsafeloader.libraries.fingerprints import ADDRESS, CLOSED, Fingerprinter
     ],
 )
 def test_a_constant_written_in_c_is_told_from_another_of_its_type(one, other):
-    assert Fingerprinter().token(one) == Fingerprinter().token(one) != Fingerprinter().token(other)
-    assert Fingerprinter().nature(one) is CLOSED
+    assert (
+        Fingerprinter().fingerprint(one)
+        == Fingerprinter().fingerprint(one)
+        != Fingerprinter().fingerprint(other)
+    )
+    assert Fingerprinter().category(one) is LEAF
 
 
 def test_only_a_mapped_number_is_an_address():
@@ -52,9 +56,9 @@ def test_only_a_mapped_number_is_an_address():
 )
 def test_what_we_cannot_look_into_is_known_by_what_would_be_sent(make):
     assert (
-        Fingerprinter().token(make(1))
-        == Fingerprinter().token(make(1))
-        != Fingerprinter().token(make(2))
+        Fingerprinter().fingerprint(make(1))
+        == Fingerprinter().fingerprint(make(1))
+        != Fingerprinter().fingerprint(make(2))
     )
 
 
@@ -68,7 +72,7 @@ def test_a_graph_with_many_paths_is_read_once():
     graph = []
     for _ in range(100):
         graph = [graph, graph]
-    assert Fingerprinter().token(slice(graph)) != Fingerprinter().token(slice([]))
+    assert Fingerprinter().fingerprint(slice(graph)) != Fingerprinter().fingerprint(slice([]))
 
 
 def test_an_objects_own_id_is_an_address_however_low_it_is(monkeypatch):
@@ -84,7 +88,10 @@ def test_an_objects_own_id_is_an_address_however_low_it_is(monkeypatch):
 
 def test_only_a_baseline_takes_a_small_number_for_its_threads_id(monkeypatch):
     monkeypatch.setattr(threading, "main_thread", lambda: SimpleNamespace(ident=1204))
-    assert (Fingerprinter(is_baseline=True).token(1204), Fingerprinter().token(1204)) == (
+    assert (
+        Fingerprinter(is_baseline=True).fingerprint(1204),
+        Fingerprinter().fingerprint(1204),
+    ) == (
         ADDRESS,
         1204,
     )

@@ -44,31 +44,29 @@ class Copy:
 class Notebook(Copy):
     def __init__(self):
         Copy()
-        self.surveyor = LibraryDiffer()
-        self.surveyor.extend_baseline(
-            BaselineBuilder().describe_new({}, self.surveyor.extend_baseline)
-        )
+        self.differ = LibraryDiffer()
+        self.differ.extend_baseline(BaselineBuilder().describe_new({}, self.differ.extend_baseline))
         super().__init__()
 
-    def places(self):
+    def locations(self):
         self.run("")
-        with self.surveyor.diff(()) as survey:
-            return [diff_entries.format_location(each.location) for each in survey.entries]
+        with self.differ.diff(()) as diff:
+            return [diff_entries.format_location(each.location) for each in diff.entries]
 
-    def work_ahead(self, is_still_true=lambda: True):
+    def compare_ahead(self, is_still_true=lambda: True):
         self.run("")
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(self.surveyor.compare_ahead, is_still_true).result()
+            thread.submit(self.differ.compare_ahead, is_still_true).result()
 
     def child(self, destination=Destination):
         self.run("")
-        with self.surveyor.diff(()) as survey:
-            changes = (sender := PatchBuilder(survey, destination())).build()
-        self.missed = sender.missed
+        with self.differ.diff(()) as diff:
+            patch = (builder := PatchBuilder(diff, destination())).build()
+            self.lost = builder.lost_changes()
         child = Copy()
         job_state.begin(0).notify = pytest.fail
         try:
-            patch_applier.pending_patches().packages.update(changes.early)
+            patch_applier.pending_patches().packages.update(patch.early)
             patch_applier.pending_patches().catch_up()
             return child.look()
         finally:
@@ -87,7 +85,7 @@ def only_that_library(monkeypatch):
 
 
 def test_an_untouched_library_differs_only_where_two_clean_ones_do():
-    assert Notebook().places() == ["unheard.state.offsets"]
+    assert Notebook().locations() == ["unheard.state.offsets"]
 
 
 @settings(max_examples=40)
@@ -102,16 +100,16 @@ def test_a_child_has_every_change_whenever_it_was_made(rounds):
 
 @settings(max_examples=25)
 @given(*[st.lists(st.sampled_from(sorted(EDITS)), max_size=6)] * 2, st.booleans())
-def test_work_done_ahead_loses_no_change(earlier, later, is_kept):
+def test_a_background_diff_loses_no_change(earlier, later, is_kept):
     notebook = Notebook()
     notebook.run("\n".join(EDITS[name][0] for name in earlier))
-    notebook.work_ahead(lambda: is_kept)
+    notebook.compare_ahead(lambda: is_kept)
     notebook.run("\n".join(EDITS[name][0] for name in later))
     assert notebook.child() == notebook.look()
 
 
-def test_a_change_in_the_middle_of_that_work_arrives(monkeypatch):
-    notebook, conclude, collecting = Notebook(), ChangeDetector.add_functions, []
+def test_a_change_during_a_background_diff_arrives(monkeypatch):
+    notebook, conclude, collecting = Notebook(), ChangeDetector.watch_functions, []
 
     def after_all_was_read(*args):
         collecting.append(gc.isenabled())
@@ -119,15 +117,15 @@ def test_a_change_in_the_middle_of_that_work_arrives(monkeypatch):
         conclude(*args)
 
     with monkeypatch.context() as patched:
-        patched.setattr(ChangeDetector, "add_functions", after_all_was_read)
-        notebook.work_ahead()
+        patched.setattr(ChangeDetector, "watch_functions", after_all_was_read)
+        notebook.compare_ahead()
     assert notebook.child() == notebook.look() != Copy().look() and collecting == [True]
 
 
-def test_that_threads_own_values_are_not_taken_for_the_notebooks():
+def test_the_background_threads_own_values_are_not_taken_for_the_notebooks():
     notebook = Notebook()
-    notebook.work_ahead()
-    assert notebook.places() == ["unheard.state.offsets"]
+    notebook.compare_ahead()
+    assert notebook.locations() == ["unheard.state.offsets"]
 
 
 @pytest.mark.parametrize(
@@ -138,17 +136,19 @@ def test_that_threads_own_values_are_not_taken_for_the_notebooks():
         ("lib.scale._wrapper, lib.scale.__defaults__ = x, (5,)", True),
     ],
 )
-def test_a_private_note_on_a_function_stays_behind_quietly(edit, is_told, monkeypatch):
+def test_a_functions_private_attribute_that_cannot_be_sent_gets_no_notice(
+    edit, is_told, monkeypatch
+):
     notebook = Notebook()
     monkeypatch.setattr(source_text, "user_sources", lambda: [({}, [edit])])
     notebook.run(f"x = (n for n in ()); {edit}")
-    assert notebook.child() == Copy().look() and bool(notebook.missed) == is_told
+    assert notebook.child() == Copy().look() and bool(notebook.lost) == is_told
 
 
 def test_a_change_that_is_taken_back_is_no_difference():
     notebook = Notebook()
     notebook.run("settings.nested['levels'][0] = 5; kept, lib.steps = lib.steps, []")
-    assert len(notebook.places()) > 2
+    assert len(notebook.locations()) > 2
     notebook.run("settings.nested['levels'][0] = 1; lib.steps = kept")
     assert notebook.child() == Copy().look()
 

@@ -38,7 +38,7 @@ def notebook(new_kernel):
     return kernel
 
 
-def test_only_the_first_start_pays_and_the_rest_of_the_package_still_goes(notebook):
+def test_only_the_first_start_pays_and_the_rest_of_the_package_is_still_sent(notebook):
     assert not notebook.run("""
         assert [is_pickled_at_a_start() for _ in range(3)] == [True, False, False]
         assert not in_worker(lambda: name() in __import__("sys").modules)
@@ -47,7 +47,9 @@ def test_only_the_first_start_pays_and_the_rest_of_the_package_still_goes(notebo
 
 @pytest.mark.parametrize("reading", ["look", "lambda: (history.mode, len(history.rows))"])
 @pytest.mark.parametrize("earlier", [0, 2])
-def test_a_worker_that_needs_them_gets_them_and_later_ones_at_once(notebook, reading, earlier):
+def test_a_worker_that_needs_the_patch_asks_and_later_ones_get_it_at_once(
+    notebook, reading, earlier
+):
     assert not notebook.run(f"""
         for _ in range({earlier}): is_pickled_at_a_start()
         assert same_in_worker({reading}) == ("on", 6000)
@@ -55,7 +57,7 @@ def test_a_worker_that_needs_them_gets_them_and_later_ones_at_once(notebook, rea
     """)
 
 
-def test_one_that_asks_late_gets_what_was_there_at_its_start(notebook):
+def test_a_worker_that_asks_late_gets_what_was_there_at_its_start(notebook):
     assert not notebook.run("""
         is_pickled_at_a_start(), is_pickled_at_a_start()
         setattr(history, "hook", lambda: "mine")
@@ -81,7 +83,7 @@ def test_what_only_a_start_can_send_is_an_error_and_then_works(notebook):
     """)
 
 
-def test_other_children_get_them_at_their_start(notebook):
+def test_other_children_get_the_patch_at_their_start(notebook):
     notebook.run("""
         is_pickled_at_a_start(), is_pickled_at_a_start()
         typing.pickled = False
