@@ -111,7 +111,7 @@ def test_ranks_share_the_cores_that_a_quota_pays_for(notebook):
     notebook.run("""
         from unittest import mock
         from nbsafeloader.base.system import linux
-        with mock.patch.multiple(linux, _MEMBERSHIP=pathlib.Path("self"), _MOUNT=pathlib.Path()):
+        with mock.patch.multiple(linux, _CGROUP_MEMBERSHIP=pathlib.Path("self"), _CGROUP_MOUNT=pathlib.Path()):
             assert nbsafeloader.launch(torch.get_num_threads, nprocs=1, group_backend="gloo") == [1]
     """)
 
