@@ -1,4 +1,8 @@
-"""Who will read a pickle, and so what in it may be shared, replaced or refused."""
+"""Describe the process that will read a pickle, which decides what may be shared or replaced.
+
+These classes are for processes that are starting. `payload/messages.py` adds those for processes
+that are already running. All are used in the sender.
+"""
 
 from __future__ import annotations
 
@@ -16,53 +20,64 @@ from nbsafeloader.pickling.global_bindings import BindingVersions
 
 
 class Destination:
-    """The rules and the state of one packing. Every reducer is given it.
+    """The rules for one pickle, and the state that builds up as it is written.
 
-    One thread packs with it, once. Each kind of reader is a subclass, and these defaults are
-    those of a process that is starting on this machine.
+    The pickler and every reducer are given it. One thread uses it, for one pickle. Each kind of
+    receiver is a subclass, and the defaults suit a process that is starting on this machine.
     """
 
     protocol = 5
-    is_starting = True  # so it can be handed descriptors, and join shared memory
-    is_remote = False
-    copies_tensors = False  # even those in shared memory
-    accepts_placeholders = True  # or else what cannot travel raises
-    includes_fixes = True  # for its stand-ins, with the pickle
-    accepts_handles = True  # files, locks and the like
+    is_starting = True  # the receiver can inherit descriptors, and join shared memory
+    is_remote = False  # the receiver may be on another machine
+    copies_tensors = False  # tensors are copied even if they are in shared memory
+    accepts_placeholders = True  # if False, a value that cannot be sent raises in the sender
+    includes_fixes = True  # the suggested fix for each placeholder is sent with the pickle
+    accepts_handles = True  # our reducers for files, locks and the like are used
 
     def __init__(
         self, passed_tensors: frozenset[int] = frozenset(), stamps: BindingVersions | None = None
     ) -> None:
-        """`passed_tensors` are the ids of arguments. A reader of later messages needs `stamps`."""
+        """`passed_tensors` are the ids of the tensors among the arguments of the process.
+
+        `stamps` are needed if the receiver may get the same globals again in later messages.
+        """
         self.passed_tensors, self.binding_versions = passed_tensors, stamps
         self.handles = OutgoingHandles() if self.is_starting else None
-        self.problems: list[tuple[Any, SendProblem]] = []  # each value that was replaced, and why
-        self.by_value: set[int] = set()  # ids of those whose name leads elsewhere
-        self.library_type_ids: Container[int] = ()  # ids of the types that `reference_to` may know
-        self.reduce_library_object: Any = None  # reduces a library's own instance
-        self.roots: dict[str, Any] = {}  # the arguments of a start, by name
-        self.pending_lru_caches: list[Any] = []  # lru_caches whose entries are yet to be written
-        self.scratch: dict[Any, Any] = {}  # for reducers
-        self.handlers: dict[type, Any] = {}  # the pickler's choice for each type
-        self.by_name: dict[int, Any] = {}  # definitions that need no decision, by id
+        # What is being sent, by the names that errors show, such as "dataset".
+        self.roots: dict[str, Any] = {}
+        # Each value that a placeholder has replaced, and why.
+        self.problems: list[tuple[Any, SendProblem]] = []
+        self.pending_lru_caches: list[Any] = []  # their entries are yet to be written
+        self.scratch: dict[Any, Any] = {}  # reducers keep their own state for this pickle here
+
+        # Set by `nbsafeloader.libraries`. First, the ids of library objects that must go by value,
+        # because their name leads to another object in the receiver.
+        self.by_value: set[int] = set()
+        # Then a reducer that refers to the receiver's own instance, and the types to try it on.
+        self.reduce_library_object: Any = None
+        self.library_type_ids: Container[int] = ()
+
+        # The pickler's caches, which messages share from one pickle to the next.
+        self.handlers: dict[type, Any] = {}  # how each type is pickled
+        self.by_name: dict[int, Any] = {}  # definitions that are known to go by name, by id
 
     def fresh_copy(self) -> Destination:
-        """For another attempt."""
+        """Return an unused destination with the same rules and roots, for another attempt."""
         fresh = type(self)(self.passed_tensors, self.binding_versions)
         fresh.roots = self.roots
         return fresh
-
-    @property
-    def is_sending_globals(self) -> bool:
-        """Whether the pickler is now inside something that an import would make."""
-        return self.definitions.is_inside
 
     @functools.cached_property
     def definitions(self) -> DefinitionWriter:
         return DefinitionWriter(self.problems, self.binding_versions)
 
+    @property
+    def is_sending_globals(self) -> bool:
+        """Whether the pickler is inside a definition or a global, which an import would make."""
+        return self.definitions.is_inside_global
+
     def reduce_definition(self, definition: Any) -> Reduced:
-        """A function or class that no import would find."""
+        """Reduce a function or class that the receiver could not import."""
         job = job_state.current()
         if isinstance(definition, type):
             is_only_here = job.is_spawned and job.definitions.is_made_here(definition)
@@ -73,34 +88,34 @@ class Destination:
         return self.definitions.reduce_module(module)
 
     def replacement_reducer(self, reducer: Callable[..., Reduced]) -> Callable[..., Reduced] | None:
-        """What this reader needs instead of a resource's usual reducer."""
+        """Return the only reducer to use where ours would be `reducer`, or None for the usual."""
         return None
 
 
 class ToLoaderWorker(Destination):
     """A DataLoader's worker. torch seeds it, and it may not copy from a GPU."""
 
-    includes_fixes = False  # its loader looks one up if a stand-in is used
+    includes_fixes = False  # the loader looks a fix up only once a placeholder has been used
 
 
 class ToSpawnRank(Destination):
-    """A rank of mp.spawn, which shares the tensors among its arguments."""
+    """A rank of `torch.multiprocessing.spawn`, which shares the tensors among its arguments."""
 
 
 class ToLaunchedRank(Destination):
-    """A rank of launch(), which works alike on every back end."""
+    """A rank of `launch()`. It gets copies of tensors, so that every back end behaves alike."""
 
     copies_tensors = True
 
 
 class ToRemoteRank(ToLaunchedRank):
-    """A rank that may be on another machine."""
+    """A rank of `launch()` that may be on another machine."""
 
     is_starting, is_remote = False, True
 
 
 class ToProcess(Destination):
-    """A plain Process, which may be sent more code through a queue."""
+    """A plain `Process`, which may be sent more code through a queue."""
 
 
 class ToPoolWorker(ToProcess):

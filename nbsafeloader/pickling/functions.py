@@ -1,6 +1,7 @@
-"""Take a function apart, and put it together again.
+"""Take a function apart in the sender, and rebuild it in the receiver.
 
-A function that only names some globals. Sending it is how a message brings them along.
+A function is created empty and filled afterwards, since its defaults or its closure may refer to
+it. `DefinitionWriter.reduce_function` puts the pieces in order.
 """
 
 from __future__ import annotations
@@ -26,8 +27,8 @@ _ATTRIBUTES = (
 )
 
 
-def has_own_globals(function: FunctionType) -> bool:
-    """As opposed to a library's, which the receiver gets by importing it."""
+def has_user_globals(function: FunctionType) -> bool:
+    """Whether its globals must be sent. The receiver gets a library's by importing it."""
     module = origins.module_with_globals(function.__globals__)
     return module is None or origins.is_user_module(module)
 
@@ -42,9 +43,10 @@ def attributes_of(function: FunctionType) -> dict[str, Any]:
 
 
 def cell_contents(function: FunctionType) -> dict[int, Any]:
+    """Return the values in the function's closure, by position."""
     contents = {}
     for index, cell in enumerate(function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # not assigned yet
+        with contextlib.suppress(ValueError):  # the variable has not been assigned yet
             contents[index] = cell.cell_contents
     return contents
 
@@ -55,7 +57,7 @@ def annotations_of(definition: Any) -> dict[str, Any]:
 
         try:
             return annotationlib.get_annotations(definition)
-        except Exception:  # they are evaluated late, and may name what does not exist
+        except Exception:  # annotations are evaluated late, and may name what does not exist
             return annotationlib.get_annotations(definition, format=annotationlib.Format.STRING)
     if isinstance(definition, type):
         return dict(vars(definition).get("__annotations__", {}))
@@ -63,7 +65,7 @@ def annotations_of(definition: Any) -> dict[str, Any]:
 
 
 def names_in_annotations(annotations: dict[str, Any]) -> list[str]:
-    """Quoted annotations are resolved against the globals by dataclasses and TorchScript."""
+    """List the names in quoted annotations. dataclasses and TorchScript look them up as globals."""
     quoted = " ".join(text for text in annotations.values() if type(text) is str)
     return re.findall(r"(?<![\w.])\w+", quoted)
 
@@ -74,6 +76,7 @@ def make_function(
     namespace: dict[str, Any],
     closure: tuple[CellType, ...] | None,
 ) -> Any:
+    """Return the function that has this token, or else a blank one for `fill_function`."""
     known = job_state.current().definitions
     if (function := known.get(token)) is None:
         namespace.setdefault("__builtins__", builtins)  # C code that imports looks for it
@@ -85,6 +88,7 @@ def make_function(
 
 
 def fill_function(function: Any, attributes: dict[str, Any], contents: dict[int, Any]) -> None:
+    """Set the attributes and the closure of a blank function. Any other is left as it is."""
     if id(function) in (blank := job_state.current().definitions.blank):
         blank.remove(id(function))
         for name, value in attributes.items():
@@ -98,12 +102,15 @@ def make_cell() -> CellType:
 
 
 def function_naming_globals(namespace: dict[str, Any], names: tuple[str, ...]) -> FunctionType:
-    """It returns a list of their values. A name may have dots."""
-    return FunctionType(_code(namespace["__name__"], names), namespace)
+    """Make a function that returns a list of these globals. A name may have dots.
+
+    A message brings globals along by sending such a function.
+    """
+    return FunctionType(_code_naming(namespace["__name__"], names), namespace)
 
 
 @functools.lru_cache(maxsize=64)
-def _code(_module: str, names: tuple[str, ...]) -> CodeType:
-    """One object for each module and names, since globals are pickled once for each code object."""
+def _code_naming(_module: str, names: tuple[str, ...]) -> CodeType:
+    """Return one code object for each module and names, since globals are pickled once for each."""
     code: CodeType = eval(f"lambda: [{', '.join(names)}]").__code__
     return code

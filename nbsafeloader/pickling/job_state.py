@@ -1,6 +1,7 @@
-"""Tokens by which a class or function is the same one in every process.
+"""Hold the code, values and library patches that a process has received for its current job.
 
-The owner of all that one job has been sent.
+A job is one run of a Process's target in a child. An interpreter that is reused gets a new
+`JobState` for each job, so nothing leaks from one to the next. The notebook has one too.
 """
 
 from __future__ import annotations
@@ -22,12 +23,19 @@ from nbsafeloader.base.patches import Rollback, do_nothing
 from nbsafeloader.base.this_process import after_fork
 from nbsafeloader.pickling.problem_paths import LocatedProblem
 
+BindingVersion = tuple[int, int]  # the sender's pid, and a count. See global_bindings.py.
+GlobalKey = tuple[int, str]  # the id of a namespace or class, and a name in it
+
 
 class DefinitionTokens:
-    """The classes and functions that have come or gone by value. It keeps none of them alive.
+    """The tokens of the classes and functions that have been sent or received by value.
+
+    A token is a unique text that goes with a definition. A process that knows the token uses its
+    own definition, so an instance that comes back to the notebook has the notebook's class. No
+    definition is kept alive.
 
     Queues pickle and load on threads of their own, so tokens are given out under `lock`, and
-    whoever loads definitions into a running job holds it until they are complete.
+    whoever loads definitions into a running job holds `lock` until they are complete.
     """
 
     def __init__(self) -> None:
@@ -36,20 +44,26 @@ class DefinitionTokens:
         # By id, since a metaclass may redefine equality.
         self._by_id: dict[int, tuple[str, weakref.ref[Any]]] = {}
         self._inherited: set[str] = set()
-        self.blank: set[int] = set()  # ids of those just created. Only these get filled in.
-        self.adopted: set[int] = set()  # ids of imported twins, whose settings are laid over them
+        # The ids of definitions that are being loaded. A blank one was just created, and gets all
+        # its attributes. An adopted one is a class that this process had imported from the same
+        # file, and gets only the user's settings. Any other is complete, and is left alone.
+        self.blank: set[int] = set()
+        self.adopted: set[int] = set()
 
     @property
     def is_empty(self) -> bool:
+        """Whether every definition that had a token has been garbage collected."""
         return not self._by_id
 
     def token_of(self, definition: Any) -> str:
+        """Return the definition's token, and give it one if it has none."""
         with self.lock:
             if id(definition) not in self._by_id:
                 self.add(f"{os.getpid()}-{uuid.uuid4().hex}", definition)
             return self._by_id[id(definition)][0]
 
     def is_made_here(self, definition: Any) -> bool:
+        """Whether this process made the definition, as opposed to receiving it."""
         return self.token_of(definition).startswith(f"{os.getpid()}-")
 
     def add(self, token: str, definition: Any) -> None:
@@ -60,108 +74,127 @@ class DefinitionTokens:
                 by_id[key] = token, weakref.ref(definition, lambda _: by_id.pop(key, None))
 
     def get(self, token: str | None) -> Any:
+        """Return the definition that has this token, or None."""
         with self.lock:
             return self._by_token.get(token) if token else None
 
     def mark_all_inherited(self) -> None:
-        """The parent has all that has arrived so far, so a token alone will do on the way home."""
+        """Record that the parent has every definition received so far, and needs only a token."""
         with self.lock:
             own = f"{os.getpid()}-"
             self._inherited.update(each for each in self._by_token if not each.startswith(own))
 
     def inherited_token(self, definition: Any) -> str | None:
+        """Return the definition's token if the parent is known to have it, or else None."""
         token, _ = self._by_id.get(id(definition), (None, None))
         return token if token in self._inherited else None
 
 
-BindingVersion = tuple[int, int]  # the sender's pid, and a count
-GlobalKey = tuple[int, str]  # the id of a namespace, and a name in it
-
-
-class _Loading(threading.local):
-    active = False  # a stand-in that is used now only spreads to the object that needed it
-    from_files = False  # the user's modules that are imported now run their files
+class _LoadingFlags(threading.local):
+    # This thread is unpickling. An object that needs a placeholder now becomes a placeholder too,
+    # and no use is reported.
+    active = False
+    from_files = False  # an import of a module of the user's now runs its file
 
 
 @dataclass(eq=False)
 class JobState:
-    """One job's code, values and changes to libraries, from `begin()` to `end()`.
+    """One job's code, values and library patches, from `begin()` to `end()`.
 
-    A notebook or script is a job that nobody sent, and a forked child carries on with its
+    A notebook or script counts as a job that nobody sent, and a forked child carries on with its
     parent's. The main thread loads the job's payloads. After that, any thread may load a message,
-    and changes what is here only under `definitions.lock`.
+    and changes this state only under `definitions.lock`.
     """
 
     parent_pid: int | None = None
-    outer: JobState | None = None
+    outer: JobState | None = None  # the state that `end()` returns to
     pid: int = field(default_factory=os.getpid)
-    rollback: Rollback = field(default_factory=Rollback)  # to this interpreter and its libraries
-    rollback_before_exit: Rollback = field(
-        default_factory=Rollback
-    )  # those that exit handlers must not see
+    # Undoes the job's changes to the interpreter and its libraries, in `end()`.
+    rollback: Rollback = field(default_factory=Rollback)
+    # The same, but earlier, for changes that exit handlers must not see.
+    rollback_before_exit: Rollback = field(default_factory=Rollback)
 
     # Code
     definitions: DefinitionTokens = field(default_factory=DefinitionTokens)
-    reducers: weakref.WeakKeyDictionary[type, Any] = field(
+    # The contents of the definition payloads that messages have brought, by digest.
+    definition_payloads: dict[bytes, Any] = field(default_factory=dict)
+    parents_modules: ModuleTable = field(default_factory=ModuleTable)
+    start_hooks: list[Any] = field(default_factory=list)  # from `on_child_start()`
+    reducers: weakref.WeakKeyDictionary[type, Any] = field(  # from `register()`
         default_factory=weakref.WeakKeyDictionary
     )
-    cached_handlers: dict[Any, Any] = field(default_factory=dict)  # see messages.dumps
+    cached_handlers: dict[Any, Any] = field(default_factory=dict)  # the pickler's, for messages
+
+    # Globals. See global_bindings.py.
     binding_versions: dict[GlobalKey, BindingVersion | None] = field(default_factory=dict)
+    # The values that running the user's files has made in this process.
     made_by_import: dict[GlobalKey, Any] = field(default_factory=dict)
-    # Those, and class attributes, that the parent's have replaced. A pointer may lead to one.
-    replaced: dict[GlobalKey, Any] = field(default_factory=dict)
-    # Libraries' lists and loggers' dicts, each with a copy of what it was given.
+    # Such values, and class attributes, that the parent's have replaced. They are kept, since C
+    # code may hold a pointer to one, and since an initialisation flag may have to be put back.
+    replaced_by_parent: dict[GlobalKey, Any] = field(default_factory=dict)
+
+    # Libraries
+    pending_patches: Any = None  # the `PendingLibraryPatches`, once there are any
+    # Libraries' lists and loggers' dicts that patches have filled, each with a copy of that state.
     filled_by_parent: list[tuple[Any, Any]] = field(default_factory=list)
-    parents_modules: ModuleTable = field(default_factory=ModuleTable)
-    definition_payloads: dict[bytes, Any] = field(default_factory=dict)
-    start_hooks: list[Any] = field(default_factory=list)
-    # Abstract classes of libraries, each with a class registered, and whether this job did that.
+    # Each `abstract.register(cls)` between libraries' classes, and whether this job made the call.
     virtual_subclasses: dict[tuple[type, type], bool] = field(default_factory=dict)
     # The user's classes that a library finds by `__subclasses__()`.
     listed_subclasses: weakref.WeakSet[type] = field(default_factory=weakref.WeakSet)
-    deferred_plugins: list[str] = field(default_factory=list)  # see code/plugins.py
-    pending_patches: Any = None  # see state/incoming.py
-    notify: Callable[[str], object] = print_notice_once
-    report_imports: Callable[..., object] = do_nothing
-    report_patches_used: Callable[[str], object] = do_nothing  # these two: see state/on_demand.py
-    fetch_patches: Callable[[str], object] = do_nothing
-    report_set_up: Callable[..., object] = do_nothing  # if that has failed, it may never return
-    can_restart: bool = False  # so it can start once more, until its set-up is over
-    first_task: bytes | None = None  # that a worker has taken from its queue, pickled
+    deferred_plugins: list[str] = field(default_factory=list)  # see plugins.py
 
     # Values
-    roots: dict[str, Any] = field(default_factory=dict)  # by the names that messages use
-    shared: Any = None  # what was packed once for several children
-    kept_alive: list[Any] = field(default_factory=list)  # whose owner stayed behind
-    writers: list[Any] = field(default_factory=list)
-    # A notice for the next start, while the per_worker value that it is about lives.
+    roots: dict[str, Any] = field(default_factory=dict)  # by the names that errors show
+    shared: Any = None  # the value that was pickled once for several children
+    kept_alive: list[Any] = field(default_factory=list)  # objects that have no owner here
+    writers: list[Any] = field(default_factory=list)  # files to flush when the job ends
+    # Notices for the next start, each kept while the `per_worker` value that it is about lives.
     lost_set_up_notices: weakref.WeakValueDictionary[str, Any] = field(
         default_factory=weakref.WeakValueDictionary
     )
-
-    # Stand-ins
-    load_failures: list[Any] = field(default_factory=list)  # made as the payloads loaded
-    half_built: list[tuple[Any, SendProblem]] = field(default_factory=list)
-    loading: _Loading = field(default_factory=_Loading)
-    fixes: dict[int, str] = field(default_factory=dict)  # by an obstacle's origin
-    report_placeholder_use: Callable[[LocatedProblem], object] | None = (
-        None  # tells the parent of a use, once the job runs
-    )
-    watches_gradients: bool = False  # these two are for resources/autograd.py
+    # For reducers/tensors.py: whether backward passes are checked, and the ids of the received
+    # tensors that require a gradient.
+    watches_gradients: bool = False
     differentiable: set[int] = field(default_factory=set)
-    watches_errors: bool = False  # see rejections.py
+
+    # Placeholders
+    loading: _LoadingFlags = field(default_factory=_LoadingFlags)
+    load_failures: list[Any] = field(default_factory=list)  # placeholders made by unpickling
+    # Objects whose `__setstate__` failed, and that could not be turned into placeholders.
+    half_built: list[tuple[Any, SendProblem]] = field(default_factory=list)
+    fixes: dict[int, str] = field(default_factory=dict)  # by `SendProblem.origin`
+    watches_errors: bool = False  # see placeholders_in_c.py
+
+    # Calls to the parent. The code that runs the job sets them.
+    notify: Callable[[str], object] = print_notice_once  # shows a notice
+    report_imports: Callable[..., object] = do_nothing
+    report_patches_used: Callable[[str], object] = do_nothing  # those of one library module
+    fetch_patches: Callable[[str], object] = do_nothing  # those that the parent has held back
+    # None until the job's payloads have loaded.
+    report_placeholder_use: Callable[[LocatedProblem], object] | None = None
+    # If the job `can_restart`, reporting a failed set-up ends this process, and the parent runs
+    # the job once more in a new one.
+    report_set_up: Callable[..., object] = do_nothing
+    can_restart: bool = False
+    first_task: bytes | None = None  # a worker's, pickled: a restart cannot get it from the queue
 
     @property
     def is_spawned(self) -> bool:
-        """Whether this very process was sent the job."""
+        """Whether this very process was sent the job. False in the notebook, and in a fork."""
         return self.parent_pid is not None and self.pid == os.getpid()
 
+    @property
+    def is_loading(self) -> bool:
+        """Whether this thread is unpickling, or the job has yet to finish loading its payloads."""
+        return self.loading.active or (self.is_spawned and self.report_placeholder_use is None)
+
     def install_blank_main(self, labels: dict[str, Any]) -> None:
+        """Give the job a `__main__` of its own, which holds only `labels`, such as `__file__`."""
         blank = ModuleType("__main__")
         vars(blank).update(labels)
         for name in origins.MAIN_NAMES:
             self.rollback.set_item(sys.modules, name, blank)
-        if dill := sys.modules.get("dill._dill"):  # it holds the __main__ that its import found
+        if dill := sys.modules.get("dill._dill"):  # dill holds the __main__ that its import found
             self.rollback.set_item(vars(dill), "_main_module", blank)
 
 
@@ -173,6 +206,7 @@ def current() -> JobState:
 
 
 def begin(parent_pid: int) -> JobState:
+    """Make a new `JobState` the current one."""
     global _current
     outer, _current = _current, JobState(parent_pid, _current)
     _current.reducers.update(outer.reducers)  # a library registered them as it was imported
@@ -180,16 +214,19 @@ def begin(parent_pid: int) -> JobState:
 
 
 def end() -> None:
+    """Drop the current `JobState`, and undo its changes to the interpreter."""
     global _current
     ended, _current = _current, _current.outer or JobState()
     ended.rollback.close()
 
 
 def shared_value() -> Any:
+    """Return `JobState.shared`. A child's own pickle calls this in place of holding that value."""
     return _current.shared
 
 
 def definition_for_token(token: str, name: str) -> Any:
+    """Return the definition that has this token, or raise an error that mentions `name`."""
     if (definition := _current.definitions.get(token)) is None:
         raise NotShippableError(
             f"Another process sent an object of {name}, which no longer exists here. Run the "
@@ -198,8 +235,8 @@ def definition_for_token(token: str, name: str) -> Any:
     return definition
 
 
-def _free_lock() -> None:
-    _current.definitions.lock = threading.RLock()  # its holder may have stayed behind
+def _replace_lock() -> None:
+    _current.definitions.lock = threading.RLock()  # the thread that held it is not in the fork
 
 
-after_fork(_free_lock)
+after_fork(_replace_lock)

@@ -1,9 +1,8 @@
-"""The one pickler. For each object it decides: by name, by value, by handle or not at all.
+"""The pickler behind every payload and message. It runs in the sender.
 
-The entries of the `lru_cache`s in a pickle. They come last, when their keys can be hashed.
-
-A cache that is huge, or that holds something which cannot be sent, arrives empty. Its function
-then runs again in the child, as it does under stock spawn.
+`Pickler._choose` picks a handler for each type, once. For an instance, `Pickler._reducers_for`
+lists the reducers to try, and `Pickler._reduce_instance` falls back to a placeholder.
+The entries of `lru_cache`s are written after everything else, by `lru_cache_step`.
 """
 
 from __future__ import annotations
@@ -48,22 +47,34 @@ from nbsafeloader.pickling import (
 )
 from nbsafeloader.pickling.destination import Destination
 from nbsafeloader.pickling.placeholders import Placeholder
+from nbsafeloader.pickling.reducer_registry import Reducer
 
-# Their values always load, and come in millions, so they go without a guard.
+# Values from these modules always load, and come in millions, so they skip `unpickler.guard`.
 _RELIABLE_MODULES = {"collections", "datetime", "decimal", "fractions", "numpy", "pathlib", "uuid"}
-_NOT_GENERIC = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getattr__")
-_HOMELESS = SendProblem(
+_CUSTOM_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getattr__")
+_PER_PROCESS_PACKAGES = (*BACKENDS, "threading", "logging")
+_MAX_CACHE_BYTES = 64_000_000
+_NOT_IMPORTABLE = SendProblem(
     "it is a class written in C, which cannot be imported by name",
     "Do not store the class. Look it up where you need it, with type(instance).",
 )
-# A cache, which must not keep a class alive.
+# The cache of `_names_of_singletons`, which must not keep a class alive.
 _singleton_names: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
+
+_CacheEntries = list[tuple[Any, Any]]  # the keys and results of an lru_cache
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Writes one value for `destination`. Its memo keeps alive all that the pickle refers to."""
+    """Writes one pickle for `destination`, into `file`, on one thread.
 
-    # Handlers consult cloudpickle's table once for each type. A look in it is slow.
+    Its memo keeps alive all that the pickle refers to, such as locks and open files.
+
+    Functions and classes do not use cloudpickle's reducers. Those give each pickle separate
+    globals, drop the source, run metaclasses again, and overwrite a class that is sent back.
+    A method that returns NotImplemented leaves the object to the next reducer, or to pickle.
+    """
+
+    # A look in cloudpickle's table is slow, so `_choose` consults that only once for each type.
     dispatch_table = copyreg.dispatch_table
 
     def __init__(
@@ -77,13 +88,27 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._named = destination.by_name
         self.hook: sets_and_nans.SetAndNanHook | None = None
 
+    def dumps(self, value: Any) -> memoryview:
+        """Append a pickle of `value` to `file`, and return all of the file."""
+        pickle.Pickler.dump(self, value)
+        return self.file.getbuffer()
+
     def preserve_sets_and_nans(self) -> None:
-        """From here on, and more slowly. Only our own Unpickler can read the pickle then."""
+        """Keep the order of sets and the identity of NaNs from here on.
+
+        That is slower, and only our own `Unpickler` can read the result.
+        """
         if self.hook is None:
             self.hook = sets_and_nans.SetAndNanHook()
             self.persistent_id = self.hook.persistent_id
             makers = ordered_sets.empty_set, ordered_sets.fill, ordered_sets.frozen_set
             self._named.update({id(each): each for each in makers})
+
+    def has_altered_sets_or_nans(self, start: int = 0) -> bool:
+        """Whether the bytes from `start` on must be rewritten with `preserve_sets_and_nans`."""
+        if self.hook is not None:
+            return False
+        return sets_and_nans.found_in_pickle(self.file.getvalue(), start, self)
 
     def substitute(self, references: dict[int, CallOnLoad]) -> None:
         """From here on, write these calls in place of the objects with these ids."""
@@ -91,23 +116,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         otherwise = self.persistent_id
         self.persistent_id = lambda value: references.get(id(value)) or otherwise(value)
 
-    def has_altered_sets_or_nans(self, start: int = 0) -> bool:
-        """Whether the pickle needs writing again from `start`, after `keep_sets_and_nans`."""
-        return self.hook is None and sets_and_nans.are_in(self.file.getvalue(), start, self)
-
     def written_ids(self) -> set[int]:
-        return {*self.memo.copy(), *(self.hook.answers if self.hook else ())}
+        return {*self.memo.copy(), *(self.hook.persistent_ids if self.hook else ())}
 
     def clear_memo(self) -> None:
         super().clear_memo()
         if self.hook:
-            self.hook.answers.clear()
-
-    def dumps(self, value: Any) -> memoryview:
-        pickle.Pickler.dump(self, value)
-        return self.file.getbuffer()
+            self.hook.persistent_ids.clear()
 
     def reducer_override(self, value: Any) -> Reduced:
+        """pickle calls this for every object but numbers, texts and built-in containers."""
         if id(value) in self._named:
             return NotImplemented
         kind = type(value)
@@ -118,10 +136,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented if handler is None else handler(self, value)
 
     def _choose(self, kind: type) -> Callable[[Pickler, Any], Reduced] | None:
+        """Return the handler for objects of this type, or None if pickle's own way will do."""
+        # Our own objects.
         if kind in (CallOnLoad, LazyList, LazyValue, sets_and_nans.SetInOrder):
             return None
         if kind in (ordered_sets.OrderedSet, ordered_sets.OrderedFrozenSet):
             return Pickler._reduce_ordered_set
+        if kind is Placeholder:
+            return Pickler._reduce_placeholder
+        # Code goes by name if it is a library's, and by value if it is the user's.
         if issubclass(kind, type):
             return Pickler._reduce_class
         if kind is types.FunctionType:
@@ -130,128 +153,152 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return lambda self, module: self.destination.reduce_module(module)
         if kind is types.CodeType:
             return lambda self, code: (return_last, (self.destination.definitions.code(code),))
-        if kind is Placeholder:
-            return Pickler._reduce_placeholder
-        chain = self._reducers_for(kind)
-        if not (chain or self.destination.accepts_placeholders) and _is_reliable(kind):
+        # An instance goes by a reducer, or else as a placeholder.
+        reducers = self._reducers_for(kind)
+        if not (reducers or self.destination.accepts_placeholders) and _is_reliable(kind):
             return None
-        may_lose_state = dropped_attributes.may_lose_attributes(kind, self.destination)
+        may_lose_attributes = dropped_attributes.may_lose_attributes(kind, self.destination)
         return functools.partial(
-            Pickler._reduce_instance, chain=chain, may_lose_state=may_lose_state
+            Pickler._reduce_instance, reducers=reducers, may_lose_attributes=may_lose_attributes
         )
-
-    def _reducers_for(self, kind: type) -> list[reducer_registry.Reducer]:
-        """Tried in order, until one does not answer NotImplemented."""
-        resource = reducer_registry.find_builtin_reducer(kind)
-        if resource and (special := self.destination.replacement_reducer(resource.reducer)):
-            return [special]
-        chain: list[reducer_registry.Reducer] = []
-        if own := reducer_registry.find_user_reducer(kind):
-            chain.append(lambda value, _: own(value))
-        if issubclass(kind, io.IOBase):
-            chain.append(_reduce_standard_stream)
-        if _names_of_singletons(kind):
-            chain.append(_reduce_singleton)
-        if id(kind) in self.destination.library_type_ids:
-            chain.append(lambda value, destination: destination.reduce_library_object(value))
-        if issubclass(kind, enum.Enum):
-            chain.append(lambda member, destination: destination.definitions.reduce_member(member))
-        if resource and (resource.messages or self.destination.accepts_handles):
-            chain.append(resource.reducer)
-        if reducer_registry.find_stock_reducer(kind):
-            chain.append(lambda value, _: reducer_registry.find_stock_reducer(kind)(value))
-        is_open = self.destination.accepts_placeholders and _is_generic(kind)
-        if is_open and raw_handles.may_be_kept_by(kind, self.destination):
-            chain.append(raw_handles.reduce_holder)
-        if type(kind.__getattribute__) is types.FunctionType and _is_generic(kind):
-            chain.append(_reduce_without_asking)
-        return chain
-
-    def _replace(self, value: Any, obstacle: SendProblem) -> Reduced:
-        obstacle.origin = id(value)
-        obstacle.is_assigned = id(value) in self.destination.definitions.assigned_by_cells
-        self.destination.problems.append((value, obstacle))
-        return Placeholder, (obstacle, placeholders.base_names_of(type(value)))
-
-    def _reduce_ordered_set(self, members: Any) -> Reduced:
-        """One that this process was sent. A message has a plain set, as it would under fork."""
-        is_inherited = self.destination.accepts_placeholders
-        return ordered_sets.reduce_in_order(members) if is_inherited else NotImplemented
-
-    def _reduce_placeholder(self, placeholder: Placeholder) -> Reduced:
-        if not self.destination.accepts_placeholders:
-            placeholders.raise_for_use(placeholder)
-        self.destination.problems.append(
-            (placeholder, obstacle := placeholders.passed_on(placeholder))
-        )
-        return Placeholder, (obstacle, object.__getattribute__(placeholder, "bases"))
 
     def _reduce_class(self, cls: type) -> Reduced:
         module = cls.__module__
-        if derived := classes.reduce_derived_c_type(cls):
+        if derived := classes.reduce_derived_ctype(cls):
             return derived
-        _import_home(module)
+        _import_library_submodule(module)
         if not classes.is_made_in_python(cls):
             if not origins.is_found_by_name(cls):
                 return self._reduce_native(cls)
             self._named[id(cls)] = cls
-            return self._by_name(module)
+            return self._send_by_name(module)
         if reducer := cloudpickle.Pickler.dispatch_table.get(type(cls)):
             return reducer(cls)
         if not origins.is_user_module(module) and id(cls) not in self.destination.by_value:
             found = origins.find_loaded(module, cls.__qualname__)
             if found is cls:
-                return self._by_name(module)
+                return self._send_by_name(module)
             if origins.is_user_module(getattr(found, "__module__", None)):
-                # A cell has replaced it. The child looks before it applies that patch.
-                self._by_name(module)
+                # A cell has replaced the class. The child looks it up before applying that patch.
+                self._send_by_name(module)
                 return origins.find_loaded, (module, cls.__qualname__)
-            if classes.is_native(cls) or classes.home_in_an_extension(cls):
+            if classes.is_native(cls) or classes.is_in_extension_module(cls):
                 return self._reduce_native(cls)
         return self.destination.reduce_definition(cls)
 
-    def _reduce_native(self, value: Any, why: SendProblem = _HOMELESS) -> Reduced:
-        """A class or function in C whose own name leads nowhere."""
-        guarded = self.destination.accepts_placeholders
-        if home := classes.home_of(value):
-            self._by_name(home[0])
-            reduced = classes.import_name, home
-            return unpickler.guard(type(value), reduced) if guarded else reduced
-        if not guarded:
-            raise SendProblem.for_type(type(value), why)
-        return self._replace(value, SendProblem.for_type(type(value), why))
-
     def _reduce_function(self, function: types.FunctionType) -> Reduced:
-        if (
+        goes_by_value = (
             id(function) in self.destination.by_value
             or origins.is_user_namespace(function.__globals__)
             or origins.is_user_module(function.__module__)
             or not origins.is_found_by_name(function)
-        ):
-            resource = reducer_registry.find_builtin_reducer(types.FunctionType)
-            reduced = resource.reducer(function, self.destination) if resource else NotImplemented
-            return (
-                self.destination.reduce_definition(function)
-                if reduced is NotImplemented
-                else reduced
-            )
-        return self._by_name(function.__module__)
+        )
+        if not goes_by_value:
+            return self._send_by_name(function.__module__)
+        builtin = reducer_registry.find_builtin_reducer(types.FunctionType)
+        reduced = builtin.reducer(function, self.destination) if builtin else NotImplemented
+        if reduced is not NotImplemented:
+            return reduced
+        return self.destination.reduce_definition(function)
 
-    def _by_name(self, module: str) -> Reduced:
+    def _send_by_name(self, module: str) -> Reduced:
+        """Leave a definition to pickle, and record that the receiver must import `module`."""
         self.destination.definitions.libraries[str(module)] = None
         return NotImplemented
 
-    def _checked_by_name(self, value: Any) -> Reduced:
-        """A name that leads nowhere would fail the whole pickle, so try it alone."""
-        if self.destination.accepts_placeholders:
-            try:
-                pickle.dumps(value)
-            except Exception as error:
-                return self._reduce_native(value, SendProblem.for_type(type(value), error))
-        return NotImplemented
+    def _reduce_native(self, value: Any, problem: SendProblem = _NOT_IMPORTABLE) -> Reduced:
+        """Reduce a class or function in C whose `__module__` and name do not lead to it."""
+        is_guarded = self.destination.accepts_placeholders
+        if location := classes.find_import_location(value):
+            self._send_by_name(location[0])
+            reduced = classes.import_name, location
+            return unpickler.guard(type(value), reduced) if is_guarded else reduced
+        if not is_guarded:
+            raise SendProblem.for_type(type(value), problem)
+        return self._replace(value, SendProblem.for_type(type(value), problem))
 
-    def _reduce_if_it_shares(self, value: Any) -> Reduced:
-        """pickle copies an instance's `__dict__`, even if something else holds that dictionary."""
+    def _reducers_for(self, kind: type) -> list[Reducer]:
+        """List the reducers to try on an instance, in order, before its own `__reduce_ex__`."""
+        builtin = reducer_registry.find_builtin_reducer(kind)
+        if builtin and (replacement := self.destination.replacement_reducer(builtin.reducer)):
+            return [replacement]
+        found: list[Reducer] = []
+        if user_reducer := reducer_registry.find_user_reducer(kind):
+            found.append(lambda value, _: user_reducer(value))
+        # These four refer to an object that the receiver has already.
+        if issubclass(kind, io.IOBase):
+            found.append(_reduce_standard_stream)
+        if _names_of_singletons(kind):
+            found.append(_reduce_singleton)
+        if id(kind) in self.destination.library_type_ids:
+            found.append(lambda value, destination: destination.reduce_library_object(value))
+        if issubclass(kind, enum.Enum):
+            found.append(lambda member, destination: destination.definitions.reduce_member(member))
+        # Then ours, from `nbsafeloader.reducers`, and then multiprocessing's or cloudpickle's.
+        if builtin and (builtin.messages or self.destination.accepts_handles):
+            found.append(builtin.reducer)
+        if reducer_registry.find_stock_reducer(kind):
+            found.append(lambda value, _: reducer_registry.find_stock_reducer(kind)(value))
+        is_checked = self.destination.accepts_placeholders and _is_plain(kind)
+        if is_checked and raw_handles.may_hold_raw_handles(kind, self.destination):
+            found.append(raw_handles.reduce_instance)
+        if type(kind.__getattribute__) is types.FunctionType and _is_plain(kind):
+            found.append(_reduce_past_getattribute)
+        return found
+
+    def _reduce_instance(
+        self, value: Any, reducers: list[Reducer], may_lose_attributes: bool
+    ) -> Reduced:
+        """Reduce by the first reducer that applies. If that fails, send a placeholder or raise.
+
+        This runs for each of perhaps millions of objects, so the common cases return early.
+        """
+        kind: Any = type(value)
+        destination = self.destination
+        is_guarded = destination.accepts_placeholders
+        try:
+            for reducer in reducers:
+                if (reduced := reducer(value, destination)) is not NotImplemented:
+                    if not is_guarded and type(reduced) is tuple and len(reduced) == 2:
+                        return reduced
+                    may_lose_attributes = False  # the reducer is responsible for the whole object
+                    break
+            else:
+                may_share = is_guarded and kind.__dictoffset__ and not hasattr(kind, "__setstate__")
+                reduced = may_share and self._reduce_with_shared_dict(value)
+                if not may_share or reduced is NotImplemented:
+                    reduced = kind.__reduce_ex__(value, destination.protocol)
+                if not reducers and _is_plain(kind) and not unpickler.has_finalizer(kind):
+                    # The C pickler handles the other instances of this class as well, and faster.
+                    self.handlers[kind] = Pickler._reduce_with_shared_dict if may_share else None
+                    return reduced
+            if isinstance(reduced, str):  # the object asks to be pickled as a global name
+                if not origins.is_user_module(getattr(value, "__module__", None)):
+                    return self._reduce_named_library_object(value)
+                reduced = _reduce_named_user_object(value)
+            if not (isinstance(reduced, tuple) and len(reduced) > 1 and callable(reduced[0])):
+                raise SendProblem("its reducer did not return (callable, arguments)")
+        except (RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            if not is_guarded:
+                raise
+            return self._replace(value, SendProblem.for_type(kind, error))
+        if not reducers and _is_reliable(kind) and not (may_lose_attributes and vars(value)):
+            return reduced
+        # Add what the receiver needs in order to load the object.
+        if self.hook:
+            self.hook.exempt_native_state(kind, reduced[1:3])
+        reduced = destination.definitions.skip_new_if_unfinished(kind, reduced)
+        reduced = implicit_globals.with_nested_pickle_globals(reduced, destination.definitions)
+        if may_lose_attributes:
+            reduced = dropped_attributes.with_dropped_attributes(value, reduced, destination)
+        if steps := destination.definitions.steps_before_instance(kind):
+            reduced = with_step_before(steps, reduced)
+        return unpickler.guard(kind, reduced) if is_guarded else _bypass_getattr(kind, reduced)
+
+    def _reduce_with_shared_dict(self, value: Any) -> Reduced:
+        """Keep an instance's `__dict__` shared if something else holds it. pickle would copy it."""
         if not attributes.shares_its_dict(value):
             return NotImplemented
         kind: Any = type(value)
@@ -264,97 +311,81 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         return create, arguments, namespace, items, entries, unpickler.adopt_dict
 
-    def _reduce_instance(
-        self, value: Any, chain: list[reducer_registry.Reducer], may_lose_state: bool
-    ) -> Reduced:
-        kind: Any = type(value)
-        destination = self.destination
-        guarded = destination.accepts_placeholders
-        try:
-            for reducer in chain:
-                if (reduced := reducer(value, destination)) is not NotImplemented:
-                    if not guarded and type(reduced) is tuple and len(reduced) == 2:
-                        return reduced
-                    may_lose_state = False  # that reducer answers for all of it
-                    break
-            else:
-                may_share = guarded and kind.__dictoffset__ and not hasattr(kind, "__setstate__")
-                reduced = may_share and self._reduce_if_it_shares(value)
-                if not may_share or reduced is NotImplemented:
-                    reduced = kind.__reduce_ex__(value, destination.protocol)
-                if not chain and _is_generic(kind) and not unpickler.has_finalizer(kind):
-                    # The C pickler does as well, and faster.
-                    self.handlers[kind] = Pickler._reduce_if_it_shares if may_share else None
-                    return reduced
-            if isinstance(reduced, str):
-                if not origins.is_user_module(getattr(value, "__module__", None)):
-                    return self._checked_by_name(value)
-                reduced = _reduce_named(value)
-            if not (isinstance(reduced, tuple) and len(reduced) > 1 and callable(reduced[0])):
-                raise SendProblem("its reducer did not return (callable, arguments)")
-        except (RecursionError, MemoryError):
-            raise
-        except Exception as error:
-            if not guarded:
-                raise
-            return self._replace(value, SendProblem.for_type(kind, error))
-        if not chain and _is_reliable(kind) and not (may_lose_state and vars(value)):
-            return reduced
-        if self.hook:
-            self.hook.spare_compiled(kind, reduced[1:3])
-        reduced = destination.definitions.without_constructor(kind, reduced)
-        reduced = implicit_globals.with_nested_pickle_globals(reduced, destination.definitions)
-        if may_lose_state:
-            reduced = dropped_attributes.completed(value, reduced, destination)
-        if first := destination.definitions.ahead_of_instance(kind):
-            reduced = with_step_before(first, reduced)
-        return unpickler.guard(kind, reduced) if guarded else _without_lookups(kind, reduced)
+    def _reduce_named_library_object(self, value: Any) -> Reduced:
+        """Try the object alone first, since a name that leads nowhere fails the whole pickle."""
+        if self.destination.accepts_placeholders:
+            try:
+                pickle.dumps(value)
+            except Exception as error:
+                return self._reduce_native(value, SendProblem.for_type(type(value), error))
+        return NotImplemented
+
+    def _reduce_ordered_set(self, members: Any) -> Reduced:
+        """Pass on a received set in its order. A message gets a plain set, as under fork."""
+        is_inherited = self.destination.accepts_placeholders
+        return ordered_sets.reduce_in_order(members) if is_inherited else NotImplemented
+
+    def _replace(self, value: Any, problem: SendProblem) -> Reduced:
+        """Send a placeholder in place of `value`, and record why."""
+        problem.origin = id(value)
+        problem.is_assigned = id(value) in self.destination.definitions.assigned_by_cells
+        self.destination.problems.append((value, problem))
+        return Placeholder, (problem, placeholders.base_names_of(type(value)))
+
+    def _reduce_placeholder(self, placeholder: Placeholder) -> Reduced:
+        """Pass on a placeholder that this process received. To put it in a message is to use it."""
+        if not self.destination.accepts_placeholders:
+            placeholders.raise_for_use(placeholder)
+        problem, base_names = placeholders.arguments_for_child(placeholder)
+        self.destination.problems.append((placeholder, problem))
+        return Placeholder, (problem, base_names)
 
 
 def _is_reliable(kind: type) -> bool:
+    """Whether instances always load."""
     is_in_c = kind is types.BuiltinFunctionType
     return is_in_c or str(kind.__module__).partition(".")[0] in _RELIABLE_MODULES
 
 
-def _import_home(module: Any) -> None:
-    """A library's class may name a module of that library which nothing has imported yet."""
+def _is_plain(kind: Any) -> bool:
+    """Whether an instance is only its attributes, so that neither saving nor loading can fail."""
+    return kind.__new__ is object.__new__ and not any(
+        method in vars(base) for base in kind.__mro__[:-1] for method in _CUSTOM_HOOKS
+    )
+
+
+def _import_library_submodule(module: Any) -> None:
+    """Import the module that a library's class names as its own, if nothing has done so yet."""
     package = str(module).partition(".")[0]
     if module not in sys.modules and package in sys.modules and not origins.is_user_module(package):
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
 
 
-def _is_generic(kind: Any) -> bool:
-    """Whether an instance is only its attributes, so that neither saving nor loading can fail."""
-    return kind.__new__ is object.__new__ and not any(
-        method in vars(base) for base in kind.__mro__[:-1] for method in _NOT_GENERIC
-    )
+def _bypass_getattr(kind: type, reduced: tuple[Any, ...]) -> Reduced:
+    """Add a state setter, so that pickle does not ask the new instance for `__setstate__`.
 
-
-def _without_lookups(kind: type, reduced: tuple[Any, ...]) -> Reduced:
-    """A forwarding __getattr__ recurses for ever if pickle asks it for __setstate__."""
+    A `__getattr__` that forwards to an attribute would recurse for ever on the empty instance.
+    """
     if len(reduced) < 6 and hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
         return *(*reduced, None, None, None)[:5], unpickler.set_plain_state
     return reduced
 
 
-def _reduce_without_asking(value: Any, _destination: Destination) -> Reduced:
-    """Its own __getattribute__ may hide what pickle would ask it for, as an npz file's `f` does."""
+def _reduce_past_getattribute(value: Any, _destination: Destination) -> Reduced:
+    """Reduce an instance whose `__getattribute__` may hide what pickle asks for.
+
+    The `f` attribute of an npz file is one.
+    """
     kind = type(value)
     if hasattr(kind, "__slots__"):
         return NotImplemented
-    return (
-        object.__new__,
-        (kind,),
-        origins.namespace_of(value),
-        None,
-        None,
-        unpickler.set_plain_state,
-    )
+    state = origins.namespace_of(value)
+    return object.__new__, (kind,), state, None, None, unpickler.set_plain_state
 
 
-def _reduce_named(value: Any) -> Reduced:
-    """An object of the user's that pickles as its own name, which a child would not find."""
+def _reduce_named_user_object(value: Any) -> Reduced:
+    """Copy an object of the user's that pickles as a global name, which a child would not find."""
     kind: Any = type(value)
     if kind.__new__ is not object.__new__ and not origins.is_user_module(kind.__module__):
         raise SendProblem("it is pickled by name, and that name does not lead to it")
@@ -362,33 +393,31 @@ def _reduce_named(value: Any) -> Reduced:
 
 
 def _names_of_singletons(kind: type) -> list[str]:
-    """Where a library keeps its own instances of a type, such as random's shared generator."""
+    """List the globals of a library type's module that hold an instance, such as `random._inst`."""
     if kind not in _singleton_names:
-        library = not origins.is_user_module(kind.__module__) and kind.__module__ != "builtins"
-        namespace = origins.namespace_of(sys.modules.get(kind.__module__)) if library else {}
+        is_library = not origins.is_user_module(kind.__module__) and kind.__module__ != "builtins"
+        namespace = origins.namespace_of(sys.modules.get(kind.__module__)) if is_library else {}
         found = [name for name, value in list(namespace.items()) if type(value) is kind]
-        _singleton_names[kind] = [] if _is_per_process(kind) else found
+        is_per_process = origins.is_in_packages(kind.__module__, _PER_PROCESS_PACKAGES)
+        _singleton_names[kind] = [] if is_per_process else found
     return _singleton_names[kind]
 
 
-def _is_per_process(kind: type) -> bool:
-    return origins.is_in_packages(kind.__module__, (*BACKENDS, "threading", "logging"))
-
-
 def _reduce_singleton(value: Any, destination: Destination) -> Reduced:
-    """A copy would not follow the library's own, which torch reseeds in each worker."""
-    module = sys.modules[type(value).__module__]
-    for name in _names_of_singletons(type(value)):
-        if (
-            origins.namespace_of(module).get(name) is value
-            and id(value) not in destination.by_value
-        ):
-            return getattr, (module, name)
+    """Refer to a library's own instance by name.
+
+    A copy would not follow it, as when torch reseeds `random`'s generator in each worker.
+    """
+    if id(value) not in destination.by_value:
+        module = sys.modules[type(value).__module__]
+        for name in _names_of_singletons(type(value)):
+            if origins.namespace_of(module).get(name) is value:
+                return getattr, (module, name)
     return NotImplemented
 
 
 def _reduce_standard_stream(stream: Any, _destination: Destination) -> Reduced:
-    """The child's own streams lead back to the cell."""
+    """Refer to the child's own stdout, stderr or stdin. Its output leads back to the cell."""
     for name in ("stdout", "stderr", "stdin"):
         if any(stream is getattr(sys, held) for held in (name, f"__{name}__")):
             return getattr, (sys, name)
@@ -397,70 +426,73 @@ def _reduce_standard_stream(stream: Any, _destination: Destination) -> Reduced:
     return NotImplemented
 
 
-_HUGE_BYTES = 64_000_000
-
-Entries = list[tuple[Any, Any]]
-
-
 def lru_cache_step(pickler: Pickler) -> LazyValue:
-    """The last step of a pickle. An entry may bring another cache, which waits for a next round."""
+    """Return a step that sends the entries of the `lru_cache`s that have been pickled.
+
+    It must come last, when the receiver can hash the keys. A cache that is huge, or that holds
+    something which cannot be sent, arrives empty. Its function then runs again in the child, as it
+    does under stock spawn.
+    """
     destination = pickler.destination
 
     def next_round() -> list[Any] | None:
         waiting, destination.pending_lru_caches = destination.pending_lru_caches, []
         steps = [
-            _refilling(cached, entries, destination)
+            _refill_step(cached, entries, destination)
             for cached in waiting
             if (entries := cpython_tables.lru_entries(cached))
-            and not (_is_huge(entries, pickler) or raw_handles.are_results(cached, entries))
+            and not _is_too_large(entries, pickler)
+            and not raw_handles.caches_descriptors(cached, entries)
         ]
-        return (
-            [destination.definitions.as_globals(steps), lru_cache_step(pickler)] if steps else None
-        )
+        if not steps:
+            return None
+        # An entry may hold another cache, which waits for the next round.
+        return [destination.definitions.as_globals(steps), lru_cache_step(pickler)]
 
     return LazyValue(next_round)
 
 
-def _refilling(cached: Any, entries: Entries, destination: Destination) -> CallOnLoad:
-    obstacles, before = destination.problems, 0
+def _is_too_large(entries: _CacheEntries, pickler: Pickler) -> bool:
+    """Whether the entries exceed the limit, not counting keys that are in the pickle anyway.
 
-    def begin() -> Entries:
-        nonlocal before
-        before = len(obstacles)
+    A cached method's keys hold instances: the one that is being sent, and any earlier ones.
+    """
+    room = _MAX_CACHE_BYTES - object_graph.estimate_size([result for _, result in entries])
+    parts = (part for key, _ in entries if type(key) is tuple for part in key)
+    in_keys = {id(part): part for part in parts if type(part) not in object_graph.SCALAR_TYPES}
+    if object_graph.estimate_size(list(in_keys.values())) <= room:
+        return False
+    unsent = [in_keys[key] for key in in_keys.keys() - pickler.written_ids()]
+    return object_graph.estimate_size(unsent) > room
+
+
+def _refill_step(cached: Any, entries: _CacheEntries, destination: Destination) -> CallOnLoad:
+    problems, count_before = destination.problems, 0
+
+    def begin() -> _CacheEntries:
+        nonlocal count_before
+        count_before = len(problems)
         return entries
 
     def were_all_sent() -> bool:
-        is_whole = len(obstacles) == before
-        del obstacles[before:]  # nothing but this cache holds them
-        return is_whole
+        is_complete = len(problems) == count_before
+        del problems[count_before:]  # only this cache holds those values, and it arrives empty
+        return is_complete
 
-    return CallOnLoad(
-        _refill, cached, CallOnLoad(_count_failures), LazyValue(begin), LazyValue(were_all_sent)
-    )
-
-
-def _is_huge(entries: Entries, pickler: Pickler) -> bool:
-    """A cached method's keys hold instances: the one that is sent anyway, and any earlier ones."""
-    room = _HUGE_BYTES - object_graph.estimate_size([result for _, result in entries])
-    parts = (part for key, _ in entries if type(key) is tuple for part in key)
-    held = {id(part): part for part in parts if type(part) not in object_graph.SCALAR_TYPES}
-    if object_graph.estimate_size(list(held.values())) <= room:
-        return False
-    return (
-        object_graph.estimate_size([held[key] for key in held.keys() - pickler.written_ids()])
-        > room
-    )
+    failures_before = CallOnLoad(_count_load_failures)
+    return CallOnLoad(_refill, cached, failures_before, LazyValue(begin), LazyValue(were_all_sent))
 
 
-def _count_failures() -> int:
+def _count_load_failures() -> int:
     return len(job_state.current().load_failures)
 
 
-def _refill(cached: Any, failures_before: int, entries: Entries, were_all_sent: bool) -> None:
-    failed = job_state.current().load_failures
-    is_whole = were_all_sent and len(failed) == failures_before
-    del failed[failures_before:]
-    if is_whole and all(type(result) is not Placeholder for _, result in entries):
+def _refill(cached: Any, failures_before: int, entries: _CacheEntries, were_all_sent: bool) -> None:
+    """In the receiver: fill the cache, unless an entry could not be sent or loaded."""
+    failures = job_state.current().load_failures
+    is_complete = were_all_sent and len(failures) == failures_before
+    del failures[failures_before:]
+    if is_complete and all(type(result) is not Placeholder for _, result in entries):
         try:
             cpython_tables.refill_lru_cache(cached, entries)
         except Exception:  # a key could not be hashed here

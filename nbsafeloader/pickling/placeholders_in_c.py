@@ -1,7 +1,8 @@
-"""C code that checks a type never touches a stand-in. The error that it raises counts as a use.
+"""Detect, in a child, that C code has rejected a placeholder, and count that as a use.
 
-The caller may swallow that error, so it is seen as it is raised. That starts only once a stand-in
-for a native object has arrived, since before Python 3.12 it takes a trace function.
+C code that checks an argument's type calls no method of the placeholder, and just raises. The
+caller may swallow that error, so each error is inspected as it is raised. Before Python 3.12 that
+takes a trace function, so it starts only once a placeholder for a native object has arrived.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base.errors import NotShippableError
@@ -23,7 +23,7 @@ from nbsafeloader.base.patches import Patches
 from nbsafeloader.pickling import classes, job_state, placeholders
 from nbsafeloader.pickling.placeholders import Placeholder
 
-_OTHER_MATTERS = (
+_UNRELATED_ERRORS = (
     StopIteration,
     LookupError,
     AttributeError,
@@ -31,33 +31,35 @@ _OTHER_MATTERS = (
     OSError,
     NotShippableError,
 )
-_ONLY_RUN = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
-_STORES = ("STORE_ATTR", "STORE_SUBSCR")  # as into a ctypes structure or array
-_SEARCHED_PARTS = 5000
-_TOOL_IDS = (4, 3)  # those that Python has not set aside
+# These are native, but are only ever run, which a placeholder notices itself.
+_GENERATOR_TYPES = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
+_STORE_OPERATIONS = ("STORE_ATTR", "STORE_SUBSCR")  # as into a ctypes structure or array
+_MAX_SEARCHED_OBJECTS = 5000
+_FREE_TOOL_IDS = (4, 3)  # the ids of `sys.monitoring` that Python has not reserved
 _CAUSE = "a library's C code then tried to use it, and raised "
 
 
 def may_be_passed_to_c(kind: type) -> bool:
-    if kind is Placeholder:  # one that is passed on
+    """Whether a placeholder for this type is a reason for the receiver to `start_watching`."""
+    if kind is Placeholder:  # this process received it, and is passing it on
         return job_state.current().watches_errors
     is_native = any(map(classes.is_native, kind.__mro__[:-1]))
-    return is_native and not issubclass(kind, _ONLY_RUN)
+    return is_native and not issubclass(kind, _GENERATOR_TYPES)
 
 
 def start_watching() -> None:
-    """Until the job ends."""
+    """Inspect every error that is raised, until the job ends."""
     job = job_state.current()
     if job.is_spawned and not job.watches_errors:
         job.watches_errors = True
-        _start(job.rollback)
+        _install_error_hook(job.rollback)
 
 
 if sys.version_info >= (3, 12):
 
-    def _start(patches: Patches) -> None:
+    def _install_error_hook(patches: Patches) -> None:
         monitoring, raised = sys.monitoring, sys.monitoring.events.RAISE
-        for tool in [each for each in _TOOL_IDS if monitoring.get_tool(each) is None][:1]:
+        for tool in [each for each in _FREE_TOOL_IDS if monitoring.get_tool(each) is None][:1]:
             monitoring.use_tool_id(tool, "nbsafeloader")
             patches.callback(monitoring.free_tool_id, tool)
             monitoring.register_callback(tool, raised, _on_raise)
@@ -66,11 +68,11 @@ if sys.version_info >= (3, 12):
 
     def _on_raise(_code: types.CodeType, _offset: int, error: BaseException) -> None:
         if (trace := error.__traceback__) and trace.tb_next is None:
-            _inspect(error, trace)
+            _inspect_error(error, trace)
 
 else:
 
-    def _start(patches: Patches) -> None:
+    def _install_error_hook(patches: Patches) -> None:
         if sys.gettrace() is None:  # a debugger or a coverage tool keeps its place
             for install in (sys.settrace, threading.settrace):
                 install(_on_call)
@@ -79,73 +81,79 @@ else:
                 frame.f_trace = _on_call(frame, "call", None)
 
     def _on_call(frame: types.FrameType, _event: str, _argument: None) -> Any:
-        """An error passes through whichever frame catches it, so only those are followed."""
+        """Trace only frames that can catch an error. Each error passes through its catcher."""
         if getattr(frame.f_code, "co_exceptiontable", True):
             frame.f_trace_lines = False
-            return _in_frame
+            return _on_frame_event
         return None
 
-    def _in_frame(_frame: types.FrameType, event: str, argument: Any) -> Any:
+    def _on_frame_event(_frame: types.FrameType, event: str, argument: Any) -> Any:
         if event == "exception":
-            _inspect(*argument[1:])
-        return _in_frame
+            _inspect_error(*argument[1:])
+        return _on_frame_event
 
 
-def _inspect(error: BaseException, trace: types.TracebackType | None) -> None:
+def _inspect_error(error: BaseException, trace: types.TracebackType | None) -> None:
+    """If a placeholder caused the error, report the use, and explain it in the error's text."""
     job, text = job_state.current(), error.args[0] if error.args else None
-    if isinstance(error, _OTHER_MATTERS) or type(text) is not str or _CAUSE in text:
+    if isinstance(error, _UNRELATED_ERRORS) or type(text) is not str or _CAUSE in text:
         return
     if job.report_placeholder_use is None or job.loading.active or trace is None:
         return
     while trace.tb_next:
         trace = trace.tb_next
-    if (rejected := _rejected(text, trace)) is not None:
-        finding = placeholders.locate_problem(rejected)
-        job.report_placeholder_use(finding)
-        error.args = (f"{finding}\n\n{_CAUSE}{text}", *error.args[1:])
+    if (rejected := _find_rejected(text, trace)) is not None:
+        located = placeholders.locate_problem(rejected)
+        job.report_placeholder_use(located)
+        error.args = (f"{located}\n\n{_CAUSE}{text}", *error.args[1:])
 
 
-def _rejected(text: str, trace: types.TracebackType) -> Placeholder | None:
-    """A call or a store that fails with no frame of its own fails in C, which may name no type."""
+def _find_rejected(text: str, trace: types.TracebackType) -> Placeholder | None:
+    """Return the placeholder to blame for an error with this text and innermost frame, if any.
+
+    A call or a store that fails with no frame of its own has failed in C. Its text may not name
+    a type, so any placeholder in the failing expression is blamed.
+    """
     frame = trace.tb_frame
-    hands_over, names = _operation_at(frame.f_code, trace.tb_lasti)
-    names_ours = Placeholder.__name__ in text or placeholders.REPR_ENDS in text
-    if (names_ours or hands_over) and (named := list(itertools.islice(_named(frame, names), 1))):
-        return named[0]
-    roots = {**frame.f_locals, **job_state.current().roots} if names_ours else {}
+    failed_in_c, names = _operation_at(frame.f_code, trace.tb_lasti)
+    is_mentioned = Placeholder.__name__ in text or placeholders.REPR_SUFFIX in text
+    if (is_mentioned or failed_in_c) and (found := _find_by_names(frame, names)) is not None:
+        return found
+    roots = {**frame.f_locals, **job_state.current().roots} if is_mentioned else {}
     return next((part for _, part in object_graph.walk(roots) if type(part) is Placeholder), None)
 
 
 @functools.lru_cache(maxsize=256)
 def _operation_at(code: types.CodeType, offset: int) -> tuple[bool, frozenset[str]]:
-    """Whether it is a call or a store, and the names and texts in its expression or statement."""
+    """Return whether an instruction calls or stores, and the names and texts in its expression."""
     line_at = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
 
     def is_inside(step: dis.Instruction, call: dis.Instruction) -> bool:
         inner, outer = (getattr(each, "positions", (None,)) for each in (step, call))
         # Python 3.10 knows only lines, and a store's position leaves out what is stored.
-        if None in (*inner, *outer) or call.opname in _STORES:
+        if None in (*inner, *outer) or call.opname in _STORE_OPERATIONS:
             return (line_at[step.offset] or sys.maxsize) >= (line_at[call.offset] or 0)
-        # Each is a first line, a last line, a first column and a last one.
+        # A position is a first line, a last line, a first column and a last column.
         return bool(inner[::2] >= outer[::2] and inner[1::2] <= outer[1::2])
 
     steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
     inside = itertools.takewhile(lambda step: is_inside(step, steps[-1]), steps[::-1])
     # From Python 3.13, one instruction may load two locals.
-    given = (step.argval if type(step.argval) is tuple else [step.argval] for step in inside)
-    names = frozenset(each for values in given for each in values if type(each) is str)
-    return "CALL" in steps[-1].opname or steps[-1].opname in _STORES, names
+    operands = (step.argval if type(step.argval) is tuple else [step.argval] for step in inside)
+    names = frozenset(each for values in operands for each in values if type(each) is str)
+    return "CALL" in steps[-1].opname or steps[-1].opname in _STORE_OPERATIONS, names
 
 
-def _named(frame: types.FrameType, names: frozenset[str]) -> Iterator[Placeholder]:
-    """Among those variables, with those attributes and any items."""
+def _find_by_names(frame: types.FrameType, names: frozenset[str]) -> Placeholder | None:
+    """Search the variables in `names`, following the attributes in `names`, or else any items."""
     variables = collections.ChainMap(dict(frame.f_locals), frame.f_globals)
     waiting, seen = [variables[name] for name in names if name in variables], set()
-    for value in itertools.islice(waiting, _SEARCHED_PARTS):
+    for value in itertools.islice(waiting, _MAX_SEARCHED_OBJECTS):
         if type(value) is Placeholder:
-            yield value
-        elif id(value) not in seen and type(value) is not types.FunctionType:
+            return value
+        if id(value) not in seen and type(value) is not types.FunctionType:
             seen.add(id(value))
-            held = list(itertools.islice(object_graph.all_parts(value), _SEARCHED_PARTS))
-            chosen = [part for (_, key), part in held if type(key) is str and key in names]
-            waiting += chosen or (part for (form, _), part in held if form in ("key", "[{}]"))
+            parts = list(itertools.islice(object_graph.all_parts(value), _MAX_SEARCHED_OBJECTS))
+            named = [part for (_, key), part in parts if type(key) is str and key in names]
+            waiting += named or (part for (form, _), part in parts if form in ("key", "[{}]"))
+    return None

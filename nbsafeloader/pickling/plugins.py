@@ -1,7 +1,8 @@
-"""Libraries that a cell may have imported only for their effect, as in `import hdf5plugin`.
+"""Repeat in a child the imports that a cell may have made only for their effect.
 
-A child that needs torch imports them too. A loader's worker leaves out the large ones, which are
-nearly always frameworks. If it then fails before its first batch, it starts once more with them.
+`import hdf5plugin` is one, and here any library imported under its own name counts as a plugin.
+A child that needs torch imports them all. A loader's worker defers the large ones, which are nearly
+always frameworks. If it then fails before its first batch, it starts once more with them.
 """
 
 from __future__ import annotations
@@ -27,16 +28,18 @@ from nbsafeloader.base.pickle_steps import CallOnLoad
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.pickling import global_bindings, job_state
 
-_MOST_EXTRA_MODULES = 150  # which take about a third of a second to import
+_MAX_EXTRA_MODULES = 150  # which take about a third of a second to import
 
 
 class Plugins(NamedTuple):
+    """The plugins that one child imports at its start, and those that it leaves out."""
+
     imported: list[str]
     deferred: list[str]
 
     @classmethod
     def for_child(cls, needed: Collection[str], roots: dict[str, Any]) -> Plugins:
-        """`needed` are the modules that it imports anyway."""
+        """Choose them in the sender. `needed` are the modules that the child imports anyway."""
         packages = {name.partition(".")[0] for name in needed}
         packages |= {"torch"} if "dataset" in roots else set()  # a worker runs torch's loop
         names = _imported_by_own_name() if "torch" in packages else []
@@ -45,35 +48,41 @@ class Plugins(NamedTuple):
         large = _large_among(tuple(names), frozenset(packages), len(sys.modules))
         return cls([name for name in names if name not in large], large)
 
-    def step(self) -> CallOnLoad:
+    def import_step(self) -> CallOnLoad:
         return CallOnLoad(import_plugins, self.imported, os.getpid())
 
 
 def suspected_plugins(error: Exception) -> list[str]:
-    """In a child: the plugins whose absence may be the cause."""
+    """In a child: list the deferred plugins, if their absence may have caused `error`."""
     deferred = job_state.current().deferred_plugins
     return deferred if deferred and not _is_deliberate(error) else []
 
 
 def restart_if_suspected(error: Exception) -> None:
-    """It may never return. A second try here would meet what the first has changed."""
+    """Have the job start again in a new process if a plugin may be missing. This may not return.
+
+    A second try in this process would meet whatever the first has changed.
+    """
     if suspected_plugins(error):
         job_state.current().report_set_up(has_failed=True)
 
 
 def _is_deliberate(error: Exception) -> bool:
-    """Whether the user's own `raise` or `assert` began it, or it is about a placeholder."""
+    """Whether the error is from the user's own `raise` or `assert`, or is about a placeholder."""
     trace: Any = error.__traceback__
     while trace.tb_next:
         trace = trace.tb_next
     frame = trace.tb_frame
     is_raised = dis.opname[frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
-    is_users = is_raised and origins.is_user_namespace(frame.f_globals) and not error.__context__
-    return is_users or isinstance(error, NotShippableError)
+    is_by_user = is_raised and origins.is_user_namespace(frame.f_globals) and not error.__context__
+    return is_by_user or isinstance(error, NotShippableError)
 
 
 def _imported_by_own_name() -> list[str]:
-    """An aliased import is made for use. A script that runs again makes its own."""
+    """List the libraries that the notebook holds under their own names.
+
+    An import with an alias is made for use. A script that a child runs again makes its own imports.
+    """
     if main_script.is_rerun_in_child():
         return []
     return [
@@ -86,13 +95,14 @@ def _imported_by_own_name() -> list[str]:
 
 
 def _is_map_style(dataset: Any) -> bool:
-    """A sample can be asked for twice. What a stream, a rank or a task has done may not repeat."""
+    """Whether a restart is safe. A sample can be fetched twice, unlike a stream, rank or task."""
     stream = origins.find_loaded("torch.utils.data", "IterableDataset") or ()
     return dataset is not None and not issubclass(type(dataset), stream)
 
 
 @functools.lru_cache(maxsize=16)
-def _large_among(names: tuple[str, ...], needed: frozenset[str], _imports: int) -> list[str]:
+def _large_among(names: tuple[str, ...], needed: frozenset[str], _module_count: int) -> list[str]:
+    """List the plugins that would bring many modules beyond those of the `needed` packages."""
     if not (unneeded := [n for n in names if n not in needed and n not in sys.stdlib_module_names]):
         return []
     modules = collections.defaultdict(list)
@@ -109,32 +119,32 @@ def _large_among(names: tuple[str, ...], needed: frozenset[str], _imports: int) 
 
     def is_large(name: str, known: Collection[str]) -> bool:
         packages = with_dependencies([name], known)
-        return sum(len(modules[each]) for each in packages) > _MOST_EXTRA_MODULES
+        return sum(len(modules[each]) for each in packages) > _MAX_EXTRA_MODULES
 
     if not (large := [name for name in unneeded if is_large(name, needed)]):
-        return []  # as a rule, which spares a look at all of torch
+        return []  # the usual case, which spares a look at all of torch
     present = with_dependencies(needed - sys.stdlib_module_names, ())
     return [name for name in large if is_large(name, present)]
 
 
 def _packages_named_in(modules: list[Any]) -> set[str]:
-    """Those whose modules, classes or functions are among their globals."""
-    homes = set()
+    """Return the packages whose modules, classes or functions are globals of these modules."""
+    module_names = set()
     for module in modules:
         for value in list(origins.namespace_of(module).values()):
             if type(value) is FunctionType or type(value) is type:
-                homes.add(getattr(value, "__module__", None))
+                module_names.add(getattr(value, "__module__", None))
             elif issubclass(type(value), ModuleType):
-                homes.add(origins.namespace_of(value).get("__name__"))
-    return {str(home).partition(".")[0] for home in homes}
+                module_names.add(origins.namespace_of(value).get("__name__"))
+    return {str(name).partition(".")[0] for name in module_names}
 
 
-def import_plugins(names: list[str], sender: int) -> None:
-    """They are globals here too, so that this child's own children get them."""
+def import_plugins(names: list[str], sender_pid: int) -> None:
+    """In a child: import plugins as globals, so that this child's own children get them too."""
     failures = []
     for name in names:
         try:
-            global_bindings.bind_import(origins.main_globals(), name, sender)
+            global_bindings.bind_import(origins.main_globals(), name, sender_pid)
         except Exception as error:
             failures.append(f"{name} ({describe_error(error).splitlines()[0]})")
     if failures:

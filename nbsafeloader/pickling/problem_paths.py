@@ -1,4 +1,8 @@
-"""Name a value that stayed behind by the object that the user made, which may hold it deep down."""
+"""Find the path, such as `dataset.index`, to show for a value that cannot be sent.
+
+The value may lie deep inside a library's object. The path then ends at that object, since it is
+what the user made and can change. This runs in the parent and in children.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +17,9 @@ from nbsafeloader.base.objects import object_graph, origins
 from nbsafeloader.base.objects.object_graph import Route
 
 CONTAINERS = (*object_graph.SEQUENCE_TYPES, dict, set, frozenset)
-_PLAIN_HOLDERS = (*CONTAINERS, types.SimpleNamespace, types.MethodType, functools.partial)
+_BUILTIN_WRAPPERS = (*CONTAINERS, types.SimpleNamespace, types.MethodType, functools.partial)
 # People put their own objects into these, and none could be made again from its constructor.
-_OPEN_HOLDERS = (
+_LIBRARY_WRAPPERS = (
     ("torch.utils.data", "Dataset"),
     ("torch.nn", "Module"),
     ("argparse", "Namespace"),
@@ -25,65 +29,65 @@ _OPEN_HOLDERS = (
 
 @dataclass(frozen=True)
 class LocatedProblem:
+    """A `SendProblem`, told in terms of the object that the user knows. `str()` is the message."""
+
     path: str
-    type_name: str
+    type_name: str  # of the object at `path`
     reason: str
-    problem: SendProblem  # of the value itself
+    problem: SendProblem  # of the value itself, which may be a part of that object
 
     def with_fix(self, fix: str | None) -> LocatedProblem:
         return replace(self, problem=self.problem.copy_with(fix=fix)) if fix else self
 
     def __str__(self) -> str:
-        return self.problem.copy_with(type_name=self.type_name, reason=self.reason).explain(
-            self.path
-        )
+        shown = self.problem.copy_with(type_name=self.type_name, reason=self.reason)
+        return shown.explain(self.path)
 
 
 def locate_problems(
-    roots: dict[str, Any], stayed: list[tuple[Any, SendProblem]], unknown: str
+    roots: dict[str, Any], problems: list[tuple[Any, SendProblem]], unknown_path: str
 ) -> list[LocatedProblem]:
-    """One for each, in order. `unknown` is the path of those that cannot be reached."""
-    routes = object_graph.find_routes(roots, {id(value) for value, _ in stayed})
-    return [_finding(routes.get(id(value)), why, unknown) for value, why in stayed]
+    """Find each value from `roots`, in order. One that cannot be reached gets `unknown_path`."""
+    routes = object_graph.find_routes(roots, {id(value) for value, _ in problems})
+    return [_locate(routes.get(id(value)), problem, unknown_path) for value, problem in problems]
 
 
 def fallback_path(roots: dict[str, Any]) -> str:
+    """Return the usual `unknown_path` for `locate_problems`."""
     return f"A part of {next(iter(roots), 'it')}"
 
 
-def distinct(findings: Iterable[LocatedProblem]) -> list[LocatedProblem]:
-    """A library's object may hold several that stayed for one reason."""
-    return list({(each.path, each.type_name, each.reason): each for each in findings}.values())
+def distinct(problems: Iterable[LocatedProblem]) -> list[LocatedProblem]:
+    """Drop repeats. A library's object may hold several values that fail for the same reason."""
+    return list({(each.path, each.type_name, each.reason): each for each in problems}.values())
 
 
 def trim_to_outermost_object(route: Route) -> Route:
-    """The route as far as the outermost library object below the last thing of the user's."""
+    """Cut a route at the outermost library object that lies below the user's last object."""
     end = len(route)
     for position in reversed(range(len(route) - 1)):
-        holder = route[position][1]
-        if object_graph.is_code(holder) or origins.is_user_module(type(holder).__module__):
+        owner = route[position][1]
+        if object_graph.is_code(owner) or origins.is_user_module(type(owner).__module__):
             break
-        if not is_only_a_holder(holder):
+        if not _is_wrapper(owner):
             end = position + 1
     return route[:end]
 
 
-def is_only_a_holder(value: Any) -> bool:
-    bases = (origins.find_loaded(*name) for name in _OPEN_HOLDERS)
-    return issubclass(type(value), (*_PLAIN_HOLDERS, *filter(None, bases)))
+def _is_wrapper(value: Any) -> bool:
+    """Whether `value` only holds what the user put into it, so that a path goes on through it."""
+    loaded = (origins.find_loaded(*name) for name in _LIBRARY_WRAPPERS)
+    return issubclass(type(value), (*_BUILTIN_WRAPPERS, *filter(None, loaded)))
 
 
-def _finding(route: Route | None, obstacle: SendProblem, unknown: str) -> LocatedProblem:
+def _locate(route: Route | None, problem: SendProblem, unknown_path: str) -> LocatedProblem:
     if route is None:
-        return LocatedProblem(unknown, obstacle.type_name, obstacle.reason, obstacle)
+        return LocatedProblem(unknown_path, problem.type_name, problem.reason, problem)
     trail, outermost = trim_to_outermost_object(route)[-1]
+    path = object_graph.format_path(trail)
     if outermost is route[-1][1]:
-        return LocatedProblem(
-            object_graph.format_path(trail), obstacle.type_name, obstacle.reason, obstacle
-        )
-    # A fix that is particular to the part is of no use without its name.
-    part = "a part of it" if obstacle.fix == GENERAL_FIX else object_graph.format_path(route[-1][0])
-    reason = f"{part} cannot be pickled: {obstacle.reason}"
-    return LocatedProblem(
-        object_graph.format_path(trail), type(outermost).__qualname__, reason, obstacle
-    )
+        return LocatedProblem(path, problem.type_name, problem.reason, problem)
+    # A fix that is particular to the part is of no use without the part's name.
+    part = "a part of it" if problem.fix == GENERAL_FIX else object_graph.format_path(route[-1][0])
+    reason = f"{part} cannot be pickled: {problem.reason}"
+    return LocatedProblem(path, type(outermost).__qualname__, reason, problem)

@@ -1,4 +1,8 @@
-"""Which reducer serves a type: the user's, ours, multiprocessing's or cloudpickle's."""
+"""Find the reducer for a type: the user's, ours, multiprocessing's or cloudpickle's.
+
+A reducer returns what `__reduce__` would. Users add theirs with `register`. Ours are declared with
+`@reducer_for` in the files of `nbsafeloader.reducers`, which are all imported at the first lookup.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from typing import Any
 import cloudpickle
 
 from nbsafeloader.base.objects import origins
-from nbsafeloader.base.objects.attributes import PICKLING_METHODS, defines_pickling
+from nbsafeloader.base.objects.attributes import defines_pickling
 from nbsafeloader.base.pickle_steps import Reduced
 from nbsafeloader.base.stable_names import stable_name
 from nbsafeloader.base.this_process import BACKENDS
@@ -27,6 +31,8 @@ Reducer = Callable[[Any, Destination], Reduced]
 
 @dataclass(frozen=True)
 class BuiltinReducer:
+    """One of our reducers, with the options that `reducer_for` was given."""
+
     reducer: Reducer
     subclasses: bool
     messages: bool
@@ -34,15 +40,16 @@ class BuiltinReducer:
 
 @dataclass(frozen=True)
 class TypeFamily:
-    """Classes that no one name covers, and their subclasses. Nothing is asked of `includes`
-    until `module` has been imported."""
+    """The classes that `includes` accepts, and their subclasses, where no one name covers them.
+
+    `includes` is not called until `module` has been imported.
+    """
 
     module: str
     includes: Callable[[type], object]
 
 
-# Filled as the files in resources/ are imported.
-_DECLARED: dict[type | str | TypeFamily, BuiltinReducer] = {}
+_DECLARED: dict[type | str | TypeFamily, BuiltinReducer] = {}  # filled by `reducer_for`
 
 
 @stable_name
@@ -63,10 +70,14 @@ def register(cls: type, reducer: Callable[[Any], Any]) -> None:
 def reducer_for(
     *kinds: type | str | TypeFamily, subclasses: bool = False, messages: bool = False
 ) -> Callable[[Reducer], Reducer]:
-    """Declare the reducer for a kind of resource.
+    """Declare the decorated function as our reducer for these types.
 
-    A kind written as "module:Name" waits until the user has imported that module. With
-    `messages`, it also serves queue messages and results, which otherwise carry no handles.
+    The function takes the value and the `Destination`. It returns what `__reduce__` would, or
+    NotImplemented to leave the value to the next reducer, or it raises a `SendProblem`.
+
+    A type written as "module:Name" takes effect once the user has imported that module. With
+    `subclasses`, the reducer also serves subclasses, unless the user gave them pickling hooks.
+    With `messages`, it also serves queue messages and results, which otherwise carry no handles.
     """
 
     def declare(reducer: Reducer) -> Reducer:
@@ -82,31 +93,26 @@ def find_user_reducer(kind: type) -> Callable[[Any], Reduced] | None:
     return next((registered[base] for base in kind.__mro__ if base in registered), None)
 
 
-def registry_version() -> tuple[int, ...]:
-    """It changes when a library may have given some type a reducer."""
-    forking = multiprocessing.reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-    return len(sys.modules), len(copyreg.dispatch_table), len(forking)
-
-
 def find_builtin_reducer(kind: type) -> BuiltinReducer | None:
-    resources, families = _resources(len(sys.modules))
+    by_class, by_family = _reducers_of_imported_types(len(sys.modules))
     for base in kind.__mro__:
-        if resource := resources.get(base):
-            return resource if base is kind or resource.subclasses else None
-        for family, resource in families:
+        if builtin := by_class.get(base):
+            return builtin if base is kind or builtin.subclasses else None
+        for family, builtin in by_family:
             if family.includes(base):
-                return resource
+                return builtin
         if origins.is_user_module(base.__module__) and defines_pickling(base):
-            break
+            break  # the user's own hooks win
     return None
 
 
-def overrides_reduce(kind: type) -> bool:
-    """As opposed to one that has only a __getstate__."""
-    return any(getattr(kind, name) is not getattr(object, name) for name in PICKLING_METHODS[:2])
+def find_stock_reducer(kind: type) -> Any:
+    """Return multiprocessing's or cloudpickle's reducer for exactly this type, or None."""
+    return find_multiprocessing_reducer(kind) or cloudpickle.Pickler.dispatch_table.get(kind)
 
 
 def find_multiprocessing_reducer(kind: type) -> Callable[[Any], Reduced] | None:
+    """Return the reducer that `ForkingPickler.register` was given, as by torch for tensors."""
     for backend in BACKENDS:
         table = origins.find_loaded(f"{backend}.reduction", "ForkingPickler._extra_reducers")
         if table and kind in table:
@@ -114,29 +120,36 @@ def find_multiprocessing_reducer(kind: type) -> Callable[[Any], Reduced] | None:
     return None
 
 
-def find_stock_reducer(kind: type) -> Any:
-    return find_multiprocessing_reducer(kind) or cloudpickle.Pickler.dispatch_table.get(kind)
+def overrides_reduce(kind: type) -> bool:
+    """Whether the class has its own `__reduce__` or `__reduce_ex__`, not only a `__getstate__`."""
+    hooks = ("__reduce_ex__", "__reduce__")
+    return any(getattr(kind, name) is not getattr(object, name) for name in hooks)
+
+
+def registry_version() -> tuple[int, ...]:
+    """Return a value that changes whenever a library may have given some type a reducer."""
+    forking = multiprocessing.reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    return len(sys.modules), len(copyreg.dispatch_table), len(forking)
 
 
 @functools.lru_cache(maxsize=1)
-def _resources(
-    _imported: int,
+def _reducers_of_imported_types(
+    _module_count: int,
 ) -> tuple[dict[type, BuiltinReducer], list[tuple[TypeFamily, BuiltinReducer]]]:
-    """Those whose library has been imported."""
-    _discover()
-    by_class, families = {}, []
-    for kind, resource in list(_DECLARED.items()):
+    """Return our reducers by class and by family. The argument renews the cache after imports."""
+    _import_builtin_reducers()
+    by_class, by_family = {}, []
+    for kind, builtin in list(_DECLARED.items()):
         if not isinstance(kind, TypeFamily):
-            by_class[origins.find_loaded(*kind.split(":")) if isinstance(kind, str) else kind] = (
-                resource
-            )
+            cls = origins.find_loaded(*kind.split(":")) if isinstance(kind, str) else kind
+            by_class[cls] = builtin
         elif kind.module in sys.modules:
-            families.append((kind, resource))
-    return by_class, families
+            by_family.append((kind, builtin))
+    return by_class, by_family
 
 
 @functools.cache
-def _discover() -> None:
+def _import_builtin_reducers() -> None:
     package = importlib.import_module("nbsafeloader.reducers")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)

@@ -1,8 +1,8 @@
-"""What pickle loses of built-in values: the order of a set, and which NaN is which.
+"""Preserve two things that pickle loses: the order of a set, and the identity of a NaN.
 
 A NaN equals nothing, so a list or a dict finds one only by identity. The C pickler's one hook for
 sets and floats is `persistent_id`, which costs a call for every object. So data is pickled without
-that hook, and again with it if the pickle turns out to hold one of them.
+that hook, and again with it if the pickle turns out to hold such a set or a NaN.
 """
 
 from __future__ import annotations
@@ -14,25 +14,23 @@ import io
 import itertools
 import pickle
 import struct
-import sys
 from collections.abc import Iterable, Iterator
-from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any
 
 from nbsafeloader.base.objects import object_graph, origins
 from nbsafeloader.base.pickle_steps import Reduced
-from nbsafeloader.pickling import ordered_sets
+from nbsafeloader.pickling import modules, ordered_sets
 
-_HOOKED = frozenset({float, set, frozenset})
-_HOMES_OF_NAN = ("math", "cmath", "numpy")  # `x is np.nan` must hold with the child's own
+_HOOKED_TYPES = frozenset({float, set, frozenset})
+_NAN_MODULES = ("math", "cmath", "numpy")  # `x is np.nan` must hold with the child's own
 _DOUBLE = struct.Struct(">d")
 _PICKLED_NANS = (pickle.BINFLOAT + b"\x7f\xf8" + bytes(6), pickle.BINFLOAT + b"\xff\xf8" + bytes(6))
 _PICKLED_SETS = (pickle.EMPTY_SET + pickle.MEMOIZE + pickle.MARK, pickle.FROZENSET + pickle.MEMOIZE)
-_SEARCHED_PARTS, _SEARCHED_ITEMS = 300, 20
+_MAX_SEARCHED_OBJECTS, _MAX_SEARCHED_ITEMS = 300, 20
 
 
 class SetInOrder:
-    """Arrives as a set that iterates as `members` does here."""
+    """Loads as a set that iterates in the order that `members` has here."""
 
     def __init__(self, members: Any) -> None:
         self.members = members
@@ -42,12 +40,12 @@ class SetInOrder:
 
 
 class SetAndNanHook:
-    """One pickler's `persistent_id`, with what it has answered."""
+    """One pickler's `persistent_id` method, and the ids that it has given out."""
 
     def __init__(self) -> None:
-        # By id. Each entry keeps its object alive, so that the id is not used again.
-        self.answers: dict[int, tuple[Any, Any]] = {}
-        self._homes = {id(origins.find_loaded(name, "nan")): name for name in _HOMES_OF_NAN}
+        # Each object and its persistent id, by `id()`. The object is held, so `id()` stays unique.
+        self.persistent_ids: dict[int, tuple[Any, Any]] = {}
+        self._nan_modules = {id(origins.find_loaded(name, "nan")): name for name in _NAN_MODULES}
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
@@ -56,64 +54,66 @@ class SetAndNanHook:
                 return None
         elif kind is not set and kind is not frozenset:
             return None
-        if id(value) not in self.answers:
-            self.answers[id(value)] = value, self._answer(value)
-        return self.answers[id(value)][1]
+        if id(value) not in self.persistent_ids:
+            self.persistent_ids[id(value)] = value, self._make_id(value)
+        return self.persistent_ids[id(value)][1]
 
-    def _answer(self, value: Any) -> Any:
+    def _make_id(self, value: Any) -> Any:
+        """Return a `SetInOrder`, a NaN's module, a NaN's bits with a serial number, or None."""
         if type(value) is not float:
             return SetInOrder(value) if ordered_sets.would_lose_its_order(value) else None
-        return self._homes.get(id(value)) or _DOUBLE.pack(value) + b"%d" % len(self.answers)
+        serial = b"%d" % len(self.persistent_ids)
+        return self._nan_modules.get(id(value)) or _DOUBLE.pack(value) + serial
 
-    def spare_compiled(self, kind: type, state: tuple[Any, ...]) -> None:
-        """Compiled code may accept no subclass, so the sets in its own state stay plain."""
+    def exempt_native_state(self, kind: type, state: tuple[Any, ...]) -> None:
+        """Keep plain the sets in the state of a compiled class, which may accept no subclass."""
         parts = [*state, *_in_tuples(state)]
         found = [each for each in (*parts, *_in_tuples(parts)) if type(each) in (set, frozenset)]
-        if found and any(map(_is_compiled, kind.__mro__)):
-            self.answers.update({id(each): (each, None) for each in found})
+        if found and any(modules.is_extension_module(base.__module__) for base in kind.__mro__):
+            self.persistent_ids.update({id(each): (each, None) for each in found})
 
 
-def load(answer: Any, nans: dict[bytes, float]) -> Any:
-    """The value for an answer of the hook. `nans` has those that this unpickler has made."""
-    if type(answer) is str:
-        return importlib.import_module(answer).nan
-    if type(answer) is not bytes:
-        return answer
-    if answer not in nans:
-        (nans[answer],) = _DOUBLE.unpack_from(answer)
-    return nans[answer]
+def load_persistent_id(persistent_id: Any, nans: dict[bytes, float]) -> Any:
+    """Return the value for a persistent id. `nans` holds those that this unpickler has made."""
+    if type(persistent_id) is str:
+        return importlib.import_module(persistent_id).nan
+    if type(persistent_id) is not bytes:
+        return persistent_id
+    if persistent_id not in nans:
+        (nans[persistent_id],) = _DOUBLE.unpack_from(persistent_id)
+    return nans[persistent_id]
 
 
 def found_near_roots(roots: dict[str, Any]) -> bool:
-    """A quick look at the nearest objects, which usually spares pickling twice."""
+    """Whether the nearest objects need the hook. This quick look usually saves pickling twice."""
 
-    def opening(owner: Any) -> Iterator[tuple[object_graph.PathStep, Any]]:
-        for step, part in object_graph.all_parts(owner, _SEARCHED_ITEMS):
+    def parts_of(owner: Any) -> Iterator[tuple[object_graph.PathStep, Any]]:
+        for step, part in object_graph.all_parts(owner, _MAX_SEARCHED_ITEMS):
             if type(part) not in object_graph.SCALAR_TYPES or part != part:
                 yield step, part
 
-    nearby = object_graph.nearest_objects(roots, _SEARCHED_PARTS, opening=opening)
-    return any(map(_needs_hook, (each for each in nearby if type(each) in _HOOKED)))
+    nearby = object_graph.nearest_objects(roots, _MAX_SEARCHED_OBJECTS, opening=parts_of)
+    return any(map(_needs_hook, (each for each in nearby if type(each) in _HOOKED_TYPES)))
 
 
-def are_in(pickled: bytes, start: int, pickler: pickle.Pickler) -> bool:
-    """Whether what was written from `start` on, without the hook, needed it."""
+def found_in_pickle(pickled: bytes, start: int, pickler: pickle.Pickler) -> bool:
+    """Whether what was written from `start` on, without the hook, needed the hook."""
     if any(pickled.find(each, start) >= 0 for each in _PICKLED_NANS):
         return True
     if all(pickled.find(each, start) < 0 for each in _PICKLED_SETS):
         return False
-    # Numbers and text may hold so few bytes by chance. The memo has every set that was written.
-    if _collector_lists_memos():
+    # Numbers and text may hold those few bytes by chance. The memo has every set that was written.
+    if _gc_sees_memo():
         written = gc.get_referents(pickler)
     else:
         written = [value for _, value in pickler.memo.copy().values()]
-    are_sets = map(_HOOKED.__contains__, map(type, written))
+    are_sets = map(_HOOKED_TYPES.__contains__, map(type, written))
     return any(map(_needs_hook, itertools.compress(written, are_sets)))
 
 
 @functools.cache
-def _collector_lists_memos() -> bool:
-    """Later releases of Python do, which is much quicker than copying a memo."""
+def _gc_sees_memo() -> bool:
+    """Whether `gc` lists a pickler's memo, as later Pythons do. That is quicker than a copy."""
     (pickler := pickle.Pickler(io.BytesIO())).dump(sample := bytearray())
     return any(each is sample for each in gc.get_referents(pickler))
 
@@ -126,8 +126,3 @@ def _needs_hook(value: Any) -> bool:
 
 def _in_tuples(values: Iterable[Any]) -> Iterator[Any]:
     return itertools.chain.from_iterable(each for each in values if type(each) is tuple)
-
-
-def _is_compiled(cls: type) -> bool:
-    file = origins.namespace_of(sys.modules.get(cls.__module__)).get("__file__")
-    return str(file).endswith(tuple(EXTENSION_SUFFIXES))

@@ -1,4 +1,8 @@
-"""The user's source as simple statements, each with its place and what its names mean now."""
+"""Split the user's source into simple statements, each with its place and the values of its names.
+
+The code that suggests fixes uses this to find the line to change, and tracebacks use it to name a
+cell. It never runs the user's code.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from typing import Any
 from nbsafeloader.base.objects import attributes, code_analysis, object_graph, origins
 from nbsafeloader.pickling import modules, source_text
 
-UNKNOWN = object()
+UNKNOWN = object()  # the value of an expression that cannot be read without running code
 RUN_BY_WORKERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _SETTER = re.compile(
     "(?i)(set|add|load|enable|disable|config|update|register|use|seek|skip|init|attach|select).*"
@@ -29,10 +33,10 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 @dataclass(frozen=True)
 class SourceDocument:
-    """A cell or a file, as the user knows it."""
+    """A cell or a file, with the name and the line numbers that the user sees."""
 
     name: str
-    lines_above: int = 0
+    lines_above: int = 0  # typed before a cell's code, and not counted by `ast`
     typed: str | None = None  # a cell's text, before IPython translated it
 
     @classmethod
@@ -42,6 +46,7 @@ class SourceDocument:
 
     @classmethod
     def of_file(cls, file: str) -> SourceDocument:
+        """Return the document for a `co_filename`. For a cell, that is its latest run."""
         if (rows := modules.cell_source(file)) is None:
             return cls(file)
         text, cells = "".join(rows).strip().splitlines(), source_text.cell_texts()
@@ -49,26 +54,27 @@ class SourceDocument:
         return cls.of_cell(runs[-1]) if runs else cls("its cell")
 
     def shows(self, first: int, rows: list[bytes]) -> bool:
-        """Whether the user sees these rows there. IPython may have dedented or joined lines."""
+        """Whether the user sees `rows` from line `first`. IPython may dedent or join lines."""
         if self.typed is None:
             return True
         seen = byte_lines(self.typed)[first - 1 + self.lines_above :][: len(rows)]
         return [*map(bytes.rstrip, seen)] == [*map(bytes.rstrip, rows)]
 
     def place(self, first: int, last: int | None = None) -> str:
+        """Return a text such as "Cell In[3], line 4"."""
         start, end = first + self.lines_above, (last or first) + self.lines_above
         return f"{self.name}, " + (f"line {start}" if start == end else f"lines {start} to {end}")
 
 
 @dataclass(frozen=True, eq=False)
 class SourceScope:
-    """A cell, a file, or the body of one method."""
+    """The top level of a cell or a file, or the body of one method, with its globals."""
 
     document: SourceDocument
     text: str
     node: ast.Module | ast.FunctionDef
     namespace: dict[str, Any]
-    owner: Any = UNKNOWN  # what a method's first parameter is
+    owner: Any = UNKNOWN  # the value of a method's first parameter, `self`
 
     @property
     def is_method(self) -> bool:
@@ -83,10 +89,10 @@ class SourceScope:
 
     @functools.cached_property
     def statements(self) -> list[SourceStatement]:
-        return list(_lines_in(self, self.node, ()))
+        return list(_statements_in(self, self.node, ()))
 
     def value_of(self, node: ast.AST) -> Any:
-        """What a name, with attributes and constant keys, means now. No code of the user's runs."""
+        """Return the present value of an expression such as `self.files["a"]`, or UNKNOWN."""
         match node:
             case ast.Name(name) if name in self.parameters[:1]:
                 return self.owner
@@ -111,15 +117,15 @@ class SourceScope:
 
 @dataclass(frozen=True, eq=False)
 class SourceStatement:
-    """A statement that has no other in it, or else the condition of one."""
+    """A statement that has no other inside it, or the condition of an `if` or a `while`."""
 
     scope: SourceScope
     node: ast.stmt
-    around: tuple[ast.stmt, ...]  # such as `if` and `for`, outermost first
+    around: tuple[ast.stmt, ...]  # the enclosing `if`, `for` and so on, outermost first
 
 
 def top_level_scopes(namespace: dict[str, Any], words: Iterable[str]) -> list[SourceScope]:
-    """The cells that have one of these words, oldest first, or else the module's file."""
+    """Return the cells that have one of these words, oldest first, or else the module's file."""
     cells = source_text.cell_texts() if namespace is origins.main_globals() else {}
     wanted = re.compile(rf"\b({'|'.join(map(re.escape, words))})\b")
     texts = {
@@ -133,7 +139,7 @@ def top_level_scopes(namespace: dict[str, Any], words: Iterable[str]) -> list[So
 
 
 def scope_of_code(code: CodeType) -> SourceScope | None:
-    """Its statements alone, with no names."""
+    """Return a scope with the statements of `code`, in which no name has a value."""
     text = "".join(linecache.getlines(code.co_filename))
     if code.co_name.startswith(("<module>", "<cell line")):  # the second is IPython 8.0's
         return SourceScope(SourceDocument(""), text, parse(text), {})
@@ -145,23 +151,23 @@ def scope_of_code(code: CodeType) -> SourceScope | None:
 
 
 def scope_of_namespace(names: dict[str, Any]) -> SourceScope:
-    """Its names alone, with no statements."""
+    """Return a scope with no statements, in which `value_of` looks up `names`."""
     return SourceScope(SourceDocument(""), "", parse(""), names)
 
 
 def byte_lines(text: str) -> list[bytes]:
-    """As `ast` counts them: its columns are bytes, and a form feed ends no line."""
+    """Split text as `ast` does: its columns count bytes, and a form feed ends no line."""
     return text.encode().splitlines(keepends=True)
 
 
 def names_in(nodes: Iterable[ast.AST], context: type | tuple[type, ...] = ast.Load) -> list[str]:
-    """Once for each time that it is read, or stored."""
+    """List the variables that `nodes` read, or store, once for each occurrence."""
     parts = (part for node in nodes for part in ast.walk(node))
     return [each.id for each in parts if type(each) is ast.Name and isinstance(each.ctx, context)]
 
 
 def access_chain(node: ast.AST) -> list[ast.AST]:
-    """For `a.b[0].c()`: itself, `a.b[0].c`, `a.b[0]`, `a.b` and `a`."""
+    """For `a.b[0].c()`, return that node, `a.b[0].c`, `a.b[0]`, `a.b` and `a`."""
     match node:
         case ast.Attribute(inner) | ast.Subscript(inner) | ast.Call(inner):
             return [node, *access_chain(inner)]
@@ -169,7 +175,7 @@ def access_chain(node: ast.AST) -> list[ast.AST]:
 
 
 def targets_changed_by(node: ast.stmt) -> list[ast.expr]:
-    """What it assigns to, or else the function that it calls only for the effect."""
+    """Return what a statement assigns to, or the function that it calls only for the effect."""
     match node:
         case ast.Expr(ast.Call(function)) if not changes_nothing(last_name(function)):
             return [function]
@@ -181,16 +187,18 @@ def targets_changed_by(node: ast.stmt) -> list[ast.expr]:
 
 
 def changes_nothing(function: str) -> bool:
+    """Whether a function's name suggests that it only reads, shows or closes."""
     return bool(_CHANGES_NOTHING.fullmatch(function))
 
 
 def is_setter(method: str, first_argument: Any) -> bool:
-    """Whether a call is set-up even if its result is used."""
+    """Whether a call looks like set-up even if its result is used, by its name or its SQL."""
     is_query = type(first_argument) is str and _CHANGING_QUERY.match(first_argument)
     return bool(_SETTER.fullmatch(method) or is_query)
 
 
 def last_name(node: ast.AST) -> str:
+    """Return the last variable or attribute in an expression: "c" for `a.b[0].c()`."""
     names = (
         getattr(each, "attr", None) or getattr(each, "id", None) for each in access_chain(node)
     )
@@ -198,7 +206,7 @@ def last_name(node: ast.AST) -> str:
 
 
 def _inside_magic(text: str) -> str:
-    """The body of a cell such as %%time's is a string."""
+    """Return the code of a cell. IPython turns the body of one such as %%time into a string."""
     match parse(text).body:
         case [
             ast.Expr(ast.Call(ast.Attribute(_, "run_cell_magic"), [_, _, ast.Constant(str(body))]))
@@ -212,16 +220,15 @@ def parse(text: str) -> ast.Module:
     return code_analysis.parse_source(text)
 
 
-def _lines_in(
+def _statements_in(
     scope: SourceScope, node: ast.AST, around: tuple[ast.stmt, ...]
 ) -> Iterator[SourceStatement]:
     for part in ast.iter_child_nodes(node):
         if isinstance(part, ast.ExceptHandler | ast.match_case):
-            yield from _lines_in(scope, part, around)
+            yield from _statements_in(scope, part, around)
         elif isinstance(part, ast.stmt) and not isinstance(part, _DEFINITIONS):
-            inner = list(_lines_in(scope, part, (*around, part)))
-            if inner and (test := getattr(part, "test", None)):  # it reads, as an assert does
-                yield SourceStatement(
-                    scope, ast.copy_location(ast.Assert(test), test), (*around, part)
-                )
+            inner = list(_statements_in(scope, part, (*around, part)))
+            if inner and (test := getattr(part, "test", None)):
+                condition = ast.copy_location(ast.Assert(test), test)  # a statement that only reads
+                yield SourceStatement(scope, condition, (*around, part))
             yield from inner or [SourceStatement(scope, part, around)]

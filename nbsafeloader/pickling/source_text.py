@@ -1,4 +1,7 @@
-"""The text of the user's code: their cells, and the files of their modules."""
+"""Read the text of the user's cells and modules, and answer simple questions about all of it.
+
+It works in any process, but a child knows only the cells whose code it was sent.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +19,14 @@ from nbsafeloader.base.objects import code_analysis, object_graph, origins
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.pickling import modules
 
-SPAWNABLE_COMMENT = "# %%spawnable\n"  # takes the place of that header, so lines keep their numbers
+# Takes the place of a cell's `%%spawnable` header, so that its lines keep their numbers.
+SPAWNABLE_COMMENT = "# %%spawnable\n"
 _AFTER_AT_SIGN = re.compile(r"(?<!\w)@(\w+|(?=[{%]|$))")
-_SEARCHED_PARTS = 1000
+_MAX_SEARCHED_OBJECTS = 1000
 
 
 def user_sources() -> Iterator[tuple[dict[str, Any], list[str]]]:
-    """Each with its globals. A child knows only the cells whose code it was sent."""
+    """Yield the globals and the lines of each module of the user's, and of each cell."""
     for name in origins.user_modules():
         namespace = origins.namespace_of(sys.modules[name])
         if type(file := namespace.get("__file__")) is str:
@@ -33,29 +37,35 @@ def user_sources() -> Iterator[tuple[dict[str, Any], list[str]]]:
 
 
 def names_after_at_signs() -> list[str]:
-    """Those in the user's string literals. The name is "" if code fills it in, as in f"@{name}"."""
+    """List each `@name` in the user's string literals, as pandas queries have.
+
+    The name is "" where code fills it in, as in f"@{name}".
+    """
     with_signs = (text for text in user_texts() if "@" in text)
-    return sorted({name for text in with_signs for name in _read(text).after_at_signs})
+    return sorted({name for text in with_signs for name in _facts_of(text).after_at_signs})
 
 
-def set_from_outside() -> set[str]:
-    """The attributes that the user's code sets on anything but `self`."""
-    return {name for text in user_texts() for name in _read(text).set_from_outside}
+def attributes_set_from_outside() -> set[str]:
+    """Return the attributes that the user's code sets on anything but `self`."""
+    return {name for text in user_texts() for name in _facts_of(text).set_from_outside}
 
 
 def assigned_names() -> set[object]:
-    """The attributes and constant keys that the user's code assigns to."""
-    return {name for text in user_texts() for name in _read(text).last_names}
+    """Return the attributes and constant keys that the user's code assigns to."""
+    return {name for text in user_texts() for name in _facts_of(text).assigned_names}
 
 
 def dotted_targets() -> Iterator[tuple[dict[str, Any], list[str]]]:
-    """Such as `library.options.level`, each with the globals of the code that assigns to it."""
+    """Yield each assigned name such as `library.options.level`, split, with its code's globals."""
     for namespace, lines in user_sources():
-        yield from ((namespace, steps) for steps in _read("".join(lines)).dotted)
+        yield from ((namespace, steps) for steps in _facts_of("".join(lines)).dotted)
 
 
-def assigned_by_cells() -> set[int]:
-    """The ids of what lies where a cell has assigned into a module, or into one of its globals."""
+def ids_assigned_by_cells() -> set[int]:
+    """Return the ids of the objects that cells have assigned into the user's modules.
+
+    That covers `helper.db = ...` and `helper.options["db"] = ...`, and what those objects hold.
+    """
     main, roots = origins.main_globals(), set[int]()
     for module in map(sys.modules.get, {*origins.user_modules()}.difference(origins.MAIN_NAMES)):
         roots.update(map(id, [module, *origins.namespace_of(module).values()]))
@@ -65,25 +75,26 @@ def assigned_by_cells() -> set[int]:
             case ast.Name(name) if id(main.get(name)) in roots:
                 return main.get(name)
             case ast.Attribute(owner, key) | ast.Subscript(owner, ast.Constant(key)):
-                parts = object_graph.all_parts(read(owner), _SEARCHED_PARTS)
+                parts = object_graph.all_parts(read(owner), _MAX_SEARCHED_OBJECTS)
                 return next(
                     (p for (_, at), p in parts if type(at) is type(key) and at == key), None
                 )
         return None
 
     cells = ("".join(lines) for namespace, lines in user_sources() if namespace is main)
-    assigned = [read(target) for text in cells for target in _read(text).targets]
-    return {
-        *map(id, object_graph.nearest_objects({"": assigned}, _SEARCHED_PARTS, through_code=False))
-    }
+    assigned = [read(target) for text in cells for target in _facts_of(text).targets]
+    nearby = object_graph.nearest_objects({"": assigned}, _MAX_SEARCHED_OBJECTS, through_code=False)
+    return {*map(id, nearby)}
 
 
 @dataclass
 class _SourceFacts:
+    """What one cell or file assigns to and mentions."""
+
     after_at_signs: set[str] = field(default_factory=set)
     set_from_outside: set[str] = field(default_factory=set)
-    targets: list[ast.expr] = field(default_factory=list)  # of values other than constants
-    last_names: set[object] = field(default_factory=set)
+    targets: list[ast.expr] = field(default_factory=list)  # those given more than a constant
+    assigned_names: set[object] = field(default_factory=set)
     dotted: list[list[str]] = field(default_factory=list)
 
 
@@ -92,8 +103,8 @@ def user_texts() -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(text: str) -> _SourceFacts:
-    found, given_a_constant = _SourceFacts(), list[ast.expr]()
+def _facts_of(text: str) -> _SourceFacts:
+    found, constant_targets = _SourceFacts(), list[ast.expr]()
     for node in ast.walk(code_analysis.parse_source(text)):
         match node:
             case ast.Constant(str(literal)):
@@ -101,23 +112,23 @@ def _read(text: str) -> _SourceFacts:
             case ast.Call(ast.Name("setattr"), [_, ast.Constant(str(name)), _]):
                 found.set_from_outside.add(name)
             case ast.Assign(targets, ast.Constant()):
-                given_a_constant += targets
+                constant_targets += targets
             case ast.Subscript(_, ast.Constant(key), ast.Store()):
                 found.targets.append(node)
-                found.last_names.add(key)
+                found.assigned_names.add(key)
             case ast.Attribute(_, name, ast.Store()):
                 found.targets.append(node)
-                found.last_names.add(name)
+                found.assigned_names.add(name)
                 if (steps := ast.unparse(node).split(".")) != ["self", name]:
                     found.set_from_outside.add(name)
                 if all(map(str.isidentifier, steps)):
                     found.dotted.append(steps)
-    found.targets = [*{*found.targets}.difference(given_a_constant)]
+    found.targets = [*{*found.targets}.difference(constant_targets)]
     return found
 
 
 def cell_texts() -> dict[int, str]:
-    """By number, oldest first, with magics translated.
+    """Return the cells that have run, by number, oldest first, with magics translated.
 
     IPython's list of inputs leaves some cells out, so the numbers are those of its `_i7` and so on.
     """
@@ -129,7 +140,7 @@ def cell_texts() -> dict[int, str]:
 
 
 def lines_above(number: int) -> int:
-    """How many lines a cell has, as it was typed, before its code: blank ones, and a %%magic."""
+    """Count the lines that a cell, as typed, has before its code: blank ones, and a %%magic."""
     if cell_texts().get(number, "").startswith(SPAWNABLE_COMMENT.strip()):
         return 0
     typed = origins.main_globals().get(f"_i{number}")

@@ -171,7 +171,7 @@ def test_a_worker_unpickles_a_file_of_notebook_objects(notebook):
     """)
 
 
-def test_a_large_value_found_only_by_string_trips(notebook):
+def test_a_large_value_found_only_by_string_is_a_placeholder(notebook):
     notebook.run("TABLE = np.ones(10**6)")
     error = notebook.fail('in_worker(lambda: globals()["TABLE"].sum())')
     assert "TABLE is of type ndarray" in error and "Use the variable directly" in error
@@ -191,7 +191,7 @@ def test_a_helper_package_is_not_run_again(notebook):
     """)
 
 
-def test_a_helper_whose_state_cannot_travel_is_imported(notebook):
+def test_a_helper_whose_state_cannot_be_sent_is_imported(notebook):
     notebook.write(
         "tools_b.py",
         """

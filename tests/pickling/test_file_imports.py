@@ -1,4 +1,4 @@
-"""A module of the user's that holds a handle is imported, and the notebook's values laid over it."""
+"""A child imports a user's module that holds a handle, and then takes the notebook's values."""
 
 import pytest
 
@@ -24,7 +24,7 @@ def test_settings_beside_a_handle_arrive(notebook):
     """)
 
 
-def test_a_flag_stays_behind_with_the_handle_that_it_guards(notebook):
+def test_a_flag_is_not_sent_without_the_handle_that_it_guards(notebook):
     notebook.write(
         "lazy.py",
         """
@@ -185,7 +185,7 @@ def test_an_imported_class_gets_private_settings_and_keeps_the_flag_of_its_handl
     ],
     ids=["global", "attribute"],
 )
-def test_a_flag_stays_behind_with_the_handle_that_it_sets_up(notebook, source):
+def test_a_flag_is_not_sent_without_the_handle_that_it_sets_up(notebook, source):
     header = """
         import ctypes, ctypes.util
         NAME = ctypes.util.find_library("m") or "ucrtbase"
@@ -262,7 +262,7 @@ def test_a_late_import_does_not_repeat_what_it_did_to_loggers_and_libraries(note
     """)
 
 
-def test_nor_to_a_library_that_the_child_first_imports_for_that_file(notebook):
+def test_a_late_import_does_not_repeat_its_effect_on_a_library_that_it_imports_first(notebook):
     notebook.install("seeking", "FOLDERS = ['own']")
     notebook.write(
         "tracing.py",

@@ -1,4 +1,4 @@
-"""A library that is imported for its effect has it in workers. A large one waits for a failure."""
+"""Workers repeat imports that are made for their effect. A large one waits for a failure."""
 
 import pytest
 from kernel_fixtures import each_warm_mode
@@ -33,7 +33,7 @@ def notebook(new_kernel):
     return kernel
 
 
-def test_a_worker_does_without_a_large_one_but_a_stream_and_a_rank_do_not(notebook):
+def test_a_worker_does_without_a_large_plugin_but_a_stream_and_a_rank_do_not(notebook):
     assert not notebook.run("""
         look = lambda: (has("small"), has("large"))
         assert in_worker(look) == (True, False)
@@ -55,7 +55,7 @@ FAILING = {
 
 
 @pytest.mark.parametrize("failing", FAILING.values(), ids=FAILING)
-def test_what_fails_without_a_large_one_is_tried_again_with_it(notebook, failing):
+def test_what_fails_without_a_large_plugin_is_tried_again_with_it(notebook, failing):
     assert not notebook.run(f"""
         read = lambda index: known.readers["large"](index)
         class Restored(list):

@@ -35,7 +35,7 @@ def test_a_descriptor_for_reading_has_an_offset_for_each_child(notebook):
     """)
 
 
-def test_one_that_is_only_used_as_a_descriptor_or_waits_in_a_cache(notebook):
+def test_a_descriptor_is_recognised_by_its_use_and_in_a_cache(notebook):
     notebook.run("""
         import functools
         class Given:
@@ -71,7 +71,7 @@ def test_the_address_of_a_buffer_beside_it_leads_to_the_copy(notebook):
     """)
 
 
-def test_any_other_is_refused_by_name(notebook):
+def test_any_other_raw_handle_is_refused_by_name(notebook):
     notebook.run("""
         import ctypes
         reading, writing = os.pipe()

@@ -9,32 +9,32 @@ from nbsafeloader.payload import large_containers, sender
 from nbsafeloader.pickling.destination import ToLoaderWorker
 
 
-def there(value):
-    """As a worker loads it, with the pickler that wrote it."""
-    packed = sender.pickle_payload(
+def load_as_worker(value):
+    """Return the value as a worker would load it, and what was pickled for it."""
+    pickled = sender.pickle_payload(
         value, {"value": value}, ToLoaderWorker(), with_large_containers=True
     )
     loaded = large_containers.PayloadUnpickler()
-    loaded.load_all(bytes(packed.large_containers or b""))
-    loaded.set_input(bytes(packed.graph), packed.buffers)
-    return loaded.load()[3], packed
+    loaded.load_all(bytes(pickled.large_containers or b""))
+    loaded.set_input(bytes(pickled.graph), pickled.buffers)
+    return loaded.load()[3], pickled
 
 
-def test_data_without_them_needs_no_hook():
+def test_data_without_sets_or_nans_needs_no_hook():
     draw = random.Random(0)
     numbers = [draw.random() for _ in range(100_000)]  # some have the bytes of a set's opcodes
     for value in ([numbers, {"one"}, set(range(9))], [tuple(numbers[:5000]), 0x9491, math.inf]):
-        loaded, packed = there(value)
-        assert loaded == value and packed.pickler.hook is None
+        loaded, pickled = load_as_worker(value)
+        assert loaded == value and pickled.pickler.hook is None
 
 
 @pytest.mark.parametrize("position", [0, -1])
-def test_large_data_that_holds_them_is_still_loaded_ahead(position):
+def test_large_data_that_holds_sets_or_nans_is_still_loaded_ahead(position):
     missing, tags = -float("nan"), set("abcdefghij")
     rows = [[str(number)] for number in range(20_000)]
     rows[position] += missing, tags, float("nan"), math.nan
-    (loaded, its_missing, its_tags), packed = there([rows, missing, tags])
-    assert len(packed.large_containers) > len(packed.graph)
+    (loaded, its_missing, its_tags), pickled = load_as_worker([rows, missing, tags])
+    assert len(pickled.large_containers) > len(pickled.graph)
     _, first, second, other, named = loaded[position]
     assert first is its_missing and second is its_tags and named is math.nan
     assert other is not first and math.isnan(other) and math.copysign(1, first) == -1

@@ -1,4 +1,4 @@
-"""What cannot be sent is named by the child that uses it."""
+"""A value that cannot be sent becomes a placeholder, and using that gives an error with its path."""
 
 import pytest
 
@@ -60,7 +60,7 @@ def test_what_fails_to_load_is_harmless_until_used(notebook):
     """)
 
 
-def test_a_trip_that_a_process_swallows_is_shown(notebook):
+def test_a_use_that_a_process_swallows_is_shown(notebook):
     printed = notebook.run("""
         rows = (n for n in range(3))
         def quiet():

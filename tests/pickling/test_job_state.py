@@ -1,3 +1,5 @@
+"""Tokens make a class or function the same one in every process."""
+
 import gc
 import sys
 import weakref

@@ -49,7 +49,7 @@ def test_a_cache_that_cannot_be_sent_arrives_empty(notebook):
 
 
 def test_only_what_a_cache_alone_holds_can_make_it_too_large(monkeypatch):
-    monkeypatch.setattr(pickler, "_HUGE_BYTES", 50_000)
+    monkeypatch.setattr(pickler, "_MAX_CACHE_BYTES", 50_000)
 
     def size(*value):
         return sender.pickle_payload(value, {"value": value}, ToLoaderWorker()).size
