@@ -82,6 +82,11 @@ def raise_for_use(placeholder: Placeholder, *_args: Any, **_kwargs: Any) -> NoRe
 for _method in _SPECIAL_METHODS:
     setattr(Placeholder, f"__{_method}__", raise_for_use)
 
+# placeholders_in_c.py looks for the class's name in the text of errors, where "Placeholder" alone
+# may well appear for other reasons. pickle finds the class by the new name.
+Placeholder.__name__ = Placeholder.__qualname__ = "UnsentPlaceholder"
+UnsentPlaceholder = Placeholder
+
 
 def problem_of(placeholder: Placeholder) -> SendProblem:
     problem: SendProblem = _fields(placeholder)["problem"]

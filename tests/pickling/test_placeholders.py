@@ -69,3 +69,29 @@ def test_a_use_that_a_process_swallows_is_shown(notebook):
         process = mp.Process(target=quiet); process.start(); process.join()
     """)
     assert "rows is of type generator" in printed
+
+
+def test_an_error_that_says_placeholder_is_not_a_use(notebook):
+    notebook.run("""
+        import ctypes
+        def read(index):
+            try: raise ValueError("Placeholder image")
+            except ValueError: return index
+        dataset = Calls(read)
+        dataset.handle = ctypes.c_void_p(8)
+        assert values(dataset) == [0, 1]
+    """)
+
+
+def test_an_error_that_names_the_type_of_a_placeholder_is_a_use(notebook):
+    error = notebook.fail("""
+        import ctypes
+        def read(index):
+            kind = type(dataset.handle).__name__
+            try: raise TypeError(f"expected a pointer, not {kind}")
+            except TypeError: return index
+        dataset = Calls(read)
+        dataset.handle = ctypes.c_void_p(8)
+        values(dataset)
+    """)
+    assert "dataset.handle is of type c_void_p" in error
