@@ -1,6 +1,7 @@
-"""What a batch holds, copied out as it arrives, since a dataset may write to it again.
+"""Find where two runs of the same batches differ, for `compare()`.
 
-Where two loads of the same batches disagree, and which of that is only chance.
+`copy_batch` turns each batch into a tree of `BatchNode`s as it arrives, since a dataset may write
+to the batch again. `find_differences` walks two such trees side by side.
 """
 
 from __future__ import annotations
@@ -15,15 +16,31 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbsafeloader.base.objects import object_graph, origins
-from nbsafeloader.base.stable_names import stable_name
+from nbsafeloader.diagnosis.reports import Difference
 from nbsafeloader.loaders.simulation.copier import is_a
 
-_LONG_LIST = 32  # a longer one of numbers or text is one value, like an array
+ROOT_PATH = "batch"
+_CHARACTERS_SHOWN = 60  # of one value
+_LONG_LIST = 32  # a longer list of numbers or texts counts as one value, as an array does
+_SEQUENCES = (str, bytes, list)
 
-Parts = Iterable[tuple[str, Any]]
+_Parts = Iterable[tuple[str, Any]]  # an object's children, each with its step, such as ".x"
+
+
+class Aspect(enum.IntEnum):
+    """What can differ about an object. Each is compared only where those before it agree."""
+
+    TYPE = enum.auto()
+    FORM = enum.auto()
+    VALUE = enum.auto()
+
+
+DifferenceKey = tuple[str, Aspect]  # a path in a batch, and what differs there
 
 
 class NoValue(enum.Enum):
+    """Why a `BatchNode` has no value of its own to compare."""
+
     CONTAINER = enum.auto()
     ADDRESS = enum.auto()  # the id() of an object, which means nothing in another process
 
@@ -38,39 +55,77 @@ class BatchNode:
     parts: dict[str, BatchNode] = field(default_factory=dict)
 
 
-def copy_batch(batch: Any, addresses: Container[int] = ()) -> BatchNode:
+def copy_batch(batch: Any, object_ids: Container[int] = ()) -> BatchNode:
+    """Copy all that can be compared about a batch. Integers among `object_ids` are left out."""
     known: dict[int, tuple[BatchNode, Any]] = {}  # it keeps each object, so no id is used twice
-    unopened: list[tuple[BatchNode, Parts]] = []
+    unfilled: list[tuple[BatchNode, _Parts]] = []
 
-    def content_of(value: Any) -> BatchNode:
-        if type(value) is int and value in addresses:
+    def node_of(value: Any) -> BatchNode:
+        if type(value) is int and value in object_ids:
             return BatchNode("int", value=NoValue.ADDRESS)
         if type(value) in object_graph.SCALAR_TYPES:
             return BatchNode(type(value).__name__, value=value)
         if id(value) not in known:
-            form, own_value, parts = _open(value)
-            content = BatchNode(_name_of(type(value)), form, own_value)
-            known[id(value)] = content, value
-            unopened.append((content, parts))
+            form, own_value, parts = _unpack(value)
+            node = BatchNode(_type_name(type(value)), form, own_value)
+            known[id(value)] = node, value
+            unfilled.append((node, parts))
         return known[id(value)][0]
 
-    root = content_of(batch)
-    for content, parts in unopened:
-        content.parts = {step: content_of(part) for step, part in parts}
+    root = node_of(batch)
+    for node, parts in unfilled:
+        node.parts = {step: node_of(part) for step, part in parts}
     return root
 
 
-def _name_of(kind: type) -> str:
-    is_plain = kind.__module__ in ("builtins", *origins.MAIN_NAMES)
-    return kind.__qualname__ if is_plain else f"{kind.__module__}.{kind.__qualname__}"
+def find_differences(
+    worker: Sequence[BatchNode], notebook: Sequence[BatchNode]
+) -> dict[DifferenceKey, Difference]:
+    """Return the first difference of each path and aspect, in the batches that both sides have."""
+    found: dict[DifferenceKey, Difference] = {}
+    for number, batches in enumerate(zip(worker, notebook, strict=False)):
+        for path, in_worker, in_notebook in _pairs(*batches):
+            if mismatch := _mismatch(in_worker, in_notebook):
+                aspect, *texts = mismatch
+                found.setdefault((path, aspect), Difference(path, number, *texts))
+    return found
 
 
-def _open(value: Any) -> tuple[str, Any, Parts]:
-    """Its form, its own value and its parts."""
+def without_random(
+    found: Mapping[DifferenceKey, Difference], random_keys: Iterable[DifferenceKey]
+) -> list[Difference]:
+    """Return one difference for each path, leaving out those that `random_keys` explain."""
+    explanations, by_path = set(random_keys), dict[str, Difference]()
+    for key, difference in found.items():
+        if not _is_explained(key, explanations):
+            by_path.setdefault(difference.path, difference)
+    return list(by_path.values())
+
+
+def has_any_value(batches: Iterable[BatchNode]) -> bool:
+    """Whether the batches hold anything to compare besides types and shapes."""
+    return any(
+        node and not isinstance(node.value, NoValue)
+        for batch in batches
+        for _, _, node in _pairs(batch, batch)
+    )
+
+
+def shorten(text: str, most: int = _CHARACTERS_SHOWN) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def _type_name(cls: type) -> str:
+    is_plain = cls.__module__ in ("builtins", *origins.MAIN_NAMES)
+    return cls.__qualname__ if is_plain else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _unpack(value: Any) -> tuple[str, Any, _Parts]:
+    """Return an object's form, a copy of its own value, and its children."""
     if is_a(value, "torch", "Tensor"):
-        return _open_tensor(value)
+        return _unpack_tensor(value)
     if is_a(value, "numpy", "ndarray") or is_a(value, "numpy", "generic"):
-        return _open_array(value)
+        return _unpack_array(value)
     if is_a(value, "PIL.Image", "Image"):
         form = f"mode {value.mode}, size {value.size}"
         return form, value.tobytes(), [(".getpalette()", value.getpalette())]
@@ -81,24 +136,21 @@ def _open(value: Any) -> tuple[str, Any, Parts]:
         labels = [(".columns", value.columns), (".index", value.index)]
         return f"shape {value.shape}", NoValue.CONTAINER, [*labels, *columns]
     if is_a(value, "pandas", "Series") or is_a(value, "pandas", "Index"):
-        _, own_value, parts = _open_array(value.to_numpy())
+        _, own_value, parts = _unpack_array(value.to_numpy())
         labels = [(f".{name}", getattr(value, name, None)) for name in ("name", "index")]
         return f"{value.dtype}, shape {value.shape}", own_value, [*parts, *labels]
     if object_graph.is_code(value):
         return "", getattr(value, "__qualname__", value.__name__), ()
     if isinstance(value, enum.Enum):
         return "", value.name, ()
-    return _open_object(value)
+    return _unpack_object(value)
 
 
-def _open_tensor(tensor: Any) -> tuple[str, Any, Parts]:
+def _unpack_tensor(tensor: Any) -> tuple[str, Any, _Parts]:
     torch, parts = sys.modules["torch"], _attributes(tensor)
     if tensor.is_nested:
-        return (
-            f"{tensor.dtype}, length {tensor.size(0)}",
-            NoValue.CONTAINER,
-            _items(tensor.unbind()),
-        )
+        form = f"{tensor.dtype}, length {tensor.size(0)}"
+        return form, NoValue.CONTAINER, _items(tensor.unbind())
     form = f"{tensor.dtype}, shape {tuple(tensor.shape)}"
     form += f", on {tensor.device}" * (not tensor.is_cpu) + ", requires_grad" * tensor.requires_grad
     if tensor.is_meta:
@@ -111,7 +163,7 @@ def _open_tensor(tensor: Any) -> tuple[str, Any, Parts]:
     return form, plain.dequantize() if plain.is_quantized else plain.clone(), parts
 
 
-def _open_array(array: Any) -> tuple[str, Any, Parts]:
+def _unpack_array(array: Any) -> tuple[str, Any, _Parts]:
     numpy, form = sys.modules["numpy"], f"{array.dtype}, shape {array.shape}"
     if is_a(array, "numpy.ma", "MaskedArray"):
         parts = [(".filled()", array.filled()), (".mask", numpy.ma.getmaskarray(array))]
@@ -119,14 +171,14 @@ def _open_array(array: Any) -> tuple[str, Any, Parts]:
     if array.dtype.names:
         return form, NoValue.CONTAINER, [(f"[{name!r}]", array[name]) for name in array.dtype.names]
     if array.dtype.kind == "O":
-        return form, *_open_sequence(list(array.flat), ".flat" * (array.ndim != 1))
+        return form, *_unpack_sequence(list(array.flat), ".flat" * (array.ndim != 1))
     return form, numpy.array(array), ()
 
 
-def _open_object(value: Any) -> tuple[str, Any, Parts]:
-    kind: Any = type(value)
-    is_record = dataclasses.is_dataclass(kind) or origins.is_user_module(kind.__module__)
-    # A library's attributes include its caches, so only its pickling knows which of them count.
+def _unpack_object(value: Any) -> tuple[str, Any, _Parts]:
+    cls: Any = type(value)
+    is_record = dataclasses.is_dataclass(cls) or origins.is_user_module(cls.__module__)
+    # The attributes of a library's object include caches. Only its pickling knows which count.
     attributes = _attributes(value) if is_record else []
     if isinstance(value, Mapping):
         entries = [(f"[{key!r}]", part) for key, part in value.items()]
@@ -136,34 +188,34 @@ def _open_object(value: Any) -> tuple[str, Any, Parts]:
         return "", NoValue.CONTAINER, [*fields, *attributes]
     if isinstance(value, (*object_graph.SEQUENCE_TYPES, set, frozenset)):
         items = sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)
-        own_value, parts = _open_sequence(items)
+        own_value, parts = _unpack_sequence(items)
         return f"length {len(items)}", own_value, [*parts, *attributes]
     if isinstance(value, bytearray):
         return "", bytes(value), attributes
     if attributes and not isinstance(value, str | bytes | int | float):
         return "", NoValue.CONTAINER, attributes
-    if kind.__eq__ is not object.__eq__ and kind.__hash__ not in (None, object.__hash__):
+    if cls.__eq__ is not object.__eq__ and cls.__hash__ not in (None, object.__hash__):
         return "", value, attributes  # by convention it never changes: a date, a path, a fraction
     return "", NoValue.CONTAINER, _pickled_parts(value)
 
 
-def _open_sequence(items: list[Any], prefix: str = "") -> tuple[Any, Parts]:
+def _unpack_sequence(items: list[Any], prefix: str = "") -> tuple[Any, _Parts]:
     if len(items) > _LONG_LIST and object_graph.SCALAR_TYPES.issuperset(map(type, items)):
         return items, ()
     return NoValue.CONTAINER, _items(items, prefix)
 
 
-def _items(items: Iterable[Any], prefix: str = "") -> Parts:
+def _items(items: Iterable[Any], prefix: str = "") -> _Parts:
     return [(f"{prefix}[{index}]", item) for index, item in enumerate(items)]
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
-    return [
-        (f".{name}", part) for (form, name), part in object_graph.all_parts(value) if form == ".{}"
-    ]
+    parts = object_graph.all_parts(value)
+    return [(f".{name}", part) for (template, name), part in parts if template == ".{}"]
 
 
-def _pickled_parts(value: Any) -> Parts:
+def _pickled_parts(value: Any) -> _Parts:
+    """Return the parts that pickle would save of an object."""
     reducer = copyreg.dispatch_table.get(type(value))
     try:
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -179,84 +231,26 @@ def _pickled_parts(value: Any) -> Parts:
     return [*parts, (".__getstate__()", state)]
 
 
-ROOT = "batch"
-_SHOWN = 60
-_SEQUENCES = (str, bytes, list)
+def _is_explained(key: DifferenceKey, random_keys: set[DifferenceKey]) -> bool:
+    """Whether a difference may be chance, given what varies between loads in the notebook.
 
-
-class Aspect(enum.IntEnum):
-    """Each can be compared only where those before it agree."""
-
-    TYPE = enum.auto()
-    FORM = enum.auto()
-    VALUE = enum.auto()
-
-
-@stable_name
-@dataclass(frozen=True)
-class Difference:
-    """A path that differs, in the first batch where it does, with both values as short text."""
-
-    path: str
-    batch: int
-    in_worker: str
-    in_notebook: str
-
-
-DifferenceKey = tuple[str, Aspect]
-
-
-def find_differences(
-    worker: Sequence[BatchNode], notebook: Sequence[BatchNode]
-) -> dict[DifferenceKey, Difference]:
-    """In the batches that both have."""
-    found: dict[DifferenceKey, Difference] = {}
-    for number, batches in enumerate(zip(worker, notebook, strict=False)):
-        for path, there, here in _pairs(*batches):
-            if mismatch := _mismatch(there, here):
-                aspect, *texts = mismatch
-                found.setdefault((path, aspect), Difference(path, number, *texts))
-    return found
-
-
-def without_random(
-    found: Mapping[DifferenceKey, Difference], unsteady: Iterable[DifferenceKey]
-) -> list[Difference]:
-    """One for each path, less those that differ between two loads in the notebook as well."""
-    excused, by_path = set(unsteady), dict[str, Difference]()
-    for place, difference in found.items():
-        if not _is_excused(place, excused):
-            by_path.setdefault(difference.path, difference)
-    return list(by_path.values())
-
-
-def has_value(batches: Iterable[BatchNode]) -> bool:
-    return any(
-        here and not isinstance(here.value, NoValue)
-        for batch in batches
-        for _, _, here in _pairs(batch, batch)
-    )
-
-
-def shorten(text: str, most: int = _SHOWN) -> str:
-    return text if len(text) <= most else f"{text[: most - 3]}..."
-
-
-def _is_excused(place: DifferenceKey, unsteady: set[DifferenceKey]) -> bool:
-    """Values that vary excuse no other shape. A type or a length that varies excuses its parts."""
-    path, aspect = place
-    holders = (path[:end] for end, letter in enumerate(path) if letter in ".[")
-    return any((path, each) in unsteady for each in Aspect if each <= aspect) or any(
-        (holder, each) in unsteady for holder in holders for each in (Aspect.TYPE, Aspect.FORM)
+    Random values do not explain another shape. A random type or form explains all parts within.
+    """
+    path, aspect = key
+    ancestors = (path[:end] for end, letter in enumerate(path) if letter in ".[")
+    return any((path, each) in random_keys for each in Aspect if each <= aspect) or any(
+        (ancestor, each) in random_keys
+        for ancestor in ancestors
+        for each in (Aspect.TYPE, Aspect.FORM)
     )
 
 
 def _pairs(
     first: BatchNode, second: BatchNode
 ) -> Iterator[tuple[str, BatchNode | None, BatchNode | None]]:
-    """What sits at the same path on both sides, in order. A circle is followed once."""
+    """Yield each path with the node on each side, depth first. A cycle is followed only once."""
     seen: set[tuple[BatchNode, BatchNode]] = set()
-    stack: list[tuple[str, BatchNode | None, BatchNode | None]] = [(ROOT, first, second)]
+    stack: list[tuple[str, BatchNode | None, BatchNode | None]] = [(ROOT_PATH, first, second)]
     while stack:
         path, one, other = pair = stack.pop()
         if not (one and other):
@@ -273,6 +267,7 @@ def _pairs(
 
 
 def _mismatch(one: BatchNode | None, other: BatchNode | None) -> tuple[Aspect, str, str] | None:
+    """Return the first aspect in which two nodes differ, with a text for each, or None."""
     if not (one and other) or one.type != other.type:
         return Aspect.TYPE, _summary(one), _summary(other)
     if one.form != other.form:
@@ -281,19 +276,20 @@ def _mismatch(one: BatchNode | None, other: BatchNode | None) -> tuple[Aspect, s
         return None
     if type(one.value) is not type(other.value):
         return Aspect.VALUE, _summary(one), _summary(other)
-    texts = _unequal(one.value, other.value)
+    texts = _show_if_unequal(one.value, other.value)
     return (Aspect.VALUE, *texts) if texts else None
 
 
-def _unequal(one: Any, other: Any) -> tuple[str, str] | None:
+def _show_if_unequal(one: Any, other: Any) -> tuple[str, str] | None:
+    """Return a short text for each of two values of one type, or None if they are equal."""
     if _is_array(one):
-        return _unequal_arrays(one, other)
-    if type(one) in _SEQUENCES and max(len(one), len(other)) > _SHOWN // 2:
-        return _unequal_sequences(one, other)
+        return _show_unequal_arrays(one, other)
+    if type(one) in _SEQUENCES and max(len(one), len(other)) > _CHARACTERS_SHOWN // 2:
+        return _show_unequal_sequences(one, other)
     return None if _is_same(one, other) else (_show(one), _show(other))
 
 
-def _unequal_arrays(one: Any, other: Any) -> tuple[str, str] | None:
+def _show_unequal_arrays(one: Any, other: Any) -> tuple[str, str] | None:
     first, second = one.reshape(-1), other.reshape(-1)
     differs = (first != second) & ((first == first) | (second == second))  # NaN equals NaN
     if not (count := int(differs.sum())):
@@ -309,15 +305,15 @@ def _unequal_arrays(one: Any, other: Any) -> tuple[str, str] | None:
     return _show(first[offset].item()) + where, _show(second[offset].item()) + where
 
 
-def _unequal_sequences(one: Any, other: Any) -> tuple[str, str] | None:
-    """Long ones are shown from where they part."""
+def _show_unequal_sequences(one: Any, other: Any) -> tuple[str, str] | None:
+    """Show two long sequences from their first unequal item."""
     if type(one) is not list and one == other:
         return None
     pairs = enumerate(zip(one, other, strict=False))
     start = next((n for n, pair in pairs if not _is_same(*pair)), min(len(one), len(other)))
     if start == len(one) == len(other):
         return None
-    shown, where = slice(start, start + _SHOWN), f" from [{start}]"
+    shown, where = slice(start, start + _CHARACTERS_SHOWN), f" from [{start}]"
     return _show(one[shown]) + where, _show(other[shown]) + where
 
 
@@ -326,7 +322,7 @@ def _is_same(one: Any, other: Any) -> bool:
         return one is other
     try:
         return bool(one == other or (one != one and other != other))
-    except Exception:  # its == gives an array, or refuses
+    except Exception:  # == has given an array, or has raised
         return repr(one) == repr(other)
 
 
@@ -334,17 +330,17 @@ def _is_array(value: Any) -> bool:
     return is_a(value, "torch", "Tensor") or is_a(value, "numpy", "ndarray")
 
 
-def _summary(content: BatchNode | None) -> str:
-    if content is None:
+def _summary(node: BatchNode | None) -> str:
+    if node is None:
         return "missing"
-    if content.form or isinstance(content.value, NoValue):
-        return ", ".join(filter(None, (content.type, shorten(content.form, 2 * _SHOWN))))
-    return f"{_show(content.value)} ({content.type})"
+    if node.form or isinstance(node.value, NoValue):
+        return ", ".join(filter(None, (node.type, shorten(node.form, 2 * _CHARACTERS_SHOWN))))
+    return f"{_show(node.value)} ({node.type})"
 
 
 def _show(value: Any) -> str:
-    if type(value) is int and value.bit_length() > 4 * _SHOWN:
-        return shorten(hex(value))  # Python refuses to write a very long one in decimal
+    if type(value) is int and value.bit_length() > 4 * _CHARACTERS_SHOWN:
+        return shorten(hex(value))  # Python refuses to write a very long integer in decimal
     short = reprlib.Repr()
-    short.maxstring = short.maxother = short.maxlong = _SHOWN
+    short.maxstring = short.maxother = short.maxlong = _CHARACTERS_SHOWN
     return shorten(short.repr(value))

@@ -1,8 +1,9 @@
-"""A loader whose workers need something that cannot be sent carries on in the notebook.
+"""Carry on loading in the parent, when a loader's workers use an object that cannot be sent.
 
-Whether loading here can give what is left of an epoch, with each item once.
-
-What loads in the notebook, in place of a loader's workers.
+torch's own iterator for num_workers=0 takes over. It gets the indices of the undelivered batches,
+then the rest of the sampler, and it draws no new seed. The dataset runs in a `SimulatedWorker`, so
+it changes the notebook no more than a real worker would. If the batches might differ from those of
+real workers, the error is raised instead.
 """
 
 from __future__ import annotations
@@ -20,292 +21,325 @@ from nbsafeloader.base.errors import NotShippableError, WorkerError, is_new_noti
 from nbsafeloader.base.objects import code_analysis, object_graph, origins, random_seeds
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.loaders.simulation.simulated_worker import (
-    Settings,
+    ProcessSettings,
     SimulatedWorker,
-    begin_worker,
-    read_settings,
+    read_process_settings,
+    seed_and_init_worker,
 )
 from nbsafeloader.loaders.worker_group import WorkerGroup, sent_parts
 from nbsafeloader.payload import sender
 from nbsafeloader.pickling.destination import ToLoaderWorker
 from nbsafeloader.status.loader_entry import FallbackReason, LoaderEntry
 
-_ATTRIBUTE = "_nbsafeloader_epoch"
+_STATE_ATTRIBUTE = "_nbsafeloader_fallback"
+
+
+def is_possible(iterator: Any, entry: LoaderEntry) -> bool:
+    """Whether the fallback is on, and `iterator` is torch's own, whose state we know."""
+    return torch_private.WORKERS_ITERATOR.is_type_of(iterator) and _is_enabled(entry)
+
+
+def is_still_needed(loader: Any, entry: LoaderEntry) -> bool:
+    """Whether the loader has fallen back, and new workers would get the same placeholders again.
+
+    If they would not, the loader's fallback is forgotten, so that it tries workers again.
+    """
+    if (reason := entry.fallback) is None:
+        return False
+    parts = sent_parts(loader)
+    is_strict = this_process.settings.read("strict")
+    if _is_enabled(entry) and not (is_strict or _is_custom_init(loader.worker_init_fn)):
+        sent_types = sender.pickle_payload(parts, parts, ToLoaderWorker()).type_summary
+        if _signature(sent_types, reason.used_type) == reason.signature:
+            return True
+    entry.fallback = None
+    vars(loader).pop(_STATE_ATTRIBUTE, None)
+    return False
+
+
+def iterate_in_parent(loader: Any, earlier: FallbackState | None) -> Any:
+    """Return an iterator for a whole epoch of a loader that has fallen back.
+
+    `earlier` is the state of the loader's persistent workers, if those have just ended.
+    """
+    if (state := earlier or FallbackState.of(loader)) is None:
+        iterator_type = torch_private.INLINE_ITERATOR.find()
+        iterator = object.__new__(iterator_type)
+        # Only the base class is initialised. `hooks._create_iterator` then attaches a new state.
+        super(iterator_type, iterator).__init__(loader)
+        state = vars(iterator)[_STATE_ATTRIBUTE]
+    return state.iterate_whole_epoch(loader)
+
+
+def clear_worker_options(iterator: Any) -> None:
+    """Set the worker count and the timeout to 0, as torch's iterator for num_workers=0 asserts."""
+    for attribute in (torch_private.WORKER_COUNT, torch_private.TIMEOUT):
+        attribute.put(iterator, 0)
 
 
 class FallbackState:
     """What one of torch's iterators needs to go on without its workers.
 
-    The iterator holds it, and so does a persistent loader that has fallen back. Only the thread
-    that iterates calls it.
+    Every iterator that may fall back holds one, and so does a persistent loader that has fallen
+    back. Only the thread that iterates calls it.
     """
 
     def __init__(self, iterator: Any, loader: Any, entry: LoaderEntry) -> None:
-        """As soon as the part that all of torch's iterators share has been set up."""
+        """Call this right after `_BaseDataLoaderIter.__init__`, whose attributes it copies."""
         self.entry = entry
-        self._substitute: Any = None  # the iterator that loads here
-        self._shared_part = dict(vars(iterator))
-        self._sent, self._settings = sent_parts(loader), read_settings()
+        self._base_attributes = dict(vars(iterator))
+        self._parts, self._settings = sent_parts(loader), read_process_settings()
         self._worker_count, self._is_persistent = loader.num_workers, loader.persistent_workers
-        self._prefetched = loader.num_workers * (loader.prefetch_factor or 2)
-        self._pipe_seed = torch_private.PIPE_SEED.of(iterator)  # of a DataPipe's shuffling
-        self._indices: Iterator[Any] = iter(())
-        self._handed_out: dict[int, Any] = {}  # by torch's number for the task
+        self._prefetch_count = loader.num_workers * (loader.prefetch_factor or 2)
+        self._datapipe_seed = torch_private.PIPE_SEED.of(iterator)  # for a DataPipe's shuffling
+        self._sampler_iterator: Iterator[Any] = iter(())
+        self._undelivered: dict[int, Any] = {}  # indices given to workers, by torch's task number
         self._epochs_begun = 0
-        self._kept: _FallbackWorkers | None = None  # for later epochs
-        vars(iterator)[_ATTRIBUTE] = self
+        self._replacement: Any = None  # the iterator that took over in the middle of an epoch
+        self._persistent_workers: _FallbackWorkers | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of a loader starts workers of its own
 
     @staticmethod
-    def of(holder: Any) -> FallbackState | None:
-        return getattr(holder, "__dict__", {}).get(_ATTRIBUTE)
+    def of(iterator_or_loader: Any) -> FallbackState | None:
+        return getattr(iterator_or_loader, "__dict__", {}).get(_STATE_ATTRIBUTE)
 
-    def follow_sampler(self, iterator: Any) -> None:
-        """torch does not keep the indices that it has handed to workers."""
-        self._indices, self._handed_out = torch_private.SAMPLER_ITERATOR.of(iterator), {}
-        noted = _noting(self._indices, self._handed_out)
-        torch_private.SAMPLER_ITERATOR.put(iterator, noted)
+    def attach_to(self, iterator_or_loader: Any) -> None:
+        vars(iterator_or_loader)[_STATE_ATTRIBUTE] = self
+
+    def record_indices(self, iterator: Any) -> None:
+        """Keep the indices that torch gives to workers in this epoch, since torch does not."""
+        undelivered: dict[int, Any] = {}
+
+        def record(task_number: int, indices: Any) -> Any:
+            undelivered[task_number] = _copy_indices(indices)
+            return indices
+
+        self._undelivered = undelivered
+        self._sampler_iterator = torch_private.SAMPLER_ITERATOR.of(iterator)
+        recording = map(record, itertools.count(), self._sampler_iterator)
+        torch_private.SAMPLER_ITERATOR.put(iterator, recording)
         self._count_epoch(iterator)
 
-    def _count_epoch(self, iterator: Any) -> None:
-        if self._epochs_begun:  # workers begin with the seed from before their first epoch
-            self._pipe_seed = torch_private.PIPE_SEED.of(iterator)
-        self._epochs_begun += 1
-
-    def next_batch(self, step: Callable[[Any], Any], iterator: Any, group: WorkerGroup) -> Any:
+    def next_batch(
+        self, torch_next: Callable[[Any], Any], iterator: Any, group: WorkerGroup
+    ) -> Any:
+        """Return the next batch from the workers or, once they have failed, from this process."""
         __tracebackhide__ = True
-        if self._substitute is None:
-            for task in self._handed_out.keys() - torch_private.OPEN_TASKS.of(iterator).keys():
-                del self._handed_out[task]  # it has been delivered
+        if self._replacement is None:
+            for task in self._undelivered.keys() - torch_private.OPEN_TASKS.of(iterator).keys():
+                del self._undelivered[task]
             try:
-                return group.read(step, iterator)
+                return group.call_torch(torch_next, iterator)
             except (NotShippableError, WorkerError) as failure:
                 has_yielded = bool(torch_private.YIELDED.of(iterator))
-                self.leave_workers(group, failure, has_yielded)
-            rest = itertools.chain(self._handed_out.values(), self._indices)
-            self._substitute = self._serve(self._bare_iterator(), rest, has_yielded)
-        return step(self._substitute)
+                self.fall_back_or_raise(group, failure, has_yielded)
+            rest = itertools.chain(self._undelivered.values(), self._sampler_iterator)
+            self._replacement = self._complete_iterator(self._new_iterator(), rest, has_yielded)
+        return torch_next(self._replacement)
 
-    def load_here(self, loader: Any) -> Any:
-        """A whole epoch, with the draws that the notebook makes for workers."""
-        iterator = self._bare_iterator()
-        vars(iterator)[_ATTRIBUTE] = self
-        torch_private.begin_epoch(iterator, loader)
-        self._count_epoch(iterator)
-        if self._is_persistent:
-            vars(loader)[_ATTRIBUTE] = self
-        return self._serve(iterator, torch_private.SAMPLER_ITERATOR.of(iterator), False)
-
-    def _bare_iterator(self) -> Any:
-        iterator = object.__new__(torch_private.INLINE_ITERATOR.find())
-        vars(iterator).update(self._shared_part)
-        return iterator
-
-    def _serve(self, iterator: Any, indices: Iterator[Any], has_yielded: bool) -> Any:
-        # The numbers that real workers have drawn for delivered batches must not come again.
-        is_seed_used = has_yielded or self._epochs_begun > 1
-        seed = torch_private.BASE_SEED.of(iterator) + self._worker_count * is_seed_used
-        workers = self._kept or _FallbackWorkers(
-            self._sent, self._settings, self._worker_count, seed
-        )
-        self._kept = workers if self._is_persistent else None
-        workers.serve(iterator, indices, self._prefetched, self._pipe_seed)
-        return iterator
-
-    def leave_workers(self, group: WorkerGroup, failure: Exception, has_yielded: bool) -> None:
-        """Say so, and remember it for later epochs. If that cannot be done, raise `failure`."""
+    def fall_back_or_raise(self, group: WorkerGroup, failure: Exception, has_yielded: bool) -> None:
+        """Mark the loader as fallen back and tell the user, or raise the workers' `failure`."""
         __tracebackhide__ = True
-        if (use := group.use) is None or use.problem.is_final or not _is_on(self.entry):
+        unsent = group.unsent_object
+        if unsent is None or unsent.problem.is_final or not _is_enabled(self.entry):
             raise failure
-        if why := _why_not_exact(self._sent, has_yielded):
+        if why := _why_batches_would_differ(self._parts, has_yielded):
             raise type(failure)(
                 f"{failure}\nnbsafeloader did not fall back to num_workers=0, because {why}."
             ) from None
-        culprit = use.problem.type_label
-        cause = f"{use.path} ({use.type_name})"
-        earlier, self.entry.workers = self.entry.fallback, []
-        self.entry.fallback = FallbackReason(cause, culprit, _signature(group.kinds, culprit))
+        is_first_time, used_type = self.entry.fallback is None, unsent.problem.type_label
+        self.entry.workers = []
+        self.entry.fallback = FallbackReason(
+            f"{unsent.path} ({unsent.type_name})",
+            used_type,
+            _signature(group.sent_types, used_type),
+        )
         notice = (
             f"{self.entry.name} is loading as with num_workers=0, because its workers use an "
             "object that cannot be sent to them. The batches are right, but loading may be slow. "
-            f"To get the workers back, apply this fix:\n{use}"
+            f"To get the workers back, apply this fix:\n{unsent}"
         )
-        # A cell may build a loader for each epoch.
-        if earlier is None and is_new_notice(f"{this_process.cell_number} {notice}"):
+        # Once for each cell too, since a cell may build a new loader for each epoch.
+        if is_first_time and is_new_notice(f"{this_process.cell_number} {notice}"):
             print_notice(notice)
 
+    def iterate_whole_epoch(self, loader: Any) -> Any:
+        """Return an iterator for a new epoch, drawing the seeds that torch draws for workers."""
+        iterator = self._new_iterator()
+        self.attach_to(iterator)
+        torch_private.begin_epoch(iterator, loader)
+        self._count_epoch(iterator)
+        if self._is_persistent:
+            self.attach_to(loader)
+        indices = torch_private.SAMPLER_ITERATOR.of(iterator)
+        return self._complete_iterator(iterator, indices, has_yielded=False)
 
-def is_possible(iterator: Any, entry: LoaderEntry) -> bool:
-    return torch_private.WORKERS_ITERATOR.is_type_of(iterator) and _is_on(entry)
+    def _count_epoch(self, iterator: Any) -> None:
+        if self._epochs_begun:  # in their first epoch, workers use the seed that they started with
+            self._datapipe_seed = torch_private.PIPE_SEED.of(iterator)
+        self._epochs_begun += 1
 
+    def _new_iterator(self) -> Any:
+        """Return torch's iterator for num_workers=0, with only its base class's attributes set."""
+        iterator = object.__new__(torch_private.INLINE_ITERATOR.find())
+        vars(iterator).update(self._base_attributes)
+        return iterator
 
-def still_holds(loader: Any, entry: LoaderEntry) -> bool:
-    """Whether workers would get the same stand-ins as those that failed."""
-    if (known := entry.fallback) is None:
-        return False
-    sent = sent_parts(loader)
-    is_strict = this_process.settings.read("strict")
-    if _is_on(entry) and not (is_strict or _is_custom_init(loader.worker_init_fn)):
-        kinds = sender.pickle_payload(sent, sent, ToLoaderWorker()).type_summary
-        if _signature(kinds, known.used_type) == known.signature:
-            return True
-    entry.fallback = None
-    vars(loader).pop(_ATTRIBUTE, None)
-    return False
-
-
-def load_here(loader: Any, earlier: FallbackState | None) -> Any:
-    """`earlier` is that of persistent workers which have just ended."""
-    if (epoch := earlier or FallbackState.of(loader)) is None:
-        iterator = object.__new__(kind := torch_private.INLINE_ITERATOR.find())
-        super(kind, iterator).__init__(loader)  # the shared part, to which our hook adds an Epoch
-        epoch = vars(iterator)[_ATTRIBUTE]
-    return epoch.load_here(loader)
-
-
-def without_workers(iterator: Any) -> None:
-    """torch's iterator for num_workers=0 insists on both."""
-    for name in (torch_private.WORKER_COUNT, torch_private.TIMEOUT):
-        name.put(iterator, 0)
-
-
-def _is_on(entry: LoaderEntry) -> bool:
-    chosen = this_process.settings.read("fallback")
-    is_on = this_process.interactive if chosen is None else chosen
-    return (
-        is_on and not entry.is_internal and all(name.find() for name in torch_private.FOR_FALLBACK)
-    )
-
-
-def _noting(indices: Iterator[Any], handed_out: dict[int, Any]) -> Iterator[Any]:
-    def note(task: int, index: Any) -> Any:
-        handed_out[task] = _copy_indices(index)
-        return index
-
-    return map(note, itertools.count(), indices)
-
-
-def _signature(kinds: sender.TypeSummary, culprit: tuple[str, str]) -> object:
-    """One that failed as it loaded is no stand-in here, so look for its type as well."""
-    labels = {(str(each.__module__), each.__qualname__) for each in kinds.pickled_types}
-    return kinds.placeholder_counts, culprit in labels
-
-
-_ASKING = "get_worker_info"
-
-
-def _why_not_exact(sent: dict[str, Any], has_yielded: bool) -> str | None:
-    data = sys.modules["torch.utils.data"]
-    if has_yielded and isinstance(sent["dataset"], data.IterableDataset):
-        return "its IterableDataset would repeat the items that it has given"
-    if _is_custom_init(sent["worker_init_fn"]):
-        return "its worker_init_fn would not run"
-    for function in _functions_of(sent, data.Dataset):
-        used = code_analysis.names_used_by(function.__code__)
-        renamed = (function.__globals__.get(name) is data.get_worker_info for name in used.globals)
-        if _ASKING in used.mentioned or any(renamed):
-            return f"{function.__qualname__} names {_ASKING}"
-    return None
-
-
-def _is_custom_init(init: Any) -> bool:
-    while type(init) is functools.partial:
-        init = init.func
-    return init is not None and not random_seeds.is_framework_seed_function(init)
-
-
-def _functions_of(sent: dict[str, Any], dataset: type) -> Iterator[FunctionType]:
-    """All of the user's that workers could reach, and the methods of a library's datasets."""
-    for _, part in object_graph.walk(sent):
-        found = [part]
-        if issubclass(type(part), type) and issubclass(part, dataset):
-            found = [member for base in part.__mro__ for member in list(vars(base).values())]
-        for each in found:
-            if type(each) is FunctionType and not origins.is_in_packages(
-                each.__module__, ("torch",)
-            ):
-                yield each
+    def _complete_iterator(self, iterator: Any, indices: Iterator[Any], has_yielded: bool) -> Any:
+        """Make a `_new_iterator` load `indices` through simulated workers, and return it."""
+        # The random numbers that real workers have drawn for delivered batches must not come again.
+        is_seed_used = has_yielded or self._epochs_begun > 1
+        seed = torch_private.BASE_SEED.of(iterator) + self._worker_count * is_seed_used
+        workers = self._persistent_workers or _FallbackWorkers(
+            self._parts, self._settings, self._worker_count, seed
+        )
+        self._persistent_workers = workers if self._is_persistent else None
+        workers.connect(iterator, indices, self._prefetch_count, self._datapipe_seed)
+        return iterator
 
 
 class _FallbackWorkers:
-    """They last as long as real ones would: for an epoch, or with a persistent loader.
+    """Simulates a loader's workers for one epoch, or for as long as a persistent loader lives.
 
-    All share one version of the dataset. Each has the global generators of the worker that it
-    replaces, so a seeded run gets the same augmentations as from real ones.
-    """
-
-    def __init__(self, sent: dict[str, Any], settings: Settings, count: int, seed: int) -> None:
-        self.simulated = SimulatedWorker(sent, settings)
-        is_iterable = isinstance(sent["dataset"], sys.modules["torch.utils.data"].IterableDataset)
-        self.count = 1 if is_iterable else count  # each item must come once
-        for number in range(self.count):
-            init = self.simulated.parts["worker_init_fn"]
-            self.simulated.run(functools.partial(begin_worker, number, seed + number, init), number)
-
-    def serve(self, iterator: Any, indices: Iterator[Any], ahead: int, pipe_seed: int) -> None:
-        """Finish setting up one of torch's iterators for num_workers=0, to load through these."""
-        parts, dataset = self.simulated.parts, torch_private.DATASET.of(iterator)
-
-        def set_up() -> None:
-            torch_private.DATASET.put(iterator, parts["dataset"])
-            torch_private.COLLATE_FN.put(iterator, parts["collate_fn"])
-            if pipe_seed is not None:
-                torch = sys.modules["torch"]
-                shuffling = torch.Generator().manual_seed(pipe_seed)
-                torch.utils.data.graph_settings.apply_random_seed(parts["dataset"], shuffling)
-            type(iterator).__init__(iterator, None)  # our hook skips the part that draws seeds
-
-        self.simulated.run(set_up)
-        fetcher = _Fetcher(self, torch_private.FETCHER.of(iterator), indices, ahead)
-        torch_private.FETCHER.put(iterator, fetcher)
-        torch_private.SAMPLER_ITERATOR.put(iterator, fetcher)
-        torch_private.DATASET.put(iterator, dataset)
-
-
-class _Fetcher:
-    """Plays an iterator's sampler and its fetcher, for one epoch.
-
-    The sampler runs on the notebook's state, and as far ahead as it would for real workers.
+    All share one copy of the dataset. Each has the global random generators of the worker that it
+    replaces, so a seeded run gets the same augmentations as from real workers.
     """
 
     def __init__(
-        self, workers: _FallbackWorkers, fetcher: Any, indices: Iterator[Any], ahead: int
+        self, parts: dict[str, Any], settings: ProcessSettings, count: int, seed: int
+    ) -> None:
+        self.simulated = SimulatedWorker(parts, settings)
+        is_iterable = isinstance(parts["dataset"], sys.modules["torch.utils.data"].IterableDataset)
+        self.count = 1 if is_iterable else count  # each item must come once
+        init = self.simulated.roots["worker_init_fn"]
+        for worker_id in range(self.count):
+            begin = functools.partial(seed_and_init_worker, worker_id, seed + worker_id, init)
+            self.simulated.run(begin, worker_id)
+
+    def connect(
+        self, iterator: Any, indices: Iterator[Any], prefetch_count: int, datapipe_seed: int | None
+    ) -> None:
+        """Finish setting up torch's iterator for num_workers=0, to load through these workers."""
+        parts, users_dataset = self.simulated.roots, torch_private.DATASET.of(iterator)
+
+        def create_fetcher() -> None:
+            torch_private.DATASET.put(iterator, parts["dataset"])
+            torch_private.COLLATE_FN.put(iterator, parts["collate_fn"])
+            if datapipe_seed is not None:
+                torch = sys.modules["torch"]
+                shuffling = torch.Generator().manual_seed(datapipe_seed)
+                torch.utils.data.graph_settings.apply_random_seed(parts["dataset"], shuffling)
+            # Given None, `hooks._create_iterator` skips the base class, which would draw seeds.
+            type(iterator).__init__(iterator, None)
+
+        self.simulated.run(create_fetcher)
+        fetcher = _SimulatedFetcher(
+            self, torch_private.FETCHER.of(iterator), indices, prefetch_count
+        )
+        torch_private.FETCHER.put(iterator, fetcher)
+        torch_private.SAMPLER_ITERATOR.put(iterator, fetcher)
+        torch_private.DATASET.put(iterator, users_dataset)
+
+
+class _SimulatedFetcher:
+    """Replaces both the sampler iterator and the fetcher of torch's iterator, for one epoch.
+
+    The sampler runs on the notebook's state, as far ahead as it would for real workers. Each batch
+    is fetched on the state of the worker whose turn it is.
+    """
+
+    def __init__(
+        self, workers: _FallbackWorkers, fetcher: Any, indices: Iterator[Any], prefetch_count: int
     ) -> None:
         self._workers: _FallbackWorkers | None = workers
-        self._fetcher, self._numbers = fetcher, itertools.cycle(range(workers.count))
+        self._fetcher, self._worker_ids = fetcher, itertools.cycle(range(workers.count))
         self._indices = map(_copy_indices, indices)
-        self._drawn = collections.deque(itertools.islice(self._indices, ahead))
+        self._prefetched = collections.deque(itertools.islice(self._indices, prefetch_count))
 
     def __next__(self) -> Any:
-        if not (self._drawn and self._workers):
+        """Return the indices of the next batch."""
+        if not (self._prefetched and self._workers):
             self._finish()
             raise StopIteration
-        self._drawn.extend(itertools.islice(self._indices, 1))
-        return self._drawn.popleft()
+        self._prefetched.extend(itertools.islice(self._indices, 1))
+        return self._prefetched.popleft()
 
-    def fetch(self, index: Any) -> Any:
+    def fetch(self, indices: Any) -> Any:
         __tracebackhide__ = True
         assert self._workers is not None
         simulated = self._workers.simulated
         try:
             return simulated.run(
-                lambda: simulated.send(self._fetcher.fetch(index)), next(self._numbers)
+                lambda: simulated.copy_out(self._fetcher.fetch(indices)), next(self._worker_ids)
             )
         except StopIteration:
             self._finish()
             raise
 
     def _finish(self) -> None:
-        """A generator that has not ended runs its `finally` and leaves its `with` as it goes."""
+        """Drop torch's fetcher, on the worker's state.
+
+        If the dataset's generator is unfinished, that runs its `finally` and exits its `with`.
+        """
         workers, self._workers = self._workers, None
         if workers and not sys.is_finalizing():
-            workers.simulated.run_if_free(lambda: setattr(self, "_fetcher", None))
+            workers.simulated.run_unless_busy(lambda: setattr(self, "_fetcher", None))
 
     __del__ = _finish
 
 
-def _copy_indices(index: Any) -> Any:
-    """A sampler may refill the list that it has yielded."""
-    return index[:] if type(index) is list else index
+def _is_enabled(entry: LoaderEntry) -> bool:
+    setting = this_process.settings.read("fallback")
+    is_on = this_process.interactive if setting is None else setting
+    if not is_on or entry.is_internal:
+        return False
+    return all(name.find() for name in torch_private.FOR_FALLBACK)
+
+
+def _signature(sent_types: sender.TypeSummary, used_type: tuple[str, str]) -> object:
+    """Return a value that stays equal for as long as workers would fail in the same way.
+
+    An object that failed to unpickle is not counted as a placeholder in the parent. So the value
+    also says whether the type that a worker used is still sent.
+    """
+    labels = {(str(each.__module__), each.__qualname__) for each in sent_types.pickled_types}
+    return sent_types.placeholder_counts, used_type in labels
+
+
+def _why_batches_would_differ(parts: dict[str, Any], has_yielded: bool) -> str | None:
+    """Say why the fallback cannot give the rest of the epoch, each item once, or return None."""
+    data = sys.modules["torch.utils.data"]
+    if has_yielded and isinstance(parts["dataset"], data.IterableDataset):
+        return "its IterableDataset would repeat the items that it has given"
+    if _is_custom_init(parts["worker_init_fn"]):
+        return "its worker_init_fn would not run"
+    for function in _reachable_functions(parts, data.Dataset):
+        used = code_analysis.names_used_by(function.__code__)
+        aliases = (function.__globals__.get(name) is data.get_worker_info for name in used.globals)
+        if "get_worker_info" in used.mentioned or any(aliases):
+            return f"{function.__qualname__} names get_worker_info"
+    return None
+
+
+def _is_custom_init(init: Any) -> bool:
+    """Whether there is a worker_init_fn, other than a framework's function that only seeds."""
+    while type(init) is functools.partial:
+        init = init.func
+    return init is not None and not random_seeds.is_framework_seed_function(init)
+
+
+def _reachable_functions(parts: dict[str, Any], dataset_base: type) -> Iterator[FunctionType]:
+    """Yield the functions that workers could reach and all methods of datasets, except torch's."""
+    for _, part in object_graph.walk(parts):
+        members = [part]
+        if issubclass(type(part), type) and issubclass(part, dataset_base):
+            members = [member for base in part.__mro__ for member in list(vars(base).values())]
+        functions = (member for member in members if type(member) is FunctionType)
+        yield from (f for f in functions if not origins.is_in_packages(f.__module__, ("torch",)))
+
+
+def _copy_indices(indices: Any) -> Any:
+    """Copy a list of indices, since a sampler may refill the list that it has yielded."""
+    return indices[:] if type(indices) is list else indices

@@ -1,6 +1,8 @@
-"""Hooks on the loader and its iterator: warm up early, time the waits, and raise our errors.
+"""Patches on torch's DataLoader and its iterators, in the process that iterates.
 
-Enter a DataLoader's epochs on the status board.
+They warm up interpreters when a loader is built, record each epoch for the status panel, time the
+wait for each batch, and hand over to `failures` or `fallback` when workers fail. Each hook is
+called with the function that it wraps, as `original`.
 """
 
 from __future__ import annotations
@@ -31,13 +33,15 @@ from nbsafeloader.processes.protocol import Role
 from nbsafeloader.status.loader_entry import LoaderEntry
 
 _MODULE = "torch.utils.data.dataloader"
-_ALWAYS_NEEDED = (
+_IMPORTED_BY_EVERY_WORKER = (
     "torch",
     "numpy.random",
     "torch.utils.data.graph_settings",
     "multiprocessing.queues",
     "multiprocessing.synchronize",
 )
+# An iterator with num_workers=0 has this attribute if a status panel was open when it was made.
+_TIMER_ATTRIBUTE = "_nbsafeloader_timer"
 
 
 def _patch(patches: Patches) -> None:
@@ -46,35 +50,44 @@ def _patch(patches: Patches) -> None:
     torch_private.ITERATOR_INIT.wrap(patches, _create_iterator)
     torch_private.ITERATOR_RESET.wrap(patches, _begin_epoch)
     torch_private.ITERATOR_NEXT.wrap(patches, _next_batch)
-    torch_private.SET_WORKER_PIDS.wrap(patches, _leave_deaths_to_us)
+    torch_private.SET_WORKER_PIDS.wrap(patches, _set_worker_pids)
 
 
 PATCHES = {"torch.utils.data": _patch}
 
 
 def _create_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    """Wrap `DataLoader.__init__`, to get ready for a loader that will spawn workers."""
     original(loader, *args, **kwargs)
     current = multiprocessing.current_process()
-    if not loader.num_workers or current.daemon or hasattr(current, "_inheriting"):
+    cannot_have_children = current.daemon or hasattr(current, "_inheriting")
+    if not loader.num_workers or cannot_have_children:
         return
     context = loader.multiprocessing_context
     method = context.get_start_method(allow_none=True) if context else None
     if (method or default_start_method()) in ("spawn", "forkserver"):
-        owner, terms = supervisor(), start.child_options_for(Role.WORKER)
-        with owner.start_lock, contextlib.suppress(OSError):  # the start will say what is short
-            if (
-                not owner.baseline_manager().lacks_baseline
-            ):  # it may show that the warm ones are outdated
-                owner.baseline_manager().describe_in_background()
-            libraries = implicit_globals.likely_libraries(sent_parts(loader), _ALWAYS_NEEDED)
-            owner.warm().prepare(Role.WORKER, loader.num_workers, libraries, terms)
-            # While the interpreters boot, fill the caches that the first start needs.
-            origins.user_modules()
-            torch_private.resolve_names_now()
-            owner.baseline_manager().compare_in_background()  # with what all that has imported
+        _warm_up(loader)
+
+
+def _warm_up(loader: Any) -> None:
+    """Begin the slow parts of starting workers, so that they overlap with the user's next steps."""
+    owner, options = supervisor(), start.child_options_for(Role.WORKER)
+    # If a resource is short, the real start fails too, and says which.
+    with owner.start_lock, contextlib.suppress(OSError):
+        if not owner.baseline_manager().lacks_baseline:
+            # This comes first, since it may show that the warm interpreters are outdated.
+            owner.baseline_manager().describe_in_background()
+        libraries = implicit_globals.likely_libraries(sent_parts(loader), _IMPORTED_BY_EVERY_WORKER)
+        owner.warm().prepare(Role.WORKER, loader.num_workers, libraries, options)
+        # While the interpreters boot, fill the caches that the first start needs.
+        origins.user_modules()
+        torch_private.resolve_names_now()
+        # This comes last, so that it covers the modules that the steps above have imported.
+        owner.baseline_manager().compare_in_background()
 
 
 def _iterate(original: Any, loader: Any) -> Any:
+    """Wrap `DataLoader.__iter__`. Every epoch begins here, unless a subclass overrides that."""
     __tracebackhide__ = True
     if not loader.num_workers:
         iterator = original(loader)
@@ -90,53 +103,62 @@ def _iterate(original: Any, loader: Any) -> Any:
 
 
 def _iterate_with_workers(original: Any, loader: Any, entry: LoaderEntry) -> Any:
+    """Return an iterator that uses the persistent workers, the fallback, or new workers."""
     __tracebackhide__ = True
     iterator = torch_private.PERSISTENT_ITERATOR.of(loader)
     group = _group_of(iterator)
     if group and not group.was_stopped():
-        group.warn_if_stale()
+        group.sent_code.warn_if_redefined(group.entry.name)
         try:
-            return group.read(original, loader)
-        except (NotShippableError, WorkerError) as failure:  # in what the last epoch left unread
-            if (epoch := FallbackState.of(iterator)) is None:
+            return group.call_torch(original, loader)
+        except (NotShippableError, WorkerError) as failure:
+            # A batch that the workers prefetched, and the last epoch never read, has failed.
+            if (fallback_state := FallbackState.of(iterator)) is None:
                 raise
-            epoch.leave_workers(group, failure, has_yielded=False)
+            fallback_state.fall_back_or_raise(group, failure, has_yielded=False)
     if group:
-        torch_private.PERSISTENT_ITERATOR.clear(loader)  # persistent workers that are gone
-    if fallback.still_holds(loader, entry):
-        iterator = fallback.load_here(loader, FallbackState.of(iterator))
+        torch_private.PERSISTENT_ITERATOR.clear(loader)  # its workers are gone
+    if fallback.is_still_needed(loader, entry):
+        iterator = fallback.iterate_in_parent(loader, FallbackState.of(iterator))
         entry.begin_epoch(_count_batches(iterator, loader))
         return iterator
     if supervisor().warm().are_all_busy(loader.num_workers):
-        gc.collect()  # cheaper than a cold start, and tqdm.auto leaves iterators in cycles
+        # tqdm.auto leaves iterators in reference cycles. Collecting them frees their interpreters,
+        # and is cheaper than a cold start.
+        gc.collect()
     with supervisor().stop_children_on_error(Role.WORKER):
-        iterator = original(loader)
+        iterator = original(loader)  # each worker's start goes through `worker_start.plan`
     if group := _group_of(iterator):
-        group.entry.workers_ready_at, group.settings = (
-            time.perf_counter(),
-            LoaderSettings.of(loader),
-        )
+        group.entry.workers_ready_at = time.perf_counter()
+        group.settings = LoaderSettings.of(loader)
     return iterator
 
 
 def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
-    if loader is None:  # it takes over from workers, with what their iterator began with
-        return fallback.without_workers(iterator)
+    """Wrap `_BaseDataLoaderIter.__init__`, which torch calls just before it starts workers.
+
+    `loader` is None when the fallback builds an iterator. That one has copied its attributes from
+    the iterator that it replaces, and must not draw new seeds.
+    """
+    if loader is None:
+        fallback.clear_worker_options(iterator)
+        return
     original(iterator, loader)
     if not loader.num_workers:
-        return None
+        return
     board = supervisor().board
+    # torch gives a worker's Process no reference to the loader, so `worker_start` looks here.
     entry = board.starting.loader = board.entry_of(loader)
     board.starting.owner = weakref.ref(loader)
     if not entry.is_starting:  # a subclass has made its iterator without DataLoader.__iter__
         _register_epoch(loader)
     has_fallen_back = entry.fallback and torch_private.INLINE_ITERATOR.is_type_of(iterator)
     if has_fallen_back or fallback.is_possible(iterator, entry):
-        FallbackState(iterator, loader, entry)
-    return None
+        FallbackState(iterator, loader, entry).attach_to(iterator)
 
 
 def _begin_epoch(original: Any, iterator: Any, loader: Any, first_iter: bool = False) -> None:
+    """Wrap `_BaseDataLoaderIter._reset`, which torch calls before an epoch's first indices."""
     original(iterator, loader, first_iter)
     if group := _group_of(iterator):
         if not (first_iter or group.entry.is_starting):  # a subclass has its own __iter__
@@ -144,130 +166,147 @@ def _begin_epoch(original: Any, iterator: Any, loader: Any, first_iter: bool = F
         group.entry.begin_epoch(_count_batches(iterator, loader))
         pinned = torch_private.PINNED_QUEUE.of(iterator)
         if first_iter and isinstance(pinned, queue.Queue):
-            group.answer_for_pinned(pinned)
-        if epoch := FallbackState.of(iterator):
-            epoch.follow_sampler(iterator)
+            group.patch_pinned_queue(pinned)
+        if fallback_state := FallbackState.of(iterator):
+            fallback_state.record_indices(iterator)
 
 
 def _next_batch(original: Any, iterator: Any) -> Any:
+    """Wrap `_BaseDataLoaderIter.__next__`, to time the wait for a batch.
+
+    This runs for every batch of every loader, so it makes as few calls as it can.
+    """
     __tracebackhide__ = True
-    group = epoch = None
-    if (flow := iterator.__dict__.get(_FLOW_ATTRIBUTE)) is None:
-        group, epoch = _group_of(iterator), FallbackState.of(iterator)
-        flow = group.entry.timer if group else epoch.entry.timer if epoch else None
-    try:  # Stop may come at any point, and must not leave a wait open
-        if flow:
-            flow.begin_wait()
-        if group and epoch:
-            batch = epoch.next_batch(original, iterator, group)
+    group = fallback_state = None
+    if (timer := iterator.__dict__.get(_TIMER_ATTRIBUTE)) is None:
+        group, fallback_state = _group_of(iterator), FallbackState.of(iterator)
+        if group:
+            timer = group.entry.timer
+        elif fallback_state:
+            timer = fallback_state.entry.timer
+    try:  # an interrupt may come at any point, and must not leave the timer running
+        if timer:
+            timer.begin_wait()
+        if group and fallback_state:
+            batch = fallback_state.next_batch(original, iterator, group)
         else:
-            batch = group.read(original, iterator) if group else original(iterator)
-        if flow:
-            flow.count_batch()
+            batch = group.call_torch(original, iterator) if group else original(iterator)
+        if timer:
+            timer.count_batch()
     except BaseException as error:
-        if flow:
-            flow.count_no_batch(is_the_end=isinstance(error, StopIteration))
-        if isinstance(error, StopIteration) and _is_outside_workers():
-            failures.warn_if_sample_ended_epoch(error)
-        if group is None or not isinstance(error, Exception):
+        if timer:
+            timer.count_no_batch(is_the_end=isinstance(error, StopIteration))
+        _record_error(error, group)
+        if not (group and (failures.is_from_a_worker(error) or failures.is_timeout(error))):
             raise
-        if isinstance(error, WorkerError) and not _is_from_a_worker(error):
-            supervisor().board.failed_sample = WorkerError  # it might end the notebook too
-        if not (_is_from_a_worker(error) or failures.is_timeout(error)):
-            raise
-        _keep_for_replay(group, error)
-        # A notebook keeps the last traceback, and torch's frames would keep the workers busy.
+        # A notebook keeps the last traceback. Its frames would keep the iterator, and so the
+        # workers, alive. We assign None because IPython cannot show a frame after `del iterator`.
         traceback.clear_frames(error.__traceback__)
-        iterator = group = epoch = None  # IPython cannot show a frame whose argument is deleted
+        iterator = group = fallback_state = None
         _raise_for_worker()
     return batch
 
 
 def _raise_for_worker() -> NoReturn:
-    """A frame that named the error would form a cycle with it. Users see the next three lines."""
+    """Raise the current exception again, without torch's frames.
+
+    A variable for the exception would form a reference cycle with its traceback. The comment below
+    is for users, who see it in that traceback.
+    """
     # This error comes from a DataLoader worker.
     # The message below says where that worker was.
     raise cast(Exception, sys.exc_info()[1]).with_traceback(None)
 
 
-def _keep_for_replay(group: WorkerGroup, error: Exception) -> None:
-    if group.entry.is_internal or not (group.settings and (culprit := group.take_culprit(error))):
+def _record_error(error: BaseException, group: WorkerGroup | None) -> None:
+    """Keep what `%nbsafeloader replay` needs, and warn if a sample has ended the epoch early."""
+    if isinstance(error, StopIteration) and _is_outside_workers():
+        failures.warn_if_sample_ended_epoch(error)
+    if group is None:
         return
-    name = group.entry.name
+    if failures.is_from_a_worker(error):
+        _record_failed_sample(error, group)
+    elif isinstance(error, WorkerError):
+        supervisor().board.failed_sample = WorkerError  # a replay might crash the notebook too
+
+
+def _record_failed_sample(error: BaseException, group: WorkerGroup) -> None:
+    if group.entry.is_internal or not group.settings:
+        return
+    if (fetch := group.exceptions.pop_failed_fetch(error)) is None:
+        return
+    loader_name = group.entry.name
     for number, worker in enumerate(group.pipes.workers):
-        worker.entry.has_raised = number == culprit.worker
-    supervisor().board.failed_sample = FailedSample.of(group.settings, name, culprit, error)
+        worker.entry.has_raised = number == fetch.worker
+    supervisor().board.failed_sample = FailedSample.of(group.settings, loader_name, fetch, error)
     if isinstance(error, StopIteration):
-        failures.warn_of_early_end(name, culprit.words, culprit.line)
+        failures.warn_of_early_end(loader_name, fetch.activity, fetch.line)
 
 
-def _is_from_a_worker(error: Exception) -> bool:
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    home = frame.f_globals.get("__name__"), frame.f_code.co_name
-    return home == (torch_private.ERROR_IN_WORKER.module, "reraise")
+def _set_worker_pids(original: Any, key: int, pids: tuple[int, ...]) -> None:
+    """Wrap torch's `_set_worker_pids`, to hide our workers from its SIGCHLD handler.
 
-
-def _leave_deaths_to_us(original: Any, key: int, pids: tuple[int, ...]) -> None:
-    """torch's SIGCHLD handler raises wherever the notebook happens to be, and says less."""
+    That handler raises wherever the notebook happens to be, and says less than `WorkerGroup` does.
+    `key` is the id of the iterator.
+    """
     entry = supervisor().board.starting.loader
-    watched = {worker.pid for worker in entry.workers} if entry else set()
+    ours = {worker.pid for worker in entry.workers} if entry else set()
     if remove := torch_private.REMOVE_WORKER_PIDS.find():
-        with contextlib.suppress(ValueError):  # as a rule there is none
-            remove(key)  # the entry of an interrupted iterator that had this address
-    original(key, tuple(pid for pid in pids if pid not in watched))
+        with contextlib.suppress(ValueError):  # as a rule the key is new
+            remove(key)  # an interrupted iterator with the same id may have left its entry
+    original(key, tuple(pid for pid in pids if pid not in ours))
 
 
 def _group_of(iterator: Any) -> WorkerGroup | None:
     return WorkerGroup.of(torch_private.RESULT_QUEUE.of(iterator))
 
 
-_FLOW_ATTRIBUTE = (
-    "_nbsafeloader_flow"  # on an iterator with num_workers=0, if a panel was open as it began
-)
-
-
 def _time_without_workers(iterator: Any, loader: Any) -> None:
+    """Put an epoch with num_workers=0 on the status panel."""
     if _is_outside_workers():
         entry = _register_epoch(loader)
         entry.begin_epoch(_count_batches(iterator, loader))
-        vars(iterator)[_FLOW_ATTRIBUTE] = entry.timer
+        vars(iterator)[_TIMER_ATTRIBUTE] = entry.timer
 
 
 def _register_epoch(loader: Any) -> LoaderEntry:
+    """Bring the loader's entry on the status board up to date for a new epoch, and return it."""
     board = supervisor().board
     entry = board.entry_of(loader)
     entry.prepare_epoch()
-    entry.name, entry.num_workers = entry.name or _name_of(loader), loader.num_workers
-    given = vars(loader)  # fastai's imitation of a DataLoader lacks some attributes
-    batch_sampler = origins.namespace_of(given.get("batch_sampler"))
-    size = given.get("batch_size") or batch_sampler.get("batch_size")
+    entry.name, entry.num_workers = entry.name or _display_name(loader), loader.num_workers
+    options = vars(loader)  # fastai's imitation of a DataLoader lacks some attributes
+    batch_sampler = origins.namespace_of(options.get("batch_sampler"))
+    size = options.get("batch_size") or batch_sampler.get("batch_size")
     entry.batch_size = size if type(size) is int else None
     entry.is_iterable = isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
     entry.is_persistent = loader.persistent_workers
-    entry.prefetch_factor = given.get("prefetch_factor") or 2
+    entry.prefetch_factor = options.get("prefetch_factor") or 2
     board.add_loader(entry)
     return entry
 
 
 def _count_batches(iterator: Any, loader: Any) -> int | None:
+    """Return the length of the epoch, or None if it is unknown or unsafe to ask for."""
     if isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
         return None
     # A sampler's own __len__ may draw random numbers, and an open panel must change no result.
-    homes = (type(vars(loader).get(name)).__module__ for name in ("sampler", "batch_sampler"))
-    if loader.num_workers or not any(map(origins.is_user_module, homes)):
-        with contextlib.suppress(Exception):  # a sampler of no length
+    modules = (type(vars(loader).get(name)).__module__ for name in ("sampler", "batch_sampler"))
+    if loader.num_workers or not any(map(origins.is_user_module, modules)):
+        with contextlib.suppress(Exception):  # the sampler has no length
             return len(iterator)
     return None
 
 
 def _is_outside_workers() -> bool:
-    """And not in a worker's, be it one that compare or replay plays."""
+    """Whether the caller is in no worker, not even one that `compare` or replay simulates."""
     return sys.modules["torch.utils.data"].get_worker_info() is None
 
 
-def _name_of(loader: Any) -> str:
-    kind = type(loader.dataset).__name__
+def _display_name(loader: Any) -> str:
+    """Return a name such as "train_loader (Images)", or else "DataLoader(Images)"."""
+    dataset_type = type(loader.dataset).__name__
     for name, value in list(origins.main_globals().items()):
         if value is loader and not name.startswith("_"):
-            return f"{name} ({kind})"
-    return f"DataLoader({kind})"
+            return f"{name} ({dataset_type})"
+    return f"DataLoader({dataset_type})"

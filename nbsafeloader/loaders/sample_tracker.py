@@ -1,6 +1,6 @@
-"""In a worker: which sample is being read, and which one an error is to be put down to.
+"""In a worker: record which sample is being read, so that an error, a hang or a crash can name it.
 
-The sample that is not like the others of its batch.
+If collating fails, the error also names the sample that differs from the rest of its batch.
 """
 
 from __future__ import annotations
@@ -21,44 +21,51 @@ from nbsafeloader.base.this_process import this_process
 from nbsafeloader.pickling import plugins
 from nbsafeloader.status.shared_status import SharedStatus, format_index
 
-_INDICES_NAMED = 256
-# Noting each index would slow a batch of so many samples, each this quick, by over 1%.
+# Recording each index would slow a batch of so many samples, each this quick, by over 1%.
 _MANY_SAMPLES, _QUICK_SECONDS = 32, 30e-6
-_NONE = object()
+_MOST_INDICES_SHOWN = 256
+_MOST_ODD_SAMPLES_SHOWN = 3
+_MOST_PARTS_COMPARED = 200  # of each sample
+_UNSET = object()  # None may be an index
 
 
 @dataclass(frozen=True)
 class FailedFetch:
-    """What a worker was doing when it raised."""
+    """What a worker was doing when it raised. It goes to the parent with the exception."""
 
     worker: int
     seed: int
-    words: str
+    activity: str  # such as "reading sample 3"
     task: Any = None  # what to fetch: a list of indices, or one index if the loader has no batches
     is_one_sample: bool = False
     batches_before: int = 0  # in this epoch, which is all that is known of an IterableDataset
-    line: str = ""  # the user's, with its cell, which only the notebook knows
+    line: str = ""  # of the user's code. The parent adds it, since only the parent knows the cell.
 
 
 class SampleTracker:
-    """It stands between torch's fetcher and the user's dataset and collate_fn, for one job."""
+    """Follows torch's fetcher as it calls the user's dataset and collate_fn.
+
+    It writes the current index to the worker's shared status, where the parent can read it even
+    after a crash. It lasts for one job, on the worker's main thread.
+    """
 
     def __init__(self, status: SharedStatus, collate_fn: Callable[[Any], Any]) -> None:
         self._status, self._collate_fn = status, collate_fn
-        self._task: Any = _NONE
-        self._index: Any = _NONE  # of the sample that is being read, if they are read one by one
+        self._task: Any = _UNSET  # the indices of the current batch
+        self._index: Any = _UNSET  # of the current sample, if samples are read one by one
         self._is_batched = self._has_init_failed = False
-        self._oddity: str | None = None
-        self._lacking: list[str] = []  # plugins that might have spared the last error
-        self._subsets: list[Any] = []
-        self._last_seconds = float("inf")  # for a batch
+        self._odd_sample: str | None = None
+        self._missing_plugins: list[str] = []  # that might have prevented the last error
+        self._subsets: list[Any] = []  # those around the real dataset, outermost first
+        self._last_batch_seconds = float("inf")
 
-    def follow(self, dataset: Any, patches: Patches) -> None:
+    def install(self, dataset: Any, patches: Patches) -> None:
+        """Patch torch's fetcher, and `Subset` if the dataset is one, until `patches` closes."""
         from torch.utils.data import Subset
 
         torch_private.FETCH.wrap(patches, self._fetch)
         patches.callback(setattr, this_process, "find_sample", None)
-        stock = getattr(Subset, "__getitems__", _NONE)
+        stock = getattr(Subset, "__getitems__", _UNSET)
         while getattr(type(dataset), "__getitems__", None) is stock:  # as from random_split
             self._subsets.append(dataset)
             dataset = dataset.dataset
@@ -66,112 +73,120 @@ class SampleTracker:
             patches.wrap("torch.utils.data:Subset.__getitems__", self._fetch_from_subset)
 
     def collate(self, samples: Any) -> Any:
+        """Call the user's collate_fn. If it raises, look for a sample that is unlike the others."""
         self._status.enter("collating")
         in_order = samples[:] if type(samples) is list else []  # a collate_fn may sort them
         try:
             return self._collate_fn(samples)
         except Exception:
             with contextlib.suppress(Exception):  # the user's error comes first
-                self._oddity = _describe_odd_sample(in_order, self._names(len(in_order)))
+                self._odd_sample = _describe_odd_sample(in_order, self._sample_names(len(in_order)))
             raise
 
-    def note_failed_init(self) -> None:
-        """torch raises it only with the first task."""
+    def record_failed_init(self) -> None:
+        """Remember that worker_init_fn has raised. torch reports that only with the first task."""
         self._has_init_failed = True
 
-    def blame(self, raised: Any) -> None:
-        """Add to torch's record of an exception."""
+    def annotate(self, wrapper: Any) -> None:
+        """Add what this worker was doing to torch's ExceptionWrapper, as text and as data."""
         from torch.utils.data import IterableDataset, get_worker_info
 
         info: Any = get_worker_info()
         if find := this_process.find_sample:
             self._index, this_process.find_sample = find(), None
-        task, is_one = self._task, self._index is not _NONE
+        task, is_one = self._task, self._index is not _UNSET
         before = self._status.read_counters().batches_in_epoch
         if self._has_init_failed:
-            words = "running worker_init_fn"
+            activity = "running worker_init_fn"
         elif is_one:
             task = [self._index] if self._is_batched else self._index
-            words = f"reading {self._name(self._index)}"
-        elif task is not _NONE:
+            activity = f"reading {self._sample_name(self._index)}"
+        elif task is not _UNSET:
             verb = "collating" if self._status.state == "collating" else "reading"
-            words = f"{verb} {self._name_of_batch()}"
+            activity = f"{verb} {self._batch_name()}"
         elif isinstance(info.dataset, IterableDataset):
-            words = f"making its batch {before} (counted from 0)"
+            activity = f"making its batch {before} (counted from 0)"
         else:
             return
-        words += f": {self._oddity}" if self._oddity else ""
-        raised.where += f", while {words}"
-        if self._lacking:
-            names = ", ".join(self._lacking)
-            raised.where += (
+        activity += f": {self._odd_sample}" if self._odd_sample else ""
+        wrapper.where += f", while {activity}"
+        if self._missing_plugins:
+            names = ", ".join(self._missing_plugins)
+            wrapper.where += (
                 f" (if this works with num_workers=0, try importing {names} in __getitem__, since "
                 "the worker has not)"
             )
-        task = None if task is _NONE else task
-        raised.culprit = FailedFetch(info.id, info.seed, words, task, is_one, before)
-        self._task, self._index, self._oddity = _NONE, _NONE, None
+        task = None if task is _UNSET else task
+        wrapper.failed_fetch = FailedFetch(info.id, info.seed, activity, task, is_one, before)
+        self._task, self._index, self._odd_sample = _UNSET, _UNSET, None
 
     def _fetch(self, original: Any, fetcher: Any, task: Any) -> Any:
+        """Wrap `_MapDatasetFetcher.fetch`, which reads and collates one batch."""
         if fetcher.collate_fn != self.collate:  # a loader inside the user's dataset
             return original(fetcher, task)
         self._task, self._is_batched = task, fetcher.auto_collation
-        self._index = _NONE if self._is_batched else task
+        self._index = _UNSET if self._is_batched else task
         if not self._is_batched:
             self._status.record_sample(task)
         elif getattr(fetcher.dataset, "__getitems__", None):
-            self._note_whole_batch()
+            self._record_whole_batch()
         else:
-            task = self._followed(task)
+            task = self._tracking_iterator(task)
         began = time.perf_counter()
         try:
             batch = original(fetcher, task)
         except Exception as error:
             plugins.restart_if_suspected(error)
-            self._lacking = plugins.suspected_plugins(error)
+            self._missing_plugins = plugins.suspected_plugins(error)
             raise
-        self._last_seconds = time.perf_counter() - began
+        self._last_batch_seconds = time.perf_counter() - began
         return batch
 
     def _fetch_from_subset(self, original: Any, subset: Any, indices: Any) -> Any:
-        is_last = subset is self._subsets[-1] and type(self._task) is type(indices) is list
-        if is_last and len(indices) == len(self._task):
-            pairs = zip(self._followed(self._task), indices, strict=True)
+        """Wrap `Subset.__getitems__`, to track the loader's indices as the innermost one reads."""
+        is_innermost = subset is self._subsets[-1] and type(self._task) is type(indices) is list
+        if is_innermost and len(indices) == len(self._task):
+            pairs = zip(self._tracking_iterator(self._task), indices, strict=True)
             indices = map(operator.itemgetter(1), pairs)
         return original(subset, indices)
 
-    def _followed(self, task: Iterable[Any]) -> Iterator[Any]:
-        """Quick samples are not noted. Their iterator can tell where it is, while Python runs."""
-        is_large = type(task) is list and len(task) >= _MANY_SAMPLES
-        if not (is_large and self._last_seconds < len(self._task) * _QUICK_SECONDS):
-            return self._one_by_one(task)
-        indices, last, unread = self._task, len(self._task) - 1, iter(task)
-        self._note_whole_batch()
-        this_process.find_sample = lambda: indices[max(last - operator.length_hint(unread), 0)]
-        return itertools.chain(unread, self._after_the_last())
+    def _tracking_iterator(self, task: Iterable[Any]) -> Iterator[Any]:
+        """Return an iterator over a batch's indices that keeps track of the current one.
 
-    def _after_the_last(self) -> Iterator[Any]:
+        The indices of many quick samples are not recorded. Instead `this_process.find_sample` works
+        the index out from the iterator's position, which is possible only while Python still runs.
+        """
+        is_large = type(task) is list and len(task) >= _MANY_SAMPLES
+        if not (is_large and self._last_batch_seconds < len(self._task) * _QUICK_SECONDS):
+            return self._record_each(task)
+        indices, last, unread = self._task, len(self._task) - 1, iter(task)
+        self._record_whole_batch()
+        this_process.find_sample = lambda: indices[max(last - operator.length_hint(unread), 0)]
+        return itertools.chain(unread, self._clear_finder_when_reached())
+
+    def _clear_finder_when_reached(self) -> Iterator[Any]:
         this_process.find_sample = None
         yield from ()
 
-    def _one_by_one(self, task: Iterable[Any]) -> Iterator[Any]:
+    def _record_each(self, task: Iterable[Any]) -> Iterator[Any]:
         slot = self._status.sample_slot
         self._status.record_sample(None)
         for index in task:
             self._index = index
             try:
                 slot[0] = index
-            except Exception:  # it is no integer
+            except Exception:  # the index is not an integer
                 self._status.record_sample(index)
             yield index
-        self._index = _NONE
-        self._note_whole_batch()
+        self._index = _UNSET
+        self._record_whole_batch()
 
-    def _note_whole_batch(self) -> None:
+    def _record_whole_batch(self) -> None:
+        """Record that the worker is somewhere in the current batch, named by its first index."""
         task = self._task
         self._status.record_sample(task[0] if type(task) in (list, tuple) and task else None, True)
 
-    def _name(self, index: Any) -> str:
+    def _sample_name(self, index: Any) -> str:
         inner = index
         with contextlib.suppress(Exception):  # the index itself may be what is wrong
             for subset in self._subsets:
@@ -179,48 +194,43 @@ class SampleTracker:
         beneath = f" ({format_index(inner)} in the dataset under the Subset)"
         return f"sample {format_index(index)}{beneath * (inner is not index)}"
 
-    def _names(self, count: int) -> list[str]:
-        if self._task is _NONE:
+    def _sample_names(self, count: int) -> list[str]:
+        if self._task is _UNSET:  # an IterableDataset has no indices
             return [f"item {position} of the batch" for position in range(count)]
-        return [self._name(index) for index in self._task] if self._is_batched else []
+        return [self._sample_name(index) for index in self._task] if self._is_batched else []
 
-    def _name_of_batch(self) -> str:
+    def _batch_name(self) -> str:
         from torch.utils.data import default_collate
 
-        # The user's own function may expect samples to differ, and fail for another reason.
-        is_explained = self._oddity and self._collate_fn is default_collate
+        # The user's own collate_fn may expect samples to differ, and fail for another reason.
+        is_explained = self._odd_sample and self._collate_fn is default_collate
         if is_explained or not hasattr(self._task, "__len__"):
             return "a batch"
         names = [format_index(index) for index in self._task]
-        return f"the samples {', '.join(names[:_INDICES_NAMED])}" + ", ..." * (
-            len(names) > _INDICES_NAMED
-        )
-
-
-_MOST_PARTS = 200
-_MOST_NAMED = 3
+        more = ", ..." if len(names) > _MOST_INDICES_SHOWN else ""
+        return f"the samples {', '.join(names[:_MOST_INDICES_SHOWN])}{more}"
 
 
 def _describe_odd_sample(samples: list[Any], names: list[str]) -> str | None:
-    """The first part in which they differ, and who is in the minority there."""
+    """Name the first part in which the samples' layouts differ, and the minority that differs."""
     if len(samples) != len(names):
         return None
-    forms = [dict(itertools.islice(_forms(sample, ""), _MOST_PARTS)) for sample in samples]
-    for path in dict.fromkeys(path for form in forms for path in form):
-        found = [form.get(path, "nothing") for form in forms]
-        usual, count = collections.Counter(found).most_common(1)[0]
-        odd = [
-            f"{name} has {form}" for name, form in zip(names, found, strict=True) if form != usual
-        ]
-        if odd:
-            more = f" and {len(odd) - _MOST_NAMED} more differ" * (len(odd) > _MOST_NAMED)
-            rest = f"{count} others have" if count > 1 else f"{names[found.index(usual)]} has"
-            at = f" at {path}" * bool(path)
-            return f"{', '.join(odd[:_MOST_NAMED])}{more}{at}, where {rest} {usual}"
+    layouts = [dict(itertools.islice(_layout(each, ""), _MOST_PARTS_COMPARED)) for each in samples]
+    for path in dict.fromkeys(path for layout in layouts for path in layout):
+        forms = [layout.get(path, "nothing") for layout in layouts]
+        usual, count = collections.Counter(forms).most_common(1)[0]
+        pairs = zip(names, forms, strict=True)
+        if odd := [f"{name} has {form}" for name, form in pairs if form != usual]:
+            shown, hidden = odd[:_MOST_ODD_SAMPLES_SHOWN], odd[_MOST_ODD_SAMPLES_SHOWN:]
+            more = f" and {len(hidden)} more differ" if hidden else ""
+            rest = f"{count} others have" if count > 1 else f"{names[forms.index(usual)]} has"
+            at = f" at {path}" if path else ""
+            return f"{', '.join(shown)}{more}{at}, where {rest} {usual}"
     return None
 
 
-def _forms(value: Any, path: str) -> Iterator[tuple[str, str]]:
+def _layout(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    """Yield the path and the form of each part of a sample, such as ("['x']", "shape [3, 4]")."""
     parts: Any = ()
     if isinstance(value, numbers.Number):
         yield path, "a number"
@@ -235,4 +245,4 @@ def _forms(value: Any, path: str) -> Iterator[tuple[str, str]]:
     else:
         yield path, "None" if value is None else f"type {type(value).__name__}"
     for key, part in parts:
-        yield from _forms(part, f"{path}[{key!r}]")
+        yield from _layout(part, f"{path}[{key!r}]")

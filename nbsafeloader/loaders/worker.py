@@ -1,4 +1,7 @@
-"""Runs torch's own worker loop, with queues that note progress and send batches our way."""
+"""In a worker: run torch's own worker loop, with our queues in place of its queues.
+
+Ours record the worker's state for the status panel, and send each batch through the worker's pipe.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +27,9 @@ from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.protocol import Batch, BatchFailed
 from nbsafeloader.status.shared_status import SharedStatus
 
-_NOT_BATCHES = (torch_private.ERROR_IN_WORKER, torch_private.END_OF_DATA)
-_CHECK_SECONDS = 0.25
+# What torch's loop may send in place of a batch.
+_MARKER_TYPES = (torch_private.ERROR_IN_WORKER, torch_private.END_OF_DATA)
+_IDLE_AFTER_SECONDS = 0.25
 
 
 def run(
@@ -35,27 +39,32 @@ def run(
     channel: Channel,
     status: SharedStatus,
 ) -> None:
+    """Be one DataLoader worker until the loader ends. This is the target of the worker's Process.
+
+    `loop` is torch's `_worker_loop`. `common` has the dataset, collate_fn and worker_init_fn, and
+    `own` has the loop's other arguments.
+    """
     job, memory = job_state.current(), BatchMemory()
-    packer, samples = ResultPickler(memory), SampleTracker(status, common["collate_fn"])
-    outlet = _Outlet(channel.closed_in_forks(), status, packer, samples, job.is_spawned)
+    pickler, tracker = ResultPickler(memory), SampleTracker(status, common["collate_fn"])
+    results = _ResultQueue(channel.closed_in_forks(), status, pickler, tracker, job.is_spawned)
 
     def on_idle() -> None:
         memory.release()
-        outlet.unread.forget_read()
+        results.unread.forget_read()
 
-    tasks = _Tasks(own["index_queue"], own["done_event"], status, on_idle)
+    tasks = _IndexQueue(own["index_queue"], own["done_event"], status, on_idle)
 
     def init(worker_id: int) -> None:
-        status.log_crashes()  # torch has just put its own handlers in place of ours
+        status.log_crashes()  # torch has just put its own signal handlers in place of ours
         if common["worker_init_fn"] is not None:
             status.enter("initializing")
             try:
                 common["worker_init_fn"](worker_id)
             except Exception:
                 job.report_set_up(has_failed=True)
-                samples.note_failed_init()
+                tracker.record_failed_init()
                 raise
-        if not job.deferred_plugins:  # or else the first batch counts as set-up too
+        if not job.deferred_plugins:  # otherwise the first batch counts as set-up too
             job.report_set_up(has_failed=False)
         status.enter("reading")  # an IterableDataset's __iter__ comes next
         status.begin_epoch()
@@ -63,147 +72,164 @@ def run(
     with Patches() as patches:
         if job.is_spawned:
             system.keep_freed_memory()
-            patches.set(job, "report_placeholder_use", outlet.fail)
-            _collate_where_batches_are_sent_from(packer, patches)
-        samples.follow(common["dataset"], patches)
-        patches.callback(_forget_worker_info)
+            patches.set(job, "report_placeholder_use", results.send_failure)
+            _patch_tensor_collation(pickler, patches)
+        tracker.install(common["dataset"], patches)
+        patches.callback(_clear_worker_info)
         patches.callback(memory.release)
-        patches.callback(outlet.unread.release)
-        patches.callback(outlet.close)
+        patches.callback(results.unread.release)
+        patches.callback(results.close)
         torch_private.run_worker_loop(
             loop,
             common["dataset"],
             **{**own, "index_queue": tasks, "done_event": tasks},
-            collate_fn=samples.collate,
+            collate_fn=tracker.collate,
             init_fn=init,
-            data_queue=outlet,
+            data_queue=results,
         )
-        if tasks.dismissed:
+        if tasks.has_ended:
             status.enter("finished")
-        else:  # the loop swallows KeyboardInterrupt
+        else:  # torch's loop has swallowed a KeyboardInterrupt
             status.record_interrupt()
 
 
-class _Tasks:
-    """Plays both the worker's queue of indices and the loader's done event."""
+class _IndexQueue:
+    """Wraps both the `index_queue` and the `done_event` of torch's loop.
+
+    A task is a task number with the indices of one batch. The task None tells the worker to end.
+    """
 
     def __init__(
-        self, indices: Any, done: Any, status: SharedStatus, on_idle: Callable[[], None]
+        self, index_queue: Any, done_event: Any, status: SharedStatus, on_idle: Callable[[], None]
     ) -> None:
-        self._indices, self._done, self._status, self._on_idle = indices, done, status, on_idle
-        self.dismissed = False
+        self._queue, self._done_event = index_queue, done_event
+        self._status, self._on_idle = status, on_idle
         self._job, self._is_first = job_state.current(), True
+        self.has_ended = False
 
     def get(self, timeout: float | None = None) -> Any:
+        """Return the next task. `timeout` is ignored: torch asks again after `queue.Empty`."""
         self._status.enter("waiting")
         if self._is_first and self._job.first_task and self._job.is_spawned:
-            task = pickle.loads(self._job.first_task)
-        elif system.wait_for([self._indices._reader], _CHECK_SECONDS):
-            task = self._indices.get()
+            task = pickle.loads(self._job.first_task)  # an earlier try took it from the queue
+        elif system.wait_for([self._queue._reader], _IDLE_AFTER_SECONDS):
+            task = self._queue.get()
         else:
-            self._on_idle()  # we are ahead, or between epochs
-            # A loader that is garbage collected cannot send its last word, and would wait 5 s.
+            self._on_idle()  # this worker is ahead of the training loop, or between epochs
+            # A loader that is being garbage collected cannot send None, and would wait 5 s for us.
             if not self.is_set():
                 raise queue.Empty
             task = None
         self._status.enter("reading")
-        self.dismissed = task is None
+        self.has_ended = task is None
         if self._is_first:
             self._is_first = False
-            self._keep_for_a_second_start(task)
+            self._save_for_restart(task)
         return task
 
-    def _keep_for_a_second_start(self, task: Any) -> None:
+    def is_set(self) -> bool:
+        """Whether the loader is shutting down, read without the lock that `Event.is_set` takes.
+
+        A worker that was killed while it held that lock would hang the parent. Without the lock, a
+        set event looks clear while another process is reading it. That only delays the end, except
+        after the task None, where torch asserts that the event is set.
+        """
+        return self.has_ended or not self._done_event._flag._semlock._is_zero()
+
+    def _save_for_restart(self, task: Any) -> None:
+        """Keep the first task, if this worker may yet be restarted with plug-ins that it lacks."""
         self._job.first_task = None
         with contextlib.suppress(Exception):  # indices may be of any class
             self._job.first_task = pickle.dumps(task) if self._job.deferred_plugins else None
         if not (type(task) is tuple and self._job.first_task):
             self._job.report_set_up(has_failed=False)
 
-    def is_set(self) -> bool:
-        """Event.is_set() takes a lock. A worker killed while holding it would hang the parent.
 
-        Without the lock, a set event looks clear while another process is reading it. That only
-        delays the end, except at the loader's last word, where torch asserts that it is set.
-        """
-        return self.dismissed or not self._done._flag._semlock._is_zero()
-
-
-class _Outlet:
-    """Plays the loader's result queue. It never blocks the worker: a thread writes to the pipe."""
+class _ResultQueue:
+    """The `data_queue` for torch's loop. A thread writes to the pipe, so `put` never waits."""
 
     def __init__(
         self,
         channel: Channel,
         status: SharedStatus,
-        packer: ResultPickler,
-        samples: SampleTracker,
+        pickler: ResultPickler,
+        tracker: SampleTracker,
         is_spawned: bool,
     ) -> None:
-        self._channel, self._status, self._packer, self._samples = channel, status, packer, samples
-        self._is_spawned, self._failed = is_spawned, False
+        self._channel, self._status = channel, status
+        self._pickler, self._tracker = pickler, tracker
+        self._is_spawned, self._has_failed = is_spawned, False
         self.unread = UnreadBatches(status)
-        self._signs = [kind.find() for kind in _NOT_BATCHES]
-        self._waiting: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._thread = concurrency.HiddenThread(self._send_all)
+        self._marker_types = [name.find() for name in _MARKER_TYPES]
+        self._pending: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._thread = concurrency.HiddenThread(self._send_pending)
 
     def put(self, item: tuple[Any, Any]) -> None:
         job_state.current().report_set_up(has_failed=False)
         batch = Batch(*item)
-        if not isinstance(batch.index, int):  # a persistent worker is told of a new epoch
+        if not isinstance(batch.index, int):  # a persistent worker acknowledges a new epoch
             self._status.begin_epoch()
-        elif type(batch.content) not in self._signs:
+        elif type(batch.content) not in self._marker_types:
             self._status.enter("sending")
             self._status.count_batch()
         elif torch_private.ERROR_IN_WORKER.is_type_of(batch.content):
-            self._samples.blame(batch.content)
+            self._tracker.annotate(batch.content)
         if not self._is_spawned:
-            self._waiting.put(lambda: self._send_as_stock(batch))
+            self._pending.put(lambda: self._send_with_stock_pickler(batch))
             return
         try:
-            data, packed = self._packer.dumps(batch, {"batch": batch.content})
+            data, destination = self._pickler.dumps(batch, {"batch": batch.content})
         except NotShippableError as error:
-            self.fail(str(error))
+            self.send_failure(str(error))
         else:
-            self.unread.add(packed.shared_storages)
-            self._waiting.put(
-                lambda: self._channel.send_pickled(data, packed.outgoing_handles.numbers)
+            self.unread.add(destination.shared_storages)
+            self._pending.put(
+                lambda: self._channel.send_pickled(data, destination.outgoing_handles.numbers)
             )
 
-    def fail(self, cause: LocatedProblem | str) -> None:
-        if not self._failed:
-            self._failed = True
-            self._waiting.put(lambda: self._channel.send(BatchFailed(cause)))
+    def send_failure(self, cause: LocatedProblem | str) -> None:
+        """Tell the parent that a placeholder was used, or that a batch cannot be pickled.
+
+        This arrives ahead of the batch, even if the dataset swallows the placeholder's error.
+        """
+        if not self._has_failed:
+            self._has_failed = True
+            self._pending.put(lambda: self._channel.send(BatchFailed(cause)))
 
     def cancel_join_thread(self) -> None:
-        """Part of the interface of a Queue. Closing never waits for long."""
+        """Do nothing, since `close` never waits for long. torch calls this on a real Queue."""
 
     def close(self) -> None:
-        self._waiting.put(None)
+        self._pending.put(None)
         if self._is_spawned:
             self._thread.join(1)
 
-    def _send_as_stock(self, batch: Batch) -> None:
+    def _send_with_stock_pickler(self, batch: Batch) -> None:
+        """Send a forked worker's batch, which is pickled exactly as it would be without us."""
         try:
             data = ForkingPickler.dumps(batch)
         except Exception as error:
             roots = {"batch": batch.content}
-            self.fail(str(messages.explain_failure(roots, error, self._packer.definition_payloads)))
+            explained = messages.explain_failure(roots, error, self._pickler.definition_payloads)
+            self.send_failure(str(explained))
         else:
             self._channel.send_pickled(data)
 
-    def _send_all(self) -> None:
+    def _send_pending(self) -> None:
         try:
-            while send := self._waiting.get():
+            while send := self._pending.get():
                 send()
-                del send
+                del send  # it holds the batch's memory
                 concurrency.hide_current_thread()
-        except OSError:  # the loader has shut down, or must not wait for this batch
+        except OSError:  # the loader has shut down, or else must not wait for this batch
             self._channel.close()
 
 
-def _collate_where_batches_are_sent_from(packer: ResultPickler, patches: Patches) -> None:
-    """torch would stack every tensor into shared memory, which only pays for large ones."""
+def _patch_tensor_collation(pickler: ResultPickler, patches: Patches) -> None:
+    """Make `default_collate` stack large tensors, and only those, straight into shared memory.
+
+    In a worker, torch would stack every tensor there, which is slower for small ones.
+    """
     import torch
 
     table, stock = torch_private.COLLATE_TABLE.find(), torch_private.COLLATE_TENSORS.find()
@@ -211,13 +237,13 @@ def _collate_where_batches_are_sent_from(packer: ResultPickler, patches: Patches
     def stack(batch: Any, **options: Any) -> Any:
         first = batch[0]
         if first.is_nested or first.layout is not torch.strided:
-            return stock(batch, **options)  # which refuses, in torch's words
+            return stock(batch, **options)  # which raises torch's usual error
         size = first.nbytes * len(batch)
         is_large = size >= SHARED_FROM_BYTES and type(first) is torch.Tensor and first.is_cpu
-        if is_large and (storage := packer.new_storage(size)) is not None:
+        if is_large and (storage := pickler.new_storage(size)) is not None:
             return torch.stack(batch, out=first.new_empty(0).set_(storage).view(-1, *first.shape))
-        # torch stacks into a contiguous tensor of the first sample's dtype, which autograd refuses.
-        # Naming `out` doubles the time, so do that only where it makes a difference.
+        # torch stacks into a contiguous `out` of the first sample's dtype, which autograd refuses.
+        # Passing `out` doubles the time, so do that only where it changes the result.
         stacked = torch.stack(batch)
         if stacked.dtype is first.dtype and not stacked.requires_grad:
             return stacked.contiguous()
@@ -227,6 +253,6 @@ def _collate_where_batches_are_sent_from(packer: ResultPickler, patches: Patches
         patches.set_item(table, torch.Tensor, stack)
 
 
-def _forget_worker_info() -> None:
-    """It holds the dataset, and a kept interpreter must not."""
+def _clear_worker_info() -> None:
+    """Reset `get_worker_info()`, so that a reused interpreter does not keep the dataset alive."""
     torch_private.WORKER_INFO.clear(sys.modules.get(torch_private.WORKER_INFO.module))

@@ -1,10 +1,12 @@
-"""The parent's end of one set of workers. It answers for the loader's result queue."""
+"""In the parent: read batches from the workers of one iterator, and notice when a worker dies.
+
+torch has all workers write to one result queue. Ours each have a pipe, so a worker that is killed
+while it writes cannot block the others or the reader, and its death is noticed at once.
+"""
 
 from __future__ import annotations
 
 import collections
-import contextlib
-import dataclasses
 import multiprocessing.util
 import queue
 import threading
@@ -13,14 +15,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from nbsafeloader.base import concurrency, torch_private
-from nbsafeloader.base.errors import NotShippableError, WorkerError, describe_error, print_notice
-from nbsafeloader.base.objects import object_graph, origins
+from nbsafeloader.base import torch_private
+from nbsafeloader.base.concurrency import get_interruptibly
+from nbsafeloader.base.errors import NotShippableError, WorkerError, describe_error
+from nbsafeloader.base.objects import origins
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.loaders import failures
-from nbsafeloader.loaders.failures import LoaderSettings
-from nbsafeloader.loaders.sample_tracker import FailedFetch
+from nbsafeloader.loaders.code_versions import CodeVersions
+from nbsafeloader.loaders.failures import LoaderSettings, WorkerExceptions
 from nbsafeloader.payload import fixes
 from nbsafeloader.payload.sender import Payload, TypeSummary
 from nbsafeloader.pickling.problem_paths import LocatedProblem
@@ -28,204 +31,137 @@ from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.parent import child_handle
 from nbsafeloader.processes.parent.child_handle import Child, ChildGroup
 from nbsafeloader.processes.protocol import Batch, BatchFailed
-from nbsafeloader.status import frames
 from nbsafeloader.status.loader_entry import LoaderEntry
 
-_WORTH_WEIGHING_BYTES = 10**6
-_PARTS_WEIGHED = 300
-_ORPHAN_SECONDS = 6  # torch gives a worker 5
+_KILL_ORPHANS_AFTER_SECONDS = 6  # torch gives a worker 5 to end by itself
 
 
-class WorkerPipes(ChildGroup):
-    """The part of a WorkerGroup that its running workers hold.
-
-    Each has a pipe of its own. So one that is killed while it writes cannot block the others or
-    the reader, and its end is noticed at once.
-    """
-
-    def __init__(self, entry: LoaderEntry, count: int, done_event: Any) -> None:
-        self.workers: list[Child] = []
-        self.sources: dict[Any, tuple[Child, Channel]] = {}
-        self.overdue: list[Child] = []  # if the last wait for a batch timed out
-        self._entry, self._count, self._done_event = entry, count, done_event
-
-    def add(self, child: Child) -> None:
-        assert child.results is not None
-        self.workers.append(child)
-        self._entry.add_worker(child.entry)
-        self.sources[child.results.pipe] = child, child.results
-        if len(self.workers) == self._count:  # the event will not be pickled again
-            _answer_from_memory(self._done_event)
-            self._done_event = None
-
-    def prepare_for_join(self) -> None:
-        """A loader joins its workers only to shut down. One may be blocked on a batch for us."""
-        sources, self.sources = self.sources, {}
-        for _, channel in sources.values():
-            channel.close()
-        while self.overdue:
-            self.overdue.pop().kill()  # torch would wait 5 s for each
-
-    def let_go(self) -> None:
-        """The iterator has gone. If it was never finished, it cannot end the workers itself."""
-        workers, self.workers, self._done_event = self.workers, [], None
-        self.prepare_for_join()
-        for worker in workers:
-            if worker.returncode is None:
-                worker.listener.call_soon(worker.kill, _ORPHAN_SECONDS)
+def sent_parts(loader: Any) -> dict[str, Any]:
+    """Return, by name, the attributes of a loader that are sent to its workers."""
+    return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
 
 
 class WorkerGroup:
-    """The workers of one iterator. Its result queue holds the group, and so they go together.
+    """The workers of one of torch's iterators, and the first failure among them.
 
-    The thread that iterates calls it, except that with `pin_memory` only torch's pinning thread
-    calls `get`.
+    Its `get` replaces that of the iterator's result queue. So the queue holds the group, and both
+    go with the iterator. The thread that iterates calls the group, except that with `pin_memory`
+    only torch's pinning thread calls `get`.
     """
 
-    def __init__(self, results: Any, entry: LoaderEntry, count: int, done_event: Any) -> None:
+    def __init__(self, result_queue: Any, entry: LoaderEntry, count: int, done_event: Any) -> None:
         self.entry, self.pipes = entry, WorkerPipes(entry, count, done_event)
-        self.kinds = TypeSummary(collections.Counter(), frozenset())
-        self.use: LocatedProblem | None = (
-            None  # of something that stayed behind, which ended the workers
-        )
-        self._sent: dict[str, Any] = {}
-        self._culprits: dict[str, FailedFetch] = {}  # by the words that torch will raise them with
+        self._result_queue = weakref.ref(result_queue)
+        self._readable: collections.deque[Any] = collections.deque()  # pipes that have data
+        self._has_pinning_thread = False
+
+        # What the workers are sent. Forked workers have no payload.
+        self.payload: Payload | None = None  # held until the last worker has started
+        self.pickling_handlers: dict[type, Any] = {}  # one cache for each worker's own arguments
+        self.sent_types = TypeSummary(collections.Counter(), frozenset())
+        self.sent_code = CodeVersions()
         self.settings: LoaderSettings | None = None
-        self._is_pinned = False
-        self.payload: Payload | None = None  # until the last worker has started
-        self.handlers: dict[type, Any] = {}  # every worker's own arguments have the same types
+        self._sent_parts: dict[str, Any] = {}
+        self._sent_definitions: list[Any] = []  # batches refer to them, so they must stay alive
+
+        # What has gone wrong.
+        self.exceptions = WorkerExceptions()
+        self.unsent_object: LocatedProblem | None = None  # whose absence has ended the workers
         self._failure: tuple[type[Exception], str] | None = None
-        self._results = weakref.ref(results)
-        self._ready: collections.deque[Any] = collections.deque()
-        self._definitions: list[Any] = []
-        self._named: list[tuple[Any, Any]] = []
-        results.get = self.get
-        multiprocessing.util.Finalize(results, self.pipes.let_go)  # never in a forked child
+
+        result_queue.get = self.get
+        # Unlike weakref.finalize, this never runs in a forked child.
+        multiprocessing.util.Finalize(result_queue, self.pipes.abandon)
         entry.replace_workers()
 
     @staticmethod
-    def of(results: Any) -> WorkerGroup | None:
-        return getattr(getattr(results, "__dict__", {}).get("get"), "__self__", None)
+    def of(result_queue: Any) -> WorkerGroup | None:
+        """Return the group that has taken over this queue, if any."""
+        return getattr(getattr(result_queue, "__dict__", {}).get("get"), "__self__", None)
 
-    def share(self, payload: Payload, sent: dict[str, Any]) -> None:
-        self.kinds, self._sent = payload.type_summary, sent
-        self.payload, self.entry.sent_bytes = payload, payload.size
-        if abs(payload.size - self.entry.largest_part[0]) > max(
-            _WORTH_WEIGHING_BYTES, payload.size / 50
-        ):
-            self.entry.largest_part = payload.size, _largest_part(sent, payload.size)
-        self._definitions = payload.definitions  # batches name them, so they must stay alive
-        self._named = [
-            (definition, getattr(definition, "__code__", None))
-            for definition in payload.definitions
-            if origins.is_found_by_name(definition)
-        ]
+    def set_payload(self, payload: Payload, parts: dict[str, Any]) -> None:
+        """Keep the payload for the workers that have yet to start. It is `parts`, pickled."""
+        self.payload, self.sent_types = payload, payload.type_summary
+        self._sent_parts, self._sent_definitions = parts, payload.definitions
+        self.sent_code = CodeVersions(filter(origins.is_found_by_name, payload.definitions))
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        if not self._is_pinned:
-            self._raise_failure()
-        try:
-            return concurrency.get_interruptibly(self._next_result, timeout if block else 0)
-        except Exception as error:
-            if not self._is_pinned or isinstance(error, queue.Empty):
-                raise
-            # An error would kill the pinning thread. The thread that iterates raises it.
-            unreadable = (
-                WorkerError,
-                f"A worker's batch could not be received: {describe_error(error)}",
-            )
-            self._failure = self._failure or unreadable
-            raise queue.Empty from None
-
-    def answer_for_pinned(self, pinned: queue.Queue[Any]) -> None:
-        """With `pin_memory`, the thread that iterates waits on this queue instead."""
-        same_queue = weakref.proxy(pinned)
-
-        def next_pinned(seconds: float) -> Any:
-            self._raise_failure()
-            return queue.Queue.get(same_queue, timeout=seconds)
-
-        self._is_pinned = True
-        vars(pinned)["get"] = lambda timeout=None: concurrency.get_interruptibly(
-            next_pinned, timeout
-        )
-
-    def _next_result(self, seconds: float) -> Any:
-        results: Any = self._results()
-        while True:
-            if not self._ready:
-                began = time.perf_counter()
-                self._ready.extend(system.wait_for([results._reader, *self.pipes.sources], seconds))
-                self.entry.timer.blocked += time.perf_counter() - began
-                if not (self._ready or self._add_pipes_of_ended()):
-                    raise queue.Empty
-            if (source := self._ready.popleft()) is results._reader:
-                return type(results).get(results)  # the loader wakes its own pinning thread so
-            if source in self.pipes.sources and (batch := self._read(source)):
-                return batch.index, batch.content
-
-    def _add_pipes_of_ended(self) -> bool:
-        """A process that a worker has started may keep its pipe from ending."""
-        sources = list(self.pipes.sources.items())
-        self._ready.extend(pipe for pipe, (worker, _) in sources if worker.returncode is not None)
-        return bool(self._ready)
-
-    def read(self, step: Callable[[Any], Any], subject: Any) -> Any:
-        """Run a step of torch's that waits for these workers."""
+    def call_torch(self, method: Callable[[Any], Any], instance: Any) -> Any:
+        """Call a method of torch's that waits for these workers, and improve on its errors."""
         __tracebackhide__ = True
-        self._raise_failure()
-        self.pipes.overdue.clear()
+        self._raise_if_failed()
+        self.pipes.hanging.clear()
         try:
-            return step(subject)
+            return method(instance)
         except KeyboardInterrupt:
             child_handle.stop_children(self.pipes.workers)
             raise
         except Exception as error:
-            self._raise_failure()  # torch would say only "exited unexpectedly"
+            self._raise_if_failed()  # torch would say only "exited unexpectedly"
             if failures.is_timeout(error):
-                self.pipes.overdue = failures.explain_timeout(
+                self.pipes.hanging = failures.explain_timeout(
                     error, self.pipes.workers, self.entry.is_persistent
                 )
             raise
 
-    def take_culprit(self, error: Exception) -> FailedFetch | None:
-        """Of an error that torch has raised for a worker. Others may be waiting for their turn."""
-        message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
-        message = message or getattr(error, "message", "")
-        found = (where for where in list(self._culprits) if f" {where}.\n" in message)
-        return self._culprits.pop(next(found, ""), None)
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Return the next (task number, batch) from any worker, as `Queue.get` would."""
+        if not self._has_pinning_thread:
+            self._raise_if_failed()
+        try:
+            return get_interruptibly(self._next_result, timeout if block else 0)
+        except Exception as error:
+            if not self._has_pinning_thread or isinstance(error, queue.Empty):
+                raise
+            # An error would kill the pinning thread, so the thread that iterates raises it instead.
+            message = f"A worker's batch could not be received: {describe_error(error)}"
+            self._failure = self._failure or (WorkerError, message)
+            raise queue.Empty from None
+
+    def patch_pinned_queue(self, pinned: queue.Queue[Any]) -> None:
+        """Make the queue of pinned batches raise this group's failure, and answer interrupts.
+
+        With `pin_memory`, the thread that iterates waits on that queue and never calls `get`.
+        """
+        weak_pinned = weakref.proxy(pinned)
+
+        def next_pinned(seconds: float) -> Any:
+            self._raise_if_failed()
+            return queue.Queue.get(weak_pinned, timeout=seconds)
+
+        self._has_pinning_thread = True
+        vars(pinned)["get"] = lambda timeout=None: get_interruptibly(next_pinned, timeout)
 
     def was_stopped(self) -> bool:
-        """Whether the workers have ended in a way that the user already knows of."""
+        """Whether the workers have ended by an error or an interrupt that the user has seen."""
         return bool(self._failure) or any(worker.interrupted for worker in self.pipes.workers)
 
-    def warn_if_stale(self) -> None:
-        stale = [
-            definition.__qualname__
-            for definition, code in self._named
-            if _is_redefined(definition, code)
-        ]
-        if stale:
-            self._named = []
-            names = ", ".join(dict.fromkeys(name.partition(".")[0] for name in stale))
-            print_notice(
-                f"the persistent workers of {self.entry.name} still run the old code of {names}, "
-                "which you have redefined. To use the new code, build the dataset and the "
-                "DataLoader again."
-            )
+    def _next_result(self, seconds: float) -> Any:
+        result_queue: Any = self._result_queue()
+        while True:
+            if not self._readable:
+                began = time.perf_counter()
+                pipes = [result_queue._reader, *self.pipes.open]
+                self._readable.extend(system.wait_for(pipes, seconds))
+                self.entry.timer.blocked += time.perf_counter() - began
+                if not self._readable:
+                    self._readable.extend(self.pipes.of_exited_workers())
+                if not self._readable:
+                    raise queue.Empty
+            if (pipe := self._readable.popleft()) is result_queue._reader:
+                # Only torch writes to the real queue, to wake its pinning thread at shutdown.
+                return type(result_queue).get(result_queue)
+            if pipe in self.pipes.open and (batch := self._receive(pipe)):
+                return batch.index, batch.content
 
-    def _raise_failure(self) -> None:
-        if self._failure:
-            raise self._failure[0](self._failure[1]) from None
-
-    def _read(self, source: Any) -> Batch | None:
-        worker, channel = self.pipes.sources[source]
+    def _receive(self, pipe: Any) -> Batch | None:
+        """Read one message from a worker. Return None if the worker has ended normally."""
+        worker, channel = self.pipes.open[pipe]
         try:
             if worker.returncode is not None and not channel.pipe.poll():
                 raise EOFError
             packet = channel.receive()
         except (EOFError, OSError) as error:
-            self._note_end(worker, channel, error)
+            self._handle_closed_pipe(worker, channel, error)
             return None
         if status := worker.entry.status:
             status.count_read()
@@ -236,28 +172,25 @@ class WorkerGroup:
                 self._fail(WorkerError, worker.error)
             raise
         if isinstance(message, BatchFailed):
-            cause = message.cause
-            if isinstance(cause, LocatedProblem):
-                fix = fixes.by_origin(self._sent, [cause.problem]).get(cause.problem.origin)
-                cause = self.use = cause.with_fix(fix)
-            worker.entry.error = str(cause)
-            self._fail(NotShippableError, f"{cause}\n\nThis happened in {worker}.")
+            self._handle_failed_batch(worker, message.cause)
         assert isinstance(message, Batch)
-        if torch_private.ERROR_IN_WORKER.is_type_of(raised := message.content):
-            raised.exc_type = _taking_a_message(raised.exc_type)  # torch raises it in its turn
-            summary, raised.exc_msg = (
-                frames.summarise_traceback(raised.exc_msg),
-                frames.tidy_traceback(raised.exc_msg),
-            )
-            if culprit := getattr(raised, "culprit", None):
-                culprit = dataclasses.replace(culprit, line=summary.partition("\n")[0])
-                summary += f"\nIt was {culprit.words}."
-                self._culprits[raised.where] = culprit
-            worker.entry.error = worker.entry.error or summary  # later ones may follow from it
+        if torch_private.ERROR_IN_WORKER.is_type_of(message.content):
+            summary = self.exceptions.receive(message.content)
+            worker.entry.error = worker.entry.error or summary  # later errors may follow from it
         return message
 
-    def _note_end(self, worker: Child, channel: Channel, error: Exception) -> None:
-        del self.pipes.sources[channel.pipe]
+    def _handle_failed_batch(self, worker: Child, cause: LocatedProblem | str) -> NoReturn:
+        """Fail because a worker has used a placeholder, or could not pickle its batch."""
+        if isinstance(cause, LocatedProblem):
+            # The fix is written here, where the real object and the user's source are.
+            fix = fixes.by_origin(self._sent_parts, [cause.problem]).get(cause.problem.origin)
+            cause = self.unsent_object = cause.with_fix(fix)
+        worker.entry.error = str(cause)
+        self._fail(NotShippableError, f"{cause}\n\nThis happened in {worker}.")
+
+    def _handle_closed_pipe(self, worker: Child, channel: Channel, error: Exception) -> None:
+        """Wait for the worker to end, and fail unless it has ended normally."""
+        del self.pipes.open[channel.pipe]
         channel.close()
         if not worker.await_end(10):
             self._fail(
@@ -267,7 +200,8 @@ class WorkerGroup:
             )
         if worker.error:
             if worker.failed_to_load and not this_process.settings.read("strict"):
-                self.use = max(worker.failed_to_load, key=lambda each: each.problem.is_final)
+                # Prefer a final problem, since a single one rules out the fallback.
+                self.unsent_object = max(worker.failed_to_load, key=lambda p: p.problem.is_final)
             self._fail(WorkerError, worker.error)
         if worker.interrupted or worker.signalled:
             self._fail(
@@ -276,48 +210,79 @@ class WorkerGroup:
                 "the loader.",
             )
 
-    def _fail(self, kind: type[Exception], message: str) -> NoReturn:
-        self._failure = kind, message
+    def _fail(self, error_type: type[Exception], message: str) -> NoReturn:
+        """Stop all workers, and raise this error now and at each later request for a batch."""
+        self._failure = error_type, message
         child_handle.stop_children(self.pipes.workers)
         self.pipes.prepare_for_join()
-        raise kind(message) from None
+        raise error_type(message) from None
+
+    def _raise_if_failed(self) -> None:
+        if self._failure:
+            raise self._failure[0](self._failure[1]) from None
 
 
-def sent_parts(loader: Any) -> dict[str, Any]:
-    return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+class WorkerPipes(ChildGroup):
+    """A group's workers and their pipes.
+
+    Each running `Child` refers to this object and not to the `WorkerGroup`, so that it keeps
+    neither the group nor the dataset alive.
+    """
+
+    def __init__(self, entry: LoaderEntry, count: int, done_event: Any) -> None:
+        self.workers: list[Child] = []
+        self.open: dict[Any, tuple[Child, Channel]] = {}  # by the pipe to wait on
+        self.hanging: list[Child] = []  # set if the last wait for a batch timed out
+        self._entry, self._count, self._done_event = entry, count, done_event
+
+    def add(self, child: Child) -> None:
+        assert child.results is not None
+        self.workers.append(child)
+        self._entry.add_worker(child.entry)
+        self.open[child.results.pipe] = child, child.results
+        if len(self.workers) == self._count:  # the event will not be pickled again
+            _mirror_locally(self._done_event)
+            self._done_event = None
+
+    def of_exited_workers(self) -> list[Any]:
+        """Return the pipes whose workers have exited.
+
+        Such a pipe need not become readable, since a worker's own child may still hold it open.
+        """
+        pipes = list(self.open.items())
+        return [pipe for pipe, (worker, _) in pipes if worker.returncode is not None]
+
+    def prepare_for_join(self) -> None:
+        """Close the pipes, since a worker may be blocked on a batch that nobody will read.
+
+        torch joins its workers only when it shuts them down.
+        """
+        pipes, self.open = self.open, {}
+        for _, channel in pipes.values():
+            channel.close()
+        while self.hanging:
+            self.hanging.pop().kill()  # torch would wait 5 s for each
+
+    def abandon(self) -> None:
+        """End the workers once their iterator has gone. A half-built iterator does not end them."""
+        workers, self.workers, self._done_event = self.workers, [], None
+        self.prepare_for_join()
+        for worker in workers:
+            if worker.returncode is None:
+                worker.listener.call_soon(worker.kill, _KILL_ORPHANS_AFTER_SECONDS)
 
 
-def _largest_part(sent: dict[str, Any], sent_bytes: int) -> str | None:
-    """One that is far larger than all that was sent has been left out by a __getstate__."""
-    parts = object_graph.parts_by_size(sent, _PARTS_WEIGHED)
-    likely = (part for part in parts if sent_bytes / 20 < part.size < sent_bytes * 30)
-    return next((object_graph.format_path(part.trail) for part in likely), None)
+def _mirror_locally(event: Any) -> None:
+    """Make a multiprocessing Event answer `is_set` from a flag in this process.
 
-
-def _answer_from_memory(event: Any) -> None:
-    """On Windows and macOS a worker that reads the event makes it look clear to the loader."""
-    remembered, twin = threading.Event(), object.__new__(type(event))
-    vars(twin).update(vars(event))  # a cycle would hold its semaphores until a collection
+    On Windows and macOS, a set event looks clear to the loader while a worker is reading it.
+    """
+    # `set_both` uses a twin, since a cycle would hold the event's semaphores until a collection.
+    local, twin = threading.Event(), object.__new__(type(event))
+    vars(twin).update(vars(event))
 
     def set_both() -> None:
-        remembered.set()
+        local.set()
         twin.set()
 
-    event.set, event.is_set = set_both, remembered.is_set
-
-
-def _is_redefined(definition: Any, code: Any) -> bool:
-    now = origins.find_loaded(definition.__module__, definition.__qualname__)
-    replaced = now is not None and now is not definition
-    return replaced or getattr(definition, "__code__", None) is not code  # as by autoreload
-
-
-def _taking_a_message(kind: Any) -> Any:
-    """torch raises a RuntimeError in place of a type that needs other arguments."""
-    try:
-        kind("")
-    except Exception:
-        plain = {name: getattr(BaseException, name) for name in ("__init__", "__str__")}
-        with contextlib.suppress(TypeError):  # it cannot be subclassed
-            return type(kind.__name__, (kind,), {**plain, "__module__": kind.__module__})
-    return kind
+    event.set, event.is_set = set_both, local.is_set

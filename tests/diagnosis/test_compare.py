@@ -28,7 +28,7 @@ def comparing(notebook):
     return notebook
 
 
-def test_compare_plays_a_worker_and_leaves_no_trace(comparing):
+def test_compare_simulates_a_worker_and_leaves_no_trace(comparing):
     comparing.run("""
         class Turning:
             def __init__(self): self.epoch, self.rng = 0, random.Random(0)

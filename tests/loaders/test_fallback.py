@@ -1,4 +1,4 @@
-"""A loader whose workers use a stand-in carries on in the notebook, or else raises."""
+"""A loader whose workers use a placeholder carries on in the notebook, or else raises."""
 
 import os
 

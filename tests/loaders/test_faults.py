@@ -32,7 +32,7 @@ SCENE = """
             fault(self.stage)
             return {"stage": self.stage}
         def __setstate__(self, state):
-            if state["stage"] == "packing": fault("loading")
+            if state["stage"] == "pickling": fault("loading")
             vars(self).update(state)
     class Rows:
         part = None
@@ -43,18 +43,18 @@ SCENE = """
             fault("in a batch")
             return torch.ones(2**16), Part("sending")
     rows = Rows()
-    rows.part = Part("packing")
+    rows.part = Part("pickling")
     def leftovers():
         forget_last_error()
         running = [w for w in nbsafeloader.workers() if not w.has_ended]
         return [*mp.active_children(), *running, *memory_files(family())]
 """
-# Packing runs in the kernel, where an exit or a kill is the end of the kernel: see the last test.
+# Pickling runs in the kernel, where an exit or a kill is the end of the kernel: see the last test.
 TABLE = [
     pytest.param(stage, fault, marks=[pytest.mark.slow] * (stage != "in a batch"))
-    for stage in ("packing", "loading", "in a batch", "sending", "exit")
+    for stage in ("pickling", "loading", "in a batch", "sending", "exit")
     for fault in FAULTS
-    if stage != "packing" or fault in ("exception", "interrupt")
+    if stage != "pickling" or fault in ("exception", "interrupt")
 ]
 
 
@@ -129,7 +129,7 @@ def test_a_persistent_loader_works_again_after_an_interrupt(notebook):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", ["packing", "a rank's worker holds the GIL"])
+@pytest.mark.parametrize("stage", ["pickling", "a rank's worker holds the GIL"])
 def test_killing_the_kernel_leaves_nothing(new_kernel, stage, pytestconfig):
     kernel, held = new_kernel(), set()
     # Only Linux can end an orphan in which C code holds the GIL. Elsewhere a thread does it.
@@ -145,7 +145,7 @@ def test_killing_the_kernel_leaves_nothing(new_kernel, stage, pytestconfig):
             held = torch.ones(9).share_memory_()
             in_worker(lambda: stall(held))
     """)
-    cell = "values(Slow([1]))" if stage == "packing" else "torch.multiprocessing.spawn(rank)"
+    cell = "values(Slow([1]))" if stage == "pickling" else "torch.multiprocessing.spawn(rank)"
 
     def kill():
         pids = [process.pid for process in kernel.survivors(patience=0)]
@@ -154,7 +154,7 @@ def test_killing_the_kernel_leaves_nothing(new_kernel, stage, pytestconfig):
         kernel.kill()
 
     assert kernel.execute(cell, when_ready=kill).error == "the kernel died"
-    assert held or stage == "packing" or not hasattr(os, "memfd_create")
+    assert held or stage == "pickling" or not hasattr(os, "memfd_create")
     assert not kernel.survivors() and not held & segments()
 
 

@@ -1,4 +1,8 @@
-"""A simulated worker's arrays and tensors. Views of the same memory stay views of each other."""
+"""Give a simulated worker its own NumPy arrays and tensors.
+
+Memory is copied for a whole storage or base array at once, so views of the same memory stay views
+of each other.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,13 @@ from typing import IO, Any
 
 from nbsafeloader.loaders.simulation import switched_state
 from nbsafeloader.loaders.simulation.copier import ToThisProcess, is_a, reopen
+from nbsafeloader.loaders.simulation.switched_state import SwitchedValue
 from nbsafeloader.memory import allocation, regions, storages
 from nbsafeloader.memory.view_blocks import Footprint
 from nbsafeloader.reducers import memory_maps, tensors
 
-# Memory that stays in place is read twice for each batch, so there is little of it.
-_MOST_BYTES_IN_PLACE, _MOST_BLOCKS_IN_PLACE = 2**20, 64
+# Switched memory is read twice for each batch, so there must be little of it.
+_MOST_SWITCHED_BYTES, _MOST_SWITCHED_OWNERS = 2**20, 64
 _MAPPED_FROM_BYTES = 4 * 2**20
 _IN_A_FILE_FROM_BYTES = 256 * 2**20
 
@@ -24,7 +29,10 @@ Span = tuple[int, int]  # the first address, and the one after the last
 
 
 class ArrayFiles(dict[Span, IO[bytes]]):
-    """Copies of the notebook's largest arrays. A map of one outlives its file object."""
+    """Files with copies of the notebook's largest arrays, which workers map copy-on-write.
+
+    The files are closed with this object. Their maps stay valid.
+    """
 
     def __del__(self) -> None:
         for file in self.values():
@@ -33,122 +41,135 @@ class ArrayFiles(dict[Span, IO[bytes]]):
 
 @dataclass(eq=False, slots=True)
 class _WorkerMemory:
-    """What a worker has for the memory of one storage, or of one array and its views."""
+    """The worker's version of the memory of one storage or base array."""
 
-    memory: Any  # None if it uses the notebook's
-    first: int = 0  # the notebook's address that `memory` begins with
-    unfilled: int = 0  # how much may yet be copied view by view, before all is copied
-    storage: Any = None
+    buffer: Any  # None if the notebook's memory is used, with its bytes switched
+    original_address: int = 0  # of the byte in the notebook's memory that `buffer` begins with
+    lazy_bytes: int = 0  # how much more may be copied view by view, before the whole is copied
+    storage: Any = None  # torch's storage over `buffer`, once a tensor has needed one
 
 
 class WorkerArrays:
-    """The first small ones stay at their address, which C code may have kept. Others are copied.
+    """The arrays and tensors of one simulated worker.
 
-    Memory that a worker would share with the notebook, or that C code owns, is left alone.
+    The first small ones stay at their address, which C code may have kept, and their bytes are
+    switched. Others are copied. Memory that a real worker would share with the notebook, or that
+    C code owns, is shared.
     """
 
     def __init__(
-        self, places: list[switched_state.SwitchedValue], pointers: list[int], copies: ArrayFiles
+        self, switched: list[SwitchedValue], raw_addresses: list[int], files: ArrayFiles
     ) -> None:
-        """`pointers` are addresses that the dataset reaches other than through an array."""
-        self._places, self._pointers, self._files = places, pointers, copies
-        self._blocks: dict[Span, _WorkerMemory | None] = {}
-        self._bytes_in_place = self._blocks_in_place = 0
+        """Switched memory is added to `switched`. Memory at `raw_addresses` never moves."""
+        self._switched, self._raw_addresses, self._files = switched, raw_addresses, files
+        self._memory_by_owner: dict[Span, _WorkerMemory | None] = {}  # None if it is shared
+        self._switched_bytes = self._switched_owners = 0
         self._destination = ToThisProcess()
         self._remapped: dict[int, Any] = {}  # by the address of the notebook's map
-        self._spans: list[Span] = []  # of all the memory that is the worker's
+        self._worker_spans: list[Span] = []  # of all the memory that is the worker's
 
-    def view_of(self, array: Any) -> Any:
-        """The worker's, as yet without its attributes. `array` itself if it is left alone."""
+    def workers_version(self, array: Any) -> Any:
+        """Return the worker's array or tensor, without attributes, or `array` if it is shared."""
         if (found := _owner_of(array)) is None:
             return array
         (owner, may_be_mapped), (low, high) = found, _span(array)
-        if (span := _span(owner)) not in self._blocks:
-            self._blocks[span] = self._new_block(owner, span, high - low, may_be_mapped)
-        if (block := self._blocks[span]) is None:
+        if (span := _span(owner)) not in self._memory_by_owner:
+            self._memory_by_owner[span] = self._new_memory(owner, span, high - low, may_be_mapped)
+        if (memory := self._memory_by_owner[span]) is None:
             return array
-        if block.unfilled > 0:  # a small view of a large array takes only the pages that it needs
-            block.unfilled -= high - low
-            low, high = (low, high) if block.unfilled > 0 else span
-            block.memory[low - block.first : high - block.first] = _memory((low, high))
-        return _tensor_over(block, array) if _is_tensor(array) else _array_over(block, array)
+        if memory.lazy_bytes > 0:  # a small view of a large array takes only the pages it needs
+            memory.lazy_bytes -= high - low
+            low, high = (low, high) if memory.lazy_bytes > 0 else span
+            start = memory.original_address
+            memory.buffer[low - start : high - start] = _bytes_at((low, high))
+        return _tensor_over(memory, array) if _is_tensor(array) else _array_over(memory, array)
 
-    def leave_alone(self, array: Any) -> None:
-        """Before any `view_of` its memory."""
+    def share(self, array: Any) -> None:
+        """Leave an array's memory shared with the notebook. Call this before `workers_version`."""
         if found := _owner_of(array):
-            self._blocks.setdefault(_span(found[0]), None)
+            self._memory_by_owner.setdefault(_span(found[0]), None)
 
     def finish(self) -> None:
-        """After the last `view_of`."""
-        self._blocks.clear()
-        self._spans.sort()
-        ends = itertools.accumulate((high for _, high in self._spans), max)
-        self._spans = [(low, end) for (low, _), end in zip(self._spans, ends, strict=True)]
+        """Prepare for `copy_if_workers`. Call this after the last `workers_version`."""
+        self._memory_by_owner.clear()
+        spans = sorted(self._worker_spans)
+        ends = itertools.accumulate((high for _, high in spans), max)  # spans may overlap
+        self._worker_spans = [(low, end) for (low, _), end in zip(spans, ends, strict=True)]
 
-    def detached(self, array: Any) -> Any:
-        """A copy if `array` looks into the worker's memory, and otherwise `array` itself."""
-        if _is_tensor(array) and (
+    def copy_if_workers(self, array: Any) -> Any:
+        """Return a copy if `array` is a view of the worker's memory, and otherwise `array`."""
+        is_tensor = _is_tensor(array)
+        if is_tensor and (
             tensors.as_base_tensor(array) is None or not tensors.is_dense_on_cpu(array)
         ):
             return array
         address = _span(array)[0]
-        position = bisect.bisect(self._spans, (address, sys.maxsize)) - 1
-        if position < 0 or address >= self._spans[position][1]:
+        position = bisect.bisect(self._worker_spans, (address, sys.maxsize)) - 1
+        if position < 0 or address >= self._worker_spans[position][1]:
             return array
-        if _is_tensor(array):
+        if is_tensor:
             return array.detach().clone().requires_grad_(array.requires_grad)
         return array.copy("K")
 
-    def _new_block(
-        self, owner: Any, span: Span, used: int, may_be_mapped: bool
+    def _new_memory(
+        self, owner: Any, span: Span, view_bytes: int, may_be_mapped: bool
     ) -> _WorkerMemory | None:
-        low, size = span[0], span[1] - span[0]
-        if may_be_mapped and (
-            region := regions.map_containing(low, size, self._destination.scratch)
-        ):
+        """Map again, switch or copy the memory of `owner`. Return None to share it.
+
+        `view_bytes` is how much of it the first view spans.
+        """
+        low, size, scratch = span[0], span[1] - span[0], self._destination.scratch
+        if may_be_mapped and (region := regions.map_containing(low, size, scratch)):
             return self._map_again(region)
-        has_room = self._bytes_in_place + size <= _MOST_BYTES_IN_PLACE
-        if has_room and self._blocks_in_place < _MOST_BLOCKS_IN_PLACE:
-            self._bytes_in_place += size
-            self._blocks_in_place += 1
-            self._places.append(_swap_of(owner))
-            self._spans.append(span)
+        has_room = self._switched_bytes + size <= _MOST_SWITCHED_BYTES
+        if has_room and self._switched_owners < _MOST_SWITCHED_OWNERS:
+            self._switched_bytes += size
+            self._switched_owners += 1
+            self._switched.append(_switch_bytes_of(owner))
+            self._worker_spans.append(span)
             return _WorkerMemory(None)
-        if any(low <= pointer < span[1] for pointer in self._pointers):
+        if any(low <= address < span[1] for address in self._raw_addresses):
             return None
+        is_mostly_used = 2 * view_bytes > size
         if size < _MAPPED_FROM_BYTES:
-            block = _WorkerMemory(bytearray(_memory(span)), low)
-        elif 2 * used > size and (size >= _IN_A_FILE_FROM_BYTES or not allocation.has_room(size)):
-            if span not in self._files:
-                self._files[span], _ = allocation.create_nameless_file(
-                    size, lambda file: file.write(_memory(span))
-                )
-            block = _WorkerMemory(
-                mmap.mmap(self._files[span].fileno(), size, access=mmap.ACCESS_COPY), low
-            )
+            memory = _WorkerMemory(bytearray(_bytes_at(span)), low)
+        elif is_mostly_used and (size >= _IN_A_FILE_FROM_BYTES or not allocation.has_room(size)):
+            memory = _WorkerMemory(self._copy_through_file(span, size), low)
         else:
-            block = _WorkerMemory(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), low, unfilled=size)
-        self._note(block.memory)
-        return block
+            empty = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+            memory = _WorkerMemory(empty, low, lazy_bytes=size)
+        self._record_span(memory.buffer)
+        return memory
+
+    def _copy_through_file(self, span: Span, size: int) -> mmap.mmap:
+        if span not in self._files:
+            self._files[span], _ = allocation.create_nameless_file(
+                size, lambda file: file.write(_bytes_at(span))
+            )
+        return mmap.mmap(self._files[span].fileno(), size, access=mmap.ACCESS_COPY)
 
     def _map_again(self, region: regions.Region) -> _WorkerMemory | None:
-        """Only a copy-on-write map is a process's own."""
+        """Map a copy-on-write file a second time. Real workers share any other kind of map."""
         if region.access != mmap.ACCESS_COPY:
             return None
         if region.address not in self._remapped:
-            step, first = memory_maps.remap_once(region, self._destination) or (None, 0)
-            is_mapped = type(memory := reopen(step)) is mmap.mmap
-            self._remapped[region.address] = (memory, first) if is_mapped else None
+            recipe, address = memory_maps.remap_once(region, self._destination) or (None, 0)
+            is_mapped = type(buffer := reopen(recipe)) is mmap.mmap
+            self._remapped[region.address] = (buffer, address) if is_mapped else None
             if is_mapped:
-                self._note(memory)
+                self._record_span(buffer)
         return (found := self._remapped[region.address]) and _WorkerMemory(*found)
 
-    def _note(self, memory: Any) -> None:
-        self._spans.append((address := regions.address_of(memory), address + len(memory)))
+    def _record_span(self, buffer: Any) -> None:
+        address = regions.address_of(buffer)
+        self._worker_spans.append((address, address + len(buffer)))
 
 
 def _owner_of(array: Any) -> tuple[Any, bool] | None:
-    """The storage or the array that has the memory, and whether that may be a mapped file."""
+    """Return the storage or base array with the memory, and whether that may be a mapped file.
+
+    Return None if the memory is to be shared, as when it is read-only, on a GPU or owned by C code.
+    """
     if _is_tensor(array):
         data = tensors.as_base_tensor(array)
         if data is None or not (tensors.is_dense_on_cpu(data) and array.is_leaf and data.numel()):
@@ -168,52 +189,53 @@ def _owner_of(array: Any) -> tuple[Any, bool] | None:
     return (root, False) if source is None or type(source) in (bytes, bytearray) else None
 
 
-def _span(holder: Any) -> Span:
-    """Of an array, a tensor or a storage."""
-    if _is_tensor(holder):
-        return storages.footprint(holder, holder.untyped_storage().data_ptr()).span()
-    if is_a(holder, "torch", "UntypedStorage"):
-        return (address := holder.data_ptr()), address + holder.nbytes()
-    return Footprint(_address(holder), holder.itemsize, holder.shape, holder.strides).span()
+def _span(value: Any) -> Span:
+    """Return the addresses that an array, a tensor or a storage covers."""
+    if _is_tensor(value):
+        return storages.footprint(value, value.untyped_storage().data_ptr()).span()
+    if is_a(value, "torch", "UntypedStorage"):
+        return (address := value.data_ptr()), address + value.nbytes()
+    return Footprint(_address(value), value.itemsize, value.shape, value.strides).span()
 
 
 def _address(array: Any) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def _memory(span: Span) -> memoryview:
+def _bytes_at(span: Span) -> memoryview:
     return regions.memory_at(span[0], span[1] - span[0])
 
 
-def _swap_of(owner: Any) -> switched_state.SwitchedValue:
-    """The address is looked up each time, since resize_() and share_memory_() move a storage."""
-
+def _switch_bytes_of(owner: Any) -> SwitchedValue:
+    # The address is looked up each time, since resize_() and share_memory_() move a storage.
     def write(content: bytes) -> None:
-        memory = _memory(_span(owner))
-        memory[: len(content)] = content[: len(memory)]
+        target = _bytes_at(_span(owner))
+        target[: len(content)] = content[: len(target)]
 
-    return switched_state.of_value(lambda: bytes(_memory(_span(owner))), write)
+    return switched_state.of_plain_data(lambda: bytes(_bytes_at(_span(owner))), write)
 
 
-def _tensor_over(block: _WorkerMemory, tensor: Any) -> Any:
+def _tensor_over(memory: _WorkerMemory, tensor: Any) -> Any:
+    """Return a tensor with the layout of `tensor`, over the worker's memory."""
     data = tensors.as_base_tensor(tensor)
     storage = data.untyped_storage()
-    if block.memory is not None and block.storage is None:
-        start = storage.data_ptr() - block.first
-        block.storage = storages.storage_over(memoryview(block.memory)[start:][: storage.nbytes()])
-    storage = storage if block.storage is None else block.storage
-    make, arguments, *_ = tensors.reduce_over_storage(tensor, data, storage)
-    view = make(*arguments)
+    if memory.buffer is not None and memory.storage is None:
+        rest = memoryview(memory.buffer)[storage.data_ptr() - memory.original_address :]
+        memory.storage = storages.storage_over(rest[: storage.nbytes()])
+    storage = storage if memory.storage is None else memory.storage
+    build, arguments, *_ = tensors.reduce_over_storage(tensor, data, storage)
+    view = build(*arguments)
     view.grad = tensor.grad
     return view
 
 
-def _array_over(block: _WorkerMemory, array: Any) -> Any:
+def _array_over(memory: _WorkerMemory, array: Any) -> Any:
+    """Return an array with the layout of `array`, over the worker's memory."""
     ndarray = sys.modules["numpy"].ndarray
-    if block.memory is None:
+    if memory.buffer is None:
         return ndarray.view(array)
-    place = block.memory, _address(array) - block.first, array.strides
-    return ndarray.__new__(type(array), array.shape, array.dtype, *place)
+    offset, cls = _address(array) - memory.original_address, type(array)
+    return ndarray.__new__(cls, array.shape, array.dtype, memory.buffer, offset, array.strides)
 
 
 def _is_tensor(value: Any) -> bool:

@@ -1,6 +1,7 @@
-"""Places that have two values, the notebook's and a simulated worker's, and hold one at a time.
+"""State that has two values, the notebook's and a simulated worker's, and holds one at a time.
 
-Read, set and seed the generators of random numbers of Python, NumPy and torch.
+This works like a context switch between threads. Each `of_...` function returns a `SwitchedValue`
+for one kind of state, with both values equal at first, and `switch_all` exchanges them.
 """
 
 from __future__ import annotations
@@ -16,7 +17,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbsafeloader.base import torch_private
 from nbsafeloader.base.objects import attributes, origins
 from nbsafeloader.base.patches import unwrap_patch
 from nbsafeloader.libraries import raw_access
@@ -24,59 +24,66 @@ from nbsafeloader.loaders.simulation.copier import generator_behind, is_a
 from nbsafeloader.memory import storages
 from nbsafeloader.pickling import classes
 
-_ABSENT = object()
+_MISSING = object()
 
 
 @dataclass(eq=False, slots=True)
 class SwitchedValue:
+    """How to read and write one piece of state, with the value that is not in place now.
+
+    The value of named state, such as attributes or globals, is a dict from name to object.
+    """
+
     read: Callable[[], Any]
-    write: Callable[[Any, Any], object]  # given the new value, and the one that the place holds
-    other: Any  # the value that the place does not hold now
+    write: Callable[[Any, Any], object]  # it is given the new value and the current one
+    inactive: Any
 
 
-def switch_all(swaps: Sequence[SwitchedValue]) -> None:
-    """All are read before any is written, since two may overlap."""
-    present = [swap.read() for swap in swaps]
-    for swap, value in zip(swaps, present, strict=True):
-        swap.write(swap.other, value)
-        swap.other = value
+def switch_all(values: Sequence[SwitchedValue]) -> None:
+    """Exchange the current and the inactive value of each."""
+    current = [each.read() for each in values]  # all before any write, since two may overlap
+    for each, value in zip(values, current, strict=True):
+        each.write(each.inactive, value)
+        each.inactive = value
 
 
-def hand_over_unless(swap: SwitchedValue, holds: Callable[[Any], bool]) -> None:
-    """Once `holds` is false of the worker's value, that value stays, as the notebook's too."""
-    write, is_leaving = swap.write, itertools.cycle([False, True])
-    is_handed_over = False
+def switch_only_while(switched: SwitchedValue, condition: Callable[[Any], bool]) -> None:
+    """Stop switching once `condition` is false of the worker's value. Both sides then share it."""
+    write, is_switching_out = switched.write, itertools.cycle([False, True])
+    is_shared = False
 
-    def write_until(new: Any, old: Any) -> None:
-        nonlocal is_handed_over
-        is_handed_over |= next(is_leaving) and not holds(old)
-        if not is_handed_over:
+    def write_unless_shared(new: Any, old: Any) -> None:
+        nonlocal is_shared
+        is_shared |= next(is_switching_out) and not condition(old)
+        if not is_shared:
             write(new, old)
 
-    swap.write = write_until
+    switched.write = write_unless_shared
 
 
-def without(swap: SwitchedValue, names: Collection[str]) -> SwitchedValue:
-    """For a swap of named values."""
+def excluding(switched: SwitchedValue, names: Collection[str]) -> SwitchedValue:
+    """Return named state without `names`, which both sides then share."""
 
     def read() -> dict[str, Any]:
-        return {name: value for name, value in swap.read().items() if name not in names}
+        return {name: value for name, value in switched.read().items() if name not in names}
 
-    return SwitchedValue(read, swap.write, read()) if names else swap
+    return SwitchedValue(read, switched.write, read()) if names else switched
 
 
-def of_value(read: Callable[[], Any], write: Callable[[Any], object]) -> SwitchedValue:
-    """For plain data, which is compared by equality."""
+def of_plain_data(read: Callable[[], Any], write: Callable[[Any], object]) -> SwitchedValue:
+    """Switch data that can be compared with `==`. It is written only if the two values differ."""
     return SwitchedValue(read, lambda new, old: new == old or write(new), read())
 
 
 def of_items(container: Any) -> SwitchedValue:
+    """Switch the items of a built-in container, or of a subclass of one."""
     base = raw_access.base_among(type(container), (list, collections.deque, dict))
+    read = functools.partial(raw_access.items, container)
 
     def write(new: list[Any], old: list[Any]) -> None:
         if raw_access.are_same_items(new, old):
             return
-        # Where it can, it assigns, since a loop on either side may be going through the container.
+        # Assign where possible, since a loop on either side may be going through the container.
         keys = [key for key, _ in new]
         if base in (list, collections.deque) and len(new) == len(old):
             for position, (_, value) in enumerate(new):
@@ -87,73 +94,60 @@ def of_items(container: Any) -> SwitchedValue:
         else:
             raw_access.refill(container, new)
 
-    return SwitchedValue(
-        functools.partial(raw_access.items, container), write, raw_access.items(container)
-    )
+    return SwitchedValue(read, write, read())
 
 
 def of_entries(namespace: Any, names: Collection[str] | None = None) -> SwitchedValue:
-    """The entries of a mapping that have these names, or else all of them."""
+    """Switch the entries of a dict, such as a module's globals: those in `names`, or else all."""
 
     def read() -> dict[str, Any]:
         if names is None:
             return dict(namespace)
         return {name: namespace[name] for name in names if name in namespace}
 
-    return _by_name(read, namespace.__setitem__, lambda name: namespace.pop(name, None))
+    return _of_named(read, namespace.__setitem__, lambda name: namespace.pop(name, None))
 
 
 def of_attributes(instance: Any, names: Collection[str] | None = None) -> SwitchedValue:
-    namespace, slots = origins.namespace_of(instance), attributes.slot_descriptors(type(instance))
-    if not slots:
-        return of_entries(namespace, names)
+    """Switch an instance's attributes, with its slots: those in `names`, or else all."""
+    if not attributes.slot_descriptors(type(instance)):
+        return of_entries(origins.namespace_of(instance), names)
 
     def read() -> dict[str, Any]:
         held = attributes.read_all(instance).items()
         return {name: value for name, value in held if names is None or name in names}
 
-    def delete(name: str) -> None:
-        slots[name].__delete__(instance) if name in slots else namespace.pop(name)
+    def put(name: str, value: Any) -> None:
+        attributes.write(instance, {name: value})
 
-    return _by_name(read, lambda name, value: attributes.write(instance, {name: value}), delete)
+    return _of_named(read, put, functools.partial(_delete_attribute, instance))
 
 
 def of_class(cls: type) -> SwitchedValue:
-    put, delete = (
-        functools.partial(classes.set_class_attribute, cls),
-        functools.partial(type.__delattr__, cls),
-    )
-    return _by_name(vars(cls).copy, put, delete)
+    """Switch the attributes that a class itself defines."""
+    put = functools.partial(classes.set_class_attribute, cls)
+    return _of_named(vars(cls).copy, put, functools.partial(_delete_attribute, cls))
 
 
 def of_fields(owner: types.CellType | types.FunctionType, *names: str) -> SwitchedValue:
-    """Attributes that live in C, such as the contents of a cell."""
+    """Switch attributes that are stored in C, such as `cell_contents` or `__defaults__`."""
 
     def read() -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # the cell is empty
             return {name: getattr(owner, name) for name in names}
         return {}
 
-    return _by_name(read, functools.partial(setattr, owner), functools.partial(delattr, owner))
+    return _of_named(read, functools.partial(setattr, owner), functools.partial(delattr, owner))
 
 
-def _by_name(
-    read: Callable[[], dict[str, Any]],
-    put: Callable[[str, Any], object],
-    delete: Callable[[str], object],
-) -> SwitchedValue:
-    def write(new: dict[str, Any], old: dict[str, Any]) -> None:
-        for name in old.keys() - new.keys():
-            delete(name)
-        for name, value in new.items():
-            if old.get(name, _ABSENT) is not value:
-                put(name, value)
-
-    return SwitchedValue(read, write, read())
+def of_generator(generator: Any) -> SwitchedValue:
+    """Switch the state of a random generator."""
+    read, write = (functools.partial(each, generator) for each in (get_rng_state, set_rng_state))
+    return of_plain_data(read, write)
 
 
 def global_generators() -> dict[str, Any]:
-    """Those that torch seeds in a worker, by name, other than those of GPUs."""
+    """Return, by name, the random generators that torch seeds in a worker, except those of GPUs."""
     torch = sys.modules["torch"]
     found = {"random": generator_behind(random.random), "torch": torch.default_generator}
     if numpy := sys.modules.get("numpy"):
@@ -161,34 +155,21 @@ def global_generators() -> dict[str, Any]:
     return found
 
 
-def seed_as_worker(seed: int, number: int) -> None:
-    """As torch does in the worker of that number, whose `get_worker_info().seed` is `seed`."""
-    random.seed(seed)
-    sys.modules["torch"].manual_seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        derive = torch_private.NUMPY_SEED.find()
-        numpy.random.seed(derive(seed - number, number) if derive else seed % 2**32)
-
-
-def of_generator(generator: Any) -> SwitchedValue:
-    read, write = (functools.partial(each, generator) for each in (get_rng_state, set_rng_state))
-    return of_value(read, write)
-
-
 def get_rng_state(generator: Any) -> Any:
-    """As plain data."""
+    """Return the state of a Python, NumPy or torch generator, as data that `==` can compare."""
     if isinstance(generator, random.Random):
         return generator.getstate()
     if is_a(generator, "torch", "Generator"):
         state = generator.get_state()
         return bytes(storages.bytes_of(state.untyped_storage()))
     is_legacy = is_a(generator, "numpy.random", "RandomState")
-    return _without_arrays(generator.get_state(legacy=False) if is_legacy else generator.state)
+    return _arrays_to_lists(generator.get_state(legacy=False) if is_legacy else generator.state)
 
 
 def set_rng_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
-        unwrap_patch(type(generator).setstate)(generator, state)  # or it would count as seeded
+        # Our patch on `setstate` would take this for seeding by the user.
+        unwrap_patch(type(generator).setstate)(generator, state)
     elif is_a(generator, "torch", "Generator"):
         torch = sys.modules["torch"]
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
@@ -198,7 +179,27 @@ def set_rng_state(generator: Any, state: Any) -> None:
         generator.state = state
 
 
-def _without_arrays(state: Any) -> Any:
+def _of_named(
+    read: Callable[[], dict[str, Any]],
+    put: Callable[[str, Any], object],
+    delete: Callable[[str], object],
+) -> SwitchedValue:
+    def write(new: dict[str, Any], old: dict[str, Any]) -> None:
+        for name in old.keys() - new.keys():
+            delete(name)
+        for name, value in new.items():
+            if old.get(name, _MISSING) is not value:
+                put(name, value)
+
+    return SwitchedValue(read, write, read())
+
+
+def _delete_attribute(owner: Any, name: str) -> None:
+    # Only deletion goes this way: ABSENT is `...`, which a user's attribute may hold as its value.
+    raw_access.set_attribute(owner, name, raw_access.ABSENT)
+
+
+def _arrays_to_lists(state: Any) -> Any:
     if isinstance(state, dict):
-        return {name: _without_arrays(part) for name, part in state.items()}
+        return {name: _arrays_to_lists(part) for name, part in state.items()}
     return state.tolist() if is_a(state, "numpy", "ndarray") else state

@@ -65,9 +65,9 @@ Pair = collections.namedtuple("Pair", "pixels label")
 
 
 def simulate(dataset, **options):
-    """A function that calls its argument with the worker's dataset, and sends the result."""
+    """A function that calls its argument with the worker's dataset, and copies the result out."""
     worker = SimulatedWorker({"dataset": dataset}, **options)
-    return lambda work: worker.run(lambda: worker.send(work(worker.parts["dataset"])))
+    return lambda work: worker.run(lambda: worker.copy_out(work(worker.roots["dataset"])))
 
 
 def slotted(pixels):
@@ -194,7 +194,7 @@ def test_a_per_worker_handle_that_is_open_is_not_opened_twice():
     rows = Rows(lock=nbsafeloader.per_worker(threading.Lock))
     rows.lock.acquire()
     assert simulate(rows)(lambda rows: rows.lock.locked())
-    assert not simulate(rows, spares_streams=True)(lambda rows: rows.lock.locked())
+    assert not simulate(rows, protects_streams=True)(lambda rows: rows.lock.locked())
 
 
 @pytest.mark.ecosystem
@@ -234,7 +234,7 @@ def test_workers_may_share_one_copy_of_a_very_large_array(monkeypatch):
     monkeypatch.setattr(array_copies, "_IN_A_FILE_FROM_BYTES", 1)
     rows, files = Rows(pixels=torch.ones(2 * LARGE)), array_copies.ArrayFiles()
     for _ in range(2):
-        assert simulate(rows, files=files)(lambda rows: rows.pixels.mul_(2)[-1].item()) == 2
+        assert simulate(rows, array_files=files)(lambda rows: rows.pixels.mul_(2)[-1].item()) == 2
     assert len(files) == 1 and rows.pixels[-1] == 1
 
 
@@ -256,8 +256,8 @@ def test_a_batch_costs_the_same_whatever_the_data_and_its_cache(monkeypatch):
 
 def test_a_batch_does_not_keep_the_workers_data_alive():
     worker = SimulatedWorker({"dataset": Rows(pixels=np.ones(LARGE))})
-    memory = worker.run(lambda: weakref.ref(worker.parts["dataset"].pixels.base))
-    batch = worker.run(lambda: worker.send([worker.parts["dataset"].pixels[:2]]))
+    memory = worker.run(lambda: weakref.ref(worker.roots["dataset"].pixels.base))
+    batch = worker.run(lambda: worker.copy_out([worker.roots["dataset"].pixels[:2]]))
     gc.disable()
     try:
         worker = None
@@ -292,7 +292,7 @@ def test_a_handle_still_calls_back_into_the_dataset():
     assert found[1:] == (["a"], ["b"]) and rows.tags == rows.texts == []
 
 
-def test_what_notes_the_place_of_a_stream_stays_in_step_with_it():
+def test_an_attribute_with_the_position_of_a_shared_stream_is_shared():
     class Frames(Rows):
         def read(self):
             self.place += 1
@@ -307,7 +307,7 @@ def test_what_notes_the_place_of_a_stream_stays_in_step_with_it():
 
 
 @pytest.mark.parametrize("size", [4, LARGE])
-def test_an_array_that_is_filled_from_a_stream_stays_in_step_with_its_counter(size):
+def test_an_array_that_is_filled_from_a_stream_is_shared_with_its_counter(size):
     class Frames(Rows):
         def decode(self):
             return next(self.source)
@@ -327,7 +327,7 @@ def test_an_array_that_is_filled_from_a_stream_stays_in_step_with_its_counter(si
     assert frames.sums[0] == 15
 
 
-def test_a_note_of_a_handles_setting_stays_in_step_with_it():
+def test_an_attribute_that_mirrors_a_handles_setting_is_shared():
     class Parsing(Rows):
         def read(self):
             self.calls += 1
@@ -343,7 +343,7 @@ def test_a_note_of_a_handles_setting_stays_in_step_with_it():
     assert epochs == [[(1000, 1), (2000, 1)]] * 2
 
 
-def test_a_variable_that_notes_the_place_of_a_stream_stays_in_step_too():
+def test_a_variable_with_the_position_of_a_shared_stream_is_shared():
     def read():
         nonlocal place
         place += 1
@@ -438,14 +438,14 @@ STREAMS = {
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.parametrize("spares", [False, True])
+@pytest.mark.parametrize("protects", [False, True])
 @pytest.mark.parametrize("kind", STREAMS)
-def test_a_worker_has_its_own_place_in_a_stream(kind, spares, tmp_path):
+def test_a_worker_has_its_own_position_in_a_stream(kind, protects, tmp_path):
     rows = Rows(stream=STREAMS[kind](tmp_path / "rows"))
     first, *rest = STREAMS[kind](tmp_path / "same")
     assert next(rows.stream) == first
     for _ in range(2):
-        run = simulate(rows, spares_streams=spares)
+        run = simulate(rows, protects_streams=protects)
         read = [run(lambda rows: next(rows.stream)) for _ in range(2)]
         assert read == ([0, 1] if kind == "per_worker" else rest[:2])
     assert list(rows.stream) == rest
@@ -466,9 +466,9 @@ def test_a_librarys_reader_is_opened_again_and_closed(tmp_path):
 
 
 @pytest.mark.parametrize("wrap", [iter, enumerate, csv.reader, itertools.chain, csv.DictReader])
-def test_a_stream_that_cannot_be_copied_is_spared(wrap):
+def test_a_stream_that_cannot_be_copied_is_protected(wrap):
     source = (letter for letter in "abc")
-    run = simulate(Rows(stream=wrap(source)), spares_streams=True)
+    run = simulate(Rows(stream=wrap(source)), protects_streams=True)
     with pytest.raises(NotShippableError, match="would use up its items"):
         run(lambda rows: next(rows.stream))
     assert list(source) == ["a", "b", "c"]
@@ -542,7 +542,7 @@ def test_generators_go_on_from_where_each_side_left_them():
 
 def test_an_interrupt_as_a_batch_ends_leaves_the_notebooks_state():
     def interrupt(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "_leave":
+        if event == "call" and frame.f_code.co_name == "_switch_out":
             raise KeyboardInterrupt  # which also ends the profiling
 
     def work(rows):

@@ -9,7 +9,9 @@ from nbsafeloader.diagnosis.loader_runs import BatchError, LoadedBatches, interl
 
 
 def load(*batches, error=None):
-    return LoadedBatches(list(map(batch_diff.copy_batch, batches)), error and BatchError.of(error))
+    return LoadedBatches(
+        list(map(batch_diff.copy_batch, batches)), error and BatchError.from_notebook(error)
+    )
 
 
 @pytest.mark.parametrize(
@@ -33,8 +35,10 @@ def test_what_is_not_ok(workers, notebook, count, words):
 
 def test_a_path_left_uncompared_is_inconclusive_unless_another_differs():
     def report(label):
-        unsteady = batch_diff.find_differences(load([1, "cat"]).batches, load([2, "cat"]).batches)
-        return build_comparison(load([3, label]), load([2, "cat"]), unsteady)
+        random_keys = batch_diff.find_differences(
+            load([1, "cat"]).batches, load([2, "cat"]).batches
+        )
+        return build_comparison(load([3, label]), load([2, "cat"]), random_keys)
 
     assert not report("cat").ok and not report("cat").differences
     assert "inconclusive: batch[0] could not be compared" in repr(report("cat"))
@@ -55,7 +59,7 @@ def test_text_stays_text():
 
 def test_workers_take_turns_until_an_error():
     def values(merged):
-        return [batch.value for batch in merged.batches], bool(merged.failure)
+        return [batch.value for batch in merged.batches], bool(merged.error)
 
     assert values(interleave([load(1, 3, 4, 5), load(), load(2)], 4)) == ([1, 2, 3, 4], False)
     assert values(interleave([load(1, 3, 4), load(2, error=OSError())], 4)) == ([1, 2, 3], True)

@@ -29,9 +29,8 @@ def test_a_private_generator_is_found_and_wound_back(held, draw):
 
 def test_a_state_that_workers_share_is_not_a_fresh_seed():
     workers = {0: {"fresh": 1, "lost": 5, "kept": 7}, 1: {"fresh": 2, "lost": 5, "kept": 8}}
-    assert loader_runs.unreproducible_states(0, workers, {"fresh": 0, "lost": 0, "kept": 7}) == {
-        "fresh": 1
-    }
+    notebook = {"fresh": 0, "lost": 0, "kept": 7}
+    assert loader_runs.unreproducible_states(0, workers, notebook) == {"fresh": 1}
 
 
 def test_only_a_generator_in_use_repeats():

@@ -96,7 +96,7 @@ def test_a_batch_is_copied_as_it_is_read():
 
 
 def test_an_address_is_no_difference():
-    here = batch_diff.copy_batch([id(Box), 5], addresses={id(Box)})
+    here = batch_diff.copy_batch([id(Box), 5], object_ids={id(Box)})
     found = batch_diff.find_differences([batch_diff.copy_batch([12345, 6])], [here])
     assert [each.path for each in found.values()] == ["batch[1]"]
 
