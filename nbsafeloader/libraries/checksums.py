@@ -54,6 +54,7 @@ def of_native(value: Any) -> Any:
 
 
 def may_change_in_place(value: Any) -> bool:
+    """Whether a native object is mutable. One that hashes by its value is taken not to be."""
     return not hashes_by_value(value) or _is_a_tensor(value) or process_local.is_ctypes_data(value)
 
 
@@ -106,7 +107,7 @@ class _ChecksumFile:
 
 
 class _ChecksumPickler(pickle.Pickler):
-    """Writes the same bytes for equal values in any process. They are never loaded."""
+    """Writes the same bytes for equal values in any process. The bytes are never loaded."""
 
     def __init__(self, file: _ChecksumFile, own_id: int) -> None:
         super().__init__(file, 4)

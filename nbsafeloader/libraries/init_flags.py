@@ -43,7 +43,7 @@ class _AssigningFunction:
 
     function: Any
     values: list[Any]  # each a constant, ARGUMENT or COMPUTED
-    is_guarded: bool  # it, or a function that calls it, first tests that name
+    is_guarded: bool  # whether the function, or a caller of it, tests that name
 
 
 def flags_without_effects(entries: list[DiffEntry], unsent: list[DiffEntry]) -> Iterator[DiffEntry]:
@@ -52,15 +52,14 @@ def flags_without_effects(entries: list[DiffEntry], unsent: list[DiffEntry]) -> 
     `unsent` has those of the entries that the child will not get.
     """
     unsent_names = {attribute_name(each.location) for each in unsent}
-    sent_names = {
-        attribute_name(each.location) for each in entries
-    } - unsent_names | _LOGGER_METHODS
+    all_names = {attribute_name(each.location) for each in entries}
+    sent_names = (all_names - unsent_names) | _LOGGER_METHODS
     return (each for each in entries if _lacks_effects(each, sent_names, unsent_names))
 
 
 def _lacks_effects(entry: DiffEntry, sent_names: set[str], unsent_names: set[str]) -> bool:
     name = attribute_name(entry.location)
-    if type(entry.owner) is threading.Event:  # it may say that a thread is running
+    if type(entry.owner) is threading.Event:  # the event may say that a thread is running
         return bool(unsent_names)
     if _is_in_an_extension(entry):
         return may_be_a_flag(entry) and _SOUNDS_LIKE_A_FLAG.search(name) is not None
@@ -109,6 +108,7 @@ def raises_if_different(entry: DiffEntry) -> bool:
 
 
 def _assigners(entry: DiffEntry) -> list[_AssigningFunction]:
+    """Return the library's nearby functions that assign the entry's name."""
     name, functions = attribute_name(entry.location), _functions_mentioning(entry)
     summaries = {function: summarise_function(function.__code__) for function in functions}
     guarded = {
@@ -142,9 +142,7 @@ def _initialisers(entry: DiffEntry, value: Any) -> list[FunctionType]:
 def _effects_of(*functions: FunctionType) -> tuple[set[str], bool]:
     """Return the names that these functions touch, and whether they change state in C."""
     reached = [*_with_helpers([*functions])]
-    touched = {
-        name for function in reached for name in summarise_function(function.__code__).touched
-    }
+    touched = {name for each in reached for name in summarise_function(each.__code__).touched}
     return touched, any(map(_calls_into_c, reached))
 
 

@@ -136,7 +136,8 @@ _BACKEND_FUNCTIONS = {
         for kernel in ("flash", "mem_efficient", "math", "cudnn")
     },
 }
-# In the order in which to set them: an old flag also sets new ones, and a parent its children.
+# In the order in which to set them: an old flag also sets new ones, and a general flag the
+# specific ones below it.
 _BACKEND_FLAGS = """
     cudnn.benchmark cudnn.deterministic cudnn.enabled mkldnn.enabled mkldnn.deterministic
     quantized.engine cudnn.allow_tf32 cuda.matmul.allow_tf32 cuda.matmul.allow_fp16_accumulation
