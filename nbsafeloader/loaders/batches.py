@@ -12,7 +12,7 @@ import functools
 import mmap
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbsafeloader.base.objects import origins
@@ -20,7 +20,7 @@ from nbsafeloader.base.pickle_steps import CallOnLoad, Reduced, return_last
 from nbsafeloader.loaders.batch_memory import BatchMemory
 from nbsafeloader.memory import regions, storages, view_blocks
 from nbsafeloader.memory.handles import OutgoingHandles
-from nbsafeloader.memory.view_blocks import Footprint, ViewBlock
+from nbsafeloader.memory.view_blocks import Footprint, Footprints, ViewBlock
 from nbsafeloader.payload.messages import ToParent, explain_failure
 from nbsafeloader.pickling import job_state, reducer_registry
 from nbsafeloader.pickling.pickler import Pickler
@@ -154,8 +154,7 @@ class ToLoader(ToParent):
             steps = dict.fromkeys(views, _storage_step(sent))
             parts = [(sent, places)]
         else:
-            blocks = view_blocks.plan_blocks(places, _SLACK_BYTES)
-            parts = [(self._send_block(block, storage, views), block.views) for block in blocks]
+            parts = list(self._send_blocks(storage, views, places))
         for sent, inside in parts:
             for number, place in inside.items():
                 layout = storages.layout_at(place)
@@ -163,15 +162,21 @@ class ToLoader(ToParent):
                 steps[number] = CallOnLoad(make, *arguments)
         return steps
 
-    def _send_block(self, block: ViewBlock, storage: Any, views: dict[int, Any]) -> SentStorage:
-        is_large = block.size > _SCATTERED_FROM_BYTES
-        if is_large and block.size > 8 * sum(map(Footprint.nbytes, block.views.values())):
-            return self._send_scattered(block, views)
+    def _send_blocks(
+        self, storage: Any, views: dict[int, Any], places: Footprints
+    ) -> Iterator[tuple[SentStorage, Footprints]]:
+        """Send the parts of a storage that `views` use. Yield each, with its views' new places."""
 
         def copy_view(number: int, memory: bytearray, place: Footprint) -> None:
             storages.copy_into(views[number], memory, place)
 
-        return self._send_copy(view_blocks.read_block(block, copy_view, storage.data_ptr()))
+        origin = storage.data_ptr()
+        for block in view_blocks.plan_blocks(places, _SLACK_BYTES):
+            is_large = block.size > _SCATTERED_FROM_BYTES
+            if is_large and block.size > 8 * sum(map(Footprint.nbytes, block.views.values())):
+                yield self._send_scattered(block, views), block.views
+            else:
+                yield self._send_copy(view_blocks.read_block(block, copy_view, origin)), block.views
 
     def _send_scattered(self, block: ViewBlock, views: dict[int, Any]) -> CallOnLoad:
         """Send only the items of a block that is mostly gaps, and cannot be narrowed.
