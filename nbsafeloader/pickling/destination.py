@@ -35,13 +35,15 @@ class Destination:
     accepts_handles = True  # our reducers for files, locks and the like are used
 
     def __init__(
-        self, passed_tensors: frozenset[int] = frozenset(), stamps: BindingVersions | None = None
+        self,
+        passed_tensors: frozenset[int] = frozenset(),
+        binding_versions: BindingVersions | None = None,
     ) -> None:
         """`passed_tensors` are the ids of the tensors among the arguments of the process.
 
-        `stamps` are needed if the receiver may get the same globals again in later messages.
+        `binding_versions` are needed if later messages may bring the same globals again.
         """
-        self.passed_tensors, self.binding_versions = passed_tensors, stamps
+        self.passed_tensors, self.binding_versions = passed_tensors, binding_versions
         self.handles = OutgoingHandles() if self.is_starting else None
         # What is being sent, by the names that errors show, such as "dataset".
         self.roots: dict[str, Any] = {}
