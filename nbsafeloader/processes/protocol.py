@@ -46,7 +46,7 @@ class ChildOptions:
     """The options that an interpreter is launched with, and keeps for its life."""
 
     interactive: bool  # its output goes to a cell
-    exits_with_parent: bool  # it must not outlive its parent
+    exits_with_parent: bool
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Preload(Message):
     libraries: list[str]
     state: ProcessState
     search_path: list[str]
-    patterns: list[tuple[str, int]]  # of the warning filters, which every job brings
+    patterns: list[tuple[str, int]]  # to compile: those in the warning filters of every job
     settings: dict[str, Any]
     queries: list[BaselineQuery]  # for the baseline that a rank will probably need for its workers
 

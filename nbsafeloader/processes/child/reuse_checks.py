@@ -68,7 +68,7 @@ def reseed_native_generators() -> None:
     system.c_library().srand(1)
     if set_opencv_seed := origins.namespace_of(sys.modules.get("cv2")).get("setRNGSeed"):
         set_opencv_seed(0)  # which is its default
-    if numba := sys.modules.get("numba._helperlib"):  # its public way is to compile a function
+    if numba := sys.modules.get("numba._helperlib"):  # its public API would compile a function
         for state in (numba.rnd_get_np_state_ptr(), numba.rnd_get_py_state_ptr()):
             numba.rnd_seed(state, os.urandom(32))
 
@@ -186,7 +186,7 @@ def has_started_a_gpu() -> bool:
     kinds = (sys.modules.get(f"torch.{kind}") for kind in ("cuda", "xpu"))
     if any(kind and kind.is_initialized() for kind in kinds):
         return True
-    has_mps = origins.find_loaded("torch.backends.mps", "is_available")  # which has no such flag
+    has_mps = origins.find_loaded("torch.backends.mps", "is_available")  # MPS has no is_initialized
     held = sys.modules["torch.mps"].driver_allocated_memory() if has_mps and has_mps() else 0
     return bool(held >= _SMALLEST_MPS_HEAP)
 
@@ -212,7 +212,7 @@ class PidSeedDetector:
     """Detects code that seeds from the pid, since the next job here would get the same numbers."""
 
     def __init__(self) -> None:
-        self.function: str | None = None  # the name of one that may have seeded so
+        self.function: str | None = None  # the name of a function that may have seeded from it
         Patches().wrap("os:getpid", self._check_caller)
 
     def _check_caller(self, getpid: Any) -> Any:

@@ -228,7 +228,7 @@ def forward_progress_bars(send: Callable[[BarUpdate], object], patches: Patches)
 def _init_without_widget(original: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
     """Create a notebook bar without displaying it: a child's widget cannot reach the browser."""
     if not isinstance(bar, sys.modules["tqdm.notebook"].tqdm_notebook):
-        # The notebook has given tqdm.auto defaults, and only there is that a widget.
+        # The notebook has set defaults on tqdm.auto's class, which is a widget only there.
         sys.modules["tqdm.std"].tqdm.__init__(bar, *args, **kwargs)
         return
     original(bar, *args, **{**kwargs, "display": False})

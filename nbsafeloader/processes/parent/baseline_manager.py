@@ -213,7 +213,8 @@ class BaselineManager:
 
     def _wait_for_baseline(self) -> BaselineState:
         """Return a complete and valid baseline, beginning again as often as that takes."""
-        with gc_control.paused():  # a background comparison cannot, as the user's code would notice
+        # A background comparison cannot pause the collector, since the user's code would notice.
+        with gc_control.paused():
             while True:
                 state, reference = self._request_baseline(), self._reference
                 if state.has_extra_modules or not self._merge_answers(state):
