@@ -139,9 +139,8 @@ def _run_one_job(uplink: Uplink, containers: large_containers.PayloadUnpickler |
     if unused := this_process.own_server:
         unused.close()
     if job.role is protocol.Role.WORKER and (report := torch_private.compiler_exit_handler()):
-        atexit.unregister(
-            report
-        )  # torch.compile's report takes longer than the rest of a short epoch
+        # torch.compile's exit report would take longer than the rest of a short epoch.
+        atexit.unregister(report)
     job_exit.run_exit_steps(atexit._run_exitfuncs)
     imported = origins.imported_since(module_count)
     job_exit.free_objects(set(imported).difference(modules.libraries_among(imported)), containers)

@@ -81,6 +81,23 @@ def test_no_reference_starts_for_what_a_baseline_on_disk_has(start):
         kernel.run("assert eventually(lambda: not helpers())")
 
 
+def test_following_ends_when_idle_even_if_no_reference_has_started(start):
+    library = LIBRARY.replace(".copy()", "").replace("os.path.dirname(__file__)", "'.'")
+    kernel = start(library, PYTHONDONTWRITEBYTECODE="1")
+    kernel.run(FOLLOW + "    import taste\n    in_child(int)\n    %unload_ext nbsafeloader")
+    kernel.run("assert eventually(lambda: not helpers())")
+    kernel = start(library=None, PYTHONDONTWRITEBYTECODE="1")
+    kernel.run(FOLLOW + "    import taste")
+    kernel.run("""
+        manager = sys.modules["nbsafeloader.jupyter.extension"].supervisor().baseline_manager()
+        assert manager._tracker and not manager._reference
+        tracker = manager._tracker
+        sys.modules["nbsafeloader.base.this_process"].this_process.settings.idle_seconds = 0.2
+        assert eventually(lambda: not manager._tracker, 10)
+        assert tracker.is_cached and not helpers()
+    """)
+
+
 def test_the_reference_starts_late_and_catches_up_once_the_disk_lacks_a_library(start):
     library = LIBRARY.replace(".copy()", "").replace("os.path.dirname(__file__)", "'.'")
     kernel = start(library, PYTHONDONTWRITEBYTECODE="1")
