@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
 PAGES = {
-    page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    page: page.read_text("utf-8") for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -21,7 +22,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
             marks=pytest.mark.ecosystem if page.stem == "libraries" else pytest.mark.slow,
         )
         for page, text in PAGES.items()
-        if EXAMPLE.search(text)
+        if EXAMPLE.search(text) and page not in (README, TUTORIAL)
     ],
 )
 @pytest.mark.kernel_group("docs")
@@ -34,7 +35,39 @@ def test_examples(page, shared_kernel, request):
         shared_kernel.run("%config NBSafeLoader.fallback = None")
 
 
+@pytest.mark.slow
+def test_the_readme_shows_the_error_and_its_fix(new_kernel):
+    kernel = new_kernel(prelude=False, extension=False)
+    [cell] = re.findall(r"^```py\n(.*?)^```", PAGES[README], re.MULTILINE | re.DOTALL)
+    [fix] = EXAMPLE.findall(PAGES[README])
+    failed = kernel.execute(cell)
+    assert re.search(r"DataLoader worker \(pid.*\) exited unexpectedly", failed.error)
+    assert "attribute 'MyDataset'" in failed.printed + kernel.log.read_text(errors="replace")
+    kernel.run(fix)
+    assert "[tensor([0]), tensor([10]), tensor([20]), tensor([30])]" in kernel.run(cell)
+
+
+@pytest.mark.slow
+def test_each_cell_of_the_tutorial_gives_or_raises_what_its_comment_says(new_kernel):
+    kernel = new_kernel(prelude=False, extension=False)
+    for cell in EXAMPLE.findall(PAGES[TUTORIAL]):
+        if raises := re.search("# raises: (.*)", cell):
+            assert raises[1] in kernel.fail(cell)
+            continue
+        outcome = kernel.execute(cell)
+        assert not outcome.error and "nbsafeloader: " not in outcome.printed, outcome
+        if gives := re.search("# gives: (.*)", cell):
+            assert {"text/plain": gives[1]} in outcome.displays
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", PAGES[page], re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
 def test_links():
     for page, text in PAGES.items():
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
-            assert (page.parent / target).exists(), (page.name, target)
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+            target = (page.parent / path).resolve() if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors_of(target), (page.name, path, anchor)

@@ -1,6 +1,7 @@
 """Rules of the layout that import-linter cannot see."""
 
 import ast
+import collections
 import re
 import subprocess
 import sys
@@ -86,3 +87,18 @@ def test_each_folder_of_tests_has_the_name_of_a_package():
     tests = Path(__file__).parent
     folders = {path.parent.relative_to(tests) for path in tests.rglob("test_*.py")}
     assert [folder for folder in folders if not (ROOT / folder / "__init__.py").exists()] == []
+
+
+def test_no_two_classes_share_a_name():
+    names = collections.Counter(
+        node.name.lstrip("_")
+        for text in SOURCES.values()
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_source_uses_the_words_of_the_glossary():
+    retired = "parcel|stand.?in(?!g)|surveyor|ambience|edition|shelf|appendix|travel|stays? behind"
+    assert files_that_match(rf"(?i)(?<![a-z])({retired})") == set()
