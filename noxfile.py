@@ -68,7 +68,7 @@ def macos(session):
 @nox.session(python=False)
 @nox.parametrize("warm", ["fork", "reuse"])
 def cuda(session, warm):
-    """Every case, in kernels that have started the stand-in for CUDA."""
+    """Every case, in kernels that have started a simulated CUDA driver."""
     options = [*WITHOUT_LIBRARIES, "--cuda", f"--warm={warm}", *session.posargs]
     session.run(sys.executable, "-m", "pytest", CASES, *options)
 

@@ -15,11 +15,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from nbsafeloader import adapters
-from nbsafeloader.base.objects import random_seeds
+from nbsafeloader.base.objects import random_seeds, source_index
 from nbsafeloader.base.patches import Patches, when_imported
 from nbsafeloader.base.stable_names import stable_name
 from nbsafeloader.base.this_process import BACKENDS, EXECUTOR_MODULE, this_process
-from nbsafeloader.pickling import source_text
 from nbsafeloader.processes.parent import queue_patch
 from nbsafeloader.reducers import readers
 
@@ -71,7 +70,7 @@ def install_lazily() -> None:
                 library, functools.partial(_apply_adapter, adapter, library, patches), patches
             )
     patches.enter_context(queue_patch.patched())
-    may_have_seeded = any(map(_SEEDING.search, source_text.user_texts()))  # before this call
+    may_have_seeded = any(map(_SEEDING.search, source_index.user_texts()))  # before this call
     random_seeds.track_seeding(patches, may_have_seeded)
 
 

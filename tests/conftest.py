@@ -25,7 +25,9 @@ def pytest_addoption(parser):
     parser.addoption("--method", default="spawn", help="the start method of the tests' kernels")
     parser.addoption("--warm", help="NBSAFELOADER_WARM for the tests' kernels")
     parser.addoption("--macos", action="store_true", help="kernels take macOS's paths, on Linux")
-    parser.addoption("--cuda", action="store_true", help="kernels have started a stand-in for CUDA")
+    parser.addoption(
+        "--cuda", action="store_true", help="kernels have started a simulated CUDA driver"
+    )
     parser.addoption("--isolated", action="store_true", help="a new kernel for every test")
 
 

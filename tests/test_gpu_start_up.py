@@ -1,4 +1,4 @@
-"""What starting a GPU does to a process, on the stand-ins in support/cuda and support/macos."""
+"""What starting a GPU does to a process, on the simulations in support/cuda and support/macos."""
 
 import sys
 

@@ -6,10 +6,10 @@ It asks torch elastic for fork, whatever that setting is.
 from __future__ import annotations
 
 import signal
-import threading
 import traceback
 from typing import Any
 
+from nbsafeloader.base import concurrency
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import default_start_method
 
@@ -35,5 +35,5 @@ def _launch(original: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
         # Elastic leaves its own signal handlers in place, which would disable the stop button.
         for number, handler in handlers.items():
             changed = handler is not None and signal.getsignal(number) is not handler
-            if changed and threading.current_thread() is threading.main_thread():
+            if changed and concurrency.is_main_thread():
                 signal.signal(number, handler)

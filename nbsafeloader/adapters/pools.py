@@ -55,7 +55,8 @@ def plan(process: Any, method: str) -> StartPlan | None:
     if (shared := group and group.payload) is None:
         roots = {"initializer": initializer, "initargs": initargs}
         destination = ToPoolWorker(
-            sender.share_argument_tensors(initargs), supervisor().definition_payloads.stamps
+            sender.share_argument_tensors(initargs),
+            supervisor().definition_payloads.binding_versions,
         )
         shared = start.build_start_payload(roots, roots, destination, Role.POOL_WORKER)
     group, status = group or _PoolWorkers(tasks, results), SharedStatus.create()

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import ast
 import functools
-import linecache
 import multiprocessing
 import sys
 import threading
 import traceback
 from typing import Any
 
-from nbsafeloader.base.objects import code_analysis, origins
+from nbsafeloader.base.objects import origins, source_index
 from nbsafeloader.base.this_process import this_process
 
 
@@ -89,7 +88,7 @@ def _script_tree() -> ast.Module:
 
 @functools.cache
 def _parse_file(file: str) -> ast.Module:
-    return code_analysis.parse_source("".join(linecache.getlines(file)))
+    return source_index.parse(source_index.text_of(file))
 
 
 @functools.cache

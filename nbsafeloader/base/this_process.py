@@ -99,7 +99,7 @@ class ThisProcess:
     bars: Any = None  # what sends tqdm's progress bars to the parent
     # Returns the index of the current sample, while a worker fetches without recording each one.
     find_sample: Callable[[], Any] | None = None
-    own_server: Any = None  # a rank's fork server for its own workers
+    rank_fork_server: Any = None  # a rank's fork server for its own workers
     prepared_baseline: Any = None  # a baseline that was compared ahead of time, for the next rank
 
     @property
@@ -110,7 +110,7 @@ class ThisProcess:
     def _reset_after_fork(self) -> None:
         self.forked = True
         self.lock = threading.RLock()  # a thread that the fork lacks may hold the old one
-        self.own_server = None
+        self.rank_fork_server = None
         for each in list(self.closed_at_fork):
             each.close()
 

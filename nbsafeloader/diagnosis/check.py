@@ -12,7 +12,7 @@ from typing import Any
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import NotShippableError
-from nbsafeloader.base.objects import object_graph, origins
+from nbsafeloader.base.objects import object_graph, origins, source_index
 from nbsafeloader.base.stable_names import stable_name
 from nbsafeloader.diagnosis.reports import LibraryChanges, PartSize, Problem, Report, ReportedChange
 from nbsafeloader.libraries import diff_entries, send_rules, source_assignments
@@ -20,8 +20,7 @@ from nbsafeloader.libraries.diff_entries import DiffEntry, is_plain
 from nbsafeloader.libraries.differ import LibraryDiff
 from nbsafeloader.libraries.fingerprints import PID
 from nbsafeloader.libraries.patch_builder import PatchBuilder
-from nbsafeloader.payload import fixes, sender
-from nbsafeloader.pickling import source_text
+from nbsafeloader.payload import builder, fixes
 from nbsafeloader.pickling.destination import ToLoaderWorker, ToProcess
 from nbsafeloader.processes.parent.supervisor import supervisor
 
@@ -45,7 +44,7 @@ def check_named(value: Any, name: str) -> Report:
         sent = ("dataset", "collate_fn", "worker_init_fn")
         roots = {f"{name}.{part}": getattr(value, part, None) for part in sent}
     try:
-        pickled = sender.pickle_payload(roots, roots, ToLoaderWorker())
+        pickled = builder.pickle_payload(roots, roots, ToLoaderWorker())
     except NotShippableError as error:
         why, _, fix = str(error).partition(". ")
         return Report(name, 0, (Problem(name, type(value).__qualname__, why, fix),), ())
@@ -58,14 +57,14 @@ def check_named(value: Any, name: str) -> Report:
 
 def check_libraries() -> LibraryChanges:
     """List the notebook's changes to libraries, and decide which are sent as a real start does."""
-    source_words = set(re.findall(r"\w+", " ".join(source_text.user_texts())))
+    source_words = set(re.findall(r"\w+", " ".join(source_index.user_texts())))
     with supervisor().diff_libraries() as diff:
-        entries = [*diff.entries, *source_assignments.values_equal_to_baseline(diff)]
-        builder = PatchBuilder(LibraryDiff(diff.differ, entries), ToProcess())
-        builder.build()
+        diff = source_assignments.with_assigned_values(diff)
+        patches = PatchBuilder(diff, ToProcess())
+        patches.build()
         changes = [
-            _describe_entry(entry, diff, source_words, builder.not_sent.get(entry))
-            for entry in entries
+            _describe_entry(entry, diff, source_words, patches.not_sent.get(entry))
+            for entry in diff.entries
             if not (send_rules.is_cache(entry) or entry.is_a_reordering)
         ]
         uncompared = diff.differ.baseline.uncompared()
@@ -86,7 +85,7 @@ def check_libraries() -> LibraryChanges:
     )
 
 
-def _largest_parts(roots: dict[str, Any], whole: sender.PickledPayload) -> tuple[PartSize, ...]:
+def _largest_parts(roots: dict[str, Any], whole: builder.PickledPayload) -> tuple[PartSize, ...]:
     """Return the largest parts, each with the bytes that it adds to the pickle of the smaller ones.
 
     That way, what two parts share is counted once.
@@ -108,7 +107,7 @@ def _largest_parts(roots: dict[str, Any], whole: sender.PickledPayload) -> tuple
 
 
 def _pickled_size(values: list[Any]) -> int:
-    return sender.pickle_payload(values, {"parts": values}, ToLoaderWorker()).size
+    return builder.pickle_payload(values, {"parts": values}, ToLoaderWorker()).size
 
 
 def _describe_entry(

@@ -33,7 +33,7 @@ def redirect_display_in_fork(shell_class: Any, patches: Patches) -> None:
         patches.set(publisher, "clear_output", _send_clear_output)
 
 
-def follow(shell_class: Any, patches: Patches) -> None:
+def redirect_display_in_spawn(shell_class: Any, patches: Patches) -> None:
     """Send a spawned child's displays to the parent, by giving `display()` a `_DisplayShell`.
 
     Any other caller is still told that there is no shell, and get_ipython() stays None.

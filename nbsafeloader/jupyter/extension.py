@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import re
 import sys
-import threading
 from typing import TYPE_CHECKING, Any
 
 from nbsafeloader import shim
+from nbsafeloader.base import concurrency
 from nbsafeloader.base.errors import print_notice
 from nbsafeloader.base.patches import Patches, when_imported
 from nbsafeloader.base.this_process import this_process
@@ -107,7 +107,7 @@ def _is_on_a_subshell() -> bool:
 
     A variable inspector's requests do, and may come in the middle of a cell of the notebook.
     """
-    return threading.current_thread() is not threading.main_thread()
+    return not concurrency.is_main_thread()
 
 
 def _before_cell(info: Any) -> None:

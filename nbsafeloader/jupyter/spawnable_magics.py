@@ -18,9 +18,10 @@ from IPython.core import magic_arguments
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 
-from nbsafeloader.base.objects import code_analysis
+from nbsafeloader.base import concurrency
+from nbsafeloader.base.objects import source_index
+from nbsafeloader.base.objects.source_index import SPAWNABLE_COMMENT
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.pickling.source_text import SPAWNABLE_COMMENT
 from nbsafeloader.spawnable.history import CellStart
 from nbsafeloader.spawnable.modules import DEFAULT_MODULE, BadRequest, SpawnableModules
 
@@ -194,22 +195,22 @@ class SpawnableMagics(Magics):
         """Report a statement to `Provenance`. IPython compiles each just before it runs."""
         code = original(compiler, tree, *args, **kwargs)
         is_from_a_cell = isinstance(tree, ast.Module | ast.Interactive) and self._running_cells
-        if is_from_a_cell and threading.current_thread() is threading.main_thread():
+        if is_from_a_cell and concurrency.is_main_thread():
             self._modules.history.provenance.begin(tree.body)
         return code
 
     def _on_run_file(self, original: Any, shell: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
         """Report the statements of a file to `Provenance`, as `%run` keeps its globals."""
         __tracebackhide__ = True
-        if self._running_cells and threading.current_thread() is threading.main_thread():
+        if self._running_cells and concurrency.is_main_thread():
             linecache.checkcache(name := os.path.abspath(file))
             self._modules.history.provenance.begin(
-                code_analysis.parse_source("".join(linecache.getlines(name))).body
+                source_index.parse(source_index.text_of(name)).body
             )
         return original(shell, file, *args, **kwargs)
 
     def _before_subprocess(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """Rewrite the modules' files, so a subprocess sees the running cell's changes."""
-        if self._modules.roots and threading.current_thread() is threading.main_thread():
+        if self._modules.roots and concurrency.is_main_thread():
             self._modules.update_all()
         original(*args, **kwargs)

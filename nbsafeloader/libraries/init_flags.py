@@ -94,7 +94,7 @@ def is_an_argument_of_a_setter(entry: DiffEntry) -> bool:
     assigners = [each for each in _assigners(entry) if any(each.values)]
     name = attribute_name(entry.location)
     return bool(assigners) and all(
-        name in summarise_function(each.function.__code__).given
+        name in summarise_function(each.function.__code__).set_to_argument
         and each.function.__name__[0] != "_"
         for each in assigners
     )
@@ -104,7 +104,7 @@ def raises_if_different(entry: DiffEntry) -> bool:
     """Whether some function tests the name in order to raise, rather than to assign it anew."""
     name = attribute_name(entry.location)
     summaries = (summarise_function(function.__code__) for function in _functions_mentioning(entry))
-    return any(name in each.refused and name not in each.assigned for each in summaries)
+    return any(name in each.asserted and name not in each.assigned for each in summaries)
 
 
 def _assigners(entry: DiffEntry) -> list[_AssigningFunction]:
@@ -154,7 +154,7 @@ def _only_assign_to(owner: Any, functions: list[FunctionType]) -> bool:
     names = raw_access.namespace(owner)
     summaries = (summarise_function(each.__code__) for each in functions)
     return all(
-        each.assigned and each.assigned.keys() <= names.keys() and not each.reaches_out
+        each.assigned and each.assigned.keys() <= names.keys() and not each.has_outside_effects
         for each in summaries
     )
 

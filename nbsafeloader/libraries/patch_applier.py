@@ -118,7 +118,7 @@ class PendingLibraryPatches:
 
     def __init__(self, job: job_state.JobState) -> None:
         self.packages: dict[str, bytes] = {}  # a pickled PackagePatch, until its package's import
-        self.postponed_imports: list[str] = []  # see `complete`
+        self.postponed_imports: list[str] = []  # see `import_postponed`
         self.imports = ImportEvents(job.rollback)
         self.imports.after.append(self.catch_up)
         # What the job was sent, and passes on to its own children along with `packages`.
@@ -158,7 +158,7 @@ class PendingLibraryPatches:
         if not self._fork_hook_holds:
             self._fork_hooks.run_due()
 
-    def complete(self) -> None:
+    def import_postponed(self) -> None:
         """Make the postponed imports, before this job starts a child of its own.
 
         That child gets only the changes that a diff finds in this process.

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import signal
 import sys
-import threading
 from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType
 from typing import Any, NamedTuple
 
-from nbsafeloader.base import torch_private
+from nbsafeloader.base import concurrency, torch_private
 from nbsafeloader.base.objects import code_analysis, object_graph, random_seeds
 from nbsafeloader.base.objects.object_graph import SCALAR_TYPES
 from nbsafeloader.libraries import checksums, library_modules, native_settings, raw_access
@@ -99,7 +98,7 @@ class LibraryRestorer:
     def _on_import_start(self) -> None:
         """Note what the job has changed so far, to tell that apart from the import's changes."""
         self._import_count += 1
-        is_main_thread = threading.current_thread() is threading.main_thread()
+        is_main_thread = concurrency.is_main_thread()
         self._has_followed_all_imports &= is_main_thread and self._import_count <= _MOST_IMPORTS
         if self._has_followed_all_imports:
             suspects = self._take_suspects()

@@ -28,7 +28,7 @@ from nbsafeloader.libraries.diff_entries import (
 from nbsafeloader.libraries.differ import LibraryDiff, LibraryDiffer
 from nbsafeloader.libraries.fingerprints import COMPOSITE, PID, Fingerprinter
 from nbsafeloader.libraries.raw_access import ABSENT
-from nbsafeloader.pickling import source_text
+from nbsafeloader.pickling import source_facts
 
 # Only its name tells that a dict is a cache.
 _CACHE_NAME = re.compile("cache|memo(?!ry)", re.IGNORECASE)
@@ -124,7 +124,7 @@ def entries_for_another_machine(diff: LibraryDiff) -> list[DiffEntry]:
 
     A library's other text is often a local path or a token.
     """
-    assigned = source_text.assigned_names()
+    assigned = source_facts.assigned_names()
 
     def may_be_sent(entry: DiffEntry) -> bool:
         name = entry.item_key if type(entry.item_key) is str else entry.location[-1]
@@ -152,7 +152,7 @@ def is_deliberate(entry: DiffEntry, differ: LibraryDiffer) -> bool:
     if type(entry.value) is FunctionType:  # whose private attributes are the library's bookkeeping
         public = (each for each in vars(entry.value) if each[0] != "_")
         names += [*raw_access.FUNCTION_FIELDS, *public]
-    is_assigned = not source_text.assigned_names().isdisjoint(names)
+    is_assigned = not source_facts.assigned_names().isdisjoint(names)
     return is_assigned or init_flags.is_an_argument_of_a_setter(entry)
 
 

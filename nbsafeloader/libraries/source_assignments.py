@@ -21,15 +21,15 @@ from nbsafeloader.libraries.diff_entries import DiffEntry, Location, is_plain
 from nbsafeloader.libraries.differ import LibraryDiff
 from nbsafeloader.libraries.fingerprints import Fingerprinter
 from nbsafeloader.libraries.raw_access import ABSENT
-from nbsafeloader.pickling import source_text
+from nbsafeloader.pickling import source_facts
 
 
 def with_assigned_values(diff: LibraryDiff) -> LibraryDiff:
     """Return the diff that a start sends: `diff`, and the assigned values that it has missed."""
-    return LibraryDiff(diff.differ, [*diff.entries, *values_equal_to_baseline(diff)])
+    return LibraryDiff(diff.differ, [*diff.entries, *_values_equal_to_baseline(diff)])
 
 
-def values_equal_to_baseline(diff: LibraryDiff) -> list[DiffEntry]:
+def _values_equal_to_baseline(diff: LibraryDiff) -> list[DiffEntry]:
     """Return an entry for each assigned number or string that `diff` does not have."""
     known, entries = {each.location for each in diff.entries}, []
     for assigned in dict.fromkeys(_assigned_locations()):
@@ -88,7 +88,7 @@ def read_attribute(owner: Any, name: str) -> Any:
 
 def _assigned_locations() -> Iterator[Location]:
     """Yield each target of an assignment that begins with a compared module or class."""
-    for namespace, (first, *names) in source_text.dotted_targets():
+    for namespace, (first, *names) in source_facts.dotted_targets():
         root: Any = namespace.get(first)
         if issubclass(type(root), ModuleType):
             module = str(origins.namespace_of(root).get("__name__"))

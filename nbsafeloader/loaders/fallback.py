@@ -27,7 +27,7 @@ from nbsafeloader.loaders.simulation.simulated_worker import (
     seed_and_init_worker,
 )
 from nbsafeloader.loaders.worker_group import WorkerGroup, sent_parts
-from nbsafeloader.payload import sender
+from nbsafeloader.payload import builder
 from nbsafeloader.pickling.destination import ToLoaderWorker
 from nbsafeloader.status.loader_entry import FallbackReason, LoaderEntry
 
@@ -49,7 +49,7 @@ def is_still_needed(loader: Any, entry: LoaderEntry) -> bool:
     parts = sent_parts(loader)
     is_strict = this_process.settings.read("strict")
     if _is_enabled(entry) and not (is_strict or _is_custom_init(loader.worker_init_fn)):
-        sent_types = sender.pickle_payload(parts, parts, ToLoaderWorker()).type_summary
+        sent_types = builder.pickle_payload(parts, parts, ToLoaderWorker()).type_summary
         if _signature(sent_types, reason.used_type) == reason.signature:
             return True
     entry.fallback = None
@@ -298,7 +298,7 @@ def _is_enabled(entry: LoaderEntry) -> bool:
     return all(name.find() for name in torch_private.FOR_FALLBACK)
 
 
-def _signature(sent_types: sender.TypeSummary, used_type: tuple[str, str]) -> object:
+def _signature(sent_types: builder.TypeSummary, used_type: tuple[str, str]) -> object:
     """Return a value that stays equal for as long as workers would fail in the same way.
 
     An object that failed to unpickle is not counted as a placeholder in the parent. So the value

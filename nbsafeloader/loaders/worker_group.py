@@ -25,7 +25,8 @@ from nbsafeloader.loaders import failures
 from nbsafeloader.loaders.code_versions import CodeVersions
 from nbsafeloader.loaders.failures import LoaderSettings, WorkerExceptions
 from nbsafeloader.payload import fixes
-from nbsafeloader.payload.sender import Payload, TypeSummary
+from nbsafeloader.payload.builder import TypeSummary
+from nbsafeloader.payload.sender import Payload
 from nbsafeloader.pickling.problem_paths import LocatedProblem
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.parent import child_handle

@@ -52,7 +52,7 @@ class DefinitionPayloadCache:
     """
 
     def __init__(self, folder: temp.TempFolder) -> None:
-        self.stamps = BindingVersions()
+        self.binding_versions = BindingVersions()
         self._folder = folder
         self._payloads: dict[tuple[int, bool], DefinitionPayload] = {}
         self._files: set[_DefinitionFile] = set()
@@ -80,17 +80,17 @@ class DefinitionPayloadCache:
         """Let go of all that no running child, and no waiting message, can need."""
         job_state.current().cached_handlers.clear()  # they keep classes alive
         if has_readers:
-            self.stamps.drop_rebound()
+            self.binding_versions.drop_rebound()
         else:
             self.invalidate()
-            self.stamps.drop_all()
+            self.binding_versions.drop_all()
         self._remove_unneeded_files(has_readers)
 
     def _is_up_to_date(self, payload: DefinitionPayload) -> bool:
         if payload.file and not payload.file.path.exists():
             return False
         return all(
-            name in namespace and self.stamps.version_of(namespace, name) == version
+            name in namespace and self.binding_versions.version_of(namespace, name) == version
             for namespace, name, version in payload.global_versions
         )
 
@@ -108,7 +108,7 @@ class DefinitionPayloadCache:
         from_files = list(filter(modules.is_importable_unchanged, writer.incomplete_modules))
         pickled = PickledDefinition(os.getpid(), digest, data, list(writer.libraries), from_files)
         versions = [
-            (space.namespace, name, self.stamps.version_of(space.namespace, name))
+            (space.namespace, name, self.binding_versions.version_of(space.namespace, name))
             for space in writer.namespaces.values()
             for name in space.sent
             if name in space.namespace
@@ -128,7 +128,7 @@ class DefinitionPayloadCache:
     def _pickle(
         self, definition: Any, is_to_parent: bool, preserves_sets_and_nans: bool = False
     ) -> tuple[Pickler, array_memory.MemoryClaims]:
-        destination = _ToDefinitionReader(frozenset(), self.stamps)
+        destination = _ToDefinitionReader(frozenset(), self.binding_versions)
         writer, pickler = destination.definitions, Pickler(destination)
         writer.small_values_only = is_to_parent
         if preserves_sets_and_nans:

@@ -17,14 +17,15 @@ from types import CodeType, GeneratorType, ModuleType
 from typing import Any
 
 from nbsafeloader.base.errors import GENERAL_FIX, WRITER_FIX, SendProblem
-from nbsafeloader.base.objects import object_graph, origins
+from nbsafeloader.base.objects import object_graph, origins, source_index
 from nbsafeloader.base.objects.object_graph import Route
+from nbsafeloader.base.objects.source_index import SourceDocument
 from nbsafeloader.payload import source_usage
 from nbsafeloader.payload.source_usage import Usage, Use
 from nbsafeloader.pickling import job_state, placeholders_in_c, problem_paths, source_lines
 from nbsafeloader.pickling.destination import Destination
 from nbsafeloader.pickling.problem_paths import LocatedProblem
-from nbsafeloader.pickling.source_lines import SourceDocument, SourceScope, access_chain, names_in
+from nbsafeloader.pickling.source_lines import SourceScope, access_chain, names_in
 
 _SEARCHED_PARTS = 20_000  # at each start, though most placeholders are never used
 _MOST_READINGS = 50  # of the source, for one payload
@@ -272,7 +273,7 @@ def _format_edit(scope: SourceScope, statement: ast.stmt, call: ast.Call) -> str
 
     Returns None if the user's cell does not show these lines as they are here.
     """
-    rows = source_lines.byte_lines(scope.text)
+    rows = source_index.byte_lines(scope.text)
     if not scope.document.shows(
         statement.lineno, rows[statement.lineno - 1 : statement.end_lineno]
     ):

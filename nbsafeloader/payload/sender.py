@@ -26,8 +26,6 @@ from nbsafeloader.libraries.process_state import ProcessState
 from nbsafeloader.memory import allocation, handles
 from nbsafeloader.memory.loader_cache import BufferSpan, LoaderCache
 from nbsafeloader.payload.builder import (
-    PickledPayload,
-    TypeSummary,
     pickle_payload,
     refuse_if_strict,
 )
@@ -35,8 +33,6 @@ from nbsafeloader.payload.receiver import Manifest, PayloadHandles
 from nbsafeloader.pickling.definition_writer import DefinitionWriter
 from nbsafeloader.pickling.destination import Destination
 from nbsafeloader.reducers import tensors
-
-__all__ = ["Payload", "PickledPayload", "TypeSummary", "pickle_payload", "share_argument_tensors"]
 
 _HUGE_GLOBAL_BYTES = 500_000_000
 _ARGUMENT_DEPTH = 2  # the arguments, and a list or dict among them

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import linecache
 import os
 import re
 from collections.abc import Iterator
@@ -17,11 +16,11 @@ from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 from typing import Any
 
-from nbsafeloader.base.objects import attributes, origins
+from nbsafeloader.base.objects import attributes, origins, source_index
 from nbsafeloader.base.objects.object_graph import Route
 from nbsafeloader.pickling import source_lines
 from nbsafeloader.pickling.problem_paths import CONTAINERS
-from nbsafeloader.pickling.source_lines import SourceDocument, SourceScope, access_chain, last_name
+from nbsafeloader.pickling.source_lines import SourceScope, access_chain, last_name
 
 _OUTPUT_NAME = re.compile(r"_+\d*")  # IPython's variables for what a cell has shown
 _WRITER = re.compile("(?i)writ|sink|logg|recorder|popen|out(put)?_?(stream|file)")
@@ -77,7 +76,7 @@ class Use:
         return self.statement in self.scope.node.body
 
     def __str__(self) -> str:
-        row = source_lines.byte_lines(self.source.text)[self.node.lineno - 1].decode().strip()
+        row = source_index.byte_lines(self.source.text)[self.node.lineno - 1].decode().strip()
         return f"{self.source.document.place(self.node.lineno)}: {row[:200]}"
 
 
@@ -182,11 +181,7 @@ def _sources_of_class(owner: Any) -> list[SourceScope]:
         for each in members
         if type(each) is FunctionType and origins.is_user_namespace(each.__globals__)
     }
-    texts = {file: "".join(linecache.getlines(file)) for file in files}
-    return [
-        SourceScope(SourceDocument.of_file(file), text, source_lines.parse(text), files[file])
-        for file, text in texts.items()
-    ]
+    return [source_lines.scope_of_file(file, namespace) for file, namespace in files.items()]
 
 
 # Signs that building the object anew in each worker would do harm

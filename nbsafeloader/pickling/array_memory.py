@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nbsafeloader.memory import regions, view_blocks
-from nbsafeloader.memory.view_blocks import Footprint, ViewBlock
+from nbsafeloader.memory.view_blocks import Footprint
 from nbsafeloader.pickling.destination import Destination
 
 SMALL_BYTES = 2**20
@@ -81,7 +81,7 @@ class MemoryClaims:
 
         The pickler's memo must keep alive what was claimed, since a block may be that very memory.
         """
-        pool = bytearray()  # the tiny blocks share this buffer
+        pool: Any = bytearray()  # the tiny blocks share this buffer
         memories = [pool]
         bounds: list[tuple[int, int, int]] = []  # for each area: which memory, a start and an end
         is_alone: list[bool] = []  # for each area: whether its block has no other
@@ -90,10 +90,10 @@ class MemoryClaims:
             if block.size < _TINY_BYTES:
                 pool += bytes(-len(pool) % view_blocks.WIDEST_ALIGNMENT)
                 position, lead = 0, len(pool)
-                pool += self._memory_of(block)
+                pool += view_blocks.read_block(block, self._copy_claim)
             else:
                 position, lead = len(memories), 0
-                memories.append(self._memory_of(block))
+                memories.append(view_blocks.read_block(block, self._copy_claim))
             areas: dict[tuple[int, int, int], int] = {}
             for number, view in block.views.items():
                 owner = id(self._claims[number].owner)
@@ -111,18 +111,14 @@ class MemoryClaims:
         self._claims, self._footprints, self._whole_claims = [], {}, {}
         return [*map(pickle.PickleBuffer, memories), pickle.PickleBuffer(index)]
 
-    def _memory_of(self, block: ViewBlock) -> Any:
-        if block.source is not None:
-            return regions.memory_at(block.source, block.size)
-        memory = bytearray(block.size)
-        for number, place in block.views.items():
-            _, view, copy = self._claims[number]
-            if copy:
-                copy(view, memory, place)
-            else:
-                content = regions.memory_at(*self._footprints[number][:2])
-                memory[place.start : place.start + place.itemsize] = content
-        return memory
+    def _copy_claim(self, number: int, memory: bytearray, place: Footprint) -> None:
+        """Write a claim's bytes to its place in a block whose gaps are narrowed."""
+        _, view, copy = self._claims[number]
+        if copy:
+            copy(view, memory, place)
+        else:
+            content = regions.memory_at(*self._footprints[number][:2])
+            memory[place.start : place.start + place.itemsize] = content
 
 
 def delivering(buffers: Sequence[Any]) -> contextlib.AbstractContextManager[None]:

@@ -21,11 +21,11 @@ import types
 from typing import Any
 
 from nbsafeloader.base import main_script
-from nbsafeloader.base.objects import code_analysis, origins
+from nbsafeloader.base.objects import code_analysis, origins, source_index
 from nbsafeloader.base.objects.attributes import methods_of
 from nbsafeloader.base.patches import Patches, do_nothing
 from nbsafeloader.base.pickle_steps import CallOnLoad, Reduced
-from nbsafeloader.pickling import functions, global_bindings, job_state, modules, source_text
+from nbsafeloader.pickling import functions, global_bindings, job_state, modules
 
 ImportLocation = tuple[str, str]  # a module, and a name in it
 
@@ -252,7 +252,7 @@ def _overrides_imported(name: str, value: Any) -> bool:
     if hasattr(type(value), "__get__") or (name.startswith("_") and name.endswith("_")):
         return False
     unmangled = name[name.find("__") :] if "__" in name else name
-    return not name.startswith("_") or any(unmangled in text for text in source_text.user_texts())
+    return not name.startswith("_") or any(unmangled in text for text in source_index.user_texts())
 
 
 def _merge_into_imported_attribute(cls: type, name: str, incomplete: Any) -> None:
@@ -407,7 +407,7 @@ def _extension_modules(module_count: int) -> tuple[str, ...]:
 
 def user_lists_subclasses() -> bool:
     """Whether a function of the user's calls `__subclasses__`. A child runs no top-level line."""
-    texts = source_text.user_texts()
+    texts = source_index.user_texts()
     return any(_SUBCLASSES in text and _SUBCLASSES_IN_A_FUNCTION.search(text) for text in texts)
 
 

@@ -24,7 +24,13 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbsafeloader.base.errors import SendProblem
-from nbsafeloader.base.objects import code_analysis, object_graph, origins, process_local
+from nbsafeloader.base.objects import (
+    code_analysis,
+    object_graph,
+    origins,
+    process_local,
+    source_index,
+)
 from nbsafeloader.base.pickle_steps import (
     CallOnLoad,
     LazyList,
@@ -40,7 +46,7 @@ from nbsafeloader.pickling import (
     hooks_and_signals,
     modules,
     raw_handles,
-    source_text,
+    source_facts,
 )
 from nbsafeloader.pickling.placeholders import Placeholder
 
@@ -222,8 +228,8 @@ class DefinitionWriter:
 
         def make_step() -> CallOnLoad:
             filename, source = code.co_filename, None
-            if filename not in self._seen_sources and (lines := modules.cell_source(filename)):
-                source = CallOnLoad(modules.add_cell_source, filename, lines)
+            if filename not in self._seen_sources and (lines := source_index.cell_source(filename)):
+                source = CallOnLoad(source_index.add_cell_source, filename, lines)
             self._seen_sources.add(filename)
             return CallOnLoad(return_last, source, CallOnLoad(marshal.loads, marshal.dumps(code)))
 
@@ -445,15 +451,15 @@ class DefinitionWriter:
 
     @functools.cached_property
     def assigned_by_cells(self) -> set[int]:
-        return source_text.ids_assigned_by_cells()
+        return source_facts.ids_assigned_by_cells()
 
     @functools.cached_property
     def set_from_outside(self) -> set[str]:
-        return source_text.attributes_set_from_outside()
+        return source_facts.attributes_set_from_outside()
 
     @functools.cached_property
     def _names_after_at_signs(self) -> list[str]:
-        return source_text.names_after_at_signs()
+        return source_facts.names_after_at_signs()
 
     @functools.cached_property
     def _user_lists_subclasses(self) -> bool:
@@ -463,8 +469,8 @@ class DefinitionWriter:
     def _descriptor_names(self) -> dict[int, set[str]]:
         """The names that the source treats as file descriptors, by the id of each namespace."""
         found: dict[int, set[str]] = {}
-        for namespace, lines in source_text.user_sources():
-            names = process_local.descriptor_names("".join(lines))
+        for namespace, text in source_index.user_sources():
+            names = process_local.descriptor_names(text)
             found.setdefault(id(namespace), set()).update(names)
         return found
 
@@ -476,7 +482,7 @@ class DefinitionWriter:
         """
         values = list(origins.main_globals().values())
         held = {id(value) for value in values if issubclass(type(value), ModuleType)}
-        text = "".join(source_text.user_texts())
+        text = "".join(source_index.user_texts())
         names = (name for name in origins.user_modules() if name not in origins.MAIN_NAMES)
         return [
             name

@@ -11,7 +11,6 @@ import builtins
 import contextlib
 import importlib
 import importlib.util
-import linecache
 import os
 import sys
 import tokenize
@@ -189,15 +188,3 @@ def loaded_code(namespace: dict[str, Any]) -> Iterator[CodeType]:
 
 
 # The source of cells, which goes with their code so that tracebacks and `inspect` work
-
-
-def cell_source(filename: str) -> list[str] | None:
-    """Return the lines of code that has no file to read them from, such as a cell, or None."""
-    dated = vars(linecache).get("_ipython_cache", {})  # IPython 7 gives its cells a time
-    entry: Any = dated.get(filename) or linecache.cache.get(filename, ())
-    return entry[2] if len(entry) == 4 and (entry[1] is None or filename in dated) else None
-
-
-def add_cell_source(filename: str, lines: list[str]) -> None:
-    # No modification time, so that linecache never looks for the file.
-    linecache.cache[filename] = sum(map(len, lines)), None, lines, filename

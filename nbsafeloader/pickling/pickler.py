@@ -38,7 +38,6 @@ from nbsafeloader.pickling import (
     dropped_attributes,
     implicit_globals,
     job_state,
-    ordered_sets,
     placeholders,
     raw_handles,
     reducer_registry,
@@ -101,7 +100,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self.hook is None:
             self.hook = sets_and_nans.SetAndNanHook()
             self.persistent_id = self.hook.persistent_id
-            makers = ordered_sets.empty_set, ordered_sets.fill, ordered_sets.frozen_set
+            makers = sets_and_nans.empty_set, sets_and_nans.fill, sets_and_nans.frozen_set
             self._named.update({id(each): each for each in makers})
 
     def has_altered_sets_or_nans(self, start: int = 0) -> bool:
@@ -140,7 +139,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Our own objects.
         if kind in (CallOnLoad, LazyList, LazyValue, sets_and_nans.SetInOrder):
             return None
-        if kind in (ordered_sets.OrderedSet, ordered_sets.OrderedFrozenSet):
+        if kind in (sets_and_nans.OrderedSet, sets_and_nans.OrderedFrozenSet):
             return Pickler._reduce_ordered_set
         if kind is Placeholder:
             return Pickler._reduce_placeholder
@@ -323,7 +322,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_ordered_set(self, members: Any) -> Reduced:
         """Pass on a received set in its order. A message gets a plain set, as under fork."""
         is_inherited = self.destination.accepts_placeholders
-        return ordered_sets.reduce_in_order(members) if is_inherited else NotImplemented
+        return sets_and_nans.reduce_in_order(members) if is_inherited else NotImplemented
 
     def _replace(self, value: Any, problem: SendProblem) -> Reduced:
         """Send a placeholder in place of `value`, and record why."""

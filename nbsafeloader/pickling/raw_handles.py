@@ -12,7 +12,6 @@ import copyreg
 import ctypes
 import inspect
 import io
-import linecache
 import os
 import stat
 import threading
@@ -21,7 +20,13 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from nbsafeloader.base.errors import SendProblem
-from nbsafeloader.base.objects import attributes, code_analysis, origins, process_local
+from nbsafeloader.base.objects import (
+    attributes,
+    code_analysis,
+    origins,
+    process_local,
+    source_index,
+)
 from nbsafeloader.base.pickle_steps import CallOnLoad, FallibleCallOnLoad, Reduced
 from nbsafeloader.base.system import system
 from nbsafeloader.pickling.placeholders import Placeholder
@@ -129,7 +134,7 @@ def _handle_hints(kind: type, destination: Destination) -> tuple[set[str], bool]
 
 
 def _descriptor_names_in(file: str) -> set[str]:
-    return process_local.descriptor_names("".join(linecache.getlines(file)))
+    return process_local.descriptor_names(source_index.text_of(file))
 
 
 def _uses_ffi(function: FunctionType) -> bool:

@@ -1,22 +1,20 @@
 """Split the user's source into simple statements, each with its place and the values of its names.
 
-The code that suggests fixes uses this to find the line to change, and tracebacks use it to name a
-cell. It never runs the user's code.
+The code that suggests fixes uses this to find the line to change. It never runs the user's code.
 """
 
 from __future__ import annotations
 
 import ast
 import functools
-import linecache
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from nbsafeloader.base.objects import attributes, code_analysis, object_graph, origins
-from nbsafeloader.pickling import modules, source_text
+from nbsafeloader.base.objects import attributes, object_graph, origins, source_index
+from nbsafeloader.base.objects.source_index import SourceDocument
 
 UNKNOWN = object()  # the value of an expression that cannot be read without running code
 RUN_BY_WORKERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
@@ -30,40 +28,8 @@ _CHANGES_NOTHING = re.compile(
 )
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
-
-@dataclass(frozen=True)
-class SourceDocument:
-    """A cell or a file, with the name and the line numbers that the user sees."""
-
-    name: str
-    lines_above: int = 0  # typed before a cell's code, and not counted by `ast`
-    typed: str | None = None  # a cell's text, before IPython translated it
-
-    @classmethod
-    def of_cell(cls, number: int) -> SourceDocument:
-        typed = origins.main_globals().get(f"_i{number}")
-        return cls(f"Cell In[{number}]", source_text.lines_above(number), str(typed))
-
-    @classmethod
-    def of_file(cls, file: str) -> SourceDocument:
-        """Return the document for a `co_filename`. For a cell, that is its latest run."""
-        if (rows := modules.cell_source(file)) is None:
-            return cls(file)
-        text, cells = "".join(rows).strip().splitlines(), source_text.cell_texts()
-        runs = [number for number, cell in cells.items() if cell.strip().splitlines() == text]
-        return cls.of_cell(runs[-1]) if runs else cls("its cell")
-
-    def shows(self, first: int, rows: list[bytes]) -> bool:
-        """Whether the user sees `rows` from line `first`. IPython may dedent or join lines."""
-        if self.typed is None:
-            return True
-        seen = byte_lines(self.typed)[first - 1 + self.lines_above :][: len(rows)]
-        return [*map(bytes.rstrip, seen)] == [*map(bytes.rstrip, rows)]
-
-    def place(self, first: int, last: int | None = None) -> str:
-        """Return a text such as "Cell In[3], line 4"."""
-        start, end = first + self.lines_above, (last or first) + self.lines_above
-        return f"{self.name}, " + (f"line {start}" if start == end else f"lines {start} to {end}")
+# One fix looks at the same few cells many times.
+_parse = functools.lru_cache(maxsize=64)(source_index.parse)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +92,7 @@ class SourceStatement:
 
 def top_level_scopes(namespace: dict[str, Any], words: Iterable[str]) -> list[SourceScope]:
     """Return the cells that have one of these words, oldest first, or else the module's file."""
-    cells = source_text.cell_texts() if namespace is origins.main_globals() else {}
+    cells = source_index.cell_texts() if namespace is origins.main_globals() else {}
     wanted = re.compile(rf"\b({'|'.join(map(re.escape, words))})\b")
     texts = {
         SourceDocument.of_cell(number): _inside_magic(text)
@@ -134,16 +100,24 @@ def top_level_scopes(namespace: dict[str, Any], words: Iterable[str]) -> list[So
         if wanted.search(text)
     }
     if not cells and type(file := namespace.get("__file__")) is str:
-        texts[SourceDocument(file)] = "".join(linecache.getlines(file))
-    return [SourceScope(document, text, parse(text), namespace) for document, text in texts.items()]
+        texts[SourceDocument(file)] = source_index.text_of(file)
+    return [
+        SourceScope(document, text, _parse(text), namespace) for document, text in texts.items()
+    ]
+
+
+def scope_of_file(file: str, namespace: dict[str, Any]) -> SourceScope:
+    """Return the top level of the file or cell that has this `co_filename`."""
+    text = source_index.text_of(file)
+    return SourceScope(SourceDocument.of_file(file), text, _parse(text), namespace)
 
 
 def scope_of_code(code: CodeType) -> SourceScope | None:
     """Return a scope with the statements of `code`, in which no name has a value."""
-    text = "".join(linecache.getlines(code.co_filename))
+    text = source_index.text_of(code.co_filename)
     if code.co_name.startswith(("<module>", "<cell line")):  # the second is IPython 8.0's
-        return SourceScope(SourceDocument(""), text, parse(text), {})
-    for node in (each for each in ast.walk(parse(text)) if type(each) is ast.FunctionDef):
+        return SourceScope(SourceDocument(""), text, _parse(text), {})
+    for node in (each for each in ast.walk(_parse(text)) if type(each) is ast.FunctionDef):
         first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
         if (node.name, first) == (code.co_name, code.co_firstlineno):
             return SourceScope(SourceDocument(""), text, node, {})
@@ -152,12 +126,7 @@ def scope_of_code(code: CodeType) -> SourceScope | None:
 
 def scope_of_namespace(names: dict[str, Any]) -> SourceScope:
     """Return a scope with no statements, in which `value_of` looks up `names`."""
-    return SourceScope(SourceDocument(""), "", parse(""), names)
-
-
-def byte_lines(text: str) -> list[bytes]:
-    """Split text as `ast` does: its columns count bytes, and a form feed ends no line."""
-    return text.encode().splitlines(keepends=True)
+    return SourceScope(SourceDocument(""), "", _parse(""), names)
 
 
 def names_in(nodes: Iterable[ast.AST], context: type | tuple[type, ...] = ast.Load) -> list[str]:
@@ -207,17 +176,12 @@ def last_name(node: ast.AST) -> str:
 
 def _inside_magic(text: str) -> str:
     """Return the code of a cell. IPython turns the body of one such as %%time into a string."""
-    match parse(text).body:
+    match _parse(text).body:
         case [
             ast.Expr(ast.Call(ast.Attribute(_, "run_cell_magic"), [_, _, ast.Constant(str(body))]))
         ]:
             return body.lstrip("\n")
     return text
-
-
-@functools.lru_cache(maxsize=64)
-def parse(text: str) -> ast.Module:
-    return code_analysis.parse_source(text)
 
 
 def _statements_in(

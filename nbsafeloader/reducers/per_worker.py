@@ -24,7 +24,7 @@ import wrapt
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import format_listing, print_notice
-from nbsafeloader.base.objects import object_graph, origins
+from nbsafeloader.base.objects import object_graph, origins, source_index
 from nbsafeloader.base.stable_names import stable_name
 from nbsafeloader.pickling import job_state, source_lines
 from nbsafeloader.pickling.source_lines import SourceStatement
@@ -262,7 +262,7 @@ class _SetUpWatcher:
             return
         self.reported.add(key)
         file, number = caller.f_code.co_filename, caller.f_lineno
-        place = source_lines.SourceDocument.of_file(file).place(number)
+        place = source_index.SourceDocument.of_file(file).place(number)
         notice = f"{place}: {linecache.getline(file, number).strip()} ({what})"
         job_state.current().lost_set_up_notices[notice] = proxy
 

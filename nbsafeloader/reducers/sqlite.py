@@ -16,12 +16,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbsafeloader.base.errors import NotShippableError, SendProblem
-from nbsafeloader.base.objects import code_analysis
+from nbsafeloader.base.objects import source_index
 from nbsafeloader.base.pickle_steps import Reduced
 from nbsafeloader.base.system import system
 from nbsafeloader.base.system.interface import DELETED
 from nbsafeloader.memory import open_files
-from nbsafeloader.pickling import source_text
 from nbsafeloader.pickling.destination import Destination
 from nbsafeloader.pickling.reducer_registry import reducer_for
 
@@ -218,8 +217,8 @@ def _find_callbacks(connection: Any) -> list[Registration]:
     with contextlib.closing(sqlite3.connect(":memory:")) as bare:
         names = _callback_names(connection) - _callback_names(bare)
     versions = collections.defaultdict[str, dict[str, Any]](dict)
-    for namespace, lines in source_text.user_sources() if names else ():
-        for name, method, arguments in _registrations_in("".join(lines)):
+    for namespace, text in source_index.user_sources() if names else ():
+        for name, method, arguments in _registrations_in(text):
             versions[name][arguments] = method, arguments, namespace
     found = []
     for name in sorted(names):
@@ -241,7 +240,7 @@ def _registrations_in(source: str) -> Iterator[tuple[str, str, str]]:
 
     It skips a call unless its arguments mean the same outside the function that makes it.
     """
-    tree = code_analysis.parse_source(source if "create_" in source else "")
+    tree = source_index.parse(source if "create_" in source else "")
     functions = [each for each in ast.walk(tree) if type(each) is ast.FunctionDef]
     for node in ast.walk(tree):
         match node:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
 
-from nbsafeloader.pickling import modules
+from nbsafeloader.base.objects import source_index
 from nbsafeloader.spawnable import statements
 from nbsafeloader.spawnable.provenance import Provenance
 from nbsafeloader.spawnable.statements import NamedStatement, ParsedCell
@@ -227,7 +227,7 @@ def _is_from(value: Any, source: str) -> bool:
 
     That happens when the cell with `source` failed before it could replace the definition.
     """
-    cells = ["".join(modules.cell_source(code.co_filename) or ()) for code in _code_of(value)]
+    cells = ["".join(source_index.cell_source(code.co_filename) or ()) for code in _code_of(value)]
     return not any(cells) or source.strip() in map(str.strip, cells)
 
 

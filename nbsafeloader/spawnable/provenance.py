@@ -12,17 +12,16 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import linecache
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from nbsafeloader.base.objects import code_analysis, object_graph, origins
+from nbsafeloader.base import concurrency
+from nbsafeloader.base.objects import object_graph, origins, source_index
 from nbsafeloader.spawnable import contents, mentions, statements, steps, uses
 from nbsafeloader.spawnable.contents import Contents
 from nbsafeloader.spawnable.statements import NamedStatement, ParsedCell
@@ -181,7 +180,7 @@ class Provenance:
 
     def _is_beside_a_watched_cell(self) -> bool:
         """Return whether the caller is a subshell, in the middle of the main thread's cell."""
-        return bool(self._finish) and threading.current_thread() is not threading.main_thread()
+        return bool(self._finish) and not concurrency.is_main_thread()
 
     def _contents_of(self, name: str) -> Contents:
         """Capture a global, with each part that a cell has assigned marked as changed.
@@ -360,7 +359,7 @@ def _step_in_module(module: str, name: str) -> Step | None:
     namespace = origins.namespace_of(sys.modules.get(module))
     if type(namespace.get(name)) is FunctionType:  # a call of it is followed instead
         return None
-    text = "".join(linecache.getlines(namespace.get("__file__") or ""))
+    text = source_index.text_of(namespace.get("__file__") or "")
     return _steps_of_module(module, text).get(name)
 
 
@@ -370,7 +369,7 @@ def _steps_of_module(module: str, text: str) -> dict[str, Step]:
         return {}
     # The user's modules may import each other.
     own = Provenance(vars(sys.modules[module]), follows_imports=False)
-    own.record_unwatched(code_analysis.parse_source(text).body)
+    own.record_unwatched(source_index.parse(text).body)
     return {
         n: Step(0, s.machine_queries, s.variables, outputs={n: {}}) for n, s in own._steps.items()
     }

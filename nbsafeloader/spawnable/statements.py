@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
-from nbsafeloader.base.objects import code_analysis, origins
+from nbsafeloader.base.objects import code_analysis, origins, source_index
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SCOPES = (*DEFINITIONS, ast.Lambda)
@@ -122,10 +122,7 @@ class ParsedCell:
 def parse_cell(source: str) -> ParsedCell:
     """Parse a cell whose magics IPython has translated. One with a syntax error is empty."""
     source = source.replace("\r\n", "\n").replace("\r", "\n")
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return ParsedCell()
+    tree = source_index.parse(source)
     lines = tuple(source.split("\n"))
     statements, imports, stores = [], [], []
     dotted: list[str] = []

@@ -8,19 +8,15 @@ from __future__ import annotations
 
 import ast
 import builtins
-import contextlib
-import functools
-import inspect
 import os
 import re
 import sys
-import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from nbsafeloader.base.objects import code_analysis, origins
+from nbsafeloader.base.objects import origins, source_index
 from nbsafeloader.spawnable import mentions
 from nbsafeloader.spawnable.contents import NUMERICAL, Route
 from nbsafeloader.spawnable.mentions import Mentions
@@ -213,17 +209,14 @@ class _UsesFinder:
             return False
         if (written in code.calls or written in code.called) and value not in self._followed:
             self._followed.add(value)
-            node = (
-                _statement_of(value.__code__)
-                if len(self._followed) < _MOST_FUNCTIONS_FOLLOWED
-                else None
-            )
+            may_follow = len(self._followed) < _MOST_FUNCTIONS_FOLLOWED
+            body = source_index.parse_function(value.__code__).body if may_follow else []
             search = _UsesFinder(value.__globals__, {}, self._followed)
-            inner = search.search(mentions.when_called(node), True) if node else Uses()
+            inner = search.search(mentions.when_called(body[0]), True) if body else Uses()
             self._uses.machine_queries |= inner.machine_queries
             self._uses.variables |= inner.variables
             self._uses.imported |= inner.imported | {(value.__module__, n) for n in inner.names}
-            self._uses.is_computation |= inner.is_computation or not node
+            self._uses.is_computation |= inner.is_computation or not body
             self._uses.reads_files |= inner.reads_files
         return True
 
@@ -247,13 +240,6 @@ class _UsesFinder:
         elif first in code.local or first in self._namespace:
             first = ""
         return first + dot + rest
-
-
-@functools.lru_cache(maxsize=256)
-def _statement_of(code: CodeType) -> ast.stmt | None:
-    with contextlib.suppress(OSError, IndexError):
-        return code_analysis.parse_source(textwrap.dedent(inspect.getsource(code))).body[0]
-    return None
 
 
 def _is_random_or_numerical(dotted: str, is_in_a_function: bool) -> bool:

@@ -15,16 +15,15 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
-from nbsafeloader.base.objects import origins
+from nbsafeloader.base.objects import origins, source_index
+from nbsafeloader.base.objects.source_index import SourceDocument
 from nbsafeloader.base.this_process import this_process
-from nbsafeloader.pickling import modules, source_text
-from nbsafeloader.pickling.source_lines import SourceDocument
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Files whose frames only pass a call on.
 _PASS_THROUGH_FILES = (
     os.path.join(_OUR_FOLDER, "base", "patches.py"),
-    os.path.join(_OUR_FOLDER, "loaders", "samples.py"),
+    os.path.join(_OUR_FOLDER, "loaders", "sample_tracker.py"),
 )
 _PLACE = re.compile(r'File "([^"\n]+)", line (\d+)')
 _FRAME = re.compile(rf"^  {_PLACE.pattern}, in (.*)\n?(?:    .*\n)*", re.MULTILINE)
@@ -117,7 +116,7 @@ def running_cell() -> str:
 @functools.lru_cache(maxsize=1)
 def _latest_cell(_cells_run: int) -> str:
     """Return the name of the newest cell. `_cells_run` only renews the cache."""
-    numbers = source_text.cell_texts()
+    numbers = source_index.cell_texts()
     return f"In[{max(numbers)}]" if numbers else ""
 
 
@@ -139,7 +138,7 @@ def _is_user_file(file: str) -> bool:
     is_own_file = os.path.isfile(file) and not (
         file.startswith(_OUR_FOLDER) or origins.is_installed(file)
     )
-    return is_own_file or modules.cell_source(file) is not None
+    return is_own_file or source_index.cell_source(file) is not None
 
 
 @functools.lru_cache(maxsize=256)

@@ -30,7 +30,7 @@ _MEASURING_SECONDS = 1  # until then, an epoch's figures still swing
 _PAUSE_SECONDS, _PAUSE_BATCHES = 2, 3
 _START_PARTS = {
     "starting": "starting a process",
-    "unpacking": "imports and unpickling",
+    "unpickling": "imports and unpickling",
     "initializing": "worker_init_fn",
 }
 

@@ -16,9 +16,9 @@ from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.memory import allocation, handles
 
-# The states of a child. In "unpacking" it imports and unpickles, and in "initializing" it runs
+# The states of a child. In "unpickling" it imports and unpickles, and in "initializing" it runs
 # worker_init_fn. Workers then alternate between LOADING and "waiting", and ranks are "running".
-LAUNCHING = ("starting", "unpacking")
+LAUNCHING = ("starting", "unpickling")
 STARTING = (*LAUNCHING, "initializing")
 LOADING = ("reading", "collating", "sending")
 BUSY = ("initializing", *LOADING, "running")

@@ -16,7 +16,7 @@ from nbsafeloader.libraries.baseline import BaselineBuilder
 from nbsafeloader.libraries.change_detector import ChangeDetector
 from nbsafeloader.libraries.differ import LibraryDiffer
 from nbsafeloader.libraries.patch_builder import PatchBuilder
-from nbsafeloader.pickling import job_state, source_text
+from nbsafeloader.pickling import job_state, source_facts
 from nbsafeloader.pickling.destination import Destination, ToRemoteRank
 
 NAMES = ("unheard.state", "unheard")
@@ -140,7 +140,7 @@ def test_a_functions_private_attribute_that_cannot_be_sent_gets_no_notice(
     edit, is_told, monkeypatch
 ):
     notebook = Notebook()
-    monkeypatch.setattr(source_text, "user_sources", lambda: [({}, [edit])])
+    monkeypatch.setattr(source_facts, "user_sources", lambda: [({}, [edit])])
     notebook.run(f"x = (n for n in ()); {edit}")
     assert notebook.child() == Copy().look() and bool(notebook.lost) == is_told
 

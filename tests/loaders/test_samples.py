@@ -45,7 +45,7 @@ def test_the_sample_is_named_and_fails_again_here(notebook, loading, words):
     notebook.run(DATASETS)
     error = notebook.fail(loading)
     assert error.startswith("KeyError: Caught KeyError in DataLoader worker process")
-    assert words in error.splitlines()[0] and "samples.py" not in error
+    assert words in error.splitlines()[0] and "sample_tracker.py" not in error
     assert notebook.fail("%nbsafeloader replay") == "KeyError: 'bad'"
     notebook.run("assert innermost()['index'] in (77, 'b') and get_worker_info() is None")
 

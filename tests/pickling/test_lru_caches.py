@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from nbsafeloader.payload import sender
+from nbsafeloader.payload import builder
 from nbsafeloader.pickling import pickler
 from nbsafeloader.pickling.destination import ToLoaderWorker
 
@@ -52,7 +52,7 @@ def test_only_what_a_cache_alone_holds_can_make_it_too_large(monkeypatch):
     monkeypatch.setattr(pickler, "_MAX_CACHE_BYTES", 50_000)
 
     def size(*value):
-        return sender.pickle_payload(value, {"value": value}, ToLoaderWorker()).size
+        return builder.pickle_payload(value, {"value": value}, ToLoaderWorker()).size
 
     images, lengths, table = functools.cache(bytes), functools.cache(len), (bytes(100_000),)
     before = size(images), size(lengths), size(lengths, table)

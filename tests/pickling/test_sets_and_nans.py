@@ -5,13 +5,13 @@ import random
 
 import pytest
 
-from nbsafeloader.payload import large_containers, sender
+from nbsafeloader.payload import builder, large_containers
 from nbsafeloader.pickling.destination import ToLoaderWorker
 
 
 def load_as_worker(value):
     """Return the value as a worker would load it, and what was pickled for it."""
-    pickled = sender.pickle_payload(
+    pickled = builder.pickle_payload(
         value, {"value": value}, ToLoaderWorker(), with_large_containers=True
     )
     loaded = large_containers.PayloadUnpickler()

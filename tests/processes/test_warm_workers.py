@@ -307,7 +307,7 @@ def test_an_interrupt_at_any_step_of_a_start_leaves_nothing(notebook, count):
             where = {"call": frame.f_back, "c_return": frame}.get(event)
             if getattr(called, "__name__", "") == "__enter__":
                 return  # only 3.14 stops here, and then no `with` releases its lock
-            if where and any(room in where.f_code.co_filename for room in ("processes", "loaders", "dataloader")):
+            if where and any(name in where.f_code.co_filename for name in ("processes", "loaders", "dataloader")):
                 if (steps_left := steps_left - 1) == 0:
                     signal.raise_signal(signal.SIGINT)
         def finishes(steps):

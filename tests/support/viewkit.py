@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-# On both sides of each size at which memory starts to travel in another way.
+# On both sides of each size at which memory is sent in another way.
 SIZES = [60, 960, 1100, 4000, 4200, 130_000, 133_000, 1_040_000, 1_070_000, 2_500_000]
 TENSOR_TYPES = ["u1", "i2", "i4", "f8", "c16"]
 ARRAY_TYPES = [*TENSOR_TYPES, ">i4", "i4,>f8", "M8[s]", "S3"]

@@ -11,18 +11,15 @@ import ast
 import ctypes
 import dis
 import functools
-import inspect
 import itertools
-import linecache
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
-from nbsafeloader.base.objects import origins
+from nbsafeloader.base.objects import origins, source_index
 
 _GLOBAL_OPERATIONS = {
     "LOAD_GLOBAL",
@@ -111,18 +108,20 @@ class SourceSummary:
 
     # What each name is assigned: a constant, ARGUMENT or COMPUTED for each assignment.
     assigned: dict[str, list[Any]] = field(default_factory=dict)
-    given: set[str] = field(default_factory=set)  # names that are assigned an argument unchanged
+    set_to_argument: set[str] = field(
+        default_factory=set
+    )  # names that are assigned an argument unchanged
     tested: set[str] = field(default_factory=set)  # names in conditions, except as below
-    refused: set[str] = field(default_factory=set)  # names in an assert, or in an `if` that raises
+    asserted: set[str] = field(default_factory=set)  # names in an assert, or in an `if` that raises
     touched: set[str] = field(default_factory=set)  # names used, except to clear them or set None
     # Calls whose result is dropped, each as its dotted name split into parts.
     commands: list[list[str]] = field(default_factory=list)
-    reaches_out: bool = False  # whether it calls, imports, or writes into another object
+    has_outside_effects: bool = False  # whether it calls, imports, or writes into another object
 
 
 @functools.lru_cache(maxsize=1024)
 def summarise_function(code: CodeType) -> SourceSummary:
-    return _summarise_tree(parse_function(code), code)
+    return _summarise_tree(source_index.parse_function(code), code)
 
 
 def _summarise_tree(tree: ast.AST, within: CodeType | None = None) -> SourceSummary:
@@ -131,10 +130,10 @@ def _summarise_tree(tree: ast.AST, within: CodeType | None = None) -> SourceSumm
     named = within.co_varnames[: within.co_argcount + within.co_kwonlyargcount] if within else ()
     arguments = {*named} - {"self", "cls"}
     for node in ast.walk(tree):
-        found.reaches_out |= _reaches_out(node)
+        found.has_outside_effects |= _has_outside_effects(node)
         match node:
             case ast.If(test=test, body=[*_, ast.Raise()]) | ast.Assert(test=test):
-                found.refused.update(names_in(test))
+                found.asserted.update(names_in(test))
             case ast.If(test=test) | ast.While(test=test) | ast.IfExp(test=test):
                 texts = (each.value for each in ast.walk(test) if type(each) is ast.Constant)
                 found.tested.update(names_in(test), map(str, texts))  # as in hasattr(self, "x")
@@ -151,7 +150,7 @@ def _summarise_tree(tree: ast.AST, within: CodeType | None = None) -> SourceSumm
                     kind = given.value if is_constant and not is_an_item else kind
                     found.assigned.setdefault(name, []).append(kind)
                     if getattr(given, "id", None) in arguments:
-                        found.given.add(name)
+                        found.set_to_argument.add(name)
                     if kind is None:
                         resets.add(target)
             case ast.Name(id=name) | ast.Attribute(attr=name) if node not in resets:
@@ -159,33 +158,10 @@ def _summarise_tree(tree: ast.AST, within: CodeType | None = None) -> SourceSumm
     return found
 
 
-def _reaches_out(node: ast.AST) -> bool:
+def _has_outside_effects(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute | ast.Subscript):
         return type(node.ctx) is not ast.Load and last_name(node.value) not in ("self", "cls")
     return isinstance(node, ast.Call | ast.Import | ast.ImportFrom)
-
-
-@functools.lru_cache(maxsize=256)
-def parse_function(code: CodeType) -> ast.AST:
-    """Return the syntax tree of a function's source, or an empty one if the source is not found."""
-    try:
-        source = inspect.getsource(code)
-    except (OSError, SyntaxError):
-        return ast.Pass()
-    return parse_source(f"if 1:\n{source}" if source[0].isspace() else source)
-
-
-def parse_source(source: str) -> ast.Module:
-    """Parse `source` without warnings, and return an empty module if it is invalid.
-
-    That happens for a cell that failed, or a file that has been edited since it ran.
-    """
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the user saw any warnings when it was compiled
-        try:
-            return ast.parse(source)
-        except (SyntaxError, ValueError):
-            return ast.Module([], [])
 
 
 def assignment_pairs(statement: Any, value: Any) -> Iterator[tuple[Any, Any]]:
@@ -235,7 +211,7 @@ def flag_value_to_send(namespace: dict[str, Any], name: str) -> Any:
     commands = [each for branch in guarded for each in branch.commands if each != ["print"]]
     if not (commands and all(changes_native_state(each, namespace) for each in commands)):
         return True
-    tree = parse_source("".join(linecache.getlines(namespace["__file__"])))
+    tree = source_index.parse(source_index.text_of(namespace["__file__"]))
     uses = [each for each in ast.walk(tree) if type(each) is ast.Name and each.id == name]
     is_only_a_guard = sum(type(each.ctx) is ast.Load for each in uses) <= len(guarded)
     is_alone = all(branch.assigned.keys() & namespace.keys() == {name} for branch in guarded)
@@ -304,7 +280,7 @@ def _conditions_in(code: CodeType) -> list[tuple[SourceSummary, SourceSummary]]:
     What follows `if ready: return` counts as the `else`.
     """
     found = []
-    blocks = (getattr(node, "body", None) for node in ast.walk(parse_function(code)))
+    blocks = (getattr(node, "body", None) for node in ast.walk(source_index.parse_function(code)))
     for block in (each for each in blocks if type(each) is list):
         for index, node in enumerate(block):
             if type(node) is ast.If:

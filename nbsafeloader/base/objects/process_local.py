@@ -10,14 +10,13 @@ from __future__ import annotations
 import ast
 import ctypes
 import functools
-import linecache
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nbsafeloader.base.objects import code_analysis, object_graph, origins
+from nbsafeloader.base.objects import object_graph, origins, source_index
 from nbsafeloader.base.system import system
 
 # Ordinary numbers lie below 4 GB, so it proves nothing if one of them is also a mapped address.
@@ -69,7 +68,7 @@ def descriptor_names(source: str) -> set[str]:
     """
     if not _ANY_DESCRIPTOR_CALL.search(source):
         return set()
-    tree = code_analysis.parse_source(source)
+    tree = source_index.parse(source)
     calls = (node for node in ast.walk(tree) if type(node) is ast.Call and node.args)
     used = (call.args[0] for call in calls if _TAKES_DESCRIPTOR.search(ast.unparse(call.func)))
     flows, names = [*_flows(tree)], {name for each in used for name in _names_of(each)}
@@ -81,7 +80,7 @@ def descriptor_names(source: str) -> set[str]:
 @functools.lru_cache(maxsize=256)
 def _descriptor_names_in_file(file: str) -> set[str]:
     # Past the other cache, which would keep the whole source as its key.
-    return descriptor_names.__wrapped__("".join(linecache.getlines(file)))
+    return descriptor_names.__wrapped__(source_index.text_of(file))
 
 
 def _numbers_in(value: Any, depth: int) -> Iterator[int]:

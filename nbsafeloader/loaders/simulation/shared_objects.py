@@ -19,12 +19,11 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
-from nbsafeloader.base.objects import attributes, code_analysis, object_graph, origins
+from nbsafeloader.base.objects import attributes, code_analysis, object_graph, origins, source_index
 from nbsafeloader.base.objects.code_analysis import (
     assignment_pairs,
     last_name,
     names_in,
-    parse_function,
 )
 from nbsafeloader.libraries import raw_access
 from nbsafeloader.loaders.simulation.copier import (
@@ -147,7 +146,11 @@ def names_mirroring(handles: set[str], functions: list[FunctionType]) -> set[str
         self.mode = new
     """
     found = set()
-    nodes = (node for function in functions for node in ast.walk(parse_function(function.__code__)))
+    nodes = (
+        node
+        for function in functions
+        for node in ast.walk(source_index.parse_function(function.__code__))
+    )
     for branch in (node for node in nodes if type(node) is ast.If):
         if any(names_in(_object_acted_on(statement)) & handles for statement in branch.body):
             assignments = (each for each in branch.body if type(each) is ast.Assign)
@@ -178,7 +181,7 @@ def _data_flows(function: FunctionType) -> Iterator[tuple[str, set[str], bool]]:
 
     A `return` counts as an assignment to the function's own name.
     """
-    for node in ast.walk(parse_function(function.__code__)):
+    for node in ast.walk(source_index.parse_function(function.__code__)):
         match node:
             case ast.Assign(value=value) | ast.For(iter=value) | ast.AugAssign(value=value):
                 for target, source in assignment_pairs(node, value):

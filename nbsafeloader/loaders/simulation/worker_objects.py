@@ -241,7 +241,7 @@ class WorkerObjects(Copier):
 
         Some handles refuse to be open twice in one process.
         """
-        built = proxy._per_worker[1].get(os.getpid())
+        built = proxy._per_worker.by_process.get(os.getpid())
         if self._classifier.kind_of(built) is ObjectKind.HANDLE and not self._protects_streams:
             return proxy
         return self._rebuild(*proxy.__reduce__())

@@ -117,7 +117,7 @@ class _ForkServer:
                 serve(message.channel, self._parent_sentinel)
             message.channel.closed_in_forks()
             with contextlib.suppress(OSError):  # no room for a process, so its workers start cold
-                this_process.own_server = RankForkServer() if message.is_rank else None
+                this_process.rank_fork_server = RankForkServer() if message.is_rank else None
             random_seeds.reseed_imported_generators()
             system.unshare_offsets()  # of files that imports have left open
             code = _run_one_job(
@@ -133,10 +133,10 @@ def _run_one_job(uplink: Uplink, containers: large_containers.PayloadUnpickler |
     """Wait for the job, run it, and do what Python's exit would. Returns the exit code."""
     atexit.register(job_exit.ignore_missing_files)  # between the job's handlers and the server's
     module_count, job = len(sys.modules), runner.await_job(uplink)
-    if this_process.own_server:
-        this_process.own_server.state = job.state
+    if this_process.rank_fork_server:
+        this_process.rank_fork_server.state = job.state
     code = runner.run_job(job, uplink, is_warm=True, containers=containers)
-    if unused := this_process.own_server:
+    if unused := this_process.rank_fork_server:
         unused.close()
     if job.role is protocol.Role.WORKER and (report := torch_private.compiler_exit_handler()):
         # torch.compile's exit report would take longer than the rest of a short epoch.
@@ -164,8 +164,8 @@ class RankForkServer(popen_fork.Popen):
     """A rank's own fork server: a copy of the rank from before its job, with clean libraries.
 
     Without one, each rank would import its workers' libraries all over again at every launch. It
-    waits in `this_process.own_server` until the rank's first loader takes it, and this object then
-    serves as its Popen.
+    waits in `this_process.rank_fork_server` until the rank's first loader takes it, and this object
+    then serves as its Popen.
     """
 
     state: ProcessState  # of the rank's job, for which the server's imports were found fit

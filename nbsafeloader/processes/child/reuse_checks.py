@@ -25,7 +25,7 @@ import psutil
 
 from nbsafeloader.base import concurrency, torch_private
 from nbsafeloader.base.errors import format_size
-from nbsafeloader.base.objects import code_analysis, origins, random_seeds
+from nbsafeloader.base.objects import code_analysis, origins, random_seeds, source_index
 from nbsafeloader.base.patches import Patches, when_imported
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
@@ -34,7 +34,6 @@ from nbsafeloader.libraries.library_modules import file_stamp
 from nbsafeloader.libraries.logging_state import LoggerRestorer
 from nbsafeloader.libraries.process_state import first_changed_variable, without_library_variables
 from nbsafeloader.libraries.restorer import LibraryRestorer
-from nbsafeloader.pickling import source_text
 from nbsafeloader.processes import import_environment
 from nbsafeloader.processes.import_environment import READ_AT_START
 from nbsafeloader.processes.protocol import Job
@@ -262,7 +261,7 @@ class WorkerImports:
         Another epoch may set that variable before it imports. Call this while the job's code is
         loaded.
         """
-        text = "".join(source_text.user_texts()).replace("'", '"') if self._readers else ""
+        text = "".join(source_index.user_texts()).replace("'", '"') if self._readers else ""
         for variable, module in self._readers.items():
             if f'"{variable}"' in text:
                 self._retire(module, f"reads the variable {variable}")

@@ -135,7 +135,7 @@ def start_reporting(
         for name in _DEBUGGERS:
             when_imported(name, functools.partial(_refuse_debugger, name, patches), patches)
     if status := reporting.status:
-        status.enter("unpacking")
+        status.enter("unpickling")
         status.log_crashes()
         patches.callback(faulthandler.disable)
         if reporting.is_watched:
@@ -251,7 +251,7 @@ def _redirect_displays(patches: Patches) -> None:
 
     def redirect() -> None:
         shell_class = sys.modules[_SHELL].InteractiveShell
-        _child_display().follow(shell_class, patches)
+        _child_display().redirect_display_in_spawn(shell_class, patches)
 
     def display(*args: Any, **kwargs: Any) -> Any:
         return importlib.import_module("IPython.display").display(*args, **kwargs)

@@ -11,7 +11,6 @@ import contextlib
 import functools
 import gc
 import itertools
-import linecache
 import operator
 import random
 import re
@@ -23,6 +22,7 @@ from types import CodeType
 from typing import Any
 
 from nbsafeloader.base import concurrency
+from nbsafeloader.base.objects import source_index
 from nbsafeloader.base.system import system
 from nbsafeloader.status import frames
 from nbsafeloader.status.frames import Frame
@@ -76,7 +76,7 @@ class StackSampler:
         stack = frames.job_frames(Frame(c.co_filename, row or 0, c.co_name) for c, _, row in raw)
         line = (
             frames.innermost_user_frame(stack)
-            if state == "unpacking"
+            if state == "unpickling"
             else frames.most_relevant_frame(stack)
         )
         call = frames.library_call_under(line, stack) if line else ""
@@ -193,10 +193,11 @@ class RankProgress:
 @functools.lru_cache(maxsize=32)
 def _polling_loops(file: str) -> list[range]:
     """Return the lines of each `while` loop in the file that only tests, sleeps and prints."""
+    # Not source_index.parse, which changes the warning filters, while the user's code is running.
     with contextlib.suppress(SyntaxError, ValueError):
         return [
             range(loop.lineno, (loop.end_lineno or 0) + 1)
-            for loop in ast.walk(ast.parse("".join(linecache.getlines(file))))
+            for loop in ast.walk(ast.parse(source_index.text_of(file)))
             if isinstance(loop, ast.While) and not any(map(_is_work, ast.walk(loop)))
         ]
     return []

@@ -159,7 +159,7 @@ class BaselineManager:
     def _request_baseline(self) -> BaselineState:
         """Return a baseline whose queries cover every imported library. Answers may be pending."""
         if pending := job_state.current().pending_patches:
-            pending.complete()
+            pending.import_postponed()
         origins.refresh()
         prepared, this_process.prepared_baseline = this_process.prepared_baseline, None
         if prepared and prepared.fits_this_job():

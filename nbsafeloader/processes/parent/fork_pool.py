@@ -39,7 +39,7 @@ class ForkPool(WarmPool):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self.has_threads = False
-        inherited, this_process.own_server = this_process.own_server, None
+        inherited, this_process.rank_fork_server = this_process.rank_fork_server, None
         launched = (
             (inherited.channel, inherited) if inherited else self._launch("nbsafeloader-server")
         )

@@ -151,7 +151,7 @@ class ImportTracker:
         """Add the libraries imported since the last call. Returns whether there were any."""
         loaded = sys.modules.copy()
         unseen = [name for name in loaded if name not in self._seen]
-        # The reference stays behind, so that the notebook is first to whatever an import locks,
+        # The reference lags, so that the notebook is first to whatever an import locks,
         # makes or sets. Whole packages wait, since any module may import the unfinished one.
         unfinished = {
             name.partition(".")[0]

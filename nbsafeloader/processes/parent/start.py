@@ -140,7 +140,7 @@ def _plain_plan(process: Any, method: str) -> StartPlan:
     roots = {name: getattr(process, f"_{name}", None) for name in ("target", "args", "kwargs")}
     arguments = *(roots["args"] or ()), *(roots["kwargs"] or {}).values()
     shared_tensors = frozenset() if method == "fork" else sender.share_argument_tensors(arguments)
-    destination = ToProcess(shared_tensors, supervisor().definition_payloads.stamps)
+    destination = ToProcess(shared_tensors, supervisor().definition_payloads.binding_versions)
     return StartPlan(process.name, Role.PROCESS, destination, {**roots, "process": process})
 
 

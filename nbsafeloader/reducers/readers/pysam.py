@@ -9,8 +9,8 @@ import sys
 from typing import Any
 
 from nbsafeloader.base import errors
+from nbsafeloader.base.objects import source_index
 from nbsafeloader.base.pickle_steps import Reduced
-from nbsafeloader.pickling import source_text
 from nbsafeloader.pickling.destination import Destination
 from nbsafeloader.pickling.reducer_registry import reducer_for
 from nbsafeloader.reducers.readers import reopening
@@ -25,7 +25,7 @@ _OPTION_WORDS = re.compile("format_options|add_hts_options")
 def reduce_alignments(file: Any, destination: Destination) -> Reduced:
     source = _source_of(file, destination)
     if _OPTION_WORDS not in destination.scratch:
-        texts = ("".join(lines) for _, lines in source_text.user_sources())
+        texts = source_index.user_texts()
         destination.scratch[_OPTION_WORDS] = any(map(_OPTION_WORDS.search, texts))
     if destination.scratch[_OPTION_WORDS]:
         raise errors.SendProblem("it may have format options, which cannot be read back")

@@ -134,7 +134,7 @@ IDIOMS = [
             return client.timeout
         """,
         ("client.timeout = $value",),
-        places=FILES,  # in a cell, the thread is a stand-in, and a real loader falls back
+        places=FILES,  # in a cell, the thread is a placeholder, and a real loader falls back
     ),
     _handle(
         "settings_beside_a_generator",

@@ -1,39 +1,19 @@
-"""Read the text of the user's cells and modules, and answer simple questions about all of it.
-
-It works in any process, but a child knows only the cells whose code it was sent.
-"""
+"""Answer simple questions about all of the user's source at once, such as what it assigns to."""
 
 from __future__ import annotations
 
 import ast
 import functools
-import itertools
-import linecache
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafeloader.base.objects import code_analysis, object_graph, origins
-from nbsafeloader.base.this_process import this_process
-from nbsafeloader.pickling import modules
+from nbsafeloader.base.objects import object_graph, origins, source_index
 
-# Takes the place of a cell's `%%spawnable` header, so that its lines keep their numbers.
-SPAWNABLE_COMMENT = "# %%spawnable\n"
 _AFTER_AT_SIGN = re.compile(r"(?<!\w)@(\w+|(?=[{%]|$))")
 _MAX_SEARCHED_OBJECTS = 1000
-
-
-def user_sources() -> Iterator[tuple[dict[str, Any], list[str]]]:
-    """Yield the globals and the lines of each module of the user's, and of each cell."""
-    for name in origins.user_modules():
-        namespace = origins.namespace_of(sys.modules[name])
-        if type(file := namespace.get("__file__")) is str:
-            yield namespace, linecache.getlines(file)
-    if this_process.interactive:
-        for lines in filter(None, map(modules.cell_source, list(linecache.cache))):
-            yield origins.main_globals(), lines
 
 
 def names_after_at_signs() -> list[str]:
@@ -41,24 +21,24 @@ def names_after_at_signs() -> list[str]:
 
     The name is "" where code fills it in, as in f"@{name}".
     """
-    with_signs = (text for text in user_texts() if "@" in text)
+    with_signs = (text for text in source_index.user_texts() if "@" in text)
     return sorted({name for text in with_signs for name in _facts_of(text).after_at_signs})
 
 
 def attributes_set_from_outside() -> set[str]:
     """Return the attributes that the user's code sets on anything but `self`."""
-    return {name for text in user_texts() for name in _facts_of(text).set_from_outside}
+    return {name for text in source_index.user_texts() for name in _facts_of(text).set_from_outside}
 
 
 def assigned_names() -> set[object]:
     """Return the attributes and constant keys that the user's code assigns to."""
-    return {name for text in user_texts() for name in _facts_of(text).assigned_names}
+    return {name for text in source_index.user_texts() for name in _facts_of(text).assigned_names}
 
 
 def dotted_targets() -> Iterator[tuple[dict[str, Any], list[str]]]:
     """Yield each assigned name such as `library.options.level`, split, with its code's globals."""
-    for namespace, lines in user_sources():
-        yield from ((namespace, steps) for steps in _facts_of("".join(lines)).dotted)
+    for namespace, text in source_index.user_sources():
+        yield from ((namespace, steps) for steps in _facts_of(text).dotted)
 
 
 def ids_assigned_by_cells() -> set[int]:
@@ -81,7 +61,7 @@ def ids_assigned_by_cells() -> set[int]:
                 )
         return None
 
-    cells = ("".join(lines) for namespace, lines in user_sources() if namespace is main)
+    cells = (text for namespace, text in source_index.user_sources() if namespace is main)
     assigned = [read(target) for text in cells for target in _facts_of(text).targets]
     nearby = object_graph.nearest_objects({"": assigned}, _MAX_SEARCHED_OBJECTS, through_code=False)
     return {*map(id, nearby)}
@@ -98,14 +78,10 @@ class _SourceFacts:
     dotted: list[list[str]] = field(default_factory=list)
 
 
-def user_texts() -> Iterator[str]:
-    return ("".join(lines) for _, lines in user_sources())
-
-
 @functools.lru_cache(maxsize=4096)
 def _facts_of(text: str) -> _SourceFacts:
     found, constant_targets = _SourceFacts(), list[ast.expr]()
-    for node in ast.walk(code_analysis.parse_source(text)):
+    for node in ast.walk(source_index.parse(text)):
         match node:
             case ast.Constant(str(literal)):
                 found.after_at_signs.update(_AFTER_AT_SIGN.findall(literal))
@@ -125,24 +101,3 @@ def _facts_of(text: str) -> _SourceFacts:
                     found.dotted.append(steps)
     found.targets = [*{*found.targets}.difference(constant_targets)]
     return found
-
-
-def cell_texts() -> dict[int, str]:
-    """Return the cells that have run, by number, oldest first, with magics translated.
-
-    IPython's list of inputs leaves some cells out, so the numbers are those of its `_i7` and so on.
-    """
-    names = list(namespace := origins.main_globals())
-    numbers = sorted(int(name[2:]) for name in names if re.fullmatch(r"_i\d+", str(name)))
-    history = namespace.get("_ih")
-    texts = list(history) if type(history) is list else []
-    return dict(reversed(list(zip(reversed(numbers), reversed(texts), strict=False))))
-
-
-def lines_above(number: int) -> int:
-    """Count the lines that a cell, as typed, has before its code: blank ones, and a %%magic."""
-    if cell_texts().get(number, "").startswith(SPAWNABLE_COMMENT.strip()):
-        return 0
-    typed = origins.main_globals().get(f"_i{number}")
-    rows = typed.splitlines() if type(typed) is str else []
-    return len(list(itertools.takewhile(lambda row: row.strip()[:2] in ("", "%%"), rows)))

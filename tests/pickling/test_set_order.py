@@ -5,14 +5,14 @@ import pickle
 
 import pytest
 
-from nbsafeloader.pickling import ordered_sets
+from nbsafeloader.pickling import sets_and_nans
 
 WORDS = "cat dog owl bee ant elk fox hen".split()
 
 
 @pytest.fixture
 def labels():
-    ordered_sets.fill(made := ordered_sets.empty_set(), WORDS)
+    sets_and_nans.fill(made := sets_and_nans.empty_set(), WORDS)
     return made
 
 
@@ -33,7 +33,7 @@ def test_a_loop_may_not_change_its_size(labels):
 
 
 def test_ordered_sets_pass_for_their_bases(labels):
-    frozen = ordered_sets.frozen_set(WORDS)
+    frozen = sets_and_nans.frozen_set(WORDS)
     assert {set: 1, frozenset: 2}[type(frozen)] == 2 and type(labels) in (list, set)
     assert (type(labels) != set, type(labels) != frozenset) == (False, True)  # noqa: E721
     assert labels == frozen == set(WORDS) and {frozen: 1}[frozenset(WORDS)] == 1
@@ -44,7 +44,7 @@ def test_ordered_sets_pass_for_their_bases(labels):
 
 
 def test_what_is_made_from_an_ordered_set_is_plain(labels):
-    for each, base in ((labels, set), (ordered_sets.frozen_set(WORDS), frozenset)):
+    for each, base in ((labels, set), (sets_and_nans.frozen_set(WORDS), frozenset)):
         pickled = pickle.dumps(each)
         assert b"nbsafeloader" not in pickled
         made = pickle.loads(pickled), copy.deepcopy(each), type(each)(WORDS), each | each
@@ -57,6 +57,6 @@ def test_only_sets_that_pickle_could_reorder_need_their_order_kept():
     collided = set(range(0, 64, 8))
     for members in (set(), {"one"}, set(range(50)), thinned, collided):
         is_same = list(pickle.loads(pickle.dumps(members))) == list(members)
-        assert ordered_sets.would_lose_its_order(members) is not is_same
-    assert ordered_sets.would_lose_its_order({"a", "b"})
-    assert ordered_sets.would_lose_its_order({1.0, float("nan")})
+        assert sets_and_nans.would_lose_its_order(members) is not is_same
+    assert sets_and_nans.would_lose_its_order({"a", "b"})
+    assert sets_and_nans.would_lose_its_order({1.0, float("nan")})
