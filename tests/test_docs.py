@@ -1,5 +1,6 @@
 """The manual's examples run, each page in order, and its links lead somewhere."""
 
+import pkgutil
 import re
 from pathlib import Path
 
@@ -71,3 +72,11 @@ def test_links():
             target = (page.parent / path).resolve() if path else page
             assert target.exists(), (page.name, path)
             assert not anchor or anchor in anchors_of(target), (page.name, path, anchor)
+
+
+def test_the_code_that_internals_names_exists():
+    text, package = PAGES[ROOT / "docs/internals.md"], ROOT / "nbsafeloader"
+    for file in re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", text):
+        assert [*package.rglob(file), *ROOT.glob(file)], file
+    for name in re.findall(r"`((?:loaders|payload|processes|shim)\.[\w.]+)(?<!\.py)`", text):
+        assert pkgutil.resolve_name(f"nbsafeloader.{name}")

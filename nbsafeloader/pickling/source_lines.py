@@ -28,9 +28,6 @@ _CHANGES_NOTHING = re.compile(
 )
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
-# One fix looks at the same few cells many times.
-_parse = functools.lru_cache(maxsize=64)(source_index.parse)
-
 
 @dataclass(frozen=True, eq=False)
 class SourceScope:
@@ -182,6 +179,11 @@ def _inside_magic(text: str) -> str:
         ]:
             return body.lstrip("\n")
     return text
+
+
+@functools.lru_cache(maxsize=64)  # one fix looks at the same few cells many times
+def _parse(text: str) -> ast.Module:
+    return source_index.parse(text)
 
 
 def _statements_in(
