@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
+import enum
 import functools
 import gc
 import itertools
@@ -24,8 +25,12 @@ from nbsafeloader.base.objects.attributes import read_slots, slot_descriptors
 from nbsafeloader.libraries import library_modules
 from nbsafeloader.pickling import classes
 
-# A missing attribute or item. This is Ellipsis, whose identity survives marshal and pickle.
-ABSENT: Any = ...
+
+class _Absence(enum.Enum):  # an enum's member keeps its identity in a pickle
+    ABSENT = 0
+
+
+ABSENT: Any = _Absence.ABSENT  # the value of a missing attribute or item
 
 WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _MAPPINGS = (collections.OrderedDict, dict, *WEAK[:2])

@@ -11,12 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel import INSTALLED
 
+from nbsafeloader.base.objects import source_index
 from nbsafeloader.libraries import diff_entries, library_modules, patch_applier
 from nbsafeloader.libraries.baseline import BaselineBuilder
 from nbsafeloader.libraries.change_detector import ChangeDetector
 from nbsafeloader.libraries.differ import LibraryDiffer
 from nbsafeloader.libraries.patch_builder import PatchBuilder
-from nbsafeloader.pickling import job_state, source_facts
+from nbsafeloader.pickling import job_state
 from nbsafeloader.pickling.destination import Destination, ToRemoteRank
 
 NAMES = ("unheard.state", "unheard")
@@ -140,7 +141,7 @@ def test_a_functions_private_attribute_that_cannot_be_sent_gets_no_notice(
     edit, is_told, monkeypatch
 ):
     notebook = Notebook()
-    monkeypatch.setattr(source_facts, "user_sources", lambda: [({}, [edit])])
+    monkeypatch.setattr(source_index, "user_sources", lambda: [({}, edit)])
     notebook.run(f"x = (n for n in ()); {edit}")
     assert notebook.child() == Copy().look() and bool(notebook.lost) == is_told
 

@@ -534,3 +534,15 @@ def test_a_librarys_instance_that_is_given_a_class_of_the_users(notebook):
         assert same_in_child(read) == 2
         recast.default.__class__ = recast.Loader
     """)
+
+
+def test_ellipsis_is_a_value_like_any_other(notebook):
+    notebook.install("slicing", "default, usual, axes = None, ..., {'rows': 0}")
+    notebook.run("""
+        import slicing
+        look = lambda: (vars(slicing).get("default", "gone"), hasattr(slicing, "usual"), slicing.axes)
+        slicing.default = slicing.axes["rows"] = slicing.axes["rest"] = ...
+        same_in_child(look)
+        del slicing.usual
+        same_in_child(look)
+    """)

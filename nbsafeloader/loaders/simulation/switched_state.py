@@ -195,7 +195,6 @@ def _of_named(
 
 
 def _delete_attribute(owner: Any, name: str) -> None:
-    # Only deletion goes this way: ABSENT is `...`, which a user's attribute may hold as its value.
     raw_access.set_attribute(owner, name, raw_access.ABSENT)
 
 
