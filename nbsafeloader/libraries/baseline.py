@@ -19,7 +19,7 @@ from nbsafeloader.libraries.fingerprints import Fingerprint, Fingerprinter, Key
 _NODES_PER_MESSAGE = 12_000  # which take a quarter of a second to describe
 
 Node = int  # the id of a composite object in the reference interpreter
-LoggerOutline = dict[str, Any]  # `propagate`, and a label for each handler and filter
+LoggerOutline = dict[str, Any]  # its plain settings, and a label for each handler and filter
 LOGGER_LISTS = ("handlers", "filters")
 
 
@@ -66,7 +66,7 @@ def _modules_named(fingerprint: tuple[Fingerprint, ...]) -> Iterator[str]:
 
 
 class BaselineBuilder:
-    """Describes the reference interpreter's libraries, after each round of imports.
+    """Describes the reference interpreter's libraries, each time that it has imported more.
 
     It lives as long as that interpreter, and runs on its main thread. An import may change what
     earlier imports made, so it watches each object that it has described.
@@ -130,7 +130,8 @@ def all_loggers() -> dict[str, logging.Logger]:
 def logger_outline(logger: logging.Logger) -> LoggerOutline:
     """Describe a logger in terms that can be compared between processes."""
     lists = {key: [*map(_label, getattr(logger, key))] for key in LOGGER_LISTS}
-    return {"propagate": bool(logger.propagate), **lists}
+    switches = {key: bool(getattr(logger, key)) for key in ("propagate", "disabled")}
+    return {"level": logger.level, **switches, **lists}
 
 
 def _label(member: Any) -> str:

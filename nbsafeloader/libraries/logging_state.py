@@ -1,7 +1,7 @@
 """Sends the set-up of `logging` and `warnings` from the parent to a child.
 
-The user's loggers are sent whole. For a library's logger, only what has changed since its import
-is sent. `LoggerRestorer` undoes a job's changes in a reused interpreter.
+The user's loggers are sent whole. A library's logger is sent its level, and whatever else has
+changed since its import. `LoggerRestorer` undoes a job's changes in a reused interpreter.
 """
 
 from __future__ import annotations
@@ -56,6 +56,7 @@ def _setup_to_send(
     name: str, logger: logging.Logger, builder: PatchBuilder, lost: list[str]
 ) -> _Setup:
     if _is_library_logger(name):
+        # Sent even if unchanged: they may come from a library that the child does not import.
         levels = {key: value for key in ("level", "disabled") if (value := getattr(logger, key))}
         return levels | _changes_since_import(logger, builder, lost)
     setup = _setup_of(logger)
@@ -63,11 +64,11 @@ def _setup_to_send(
 
 
 def _changes_since_import(logger: logging.Logger, builder: PatchBuilder, lost: list[str]) -> _Setup:
-    """Return a library logger's handlers, filters and `propagate`, if the baseline's differ."""
+    """Return a library logger's settings, handlers and filters, if the baseline's differ."""
     baseline, package = builder.differ.baseline, logger.name.partition(".")[0]
     if not (library_modules.is_compared(logger.name) and package in baseline.modules):
         return {}
-    before = baseline.loggers.get(logger.name) or {"propagate": True, "handlers": [], "filters": []}
+    before = {**_DEFAULTS, "handlers": [], "filters": [], **baseline.loggers.get(logger.name, {})}
     now = logger_outline(logger)
     changes = {key: getattr(logger, key) for key in now if now[key] != before[key]}
     for key in changes.keys() & LOGGER_LISTS:

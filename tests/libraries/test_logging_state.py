@@ -76,3 +76,12 @@ def test_a_handler_that_cannot_be_sent_leaves_the_librarys_own_with_a_notice(not
     """)
     _, notice = printed.split("nbsafeloader: ")
     assert "handlers of the logger" in notice and "on_child_start" in notice
+
+
+def test_a_level_that_is_reset_to_the_default_arrives(notebook, library):
+    library("log.addHandler(Keep()); log.setLevel(50); log.disabled = True\nset_up = int")
+    notebook.run("""
+        talker.log.setLevel(logging.NOTSET)
+        talker.log.disabled = False
+        assert in_child(talker.speak) == in_prepared_child(talker.speak) == (["hello"], True, 1)
+    """)
