@@ -1,7 +1,7 @@
 """`install()` and `uninstall()`: hook the start of every process, and apply the adapters.
 
-Once installed, each `Process.start()` arrives at `start_process`. A patch is made only when the
-user has imported its library, so installing imports neither torch nor most of this package.
+Once installed, each `Process.start()` arrives at `start_process`. An adapter's monkeypatches are
+made only when the user has imported its library, so installing never imports torch.
 """
 
 from __future__ import annotations
@@ -102,7 +102,7 @@ def start_methods(backend: str) -> list[str]:
 
 
 def start_process(backend: str, method: str, process: Any, patch_queues: bool = False) -> Any:
-    """Start `process`, and return its Popen. Every start of a process comes through here.
+    """Start `process`, and return its Popen. Every `Process.start()` of the user's comes here.
 
     The first adapter that recognises the process plans its start. `patch_queues` is for the
     processes of `get_context()`, which need the patch of queues although nothing is installed.

@@ -1,7 +1,8 @@
 """Reversible monkeypatching, and hooks that wait for a module's import.
 
-Every change that we make to another library goes through `Patches`, in parents and children alike,
-so that unloading the extension or ending a job can undo it.
+Every function or attribute of another library that we replace goes through `Patches` (the *patch
+registry*), in parents and children alike, so that unloading the extension or ending a job can undo
+it.
 """
 
 from __future__ import annotations

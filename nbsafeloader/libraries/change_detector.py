@@ -1,8 +1,8 @@
 """Tells in milliseconds which of very many library objects may have changed since they were read.
 
 The parent uses this at each start, a reused interpreter after each job, and the reference
-interpreter after each round of imports. It never misses a change, but it also reports the
-unchanged neighbours of a changed object.
+interpreter after it imports more. It never misses a change. But it checks objects in blocks of up
+to 100, and so may also report the unchanged ones in the block of a changed one.
 """
 
 from __future__ import annotations

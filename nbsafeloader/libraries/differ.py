@@ -1,8 +1,10 @@
 """Compares this process's libraries with the baseline. It runs in the parent, at each start.
 
 The walk begins at each module, and follows the live objects and the baseline's graph in step. Each
-composite object is *paired* with one node of that graph, and no node with two objects. A part
-differs if its fingerprint does, or if the part is not the object paired with the baseline's part.
+*composite* object, meaning one with parts that can change, is *paired* with one node of that graph,
+and no node with two objects. A part differs if its fingerprint does, or if the part is not the
+object paired with the baseline's part.
+
 Once a pair has been compared, `ChangeDetector` watches it, and it is read again only if it changes.
 """
 

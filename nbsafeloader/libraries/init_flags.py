@@ -189,8 +189,8 @@ def _with_helpers(functions: list[FunctionType]) -> Iterator[FunctionType]:
 
 
 def _calls_into_c(function: FunctionType) -> bool:
-    commands = summarise_function(function.__code__).commands
-    return any(changes_native_state(each, function.__globals__) for each in commands)
+    calls = summarise_function(function.__code__).discarded_calls
+    return any(changes_native_state(each, function.__globals__) for each in calls)
 
 
 def _is_in_an_extension(entry: DiffEntry) -> bool:

@@ -3,7 +3,8 @@
 The parent makes a `StateCapture`. The child applies the result in three stages:
 
 1. `EarlyState`, before the main pickle: native settings, and the early patches of libraries.
-2. `first_step`, at the start of that pickle: late patches, hidden values, logging and warnings.
+2. `first_step`, at the start of that pickle: the late patches, assigned values that no diff can
+   see, logging and warnings.
 3. `last_step`, at its end: what the user has registered. Then the libraries' fork hooks run.
 """
 

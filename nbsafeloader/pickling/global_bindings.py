@@ -4,9 +4,10 @@ A long-lived child gets the same global with many tasks. It must follow a rebind
 and must not lose what its own code has assigned. So each binding carries a version, which changes
 only when the sender rebinds the name.
 
-A value with placeholders in it is merged with the value that the child made by importing the
-module's file. The child keeps its own handles, and the initialisation flags that say whether those
-are set up. A handle that a cell has assigned is not the file's, so its placeholder remains.
+Say that a user's module has `service = Service(connect())`, and the connection cannot be sent. The
+child then imports the module's file, and merges the two values of `service`. It keeps its own
+connection and the initialisation flags that say whether that is set up, and takes the parent's
+other attributes. A handle that a cell has assigned is not the file's, so its placeholder remains.
 """
 
 from __future__ import annotations

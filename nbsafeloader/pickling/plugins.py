@@ -1,8 +1,9 @@
 """Repeat in a child the imports that a cell may have made only for their effect.
 
-`import hdf5plugin` is one, and here any library imported under its own name counts as a plugin.
-A child that needs torch imports them all. A loader's worker defers the large ones, which are nearly
-always frameworks. If it then fails before its first batch, it starts once more with them.
+Any plain import counts as such a *plugin*: `import hdf5plugin` does, and `import numpy as np` and
+`from PIL import Image` do not. A child that needs torch imports them all. A loader's worker defers
+the large ones, which are nearly always frameworks. If it then fails before its first batch, it
+starts once more with them.
 """
 
 from __future__ import annotations

@@ -151,7 +151,7 @@ def _is_from_ffi(value: Any) -> bool:
 
 
 def _is_address(value: Any) -> bool:
-    """Whether `value` looks like a pointer. A thread's id is one too, but is never followed."""
+    """Whether `value` looks like a pointer. A thread's id does too, and is excluded."""
     return process_local.is_address(value) and all(
         each.ident != value for each in threading.enumerate()
     )

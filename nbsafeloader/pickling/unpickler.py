@@ -1,6 +1,7 @@
 """Load a pickle so that an object which fails to load becomes a placeholder, and the rest works.
 
-The sender wraps each risky object with `guard`. All else here runs in the receiver.
+The sender wraps with `guard` each object whose loading runs code that could raise, such as a
+reducer's function or a `__setstate__`. All else here runs in the receiver.
 """
 
 from __future__ import annotations

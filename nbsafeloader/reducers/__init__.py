@@ -8,9 +8,9 @@ To add a reducer, add a file like the following. Nothing else needs an edit:
 
     from nbsafeloader.pickling.reducer_registry import reducer_for
 
-    @reducer_for("somelib:Tokenizer")
-    def reduce_tokenizer(tokenizer, destination):
-        return type(tokenizer), (tokenizer.path,)
+    @reducer_for("somelib:Stemmer")
+    def reduce_stemmer(stemmer, destination):
+        return type(stemmer), (stemmer.language,)
 
 * Every file here is imported, whichever libraries are installed. So name the class in a string,
   and import its library only inside functions.
@@ -18,7 +18,8 @@ To add a reducer, add a file like the following. Nothing else needs an edit:
   sent: the child then gets a placeholder, which raises if it is used.
 * `destination` says who will read the pickle, and `reducer_for` has options for subclasses and
   for queue messages.
-* An object that a child can open again from its file belongs in readers/.
+* An object that a child must open or load again from a file belongs in readers/, which also checks
+  that the file is still the same.
 
 A *step* is a call that runs as the pickle loads: see base/pickle_steps.py.
 This package may import pickling/, memory/ and base/.

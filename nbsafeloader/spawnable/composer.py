@@ -13,11 +13,11 @@ from typing import Any
 
 from nbsafeloader.base.objects import object_graph
 from nbsafeloader.spawnable import contents, literals, statements
+from nbsafeloader.spawnable.cell_steps import CellStep
 from nbsafeloader.spawnable.contents import Contents
 from nbsafeloader.spawnable.dependencies import Dependencies, StagedValue
 from nbsafeloader.spawnable.history import DefinitionHistory, DefinitionRecord
 from nbsafeloader.spawnable.literals import Snippet
-from nbsafeloader.spawnable.steps import Step
 from nbsafeloader.spawnable.weak_values import UNKNOWN
 
 _SEARCHED_PARTS = 300
@@ -80,7 +80,7 @@ def compose(
     """Compose a file that defines the globals `roots`, with `heading` as its docstring.
 
     The names of its pickles begin with `stem`. With `recompute_settings`, the file runs the
-    statements that made settings (see steps.py), where otherwise it would hold their values.
+    statements that made settings (cell_steps.py), where otherwise it would hold their values.
     """
     deps = Dependencies(history, roots, stem, recompute_settings)
     while True:
@@ -128,7 +128,7 @@ class _Draft:
             self._write_last_changes(name)
         self.blocks += (f"{name} = {name}.to({device})" for name, device in deps.devices.items())
 
-    def _bind_what_never_changes(self, events: list[DefinitionRecord | Step]) -> None:
+    def _bind_what_never_changes(self, events: list[DefinitionRecord | CellStep]) -> None:
         """Write the imports and constants, which read best at the top."""
         deps, rebound = self._deps, {name for each in events for name in _rebound_by(each)}
         meanings: dict[str, list[Any]] = {name: [value] for name, value in deps.final.items()}
@@ -148,7 +148,7 @@ class _Draft:
             elif id(value) in deps.values and not deps.values[id(value)].definitions:
                 self._bind(name, value, complete=True)
 
-    def _write_statement(self, event: DefinitionRecord | Step) -> None:
+    def _write_statement(self, event: DefinitionRecord | CellStep) -> None:
         """Write a definition or a step, after binding the names that it reads."""
         for name, meaning in self._deps.inputs[event].items():
             self._bind(name, meaning, complete=False)
@@ -289,11 +289,11 @@ class _Draft:
         return self.bound.get(self._history.name_of(definition) or "") is definition
 
 
-def _step_of(event: DefinitionRecord | Step) -> Step:
+def _step_of(event: DefinitionRecord | CellStep) -> CellStep:
     return event.step if isinstance(event, DefinitionRecord) else event
 
 
-def _rebound_by(event: DefinitionRecord | Step) -> Collection[str]:
+def _rebound_by(event: DefinitionRecord | CellStep) -> Collection[str]:
     return [event.statement.name] if isinstance(event, DefinitionRecord) else event.rebinds
 
 

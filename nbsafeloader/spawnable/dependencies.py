@@ -24,8 +24,8 @@ from nbsafeloader.base.errors import describe_error
 from nbsafeloader.base.objects import origins
 from nbsafeloader.memory import allocation
 from nbsafeloader.spawnable import contents, literals, mentions
+from nbsafeloader.spawnable.cell_steps import CellStep, GlobalVersion
 from nbsafeloader.spawnable.history import DefinitionHistory, DefinitionRecord
-from nbsafeloader.spawnable.steps import GlobalVersion, Step
 from nbsafeloader.spawnable.uses import COMMAND_LINE
 from nbsafeloader.spawnable.weak_values import UNKNOWN
 
@@ -64,7 +64,7 @@ class Dependencies:
         self._stem, self._recompute_settings = stem, recompute_settings
         self.records: dict[DefinitionRecord, Any] = {}  # each with its class or function
         # The statements of the file, each with the meanings of the names that it read.
-        self.inputs: dict[DefinitionRecord | Step, dict[str, Any]] = {}
+        self.inputs: dict[DefinitionRecord | CellStep, dict[str, Any]] = {}
         self.final: dict[str, Any] = {}  # the meanings that the file ends with
         self.values: dict[int, WrittenValue] = {}  # by id()
         self.devices: dict[str, str] = {}  # by global: the expression to move it to
@@ -72,7 +72,7 @@ class Dependencies:
         self.files: dict[str, bytes] = {}  # the pickles, by file name
         self.problems: dict[str, str] = {}
         # Globals that are frozen, though they depend on the machine.
-        self.frozen_from_machine: list[tuple[str, Step]] = []
+        self.frozen_from_machine: list[tuple[str, CellStep]] = []
         for name in roots:
             self.need(name)
 
@@ -116,7 +116,7 @@ class Dependencies:
     def imports_for(self, name: str, value: Any) -> list[str]:
         """Return the import lines that bind `name` to `value`, or none if no import can."""
         mentioned = {word for record in self.records for word in record.statement.uses.mentioned}
-        texts = (each.text for each in self.inputs if isinstance(each, Step))
+        texts = (each.text for each in self.inputs if isinstance(each, CellStep))
         mentioned.update(re.findall(r"\w+", " ".join(texts)))
         return _import_lines(name, value, mentioned, self.history)
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from nbsafeloader.base.objects import source_index
 from nbsafeloader.spawnable import statements
+from nbsafeloader.spawnable.cell_steps import CellStep
 from nbsafeloader.spawnable.provenance import Provenance
 from nbsafeloader.spawnable.statements import NamedStatement, ParsedCell
-from nbsafeloader.spawnable.steps import Step
 from nbsafeloader.spawnable.weak_values import UNKNOWN, RememberedValue, weakly
 
 _RUN_ON_DEFINITION = ("__init__", "__new__", "__call__", "__init_subclass__", "__set_name__")
@@ -28,7 +28,7 @@ class DefinitionRecord:
     statement: NamedStatement
     values_read: dict[str, RememberedValue]  # the globals that the statement read as it ran
     cell_succeeded: bool
-    step: Step
+    step: CellStep
     # For a class: the id() of each member, as the class was defined.
     members: dict[str, int] = field(default_factory=dict)
     # Later definitions with `@function.register`, which add to this function.

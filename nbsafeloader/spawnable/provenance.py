@@ -1,6 +1,6 @@
 """Follow each statement of each cell, to learn which globals depend on the machine, and how.
 
-`Provenance` keeps the steps (see steps.py) that let an export compute such globals again.
+`Provenance` keeps the steps (cell_steps.py) that let an export compute such globals again.
 `ExportHints` keeps what else export can learn only while the statements run.
 """
 
@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 
 from nbsafeloader.base import concurrency
 from nbsafeloader.base.objects import object_graph, origins, source_index
-from nbsafeloader.spawnable import contents, mentions, statements, steps, uses
+from nbsafeloader.spawnable import cell_steps, contents, mentions, statements, uses
+from nbsafeloader.spawnable.cell_steps import CellStep, GlobalVersion
 from nbsafeloader.spawnable.contents import Contents
 from nbsafeloader.spawnable.statements import NamedStatement, ParsedCell
-from nbsafeloader.spawnable.steps import GlobalVersion, Step
 from nbsafeloader.spawnable.weak_values import UNKNOWN, weakly
 
 SHORTEST_SECRET = 8  # characters. Shorter text is too likely to appear by chance.
@@ -43,8 +43,8 @@ class _Unwatched(NamedTuple):
 class _RunningStatement:
     node: ast.stmt
     ids: dict[str, int]  # of the globals that it may rebind, as it began
-    step: Step | None  # None if it does not depend on the machine
-    definitions: dict[ast.stmt, Step]
+    step: CellStep | None  # None if it does not depend on the machine
+    definitions: dict[ast.stmt, CellStep]
     unwatched: _Unwatched | None
 
 
@@ -62,7 +62,7 @@ class ExportHints:
         """Record a statement's strings, unless it stores them into a module or os.environ."""
         owners = map(self._namespace.get, statements.names_stored_into(node))
         is_kept = isinstance(node, (ast.Assign, ast.AnnAssign, *statements.DEFINITIONS))
-        if is_kept and not any(map(steps.is_shared_with_libraries, owners)):
+        if is_kept and not any(map(cell_steps.is_shared_with_libraries, owners)):
             texts = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
             self._literals.update(t for t in texts if type(t) is str and len(t) >= SHORTEST_SECRET)
 
@@ -74,7 +74,7 @@ class ExportHints:
         """Record where a statement such as `model.to(DEVICE)` has moved a model or tensor."""
         name, device = statements.device_placement(node) or ("", None)
         self._devices.pop(name, None)
-        is_movable = steps.is_tensor_or_model(value := self._namespace.get(name))
+        is_movable = cell_steps.is_tensor_or_model(value := self._namespace.get(name))
         if device and is_movable and depends_on_machine(device):
             self._devices[name] = weakly(value), device
 
@@ -97,7 +97,7 @@ class Provenance:
         self.bindings = collections.Counter[str]()  # how often each name has been bound
         self._namespace, self._clock = namespace, itertools.count()
         self._follows_imports = follows_imports
-        self._steps: dict[str, Step] = {}
+        self._steps: dict[str, CellStep] = {}
         self._changed_in_place: set[str] = set()  # globals whose last step did not rebind them
         self._definitions: dict[str, ast.stmt] = {}
         # The module and name of each global that was imported from a module of the user's.
@@ -105,7 +105,7 @@ class Provenance:
         # For each setting: the parts that cells have assigned since, and when.
         self._overrides: dict[str, dict[str, int]] = {}
         self._cell = ParsedCell()
-        self._defined_in_cell: dict[str, Step] = {}  # by ast.dump() of the statement
+        self._defined_in_cell: dict[str, CellStep] = {}  # by ast.dump() of the statement
         self._finish: Callable[[bool], None] | None = None
 
     def begin_cell(self, cell: ParsedCell) -> None:
@@ -151,10 +151,10 @@ class Provenance:
                 value = ast.literal_eval(node.value)  # type: ignore[attr-defined]
                 constants[statements.name_bound_by(node) or ""] = self.capture(value)
 
-    def step_of_definition(self, statement: NamedStatement) -> Step:
+    def step_of_definition(self, statement: NamedStatement) -> CellStep:
         """Return the step of a definition in the cell that has just run."""
         found = self._defined_in_cell.get(ast.dump(statement.node))
-        return found or Step(next(self._clock), is_exact=False)
+        return found or CellStep(next(self._clock), is_exact=False)
 
     def version(self, name: str) -> GlobalVersion:
         """Return a global as it is now.
@@ -223,10 +223,10 @@ class Provenance:
             step.inputs = self._versions(step.uses.names | kept, unwatched)
         return _RunningStatement(node, ids, step, definitions, unwatched)
 
-    def _new_step(self, node: ast.stmt) -> Step:
+    def _new_step(self, node: ast.stmt) -> CellStep:
         """Return a step with the machine queries of a statement and of all that it reads."""
         used = uses.find_uses(node, self._namespace, self._definitions)
-        step = Step(next(self._clock), frozenset(used.machine_queries), uses=used)
+        step = CellStep(next(self._clock), frozenset(used.machine_queries), uses=used)
         for variable in used.variables:
             if (value := os.environ.get(variable, "")) or not variable.isidentifier():
                 step.variables[variable], self.hints.variables_read[value] = value, variable
@@ -239,7 +239,7 @@ class Provenance:
         stored_into = statements.names_stored_into(node)
         for name in stored_into & self._steps.keys() & self._namespace.keys():
             root = self._steps[name].outputs.get(name, {}).get(())
-            if root and steps.is_library_object(self._namespace[name], root):
+            if root and cell_steps.is_library_object(self._namespace[name], root):
                 used.names.add(name)  # only the statement itself can make that change again
         read = [
             self._steps[name] for name in used.names & self._steps.keys() & self._namespace.keys()
@@ -309,8 +309,8 @@ class Provenance:
                 reader.outlived.setdefault(name, self._steps[name])
 
     def _steps_after(
-        self, running: _RunningStatement, step: Step, rebound: set[str], succeeded: bool
-    ) -> dict[str, Step]:
+        self, running: _RunningStatement, step: CellStep, rebound: set[str], succeeded: bool
+    ) -> dict[str, CellStep]:
         """Return the new step of each global that a machine-dependent statement has set."""
         node, namespace = running.node, self._namespace
         written = statements.written_names(node) | step.uses.written
@@ -318,10 +318,10 @@ class Provenance:
         after = {
             name: self.capture(namespace[name]) if name in rebound else self._contents_of(name)
             for name in (written | step.inputs.keys()) & namespace.keys()
-            if name in rebound or not steps.is_shared_with_libraries(namespace[name])
+            if name in rebound or not cell_steps.is_shared_with_libraries(namespace[name])
         }
         later = running.unwatched.mentioned_later if running.unwatched else None
-        outcome = steps.StatementOutcome(node, step, after, namespace, later)
+        outcome = cell_steps.StatementOutcome(node, step, after, namespace, later)
         repeatable = outcome.repeatable(self._cell, self._definitions) if succeeded else None
         made = {}
         touched = (written if succeeded else written & rebound) | outcome.changes.keys()
@@ -343,7 +343,7 @@ class Provenance:
                     for name in offered if each.name == "*" else [each.name]:
                         self._imported[each.asname or name] = module, name
 
-    def _record_overrides(self, node: ast.stmt, made: dict[str, Step]) -> None:
+    def _record_overrides(self, node: ast.stmt, made: dict[str, CellStep]) -> None:
         """Record assignments to parts of a setting, such as `config.device = "cpu"`."""
         for target in statements.unconditional_stores(node):
             (name,) = statements.names_stored_into(ast.Assign([target], target)) or {""}
@@ -354,7 +354,7 @@ class Provenance:
         return bool(self._new_step(ast.Expr(expression)).machine_queries)
 
 
-def _step_in_module(module: str, name: str) -> Step | None:
+def _step_in_module(module: str, name: str) -> CellStep | None:
     """Return how a module of the user's made one of its values, as far as its text shows."""
     namespace = origins.namespace_of(sys.modules.get(module))
     if type(namespace.get(name)) is FunctionType:  # a call of it is followed instead
@@ -364,12 +364,13 @@ def _step_in_module(module: str, name: str) -> Step | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _steps_of_module(module: str, text: str) -> dict[str, Step]:
+def _steps_of_module(module: str, text: str) -> dict[str, CellStep]:
     if not re.search("environ|getenv|is_available|cpu_count", text):  # most files query nothing
         return {}
     # The user's modules may import each other.
     own = Provenance(vars(sys.modules[module]), follows_imports=False)
     own.record_unwatched(source_index.parse(text).body)
     return {
-        n: Step(0, s.machine_queries, s.variables, outputs={n: {}}) for n, s in own._steps.items()
+        n: CellStep(0, s.machine_queries, s.variables, outputs={n: {}})
+        for n, s in own._steps.items()
     }

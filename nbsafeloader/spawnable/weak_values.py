@@ -1,7 +1,8 @@
 """Remember the values that a definition read as it ran, without stopping `del` from freeing them.
 
-A file needs them to give a default argument or a base class its old meaning. contents.py can
-restore a small value from its source text. Any other needs the object itself, which is kept here.
+In `def scale(x, by=GAIN)`, a file must use the value that GAIN had when the `def` ran, although the
+name may have been rebound since. contents.py can restore a small value from its source text. Any
+other needs the object itself, which is kept here.
 """
 
 from __future__ import annotations

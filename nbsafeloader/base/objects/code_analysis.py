@@ -115,7 +115,7 @@ class SourceSummary:
     asserted: set[str] = field(default_factory=set)  # names in an assert, or in an `if` that raises
     touched: set[str] = field(default_factory=set)  # names used, except to clear them or set None
     # Calls whose result is dropped, each as its dotted name split into parts.
-    commands: list[list[str]] = field(default_factory=list)
+    discarded_calls: list[list[str]] = field(default_factory=list)
     has_outside_effects: bool = False  # whether it calls, imports, or writes into another object
 
 
@@ -140,7 +140,7 @@ def _summarise_tree(tree: ast.AST, within: CodeType | None = None) -> SourceSumm
             case ast.Expr(ast.Call(func=ast.Attribute(emptied, "clear" | "cache_clear"))):
                 resets.add(emptied)
             case ast.Expr(ast.Call(func=callee)):
-                found.commands.append(ast.unparse(callee).split("."))
+                found.discarded_calls.append(ast.unparse(callee).split("."))
             case ast.Assign(value=value) | ast.AnnAssign(value=value) | ast.AugAssign(value=value):
                 for target, given in assignment_pairs(node, value):
                     kind = ARGUMENT if arguments.intersection(names_in(given)) else COMPUTED
@@ -195,7 +195,9 @@ def init_flags_of(handles: set[Any], functions: Iterable[Any]) -> set[str]:
             flags = {each for each in flags if type(branch.assigned[each][0]) is bool}
         if flags:
             found |= flags
-            found.update(c[-2] for c in branch.commands if len(c) > 1 and c[-1] in _LIST_ADDERS)
+            found.update(
+                c[-2] for c in branch.discarded_calls if len(c) > 1 and c[-1] in _LIST_ADDERS
+            )
     return found - handles
 
 
@@ -208,8 +210,8 @@ def flag_value_to_send(namespace: dict[str, Any], name: str) -> Any:
     own = [f for f in namespace.copy().values() if type(f) is FunctionType]
     own = [function for function in own if function.__globals__ is namespace]
     guarded = [branch for branch in _branches_touching(own, {name}) if name in branch.flags]
-    commands = [each for branch in guarded for each in branch.commands if each != ["print"]]
-    if not (commands and all(changes_native_state(each, namespace) for each in commands)):
+    calls = [each for branch in guarded for each in branch.discarded_calls if each != ["print"]]
+    if not (calls and all(changes_native_state(each, namespace) for each in calls)):
         return True
     tree = source_index.parse(source_index.text_of(namespace["__file__"]))
     uses = [each for each in ast.walk(tree) if type(each) is ast.Name and each.id == name]
@@ -220,7 +222,7 @@ def flag_value_to_send(namespace: dict[str, Any], name: str) -> Any:
 
 
 def changes_native_state(command: list[str], namespace: dict[str, Any]) -> bool:
-    """Return whether one of `SourceSummary.commands` may change state in C that a child lacks."""
+    """Return whether a call, given as its split name, may change state in C that a child lacks."""
     callee = namespace.get(command[0])
     for step in command[1:]:
         if issubclass(type(callee), ctypes.CDLL) or step.startswith("CDLL("):
@@ -241,7 +243,7 @@ class _GuardedBranch:
     tested: set[str]
     touched: set[str]
     assigned: dict[str, list[Any]]
-    commands: list[list[str]]
+    discarded_calls: list[list[str]]
 
     @property
     def flags(self) -> set[str]:
@@ -264,11 +266,11 @@ def _branches_touching(functions: Iterable[Any], names: set[Any]) -> Iterator[_G
 
     for test, body in (pair for code in codes for pair in _conditions_in(code)):
         tested = {name for each in with_helpers(test) for name in each.touched}
-        branch = _GuardedBranch(tested, touched=set(), assigned={}, commands=[])
+        branch = _GuardedBranch(tested, touched=set(), assigned={}, discarded_calls=[])
         for each in with_helpers(body):
             branch.touched |= each.touched | each.assigned.keys()
             branch.assigned.update(each.assigned)
-            branch.commands += (c for c in each.commands if c[-1] not in by_name)
+            branch.discarded_calls += (c for c in each.discarded_calls if c[-1] not in by_name)
         if not names.isdisjoint(branch.touched):
             yield branch
 

@@ -1,7 +1,7 @@
 """Give a simulated worker its own NumPy arrays and tensors.
 
-Memory is copied for a whole storage or base array at once, so views of the same memory stay views
-of each other.
+The worker gets one private version of each storage or base array: by switching its contents, by
+copying it or by mapping it again. So views of the same memory stay views of each other.
 """
 
 from __future__ import annotations
@@ -90,13 +90,13 @@ class WorkerArrays:
             self._memory_by_owner.setdefault(_span(found[0]), None)
 
     def finish(self) -> None:
-        """Prepare for `copy_if_workers`. Call this after the last `workers_version`."""
+        """Prepare for `copy_if_in_worker_memory`. Call this after the last `workers_version`."""
         self._memory_by_owner.clear()
         spans = sorted(self._worker_spans)
         ends = itertools.accumulate((high for _, high in spans), max)  # spans may overlap
         self._worker_spans = [(low, end) for (low, _), end in zip(spans, ends, strict=True)]
 
-    def copy_if_workers(self, array: Any) -> Any:
+    def copy_if_in_worker_memory(self, array: Any) -> Any:
         """Return a copy if `array` is a view of the worker's memory, and otherwise `array`."""
         is_tensor = _is_tensor(array)
         if is_tensor and (

@@ -1,9 +1,13 @@
 """Find the objects that a simulated worker must not simply copy.
 
-A library or C code that refers to an object would not see a copy of it. And a stream or a handle
-that the worker shares with the notebook cannot be wound back after an epoch, so the variables that
-describe it must be shared too. For the latter we read the source of the user's functions, in which
-an attribute or a global is known by its last name: `self.mode` is "mode".
+1. Objects that a library or C code refers to, such as a buffer that a decoder writes into. That
+   code would not see a copy.
+2. Variables that describe a stream or handle which the worker shares with the notebook, such as
+   `self.next_frame` beside a video. The stream cannot be wound back after an epoch, so they must
+   move on with it.
+
+For the second kind we read the source of the user's functions, in which an attribute or a global is
+known by its last name: `self.mode` is "mode".
 """
 
 from __future__ import annotations

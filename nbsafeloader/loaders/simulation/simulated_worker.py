@@ -111,7 +111,7 @@ class SimulatedWorker:
 
     def copy_out(self, batch: Any) -> Any:
         """Copy a batch so that it shares nothing with the worker's state. Call it inside `run`."""
-        return Copier(self._arrays.copy_if_workers).copy_all(batch)
+        return Copier(self._arrays.copy_if_in_worker_memory).copy_all(batch)
 
     def _switch_in(self, worker_id: int) -> None:
         with concurrency.defer_interrupts():

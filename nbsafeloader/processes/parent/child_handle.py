@@ -1,4 +1,4 @@
-"""The parent's handle on one job: waiting for it, signalling it, and explaining how it ended."""
+"""`Child`, the parent's object for one job, which waits for it, signals it and explains its end."""
 
 from __future__ import annotations
 

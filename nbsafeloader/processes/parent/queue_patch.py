@@ -1,6 +1,7 @@
 """Patch multiprocessing's pickler, so that queues, pipes and pools can carry notebook code.
 
-`%load_ext` imports this module, so the pickler itself is loaded only with the first message.
+The patch lasts from `install()` to `uninstall()`, or while a child of `get_context()` is alive.
+`%load_ext` imports this module and must be quick, so our pickler is imported at the first message.
 """
 
 from __future__ import annotations

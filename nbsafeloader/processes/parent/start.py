@@ -1,6 +1,7 @@
 """What `Process.start()` does in the parent: build a payload, find an interpreter, send the job.
 
-Every start comes in at `plan_and_start`, and most of the work is in `_spawn`.
+A start comes in at `plan_and_start`, which asks the adapters for a `StartPlan`. `launch()` makes
+its own plan, and comes in at `start_planned`. Most of the work is in `_spawn`.
 """
 
 from __future__ import annotations

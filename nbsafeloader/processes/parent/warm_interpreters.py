@@ -1,6 +1,6 @@
-"""Choose the pool of warm interpreters for each start, and replace a pool that no longer fits.
+"""Choose the `WarmPool` of interpreters for each start, and replace one that no longer fits.
 
-This runs in the parent, for DataLoader workers, ranks and the workers of multiprocessing pools.
+This runs in the parent, for DataLoader workers, ranks and the workers of a `multiprocessing.Pool`.
 """
 
 from __future__ import annotations

@@ -1,11 +1,11 @@
-"""Steps, the records of statements that have run, and the choice of which ones an export repeats.
+"""`CellStep`, the record of a statement that has run, and the choice of which an export repeats.
 
 A global that depends on the machine is either a *setting* or a *result*. A setting was made by a
 quick statement, from other settings and from machine queries. An exported file runs that statement
 again. Anything else is a result, which is frozen: the file holds its present value, and all that is
 kept of its past is which environment variables it may hold. docs/scripts.md has the rules.
 
-provenance.py makes the steps, and composer.py writes a file from them.
+provenance.py makes the records, and composer.py writes a file from them.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _MOST_NUMBERS = 10_000
 
 
 @dataclass(eq=False)
-class Step:
+class CellStep:
     """One statement that made a definition, or set a global that depends on the machine."""
 
     order: int  # among all steps of the notebook
@@ -44,16 +44,16 @@ class Step:
     text: str = ""  # the source to run again; a definition's is in its DefinitionRecord
     # For a definition: the last step on each object that it read, once that object's name has been
     # bound to another object.
-    outlived: dict[str, Step] = field(default_factory=dict)
+    outlived: dict[str, CellStep] = field(default_factory=dict)
     is_exact: bool = True  # no other statement ran before its outputs were captured
 
     def repeats(self, name: str) -> bool:
         """Return whether an export can get the global `name` by running this step again."""
         return bool(self.text) and name in self.outputs
 
-    def frozen(self) -> Step:
+    def frozen(self) -> CellStep:
         """Return the step of a result that depends on the same things as this one."""
-        return Step(self.order, self.machine_queries, self.variables)
+        return CellStep(self.order, self.machine_queries, self.variables)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class GlobalVersion:
     """A global's contents and origin at one moment."""
 
     contents: Contents
-    step: Step | None = None  # the last step that set or changed it
+    step: CellStep | None = None  # the last step that set or changed it
     code: Any = None  # the value itself, if it is a function, a class or a module
     binding: int = -1  # how often its name had been bound, since an id() can be used again
 
@@ -74,7 +74,7 @@ class StatementOutcome:
     """
 
     node: ast.stmt
-    step: Step  # with its uses, and its inputs as they were before it ran
+    step: CellStep  # with its uses, and its inputs as they were before it ran
     after: dict[str, Contents]  # the globals that it may have set or changed
     namespace: dict[str, Any]
     # The names in later statements that ran before `after` was captured; None if none could.
@@ -85,7 +85,7 @@ class StatementOutcome:
         edits = ((n, contents.diff(self.step.inputs[n].contents, self.after[n])) for n in known)
         self.changes = {name: found for name, found in edits if found}
 
-    def repeatable(self, cell: ParsedCell, definitions: dict[str, Any]) -> Step | None:
+    def repeatable(self, cell: ParsedCell, definitions: dict[str, Any]) -> CellStep | None:
         """Return the step that makes the statement's settings again, or None.
 
         The lines of an `if` that do anything else are left out, and so are prints.
@@ -118,7 +118,7 @@ class StatementOutcome:
         if not all(_can_be_restored(name, each, used) for name, each in inputs.items()):
             return None
         lambdas = (part for part in ast.walk(node) if isinstance(part, ast.Lambda))
-        return Step(
+        return CellStep(
             self.step.order,
             self.step.machine_queries,
             self.step.variables,
@@ -144,13 +144,13 @@ class StatementOutcome:
         has_text = any(not each or {"'", '"'} & {*each.text} for each in new)
         return not self.step.variables or not (has_text or self.step.uses.variables)
 
-    def as_a_result(self, name: str, earlier: Step | None) -> Step:
+    def as_a_result(self, name: str, earlier: CellStep | None) -> CellStep:
         """Return the step of a result, with the variables that its value may hold."""
         variables = (earlier.variables if earlier else {}) | self.step.variables
         held = {
             each: text for each, text in variables.items() if _may_hold(self.namespace[name], text)
         }
-        return Step(self.step.order, self.step.machine_queries, held)
+        return CellStep(self.step.order, self.step.machine_queries, held)
 
     def _may_be_a_setting(self, name: str) -> bool:
         root, value = self.after[name][()], self.namespace[name]
