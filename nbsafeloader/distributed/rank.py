@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from nbsafeloader.base.errors import NotShippableError, WorkerError, describe_error
 from nbsafeloader.loaders.batches import ResultPickler
 from nbsafeloader.processes.protocol import Raised, Returned
+from nbsafeloader.status import frames
 
 _WAIT_FOR_FIRST_CAUSE_SECONDS = 2
 # How a collective fails when another rank has gone. That rank's error is the one to show.
@@ -118,5 +119,6 @@ def _raise_in_parent(failure: Raised) -> NoReturn:
     with contextlib.suppress(Exception):  # many exceptions cannot be unpickled
         cause = pickle.loads(failure.pickled) if failure.pickled else None
     place = f" on the node {failure.node}" if failure.node else ""
-    message = f"rank {failure.rank}{place} failed with {failure.summary}\n\n{failure.trace}"
+    trace = frames.name_cells(failure.trace)
+    message = f"rank {failure.rank}{place} failed with {failure.summary}\n\n{trace}"
     raise WorkerError(message.rstrip()) from cause

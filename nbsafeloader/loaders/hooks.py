@@ -207,12 +207,9 @@ def _next_batch(original: Any, iterator: Any) -> Any:
     return batch
 
 
+# Raises the current exception again, without torch's frames. A variable for the exception would
+# form a reference cycle with its traceback. A docstring here would show in the user's traceback.
 def _raise_for_worker() -> NoReturn:
-    """Raise the current exception again, without torch's frames.
-
-    A variable for the exception would form a reference cycle with its traceback. The comment below
-    is for users, who see it in that traceback.
-    """
     # This error comes from a DataLoader worker.
     # The message below says where that worker was.
     raise cast(Exception, sys.exc_info()[1]).with_traceback(None)

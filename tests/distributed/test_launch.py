@@ -47,7 +47,10 @@ def test_no_rank_can_end_while_another_is_still_joining(notebook):
 @pytest.mark.parametrize(
     "fault, named",
     [
-        ("raise Diverged('nan')  # the line", ["rank 1", "Diverged: nan", "# the line"]),
+        (
+            "raise Diverged('nan')  # the line",
+            ["rank 1", "Diverged: nan", "# the line", "], line 5, in train"],
+        ),
         ("os._exit(4)", ["rank 1", "exit code 4"]),
         pytest.param("time.sleep(600)", ["rank 0", "Timed out"], marks=pytest.mark.slow),
     ],

@@ -14,7 +14,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbsafeloader.base.objects import code_analysis
+from nbsafeloader.base.objects import source_index
 from nbsafeloader.spawnable.modules import BadRequest
 
 SECRET = "made-up-'value'-7"
@@ -399,8 +399,9 @@ def test_any_sequence_of_quick_statements(cells, machine, capsys, lines):
 def test_a_module_that_refers_to_itself_is_read_once(cells, machine, monkeypatch, tmp_path):
     Path("own_loop.py").write_text("import os, own_loop\nA = os.cpu_count()\nB = own_loop.A")
     monkeypatch.syspath_prepend(tmp_path)
-    readings = mock.Mock(wraps=code_analysis.parse_source)
-    monkeypatch.setattr(code_analysis, "parse_source", readings)
+    readings = mock.Mock(wraps=source_index.parse)
+    monkeypatch.setattr(source_index, "parse", readings)
     cells.run("import own_loop\nX = [own_loop.A]")
-    assert "Computed again on import: X" in cells.export("X") and readings.call_count == 1
+    assert "Computed again on import: X" in cells.export("X")
+    assert sum("cpu_count" in call.args[0] for call in readings.call_args_list) == 1
     del sys.modules["own_loop"]
