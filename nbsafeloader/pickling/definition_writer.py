@@ -140,7 +140,7 @@ class DefinitionWriter:
         if table := self._module_globals_of(cls):
             self.queue(table, functions.names_in_annotations(functions.annotations_of(cls)))
         simple = {name: value for name, value in attributes.items() if type(value) in _SIMPLE_TYPES}
-        send = self._value_steps if is_only_here else self._value_steps_if_small
+        send = self.value_steps if is_only_here else self._value_steps_if_small
         self._unfinished_classes.add(id(cls))
         *arguments, is_found_by_name = classes.creation_arguments(cls)
         leave = self._enter_definition()
@@ -289,14 +289,6 @@ class DefinitionWriter:
         """Return a step that sends all that is queued, unless it is inside a definition."""
         return LazyValue(lambda: None if self._definition_depth else self._queued_steps())
 
-    def as_globals(self, steps: Any) -> list[Any]:
-        """Wrap `steps` so that `is_inside_global` holds for them, as for a cache's entries."""
-
-        def change_depth(change: int) -> None:
-            self._value_depth += change
-
-        return [LazyValue(lambda: change_depth(1)), steps, LazyValue(lambda: change_depth(-1))]
-
     def _enter_definition(self, then_flush: bool = True) -> LazyValue:
         """Hold back queued globals until the pickler reaches the step that this returns."""
         self._definition_depth += 1
@@ -363,15 +355,20 @@ class DefinitionWriter:
     def _value_steps_if_small(self, value: Any, module: str | None) -> tuple[Any, Any]:
         if self.small_values_only and self._is_large(value):
             return CallOnLoad(Placeholder, SendProblem.for_type(type(value), _TOO_LARGE)), False
-        return self._value_steps(value, module)
+        return self.value_steps(value, module)
 
     def _is_large(self, value: Any) -> bool:
         if object_graph.total_size(value, _SMALL_BYTES) > _SMALL_BYTES:
             return True
         return self.weighs_by_pickling and object_graph.pickles_to_more_than(_SMALL_BYTES, value)
 
-    def _value_steps(self, value: Any, module: str | None) -> tuple[Any, Any]:
-        """Return two steps: one loads as `value`, and the next as whether all of it was sent."""
+    def value_steps(
+        self, value: Any, module: str | None = None, is_optional: bool = False
+    ) -> tuple[Any, Any]:
+        """Return two steps: one loads as `value`, and the next as whether all of it was sent.
+
+        The receiver drops an incomplete value that `is_optional`, so its problems are forgotten.
+        """
         if type(value) in object_graph.SCALAR_TYPES or object_graph.is_code(value):
             return value, True
         count_before = 0
@@ -388,6 +385,8 @@ class DefinitionWriter:
             for index, (_, problem) in enumerate(inside, count_before):
                 if module and not problem.is_assigned:
                     self.incomplete_modules.setdefault(module, []).append(index)
+            if is_optional:
+                del self._problems[count_before:]
             return not inside
 
         return LazyValue(begin), LazyValue(is_complete)

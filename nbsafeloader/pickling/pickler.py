@@ -443,10 +443,8 @@ def lru_cache_step(pickler: Pickler) -> LazyValue:
             and not _is_too_large(entries, pickler)
             and not raw_handles.caches_descriptors(cached, entries)
         ]
-        if not steps:
-            return None
         # An entry may hold another cache, which waits for the next round.
-        return [destination.definitions.as_globals(steps), lru_cache_step(pickler)]
+        return [steps, lru_cache_step(pickler)] if steps else None
 
     return LazyValue(next_round)
 
@@ -466,20 +464,8 @@ def _is_too_large(entries: _CacheEntries, pickler: Pickler) -> bool:
 
 
 def _refill_step(cached: Any, entries: _CacheEntries, destination: Destination) -> CallOnLoad:
-    problems, count_before = destination.problems, 0
-
-    def begin() -> _CacheEntries:
-        nonlocal count_before
-        count_before = len(problems)
-        return entries
-
-    def were_all_sent() -> bool:
-        is_complete = len(problems) == count_before
-        del problems[count_before:]  # only this cache holds those values, and it arrives empty
-        return is_complete
-
-    failures_before = CallOnLoad(_count_load_failures)
-    return CallOnLoad(_refill, cached, failures_before, LazyValue(begin), LazyValue(were_all_sent))
+    sent, were_all_sent = destination.definitions.value_steps(entries, is_optional=True)
+    return CallOnLoad(_refill, cached, CallOnLoad(_count_load_failures), sent, were_all_sent)
 
 
 def _count_load_failures() -> int:
