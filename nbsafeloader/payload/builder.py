@@ -22,13 +22,7 @@ from nbsafeloader.libraries.differ import LibraryDiff
 from nbsafeloader.payload import fixes, large_containers
 from nbsafeloader.payload.fixes import PlaceholderInfo
 from nbsafeloader.payload.receiver import ExtraDefinitions, Manifest
-from nbsafeloader.pickling import (
-    array_memory,
-    implicit_globals,
-    modules,
-    problem_paths,
-    sets_and_nans,
-)
+from nbsafeloader.pickling import array_memory, implicit_globals, modules, sets_and_nans
 from nbsafeloader.pickling.destination import Destination, ToLoaderWorker, ToPoolWorker
 from nbsafeloader.pickling.pickler import Pickler, lru_cache_step
 
@@ -113,7 +107,7 @@ def pickle_payload(
 def refuse_if_strict(roots: dict[str, Any], pickled: PickledPayload) -> None:
     """Under the `strict` setting, raise if a part of the value became a placeholder."""
     if pickled.problems and this_process.settings.read("strict"):
-        found = fixes.describe_problems(roots, pickled.problems, problem_paths.fallback_path(roots))
+        found = fixes.describe_problems(roots, pickled.problems)
         raise NotShippableError("\n".join(map(str, found)))
 
 
@@ -245,9 +239,9 @@ def _write_extra_definitions(pickler: Pickler) -> ExtraDefinitions | None:
     definitions.weighs_by_pickling = is_precaution
     of_main_pickle = definitions.libraries, definitions.incomplete_modules
     definitions.libraries, definitions.incomplete_modules = {}, {}
-    steps = [implicit_globals.step_sending_globals(definitions, names), lru_cache_step(pickler)]
+    definitions.queue(definitions.globals_of(origins.main_globals()), names)
     try:
-        pickler.dumps(steps).release()
+        pickler.dumps([definitions.flush(), lru_cache_step(pickler)]).release()
     except Exception:
         if is_precaution:  # the part that has been written is never read
             return None

@@ -80,12 +80,9 @@ class PlaceholderInfo:
 
 
 def describe_problems(
-    roots: dict[str, Any], problems: list[tuple[Any, SendProblem]], unknown_path: str
+    roots: dict[str, Any], problems: list[tuple[Any, SendProblem]], unknown_path: str = ""
 ) -> list[LocatedProblem]:
-    """Return each problem with its path from `roots` and its fix, for showing to the user.
-
-    A value that cannot be reached from `roots` gets `unknown_path`.
-    """
+    """Return each problem with its path from `roots` and its fix, for showing to the user."""
     fixes = by_origin(roots, (problem for _, problem in problems))
     found = problem_paths.distinct(problem_paths.locate_problems(roots, problems, unknown_path))
     return [each.with_fix(fixes.get(each.problem.origin)) for each in found]

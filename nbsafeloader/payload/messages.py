@@ -80,9 +80,7 @@ def explain_failure(
     with contextlib.suppress(Exception):  # then the first error is all that we know
         Pickler(trial).dumps(roots)
     fix = "Return plain data in its place, such as a list, an array or a tensor."
-    found = problem_paths.locate_problems(
-        roots, trial.problems[:_SHOWN_PROBLEMS], problem_paths.fallback_path(roots)
-    )
+    found = problem_paths.locate_problems(roots, trial.problems[:_SHOWN_PROBLEMS])
     explained = "\n".join(str(each.with_fix(fix)) for each in problem_paths.distinct(found))
     fallback = f"{' or '.join(roots)} cannot be sent back ({describe_error(error)}).\n{fix}"
     return NotShippableError(explained or fallback)
@@ -248,8 +246,7 @@ def _carrier_of_globals(values: list[Any]) -> FunctionType | None:
     Sending that function sends those globals. They are needed because dill pickles a function
     without its globals, and expects to find them in `__main__`.
     """
-    words = implicit_globals.names_in_nested_pickles(values, _SEARCHED_DEPTH)
-    names = implicit_globals.main_globals_among(words) if words else ()
+    names = implicit_globals.globals_in_nested_pickles(values, _SEARCHED_DEPTH)
     return functions.function_naming_globals(origins.main_globals(), names) if names else None
 
 

@@ -194,8 +194,7 @@ def raise_load_failures() -> None:
     An object that became a placeholder instead raises only when it is used, except under `strict`.
     """
     job = job_state.current()
-    unknown_path = problem_paths.fallback_path(job.roots)
-    found = problem_paths.locate_problems(job.roots, job.half_built, unknown_path)
+    found = problem_paths.locate_problems(job.roots, job.half_built)
     if this_process.settings.read("strict"):
         found += map(placeholders.locate_problem, job.load_failures)
     job.half_built, job.load_failures = [], []

@@ -25,10 +25,7 @@ from nbsafeloader.libraries.differ import LibraryDiff
 from nbsafeloader.libraries.process_state import ProcessState
 from nbsafeloader.memory import allocation, handles
 from nbsafeloader.memory.loader_cache import BufferSpan, LoaderCache
-from nbsafeloader.payload.builder import (
-    pickle_payload,
-    refuse_if_strict,
-)
+from nbsafeloader.payload.builder import pickle_payload, refuse_if_strict
 from nbsafeloader.payload.receiver import Manifest, PayloadHandles
 from nbsafeloader.pickling.definition_writer import DefinitionWriter
 from nbsafeloader.pickling.destination import Destination

@@ -63,18 +63,17 @@ _SUBCLASSES_IN_A_FUNCTION = re.compile(rf"^([ \t]|.*\b(def|lambda)\b).*{_SUBCLAS
 
 
 def creation_arguments(cls: type) -> tuple[Any, ...]:
-    """Return the arguments for `make_class`."""
+    """Return the arguments for `make_class`, all but the last."""
     early = _NEEDED_AT_CREATION + (_CTYPES_LAYOUT if issubclass(cls, _CTYPES_BASES) else ())
     namespace = {name: vars(cls)[name] for name in early if name in vars(cls)}
     namespace["__qualname__"] = cls.__qualname__
     if isinstance(vars(cls).get("__dict__"), property):
         namespace["__dict__"] = vars(cls)["__dict__"]
-    is_found_by_name = origins.is_found_by_name(cls)
     # A metaclass written in C may have no name to be found by, so take it from a base.
     inherited = (CallOnLoad(type, base) for base in cls.__bases__ if type(base) is type(cls))
     metaclass = next(inherited, type(cls))
     token = job_state.current().definitions.token_of(cls)
-    return token, metaclass, cls.__name__, cls.__bases__, namespace, is_found_by_name
+    return token, metaclass, cls.__name__, cls.__bases__, namespace
 
 
 def attributes_of(cls: type) -> dict[str, Any]:

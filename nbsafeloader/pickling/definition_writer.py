@@ -142,7 +142,7 @@ class DefinitionWriter:
         simple = {name: value for name, value in attributes.items() if type(value) in _SIMPLE_TYPES}
         send = self.value_steps if is_only_here else self._value_steps_if_small
         self._unfinished_classes.add(id(cls))
-        *arguments, is_found_by_name = classes.creation_arguments(cls)
+        arguments, is_found_by_name = classes.creation_arguments(cls), origins.is_found_by_name(cls)
         leave = self._enter_definition()
 
         def last_argument() -> CallOnLoad:

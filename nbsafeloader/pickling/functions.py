@@ -35,11 +35,8 @@ def has_user_globals(function: FunctionType) -> bool:
 
 def attributes_of(function: FunctionType) -> dict[str, Any]:
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
-    return {
-        **attributes,
-        "__annotations__": annotations_of(function),
-        "__dict__": {**vars(function)},
-    }
+    attributes.update(__annotations__=annotations_of(function), __dict__={**vars(function)})
+    return attributes
 
 
 def cell_contents(function: FunctionType) -> dict[int, Any]:

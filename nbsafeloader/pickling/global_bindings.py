@@ -13,7 +13,6 @@ other attributes. A handle that a cell has assigned is not the file's, so its pl
 from __future__ import annotations
 
 import collections
-import importlib
 import itertools
 import os
 import threading
@@ -101,11 +100,6 @@ def bind(
             return
     namespace[name] = value
     job.binding_versions[key] = version
-
-
-def bind_import(namespace: dict[str, Any], name: str, sender_pid: int) -> None:
-    """Do `import name` in `namespace`, with a version that is older than any of the sender's."""
-    bind(namespace, name, (sender_pid, -1), importlib.import_module(name), True)
 
 
 def mark_made_by_import(namespace: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ that names it. That pickle may be a file, or may be nested in the state of an ob
 from __future__ import annotations
 
 import contextlib
+import os
 import pickletools
 import re
 import sys
@@ -16,11 +17,11 @@ from typing import Any
 
 from nbsafeloader.base import main_script
 from nbsafeloader.base.objects import object_graph, origins
-from nbsafeloader.base.pickle_steps import LazyValue, Reduced, with_step_before
+from nbsafeloader.base.pickle_steps import CallOnLoad, LazyValue, Reduced, with_step_before
 from nbsafeloader.base.this_process import BACKENDS
 from nbsafeloader.memory import regions
 from nbsafeloader.pickling.definition_writer import DefinitionWriter
-from nbsafeloader.pickling.plugins import Plugins
+from nbsafeloader.pickling.plugins import choose_plugins, import_plugins
 
 _SHELL_NAMES = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|get_ipython|__\w+__")
 _MAX_SEARCHED_FOR_HANDLES, _MAX_SEARCHED_FOR_LIBRARIES = 300, 500  # numbers of objects
@@ -46,9 +47,9 @@ def pickle_steps(
     if takes_tasks:
         scratch: dict[Any, Any] = {}
         definitions.queue(table, [name for name in own if _must_be_inherited(own[name], scratch)])
-    plugins = Plugins.for_child(definitions.libraries, roots)
-    definitions.libraries.update(dict.fromkeys(plugins.imported))
-    definitions.deferred_plugins = plugins.deferred
+    plugins, definitions.deferred_plugins = choose_plugins(definitions.libraries, roots)
+    definitions.libraries.update(dict.fromkeys(plugins))
+    import_step = CallOnLoad(import_plugins, plugins, os.getpid())
 
     def small_values() -> LazyValue:
         definitions.small_values_only = True
@@ -57,7 +58,7 @@ def pickle_steps(
             definitions.queue(table, _notebook_globals())
         return definitions.flush()
 
-    return [plugins.import_step(), definitions.flush(), LazyValue(small_values)]
+    return [import_step, definitions.flush(), LazyValue(small_values)]
 
 
 def unsent_definition_names(definitions: DefinitionWriter) -> list[str]:
@@ -74,17 +75,6 @@ def unsent_definition_names(definitions: DefinitionWriter) -> list[str]:
     ]
 
 
-def step_sending_globals(definitions: DefinitionWriter, names: list[str]) -> Any:
-    """Return a step that sends these globals of the notebook."""
-    definitions.queue(definitions.globals_of(origins.main_globals()), names)
-    return definitions.flush()
-
-
-def main_globals_among(words: Iterable[str]) -> tuple[str, ...]:
-    """Return those of `words` that are globals of the notebook, sorted."""
-    return tuple(sorted(word for word in _notebook_globals().keys() & words if word.isidentifier()))
-
-
 def likely_libraries(roots: dict[str, Any], known: Iterable[str] = ()) -> list[str]:
     """Guess quickly which libraries a child will import. Only pickling tells for certain."""
     origins.refresh()
@@ -96,7 +86,8 @@ def likely_libraries(roots: dict[str, Any], known: Iterable[str] = ()) -> list[s
             found.append(part.__module__)
     found = [name for name in found if name and type(name) is str]
     found = [name for name in found if not origins.is_user_module(name)]
-    return found + Plugins.for_child(found, roots).imported
+    plugins, _ = choose_plugins(found, roots)
+    return found + plugins
 
 
 def _notebook_globals() -> dict[str, Any]:
@@ -165,10 +156,12 @@ def with_nested_pickle_globals(
     return with_step_before(definitions.flush(), reduced)
 
 
-def names_in_nested_pickles(values: Any, depth: int) -> set[str]:
-    """Return all the names in those pickles among `values` that refer to `__main__`."""
+def globals_in_nested_pickles(values: Any, depth: int) -> tuple[str, ...]:
+    """Return the notebook's globals that the pickles among `values` may look up, sorted."""
     found = (pickled for pickled in _nested_pickles(values, depth) if b"__main__" in pickled)
-    return {word.partition(".")[0] for pickled in found for word in _words_in(pickled)}
+    words = {word.partition(".")[0] for pickled in found for word in _words_in(pickled)}
+    names = _notebook_globals().keys() & words if words else ()
+    return tuple(sorted(filter(str.isidentifier, names)))
 
 
 def _nested_pickles(state: Any, depth: int) -> Iterator[bytes]:

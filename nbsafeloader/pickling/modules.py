@@ -185,6 +185,3 @@ def loaded_code(namespace: dict[str, Any]) -> Iterator[CodeType]:
         for member in list(vars(value).values()) if issubclass(type(value), type) else [value]:
             if type(member) is FunctionType:
                 yield member.__code__
-
-
-# The source of cells, which goes with their code so that tracebacks and `inspect` work

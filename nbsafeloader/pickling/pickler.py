@@ -205,7 +205,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.destination.definitions.libraries[str(module)] = None
         return NotImplemented
 
-    def _reduce_native(self, value: Any, problem: SendProblem = _NOT_IMPORTABLE) -> Reduced:
+    def _reduce_native(self, value: Any, error: Exception = _NOT_IMPORTABLE) -> Reduced:
         """Reduce a class or function in C whose `__module__` and name do not lead to it."""
         is_guarded = self.destination.accepts_placeholders
         if location := classes.find_import_location(value):
@@ -213,8 +213,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = classes.import_name, location
             return unpickler.guard(type(value), reduced) if is_guarded else reduced
         if not is_guarded:
-            raise SendProblem.for_type(type(value), problem)
-        return self._replace(value, SendProblem.for_type(type(value), problem))
+            raise SendProblem.for_type(type(value), error)
+        return self._replace(value, SendProblem.for_type(type(value), error))
 
     def _reducers_for(self, kind: type) -> list[Reducer]:
         """List the reducers to try on an instance, in order, before its own `__reduce_ex__`."""
@@ -316,7 +316,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             try:
                 pickle.dumps(value)
             except Exception as error:
-                return self._reduce_native(value, SendProblem.for_type(type(value), error))
+                return self._reduce_native(value, error)
         return NotImplemented
 
     def _reduce_ordered_set(self, members: Any) -> Reduced:

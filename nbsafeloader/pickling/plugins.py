@@ -11,11 +11,11 @@ from __future__ import annotations
 import collections
 import dis
 import functools
-import os
+import importlib
 import sys
 from collections.abc import Collection, Iterable
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbsafeloader.base import main_script
 from nbsafeloader.base.errors import (
@@ -25,32 +25,24 @@ from nbsafeloader.base.errors import (
     format_listing,
 )
 from nbsafeloader.base.objects import origins
-from nbsafeloader.base.pickle_steps import CallOnLoad
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.pickling import global_bindings, job_state
 
 _MAX_EXTRA_MODULES = 150  # which take about a third of a second to import
 
 
-class Plugins(NamedTuple):
-    """The plugins that one child imports at its start, and those that it leaves out."""
+def choose_plugins(needed: Collection[str], roots: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """In the sender: list the plugins that a child imports at its start, and those that it defers.
 
-    imported: list[str]
-    deferred: list[str]
-
-    @classmethod
-    def for_child(cls, needed: Collection[str], roots: dict[str, Any]) -> Plugins:
-        """Choose them in the sender. `needed` are the modules that the child imports anyway."""
-        packages = {name.partition(".")[0] for name in needed}
-        packages |= {"torch"} if "dataset" in roots else set()  # a worker runs torch's loop
-        names = _imported_by_own_name() if "torch" in packages else []
-        if this_process.workers_need_all_plugins or not _is_map_style(roots.get("dataset")):
-            return cls(names, [])
-        large = _large_among(tuple(names), frozenset(packages), len(sys.modules))
-        return cls([name for name in names if name not in large], large)
-
-    def import_step(self) -> CallOnLoad:
-        return CallOnLoad(import_plugins, self.imported, os.getpid())
+    `needed` are the modules that the child imports anyway.
+    """
+    packages = {name.partition(".")[0] for name in needed}
+    packages |= {"torch"} if "dataset" in roots else set()  # a worker runs torch's loop
+    names = _imported_by_own_name() if "torch" in packages else []
+    if this_process.workers_need_all_plugins or not _is_map_style(roots.get("dataset")):
+        return names, []
+    large = _large_among(tuple(names), frozenset(packages), len(sys.modules))
+    return [name for name in names if name not in large], large
 
 
 def suspected_plugins(error: Exception) -> list[str]:
@@ -142,10 +134,11 @@ def _packages_named_in(modules: list[Any]) -> set[str]:
 
 def import_plugins(names: list[str], sender_pid: int) -> None:
     """In a child: import plugins as globals, so that this child's own children get them too."""
-    failures = []
+    failures, version = [], (sender_pid, -1)  # older than any binding that the sender sends
     for name in names:
         try:
-            global_bindings.bind_import(origins.main_globals(), name, sender_pid)
+            module = importlib.import_module(name)
+            global_bindings.bind(origins.main_globals(), name, version, module, is_complete=True)
         except Exception as error:
             failures.append(f"{name} ({describe_error(error).splitlines()[0]})")
     if failures:

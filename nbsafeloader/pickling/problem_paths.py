@@ -45,16 +45,12 @@ class LocatedProblem:
 
 
 def locate_problems(
-    roots: dict[str, Any], problems: list[tuple[Any, SendProblem]], unknown_path: str
+    roots: dict[str, Any], problems: list[tuple[Any, SendProblem]], unknown_path: str = ""
 ) -> list[LocatedProblem]:
     """Find each value from `roots`, in order. One that cannot be reached gets `unknown_path`."""
+    unknown_path = unknown_path or f"A part of {next(iter(roots), 'it')}"
     routes = object_graph.find_routes(roots, {id(value) for value, _ in problems})
     return [_locate(routes.get(id(value)), problem, unknown_path) for value, problem in problems]
-
-
-def fallback_path(roots: dict[str, Any]) -> str:
-    """Return the usual `unknown_path` for `locate_problems`."""
-    return f"A part of {next(iter(roots), 'it')}"
 
 
 def distinct(problems: Iterable[LocatedProblem]) -> list[LocatedProblem]:
