@@ -16,7 +16,7 @@ from pathlib import PurePath
 from types import CodeType, GeneratorType, ModuleType
 from typing import Any
 
-from nbsafeloader.base.errors import GENERAL_FIX, WRITER_FIX, SendProblem
+from nbsafeloader.base.errors import GENERAL_FIX, WRITER_FIX, SendProblem, format_listing
 from nbsafeloader.base.objects import object_graph, origins, source_index
 from nbsafeloader.base.objects.object_graph import Route
 from nbsafeloader.base.objects.source_index import SourceDocument
@@ -25,11 +25,15 @@ from nbsafeloader.payload.source_usage import Usage, Use
 from nbsafeloader.pickling import job_state, placeholders_in_c, problem_paths, source_lines
 from nbsafeloader.pickling.destination import Destination
 from nbsafeloader.pickling.problem_paths import LocatedProblem
-from nbsafeloader.pickling.source_lines import SourceScope, access_chain, names_in
+from nbsafeloader.pickling.source_lines import (
+    SourceScope,
+    access_chain,
+    targets_changed_by,
+    variables_in,
+)
 
 _SEARCHED_PARTS = 20_000  # at each start, though most placeholders are never used
 _MOST_READINGS = 50  # of the source, for one payload
-_MOST_LINES = 10
 _MAY_WRITE = (
     "It seems to write to a file, which workers would overwrite if each created its own. "
     f"{WRITER_FIX}"
@@ -161,10 +165,8 @@ def _users_generator(value: Any) -> CodeType | None:
 
 
 def _list_uses(usage: Usage) -> str:
-    rows = list(dict.fromkeys(map(str, usage.uses)))
-    if len(rows) > _MOST_LINES:
-        rows[_MOST_LINES - 1 :] = [f"and {len(rows) - _MOST_LINES + 1} more"]
-    return "\n  ".join([" These lines use it:", *rows]) if rows else ""
+    _heading, _, rows = format_listing("", map(str, usage.uses)).partition("\n")
+    return f" These lines use it:\n{rows}" if rows else ""
 
 
 def _is_library_object(owner: Any) -> bool:
@@ -248,10 +250,9 @@ def _is_stable(scope: SourceScope, node: ast.AST) -> bool:
         is_pure = name in _PURE_CALLS and (is_builtin or _names_library_code(scope, node.func))
         return is_pure and _has_stable_arguments(scope, node)
     if isinstance(node, ast.Name) and node.id in scope.locals:
-        changed = (
-            each for line in scope.statements for each in source_lines.targets_changed_by(line.node)
-        )
-        return node.id not in names_in(part for each in changed for part in access_chain(each)[1:])
+        changed = (each for line in scope.statements for each in targets_changed_by(line.node))
+        holders = (part for each in changed for part in access_chain(each)[1:])
+        return node.id not in variables_in(holders)
     if isinstance(node, ast.Name | ast.Attribute):
         return _names_library_code(scope, node) or _is_constant(scope, node)
     is_simple = isinstance(node, _LITERALS + _OPERATIONS)
@@ -278,7 +279,7 @@ def _format_edit(scope: SourceScope, statement: ast.stmt, call: ast.Call) -> str
     before = b"".join(rows[statement.lineno - 1 : call.lineno - 1])
     before += rows[call.lineno - 1][: call.col_offset]
     after = b"".join(rows[(call.end_lineno or 0) - 1 : statement.end_lineno])[call.end_col_offset :]
-    assigned = names_in([scope.node], (ast.Store, ast.Del))
+    assigned = variables_in([scope.node], (ast.Store, ast.Del))
     named = (each for each in ast.walk(call) if type(each) is ast.Name)
     may_change = (each.id for each in named if each.id in assigned or _is_constant(scope, each))
     defaults = ", ".join(f"{name}={name}" for name in dict.fromkeys(may_change))

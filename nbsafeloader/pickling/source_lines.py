@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from nbsafeloader.base.objects import attributes, object_graph, origins, source_index
+from nbsafeloader.base.objects import attributes, code_analysis, object_graph, origins, source_index
 from nbsafeloader.base.objects.source_index import SourceDocument
 
 UNKNOWN = object()  # the value of an expression that cannot be read without running code
@@ -75,7 +75,8 @@ class SourceScope:
 
     @functools.cached_property
     def locals(self) -> set[str]:
-        return {*self.parameters, *names_in([self.node], ast.Store)} if self.is_method else set()
+        stored = variables_in([self.node], ast.Store) if self.is_method else ()
+        return {*self.parameters, *stored}
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,10 +127,10 @@ def scope_of_namespace(names: dict[str, Any]) -> SourceScope:
     return SourceScope(SourceDocument(""), "", _parse(""), names)
 
 
-def names_in(nodes: Iterable[ast.AST], context: type | tuple[type, ...] = ast.Load) -> list[str]:
-    """List the variables that `nodes` read, or store, once for each occurrence."""
+def variables_in(nodes: Iterable[ast.AST], context: type | tuple[type, ...] = ast.Load) -> set[str]:
+    """Return the variables that `nodes` read, or store. Attributes do not count."""
     parts = (part for node in nodes for part in ast.walk(node))
-    return [each.id for each in parts if type(each) is ast.Name and isinstance(each.ctx, context)]
+    return {each.id for each in parts if type(each) is ast.Name and isinstance(each.ctx, context)}
 
 
 def access_chain(node: ast.AST) -> list[ast.AST]:
@@ -165,10 +166,7 @@ def is_setter(method: str, first_argument: Any) -> bool:
 
 def last_name(node: ast.AST) -> str:
     """Return the last variable or attribute in an expression: "c" for `a.b[0].c()`."""
-    names = (
-        getattr(each, "attr", None) or getattr(each, "id", None) for each in access_chain(node)
-    )
-    return next(filter(None, names), "")
+    return next(filter(None, map(code_analysis.last_name, access_chain(node))), "")
 
 
 def _inside_magic(text: str) -> str:
