@@ -108,15 +108,18 @@ class SourceSummary:
 
     # What each name is assigned: a constant, ARGUMENT or COMPUTED for each assignment.
     assigned: dict[str, list[Any]] = field(default_factory=dict)
-    set_to_argument: set[str] = field(
-        default_factory=set
-    )  # names that are assigned an argument unchanged
+    set_to_argument: set[str] = field(default_factory=set)  # names assigned an argument unchanged
     tested: set[str] = field(default_factory=set)  # names in conditions, except as below
     asserted: set[str] = field(default_factory=set)  # names in an assert, or in an `if` that raises
     touched: set[str] = field(default_factory=set)  # names used, except to clear them or set None
     # Calls whose result is dropped, each as its dotted name split into parts.
     discarded_calls: list[list[str]] = field(default_factory=list)
     has_outside_effects: bool = False  # whether it calls, imports, or writes into another object
+
+    @property
+    def flags(self) -> set[str]:
+        """The names that are tested and assigned, but not from an argument."""
+        return {name for name in self.tested if ARGUMENT not in self.assigned.get(name, [ARGUMENT])}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -236,23 +239,11 @@ def changes_native_state(command: list[str], namespace: dict[str, Any]) -> bool:
     return package in _STATEFUL_MODULES or (is_in_c and not is_known)
 
 
-@dataclass
-class _GuardedBranch:
-    """One branch of an `if`, including all that the functions which it calls do."""
+def _branches_touching(functions: Iterable[Any], names: set[Any]) -> Iterator[SourceSummary]:
+    """Summarise each branch of an `if` in `functions`, other than `__init__`, that uses `names`.
 
-    tested: set[str]
-    touched: set[str]
-    assigned: dict[str, list[Any]]
-    discarded_calls: list[list[str]]
-
-    @property
-    def flags(self) -> set[str]:
-        """The names that the condition tests and the branch assigns, but not from an argument."""
-        return {name for name in self.tested if ARGUMENT not in self.assigned.get(name, [ARGUMENT])}
-
-
-def _branches_touching(functions: Iterable[Any], names: set[Any]) -> Iterator[_GuardedBranch]:
-    """Yield the branches in `functions`, other than `__init__`, that use one of `names`."""
+    `tested` is what its condition uses. All that the functions which it calls do is included.
+    """
     codes = [f.__code__ for f in functions if type(f) is FunctionType and f.__name__ != "__init__"]
     if all(names.isdisjoint(code.co_names) for code in codes):
         return
@@ -266,7 +257,7 @@ def _branches_touching(functions: Iterable[Any], names: set[Any]) -> Iterator[_G
 
     for test, body in (pair for code in codes for pair in _conditions_in(code)):
         tested = {name for each in with_helpers(test) for name in each.touched}
-        branch = _GuardedBranch(tested, touched=set(), assigned={}, discarded_calls=[])
+        branch = SourceSummary(tested=tested)
         for each in with_helpers(body):
             branch.touched |= each.touched | each.assigned.keys()
             branch.assigned.update(each.assigned)

@@ -187,8 +187,7 @@ def _contents(owner: Any, kind: type, most: int | None) -> Iterator[tuple[PathSt
 
 
 def _attributes(owner: Any) -> Iterator[tuple[PathStep, Any]]:
-    namespace = vars(owner) if issubclass(type(owner), type) else origins.namespace_of(owner)
-    for name, value in namespace.copy().items():
+    for name, value in origins.namespace_of(owner).copy().items():
         if name not in ("__builtins__", "__spec__", "__loader__"):
             yield (".{}", name), value
     for name, value in attributes.read_slots(owner).items():

@@ -103,9 +103,8 @@ def _flows(tree: ast.AST) -> Iterator[tuple[str, Any]]:
     for node in ast.walk(tree):
         match node:
             case ast.Assign(targets=targets, value=value):
-                yield from (
-                    flow for target in targets for flow in _flows_of_assignment(target, value)
-                )
+                for target in targets:
+                    yield from _flows_of_assignment(target, value)
             case ast.AnnAssign(target=target, value=value) | ast.NamedExpr(target, value):
                 yield from ((name, value) for name in _names_of(target))
             case ast.Call(ast.Attribute(table, "append" | "add" | "setdefault"), [*_, value]):
@@ -133,9 +132,8 @@ def _gives_descriptor(value: Any, names: set[str]) -> bool:
     """Return whether an expression gives a descriptor, if `names` are known to hold some."""
     match value:
         case ast.Call(func=callee):
-            return bool(_RETURNS_DESCRIPTOR.search(ast.unparse(callee))) or _gives_descriptor(
-                callee, names
-            )
+            is_known = _RETURNS_DESCRIPTOR.search(ast.unparse(callee)) is not None
+            return is_known or _gives_descriptor(callee, names)
         case ast.Tuple(parts) | ast.List(parts) | ast.Dict(values=parts):
             return any(_gives_descriptor(part, names) for part in parts)
         case ast.ListComp(part) | ast.DictComp(value=part):

@@ -51,9 +51,7 @@ class Windows(System):
     spawn_module = "popen_spawn_win32"
     shares_a_socket_once = locks_working_folder = True
     interrupt_reaches_children = False
-    handle_leak_allowance = (
-        300  # every lock and thread counts, as does a batch that the notebook holds
-    )
+    handle_leak_allowance = 300  # each lock and thread counts, as does a batch in the notebook
 
     def pipe(self, buffer_bytes: int) -> tuple[Any, Any]:
         with Patches() as patches:
