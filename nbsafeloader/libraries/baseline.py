@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbsafeloader.libraries import library_modules
+from nbsafeloader.libraries import library_modules, raw_access
 from nbsafeloader.libraries.change_detector import ChangeDetector
 from nbsafeloader.libraries.fingerprints import Fingerprint, Fingerprinter, Key
 
@@ -108,7 +108,7 @@ class BaselineBuilder:
             self._detector.watch(owner, owner)
             description = fingerprinter.describe(owner)
             self._detector.watch_natives(description.natives)
-            if description.is_per_thread:
+            if issubclass(type(owner), raw_access.PER_THREAD):
                 self._per_thread.append(owner)
             children = {}
             for key in description.composite_keys:

@@ -82,12 +82,12 @@ class ChangeDetector(Generic[Tag]):
 
     def unwatch(self, tags: Set[Tag]) -> list[Tag]:
         """Release these objects, and return their neighbours, which are no longer watched."""
-        keep, remaining = [True] * len(self._blocks), set(tags)
-        for position in reversed(range(len(keep))):  # they are mostly in the last blocks
-            if remaining and (inside := remaining.intersection(self._blocks[position].tags)):
-                keep[position] = False
+        holders, remaining = set(), set(tags)
+        for block in reversed(self._blocks):  # they are mostly in the last blocks
+            if remaining and (inside := remaining.intersection(block.tags)):
+                holders.add(block)
                 remaining -= inside
-        return [tag for tag in self._take_blocks(keep) if tag not in tags]
+        return [tag for tag in self._take_blocks(holders) if tag not in tags]
 
     def take_suspects(self) -> list[Tag]:
         """Return the objects that have changed or hold a changed function, and their neighbours."""
@@ -95,13 +95,15 @@ class ChangeDetector(Generic[Tag]):
 
     def take_suspect_objects(self, changed_functions: Set[int] = frozenset()) -> list[Tag]:
         """As `take_suspects`, but check no functions: the caller gives the changed ones' ids."""
-        keep = [
-            block.is_unchanged() and not (changed_functions and block.holds_any(changed_functions))
+        suspects = {
+            block
             for block in self._blocks
-        ]
-        for block in itertools.compress(self._blocks, map(operator.not_, keep)):
+            if not block.is_unchanged()
+            or (changed_functions and block.holds_any(changed_functions))
+        }
+        for block in suspects:
             self._volatile.update(map(id, block.tags_with_changed_structs()))
-        return self._take_blocks(keep)
+        return self._take_blocks(suspects)
 
     def take_changed_functions(self) -> dict[FunctionType, tuple[Any, ...]]:
         """Return each changed function, with its former code, defaults and keyword defaults."""
@@ -125,13 +127,13 @@ class ChangeDetector(Generic[Tag]):
 
     def take_all(self) -> list[Tag]:
         self._function_states, self._function_blocks, self._loose_functions = {}, [], []
-        return self._take_blocks([False] * len(self._blocks))
+        return self._take_blocks(set(self._blocks))
 
-    def _take_blocks(self, keep: list[bool]) -> list[Tag]:
-        """Drop each block whose flag in `keep` is false, and return the tags of those blocks."""
-        dropped = itertools.compress(self._blocks, map(operator.not_, keep))
-        self._blocks = list(itertools.compress(self._blocks, keep))
-        return [tag for block in dropped for tag in block.tags]
+    def _take_blocks(self, dropped: set[_ObjectBlock[Tag]]) -> list[Tag]:
+        """Drop these blocks, and return their tags in the order in which they were watched."""
+        tags = [tag for block in self._blocks if block in dropped for tag in block.tags]
+        self._blocks = [block for block in self._blocks if block not in dropped]
+        return tags
 
 
 class _ObjectBlock(Generic[Tag]):

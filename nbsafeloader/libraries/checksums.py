@@ -35,10 +35,6 @@ def of_text(text: str) -> int:
     return zlib.crc32(text.encode(errors="surrogatepass"))
 
 
-def of_bytes(content: Any) -> int:
-    return zlib.crc32(content)
-
-
 def of_native(value: Any) -> Any:
     """Return a checksum of what would be sent for `value`, or None if nothing can be.
 
@@ -76,10 +72,11 @@ def _of_memory(value: Any) -> Any:
     if _is_a_tensor(value):
         dense = value.detach().to_dense()  # NumPy lacks some of torch's types, so read the bytes
         content = dense.reshape(-1).contiguous().view(_loaded_global("torch:uint8")).numpy()
-        return str(value.dtype), tuple(value.shape), value.requires_grad, of_bytes(content)
+        return str(value.dtype), tuple(value.shape), value.requires_grad, zlib.crc32(content)
     with contextlib.suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
         if not _POINTER_FORMAT.search(view.format):
-            return view.format, view.shape, of_bytes(view if view.c_contiguous else view.tobytes())
+            content = view if view.c_contiguous else view.tobytes()
+            return view.format, view.shape, zlib.crc32(content)
     return None
 
 

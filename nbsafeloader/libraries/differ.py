@@ -13,6 +13,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import enum
+import functools
 import sys
 import types
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -78,7 +79,7 @@ class LibraryDiffer:
     def __init__(self) -> None:
         self.baseline = Baseline()
         self._modules_by_package: dict[str, list[str]] = {}
-        self._registered_in: dict[str, list[str]] = {}  # caches `Baseline.modules_registered_in`
+        self.modules_registered_in = functools.cache(self.baseline.modules_registered_in)
         self._is_in_background = False
         self._reset()
 
@@ -110,7 +111,7 @@ class LibraryDiffer:
         self.baseline.loggers.update(addition.loggers)
         redescribed = (self._by_node[node] for node in addition.nodes if node in self._by_node)
         self._unwatched.update(dict.fromkeys(redescribed))
-        self._registered_in.clear()
+        self.modules_registered_in.cache_clear()
         for name in addition.modules:
             self._modules_by_package.setdefault(library_modules.package_of(name), []).append(name)
 
@@ -178,11 +179,6 @@ class LibraryDiffer:
         """Return the modules of `package` that both the baseline and this process have."""
         names = self._modules_by_package.get(package, ())
         return [name for name in names if self.baseline.modules[name] in self._by_node]
-
-    def modules_registered_in(self, module: str) -> list[str]:
-        if module not in self._registered_in:
-            self._registered_in[module] = self.baseline.modules_registered_in(module)
-        return self._registered_in[module]
 
     # The walk
 
@@ -261,7 +257,8 @@ class LibraryDiffer:
         owner, (before, child_nodes) = pair.owner, self.baseline.read(pair.node)
         self._entries.pop(pair, None)
         self._differing_keys.pop(pair, None)
-        if self._is_in_background and issubclass(type(owner), raw_access.PER_THREAD):
+        is_per_thread = issubclass(type(owner), raw_access.PER_THREAD)
+        if self._is_in_background and is_per_thread:
             self._unwatched[pair] = None  # only the values of the thread that starts a child count
             return True
         if type(owner) in (dict, list, set) and len(owner) > len(before) + _MOST_NEW_ITEMS:
@@ -276,7 +273,7 @@ class LibraryDiffer:
         if only_if_equal and not is_equal:
             self._detector.unwatch_last()
             return False
-        if description.is_per_thread:
+        if is_per_thread:
             self._detector.unwatch_last()
             self._unwatched[pair] = None
         else:
@@ -319,10 +316,8 @@ class LibraryDiffer:
         """
         if not checksums.hashes_by_value(value) or issubclass(type(value), enum.Enum):
             return False
-        now, (before, _) = (
-            self._fingerprinter.describe(value).fingerprints,
-            self.baseline.read(node),
-        )
+        now = self._fingerprinter.describe(value).fingerprints
+        before, _ = self.baseline.read(node)
         return any(now.get(key, old) != old for key, old in before.items() if old is not None)
 
     def _pair(self, owner: Any, node: Node, parent: _Pair | None, key: Key) -> _Pair:

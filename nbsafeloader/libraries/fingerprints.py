@@ -21,6 +21,7 @@ import sys
 import threading
 import types
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -76,7 +77,6 @@ class ObjectDescription(NamedTuple):
     composite_keys: list[Key]
     opaque_keys: list[Key]
     natives: list[tuple[Any, Any]]  # each NATIVE part, with its checksum
-    is_per_thread: bool
 
 
 class Fingerprinter:
@@ -137,8 +137,7 @@ class Fingerprinter:
                     natives.append((native, self.fingerprint(native)[-1]))
                 elif category is OPAQUE:
                     opaque.append(key)
-        is_per_thread = issubclass(type(owner), raw_access.PER_THREAD)
-        return ObjectDescription(parts, fingerprints, composite, opaque, natives, is_per_thread)
+        return ObjectDescription(parts, fingerprints, composite, opaque, natives)
 
     def parts(self, owner: Any) -> dict[Key, Any]:
         """Return the attributes and the items of `owner`."""
@@ -148,7 +147,7 @@ class Fingerprinter:
         if kind is dict and {*map(type, copy := owner.copy())} == {str}:
             return {(name, 0): value for name, value in copy.items()}
         parts: dict[Key, Any] = {} if kind in _PLAIN_CONTAINERS else raw_access.attributes(owner)
-        if raw_access.inherits_from(kind, raw_access.CONTAINERS):
+        if raw_access.base_among(kind, raw_access.CONTAINERS):
             parts.update((key, value) for key, (_, value) in self.items(owner).items())
         return parts
 
@@ -229,7 +228,7 @@ class Fingerprinter:
         if kind in (bool, float, complex):
             return lambda number: ((*name, repr(number)), LEAF)
         if kind is bytes:
-            return lambda content: ((*name, checksums.of_bytes(content)), LEAF)
+            return lambda content: ((*name, zlib.crc32(content)), LEAF)
         if kind in _CONSTANTS:
             return lambda constant: ((*name, checksums.of_native(constant)), LEAF)
         if kind in (*raw_access.WEAK, *raw_access.PER_THREAD, threading.Event):
@@ -252,7 +251,7 @@ class Fingerprinter:
             return self._of_lru_cache
         if issubclass(kind, collections.deque):
             return lambda queue: ((*name, queue.maxlen), COMPOSITE)
-        if raw_access.inherits_from(kind, (*raw_access.CONTAINERS, *raw_access.PER_THREAD)):
+        if raw_access.base_among(kind, (*raw_access.CONTAINERS, *raw_access.PER_THREAD)):
             return lambda _: (name, COMPOSITE)
         if raw_access.has_only_python_state(kind):
             if any(map(defines_pickling, kind.__mro__[:-1])):

@@ -21,6 +21,7 @@ from nbsafeloader.base.objects import object_graph, origins
 from nbsafeloader.base.objects.code_analysis import (
     ARGUMENT,
     COMPUTED,
+    SourceSummary,
     changes_native_state,
     summarise_function,
 )
@@ -61,7 +62,7 @@ def _lacks_effects(entry: DiffEntry, sent_names: set[str], unsent_names: set[str
     name = attribute_name(entry.location)
     if type(entry.owner) is threading.Event:  # the event may say that a thread is running
         return bool(unsent_names)
-    if _is_in_an_extension(entry):
+    if str(raw_access.namespace(entry.owner).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES)):
         return may_be_a_flag(entry) and _SOUNDS_LIKE_A_FLAG.search(name) is not None
     if initialisers := _initialisers(entry, entry.value):
         touched, calls_into_c = _effects_of(*initialisers)
@@ -103,14 +104,13 @@ def is_an_argument_of_a_setter(entry: DiffEntry) -> bool:
 def raises_if_different(entry: DiffEntry) -> bool:
     """Whether some function tests the name in order to raise, rather than to assign it anew."""
     name = attribute_name(entry.location)
-    summaries = (summarise_function(function.__code__) for function in _functions_mentioning(entry))
+    summaries = _functions_mentioning(entry).values()
     return any(name in each.asserted and name not in each.assigned for each in summaries)
 
 
 def _assigners(entry: DiffEntry) -> list[_AssigningFunction]:
     """Return the library's nearby functions that assign the entry's name."""
-    name, functions = attribute_name(entry.location), _functions_mentioning(entry)
-    summaries = {function: summarise_function(function.__code__) for function in functions}
+    name, summaries = attribute_name(entry.location), _functions_mentioning(entry)
     guarded = {
         called for each in summaries.values() if name in each.tested for called in each.touched
     }
@@ -141,9 +141,12 @@ def _initialisers(entry: DiffEntry, value: Any) -> list[FunctionType]:
 @functools.lru_cache(maxsize=1024)
 def _effects_of(*functions: FunctionType) -> tuple[set[str], bool]:
     """Return the names that these functions touch, and whether they change state in C."""
-    reached = [*_with_helpers([*functions])]
-    touched = {name for each in reached for name in summarise_function(each.__code__).touched}
-    return touched, any(map(_calls_into_c, reached))
+    touched, calls_into_c = set(), False
+    for function in _with_helpers(functions):
+        summary, namespace = summarise_function(function.__code__), function.__globals__
+        touched |= summary.touched
+        calls_into_c |= any(changes_native_state(c, namespace) for c in summary.discarded_calls)
+    return touched, calls_into_c
 
 
 def _only_assign_to(owner: Any, functions: list[FunctionType]) -> bool:
@@ -163,15 +166,14 @@ def _is_only_a_guard(entry: DiffEntry) -> bool:
     """Whether the value has no use, except to skip the code that sets it."""
     if type(entry.owner) is raw_access.LRU_CACHE:
         return all(result is None or result is True for _, result in entry.value.values())
-    name, assigners = attribute_name(entry.location), _assigners(entry)
-    own = {each.function.__name__ for each in assigners}
-    summaries = (summarise_function(function.__code__) for function in _functions_mentioning(entry))
+    name, summaries = attribute_name(entry.location), _functions_mentioning(entry).values()
+    own = {each.function.__name__ for each in _assigners(entry)}
     return all(
         name in each.assigned or (name in each.tested and own & each.touched) for each in summaries
     )
 
 
-def _with_helpers(functions: list[FunctionType]) -> Iterator[FunctionType]:
+def _with_helpers(functions: tuple[FunctionType, ...]) -> Iterator[FunctionType]:
     """Yield the functions, and those of the same package that they call by name, at any depth."""
     queue = [*functions]
     for function in queue:
@@ -188,23 +190,14 @@ def _with_helpers(functions: list[FunctionType]) -> Iterator[FunctionType]:
                 queue.append(helper)
 
 
-def _calls_into_c(function: FunctionType) -> bool:
-    calls = summarise_function(function.__code__).discarded_calls
-    return any(changes_native_state(each, function.__globals__) for each in calls)
-
-
-def _is_in_an_extension(entry: DiffEntry) -> bool:
-    file = str(raw_access.namespace(entry.owner).get("__file__"))
-    return file.endswith(tuple(EXTENSION_SUFFIXES))
-
-
-def _functions_mentioning(entry: DiffEntry) -> list[FunctionType]:
-    """Return the library's nearby functions that mention the entry's name."""
+def _functions_mentioning(entry: DiffEntry) -> dict[FunctionType, SourceSummary]:
+    """Summarise each of the library's nearby functions that mention the entry's name."""
     owner, name = entry.owner, attribute_name(entry.location)
     definition: Any = owner if object_graph.is_code(owner) else type(owner)
     functions = _search_near(sys.modules.get(entry.location[0]), definition, name)
     # A constructor assigns every attribute of its instance.
-    return [each for each in functions if definition is owner or each.__name__ != "__init__"]
+    functions = [each for each in functions if definition is owner or each.__name__ != "__init__"]
+    return {function: summarise_function(function.__code__) for function in functions}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -224,13 +217,9 @@ def _search_near(module: Any, definition: Any, name: str) -> list[FunctionType]:
     own = [each for each in classes if each.__module__ == namespace.get("__name__")]
     for cls in [*own, *(definition.__mro__ if issubclass(type(definition), type) else ())]:
         held += list(vars(cls).values())
-    return [
-        function
-        for function in dict.fromkeys(
-            f for value in (definition, *held) for f in _functions_in(value)
-        )
-        if name in _names_of(function.__code__) and not origins.is_user_module(function.__module__)
-    ]
+    functions = dict.fromkeys(f for value in (definition, *held) for f in _functions_in(value))
+    mentioning = (each for each in functions if name in _names_of(each.__code__))
+    return [each for each in mentioning if not origins.is_user_module(each.__module__)]
 
 
 def _names_of(code: CodeType) -> Iterator[str]:

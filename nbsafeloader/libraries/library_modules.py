@@ -100,11 +100,8 @@ def package_of(module: str) -> str:
 def is_library(name: str, module: Any) -> bool:
     """Whether this is an installed library's module, fully imported and not excluded."""
     namespace = origins.namespace_of(module)
-    if (
-        not namespace
-        or origins.is_front_end(name)
-        or origins.is_in_packages(name, ("nbsafeloader",))
-    ):
+    is_ours = origins.is_in_packages(name, ("nbsafeloader",))
+    if not namespace or is_ours or origins.is_front_end(name):
         return False
     if issubclass(type(module), ModuleType) and namespace.get("__name__") != name:
         return False  # an alias of another module

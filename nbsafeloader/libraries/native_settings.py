@@ -219,14 +219,6 @@ def _set_sparse_checks(torch: Any, is_on: bool) -> None:
     checks.enable() if is_on else checks.disable()
 
 
-def _bit_generator(random: Any) -> Any:
-    return type(random.get_bit_generator())
-
-
-def _set_bit_generator(random: Any, kind: Any) -> None:
-    random.set_bit_generator(kind())
-
-
 def _torch_stream(torch: Any) -> bytes | None:
     """Return the state of torch's global generator, or None if nobody has seeded it."""
     is_unseeded = random_seeds.torch_is_unseeded(torch)
@@ -283,7 +275,11 @@ SETTINGS = {
         "torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy"
     ),
     "rank": NativeSetting("torch.distributed", _rank, _set_rank, local=True),
-    "numpy bit generator": NativeSetting("numpy.random", _bit_generator, _set_bit_generator),
+    "numpy bit generator": NativeSetting(
+        "numpy.random",
+        lambda random: type(random.get_bit_generator()),
+        lambda random, kind: random.set_bit_generator(kind()),
+    ),
     "numpy seed": NativeSetting("numpy.random", _numpy_stream, _set_numpy_stream),
     "numpy errors": _keywords("numpy", "geterr", "seterr"),
     "numpy buffer size": _pair("numpy", "getbufsize", "setbufsize"),

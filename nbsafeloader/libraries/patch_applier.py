@@ -69,9 +69,9 @@ class PackagePatch:
 
     changed_modules: set[str]  # in which more than a cache or an order has changed
     imports: list[str]  # to import first, once the child has one of the changed modules
-    plain: list[PatchEntry]  # numbers and text, which always load
-    pickled: bytes  # the other entries, and the package's fork hooks
-    is_pickled: list[bool]  # for each entry, in the order in which to apply them
+    # The entries in order: those with only numbers and text, which always load, and else None.
+    plain: list[PatchEntry | None]
+    pickled: bytes  # an entry for each None, and the package's fork hooks
     caches: list[CachePatch]
 
 
@@ -197,12 +197,12 @@ class PendingLibraryPatches:
             self.postponed_imports += patch.imports
             for module in patch.changed_modules:
                 self.on_import(module, self.imports.import_as_one, patch.imports)
-        entries, hooks = patch.plain, []
+        entries, hooks = [*filter(None, patch.plain)], []
         try:
             if patch.pickled:
                 loaded, hooks = _PatchUnpickler(patch.pickled).load()
-                sources = iter(patch.plain), iter(loaded)
-                entries = [next(sources[is_pickled]) for is_pickled in patch.is_pickled]
+                others = iter(loaded)
+                entries = [each or next(others) for each in patch.plain]
         except Exception as error:
             self._report({f"values in {name}": reason_of(error)})
         self.apply_entries(entries)
@@ -254,7 +254,7 @@ class PendingLibraryPatches:
         are_scalars = type(old) is type(value) in object_graph.SCALAR_TYPES
         if not (old is value or (are_scalars and old == value)):
             setattr(owner, name, value)
-            self._job.rollback.callback(_undo, _set_or_delete, owner, name, old)
+            self._job.rollback.callback(_undo, raw_access.set_or_delete, owner, name, old)
 
     def _apply_entry(self, entry: PatchEntry, fingerprinter: Fingerprinter) -> bool:
         """Apply an entry if its owner exists. Return False if it must be tried again later."""
@@ -356,10 +356,6 @@ def _replace_contents(container: Any, contents: Any) -> None:
 
 def _write_in_place(target: Any, content: bytes) -> None:
     ctypes.memmove(ctypes.addressof(target), content, len(content))
-
-
-def _set_or_delete(owner: Any, name: str, value: Any) -> None:
-    delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
 
 
 def _undo(write: Callable[[Any, Any, Any], None], owner: Any, key: Any, old: Any) -> None:

@@ -98,11 +98,8 @@ class PatchBuilder:
                 continue
             late_count = len(patch.late)
             is_costly = self._is_costly(functools.partial(self._add_or_retry, name, entries, patch))
-            if (
-                is_costly
-                and name not in costly
-                and (split := self._split_off_costly(name, entries))
-            ):
+            is_newly_costly = is_costly and name not in costly
+            if is_newly_costly and (split := self._split_off_costly(name, entries)):
                 del patch.late[late_count:], patch.early[name]
                 groups |= split
         not_early = {id(each.value) for each in self._entries if not each.was_sent_early}
@@ -189,9 +186,8 @@ class PatchBuilder:
         package_patch = PackagePatch(
             changed_modules={each.location[0] for each in changes},
             imports=self._modules_to_import(package, changes),
-            plain=[_patch_entry(each) for each in settings if is_plain(*each.contents)],
+            plain=[_patch_entry(each) if is_plain(*each.contents) else None for each in settings],
             pickled=self._pickle_early(pickled, hooks)[0] if pickled or hooks else b"",
-            is_pickled=[not is_plain(*each.contents) for each in settings],
             caches=[self._cache_patch(package, of_cache) for of_cache in by_cache.values()],
         )
         for entry in entries:
@@ -467,10 +463,9 @@ class _PatchPickler(Pickler):
             self.destination.definitions.libraries[location[0]] = None
             return patch_applier.original_at, (location,)
         # An object that is only its attributes is copied as a fork would copy it.
-        kind, module = type(value), str(type(value).__module__)
-        if raw_access.has_only_python_state(kind) and library_modules.are_instances_compared(
-            module
-        ):
+        kind = type(value)
+        is_compared = library_modules.are_instances_compared(str(kind.__module__))
+        if is_compared and raw_access.has_only_python_state(kind):
             return object.__new__, (kind,), attributes.read_all(value), None, None, attributes.write
         return NotImplemented
 

@@ -70,18 +70,11 @@ _BOOKKEEPING = frozenset(
 _SHELL_BUILTINS = frozenset("__IPYTHON__ _ __ ___ exit quit help copyright credits license".split())
 
 
-def inherits_from(kind: type, bases: tuple[type, ...]) -> bool:
-    """As `issubclass`, which is slow for the weak containers since they are abstract classes."""
-    return not _ids_of(bases).isdisjoint(map(id, type.__getattribute__(kind, "__mro__")))
-
-
-@functools.cache
-def _ids_of(bases: tuple[type, ...]) -> frozenset[int]:
-    return frozenset(map(id, bases))
-
-
 def base_among(kind: type, bases: tuple[type, ...]) -> Any:
-    """Return the first of `bases` from which `kind` inherits, or None."""
+    """Return the first of `bases` from which `kind` inherits, or None.
+
+    This is quicker than `issubclass` for the weak containers, which are abstract classes.
+    """
     for base in bases:
         if type.__subclasscheck__(base, kind):
             return base
@@ -119,7 +112,7 @@ def attributes(owner: Any) -> dict[str, Any]:
         return {} if (value := owner.get(ABSENT)) is ABSENT else {_VALUE: value}
     if kind is threading.Event:
         return {"_flag": owner.is_set()}
-    if kind is LRU_CACHE or inherits_from(kind, WEAK):
+    if kind is LRU_CACHE or base_among(kind, WEAK):
         return {}
     found = dict.copy(namespace(owner))
     for name in _BOOKKEEPING.intersection(found):
@@ -166,14 +159,18 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     elif kind is types.FunctionType and name in FUNCTION_FIELDS:
         setattr(owner, name, value)
     elif kind is types.FunctionType and name.startswith(_CLOSURE):
-        cell = dict(_cells(owner))[name]
-        delattr(cell, "cell_contents") if value is ABSENT else setattr(cell, "cell_contents", value)
+        set_or_delete(dict(_cells(owner))[name], "cell_contents", value)
     elif member := slot_descriptors(kind).get(name):
         member.__delete__(owner) if value is ABSENT else member.__set__(owner, value)
     elif value is ABSENT:
         del namespace(owner)[name]
     else:
         namespace(owner)[name] = value
+
+
+def set_or_delete(owner: Any, name: str, value: Any) -> None:
+    """As `set_attribute`, but through any setter or hook that the class has."""
+    delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
 
 
 def set_item(owner: Any, key: Any, value: Any) -> None:
@@ -213,7 +210,7 @@ def stores(owner: Any) -> list[Any]:
         return [namespace(owner)]
     if kind is LRU_CACHE:
         return [owner, *(each for each in gc.get_referents(owner) if type(each) is dict)]
-    if inherits_from(kind, WEAK):
+    if base_among(kind, WEAK):
         return [owner.data]
     if issubclass(kind, IMMUTABLE):
         return []

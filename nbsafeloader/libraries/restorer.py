@@ -86,7 +86,7 @@ class LibraryRestorer:
             self._saved[id(owner)] = saved.with_edits(was, now)
             self._detector.mark_volatile(owner)
             changed.append(owner)
-            if not raw_access.inherits_from(type(owner), (raw_access.LRU_CACHE, *raw_access.WEAK)):
+            if not raw_access.base_among(type(owner), (raw_access.LRU_CACHE, *raw_access.WEAK)):
                 altered.add(self._modules[id(owner)])
         # A package that has imported more of itself may have changed itself.
         grown = {name.partition(".")[0] for name in new_modules}
@@ -273,7 +273,7 @@ class _SavedContents(NamedTuple):
             return cls(_NO_ATTRIBUTES, owner.copy() if kind is dict else [*owner], True)
         attributes = raw_access.attributes(owner)
         attributes["__class__"] = kind
-        is_a_container = raw_access.inherits_from(kind, raw_access.CONTAINERS)
+        is_a_container = raw_access.base_among(kind, raw_access.CONTAINERS)
         return cls(attributes, raw_access.items(owner) if is_a_container else ())
 
     @property

@@ -54,14 +54,11 @@ def is_costly_cache(entry: DiffEntry) -> bool:
         return False
     keys = [entry.item_key]
     if type(entry.owner) is raw_access.LRU_CACHE:
-        keys = [each for key, _ in entry.value.values() for each in _arguments_in(key)]
+        calls = (key if type(key) is tuple else (key,) for key, _ in entry.value.values())
+        keys = [*itertools.chain.from_iterable(calls)]
     if any(map(belongs_to_user, keys)):
         return True
     return object_graph.total_size(entry.contents, _LARGE_CACHE_BYTES) > _LARGE_CACHE_BYTES
-
-
-def _arguments_in(lru_key: Any) -> tuple[Any, ...]:
-    return lru_key if type(lru_key) is tuple else (lru_key,)
 
 
 def cache_removals(unsent: DiffEntry) -> list[DiffEntry]:
@@ -193,9 +190,7 @@ def _holds_user_code(entry: DiffEntry, differ: LibraryDiffer) -> bool:
             if belongs_to_user(value):
                 return True
             if fingerprinter.category(value) is COMPOSITE and not differ.is_paired(value):
-                queue += (
-                    part for part in fingerprinter.parts(value).values() if not is_plain(part)
-                )
+                queue += itertools.filterfalse(is_plain, fingerprinter.parts(value).values())
         return False
     finally:
         fingerprinter.clear()

@@ -25,22 +25,16 @@ from nbsafeloader.pickling import source_facts
 
 
 def with_assigned_values(diff: LibraryDiff) -> LibraryDiff:
-    """Return the diff that a start sends: `diff`, and the assigned values that it has missed."""
-    return LibraryDiff(diff.differ, [*diff.entries, *_values_equal_to_baseline(diff)])
-
-
-def _values_equal_to_baseline(diff: LibraryDiff) -> list[DiffEntry]:
-    """Return an entry for each assigned number or string that `diff` does not have."""
-    known, entries = {each.location for each in diff.entries}, []
+    """Return the diff that a start sends: `diff`, and each assigned scalar that it lacks."""
+    known, entries = {each.location for each in diff.entries}, [*diff.entries]
     for assigned in dict.fromkeys(_assigned_locations()):
         with contextlib.suppress(Exception):  # the attribute has gone, or a getter raises
             owner, name = owner_of(assigned), assigned[-1]
             value, of_owner = raw_access.attributes(owner)[name], diff.differ.location_of(owner)
             if of_owner and is_plain(value) and (location := (*of_owner, name)) not in known:
-                entries.append(
-                    DiffEntry(location, owner, Fingerprinter().fingerprint(value), value)
-                )
-    return entries
+                before = Fingerprinter().fingerprint(value)
+                entries.append(DiffEntry(location, owner, before, value))
+    return LibraryDiff(diff.differ, entries)
 
 
 def hidden_values(inherited: list[Location]) -> dict[Location, Any]:
