@@ -282,7 +282,7 @@ def _mismatch(one: BatchNode | None, other: BatchNode | None) -> tuple[Aspect, s
 
 def _show_if_unequal(one: Any, other: Any) -> tuple[str, str] | None:
     """Return a short text for each of two values of one type, or None if they are equal."""
-    if _is_array(one):
+    if is_a(one, "torch", "Tensor") or is_a(one, "numpy", "ndarray"):
         return _show_unequal_arrays(one, other)
     if type(one) in _SEQUENCES and max(len(one), len(other)) > _CHARACTERS_SHOWN // 2:
         return _show_unequal_sequences(one, other)
@@ -324,10 +324,6 @@ def _is_same(one: Any, other: Any) -> bool:
         return bool(one == other or (one != one and other != other))
     except Exception:  # == has given an array, or has raised
         return repr(one) == repr(other)
-
-
-def _is_array(value: Any) -> bool:
-    return is_a(value, "torch", "Tensor") or is_a(value, "numpy", "ndarray")
 
 
 def _summary(node: BatchNode | None) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from nbsafeloader.base import torch_private
+from nbsafeloader.base.objects import origins
 from nbsafeloader.base.stable_names import stable_name
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.diagnosis import batch_diff, loader_runs
@@ -164,7 +165,8 @@ def _notes_on_generators(
 
 def _notes_on_workers(compared: ComparedLoader) -> Iterator[str]:
     """Say how the workers that ran differ from the loader's own, or prove less than it seems."""
-    loader = compared.loader
+    loader, process = compared.loader, getattr(compared.context, "Process", object)
+    has_our_context = origins.is_in_packages(process.__module__, ("nbsafeloader",))
     if not loader.num_workers:
         yield f"The loader has num_workers=0, so it was tried with {compared.worker_count} workers."
     if compared.start_method == "fork":
@@ -172,7 +174,7 @@ def _notes_on_workers(compared: ComparedLoader) -> Iterator[str]:
             "The workers were forked, so nothing had to be sent to them. "
             'To try spawned ones, give the loader multiprocessing_context="spawn".'
         )
-    elif this_process.installation is None and not compared.has_our_context:
+    elif this_process.installation is None and not has_our_context:
         yield (
             "nbsafeloader was not active, so these were PyTorch's plain workers. Run %load_ext "
             "nbsafeloader, or nbsafeloader.install()."

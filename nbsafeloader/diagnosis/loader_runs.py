@@ -14,7 +14,7 @@ import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
@@ -22,7 +22,7 @@ from torch.utils.data.graph_settings import apply_sharding
 
 from nbsafeloader.base import torch_private
 from nbsafeloader.base.errors import SendProblem, describe_error
-from nbsafeloader.base.objects import object_graph, origins
+from nbsafeloader.base.objects import object_graph
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.this_process import default_start_method
 from nbsafeloader.diagnosis import batch_diff
@@ -48,7 +48,6 @@ _RAISED_IN_WORKER = re.compile(r"Caught (\w+) in DataLoader worker")
 
 WorkerParts = dict[str, Any]  # the dataset, collate_fn and worker_init_fn, as one worker has them
 RngStates = dict[str, Any]  # the state of each random generator, by the path that leads to it
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -102,12 +101,6 @@ class ComparedLoader:
     @property
     def start_method(self) -> str:
         return self.context if isinstance(self.context, str) else self.context.get_start_method()
-
-    @property
-    def has_our_context(self) -> bool:
-        """Whether the loader's context came from `nbsafeloader.get_context()`."""
-        process = getattr(self.context, "Process", object)
-        return origins.is_in_packages(process.__module__, ("nbsafeloader",))
 
     def new_loader(
         self, dataset: Any, indices: list[Any] | None, epoch: int = 0, **options: Any
@@ -342,8 +335,8 @@ def run_as_worker(
     worker_id: int,
     worker_count: int,
     seed: int,
-    work: Callable[[WorkerParts], Result],
-) -> Result:
+    work: Callable[[WorkerParts], None],
+) -> None:
     """Set up as torch does (seeds, one thread, worker info, worker_init_fn), and call `work`."""
     __tracebackhide__ = True
     parts = simulated.roots
@@ -357,7 +350,7 @@ def run_as_worker(
             patches, id=worker_id, num_workers=worker_count, seed=seed, dataset=parts["dataset"]
         )
         simulated.run(begin)
-        return simulated.run(lambda: work(parts))
+        simulated.run(lambda: work(parts))
 
 
 def interleave(by_worker: Sequence[LoadedBatches], count: int) -> LoadedBatches:

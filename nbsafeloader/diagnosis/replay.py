@@ -105,7 +105,7 @@ def _fetch_once(settings: LoaderSettings, fetch: FailedFetch) -> None:
     """Fetch through a DataLoader, which knows how each kind of dataset is to be asked."""
     __tracebackhide__ = True
     options: dict[str, Any] = {"batch_size": None, "sampler": [fetch.task]}
-    if isinstance(settings.dataset, IterableDataset):
+    if is_iterable := isinstance(settings.dataset, IterableDataset):
         options = {"batch_size": settings.batch_size, "drop_last": settings.drop_last}
     elif fetch.task is None:  # worker_init_fn raised, and `run_as_worker` has repeated that
         return
@@ -115,7 +115,7 @@ def _fetch_once(settings: LoaderSettings, fetch: FailedFetch) -> None:
     collate_fn = list if is_part_of_a_batch else settings.collate_fn
     generator = torch.Generator()  # so that only the dataset draws from torch's global one
     loader = DataLoader(settings.dataset, collate_fn=collate_fn, generator=generator, **options)
-    if isinstance(settings.dataset, IterableDataset):
+    if is_iterable:
         for _ in itertools.islice(loader, 1 + fetch.batches_before):
             pass
     else:

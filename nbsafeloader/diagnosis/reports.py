@@ -5,9 +5,10 @@ Users may store these objects, so keep their names and fields.
 
 from __future__ import annotations
 
+import abc
 import html
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
 
 from nbsafeloader.base.errors import ON_CHILD_START_FIX, format_size
 from nbsafeloader.base.stable_names import stable_name
@@ -19,6 +20,34 @@ _ALWAYS_SENT = (
     "live in C, such as those of torch.set_default_dtype, np.seterr, decimal and csv. These are "
     "not listed. Other changes inside C code cannot be seen or sent."
 )
+# How a column of a table shows its cells. A block keeps its lines, so that its code can be pasted.
+_TEXT, _CODE = "{}", "<code>{}</code>"
+_BLOCK = '<pre style="white-space:pre-wrap;word-break:normal">{}</pre>'
+
+
+class _ReportPage(abc.ABC):
+    """Shows a headline, a body and notes. The body is lines in text, and tables in HTML."""
+
+    @abc.abstractmethod
+    def _headline(self) -> str: ...
+
+    @abc.abstractmethod
+    def _lines(self) -> list[str]: ...
+
+    @abc.abstractmethod
+    def _tables(self) -> list[str]: ...
+
+    @abc.abstractmethod
+    def _notes(self) -> list[str]: ...
+
+    def __repr__(self) -> str:
+        return "\n".join([self._headline(), *self._lines(), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        notes = (f"<p>{html.escape(note)}</p>" for note in self._notes())
+        page = "".join([f"<b>{html.escape(self._headline())}</b>", *self._tables(), *notes])
+        # The CSS classes keep MathJax from reading dollar signs as formulas.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>'
 
 
 @stable_name
@@ -44,7 +73,7 @@ class PartSize:
 
 @stable_name
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(_ReportPage):
     """What `check` found. It shows as a table in a notebook, and as text elsewhere.
 
     `size` is the number of bytes that would be sent.
@@ -59,44 +88,30 @@ class Report:
     def ok(self) -> bool:
         return not self.problems
 
-    def __repr__(self) -> str:
-        lines = [self._headline()]
-        for fix, problems in self._problems_by_fix().items():
+    def _lines(self) -> list[str]:
+        lines, by_fix = [], dict[str, list[Problem]]()
+        for problem in self.problems[:_PROBLEMS_SHOWN]:
+            by_fix.setdefault(problem.fix, []).append(problem)
+        for fix, problems in by_fix.items():
             lines += [f"  {each.path} ({each.type}): {each.reason}" for each in problems]
             lines.append(f"    Fix: {fix}")  # its code keeps the indentation of the cell
         if self.largest:
             lines.append("Largest parts:")
-            lines += [
-                f"  {format_size(part.size):>7}  {part.path}" for part in self._largest_and_rest()
-            ]
-        return "\n".join([*lines, *self._advice()])
+        return lines + [f"  {size:>7}  {path}" for path, size in self._sizes()]
 
-    def _repr_html_(self) -> str:
-        problems = [
-            (
-                _html_code(each.path),
-                _html_code(each.type),
-                html.escape(each.reason),
-                _html_block(each.fix),
-            )
-            for each in self.problems[:_PROBLEMS_SHOWN]
+    def _tables(self) -> list[str]:
+        columns = {"Part": _CODE, "Type": _CODE, "Why": _TEXT, "Fix": _BLOCK}
+        return [
+            _html_table(columns, [*map(astuple, self.problems[:_PROBLEMS_SHOWN])]),
+            _html_table({"Largest parts": _CODE, "Size": _TEXT}, self._sizes()),
         ]
-        largest = [
-            (_html_code(part.path), format_size(part.size)) for part in self._largest_and_rest()
-        ]
-        return _html_page(
-            self._headline(),
-            _html_table(("Part", "Type", "Why", "Fix"), problems),
-            _html_table(("Largest parts", "Size"), largest),
-            *map(_html_paragraph, self._advice()),
-        )
 
-    def _largest_and_rest(self) -> list[PartSize]:
-        parts = list(self.largest)
-        rest = self.size - sum(part.size for part in parts)
-        return [*parts, PartSize("all else", rest)] if parts and rest > 0 else parts
+    def _sizes(self) -> list[tuple[str, str]]:
+        rows = [(part.path, format_size(part.size)) for part in self.largest]
+        rest = self.size - sum(part.size for part in self.largest)
+        return [*rows, ("all else", format_size(rest))] if rows and rest > 0 else rows
 
-    def _advice(self) -> list[str]:
+    def _notes(self) -> list[str]:
         arrays = ", ".join(part.path for part in self.largest if part.is_large_array)
         advice = (
             f"Large arrays ({arrays}) are copied once for all workers, and checked for changes at "
@@ -120,12 +135,6 @@ class Report:
             headline += f" The rest is {format_size(self.size)} to send."
         return headline
 
-    def _problems_by_fix(self) -> dict[str, list[Problem]]:
-        groups: dict[str, list[Problem]] = {}
-        for problem in self.problems[:_PROBLEMS_SHOWN]:
-            groups.setdefault(problem.fix, []).append(problem)
-        return groups
-
 
 @stable_name
 @dataclass(frozen=True)
@@ -140,27 +149,25 @@ class ReportedChange:
 
 @stable_name
 @dataclass(frozen=True, repr=False)
-class LibraryChanges:
+class LibraryChanges(_ReportPage):
     """The notebook's changes to libraries, as `%nbsafeloader check` lists them."""
 
     sent: tuple[ReportedChange, ...]
     not_sent: tuple[ReportedChange, ...]
 
-    def __repr__(self) -> str:
-        lines = [self._headline()]
-        for (heading, _), rows in self._tables().items():
-            lines += [f"{heading}:"] * bool(rows)
-            lines += [f"  {name}" + f"  ({remark})" * bool(remark) for name, remark in rows]
-        return "\n".join([*lines, *self._notes()])
+    def _lines(self) -> list[str]:
+        lines = []
+        for heading, changes in (("Not sent:", self.not_sent), ("Sent:", self.sent)):
+            if rows := _shown_rows(changes):
+                lines.append(heading)
+                lines += [f"  {name}" + f"  ({remark})" * bool(remark) for name, remark in rows]
+        return lines
 
-    def _repr_html_(self) -> str:
-        tables = [
-            _html_table(
-                headings, [(_html_code(name), html.escape(remark)) for name, remark in rows]
-            )
-            for headings, rows in self._tables().items()
+    def _tables(self) -> list[str]:
+        return [
+            _html_table({"Not sent": _CODE, "Why": _TEXT}, _shown_rows(self.not_sent)),
+            _html_table({"Sent": _CODE, "Value": _TEXT}, _shown_rows(self.sent)),
         ]
-        return _html_page(self._headline(), *tables, *map(_html_paragraph, self._notes()))
 
     def _headline(self) -> str:
         sent, not_sent = len(_shown_rows(self.sent)), len(_shown_rows(self.not_sent))
@@ -168,13 +175,6 @@ class LibraryChanges:
             f"Changes to libraries since their import: {sent} will reach workers and other child "
             f"processes, and {not_sent or 'none'} will {'not' if not_sent else 'be left out'}."
         )
-
-    def _tables(self) -> dict[tuple[str, str], list[tuple[str, str]]]:
-        """Return the rows of each table, by its two headings."""
-        return {
-            ("Not sent", "Why"): _shown_rows(self.not_sent),
-            ("Sent", "Value"): _shown_rows(self.sent),
-        }
 
     def _notes(self) -> list[str]:
         notes = [_ALWAYS_SENT]
@@ -205,7 +205,7 @@ class Difference:
 
 @stable_name
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(_ReportPage):
     """What `compare` found. It shows as a table in a notebook, and as text elsewhere."""
 
     batches: int
@@ -217,29 +217,20 @@ class Comparison:
     def ok(self) -> bool:
         return bool(self.batches) and not self.differences and not self.inconclusive
 
-    def __repr__(self) -> str:
-        lines = [self._headline()]
+    def _lines(self) -> list[str]:
+        lines = []
         for each in self.differences[:_DIFFERENCES_SHOWN]:
             lines.append(f"  {each.path}, in batch {each.batch}")
             for side, text in (("worker:  ", each.in_worker), ("notebook:", each.in_notebook)):
                 lines.append(f"    {side} {text}".replace("\n", "\n" + " " * 14))
-        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+        return lines
 
-    def _repr_html_(self) -> str:
-        rows = [
-            (
-                _html_code(each.path),
-                str(each.batch),
-                _html_code(each.in_worker),
-                _html_code(each.in_notebook),
-            )
-            for each in self.differences[:_DIFFERENCES_SHOWN]
-        ]
-        return _html_page(
-            self._headline(),
-            _html_table(("Value", "Batch", "In a worker", "In the notebook"), rows),
-            *(_html_paragraph(f"Note: {note}") for note in self.notes),
-        )
+    def _tables(self) -> list[str]:
+        columns = {"Value": _CODE, "Batch": _TEXT, "In a worker": _CODE, "In the notebook": _CODE}
+        return [_html_table(columns, [*map(astuple, self.differences[:_DIFFERENCES_SHOWN])])]
+
+    def _notes(self) -> list[str]:
+        return [f"Note: {note}" for note in self.notes]
 
     def _headline(self) -> str:
         if count := len(self.differences):
@@ -251,32 +242,15 @@ class Comparison:
         return f"Workers and the notebook agree on {self.batches} batch{'es' * (self.batches > 1)}."
 
 
-def _html_page(headline: str, *blocks: str) -> str:
-    # The CSS classes keep MathJax from reading dollar signs as formulas.
-    body = f"<b>{html.escape(headline)}</b>{''.join(blocks)}"
-    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+def _html_table(columns: dict[str, str], rows: Sequence[Sequence[object]]) -> str:
+    """Return a table, or "" if there are no rows. `columns` has each heading with its format."""
+    table = _html_row("th", columns)
+    for row in rows:
+        texts = (html.escape(str(cell)) for cell in row)
+        table += _html_row("td", map(str.format, columns.values(), texts))
+    return f"<table>{table}</table>" if rows else ""
 
 
-def _html_code(text: str) -> str:
-    return f"<code>{html.escape(text)}</code>"
-
-
-def _html_block(text: str) -> str:
-    """Return `text` with its lines kept, so that code in it can be pasted."""
-    return f'<pre style="white-space:pre-wrap;word-break:normal">{html.escape(text)}</pre>'
-
-
-def _html_paragraph(text: str) -> str:
-    return f"<p>{html.escape(text)}</p>"
-
-
-def _html_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Return a table of cells that are HTML already, or nothing if there are no rows."""
-
-    def row(tag: str, cells: Sequence[str]) -> str:
-        return (
-            "<tr>" + "".join(f'<{tag} style="text-align:left">{c}</{tag}>' for c in cells) + "</tr>"
-        )
-
-    body = "".join(row("td", cells) for cells in rows)
-    return f"<table>{row('th', headings)}{body}</table>" if rows else ""
+def _html_row(tag: str, cells: Iterable[str]) -> str:
+    row = "".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in cells)
+    return f"<tr>{row}</tr>"
