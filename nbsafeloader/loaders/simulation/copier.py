@@ -93,7 +93,6 @@ class Copier:
         self._final_steps: list[tuple[Any, ...]] = []
 
     def copy_all(self, value: Any) -> Any:
-        """Return the finished copy of `value`."""
         with gc_control.paused():
             copy = self._copy(value)
             while self._steps:

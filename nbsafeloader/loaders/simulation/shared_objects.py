@@ -24,11 +24,7 @@ from types import FunctionType
 from typing import Any
 
 from nbsafeloader.base.objects import attributes, code_analysis, object_graph, origins, source_index
-from nbsafeloader.base.objects.code_analysis import (
-    assignment_pairs,
-    last_name,
-    names_in,
-)
+from nbsafeloader.base.objects.code_analysis import assignment_pairs, last_name, names_in
 from nbsafeloader.libraries import raw_access
 from nbsafeloader.loaders.simulation.copier import (
     CONTAINERS_AND_TUPLE,
@@ -150,12 +146,8 @@ def names_mirroring(handles: set[str], functions: list[FunctionType]) -> set[str
         self.mode = new
     """
     found = set()
-    nodes = (
-        node
-        for function in functions
-        for node in ast.walk(source_index.parse_function(function.__code__))
-    )
-    for branch in (node for node in nodes if type(node) is ast.If):
+    trees = (source_index.parse_function(function.__code__) for function in functions)
+    for branch in (node for tree in trees for node in ast.walk(tree) if type(node) is ast.If):
         if any(names_in(_object_acted_on(statement)) & handles for statement in branch.body):
             assignments = (each for each in branch.body if type(each) is ast.Assign)
             pairs = (pair for each in assignments for pair in assignment_pairs(each, each.value))

@@ -103,11 +103,7 @@ class SimulatedWorker:
 
     def run_unless_busy(self, work: Callable[[], object]) -> None:
         """As `run`, but do nothing if another thread is running. A finalizer must not wait."""
-        if self._lock.acquire(blocking=False):
-            try:
-                self.run(work)
-            finally:
-                self._lock.release()
+        concurrency.run_if_unlocked(self._lock, lambda: self.run(work))
 
     def copy_out(self, batch: Any) -> Any:
         """Copy a batch so that it shares nothing with the worker's state. Call it inside `run`."""

@@ -20,11 +20,9 @@ from typing import Any
 from nbsafeloader.base.objects import attributes, origins
 from nbsafeloader.base.patches import unwrap_patch
 from nbsafeloader.libraries import raw_access
+from nbsafeloader.libraries.raw_access import ABSENT
 from nbsafeloader.loaders.simulation.copier import generator_behind, is_a
 from nbsafeloader.memory import storages
-from nbsafeloader.pickling import classes
-
-_MISSING = object()
 
 
 @dataclass(eq=False, slots=True)
@@ -105,7 +103,13 @@ def of_entries(namespace: Any, names: Collection[str] | None = None) -> Switched
             return dict(namespace)
         return {name: namespace[name] for name in names if name in namespace}
 
-    return _of_named(read, namespace.__setitem__, lambda name: namespace.pop(name, None))
+    def put(name: str, value: Any) -> None:
+        if value is ABSENT:
+            namespace.pop(name, None)  # a switch that overlaps this one may have removed it
+        else:
+            namespace[name] = value
+
+    return _of_named(read, put)
 
 
 def of_attributes(instance: Any, names: Collection[str] | None = None) -> SwitchedValue:
@@ -117,16 +121,11 @@ def of_attributes(instance: Any, names: Collection[str] | None = None) -> Switch
         held = attributes.read_all(instance).items()
         return {name: value for name, value in held if names is None or name in names}
 
-    def put(name: str, value: Any) -> None:
-        attributes.write(instance, {name: value})
-
-    return _of_named(read, put, functools.partial(_delete_attribute, instance))
+    return _of_named(read, functools.partial(raw_access.set_attribute, instance))
 
 
 def of_class(cls: type) -> SwitchedValue:
-    """Switch the attributes that a class itself defines."""
-    put = functools.partial(classes.set_class_attribute, cls)
-    return _of_named(vars(cls).copy, put, functools.partial(_delete_attribute, cls))
+    return _of_named(vars(cls).copy, functools.partial(raw_access.set_attribute, cls))
 
 
 def of_fields(owner: types.CellType | types.FunctionType, *names: str) -> SwitchedValue:
@@ -137,11 +136,13 @@ def of_fields(owner: types.CellType | types.FunctionType, *names: str) -> Switch
             return {name: getattr(owner, name) for name in names}
         return {}
 
-    return _of_named(read, functools.partial(setattr, owner), functools.partial(delattr, owner))
+    def put(name: str, value: Any) -> None:
+        delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
+
+    return _of_named(read, put)
 
 
 def of_generator(generator: Any) -> SwitchedValue:
-    """Switch the state of a random generator."""
     read, write = (functools.partial(each, generator) for each in (get_rng_state, set_rng_state))
     return of_plain_data(read, write)
 
@@ -179,23 +180,17 @@ def set_rng_state(generator: Any, state: Any) -> None:
         generator.state = state
 
 
-def _of_named(
-    read: Callable[[], dict[str, Any]],
-    put: Callable[[str, Any], object],
-    delete: Callable[[str], object],
-) -> SwitchedValue:
+def _of_named(read: Callable[[], dict[str, Any]], put: Callable[[str, Any], None]) -> SwitchedValue:
+    """As with `raw_access.set_attribute`, `put` deletes a name if it is given ABSENT."""
+
     def write(new: dict[str, Any], old: dict[str, Any]) -> None:
         for name in old.keys() - new.keys():
-            delete(name)
+            put(name, ABSENT)
         for name, value in new.items():
-            if old.get(name, _MISSING) is not value:
+            if old.get(name, ABSENT) is not value:
                 put(name, value)
 
     return SwitchedValue(read, write, read())
-
-
-def _delete_attribute(owner: Any, name: str) -> None:
-    raw_access.set_attribute(owner, name, raw_access.ABSENT)
 
 
 def _arrays_to_lists(state: Any) -> Any:

@@ -96,27 +96,24 @@ class WorkerObjects(Copier):
         def is_thread_or_stream(value: Any) -> bool:
             return shared_objects.starts_threads(value) or self._has_shared_stream([value])
 
-        def needs_sharing(owner: Any) -> bool:
-            return shared_objects.uses_any(owner, is_thread_or_stream, self._classifier)
-
         def may_matter(value: Any) -> bool:
             is_stream = self._classifier.kind_of(value) in _STREAM_KINDS
             return is_stream or shared_objects.starts_threads(value)
 
         if not any(map(may_matter, near)):
             return
-        for value in near:
-            if self._is_user_instance(value) and needs_sharing(value):
-                self._sharing_scalars.add(id(value))
-            elif is_user_function(value) and needs_sharing(value):
-                variables = self._unseen_variables_of(value)
+        for owner in filter(self._has_user_variables, near):
+            if not shared_objects.uses_any(owner, is_thread_or_stream, self._classifier):
+                continue
+            if is_user_function(owner):
+                variables = self._unseen_variables_of(owner)
                 self._steps.extend((self._switch_unless_scalar, each) for each in variables)
+            else:
+                self._sharing_scalars.add(id(owner))
 
     def _find_variables_tied_to_handles(self, near: list[Any]) -> None:
         """Share arrays that a shared stream fills, and attributes that mirror a handle's state."""
-        for owner in near:
-            if not (is_user_function(owner) or self._is_user_instance(owner)):
-                continue
+        for owner in filter(self._has_user_variables, near):
             held, setters = shared_objects.variables_and_setters(owner)
             kinds = {name: self._classifier.kind_of(value) for name, value in held.items()}
             if handles := {name for name, kind in kinds.items() if kind is ObjectKind.HANDLE}:
@@ -140,15 +137,16 @@ class WorkerObjects(Copier):
             for value in values
         )
 
-    def _is_user_instance(self, value: Any) -> bool:
-        is_users = self._classifier.kind_of(value) is ObjectKind.USER_DATA
-        return is_users and type(value) not in CONTAINERS
+    def _has_user_variables(self, value: Any) -> bool:
+        """Whether `value` is a function or an instance of the user's."""
+        is_data = self._classifier.kind_of(value) is ObjectKind.USER_DATA
+        return type(value) not in CONTAINERS if is_data else is_user_function(value)
 
     def _reach_behind_handles(self, near: list[Any]) -> None:
         """Visit the user's objects and random generators that a shared library object may hold."""
         kinds = ObjectKind.CODE, ObjectKind.RANDOM_GENERATOR
         for value in near:
-            if self._is_user_instance(value) or self._classifier.kind_of(value) in kinds:
+            if self._has_user_variables(value) or self._classifier.kind_of(value) in kinds:
                 self._steps.append((self._copy, value))
 
     # The worker's version of each kind of object
@@ -363,9 +361,8 @@ class WorkerObjects(Copier):
         package = function.__globals__.get("__package__")
         for level, name in code_analysis.names_used_by(function.__code__).imports:
             with contextlib.suppress(ImportError):  # a relative import, outside any package
-                self._copy(
-                    sys.modules.get(importlib.util.resolve_name("." * level + name, package))
-                )
+                module_name = importlib.util.resolve_name("." * level + name, package)
+                self._copy(sys.modules.get(module_name))
 
     def _unseen_variables_of(self, function: types.FunctionType) -> list[SwitchedValue]:
         """Return the globals and closure cells that a function uses, and no earlier one did."""
