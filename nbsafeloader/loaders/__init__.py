@@ -16,7 +16,7 @@ A batch comes back:
 4. `worker.run` calls torch's worker loop, which gets indices from `worker._IndexQueue.get` and
    reads the samples. `sample_tracker` records which sample it is on.
 5. The loop passes the batch to `worker._ResultQueue.put`. `batches.ResultPickler` pickles it, with
-   large tensors in shared memory (`batch_memory`), and a thread writes it to the worker's pipe.
+   large tensors in shared memory, and a thread writes it to the worker's pipe.
 6. In the parent, `next(iterator)` arrives in `hooks._next_batch`, which calls torch's `__next__`.
    That asks its result queue, and `WorkerGroup.get` answers from the workers' pipes.
 

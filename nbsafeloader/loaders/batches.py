@@ -8,16 +8,20 @@ pickling runs in the child, and the `_rebuild` functions in the parent.
 
 from __future__ import annotations
 
+import collections
 import functools
 import mmap
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any
 
+from nbsafeloader.base import torch_private
+from nbsafeloader.base.errors import print_notice_once
 from nbsafeloader.base.objects import origins
 from nbsafeloader.base.pickle_steps import CallOnLoad, Reduced, return_last
-from nbsafeloader.loaders.batch_memory import BatchMemory
+from nbsafeloader.base.system import system
 from nbsafeloader.memory import regions, storages, view_blocks
 from nbsafeloader.memory.handles import OutgoingHandles
 from nbsafeloader.memory.view_blocks import Footprint, Footprints, ViewBlock
@@ -31,6 +35,7 @@ from nbsafeloader.reducers import arrays, tensors
 # Below this, a copy through the pipe is quicker than making and mapping shared memory.
 SHARED_FROM_BYTES = 128 * 1024
 _MOST_KEPT_SHARED = 64  # shared storages alive in the parent, each of which holds a descriptor
+_MOST_BATCH_FILES = 8  # that a worker keeps for reuse
 
 SentStorage = bytearray | CallOnLoad  # a storage's bytes, or a step that unpickles as the storage
 
@@ -39,6 +44,60 @@ _OWNED_ARRAY_BYTES = 1000  # up to here, NumPy unpickles an array into memory of
 
 _SLACK_BYTES = 1024  # a slice may bring this much more than twice its own size
 _SCATTERED_FROM_BYTES = 2**20  # a smaller block is sent with its gaps
+
+
+class BatchMemory:
+    """One worker's memory files for batches, kept until the worker is idle or ends.
+
+    A file is used again because fresh pages cost more than filling them does. Whoever holds a
+    batch, in any process, holds a lease on its file, so a file with no lease can be overwritten
+    safely. Only the worker's main thread calls this class.
+    """
+
+    def __init__(self) -> None:
+        self._files: collections.deque[IO[bytes]] = collections.deque()
+
+    def new_storage(self, size: int) -> Any:
+        """Return a torch storage of `size` bytes in shared memory, or None if there is no room.
+
+        The memory is reserved now, so using it cannot cause a bus error.
+        """
+        try:
+            if (storage := self._recycled_storage(size)) is not None:
+                return storage
+            new_shared = torch_private.NEW_SHARED.find()
+            return new_shared and new_shared(size)
+        except (OSError, RuntimeError) as error:
+            if leftover := re.search(r"</(torch_\w+)>", str(error)):
+                system.remove_shared_memory(leftover[1])
+            print_notice_once(
+                "shared memory is nearly full, so batches are copied through a pipe, which is "
+                "slower. Lower batch_size or prefetch_factor or, in Docker, raise --shm-size."
+            )
+            return None
+
+    def release(self) -> None:
+        """Close the files. The memory of each is freed with the last batch in it."""
+        while self._files:
+            self._files.pop().close()
+
+    def _recycled_storage(self, size: int) -> Any:
+        """Return a storage over an unused or new file, or None where that is not supported."""
+        over_file = torch_private.SHARED_OVER_FILE.find()
+        strategy = sys.modules["torch"].multiprocessing.get_sharing_strategy()
+        if not over_file or strategy != "file_descriptor":
+            return None
+        if file := next((each for each in self._files if not system.is_leased(each)), None):
+            self._files.remove(file)
+        elif (file := system.memory_file()) is None:
+            return None
+        self._files.append(file)
+        if len(self._files) > _MOST_BATCH_FILES:
+            self._files.popleft().close()
+        with system.lease(file, size) as lease:
+            storage = over_file(lease.fileno(), size)
+        system.populate(storage.data_ptr(), size)
+        return storage
 
 
 class ResultPickler:

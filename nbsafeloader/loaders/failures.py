@@ -37,9 +37,8 @@ class WorkerExceptions:
     """
 
     def __init__(self) -> None:
-        self._fetches: dict[
-            str, FailedFetch
-        ] = {}  # by the wrapper's `where`, a part of the message
+        # By the wrapper's `where`, which is a part of the error's message.
+        self._fetches: dict[str, FailedFetch] = {}
 
     def receive(self, wrapper: Any) -> str:
         """Tidy an ExceptionWrapper in place, and return a summary for the status panel."""

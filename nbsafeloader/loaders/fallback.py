@@ -71,12 +71,6 @@ def iterate_in_parent(loader: Any, earlier: FallbackState | None) -> Any:
     return state.iterate_whole_epoch(loader)
 
 
-def clear_worker_options(iterator: Any) -> None:
-    """Set the worker count and the timeout to 0, as torch's iterator for num_workers=0 asserts."""
-    for attribute in (torch_private.WORKER_COUNT, torch_private.TIMEOUT):
-        attribute.put(iterator, 0)
-
-
 class FallbackState:
     """What one of torch's iterators needs to go on without its workers.
 
@@ -259,7 +253,6 @@ class _SimulatedFetcher:
         self._prefetched = collections.deque(itertools.islice(self._indices, prefetch_count))
 
     def __next__(self) -> Any:
-        """Return the indices of the next batch."""
         if not (self._prefetched and self._workers):
             self._finish()
             raise StopIteration

@@ -91,8 +91,11 @@ def _iterate(original: Any, loader: Any) -> Any:
     __tracebackhide__ = True
     if not loader.num_workers:
         iterator = original(loader)
-        if this_process.has_panel and torch_private.INLINE_ITERATOR.is_type_of(iterator):
-            _time_without_workers(iterator, loader)
+        is_timed = this_process.has_panel and torch_private.INLINE_ITERATOR.is_type_of(iterator)
+        if is_timed and _is_outside_workers():
+            entry = _register_epoch(loader)
+            entry.begin_epoch(_count_batches(iterator, loader))
+            vars(iterator)[_TIMER_ATTRIBUTE] = entry.timer
         return iterator
     entry = _register_epoch(loader)
     entry.is_starting = True
@@ -141,7 +144,8 @@ def _create_iterator(original: Any, iterator: Any, loader: Any) -> None:
     the iterator that it replaces, and must not draw new seeds.
     """
     if loader is None:
-        fallback.clear_worker_options(iterator)
+        for option in (torch_private.WORKER_COUNT, torch_private.TIMEOUT):
+            option.put(iterator, 0)  # as torch's iterator for num_workers=0 asserts
         return
     original(iterator, loader)
     if not loader.num_workers:
@@ -256,14 +260,6 @@ def _set_worker_pids(original: Any, key: int, pids: tuple[int, ...]) -> None:
 
 def _group_of(iterator: Any) -> WorkerGroup | None:
     return WorkerGroup.of(torch_private.RESULT_QUEUE.of(iterator))
-
-
-def _time_without_workers(iterator: Any, loader: Any) -> None:
-    """Put an epoch with num_workers=0 on the status panel."""
-    if _is_outside_workers():
-        entry = _register_epoch(loader)
-        entry.begin_epoch(_count_batches(iterator, loader))
-        vars(iterator)[_TIMER_ATTRIBUTE] = entry.timer
 
 
 def _register_epoch(loader: Any) -> LoaderEntry:

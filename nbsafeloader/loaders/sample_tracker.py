@@ -53,7 +53,8 @@ class SampleTracker:
         self._status, self._collate_fn = status, collate_fn
         self._task: Any = _UNSET  # the indices of the current batch
         self._index: Any = _UNSET  # of the current sample, if samples are read one by one
-        self._is_batched = self._has_init_failed = False
+        self._is_batched = False
+        self.has_init_failed = False  # torch reports that only with the first task
         self._odd_sample: str | None = None
         self._missing_plugins: list[str] = []  # that might have prevented the last error
         self._subsets: list[Any] = []  # those around the real dataset, outermost first
@@ -83,10 +84,6 @@ class SampleTracker:
                 self._odd_sample = _describe_odd_sample(in_order, self._sample_names(len(in_order)))
             raise
 
-    def record_failed_init(self) -> None:
-        """Remember that worker_init_fn has raised. torch reports that only with the first task."""
-        self._has_init_failed = True
-
     def annotate(self, wrapper: Any) -> None:
         """Add what this worker was doing to torch's ExceptionWrapper, as text and as data."""
         from torch.utils.data import IterableDataset, get_worker_info
@@ -96,7 +93,7 @@ class SampleTracker:
             self._index, this_process.find_sample = find(), None
         task, is_one = self._task, self._index is not _UNSET
         before = self._status.read_counters().batches_in_epoch
-        if self._has_init_failed:
+        if self.has_init_failed:
             activity = "running worker_init_fn"
         elif is_one:
             task = [self._index] if self._is_batched else self._index

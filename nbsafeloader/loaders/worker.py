@@ -5,6 +5,7 @@ Ours record the worker's state for the status panel, and send each batch through
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import pickle
 import queue
@@ -17,8 +18,7 @@ from nbsafeloader.base import concurrency, torch_private
 from nbsafeloader.base.errors import NotShippableError
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.base.system import system
-from nbsafeloader.loaders.batch_memory import BatchMemory, UnreadBatches
-from nbsafeloader.loaders.batches import SHARED_FROM_BYTES, ResultPickler
+from nbsafeloader.loaders.batches import SHARED_FROM_BYTES, BatchMemory, ResultPickler
 from nbsafeloader.loaders.sample_tracker import SampleTracker
 from nbsafeloader.payload import messages
 from nbsafeloader.pickling import job_state
@@ -62,7 +62,7 @@ def run(
                 common["worker_init_fn"](worker_id)
             except Exception:
                 job.report_set_up(has_failed=True)
-                tracker.record_failed_init()
+                tracker.has_init_failed = True
                 raise
         if not job.deferred_plugins:  # otherwise the first batch counts as set-up too
             job.report_set_up(has_failed=False)
@@ -75,7 +75,8 @@ def run(
             patches.set(job, "report_placeholder_use", results.send_failure)
             _patch_tensor_collation(pickler, patches)
         tracker.install(common["dataset"], patches)
-        patches.callback(_clear_worker_info)
+        info = torch_private.WORKER_INFO  # it would keep the dataset alive in a reused interpreter
+        patches.callback(lambda: info.clear(sys.modules.get(info.module)))
         patches.callback(memory.release)
         patches.callback(results.unread.release)
         patches.callback(results.close)
@@ -159,7 +160,7 @@ class _ResultQueue:
         self._channel, self._status = channel, status
         self._pickler, self._tracker = pickler, tracker
         self._is_spawned, self._has_failed = is_spawned, False
-        self.unread = UnreadBatches(status)
+        self.unread = _UnreadBatches(status)
         self._marker_types = [name.find() for name in _MARKER_TYPES]
         self._pending: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = concurrency.HiddenThread(self._send_pending)
@@ -225,6 +226,39 @@ class _ResultQueue:
             self._channel.close()
 
 
+class _UnreadBatches:
+    """Frees batches in named shared memory, as on Windows and macOS, that the parent never read.
+
+    torch counts a reference for the receiver in advance, and only unpickling the batch gives it
+    back. Only the worker's main thread calls this class.
+    """
+
+    def __init__(self, status: SharedStatus) -> None:
+        self._status, self._sent = status, 0
+        self._waiting: collections.deque[tuple[int, Any]] = collections.deque()
+
+    def add(self, storages: list[Any]) -> None:
+        """Record the shared storages of a batch. Call it for every batch that is sent, in order."""
+        self._sent += 1
+        torch = sys.modules["torch"]
+        if storages and torch.multiprocessing.get_sharing_strategy() == "file_system":
+            self._waiting.extend((self._sent, storage) for storage in storages)
+        self.forget_read()
+
+    def forget_read(self) -> None:
+        while self._waiting and self._waiting[0][0] <= self._status.batches_read:
+            self._waiting.popleft()
+
+    def release(self) -> None:
+        """Give back the references of all unread batches, as the worker ends.
+
+        That is safe because a loader stops reading before it ends a worker.
+        """
+        self.forget_read()
+        while self._waiting and (decref := torch_private.SHARED_DECREF.find()):
+            decref(self._waiting.pop()[1])
+
+
 def _patch_tensor_collation(pickler: ResultPickler, patches: Patches) -> None:
     """Make `default_collate` stack large tensors, and only those, straight into shared memory.
 
@@ -251,8 +285,3 @@ def _patch_tensor_collation(pickler: ResultPickler, patches: Patches) -> None:
 
     if stock and table and table.get(torch.Tensor) is stock:
         patches.set_item(table, torch.Tensor, stack)
-
-
-def _clear_worker_info() -> None:
-    """Reset `get_worker_info()`, so that a reused interpreter does not keep the dataset alive."""
-    torch_private.WORKER_INFO.clear(sys.modules.get(torch_private.WORKER_INFO.module))

@@ -96,11 +96,7 @@ def _record_cost(
     entry.sent_bytes = size = payload.size
     size_when_measured = entry.largest_part[0]
     if abs(size - size_when_measured) > max(_NOTABLE_SIZE_CHANGE, size / 50):
-        entry.largest_part = size, _path_of_largest_part(common, size)
-
-
-def _path_of_largest_part(common: dict[str, Any], sent_bytes: int) -> str | None:
-    # A part that is far larger than the whole payload has been left out by a __getstate__.
-    parts = object_graph.parts_by_size(common, _PARTS_MEASURED)
-    likely = (part for part in parts if sent_bytes / 20 < part.size < sent_bytes * 30)
-    return next((object_graph.format_path(part.trail) for part in likely), None)
+        # A part that is far larger than the whole payload has been left out by a __getstate__.
+        parts = object_graph.parts_by_size(common, _PARTS_MEASURED)
+        likely = (part for part in parts if size / 20 < part.size < size * 30)
+        entry.largest_part = size, next((object_graph.format_path(p.trail) for p in likely), None)
