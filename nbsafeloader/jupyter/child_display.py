@@ -19,7 +19,7 @@ from nbsafeloader.processes.child import streams
 from nbsafeloader.processes.protocol import Display
 
 _DISPLAY_FUNCTIONS = ("IPython.core.display", "IPython.core.display_functions")
-_WIDGET = "application/vnd.jupyter.widget-view+json"  # a widget's model exists only in the child
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
 def redirect_display_in_fork(shell_class: Any, patches: Patches) -> None:
@@ -89,7 +89,8 @@ class _DisplayShell:
 
 
 def _send_display(data: dict[str, Any], metadata: Any = None, **options: Any) -> None:
-    data = {kind: content for kind, content in data.items() if kind != _WIDGET}
+    # A widget's model exists only in the child.
+    data = {kind: content for kind, content in data.items() if kind != WIDGET_VIEW}
     _send(Display("publish", {"data": data, "metadata": metadata, **options}))
 
 

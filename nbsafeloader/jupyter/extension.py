@@ -35,8 +35,7 @@ def load_ipython_extension(shell: Any) -> None:
     patches.callback(shim.uninstall)
     shell.configurables.append(this_process.settings)
     patches.callback(shell.configurables.remove, this_process.settings)
-    _register_event(shell, "pre_run_cell", _before_cell, patches)
-    _register_event(shell, "post_run_cell", _after_cell, patches)
+    _around_each_cell(shell, _before_cell, _after_cell, patches)
     patches.callback(_retire_viewers)
     if shell.has_trait("exit_now"):  # a kernel's shell
         shell.observe(_at_shutdown, "exit_now")
@@ -49,8 +48,7 @@ def load_ipython_extension(shell: Any) -> None:
     )
     spawnable = SpawnableMagics(shell, modules)
     spawnable.attach(patches)
-    _register_event(shell, "pre_run_cell", spawnable.before_cell, patches)
-    _register_event(shell, "post_run_cell", spawnable.after_cell, patches)
+    _around_each_cell(shell, spawnable.before_cell, spawnable.after_cell, patches)
     for magics in (spawnable, NBSafeLoaderMagics(shell, spawnable)):
         for kind, table in magics.magics.items():
             for name, function in table.items():
@@ -74,10 +72,10 @@ def _retire_viewers() -> None:
         owner.board.retire_viewers()
 
 
-def _register_event(shell: Any, event: str, callback: Any, patches: Patches) -> None:
-    """Register a callback for a shell event, until `patches` is closed."""
-    shell.events.register(event, callback)
-    patches.callback(shell.events.unregister, event, callback)
+def _around_each_cell(shell: Any, before: Any, after: Any, patches: Patches) -> None:
+    for event, callback in (("pre_run_cell", before), ("post_run_cell", after)):
+        shell.events.register(event, callback)
+        patches.callback(shell.events.unregister, event, callback)
 
 
 def _start_reference_with_torch(shell: Any, patches: Patches) -> None:
@@ -95,8 +93,7 @@ def _start_reference_with_torch(shell: Any, patches: Patches) -> None:
         if "torch" in sys.modules:  # the cell may have chosen spawn
             supervisor().follow_imports()
 
-    _register_event(shell, "pre_run_cell", before_cell, patches)
-    _register_event(shell, "post_run_cell", after_cell, patches)
+    _around_each_cell(shell, before_cell, after_cell, patches)
     # Another library may import torch, which imports torch.version early on.
     if "torch" not in sys.modules:
         when_imported("torch.version", lambda: supervisor().follow_imports(), patches)

@@ -177,9 +177,8 @@ def _export(shell: Any, local_names: Any, spawnable: SpawnableMagics, rest: str)
         path, modules = Path(arguments.file).expanduser(), spawnable.up_to_date_modules()
         if arguments.file in shell.user_ns:
             raise BadRequest(f"Give the file first, as in export job.py {arguments.file}.")
-        roots = modules.roots_to_export(
-            " ".join(arguments.names).replace(",", " ").split(), arguments.name
-        )
+        names = " ".join(arguments.names).replace(",", " ").split()
+        roots = modules.roots_to_export(names, arguments.name)
         print(export(modules.history, roots, path, arguments.force))
     except (BadRequest, OSError, ValueError) as error:
         raise UsageError(str(error)) from None

@@ -28,7 +28,6 @@ from nbsafeloader.status.child_entry import SECONDS_SHOWN
 from nbsafeloader.status.records import LoaderFigures, Second, StatusSnapshot, Worker
 from nbsafeloader.status.text import JudgedLoader, Overview, Section
 
-_WIDGET = "application/vnd.jupyter.widget-view+json"
 _NOT_LIVE = "This panel is no longer live{}. Run %nbsafeloader status for a new one."
 _COPY_SECONDS = 2
 _COPY_SCRIPT = resources.files(__package__).joinpath("panel.js").read_text("utf-8")
@@ -100,7 +99,7 @@ class _Panel(ipywidgets.VBox):  # type: ignore[misc]
         ipywidgets would cut the text short, and before release 8 has no such method.
         """
         view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
-        return {"text/plain": repr(self), _WIDGET: view}
+        return {"text/plain": repr(self), child_display.WIDGET_VIEW: view}
 
     def _ipython_display_(self) -> None:
         bundle = self._repr_mimebundle_()
@@ -268,9 +267,8 @@ def _folded(details: str) -> str:
 
 def _tag(name: str, html: str, *css_classes: str) -> str:
     classes = " ".join(f"nbsl-{kind}" for kind in css_classes)
-    return (
-        f'<{name} class="{classes}">{html}</{name}>' if css_classes else f"<{name}>{html}</{name}>"
-    )
+    opening = f'{name} class="{classes}"' if classes else name
+    return f"<{opening}>{html}</{name}>"
 
 
 def _row(name: str, cells: Iterable[str], *css_classes: str) -> str:

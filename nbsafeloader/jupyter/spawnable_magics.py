@@ -116,9 +116,8 @@ class SpawnableMagics(Magics):
 
     def after_cell(self, result: Any) -> None:
         if self._running_cells:
-            self._modules.after_cell(
-                *self._running_cells.pop(), succeeded=bool(result and result.success)
-            )
+            succeeded = bool(result and result.success)
+            self._modules.after_cell(*self._running_cells.pop(), succeeded=succeeded)
 
     def _read_cell(self, raw_cell: str) -> tuple[str, str | None]:
         """Return the cell as plain Python, and the module that its header asks for."""
@@ -131,10 +130,8 @@ class SpawnableMagics(Magics):
     def _parse_arguments(self, line: str, is_cell: bool) -> tuple[str, list[str]]:
         """Return the module and the names that the magic's arguments give."""
         arguments = magic_arguments.parse_argstring(self.spawnable, line.partition("#")[0])
-        module, names = (
-            arguments.name.strip("'\""),
-            " ".join(arguments.names).replace(",", " ").split(),
-        )
+        module = arguments.name.strip("'\"")
+        names = " ".join(arguments.names).replace(",", " ").split()
         if is_cell and names:
             raise UsageError(f"%%spawnable takes no names. Did you mean --name {names[0]}?")
         if not is_cell and not names:
@@ -204,9 +201,8 @@ class SpawnableMagics(Magics):
         __tracebackhide__ = True
         if self._running_cells and concurrency.is_main_thread():
             linecache.checkcache(name := os.path.abspath(file))
-            self._modules.history.provenance.begin(
-                source_index.parse(source_index.text_of(name)).body
-            )
+            tree = source_index.parse(source_index.text_of(name))
+            self._modules.history.provenance.begin(tree.body)
         return original(shell, file, *args, **kwargs)
 
     def _before_subprocess(self, original: Any, *args: Any, **kwargs: Any) -> None:

@@ -86,7 +86,8 @@ def judge_child(child: Worker) -> Verdict | None:
         return Verdict("failed", f"{who} failed", action, quote=child.error)
     if not child.stuck_at:
         return None
-    where = child.stuck_place[:1].upper() + child.stuck_place[1:]
+    seconds, _, place = child.stuck_at.partition(" s ")  # stored records hold only the text
+    where = place[:1].upper() + place[1:]
     if child.state == "stopped":
         finding, evidence = f"{who} was stuck when it was stopped", "It had been there"
     else:
@@ -94,7 +95,7 @@ def judge_child(child: Worker) -> Verdict | None:
     action = "find out why the line below does not return"
     if " at " not in f" {where.lower()}":  # it was never seen in Python code
         action = "run that code in the notebook, to see where it hangs"
-    return Verdict("stuck", finding, action, f"{evidence} for {child.stuck_seconds:.0f} s.", where)
+    return Verdict("stuck", finding, action, f"{evidence} for {seconds} s.", where)
 
 
 def _judge_trouble(loader: LoaderFigures) -> Verdict | None:
@@ -207,9 +208,8 @@ def _judge_pace(loader: LoaderFigures) -> Verdict:
         action = f"raise prefetch_factor from {loader.prefetch_factor} to {factor}"
         return Verdict("slow", slows, action, evidence)
     action, quote = _what_to_speed_up(loader, timing)
-    return Verdict(
-        "slow", slows, action, f"{evidence} {_why_workers_will_not_help(loader, timing)}", quote
-    )
+    evidence += f" {_workers_will_not_help(loader)}{_why_not_more_workers(loader, timing)}."
+    return Verdict("slow", slows, action, evidence, quote)
 
 
 def _describe_first_wait(loader: LoaderFigures) -> str:
@@ -229,8 +229,7 @@ def _describe_first_wait(loader: LoaderFigures) -> str:
 
 def _describe_cost(loader: LoaderFigures, timing: Timing) -> str:
     cost = f"A batch takes {format_seconds(timing.working)} to load"
-    mostly_computes = _computing_share(timing) > _MOSTLY_COMPUTING
-    if mostly_computes or _are_cores_full(loader, timing):
+    if _computing_share(timing) > _MOSTLY_COMPUTING or _are_cores_full(loader, timing):
         return f"{cost}, and loading is CPU-bound."
     return f"{cost}, but uses the CPU for only {format_seconds(timing.worker_cpu)}."
 
@@ -239,13 +238,12 @@ def _workers_will_not_help(loader: LoaderFigures) -> str:
     return "More workers will not help" if loader.worker_count else "Workers will not help"
 
 
-def _why_workers_will_not_help(loader: LoaderFigures, timing: Timing) -> str:
+def _why_not_more_workers(loader: LoaderFigures, timing: Timing) -> str:
     if _are_cores_full(loader, timing):
-        return f"{_workers_will_not_help(loader)}, since no CPU core is free."
-    only_computes = _computing_share(timing) > _ONLY_COMPUTING
-    if only_computes and loader.worker_count >= loader.cores:
-        return f"{_workers_will_not_help(loader)}, since each CPU core has one already."
-    return f"{_workers_will_not_help(loader)} enough to make up for starting them."
+        return ", since no CPU core is free"
+    if _computing_share(timing) > _ONLY_COMPUTING and loader.worker_count >= loader.cores:
+        return ", since each CPU core has one already"
+    return " enough to make up for starting them"
 
 
 def _what_to_speed_up(loader: LoaderFigures, timing: Timing) -> tuple[str, str]:

@@ -164,6 +164,5 @@ def _snapshot_of_rank(rank: ChildEntry) -> StatusSnapshot:
             present_wait=0.0 if rank.ended else loader.present_wait,
         )
 
-    return StatusSnapshot(
-        tuple(map(complete_loader, rank.reported_snapshot.loaders)), rank.reported_snapshot.ranks
-    )
+    reported = rank.reported_snapshot
+    return StatusSnapshot(tuple(map(complete_loader, reported.loaders)), reported.ranks)

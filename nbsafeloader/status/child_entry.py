@@ -17,7 +17,7 @@ import psutil
 
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.status import frames
-from nbsafeloader.status.records import HotLine, Second, StatusSnapshot, Worker, format_position
+from nbsafeloader.status.records import HotLine, Second, StatusSnapshot, Worker
 from nbsafeloader.status.shared_status import BUSY, LOADING, STARTING, Counters, SharedStatus
 
 SECONDS_SHOWN = 60
@@ -32,8 +32,9 @@ _TIMELINE_LAG = 1 + _CHECK_SECONDS
 _UNWINDING_SECONDS = 1.5  # allowed for an interrupt to get a child out of where it was stuck
 _CPU_SAMPLE_SECONDS = 0.4
 _MEMORY_SAMPLE_SECONDS = 5.0  # reading a page table stalls its process for milliseconds
-_SHOWN_STATES = dict.fromkeys(STARTING, "starting") | dict.fromkeys(LOADING, "loading")
-_ACTIVITIES = _SHOWN_STATES | dict.fromkeys(LOADING, "reading") | {"running": "running"}
+_STARTING = dict.fromkeys(STARTING, "starting")
+_SHOWN_STATES = _STARTING | dict.fromkeys(LOADING, "loading") | {"interrupted": "stopped"}
+_ACTIVITIES = _STARTING | dict.fromkeys(LOADING, "reading") | {"running": "running"}
 
 
 @dataclass(eq=False)
@@ -172,7 +173,9 @@ class ChildEntry:
 
     @property
     def profile(self) -> LineProfile:
-        return LineProfile.from_report(self._stack_report)
+        report = self._stack_report
+        lines = {(place, code): (time, call) for place, code, call, time in report.get("lines", ())}
+        return LineProfile(report.get("looks", 0), report.get("seconds", 0.0), lines)
 
     def record(self, loader: str | None, shown_until: float | None = None) -> Worker:
         """Return the child's record, with the name of its loader if it is a worker.
@@ -185,9 +188,7 @@ class ChildEntry:
         until = min(shown_until or self.timeline.last_active, time.perf_counter() - _TIMELINE_LAG)
         if self.status:
             self._measure_cpu_and_memory()
-            state = _SHOWN_STATES.get(
-                counters.state, counters.state.replace("interrupted", "stopped")
-            )
+            state = _SHOWN_STATES.get(counters.state, counters.state)
             if (position := self.position()) and position.seconds > _STUCK_SECONDS:
                 stuck_at = str(position)
         else:
@@ -243,9 +244,8 @@ class Position:
     where: str  # "at" and a line of code, or "in native code ..."
 
     def __str__(self) -> str:
-        return frames.name_cells(
-            format_position(self.seconds, f"{self.task} {self.where}".lstrip())
-        )
+        place = f"{self.task} {self.where}".lstrip()
+        return frames.name_cells(f"{self.seconds:.0f} s {place}")
 
 
 class Timeline:
@@ -293,18 +293,11 @@ class LineProfile:
     lines: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
 
     @classmethod
-    def from_report(cls, report: dict[str, Any]) -> LineProfile:
-        lines = {(place, code): (time, call) for place, code, call, time in report.get("lines", ())}
-        return cls(report.get("looks", 0), report.get("seconds", 0.0), lines)
-
-    @classmethod
     def total(cls, profiles: Iterable[LineProfile]) -> LineProfile:
         whole = cls()
         for each in profiles:
-            whole.stack_samples, whole.seconds = (
-                whole.stack_samples + each.stack_samples,
-                whole.seconds + each.seconds,
-            )
+            whole.stack_samples += each.stack_samples
+            whole.seconds += each.seconds
             for line, (seconds, call) in each.lines.items():
                 so_far = whole.lines.get(line, (0.0, ""))
                 whole.lines[line] = so_far[0] + seconds, max(so_far, (seconds, call))[1]
@@ -332,9 +325,8 @@ def describe_task(state: str, sample: str) -> str:
 
 
 def _reported_position(report: dict[str, Any]) -> Position:
-    return Position(
-        report["stayed"], describe_task(report["state"], report["sample"]), f"at {report['line']}"
-    )
+    task = describe_task(report["state"], report["sample"])
+    return Position(report["stayed"], task, f"at {report['line']}")
 
 
 def memory_of(process: psutil.Process) -> int:

@@ -84,7 +84,8 @@ def library_call_under(line: Frame, innermost_first: list[Frame]) -> str:
 def summarise_traceback(trace: str) -> str:
     """Return the user's line and the message of the last exception in a traceback."""
     last = trace.rpartition("Traceback (most recent call last):\n")[2]
-    if (line := most_relevant_frame(_parse_frames(last)[::-1])) is None:
+    stack = [Frame(file, int(row), function) for file, row, function in _FRAME.findall(last)]
+    if (line := most_relevant_frame(stack[::-1])) is None:
         return name_cells(trace.strip())
     *_, innermost = _FRAME.finditer(last)
     message = last[innermost.end() :].strip().splitlines()[:_MESSAGE_LINES]
@@ -118,10 +119,6 @@ def _latest_cell(_cells_run: int) -> str:
     """Return the name of the newest cell. `_cells_run` only renews the cache."""
     numbers = source_index.cell_texts()
     return f"In[{max(numbers)}]" if numbers else ""
-
-
-def _parse_frames(text: str) -> list[Frame]:
-    return [Frame(file, int(line), function) for file, line, function in _FRAME.findall(text)]
 
 
 @functools.lru_cache(maxsize=64)

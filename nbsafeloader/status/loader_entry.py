@@ -185,9 +185,7 @@ class LoaderEntry:
     is_iterable: bool = False
     is_persistent: bool = False
     is_starting: bool = False
-    # Made by nbsafeloader, as for compare(). Such a loader neither shows in the panel nor falls
-    # back.
-    is_internal: bool = False
+    is_internal: bool = False  # one of compare()'s, which is not in the panel and never falls back
     sent_bytes: int | None = None
     # The payload's size when its largest part was last looked for, and that part's name.
     largest_part: tuple[int, str | None] = (0, None)
@@ -250,11 +248,8 @@ class LoaderEntry:
         if self.is_starting or timer.waiting_since is not None:
             return True
         has_lost_its_workers = bool(self.workers) and all(each.ended for each in self.workers)
-        if (
-            timer.last_no_batch > timer.last_batch
-            or timer.done == self.total
-            or has_lost_its_workers
-        ):
+        has_ended = timer.last_no_batch > timer.last_batch or timer.done == self.total
+        if has_ended or has_lost_its_workers:
             return False
         period = (timer.last_batch - timer.first_batch) / max(timer.done - 1, 1)
         last_used = max(self.workers_ready_at, self.began, timer.last_batch)
@@ -274,9 +269,8 @@ class LoaderEntry:
         )
         earlier = self._earlier_pace if is_running else None
         pace, start = (is_early and earlier) or self._pace(), self._start_seconds()
-        whole = pace.start_seconds + max(
-            each.seconds_after_first_batch for each in (pace, earlier or pace)
-        )
+        rest = max(pace.seconds_after_first_batch, (earlier or pace).seconds_after_first_batch)
+        whole = pace.start_seconds + rest
         return LoaderRecord(
             name=self.name,
             cell=self._cell,
@@ -391,9 +385,8 @@ class LoaderEntry:
         """Return the wait for the first batch, less the time it lay ready unasked for."""
         if not (timer := self.timer).done or timer.first_batch < self.began:
             return None
-        made = max(
-            [self.workers_ready_at, self.began, *(e.counters.first_batch for e in self.workers[:1])]
-        )
+        loaded = [worker.counters.first_batch for worker in self.workers[:1]]
+        made = max([self.workers_ready_at, self.began, *loaded])
         return timer.first_batch - self.began - max(timer.first_asked - made, 0)
 
     def _start_parts(self, whole: float) -> tuple[tuple[str, float], ...]:

@@ -84,7 +84,7 @@ class Worker:
     cpu: float  # percent of one core; once it has ended, the average while it loaded
     memory: int  # bytes, with shared pages divided among their users
     error: str | None
-    stuck_at: str | None  # for how long and where it has made no progress; see format_position
+    stuck_at: str | None  # how long and where it has made no progress: "7 s reading sample 3 ..."
     hot_lines: tuple[HotLine, ...] = ()
     of_loader: LoaderFigures | None = field(default=None, repr=False, compare=False)
     timeline: tuple[Second, ...] = field(default=(), repr=False)
@@ -100,15 +100,6 @@ class Worker:
     @property
     def has_ended(self) -> bool:
         return self.state in ("finished", "stopped", "failed")
-
-    @property
-    def stuck_seconds(self) -> float:
-        return float(_split_position(self.stuck_at)[0]) if self.stuck_at else 0.0
-
-    @property
-    def stuck_place(self) -> str:
-        """`stuck_at` without its seconds."""
-        return _split_position(self.stuck_at)[1] if self.stuck_at else ""
 
 
 @dataclass(frozen=True)
@@ -188,14 +179,3 @@ class StatusSnapshot:
         for rank, below in self.ranks:
             found += [rank, *below.workers()]
         return found
-
-
-def format_position(seconds: float, place: str) -> str:
-    """Return a text for `Worker.stuck_at`, such as "7 s reading sample 3 at Cell In[2], ..."."""
-    return f"{seconds:.0f} s {place}"
-
-
-def _split_position(text: str) -> tuple[str, str]:
-    """Undo `format_position`. Stored records hold only the text, so its parts are not fields."""
-    seconds, _, place = text.partition(" s ")
-    return seconds, place

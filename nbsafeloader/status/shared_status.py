@@ -26,10 +26,8 @@ STATES = (*STARTING, *LOADING, "waiting", "running", "finished", "interrupted")
 _STATE_NUMBERS = {state: number for number, state in enumerate(STATES)}
 # The memory begins with an array of doubles: the seconds spent in each state, and then these
 # counters. Times are perf_counter()'s, which all processes share.
-_STATE, _SINCE, _BATCHES, _BATCHES_READ, _EARLIER_BATCHES, _CPU, _QUEUED, _WHOLE_BATCH = range(
-    12, 20
-)
-_FIRST_BATCH, _FIRST_BATCH_SECONDS, _EARLIER_LOADING, _HEARTBEAT = range(20, 24)
+_STATE, _SINCE, _BATCHES, _BATCHES_READ, _EARLIER_BATCHES, _CPU, _QUEUED = range(12, 19)
+_WHOLE_BATCH, _FIRST_BATCH, _FIRST_BATCH_SECONDS, _EARLIER_LOADING, _HEARTBEAT = range(19, 24)
 # The byte offsets of the rest: the sample's index, or its key as text; the task label; the stack
 # report as JSON; and faulthandler's crash log.
 _SAMPLE_AT, _KEY_AT, _LABEL_AT, _REPORT_AT, _LOG_AT, _SIZE = 248, 256, 512, 1024, 16384, 49152
@@ -121,14 +119,12 @@ class SharedStatus:
     def begin_epoch(self) -> None:
         """Reset the counters that are for one epoch."""
         counters = self._counters
-        counters[_EARLIER_LOADING] = _loading_in_all_epochs(counters)
+        counters[_EARLIER_LOADING] += _loading_in_this_epoch(counters)
         for number in (*map(_STATE_NUMBERS.get, LOADING), _FIRST_BATCH, _CPU, _QUEUED):
             counters[number] = 0
         counters[_EARLIER_BATCHES], self._cpu_before = counters[_BATCHES], time.process_time()
-        self._queued_before, self._queue_read = (
-            system.seconds_waiting_for_cpu(),
-            time.perf_counter(),
-        )
+        self._queued_before = system.seconds_waiting_for_cpu()
+        self._queue_read = time.perf_counter()
 
     def count_batch(self) -> None:
         counters = self._counters
@@ -136,15 +132,11 @@ class SharedStatus:
         now = time.perf_counter()
         if not counters[_FIRST_BATCH]:
             counters[_FIRST_BATCH] = now
-            counters[_FIRST_BATCH_SECONDS] = sum(
-                counters[_STATE_NUMBERS[state]] for state in LOADING
-            )
+            counters[_FIRST_BATCH_SECONDS] = _loading_in_this_epoch(counters)
         counters[_CPU] = time.process_time() - self._cpu_before
         if now - self._queue_read > _QUEUE_READ_EVERY:
-            counters[_QUEUED], self._queue_read = (
-                system.seconds_waiting_for_cpu() - self._queued_before,
-                now,
-            )
+            counters[_QUEUED] = system.seconds_waiting_for_cpu() - self._queued_before
+            self._queue_read = now
 
     def count_read(self) -> None:
         """Count a batch that the parent has received. The parent writes nothing else."""
@@ -194,7 +186,7 @@ class SharedStatus:
             batches_in_epoch=int(now[_BATCHES] - now[_EARLIER_BATCHES]),
             first_batch=now[_FIRST_BATCH],
             first_batch_seconds=now[_FIRST_BATCH_SECONDS],
-            loading_in_all_epochs=_loading_in_all_epochs(now),
+            loading_in_all_epochs=now[_EARLIER_LOADING] + _loading_in_this_epoch(now),
             cpu_seconds=now[_CPU],
             queued_seconds=now[_QUEUED],
             sample=self.sample,
@@ -230,10 +222,8 @@ class SharedStatus:
         return bytes(self._memory[start:end]).partition(b"\0")[0].decode(errors="replace")
 
 
-def _loading_in_all_epochs(counters: Any) -> float:
-    return float(
-        counters[_EARLIER_LOADING] + sum(counters[_STATE_NUMBERS[state]] for state in LOADING)
-    )
+def _loading_in_this_epoch(counters: Any) -> float:
+    return float(sum(counters[_STATE_NUMBERS[state]] for state in LOADING))
 
 
 def format_index(index: Any) -> str:

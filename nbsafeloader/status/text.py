@@ -13,7 +13,7 @@ from typing import NamedTuple
 from nbsafeloader.base.errors import format_listing, format_seconds, format_size
 from nbsafeloader.status import advice
 from nbsafeloader.status.advice import Verdict
-from nbsafeloader.status.records import HotLine, LoaderFigures, Second, StatusSnapshot, Worker
+from nbsafeloader.status.records import LoaderFigures, Second, StatusSnapshot, Worker
 
 WORKER_COLUMNS = ("", "State", "Working rate", "CPU", "Memory")
 LOADER_COLUMNS = ("Recent loaders", "Cell", "Batch size", "Workers", "Samples/s", "Loop waits", "")
@@ -99,10 +99,7 @@ def _verdict_on_loaders(newest_first: list[JudgedLoader]) -> tuple[Verdict, Load
     if not newest_first:
         return _NOTHING_YET, None
     (newest, verdict), *older = newest_first
-    in_turns = [
-        newest_first[0],
-        *(each for each in older if each.loader.began > newest.first_began),
-    ]
+    in_turns = newest_first[:1] + [each for each in older if each.loader.began > newest.first_began]
     whole = sum(each.loader.whole_epoch_seconds for each in in_turns)
     slow = [each for each in in_turns if each.verdict.level == "slow"]
     is_in_trouble = verdict.level in ("failed", "stuck") or newest.fallback
@@ -147,17 +144,12 @@ def progress(loader: LoaderFigures) -> str:
     return f"epoch {loader.epoch}, batch {loader.done}{of_total}"
 
 
-def _shown_state(worker: Worker) -> str:
-    if worker.stuck_at and not worker.has_ended:
-        return "stuck"
-    return "reading" if worker.state == "loading" else worker.state
-
-
 def worker_row(worker: Worker) -> tuple[str, ...]:
     """Return the texts for `WORKER_COLUMNS`."""
+    state = "reading" if worker.state == "loading" else worker.state
     return (
         worker.name.replace("DataLoader worker", "Worker"),
-        _shown_state(worker),
+        "stuck" if worker.stuck_at and not worker.has_ended else state,
         f"{_format_rate(worker.rate)} batches/s" if worker.batches else "-",
         f"{worker.cpu:.0f}%" if worker.batches or not worker.has_ended else "-",
         format_size(worker.memory) if worker.memory and not worker.has_ended else "-",
@@ -197,13 +189,7 @@ def details(loader: LoaderFigures, verdict: Verdict, headline: Verdict) -> list[
     paragraphs = [
         *verdicts,
         _describe_stages(loader),
-        "\n".join(
-            [
-                "Lines that take most of the workers' time:",
-                *map(_describe_hot_line, loader.hot_lines),
-            ]
-        )
-        * bool(loader.hot_lines),
+        _describe_hot_lines(loader),
         _describe_waits(loader),
         _describe_start(loader),
         _describe_payload(loader),
@@ -223,9 +209,13 @@ def _describe_stages(loader: LoaderFigures) -> str:
     return f"A batch takes a worker {format_seconds(timing.working)} ({cpu} of CPU): {shares}."
 
 
-def _describe_hot_line(line: HotLine) -> str:
-    call = f"\n      which calls {line.call}" * bool(line.call)
-    return f"{line.share:4.0%}  {line.place}: {line.code}{call}"
+def _describe_hot_lines(loader: LoaderFigures) -> str:
+    rows = ["Lines that take most of the workers' time:"] if loader.hot_lines else []
+    for line in loader.hot_lines:
+        rows.append(f"{line.share:4.0%}  {line.place}: {line.code}")
+        if line.call:
+            rows.append(f"      which calls {line.call}")
+    return "\n".join(rows)
 
 
 def _describe_waits(loader: LoaderFigures) -> str:
@@ -276,9 +266,8 @@ def panel_as_text(snapshot: StatusSnapshot) -> str:
     overview = Overview.of(snapshot)
     blocks = [str(overview.verdict), *map(_section_text, overview.current)]
     if len(overview.recent) > 1:
-        blocks.append(
-            _align_columns([LOADER_COLUMNS, *(loader_row(*each) for each in overview.recent)])
-        )
+        rows = [loader_row(*each) for each in overview.recent]
+        blocks.append(_align_columns([LOADER_COLUMNS, *rows]))
     for loader, verdict in overview.recent:
         inside = textwrap.indent("\n".join(details(loader, verdict, overview.verdict)), "  ")
         blocks.append(f"Details of {title(loader)}: {progress(loader)}\n{inside}".rstrip())
