@@ -34,7 +34,7 @@ def export(history: DefinitionHistory, roots: dict[str, Any], path: Path, force:
         )
     files = {path.with_name(name): content for name, content in composed.dependencies.files.items()}
     files[path] = source.encode()  # last, so that what it reads is there
-    for file in files:
+    for file in reversed(files):  # so an error names the file that was typed, before any pickle
         if file.is_dir() or not file.parent.is_dir():
             raise BadRequest(f"{file} is a folder, or is in a folder that does not exist.")
         if os.path.lexists(file) and not force:

@@ -40,10 +40,10 @@ class Cells:
         finally:
             self.modules.after_cell(source, before, "moved" if move else None, succeeded)
 
-    def export(self, *names):
+    def export(self, *names, force=True):
         """Returns the report."""
         roots = self.modules.roots_to_export(list(names), None)
-        return export(self.modules.history, roots, Path("out/job.py"), force=True)
+        return export(self.modules.history, roots, Path("out/job.py"), force)
 
     def imported(self):
         """What another program would get."""

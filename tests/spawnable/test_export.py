@@ -405,3 +405,14 @@ def test_a_module_that_refers_to_itself_is_read_once(cells, machine, monkeypatch
     assert "Computed again on import: X" in cells.export("X")
     assert sum("cpu_count" in call.args[0] for call in readings.call_args_list) == 1
     del sys.modules["own_loop"]
+
+
+def test_a_second_export_names_the_file_that_was_typed(cells):
+    cells.run("TABLE = list(range(10**4))\ndef probe(): return TABLE[-1]")
+    assert "job.TABLE.pkl" in cells.export("probe")
+    with pytest.raises(BadRequest, match=r"job\.py exists"):
+        cells.export("probe", force=False)
+    os.remove("out/job.py")
+    with pytest.raises(BadRequest, match=r"job\.TABLE\.pkl exists"):
+        cells.export("probe", force=False)
+    assert os.listdir("out") == ["job.TABLE.pkl"]
