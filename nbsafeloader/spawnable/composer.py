@@ -8,10 +8,8 @@ import itertools
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
-from nbsafeloader.base.objects import object_graph
 from nbsafeloader.spawnable import contents, literals, statements
 from nbsafeloader.spawnable.cell_steps import CellStep
 from nbsafeloader.spawnable.contents import Contents
@@ -20,7 +18,6 @@ from nbsafeloader.spawnable.history import DefinitionHistory, DefinitionRecord
 from nbsafeloader.spawnable.literals import Snippet
 from nbsafeloader.spawnable.weak_values import UNKNOWN
 
-_SEARCHED_PARTS = 300
 _CONSTANTS = (type(None), bool, int, float, str, bytes, tuple)
 # A helper that goes into each file that has pickles beside it.
 _VALUE_READER = '''\
@@ -44,21 +41,6 @@ class FrozenValue:
     text: str
     file: str | None = None
     value: Any = None
-
-    def texts(self) -> list[str]:
-        """Return the strings and paths in the value. Of a pickled one, only the nearest."""
-        if self.file:
-            parts = object_graph.nearest_objects(
-                {"": self.value}, _SEARCHED_PARTS, through_code=False
-            )
-            held = (
-                itertools.islice(object_graph.all_parts(each, _SEARCHED_PARTS), _SEARCHED_PARTS)
-                for each in parts
-            )
-            parts += [part for each in held for _, part in each]
-        else:
-            parts = [n.value for n in ast.walk(ast.parse(self.text)) if isinstance(n, ast.Constant)]
-        return [str(part) for part in parts if issubclass(type(part), str | PurePath)]
 
 
 @dataclass
@@ -92,7 +74,13 @@ def compose(
     future = {f"from __future__ import {n}" for m, n, _ in history.imports if m == "__future__"}
     imports = deps.imports | draft.imports | future
     code = {n: v for n, v in draft.bound.items() if history.record_of(v) or deps.imports_for(n, v)}
-    text = _file_text(heading, imports, draft.blocks, reads_files=bool(deps.files))
+    blocks = draft.blocks
+    if any("_with_attributes(" in block for block in blocks):
+        blocks.insert(0, literals.WITH_ATTRIBUTES)
+    if deps.files:
+        imports |= {"import pathlib", "import pickle"}
+        blocks.insert(0, _VALUE_READER)
+    text = _join_blocks(["\n\n".join([f'"""{heading}"""', *_group_imports(imports)]), *blocks])
     return ComposedFile(text, deps, draft.problems | deps.problems, code, draft.frozen)
 
 
@@ -111,11 +99,12 @@ class _Draft:
         self.frozen: list[FrozenValue] = []
         self.problems: dict[str, str] = {}
         self._deps, self._history = deps, deps.history
+        self._capture = deps.history.provenance.capture
         # What each global that is built up in stages holds by now.
         self._stage_contents: dict[str, Contents] = {}
         self._stage_objects: dict[str, Any] = {}  # the live object of each, if it has one
         self._started: set[str] = set()  # containers that are written empty, and filled in later
-        events = sorted(deps.inputs, key=lambda each: _step_of(each).order)
+        events = sorted(deps.inputs, key=lambda each: step_of(each).order)
         self._bind_what_never_changes(events)
         for event in events:
             self._write_statement(event)
@@ -136,11 +125,8 @@ class _Draft:
             for name, meaning in deps.inputs[event].items():
                 meanings.setdefault(name, []).append(meaning)
         for name, (value, *others) in meanings.items():
-            if (
-                name in rebound
-                or any(o is not value for o in others)
-                or self._history.record_of(value)
-            ):
+            changes = name in rebound or any(other is not value for other in others)
+            if changes or self._history.record_of(value):
                 continue
             if lines := deps.imports_for(name, value):
                 self.imports.update(lines)
@@ -154,7 +140,7 @@ class _Draft:
             self._bind(name, meaning, complete=False)
         for name in _rebound_by(event):
             self._unbind(name)
-        self._stage_contents.update(_step_of(event).outputs)
+        self._stage_contents.update(step_of(event).outputs)
         if isinstance(event, DefinitionRecord):
             self.blocks.append(event.statement.text)
             self.bound[event.statement.name] = self._deps.records[event]
@@ -177,7 +163,7 @@ class _Draft:
         depends_on_machine = bool(version and version.step and version.step.machine_queries)
         unseen = _unseen_member_changes(record, live, not depends_on_machine) if record else {}
         if name in self._stage_contents and (record or name in self._stage_objects):
-            now = version.contents if version else self._history.provenance.capture(live)
+            now = version.contents if version else self._capture(live)
             self._write_edits(name, now, live, True, leaving={(f".{each}",) for each in unseen})
         for member, content in unseen.items():
             deps.collect(f"{name}.{member}", content)
@@ -191,14 +177,9 @@ class _Draft:
         if type(meaning) is StagedValue:
             self._bind_stage(name, meaning, complete)
         elif self.bound.get(name, UNKNOWN) is meaning:
-            if (
-                name in self._stage_contents
-                and meaning is not UNKNOWN
-                and not self._is_defined(meaning)
-            ):
-                self._write_edits(
-                    name, self._history.provenance.capture(meaning), meaning, complete
-                )
+            is_staged = name in self._stage_contents and meaning is not UNKNOWN
+            if is_staged and not self._is_defined(meaning):
+                self._write_edits(name, self._capture(meaning), meaning, complete)
         elif meaning is not UNKNOWN and not self._deps.is_builtin(name):
             self._unbind(name)
             if lines := self._deps.imports_for(name, meaning):
@@ -217,7 +198,7 @@ class _Draft:
             return
         root, is_repeated = wanted[()], self._deps.is_repeated(name, stage.version)
         if not so_far and id(held := self.bound.get(name)) == root.identity:
-            so_far = self._stage_contents[name] = self._history.provenance.capture(held)
+            so_far = self._stage_contents[name] = self._capture(held)
             self._stage_objects[name] = held
         if not (so_far and (is_repeated or so_far[()].identity == root.identity)):
             if not (root.snippet and all(map(self._is_defined, root.snippet.definitions))):
@@ -240,14 +221,13 @@ class _Draft:
         """
         so_far = self._stage_contents[name]
         for edit in [e for e in contents.diff(so_far, wanted) if e.route[:1] not in leaving]:
-            snippet = edit.statement(name)
+            snippet, target = edit.statement(name), name + "".join(edit.route)
             if snippet and (complete or not edit.holds_code):
                 for definition in snippet.definitions:
                     self._deps.collect(name, definition)
             if snippet and all(map(self._is_defined, snippet.definitions)):
-                self._write_frozen(name + "".join(edit.route), snippet)
+                self._write_frozen(target, snippet)
             elif complete and edit.after:
-                target = name + "".join(edit.route)
                 self._deps.collect(target, part := eval(target, {name: live}))
                 self._assign(target, part, complete)
             else:  # left for the next stage
@@ -289,7 +269,7 @@ class _Draft:
         return self.bound.get(self._history.name_of(definition) or "") is definition
 
 
-def _step_of(event: DefinitionRecord | CellStep) -> CellStep:
+def step_of(event: DefinitionRecord | CellStep) -> CellStep:
     return event.step if isinstance(event, DefinitionRecord) else event
 
 
@@ -319,14 +299,6 @@ def _unseen_member_changes(
         return mutable and not name.startswith("__") and repr(content) != repr(as_written.get(name))
 
     return {name: each for name, each in vars(cls).copy().items() if has_changed(name, each)}
-
-
-def _file_text(heading: str, imports: set[str], blocks: list[str], reads_files: bool) -> str:
-    if any("_with_attributes(" in block for block in blocks):
-        blocks = [literals.WITH_ATTRIBUTES, *blocks]
-    if reads_files:
-        imports, blocks = imports | {"import pathlib", "import pickle"}, [_VALUE_READER, *blocks]
-    return _join_blocks(["\n\n".join([f'"""{heading}"""', *_group_imports(imports)]), *blocks])
 
 
 def _group_imports(imports: set[str]) -> list[str]:

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import collections
 import io
-import itertools
 import logging
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +23,7 @@ _MOST_PARTS = 300
 _LONGEST_OPEN_LIST = 30
 _MOST_ITEMS = 10_000
 _SMALL_ARRAY_BYTES = 8192
-_NEVER_OPENED = (logging.Logger, type(os.environ), io.IOBase)
+_NEVER_OPENED = (logging.Logger, type(os.environ), io.IOBase, os.PathLike)
 
 Route = tuple[str, ...]  # the way from a value to a part, such as (".optimizer", "['lr']")
 
@@ -69,14 +67,15 @@ class Edit:
     def statement(self, name: str) -> Snippet | None:
         """Return source that makes this change to the global `name`, or None if none can."""
         target = name + "".join(self.route)
-        if self.is_private or (self.after and not self.after.snippet):
+        if self.is_private:
             return None
-        if not (self.after and self.after.snippet):
+        if not self.after:
             return Snippet(f"del {target}")
+        if not (snippet := self.after.snippet):
+            return None
         is_in_place = self.before and self.before.identity == self.after.identity
         forms = {"list": "{0}[:] = {1}", "set": "{0}.clear()\n{0}.update({1})"}
         form = forms.get(self.after.kind if is_in_place else "", "{0} = {1}")
-        snippet = self.after.snippet
         return Snippet(form.format(target, snippet.text), snippet.imports, snippet.references)
 
 
@@ -147,11 +146,7 @@ def _inner_parts(value: Any, is_own_class: bool, parts_left: int) -> list[tuple[
         fits = len(value) <= min(parts_left, _LONGEST_OPEN_LIST)
         return [(f"[{index}]", item) for index, item in enumerate(value)] if fits else None
     is_library_data = _is_numerical(value) and not origins.is_user_module(kind.__module__)
-    if (
-        object_graph.is_code(value)
-        or is_library_data
-        or issubclass(kind, (*_NEVER_OPENED, os.PathLike))
-    ):
+    if object_graph.is_code(value) or is_library_data or issubclass(kind, _NEVER_OPENED):
         return None
     held = attributes.read_all(value)
     hidden = "_" if _is_numerical(value) else "__"  # such as a model's tables of parameters
@@ -179,24 +174,19 @@ def _closed_part(value: Any, snippet: Snippet | None) -> ValuePart:
     if _is_small_array(value):
         return ValuePart(id(value), repr(value.tolist()), "other", None)
     size, items = _first_items(value)
-    nearest = [
-        value,
-        *(object_graph.nearest_objects({"": items[:20]}, 50, through_code=False) if items else ()),
-    ]
-    is_data = any(_is_numerical(part) or issubclass(type(part), io.IOBase) for part in nearest)
-    return ValuePart(
-        id(value), (size, hash(tuple(map(id, items)))), "data" if is_data else "other", None
-    )
+    inner = object_graph.nearest_objects({"": items[:20]}, 50, through_code=False) if items else ()
+    is_data = any(_is_numerical(p) or issubclass(type(p), io.IOBase) for p in (value, *inner))
+    digest = size, hash(tuple(map(id, items)))
+    return ValuePart(id(value), digest, "data" if is_data else "other", None)
 
 
 def _first_items(value: Any) -> tuple[int, list[Any]]:
     """Return a container's length and first items, without running a subclass's methods."""
-    bases: Iterator[Any] = (
-        b for b in (dict, set, *object_graph.SEQUENCE_TYPES) if issubclass(type(value), b)
-    )
-    for base in itertools.islice(bases, 1):
-        reader = dict.values if base is dict else base.__iter__
-        return base.__len__(value), object_graph.list_atomically(reader, value, _MOST_ITEMS)
+    base: Any
+    for base in (dict, set, *object_graph.SEQUENCE_TYPES):
+        if issubclass(type(value), base):
+            reader = dict.values if base is dict else base.__iter__
+            return base.__len__(value), object_graph.list_atomically(reader, value, _MOST_ITEMS)
     return 0, []
 
 

@@ -13,7 +13,6 @@ import pickle
 import re
 import sys
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 from typing import Any
@@ -26,6 +25,7 @@ from nbsafeloader.memory import allocation
 from nbsafeloader.spawnable import contents, literals, mentions
 from nbsafeloader.spawnable.cell_steps import CellStep, GlobalVersion
 from nbsafeloader.spawnable.history import DefinitionHistory, DefinitionRecord
+from nbsafeloader.spawnable.literals import NameOf
 from nbsafeloader.spawnable.uses import COMMAND_LINE
 from nbsafeloader.spawnable.weak_values import UNKNOWN
 
@@ -115,10 +115,19 @@ class Dependencies:
 
     def imports_for(self, name: str, value: Any) -> list[str]:
         """Return the import lines that bind `name` to `value`, or none if no import can."""
-        mentioned = {word for record in self.records for word in record.statement.uses.mentioned}
-        texts = (each.text for each in self.inputs if isinstance(each, CellStep))
-        mentioned.update(re.findall(r"\w+", " ".join(texts)))
-        return _import_lines(name, value, mentioned, self.history)
+        for module, member, alias in reversed(self.history.imports):  # prefer the cell's own import
+            member = name if member == "*" else member
+            offered = origins.namespace_of(sys.modules.get(module)) if alias in (name, "*") else {}
+            if member in offered and offered[member] is value:
+                return [f"from {module} import {_aliased(member, name)}"]
+        if issubclass(type(value), ModuleType) and origins.module_with_globals(vars(value)):
+            modules = _aliased(value.__name__, name), *self._submodules_of(value.__name__)
+            return [f"import {each}" for each in modules]
+        if location := literals.import_location(value):
+            module, member = location
+            if "." not in member and module != "builtins":
+                return [f"from {module} import {_aliased(member, name)}"]
+        return []
 
     def is_repeated(self, name: str, version: GlobalVersion) -> bool:
         """Return whether the file gets this version of a global by running its step again."""
@@ -136,6 +145,17 @@ class Dependencies:
         """
         wrapped = getattr(self.current.get(name), "__wrapped__", None) if name == "open" else None
         return wrapped is builtins.open or name in ("__name__", "__builtins__", "get_ipython")
+
+    def _submodules_of(self, package: str) -> list[str]:
+        """Return the submodules that a cell imported and the file mentions.
+
+        `xml.dom` exists only because a cell said `import xml.dom`.
+        """
+        mentioned = {word for record in self.records for word in record.statement.uses.mentioned}
+        texts = (each.text for each in self.inputs if isinstance(each, CellStep))
+        mentioned.update(re.findall(r"\w+", " ".join(texts)))
+        inside = (each for each in self.history.dotted_imports if each.startswith(f"{package}."))
+        return [each for each in inside if each.split(".")[-1] in mentioned]
 
     def _need_device(self, name: str, device: ast.expr) -> None:
         """Have the file move a global to a device, if it can evaluate that expression."""
@@ -217,11 +237,10 @@ class Dependencies:
             return record.values_read[name].value()
         version = _unless_only_argparse(version)
         has_exact_code = version.code is not None and record.step.is_exact
-        live = (
-            remembered.value()
-            if remembered and not has_exact_code
-            else self._live_value(name, version)
-        )
+        if remembered and not has_exact_code:
+            live = remembered.value()
+        else:
+            live = self._live_value(name, version)
         meaning, root = self._meaning(name, version, live), version.contents.get(())
         if meaning is live and root and root.identity == id(live):  # too large to build up
             changes = (e for e in self._changes_since(version, live) if not e.holds_code)
@@ -252,49 +271,17 @@ def _unless_only_argparse(version: GlobalVersion) -> GlobalVersion:
     return replace(version, step=None) if is_plain else version
 
 
-def _import_lines(
-    name: str, value: Any, mentioned: set[str], history: DefinitionHistory
-) -> list[str]:
-    """Return the lines that bind `name` to `value`, preferring an import that a cell made."""
-    for module, member, alias in reversed(history.imports):
-        member = name if member == "*" else member
-        if (
-            alias in (name, "*")
-            and origins.namespace_of(sys.modules.get(module)).get(member, history) is value
-        ):
-            return [f"from {module} import {member}" + f" as {name}" * (member != name)]
-    if issubclass(type(value), ModuleType) and origins.module_with_globals(vars(value)):
-        line = f"import {value.__name__}" + f" as {name}" * (value.__name__ != name)
-        submodules = _submodules_to_import(value, mentioned, history)
-        return [line, *(f"import {each}" for each in submodules)]
-    if location := literals.import_location(value):
-        module, member = location
-        if "." not in member and module != "builtins":
-            return [f"from {module} import {member}" + f" as {name}" * (member != name)]
-    return []
+def _aliased(imported: str, name: str) -> str:
+    return name if imported == name else f"{imported} as {name}"
 
 
-def _submodules_to_import(
-    package: ModuleType, mentioned: set[str], history: DefinitionHistory
-) -> list[str]:
-    """Return the submodules that a cell imported and the file mentions.
-
-    `xml.dom` exists only because a cell said `import xml.dom`.
-    """
-    return [
-        module
-        for module in history.dotted_imports
-        if module.startswith(f"{package.__name__}.") and module.split(".")[-1] in mentioned
-    ]
-
-
-def _pickle_value(value: Any, name_of: Callable[[Any], str | None]) -> tuple[bytes, list[Any]]:
+def _pickle_value(value: Any, name_of: NameOf) -> tuple[bytes, list[Any]]:
     """Return a value's pickle, and the notebook's definitions that the pickle names."""
     if type(value) is PickledValue:
         return value.pickled(), value.definitions
-    pickler = _ValuePickler(name_of)
+    pickler = _ValuePickler(file := io.BytesIO(), name_of)
     pickler.dump(value)
-    return pickler.file.getvalue(), pickler.definitions
+    return file.getvalue(), pickler.definitions
 
 
 class PickledValue:
@@ -303,12 +290,11 @@ class PickledValue:
     A `%%spawnable` module is still written from it.
     """
 
-    def __init__(self, value: Any, name_of: Callable[[Any], str | None]) -> None:
-        pickler = _ValuePickler(name_of)
-        pickler.dump(value)
-        self.definitions, self._file = pickler.definitions, allocation.open_temp_file()
+    def __init__(self, value: Any, name_of: NameOf) -> None:
+        pickled, self.definitions = _pickle_value(value, name_of)
+        self._file = allocation.open_temp_file()
         weakref.finalize(self, self._file.close)
-        self._file.write(pickler.file.getbuffer())
+        self._file.write(pickled)
         self._file.flush()
 
     def pickled(self) -> bytes:
@@ -319,9 +305,8 @@ class PickledValue:
 class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles the notebook's definitions by name, so the pickle loads inside their file."""
 
-    def __init__(self, name_of: Callable[[Any], str | None]) -> None:
-        self.file = io.BytesIO()
-        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+    def __init__(self, file: io.BytesIO, name_of: NameOf) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.definitions: list[Any] = []
         self._name_of = name_of
 

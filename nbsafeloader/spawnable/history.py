@@ -90,10 +90,7 @@ class DefinitionHistory:
         `start` is None for a cell that began before `%load_ext`.
         """
         cell = statements.parse_cell(source)
-        for node in cell.imports:
-            if node.module and not node.level:
-                found = ((node.module, each.name, each.asname or each.name) for each in node.names)
-                self.imports.update(dict.fromkeys(found))
+        self.imports.update(dict.fromkeys(cell.imports))
         self.dotted_imports.update(cell.dotted_imports)
         defined = []
         for statement in cell.statements:
@@ -106,9 +103,8 @@ class DefinitionHistory:
             if not made_it and not (dispatcher and succeeded):
                 continue
             values_read = self._remember_values_read(statement, weakly(value), cell, start)
-            record = DefinitionRecord(
-                statement, values_read, succeeded, self.provenance.step_of_definition(statement)
-            )
+            step = self.provenance.step_of_definition(statement)
+            record = DefinitionRecord(statement, values_read, succeeded, step)
             if dispatcher and all(
                 statement.text != other.statement.text for other in dispatcher.registrations
             ):
@@ -203,9 +199,9 @@ class DefinitionHistory:
         The cell has ended by now, and may have rebound the name after the statement.
         """
         lines = [line for line, stored in cell.stores if stored == name]
-        if all(line < statement.span[0] for line in lines):
-            return self.namespace[name]
         earlier = [line for line in lines if line < statement.span[0]]
+        if earlier == lines:
+            return self.namespace[name]
         if not earlier:
             return start.values.get(name, UNKNOWN) if start else UNKNOWN
         for other in cell.statements:

@@ -181,7 +181,7 @@ class _LiteralWriter:
         elif _adds_no_hook_to(dict, kind, "__init__") and not held:
             return f"{self.write(kind)}({self._container(value, dict, indent)})"
         elif kind not in _STDLIB_CONTAINERS[:2] and not _is_plain_dataclass(kind, held):
-            if not _adds_no_hook_to(object, kind) or any(map(_properties(kind).__contains__, held)):
+            if not _adds_no_hook_to(object, kind) or _properties(kind) & held.keys():
                 raise _NotLiteral
             items = [self.write(kind), *self._keywords(held, indent)]
             return _enclosed(("_with_attributes(", ")"), items, indent)
@@ -209,10 +209,9 @@ def _enclosed(brackets: Sequence[str], items: list[str], indent: str) -> str:
 def _adds_no_hook_to(base: type, kind: type, *more_hooks: str) -> bool:
     """Return whether `kind` is the user's subclass of `base`, and pickles as `base` does."""
     own = [each for each in kind.__mro__ if each not in base.__mro__]
+    hooks = {*_PICKLING_HOOKS, *more_hooks}
     return bool(own and issubclass(kind, base)) and all(
-        origins.is_user_module(each.__module__) and vars(each).keys().isdisjoint(hooks)
-        for hooks in [{*_PICKLING_HOOKS, *more_hooks}]
-        for each in own
+        origins.is_user_module(each.__module__) and hooks.isdisjoint(vars(each)) for each in own
     )
 
 
@@ -225,14 +224,11 @@ def _properties(kind: type) -> set[str]:
 
 def _is_plain_dataclass(kind: type, held: dict[str, Any]) -> bool:
     """Return whether a dataclass's constructor only stores its arguments, which are `held`."""
-    if (
-        not dataclasses.is_dataclass(kind)
-        or hasattr(kind, "__post_init__")
-        or _properties(kind) & {*held}
-    ):
+    if not dataclasses.is_dataclass(kind) or hasattr(kind, "__post_init__"):
         return False
     made_by = getattr(getattr(kind.__init__, "__code__", None), "co_filename", None)
     is_frozen = kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
     fields = {name for name, each in kind.__dataclass_fields__.items() if each.init}
     stores_plainly = is_frozen or kind.__setattr__ is object.__setattr__
-    return made_by == "<string>" and stores_plainly and fields == held.keys()
+    has_plain_fields = fields == held.keys() and fields.isdisjoint(_properties(kind))
+    return made_by == "<string>" and stores_plainly and has_plain_fields

@@ -57,33 +57,31 @@ class _MentionFinder(ast.NodeVisitor):
         self._assigned_values: dict[str, list[ast.expr]] = {}  # what each name has been assigned
 
     def generic_visit(self, node: ast.AST) -> None:
-        outer = self._local
-        if isinstance(node, ast.For | ast.AsyncFor | ast.While):
-            self._found.loops.append(node)
-        elif isinstance(node, ast.Try):
-            imports = (isinstance(each, ast.Import | ast.ImportFrom) for each in node.body)
-            self._found.tries_an_import |= any(imports)
-        elif isinstance(node, ast.Global):
-            self._found.assigned.update(node.names)
-        elif isinstance(node, ast.Import):
-            self._found.imports |= {a.asname: a.name for a in node.names if a.asname}
-        elif isinstance(node, ast.ImportFrom):
-            self._found.imports |= {
-                a.asname or a.name: f"{node.module}.{a.name}" for a in node.names
-            }
-        elif isinstance(node, ast.Assign):
-            for name in (
-                n.id for t in node.targets for n in ast.walk(t) if isinstance(n, ast.Name)
-            ):
-                self._assigned_values.setdefault(name, []).append(node.value)
-        elif isinstance(node, ast.Lambda) or hasattr(node, "generators"):
-            self._local = outer | _locals_of(node)
+        found, outer = self._found, self._local
+        match node:
+            case ast.For() | ast.AsyncFor() | ast.While():
+                found.loops.append(node)
+            case ast.Try(body):
+                imports = (isinstance(each, ast.Import | ast.ImportFrom) for each in body)
+                found.tries_an_import |= any(imports)
+            case ast.Global(names):
+                found.assigned.update(names)
+            case ast.Import(aliases):
+                found.imports |= {a.asname: a.name for a in aliases if a.asname}
+            case ast.ImportFrom(module, aliases):
+                found.imports |= {a.asname or a.name: f"{module}.{a.name}" for a in aliases}
+            case ast.Assign(targets, value):
+                for name in (n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)):
+                    self._assigned_values.setdefault(name, []).append(value)
+            case ast.ClassDef(decorator_list=decorators):
+                found.called.update(getattr(each, "id", "") for each in decorators)
+            case _ if isinstance(node, ast.Lambda) or hasattr(node, "generators"):
+                self._local = outer | _locals_of(node)
         super().generic_visit(node)
         self._local = outer
 
     def visit_FunctionDef(self, node: Any) -> None:
-        for decorator in node.decorator_list:
-            self._found.called.add(getattr(decorator, "id", ""))
+        self._found.called.update(getattr(each, "id", "") for each in node.decorator_list)
         # Evaluated at the `def`.
         signature = () if node is self._called else (node.args, node.returns)
         for part in filter(None, (*node.decorator_list, *signature)):
@@ -94,10 +92,6 @@ class _MentionFinder(ast.NodeVisitor):
         self._local = outer
 
     visit_AsyncFunctionDef = visit_FunctionDef
-
-    def visit_ClassDef(self, node: ast.ClassDef) -> None:
-        self._found.called.update(getattr(each, "id", "") for each in node.decorator_list)
-        self.generic_visit(node)
 
     def visit_Constant(self, node: ast.Constant) -> None:
         if type(node.value) is str:
@@ -131,10 +125,8 @@ class _MentionFinder(ast.NodeVisitor):
         if called == "torch.save" and given:
             self._add_saved(given[0])
         elif called.rpartition(".")[2] == "open":
-            texts = (each.value for each in given if isinstance(each, ast.Constant))
-            self._found.opens_for_writing |= any(
-                re.fullmatch(r"[wax][bt+]*", str(t)) for t in texts
-            )
+            texts = (str(each.value) for each in given if isinstance(each, ast.Constant))
+            self._found.opens_for_writing |= any(re.fullmatch(r"[wax][bt+]*", t) for t in texts)
         if isinstance(node.func, ast.Name | ast.Attribute):
             self._add_chain(node.func, key=given[0] if given else None)
         else:
@@ -146,9 +138,8 @@ class _MentionFinder(ast.NodeVisitor):
         if isinstance(node.ctx, ast.Load):
             self._add_chain(node)
         elif not isinstance(node, ast.Name):
-            target = when_run(node.value)
             if self._called:
-                self._found.stored_into |= target.names - self._local
+                self._found.stored_into |= when_run(node.value).names - self._local
             if isinstance(node, ast.Subscript):
                 self.visit(node.slice)
 

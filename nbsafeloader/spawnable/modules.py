@@ -113,13 +113,11 @@ class SpawnableModules:
             self._adopt_redefinitions(module, roots, problems)
             problems |= {f"in the module {module}, {text}" for text in self._publish(module, roots)}
         if new := sorted(problems - self._problems):
-            print_notice(
-                format_listing(
-                    "workers are not affected, but other programs may not be able to use a "
-                    "%%spawnable definition",
-                    new,
-                )
+            heading = (
+                "workers are not affected, but other programs may not be able to use a "
+                "%%spawnable definition"
             )
+            print_notice(format_listing(heading, new))
         self._problems = problems
 
     def roots_to_export(self, names: list[str], module: str | None) -> dict[str, Any]:
@@ -189,7 +187,11 @@ class SpawnableModules:
                     delattr(module, key)
             vars(module).update(composed.code)
             _set_first_line_numbers(composed, name)
-            _set_location(module, self.files.write(name, composed))
+            file = self.files.write(name, composed)
+            if not module.__spec__ and (spec := importlib.util.spec_from_file_location(name, file)):
+                vars(module).update(  # as importing it from the file would
+                    __spec__=spec, __loader__=spec.loader, __file__=spec.origin, __package__=""
+                )
         except Exception as error:
             self.files.withdraw(name)  # or other programs would import what is out of date
             why = error.strerror if isinstance(error, OSError) else None  # without the temp path
@@ -300,34 +302,18 @@ def _live_module(name: str) -> ModuleType:
     return module
 
 
-def _set_location(module: ModuleType, file: Path) -> None:
-    """Give a module the attributes that importing it from `file` would have given it."""
-    if module.__spec__ is None and (
-        spec := importlib.util.spec_from_file_location(module.__name__, file)
-    ):
-        vars(module).update(
-            __spec__=spec, __loader__=spec.loader, __file__=spec.origin, __package__=""
-        )
-
-
 def _set_module(definition: Any, module: str, replaceable: tuple[str, ...]) -> None:
     """Set `__module__` of a definition and its members, where it is now one of `replaceable`."""
     if getattr(definition, "__module__", None) not in replaceable:
         return
+    namespace = origins.namespace_of(definition)
     if isinstance(definition, type):
         for member in list(vars(definition).values()):
-            inner = (
-                getattr(member, "__func__", member)
-                if type(member) in (staticmethod, classmethod)
-                else member
-            )
+            inner = member.__func__ if type(member) in (staticmethod, classmethod) else member
             nested = type(inner) is FunctionType or issubclass(type(inner), type)
             if nested and inner.__qualname__.startswith(f"{definition.__qualname__}."):
                 _set_module(inner, module, replaceable)
-    elif (
-        "__module__" not in origins.namespace_of(definition)
-        and type(definition) is not FunctionType
-    ):
+    elif type(definition) is not FunctionType and "__module__" not in namespace:
         return  # an instance that a decorator made, whose __module__ is its class's
     definition.__module__ = module
 

@@ -139,9 +139,8 @@ class Provenance:
             for node in reversed(body):
                 set_since = set_since | statements.written_names(node)
                 records.append((node, _Unwatched(set_since, mentioned, constants)))
-                mentioned = (
-                    mentioned | mentions.when_run(node).names | statements.names_stored_into(node)
-                )
+                in_node = mentions.when_run(node).names | statements.names_stored_into(node)
+                mentioned = mentioned | in_node
         for node, unwatched in reversed(records):
             with contextlib.suppress(Exception):
                 self._after_statement(self._before_statement(node, unwatched), succeeded=True)
@@ -201,11 +200,8 @@ class Provenance:
         """Capture what a statement reads, just before it runs."""
         step = self._new_step(node)
         self.hints.saved |= step.uses.saved
-        bound = (
-            statements.assigned_names(node)
-            | statements.defined_or_deleted_names(node)
-            | step.uses.assigned
-        )
+        bound = statements.assigned_names(node) | statements.defined_or_deleted_names(node)
+        bound |= step.uses.assigned
         ids = {name: id(self._namespace.get(name, UNKNOWN)) for name in bound}
         definitions = {}
         for part in filter(statements.may_define, statements.module_level_nodes(node)):

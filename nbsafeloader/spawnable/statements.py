@@ -8,7 +8,7 @@ import functools
 import inspect
 import re
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
@@ -17,6 +17,7 @@ from nbsafeloader.base.objects import code_analysis, origins, source_index
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SCOPES = (*DEFINITIONS, ast.Lambda)
+_PARTS = (ast.Attribute, ast.Subscript)
 _TYPING_CLASSES = (typing.TypeVar, typing.ParamSpec, typing.NewType)
 _CHANGING_METHOD = re.compile(
     "update|append|extend|insert|add|set|pop|remove|clear|sort|reverse|register|enable|load|fit"
@@ -71,15 +72,10 @@ class NamedStatement:
     @functools.cached_property
     def reads_when_called(self) -> tuple[str, ...]:
         """The globals that its functions use when called, and names in quoted annotations."""
-        found = [
-            name
-            for code in _functions_in(self._code)
-            for name in code_analysis.names_used_by(code).globals
-        ]
+        functions = map(code_analysis.names_used_by, _functions_in(self._code))
+        found = [name for used in functions for name in used.globals]
         for part in ast.walk(self.node):
-            for annotation in filter(
-                None, (getattr(part, key, None) for key in ("annotation", "returns"))
-            ):
+            if annotation := getattr(part, "annotation", None) or getattr(part, "returns", None):
                 quoted = (c.value for c in ast.walk(annotation) if isinstance(c, ast.Constant))
                 found += re.findall(r"(?<![\w.])\w+", " ".join(map(str, quoted)))
         return tuple(dict.fromkeys(found))
@@ -95,18 +91,38 @@ class NamedStatement:
         return code
 
 
-@dataclass(frozen=True)
 class ParsedCell:
-    """The statements, imports and assignments of a cell, outside its functions and classes."""
+    """The statements, imports and assignments of a cell, outside its functions and classes.
 
-    statements: tuple[NamedStatement, ...] = ()
-    imports: tuple[ast.ImportFrom, ...] = ()
-    dotted_imports: tuple[str, ...] = ()  # such as "xml.dom" for `import xml.dom`
-    stores: tuple[tuple[int, str], ...] = ()  # the line of each assignment, and "name" or "a.b"
-    deletions: frozenset[str] = frozenset()
-    rebindings: frozenset[str] = frozenset()  # names assigned outside any condition or loop
-    body: tuple[ast.stmt, ...] = ()
-    lines: tuple[str, ...] = ()
+    IPython must have translated its magics. A cell with a syntax error is empty.
+    """
+
+    def __init__(self, source: str = "") -> None:
+        source = source.replace("\r\n", "\n").replace("\r", "\n")
+        tree = source_index.parse(source)
+        self.body, self.lines = tree.body, tuple(source.split("\n"))
+        self.statements: list[NamedStatement] = []
+        self.imports: list[tuple[str, str, str]] = []  # by `from`: module, name, bound as
+        self.dotted_imports: list[str] = []  # such as "xml.dom" for `import xml.dom`
+        self.stores: list[tuple[int, str]] = []  # the line of each assignment, and "name" or "a.b"
+        self.deletions: set[str] = set()
+        for node in outside_functions(tree):
+            match node:
+                case ast.ImportFrom(str(module), names, 0):
+                    self.imports += ((module, n.name, n.asname or n.name) for n in names)
+                case ast.Import(names):
+                    self.dotted_imports += (n.name for n in names if "." in n.name and not n.asname)
+                case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
+                    self.stores.append((node.lineno, ast.unparse(node)))
+                case ast.Name(deleted, ast.Del()):
+                    self.deletions.add(deleted)
+                case ast.stmt() if name := name_bound_by(node):
+                    self.statements.append(NamedStatement(name, node, self.lines))
+                    if isinstance(node, DEFINITIONS):
+                        self.stores.append((node.lineno, name))
+        # The names that are assigned outside any condition or loop.
+        plain = (n for n in tree.body if isinstance(n, ast.Assign | ast.AnnAssign) and n.value)
+        self.rebindings = _names_among((p for n in plain for p in outside_functions(n)), ast.Store)
 
     def text_of(self, node: ast.stmt) -> str:
         """Return a statement's source, as it was typed if it is one of this cell's."""
@@ -120,43 +136,7 @@ class ParsedCell:
 
 @functools.lru_cache(maxsize=16)
 def parse_cell(source: str) -> ParsedCell:
-    """Parse a cell whose magics IPython has translated. One with a syntax error is empty."""
-    source = source.replace("\r\n", "\n").replace("\r", "\n")
-    tree = source_index.parse(source)
-    lines = tuple(source.split("\n"))
-    statements, imports, stores = [], [], []
-    dotted: list[str] = []
-    deletions = set()
-    for node in outside_functions(tree):
-        if isinstance(node, ast.ImportFrom):
-            imports.append(node)
-        elif isinstance(node, ast.Import):
-            dotted += (each.name for each in node.names if "." in each.name and not each.asname)
-        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
-            stores.append((node.lineno, ast.unparse(node)))
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del):
-            deletions.add(node.id)
-        elif isinstance(node, ast.stmt) and (name := name_bound_by(node)):
-            statements.append(NamedStatement(name, node, lines))
-            if isinstance(node, DEFINITIONS):
-                stores.append((node.lineno, name))
-    rebindings = frozenset(
-        part.id
-        for node in tree.body
-        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value
-        for part in outside_functions(node)
-        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
-    )
-    return ParsedCell(
-        tuple(statements),
-        tuple(imports),
-        tuple(dotted),
-        tuple(stores),
-        frozenset(deletions),
-        rebindings,
-        tuple(tree.body),
-        lines,
-    )
+    return ParsedCell(source)
 
 
 def name_bound_by(node: ast.stmt) -> str | None:
@@ -182,15 +162,13 @@ def may_define(node: Any) -> bool:
     That includes a call that is given the name, as in Pair = namedtuple("Pair", ...) or
     TypeVar("T").
     """
-    if not (name := name_bound_by(node)):
-        return False
-    content = getattr(node, "value", None)
-    is_given_its_name = (
-        getattr(next(iter(content.args), None), "value", None) == name
-        if isinstance(content, ast.Call)
-        else False
-    )
-    return is_given_its_name or isinstance(node, DEFINITIONS) or isinstance(content, ast.Lambda)
+    name = name_bound_by(node)
+    match getattr(node, "value", None):
+        case ast.Call(args=[ast.Constant(first), *_]):
+            return bool(name) and first == name
+        case ast.Lambda():
+            return bool(name)
+    return isinstance(node, DEFINITIONS)
 
 
 def defines(node: ast.stmt, value: Any) -> bool:
@@ -224,22 +202,17 @@ def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
 def assigned_names(statement: ast.stmt) -> set[str]:
     """Return the names that a statement may bind, other than by `def`, `class` or `import`."""
     parts = module_level_nodes(statement)
-    loop_variables = {
-        id(n) for p in parts if isinstance(p, ast.comprehension) for n in ast.walk(p.target)
-    }
-    return {
-        p.id
-        for p in parts
-        if _is_written(p, ast.Store) and isinstance(p, ast.Name) and id(p) not in loop_variables
-    }
+    loop_targets = (p.target for p in parts if isinstance(p, ast.comprehension))
+    local = {node for target in loop_targets for node in ast.walk(target)}
+    return _names_among({*parts} - local, ast.Store)
 
 
 def defined_or_deleted_names(statement: ast.stmt) -> set[str]:
     """Return the names that a statement may bind by `def`, `class` or `import`, or delete."""
     parts = module_level_nodes(statement)
     aliases = {(p.asname or p.name).partition(".")[0] for p in parts if isinstance(p, ast.alias)}
-    deleted = {p.id for p in parts if isinstance(p, ast.Name) and _is_written(p, ast.Del)}
-    return aliases | deleted | {p.name for p in parts if isinstance(p, DEFINITIONS)}
+    defined = {p.name for p in parts if isinstance(p, DEFINITIONS)}
+    return aliases | defined | _names_among(parts, ast.Del)
 
 
 def always_assigned_names(statement: ast.stmt) -> set[str]:
@@ -260,19 +233,14 @@ def always_assigned_names(statement: ast.stmt) -> set[str]:
         case ast.With(items=items, body=body):
             return assigned_by(body) | {getattr(each.optional_vars, "id", "") for each in items}
         case ast.For(target=target):
-            return {
-                getattr(each, "id", "") for each in ast.walk(target) if _is_written(each, ast.Store)
-            }
+            return _names_among(ast.walk(target), ast.Store)
     return set()
 
 
 def names_stored_into(statement: ast.stmt) -> set[str]:
     """Return the names whose parts a statement sets or deletes: `config` in `config.x = 2`."""
-    parts = module_level_nodes(statement)
-    targets = (
-        p for p in parts if _is_written(p, ast.Store, ast.Del) and not isinstance(p, ast.Name)
-    )
-    return {*map(_root_name, targets)} - {""}
+    parts = (p for p in module_level_nodes(statement) if isinstance(p, _PARTS))
+    return {_root_name(p) for p in parts if not isinstance(p.ctx, ast.Load)} - {""}
 
 
 def names_changed_by_method(statement: ast.stmt) -> set[str]:
@@ -284,11 +252,8 @@ def names_changed_by_method(statement: ast.stmt) -> set[str]:
 
 def written_names(statement: ast.stmt) -> set[str]:
     """Return the names that a statement may assign, or whose values it may change."""
-    return (
-        assigned_names(statement)
-        | names_stored_into(statement)
-        | names_changed_by_method(statement)
-    )
+    changed = names_stored_into(statement) | names_changed_by_method(statement)
+    return assigned_names(statement) | changed
 
 
 def prune_branches(statement: ast.stmt, is_wanted: Callable[[ast.stmt], bool]) -> ast.stmt:
@@ -329,13 +294,10 @@ def unconditional_stores(statement: ast.stmt) -> list[ast.expr]:
     match statement:
         case ast.Assign(targets):
             each_one = (part for target in targets for part in getattr(target, "elts", [target]))
-            return [part for part in each_one if isinstance(part, ast.Attribute | ast.Subscript)]
+            return [part for part in each_one if isinstance(part, _PARTS)]
         case ast.For(target, _, body):
-            return [
-                part
-                for line in (ast.Assign([target], target), *body)
-                for part in unconditional_stores(line)
-            ]
+            lines = ast.Assign([target], target), *body
+            return [part for line in lines for part in unconditional_stores(line)]
     return []
 
 
@@ -389,12 +351,12 @@ def _is_a_print(node: ast.AST) -> bool:
     return getattr(called, "id", None) in ("print", "display")
 
 
-def _is_written(node: ast.AST, *contexts: type) -> bool:
-    return isinstance(getattr(node, "ctx", None), contexts)
+def _names_among(nodes: Iterable[ast.AST], context: type) -> set[str]:
+    return {each.id for each in nodes if isinstance(each, ast.Name) and type(each.ctx) is context}
 
 
 def _root_name(node: Any) -> str:
     """Return `a` for `a.b["c"]`, or "" if the chain does not begin with a name."""
-    while isinstance(node, ast.Attribute | ast.Subscript):
+    while isinstance(node, _PARTS):
         node = node.value
     return getattr(node, "id", "")

@@ -25,13 +25,7 @@ ANY_VARIABLE = "os.environ"  # stands for variables whose names the code compute
 # Counts as a machine query only so that a parser's defaults, which may be real ones, are followed.
 COMMAND_LINE = "argparse"
 _MOST_FUNCTIONS_FOLLOWED = 20
-_METHODS_RUN_BY_CALLING_A_CLASS = {
-    "__new__",
-    "__init__",
-    "__post_init__",
-    "__call__",
-    "__init_subclass__",
-}
+_RUN_BY_CALLING_A_CLASS = {"__new__", "__init__", "__post_init__", "__call__", "__init_subclass__"}
 _TYPES_WITH_A_NAME: tuple[Any, ...] = (type, FunctionType, BuiltinFunctionType, MethodType)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -163,9 +157,7 @@ class _UsesFinder:
                 self._classes[node] = None
                 self._uses.names.add(cls.__name__)  # an attribute may be the class's
                 if is_called:
-                    self._attributes |= (
-                        _METHODS_RUN_BY_CALLING_A_CLASS if is_class else {"__call__"}
-                    )
+                    self._attributes |= _RUN_BY_CALLING_A_CLASS if is_class else {"__call__"}
 
     def _classify(self, written: str, code: Mentions, is_called: bool) -> None:
         """Classify a dotted name: as a machine query, a secret, a computation or harmless."""
@@ -184,15 +176,13 @@ class _UsesFinder:
             if read := expanded | ({ANY_VARIABLE} if "env" in code.texts else set()):
                 uses.machine_queries.add("os.environ")
                 uses.variables |= read
-        elif written not in self._definitions and not self._follow_into_user_module(
-            dotted, code, written
-        ):
+        elif not (written in self._definitions or self._follow_into_module(dotted, code, written)):
             is_an_action = written in code.calls and not _is_harmless_call(dotted)
             uses.is_computation |= is_an_action or _is_random_or_numerical(dotted, is_called)
             uses.reads_files |= bool(_FILES.search(dotted))
             uses.machine_queries |= {COMMAND_LINE} if dotted == "argparse.ArgumentParser" else set()
 
-    def _follow_into_user_module(self, dotted: str, code: Mentions, written: str) -> bool:
+    def _follow_into_module(self, dotted: str, code: Mentions, written: str) -> bool:
         """If `dotted` names a function in a module of the user's, add its uses.
 
         Return whether it does.

@@ -32,16 +32,10 @@ class RememberedValue:
     def __init__(self, name: str, value: Any, reader: Callable[[], Any]) -> None:
         """`reader` returns the definition that read the value."""
         self.name, self._reader = name, reader
-        is_code_or_small = object_graph.is_code(value) or (
-            type(value) in object_graph.SCALAR_TYPES and _is_harmless_to_hold(value)
-        )
-        self.is_held = not (is_code_or_small or type(value).__weakrefoffset__)
-        self._find: Callable[[], Any] = (
-            (lambda: value) if object_graph.is_code(value) else weakly(value)
-        )
-
-    def value(self) -> Any:
-        return self._find()
+        is_code = object_graph.is_code(value)
+        is_small = type(value) in object_graph.SCALAR_TYPES and _is_harmless_to_hold(value)
+        self.is_held = not (is_code or is_small or type(value).__weakrefoffset__)
+        self.value: Callable[[], Any] = (lambda: value) if is_code else weakly(value)
 
     def release(self, substitute: Callable[[Any], Any]) -> None:
         """Stop holding the value, unless holding it is harmless.
@@ -54,10 +48,10 @@ class RememberedValue:
             return
         if any(part is value for part in _parts_of(reader())):  # such as a default argument
             key = id(value)
-            self._find = lambda: next((p for p in _parts_of(reader()) if id(p) == key), UNKNOWN)
+            self.value = lambda: next((p for p in _parts_of(reader()) if id(p) == key), UNKNOWN)
         else:
             remembered = substitute(value)
-            self._find = lambda: remembered
+            self.value = lambda: remembered
 
 
 def weakly(value: Any) -> Callable[[], Any]:
