@@ -53,13 +53,8 @@ class LoaderCacheRegistry:
     def make_room(self) -> None:
         """Drop the least recently used caches, until the rest are within the memory budget."""
         for key in list(self.caches):
-            caches = list(self.caches.values())
-            held = {
-                each
-                for cache in caches
-                for each in (cache.large_containers, *cache.segments)
-                if each
-            }
+            kept = ((c.large_containers, *c.segments) for c in list(self.caches.values()))
+            held = {segment for segments in kept for segment in segments if segment}
             if not held or allocation.has_room(sum(each.memory_bytes for each in held)):
                 return
             self.caches.pop(key, None)

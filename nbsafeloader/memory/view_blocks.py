@@ -76,9 +76,8 @@ def plan_blocks(views: Footprints, slack: int = 0) -> Iterator[ViewBlock]:
     A block keeps its views' strides if it wastes no more than half of its size plus `slack` bytes.
     """
     for low, high, group in _overlapping_groups(views):
-        if (
-            len(group) == 1 and not group[key := next(iter(group))].shape
-        ):  # by far the commonest case
+        # By far the commonest case.
+        if len(group) == 1 and not group[key := next(iter(group))].shape:
             yield ViewBlock(high - low, low, {key: Footprint(0, high - low)})
             continue
         wanted, alignment = 0, 1

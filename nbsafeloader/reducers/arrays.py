@@ -40,7 +40,7 @@ def reduce_array(array: Any, destination: Destination) -> Reduced:
         return _reduce_object_array(array, destination)
     spec = kind, plain.shape, plain.dtype, plain.flags.writeable
     if not plain.nbytes:
-        return _with_attributes(array, (_rebuild_array, (spec, bytearray(), 0, None)))
+        return _with_attributes(array, _rebuild_array, spec, bytearray(), 0, None)
     if array.base is not None and (reduced := _reduce_view(array, plain, spec, destination)):
         return reduced
     if (claims := MemoryClaims.of(destination)) is None:
@@ -50,9 +50,8 @@ def reduce_array(array: Any, destination: Destination) -> Reduced:
         number, strides = claims.claim_all(array, _address(plain), plain.nbytes), plain.strides
     else:
         number, strides = claims.claim(array, _footprint(plain), plain, _copy_into), None
-    return _with_attributes(
-        array, (_rebuild_claimed, (spec, number, strides, flags.owndata and plain is array))
-    )
+    owns_its_data = flags.owndata and plain is array
+    return _with_attributes(array, _rebuild_claimed, spec, number, strides, owns_its_data)
 
 
 def _reduce_object_array(array: Any, destination: Destination) -> Reduced:
@@ -64,21 +63,15 @@ def _reduce_object_array(array: Any, destination: Destination) -> Reduced:
 
     root = _root_of(array)
     is_plain = type(array) is type(root) is np.ndarray and array.dtype == root.dtype == object
-    if not (
-        is_plain
-        and array.size
-        and root.flags.forc
-        and root.flags.writeable
-        and MemoryClaims.of(destination)
-    ):
+    can_be_filled = is_plain and array.size and root.flags.forc and root.flags.writeable
+    if not (can_be_filled and MemoryClaims.of(destination)):
         return NotImplemented
     if not array_memory.is_worth_sending_whole(root.nbytes, array.nbytes):
         return NotImplemented
     empty = CallOnLoad(np.empty, root.shape, object, "C" if root.flags.c_contiguous else "F")
     _, base = destination.scratch.setdefault(("objects", id(root)), (root, empty))
-    place = (
-        None if array is root else (array.shape, _address(array) - _address(root), array.strides)
-    )
+    offset = _address(array) - _address(root)
+    place = None if array is root else (array.shape, offset, array.strides)
     state = array.ravel().tolist(), array.flags.writeable
     return _rebuild_object_view, (base, place), state, None, None, _fill_objects
 
@@ -106,18 +99,16 @@ def _reduce_view(array: Any, plain: Any, spec: ArraySpec, destination: Destinati
             arguments = spec, mapped, start - first, strides, _attributes_of(array)
             return _rebuild_view_of_map, arguments
         if (buffer := _shared_buffer(root)) is not None:
-            return _with_attributes(
-                array, (_rebuild_array, (spec, buffer, start - regions.address_of(buffer), strides))
-            )
+            offset = start - regions.address_of(buffer)
+            return _with_attributes(array, _rebuild_array, spec, buffer, offset, strides)
         over_tensor = isinstance(root.base, origins.find_loaded("torch", "Tensor") or ())
         if over_tensor and root.base.is_shared():
             storage = root.base.untyped_storage()
             over = FallibleCallOnLoad(_array_over_storage, storage), start - storage.data_ptr()
-            return _with_attributes(array, (_rebuild_view_of_array, (spec, *over, strides)))
+            return _with_attributes(array, _rebuild_view_of_array, spec, *over, strides)
     if root is not array and _is_base_sent(root, plain):
-        return _with_attributes(
-            array, (_rebuild_view_of_array, (spec, root, start - _address(root), strides))
-        )
+        offset = start - _address(root)
+        return _with_attributes(array, _rebuild_view_of_array, spec, root, offset, strides)
     return None
 
 
@@ -126,10 +117,7 @@ def _has_own_pickling(kind: type) -> bool:
 
     A masked array's do not count: they only copy its parts, which are all among its attributes.
     """
-    ordinary = (
-        origins.find_loaded("numpy", "ndarray"),
-        origins.find_loaded("numpy.ma", "MaskedArray"),
-    )
+    ordinary = sys.modules["numpy"].ndarray, origins.find_loaded("numpy.ma", "MaskedArray")
     bases = (base for base in kind.__mro__[:-1] if base not in ordinary)
     return any(hook in vars(base) for base in bases for hook in _PICKLING_HOOKS)
 
@@ -205,10 +193,11 @@ def _attributes_of(array: Any) -> dict[str, Any]:
     return {name: value for name, value in origins.namespace_of(array).items() if name != "_mmap"}
 
 
-def _with_attributes(array: Any, reduced: tuple[Any, ...]) -> Reduced:
-    """Add a subclass's instance attributes to `reduced`. NumPy's own pickling drops them."""
-    attributes = _attributes_of(array) if type(array).__dictoffset__ else None
-    return (*reduced, attributes, None, None, _set_attributes) if attributes else reduced
+def _with_attributes(array: Any, rebuild: Any, *arguments: Any) -> Reduced:
+    """Reduce to `rebuild(*arguments)`, with a subclass's attributes, which NumPy would drop."""
+    if type(array).__dictoffset__ and (attributes := _attributes_of(array)):
+        return rebuild, arguments, attributes, None, None, _set_attributes
+    return rebuild, arguments
 
 
 def _set_attributes(array: Any, attributes: dict[str, Any]) -> None:

@@ -47,9 +47,8 @@ def reduce_cached(cached: Any, destination: Destination) -> Reduced:
             return NotImplemented
         if is_users and not destination.accepts_placeholders:  # every task must use the same cache
             namespace = origins.namespace_of(sys.modules[cached.__module__])
-            return _look_up_cached, (
-                functions.function_naming_globals(namespace, (cached.__qualname__,)),
-            )
+            look_up = functions.function_naming_globals(namespace, (cached.__qualname__,))
+            return _look_up_cached, (look_up,)
     state = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
     destination.pending_lru_caches.append(cached)
     return _rebuild_cached, (cached.__wrapped__, cached.cache_parameters()), state

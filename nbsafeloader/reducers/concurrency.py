@@ -42,9 +42,7 @@ def reduce_thread_local(local: Any, _destination: Destination) -> Reduced:
     return threading.local.__new__, (type(local),), dict(vars(local)), None, None, _set_local_values
 
 
-@reducer_for(
-    "multiprocessing.synchronize:SemLock", "multiprocess.synchronize:SemLock", subclasses=True
-)
+@reducer_for(*(f"{backend}.synchronize:SemLock" for backend in BACKENDS), subclasses=True)
 def reduce_process_lock(lock: Any, _destination: Destination) -> Reduced:
     if system.opens_locks_by_name and lock._semlock.name is None:
         raise SendProblem(

@@ -58,7 +58,7 @@ class _ProxyState(NamedTuple):
     factory: Callable[[], Any]
     by_process: dict[Any, Any]  # the value under each pid, and a lock under ("lock", pid)
     assigned: dict[Any, Assignment]  # in the order in which to repeat them
-    watcher: _SetUpWatcher
+    reported: set[object]  # the methods and lines whose set-up has had its one notice
 
 
 class PerWorkerProxy:
@@ -70,7 +70,7 @@ class PerWorkerProxy:
     __slots__ = ("__weakref__", "_per_worker")
 
     def __init__(self, factory: Callable[[], Any]) -> None:
-        object.__setattr__(self, "_per_worker", _ProxyState(factory, {}, {}, _SetUpWatcher()))
+        object.__setattr__(self, "_per_worker", _ProxyState(factory, {}, {}, set()))
 
     def __getattr__(self, name: str) -> Any:
         value = _value(self)
@@ -79,14 +79,14 @@ class PerWorkerProxy:
         member = getattr(value, name)
         if multiprocessing.current_process().daemon:  # it has no children to miss any set-up
             return member
-        self._per_worker.watcher.before_reading(self, sys._getframe(1))
+        _report_read(self, sys._getframe(1))
         is_method = type(member) is MethodType or callable(getattr(type(value), name, None))
         if is_method and not object_graph.is_code(member):
             return _Method(member, self, name)
         return member
 
     def __getitem__(self, key: Any) -> Any:
-        self._per_worker.watcher.before_reading(self, sys._getframe(1))
+        _report_read(self, sys._getframe(1))
         return _value(self)[key]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -131,7 +131,7 @@ class PerWorkerProxy:
 
 
 class _Method(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """A method of the value, wrapped so that the watcher sees each call."""
+    """A method of the value, wrapped so that a call which sets it up is reported."""
 
     def __init__(self, method: Any, proxy: PerWorkerProxy, name: str) -> None:
         super().__init__(method)
@@ -140,7 +140,7 @@ class _Method(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         result, proxy = self.__wrapped__(*args, **kwargs), self._self_proxy
-        proxy._per_worker.watcher.after_call(proxy, self._self_name, args, result, sys._getframe(1))
+        _report_call(proxy, self._self_name, args, result, sys._getframe(1))
         return result
 
     def __reduce_ex__(self, _protocol: Any) -> Any:
@@ -169,7 +169,7 @@ def _assign(proxy: PerWorkerProxy, operation: Callable[..., Any], *arguments: An
     is_item = operation in (operator.setitem, operator.delitem)
     if is_item and any(hasattr(type(value), name) for name in _STORE_METHODS):
         # Not recorded, since every worker would write to the store again.
-        proxy._per_worker.watcher.after_storing(proxy, sys._getframe(2))
+        _add_notice(proxy, "items", "it changes an item, which is kept in a file", sys._getframe(2))
     else:
         _record_assignments(proxy, [(operation, *arguments)])
 
@@ -223,48 +223,37 @@ for _name, _operation in _OPERATIONS.items():
     setattr(PerWorkerProxy, f"__{_name}__", _forward(_operation))
 
 
-class _SetUpWatcher:
-    """Watches one proxy for set-up that workers will miss. Each method or line gets one notice."""
+def _report_call(proxy: Any, method: str, args: Any, result: Any, caller: FrameType) -> None:
+    """Report a call that looks as if it was made for its effect."""
+    if method in proxy._per_worker.reported or source_lines.changes_nothing(method):
+        return
+    changed = _changed_at(caller.f_code, caller.f_lineno)
+    is_for_effect = result is None or method in map(source_lines.last_name, changed)
+    if is_for_effect or source_lines.is_setter(method, next(iter(args), None)):
+        _add_notice(proxy, method, f"it calls {method}()", caller)
 
-    def __init__(self) -> None:
-        self.reported: set[object] = set()
 
-    def after_call(
-        self, proxy: Any, method: str, args: Any, result: Any, caller: FrameType
-    ) -> None:
-        """Report a call that looks as if it was made for its effect."""
-        if method in self.reported or source_lines.changes_nothing(method):
-            return
-        changed = _changed_at(caller.f_code, caller.f_lineno)
-        is_for_effect = result is None or method in map(source_lines.last_name, changed)
-        if is_for_effect or source_lines.is_setter(method, next(iter(args), None)):
-            self._add_notice(proxy, method, f"it calls {method}()", caller)
+def _report_read(proxy: Any, caller: FrameType) -> None:
+    """Report a read of a part that the caller goes on to change.
 
-    def before_reading(self, proxy: Any, caller: FrameType) -> None:
-        """Report a read of a part that the caller goes on to change.
+    The part is not a proxy, so only the caller's source shows that it will be changed.
+    """
+    site = caller.f_code, caller.f_lineno
+    if site not in proxy._per_worker.reported and origins.is_user_namespace(caller.f_globals):
+        for root in _roots_changed_at(*site):
+            scope = source_lines.scope_of_namespace({**caller.f_globals, **caller.f_locals})
+            if scope.value_of(root) is proxy:
+                _add_notice(proxy, site, f"it changes a part of {ast.unparse(root)}", caller)
 
-        The part is not a proxy, so only the caller's source shows that it will be changed.
-        """
-        site = caller.f_code, caller.f_lineno
-        if site not in self.reported and origins.is_user_namespace(caller.f_globals):
-            for root in _roots_changed_at(*site):
-                scope = source_lines.scope_of_namespace({**caller.f_globals, **caller.f_locals})
-                if scope.value_of(root) is proxy:
-                    what = f"it changes a part of {ast.unparse(root)}"
-                    self._add_notice(proxy, site, what, caller)
 
-    def after_storing(self, proxy: Any, caller: FrameType) -> None:
-        what = "it changes an item, which is kept in a file"
-        self._add_notice(proxy, "items", what, caller)
-
-    def _add_notice(self, proxy: Any, key: object, what: str, caller: FrameType) -> None:
-        if key in self.reported or _is_done_by_workers_too(caller):
-            return
-        self.reported.add(key)
-        file, number = caller.f_code.co_filename, caller.f_lineno
-        place = source_index.SourceDocument.of_file(file).place(number)
-        notice = f"{place}: {linecache.getline(file, number).strip()} ({what})"
-        job_state.current().lost_set_up_notices[notice] = proxy
+def _add_notice(proxy: Any, key: object, what: str, caller: FrameType) -> None:
+    if key in proxy._per_worker.reported or _is_done_by_workers_too(caller):
+        return
+    proxy._per_worker.reported.add(key)
+    file, number = caller.f_code.co_filename, caller.f_lineno
+    place = source_index.SourceDocument.of_file(file).place(number)
+    notice = f"{place}: {linecache.getline(file, number).strip()} ({what})"
+    job_state.current().lost_set_up_notices[notice] = proxy
 
 
 def report_lost_set_up() -> None:
@@ -296,32 +285,22 @@ def _roots_changed_at(code: CodeType, number: int) -> list[ast.AST]:
 
     That is `a` for `a.b.c = 1`, for `a.b.c()`, and for `d = a.b` if `d` is changed further down.
     """
-    found = [
-        part for each in _changed_at(code, number) for part in source_lines.access_chain(each)[2:]
-    ]
+    chain = source_lines.access_chain
+    found = [part for each in _changed_at(code, number) for part in chain(each)[2:]]
     for line in _statements_at(code, number):
         if isinstance(line.node, ast.Assign):
             later = line.scope.statements[line.scope.statements.index(line) + 1 :]
-            changed = (
-                each for other in later for each in source_lines.targets_changed_by(other.node)
-            )
-            changed_roots = {
-                ast.unparse(part)
-                for each in changed
-                for part in source_lines.access_chain(each)[1:]
-            }
+            changed = (t for other in later for t in source_lines.targets_changed_by(other.node))
+            changed_roots = {ast.unparse(part) for each in changed for part in chain(each)[1:]}
             if ast.unparse(line.node.targets[0]) in changed_roots:
-                found += source_lines.access_chain(line.node.value)[1:]
+                found += chain(line.node.value)[1:]
     return found
 
 
 def _changed_at(code: CodeType, number: int) -> list[ast.expr]:
     """Return the expressions that a line of `code` assigns, or calls for their effect."""
-    return [
-        each
-        for line in _statements_at(code, number)
-        for each in source_lines.targets_changed_by(line.node)
-    ]
+    lines = _statements_at(code, number)
+    return [each for line in lines for each in source_lines.targets_changed_by(line.node)]
 
 
 @functools.lru_cache(maxsize=256)

@@ -28,12 +28,8 @@ def reduce_molecule(molecule: Any, _destination: Destination) -> Reduced:
     from rdkit.Chem import PropertyPickleOptions as Options
 
     kind = type(molecule)
-    user_methods = {
-        name
-        for base in kind.__mro__
-        if origins.is_user_module(base.__module__)
-        for name in vars(base)
-    }
+    own = (base for base in kind.__mro__ if origins.is_user_module(base.__module__))
+    user_methods = {name for base in own for name in vars(base)}
     if not user_methods.isdisjoint(("__reduce__", "__reduce_ex__", "__getinitargs__")):
         return NotImplemented
     base = _native_base(kind)
@@ -47,14 +43,8 @@ def reduce_molecule(molecule: Any, _destination: Destination) -> Reduced:
 @reducer_for(f"{_CHEM}:MolBundle", messages=True)
 def reduce_bundle(bundle: Any, _destination: Destination) -> Reduced:
     molecules = [bundle.GetMol(index) for index in range(bundle.Size())]
-    return (
-        _rebuild_bundle,
-        (type(bundle), molecules),
-        dict(vars(bundle)),
-        None,
-        None,
-        attributes.write,
-    )
+    held = dict(vars(bundle))
+    return _rebuild_bundle, (type(bundle), molecules), held, None, None, attributes.write
 
 
 def _rebuild_molecule(kind: Any, base: Any, binary: bytes) -> Any:

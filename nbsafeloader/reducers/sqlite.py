@@ -265,6 +265,5 @@ def _locals_of(function: ast.FunctionDef) -> Iterator[str]:
 
 def _free_names(expression: ast.expr) -> set[str]:
     nodes = [*ast.walk(expression)]
-    return {e.id for e in nodes if type(e) is ast.Name} - {
-        e.arg for e in nodes if type(e) is ast.arg
-    }
+    parameters = {each.arg for each in nodes if type(each) is ast.arg}
+    return {each.id for each in nodes if type(each) is ast.Name} - parameters

@@ -58,11 +58,8 @@ def reduce_weak_proxy(proxy: Any, _destination: Destination) -> Reduced:
 @reducer_for(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 def reduce_weak_container(container: Any, _destination: Destination) -> Reduced:
     contents = list(container) if type(container) is weakref.WeakSet else list(container.items())
-    return with_steps_after(
-        type(container),
-        (),
-        CallOnLoad(type(container).update, container, CallOnLoad(unpickler.keep_alive, contents)),
-    )
+    fill = CallOnLoad(type(container).update, container, CallOnLoad(unpickler.keep_alive, contents))
+    return with_steps_after(type(container), (), fill)
 
 
 @reducer_for(object, messages=True)
@@ -118,9 +115,7 @@ def _rebuild_dialect(options: dict[str, Any]) -> Any:
 
 
 @reducer_for(contextvars.ContextVar)
-def reduce_context_variable(
-    variable: contextvars.ContextVar[Any], _destination: Destination
-) -> Reduced:
+def reduce_context_variable(variable: Any, _destination: Destination) -> Reduced:
     """Send a context variable with its default, and the value that it has in this context."""
     options = {}
     with contextlib.suppress(LookupError):

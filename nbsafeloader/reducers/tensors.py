@@ -29,14 +29,7 @@ from nbsafeloader.pickling.placeholders import Placeholder
 from nbsafeloader.pickling.reducer_registry import reducer_for
 from nbsafeloader.reducers import memory_maps
 
-_SUBCLASS_HOOKS = (
-    "__reduce_ex__",
-    "__getstate__",
-    "__setstate__",
-    "__slots__",
-    "__torch_dispatch__",
-)
-
+_SUBCLASS_HOOKS = "__reduce_ex__ __getstate__ __setstate__ __slots__ __torch_dispatch__".split()
 _IN_A_GRAPH = SendProblem(
     "it is part of an autograd graph", "Keep tensor.detach() in place of the tensor."
 )
@@ -52,7 +45,7 @@ def reduce_tensor(tensor: Any, destination: Destination) -> Reduced:
         if not destination.accepts_placeholders:
             raise _IN_A_GRAPH.copy_with()
         graph = CallOnLoad(Placeholder, SendProblem.for_type(type(tensor), _IN_A_GRAPH))
-        return _with_state(tensor, (_rebuild_non_leaf, (tensor.detach(), graph)))
+        return _with_state(tensor, _rebuild_non_leaf, tensor.detach(), graph)
     if data.device.type not in ("cpu", "meta"):
         return _reduce_on_device(tensor, destination)
     if not is_dense_on_cpu(data):
@@ -68,12 +61,10 @@ def reduce_tensor(tensor: Any, destination: Destination) -> Reduced:
     if not data.numel():
         return reduce_empty(tensor, data)
     # A small slice of a large storage: only its own items are sent.
-    number = claims.claim(
-        storage, storages.footprint(data, storage.data_ptr()), data, storages.copy_into
-    )
-    return reduce_over(
-        tensor, _rebuild_slice, number, storage.resizable(), data.dtype, tuple(data.shape)
-    )
+    place = storages.footprint(data, storage.data_ptr())
+    number = claims.claim(storage, place, data, storages.copy_into)
+    shape = tuple(data.shape)
+    return reduce_over(tensor, _rebuild_slice, number, storage.resizable(), data.dtype, shape)
 
 
 @reducer_for("torch:UntypedStorage")
@@ -139,9 +130,7 @@ def reduce_special(tensor: Any) -> Reduced:
         return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     # torch's own unpickling keeps each sparse tensor in a list, until the next torch.load().
     form = str(tensor.layout), tuple(tensor.shape), tensor.is_sparse and tensor.is_coalesced()
-    return _with_state(
-        tensor, (_rebuild_sparse, (type(tensor), parts, *form, tensor.requires_grad))
-    )
+    return _with_state(tensor, _rebuild_sparse, type(tensor), parts, *form, tensor.requires_grad)
 
 
 def _sparse_parts(tensor: Any) -> tuple[Any, ...] | None:
@@ -170,17 +159,16 @@ def reduce_empty(tensor: Any, data: Any) -> Reduced:
 
 def reduce_over(tensor: Any, make: Any, *arguments: Any) -> Reduced:
     """Reduce `tensor` to its type and attributes, on the plain tensor from `make(*arguments)`."""
-    return _with_state(
-        tensor, (_rebuild_tensor, (type(tensor), tensor.requires_grad, make, *arguments))
-    )
+    kind = type(tensor)
+    return _with_state(tensor, _rebuild_tensor, kind, tensor.requires_grad, make, *arguments)
 
 
-def _with_state(tensor: Any, reduced: tuple[Any, ...]) -> Reduced:
-    """Add the tensor's attributes and gradient to `reduced`, if it has any."""
+def _with_state(tensor: Any, rebuild: Any, *arguments: Any) -> Reduced:
+    """Reduce `tensor` to `rebuild(*arguments)`, with its attributes and gradient if it has any."""
     state = vars(tensor), tensor.grad if tensor.is_leaf else None
-    return (
-        (*reduced, state, None, None, _set_state) if state[0] or state[1] is not None else reduced
-    )
+    if state[0] or state[1] is not None:
+        return rebuild, arguments, state, None, None, _set_state
+    return rebuild, arguments
 
 
 def _remap_storage(storage: Any, destination: Destination) -> tuple[CallOnLoad, int] | None:
@@ -237,20 +225,15 @@ def _rebuild_claimed_storage(number: int, was_resizable: bool) -> Any:
     area = array_memory.received_claim(number)[0]
     if area.storage is None:
         is_copied = was_resizable and area.may_copy
-        area.storage = (
-            storages.copy_to_storage(area.memory)
-            if is_copied
-            else storages.storage_over(area.memory)
-        )
+        make = storages.copy_to_storage if is_copied else storages.storage_over
+        area.storage = make(area.memory)
     return area.storage
 
 
 def _rebuild_slice(number: int, was_resizable: bool, dtype: Any, shape: tuple[int, ...]) -> Any:
     _, offset, strides = array_memory.received_claim(number)
-    place = Footprint(offset, dtype.itemsize, shape, strides)
-    return storages.tensor_over(
-        _rebuild_claimed_storage(number, was_resizable), dtype, storages.layout_at(place)
-    )
+    layout = storages.layout_at(Footprint(offset, dtype.itemsize, shape, strides))
+    return storages.tensor_over(_rebuild_claimed_storage(number, was_resizable), dtype, layout)
 
 
 def _rebuild_tensor(kind: Any, requires_grad: bool, make: Any, *arguments: Any) -> Any:

@@ -55,9 +55,7 @@ def reduce_table(file: Any, destination: Destination) -> Reduced:
 
 @reducer_for("pysam:FastaFile")
 def reduce_fasta(file: Any, destination: Destination) -> Reduced:
-    if file.closed:
-        raise errors.closed_handle_problem()
-    source = ReaderFile.of_open_file(file.filename, destination)
+    source = _source_of(file, destination)
     if not os.path.exists(os.path.join(source.folder or "", f"{source.name}.fai")):
         raise errors.SendProblem("the path of its index file is not known")  # pysam would write one
     return reopening.reduce_reader(
@@ -68,7 +66,7 @@ def reduce_fasta(file: Any, destination: Destination) -> Reduced:
 def _source_of(file: Any, destination: Destination) -> ReaderFile:
     if file.closed:
         raise errors.closed_handle_problem()
-    if file.is_write:
+    if getattr(file, "is_write", False):  # a FastaFile only reads
         raise errors.open_writer_problem()
     return ReaderFile.of_open_file(file.filename, destination)
 
