@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nbsafeloader.base.stable_names import add_moved_modules
+from nbsafeloader.base.stable_names import add_removed_modules
 
 if TYPE_CHECKING:
     from nbsafeloader.base.errors import NotShippableError, WorkerError
@@ -71,7 +71,7 @@ _DEFINED_IN = {
     "status.records": ("Worker", "Timing", "HotLine", "Latecomer", "Second", "StatusSnapshot"),
 }
 
-add_moved_modules()
+add_removed_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -66,8 +66,9 @@ OLD_NAMES = {
     "diagnosis.report": "Report Problem Part=PartSize",
     "shipping.per_worker": "per_worker _inherit=_record_assignments",
     "shipping.reducers": "register",
-    "shipping.report": "Report Problem Part=PartSize",
+    "shipping.report": "check Report Problem Part=PartSize",
     "shipping.start_hooks": "on_child_start",
+    "status.board": "workers",
     "status.records": "Worker Timing HotLine Latecomer Second Loader=LoaderRecord Snapshot=StatusSnapshot",
 }
 

@@ -7,8 +7,10 @@ import re
 import sys
 from collections.abc import Iterable
 
-from nbsafeloader.base.stable_names import stable_name
+from nbsafeloader.base.stable_names import add_old_names, stable_name
 from nbsafeloader.base.this_process import this_process
+
+add_old_names(__name__)
 
 GENERAL_FIX = (
     "If workers only read from this object, let each build its own: put the lines that create it "

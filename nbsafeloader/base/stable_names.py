@@ -15,19 +15,22 @@ Definition = TypeVar("Definition")
 
 _REPORTS = {"Report": "Report", "Problem": "Problem", "Part": "PartSize"}
 # What files from before `stable_name` refer to: {module: {name in that file: stable name}}.
-MOVED_MODULES = {
-    "shipping": {},
-    "shipping.per_worker": {"per_worker": "per_worker", "_inherit": "_record_assignments"},
-    "shipping.reducers": {"register": "register"},
-    "shipping.start_hooks": {"on_child_start": "on_child_start"},
-    "shipping.report": _REPORTS,
-    "diagnosis.report": _REPORTS,
+_OLD_NAMES = {
+    "base.errors": {"Obstacle": "SendProblem"},
     "diagnosis.comparison": {"Comparison": "Comparison"},
     "diagnosis.differences": {"Difference": "Difference"},
     "diagnosis.library_changes": {"LibraryChanges": "LibraryChanges", "Change": "ReportedChange"},
+    "diagnosis.report": _REPORTS,
+    "shipping": {},
+    "shipping.per_worker": {"per_worker": "per_worker", "_inherit": "_record_assignments"},
+    "shipping.reducers": {"register": "register"},
+    "shipping.report": {**_REPORTS, "check": "check"},
+    "shipping.start_hooks": {"on_child_start": "on_child_start"},
+    "status.board": {"workers": "workers"},
+    "status.records": {"Loader": "LoaderRecord", "Snapshot": "StatusSnapshot"},
 }
-# The same for what is still in its module, under another name: {stable name: name in that file}.
-RENAMED = {"SendProblem": "Obstacle", "StatusSnapshot": "Snapshot"}
+# These modules still exist, and each calls `add_old_names` for itself.
+_REMAINING_MODULES = ("base.errors", "status.board", "status.records")
 
 
 def stable_name(definition: Definition) -> Definition:
@@ -36,27 +39,26 @@ def stable_name(definition: Definition) -> Definition:
     List it in `_DEFINED_IN` of nbsafeloader/__init__.py too, so that a new process can find it.
     """
     named: Any = definition
-    if old_name := RENAMED.get(named.__name__):
-        setattr(sys.modules[named.__module__], old_name, definition)
     named.__module__ = "nbsafeloader"
     setattr(sys.modules["nbsafeloader"], named.__name__, definition)
     return definition
 
 
-def add_moved_modules() -> None:
-    """Make the modules of `MOVED_MODULES` importable, without importing what they lead to."""
-    for name, stable_names in MOVED_MODULES.items():
-        module = sys.modules[f"nbsafeloader.{name}"] = ModuleType(f"nbsafeloader.{name}")
-        module.__path__ = []  # pickle imports a module's parents first
-        add_old_names(module, stable_names)
+def add_removed_modules() -> None:
+    """Make the modules that only old files name importable, without importing anything."""
+    for name in (f"nbsafeloader.{each}" for each in _OLD_NAMES if each not in _REMAINING_MODULES):
+        sys.modules[name] = ModuleType(name)
+        sys.modules[name].__path__ = []  # pickle imports a module's parents first
+        add_old_names(name)
 
 
-def add_old_names(module: ModuleType, stable_names: dict[str, str]) -> None:
-    """Let old pickles find in `module` what has left it: {name in that file: stable name}."""
+def add_old_names(module: str) -> None:
+    """Let old files find in the named module what has left it, or has another name now."""
+    stable_names = _OLD_NAMES[module.removeprefix("nbsafeloader.")]
 
     def look_up(attribute: str) -> Any:
         if attribute not in stable_names:
-            raise AttributeError(f"module {module.__name__!r} has no attribute {attribute!r}")
+            raise AttributeError(f"module {module!r} has no attribute {attribute!r}")
         return getattr(sys.modules["nbsafeloader"], stable_names[attribute])
 
-    vars(module).update(__getattr__=look_up)
+    vars(sys.modules[module]).update(__getattr__=look_up)

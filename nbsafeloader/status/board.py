@@ -9,11 +9,14 @@ import weakref
 from operator import attrgetter
 from typing import Any, Protocol
 
+from nbsafeloader.base.stable_names import add_old_names
 from nbsafeloader.base.this_process import this_process
 from nbsafeloader.status.child_entry import ChildEntry
 from nbsafeloader.status.frames import name_cells
 from nbsafeloader.status.loader_entry import LoaderEntry
 from nbsafeloader.status.records import HotLine, LoaderFigures, StatusSnapshot, Worker
+
+add_old_names(__name__)
 
 _FINISHED_LOADERS_KEPT = 8
 _LIVE_VIEWERS = 3  # older panels stop updating

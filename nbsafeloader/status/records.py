@@ -6,14 +6,12 @@ store them too, so a field must keep its name, and a new field needs a default.
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nbsafeloader.base.stable_names import add_old_names, stable_name
 
-# Old pickles look here for the class that is now `advice.LoaderRecord`.
-add_old_names(sys.modules[__name__], {"Loader": "LoaderRecord"})
+add_old_names(__name__)
 
 
 @stable_name
