@@ -11,7 +11,7 @@ import multiprocessing
 import pickle
 from typing import Any
 
-from nbsafeloader.base.patches import Patches
+from nbsafeloader.base.patches import Patches, when_imported
 from nbsafeloader.base.pickle_steps import CallOnLoad
 from nbsafeloader.base.this_process import default_start_method, this_process
 
@@ -42,8 +42,6 @@ def _add_install_step(original: Any, *args: Any, **kwargs: Any) -> dict[str, Any
 
 def _install_once_torch_is_imported(*state: Any) -> None:
     """Wait for torch, in the worker, so that a task with no DataLoader pays for nothing more."""
-    from nbsafeloader.base.patches import when_imported
-
     when_imported("torch.utils.data", functools.partial(_install, *state), Patches())
 
 

@@ -71,9 +71,7 @@ def _join(
         child_handle.stop_children(ranks, grace=1)
         raise
     except Exception as error:
-        failed = getattr(
-            error, "error_pid", getattr(error, "pid", None)
-        )  # the name varies by release
+        failed = getattr(error, "error_pid", getattr(error, "pid", None))  # it varies by release
         for rank in ranks:
             if rank.pid == failed and rank.error:
                 if hasattr(error, "exit_code"):  # it left no traceback, and we know more
