@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from nbsafeloader.base.objects import origins
 from nbsafeloader.base.patches import Patches
 from nbsafeloader.libraries import library_modules
-from nbsafeloader.libraries.library_modules import file_stamp, first_stale_file
+from nbsafeloader.libraries.library_modules import file_stamp
 from nbsafeloader.libraries.process_state import (
     ProcessState,
     without_library_variables,
@@ -123,9 +123,8 @@ def first_change(
 
     The values are compared with `state`, if given, or else with this process's own.
     """
-    now, folder = (
-        (state.environment, state.folder) if state else (dict(os.environ), working_folder())
-    )
+    now = state.environment if state else dict(os.environ)
+    folder = state.folder if state else working_folder()
     names = list[str]()
     for each in environments:
         names += (name for name, was in each.variables.items() if now.get(name) != was)
@@ -135,11 +134,6 @@ def first_change(
         return None
     what = f"the environment variable {min(names)}" if names else "the working folder"
     return f"{what} has changed, and a library reads it as it is imported"
-
-
-def first_changed_file(environments: Sequence[ImportEnvironment]) -> str | None:
-    """Return a file that has changed since an import read it, or None."""
-    return next(filter(None, (first_stale_file(each.files) for each in environments)), None)
 
 
 class _CallSite(NamedTuple):
@@ -243,9 +237,8 @@ def _record_files(reads: ImportReads) -> Iterator[None]:
 
 def _calling_site() -> _CallSite:
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if not origins.is_in_packages(
-            module := str(frame.f_globals.get("__name__")), _INTERMEDIARIES
-        ):
+        module = str(frame.f_globals.get("__name__"))
+        if not origins.is_in_packages(module, _INTERMEDIARIES):
             return _CallSite(module, line)
     return _CallSite("os", 0)
 

@@ -1,6 +1,6 @@
 """Every message that our processes send each other through a Channel.
 
-parent to child         Preload, LoadContainers, RetryJob, Job, ModuleSent, PatchesSent
+parent to child         Preload, LoadContainers, RetryJob, Job, Answer
 child to parent         Output, Display, BarUpdate, Notice, PlaceholderUsed, RankStatus,
                         HandlesReceived, JobLoaded, LoadFailed, SetUpEnded, JobEnded,
                         ModuleWanted, PatchesWanted, PatchesUsed,
@@ -168,24 +168,23 @@ class SetUpEnded(Message):
 
 
 @dataclass
-class ModuleWanted(Message):
-    """The child is importing one of the user's modules, which it was not sent."""
-
-    name: str
-
-
-@dataclass
-class ModuleSent(Message):
-    """The answer to ModuleWanted."""
-
-    pickled: bytes | None  # None if it cannot be sent
-
-
-@dataclass
-class PatchesWanted(Message):
-    """A worker has imported a library module whose patches the parent held back."""
+class Question(Message):
+    """A child's request for more than its payload holds. The child waits for the Answer."""
 
     module: str
+
+
+class ModuleWanted(Question):
+    """The child is importing one of the user's modules, which it was not sent."""
+
+
+class PatchesWanted(Question):
+    """A worker has imported a library module whose patches the parent held back."""
+
+
+@dataclass
+class Answer(Message):
+    pickled: Any  # None for a module that cannot be sent; for such patches, a text that says why
 
 
 @dataclass
@@ -193,13 +192,6 @@ class PatchesUsed(Message):
     """A worker has imported a module with costly patches, so these must not be held back."""
 
     module: str
-
-
-@dataclass
-class PatchesSent(Message):
-    """The answer to PatchesWanted."""
-
-    pickled: bytes | str  # or why they cannot be sent
 
 
 @dataclass

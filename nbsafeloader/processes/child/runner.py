@@ -76,7 +76,7 @@ def run_job(
         state.report_imports = _ImportReporter(uplink)
     state.notify = lambda text: uplink.send(protocol.Notice(text))
     state.report_patches_used = lambda module: uplink.send(protocol.PatchesUsed(module))
-    state.fetch_patches = functools.partial(_fetch_patches, uplink)
+    state.fetch_patches = lambda module: uplink.ask(protocol.PatchesWanted(module))
     state.can_restart, state.first_task = job.can_retry, job.first_task
     if job.can_retry:
         state.report_set_up = functools.partial(_report_set_up, uplink)
@@ -214,14 +214,8 @@ def _fetch_module(uplink: Uplink, name: str) -> Any:
     state = job_state.current()
     if state.loading.from_files or not state.is_spawned:  # a fork of this child has no channel
         return None
-    answer = uplink.ask(protocol.ModuleWanted(name))
-    pickled = isinstance(answer, protocol.ModuleSent) and answer.pickled
+    pickled = uplink.ask(protocol.ModuleWanted(name))
     return pickle.loads(pickled) if pickled else None
-
-
-def _fetch_patches(uplink: Uplink, module: str) -> bytes | str | None:
-    answer = uplink.ask(protocol.PatchesWanted(module))
-    return answer.pickled if isinstance(answer, protocol.PatchesSent) else None
 
 
 def _report_set_up(uplink: Uplink, has_failed: bool) -> None:

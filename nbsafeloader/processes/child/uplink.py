@@ -6,12 +6,14 @@ import contextlib
 import queue
 import threading
 import time
+from typing import Any
 
 from nbsafeloader.base import concurrency
 from nbsafeloader.base.system import system
+from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel, Packet
 from nbsafeloader.processes.child import streams
-from nbsafeloader.processes.protocol import HandlesReceived, Message, RankStatus, Reporting
+from nbsafeloader.processes.protocol import Message, Reporting
 
 _UPDATE_SECONDS = 0.5
 _EXIT_SECONDS = 5
@@ -49,20 +51,20 @@ class Uplink:
         """Wait for the parent's next message. Returns None if the parent has hung up."""
         return self._packets.get()
 
-    def ask(self, request: Message) -> Message | None:
-        """Send `request` and wait for the answer. Only for a job, as no other message comes."""
+    def ask(self, question: protocol.Question) -> Any:
+        """Return the parent's answer, or None. Only for a job, as no other message comes."""
         with self._ask_lock:
-            self.send(request)
+            self.send(question)
             if (packet := self.next_packet()) is None:
                 self._packets.put(None)
-        return packet.load() if packet else None
+        answer = packet and packet.load()
+        return answer.pickled if isinstance(answer, protocol.Answer) else None
 
     def report_status(self) -> None:
         """In a rank, send the status of its loaders."""
-        if (take_snapshot := self.reporting.take_snapshot) and (
-            snapshot := take_snapshot()
-        ).loaders:
-            self.send(RankStatus(snapshot))
+        take_snapshot = self.reporting.take_snapshot
+        if take_snapshot and (snapshot := take_snapshot()).loaders:
+            self.send(protocol.RankStatus(snapshot))
 
     def _run(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -70,7 +72,8 @@ class Uplink:
                 if self._channel.pipe.poll(_UPDATE_SECONDS):
                     self._receive()
                 else:
-                    self._send_updates()
+                    streams.release_unfinished_lines(older_than=_UPDATE_SECONDS)
+                    self.report_status()
                 concurrency.hide_current_thread()
         self._packets.put(None)
         if self._exits_with_parent:
@@ -82,9 +85,5 @@ class Uplink:
     def _receive(self) -> None:
         packet = self._channel.receive()
         if packet.handles:  # answer now, since an import may occupy the main thread for seconds
-            self.send(HandlesReceived())
+            self.send(protocol.HandlesReceived())
         self._packets.put(packet)
-
-    def _send_updates(self) -> None:
-        streams.release_unfinished_lines(older_than=_UPDATE_SECONDS)
-        self.report_status()

@@ -36,7 +36,6 @@ from nbsafeloader.memory import allocation
 from nbsafeloader.pickling import job_state
 from nbsafeloader.processes import import_environment, protocol
 from nbsafeloader.processes.baseline_state import BaselineState
-from nbsafeloader.processes.parent.cell_output import CellOutput
 from nbsafeloader.processes.parent.interpreter import KILLED
 from nbsafeloader.processes.parent.listener import Listener, close_when_unused
 from nbsafeloader.processes.parent.reference_interpreter import (
@@ -59,11 +58,11 @@ class BaselineManager:
     which the listener thread takes only if it is free.
     """
 
-    def __init__(self, listener: Listener, output: CellOutput, start_lock: threading.RLock) -> None:
+    def __init__(self, listener: Listener, start_lock: threading.RLock) -> None:
         self.generation = 0  # rises when the imports of warm interpreters have become outdated
         self.why_outdated = ""  # why it last rose
         self.clean_bytes = 0  # the memory of an interpreter that has imported these libraries
-        self._listener, self._output, self._start_lock = listener, output, start_lock
+        self._listener, self._start_lock = listener, start_lock
         self._state: BaselineState | None = None
         self._reference: ReferenceInterpreter | None = None  # None while the cache has the answers
         self._tracker: ImportTracker | None = None  # only while there is no `_state`
@@ -90,7 +89,8 @@ class BaselineManager:
             state.versions.check_files()
             state.cell_checked = this_process.cell_number
         # Only once for each start, since a file may never stop changing.
-        if file := import_environment.first_changed_file(state.environments):
+        stamps = (each.files for each in state.environments)
+        if file := next(filter(None, map(library_modules.first_stale_file, stamps)), None):
             self._drop_outdated(f"{file} has changed, and a library reads it as it is imported")
             state = self._wait_for_baseline()
         _report_outdated(state.versions)
@@ -150,7 +150,7 @@ class BaselineManager:
 
     def _ensure_reference(self) -> ReferenceInterpreter:
         if not self._reference:
-            self._reference = ReferenceInterpreter(self._listener, self._output)
+            self._reference = ReferenceInterpreter(self._listener)
             close_when_unused(self._reference, self._listener, self._start_lock)
         return self._reference
 

@@ -17,7 +17,6 @@ from nbsafeloader.libraries import state_capture
 from nbsafeloader.pickling.problem_paths import LocatedProblem
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.parent.cell_output import CellOutput
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.protocol import Role
 from nbsafeloader.status import frames
@@ -76,13 +75,7 @@ class Child:
     """
 
     def __init__(
-        self,
-        entry: ChildEntry,
-        method: str,
-        role: Role,
-        group: ChildGroup,
-        listener: Listener,
-        output: CellOutput,
+        self, entry: ChildEntry, method: str, role: Role, group: ChildGroup, listener: Listener
     ) -> None:
         self.entry, self.method, self.role, self.group = entry, method, role, group
         self.starter, self.cell_number = threading.current_thread(), this_process.cell_number
@@ -90,9 +83,7 @@ class Child:
         self.cleanup = contextlib.ExitStack()  # undoes all that lasts while it counts as running
         self.payloads: Any = None  # kept until it has loaded, for the locks and files in them
         self.retry: Callable[[protocol.SetUpEnded], object] | None = None  # set during its set-up
-        # These two answer the child's ModuleWanted and PatchesWanted.
-        self.pickle_module: Callable[[str], bytes | None] = lambda _name: None
-        self.pickle_patches: Callable[[str], bytes | str] | None = None
+        self.answer: Callable[[protocol.Question], bytes | str | None] = lambda _question: None
         self.handles_in_flight: list[Any] = []  # copies of the job's handles, until they arrive
         self.has_received_job = threading.Event()  # also set if it never will
         self.has_loaded = threading.Event()  # likewise
@@ -100,7 +91,7 @@ class Child:
         self.error: str | None = None
         self.failed_to_load: list[LocatedProblem] = []
         self.signalled = self.interrupted = False
-        self.listener, self._output = listener, output
+        self.listener = listener
         self._popen: Any = None
         self._may_signal = self._was_aborted = False
         self._skipped_wait = 0.0  # the timeout of a join on the listener, which cannot wait
@@ -163,8 +154,8 @@ class Child:
                 self.failed_to_load = found
                 self.error = f"{self} could not start:\n{explanation}"
             case protocol.PlaceholderUsed(explanation):
-                self._output.notify(explanation, self.starter)
-            case protocol.PatchesUsed(module) if self.role is protocol.Role.WORKER:
+                self.listener.output.notify(explanation, self.starter)
+            case protocol.PatchesUsed(module) if self.role is Role.WORKER:
                 state_capture.note_used_by_worker([module])
             case protocol.RankStatus(snapshot):
                 self.entry.reported_snapshot = snapshot
@@ -181,7 +172,7 @@ class Child:
             self.has_loaded.set()
             was_stopped = self._record_outcome(code)
             self.payloads = self.retry = None
-            self.pickle_patches = None  # which keeps libraries' objects alive
+            self.answer = lambda _question: None  # the real one keeps libraries' objects alive
             self.group.note_end(self)
             self.entry.end(self.error or self.entry.error, was_stopped)
         finally:
@@ -210,7 +201,7 @@ class Child:
         # Workers and ranks have a caller that raises. Others would fail unexplained.
         unexplained = (code < 0 and this_process.interactive) or self.payloads
         if self.error and unexplained and self.role not in (Role.WORKER, Role.RANK):
-            self._output.notify(self.error, self.starter)
+            self.listener.output.notify(self.error, self.starter)
         return (self.interrupted or self.signalled) and state != "finished"
 
     def _signal(self, method: str) -> None:

@@ -52,7 +52,7 @@ class ForkPool(WarmPool):
 
     def prepare(self, count: int) -> None:
         if self._server.preload():
-            self._dismiss_idle()  # each would have to import the new libraries for itself
+            self._dismiss(self.idle)  # each would have to import the new libraries for itself
 
     def compare_ahead(self) -> None:
         self._server.compare_ahead()
@@ -61,7 +61,7 @@ class ForkPool(WarmPool):
         self.prepare(count)
         source = self._server_for(containers)
         if source.preload() or source is not self._idle_source:
-            self._dismiss_idle()
+            self._dismiss(self.idle)
         self._idle_source = source
         while len(self.idle) < count and source.is_open:
             self.idle.append(source.fork(WarmInterpreter))
@@ -78,7 +78,7 @@ class ForkPool(WarmPool):
         return None
 
     def cancel_start(self) -> None:
-        self._dismiss_idle()
+        self._dismiss(self.idle)
 
     def make_room(self) -> None:
         """Close the pool if memory is short and no fork is running.
@@ -86,9 +86,8 @@ class ForkPool(WarmPool):
         A running fork shares the server's memory, and a rank's own server shares the rank's, so
         closing those would free little.
         """
-        if self.inherited_state or any(
-            s.has_a_job for s in (self._server, *self._dataset_servers.values())
-        ):
+        servers = self._server, *self._dataset_servers.values()
+        if self.inherited_state or any(server.has_a_job for server in servers):
             return
         with contextlib.suppress(psutil.Error):  # the server has just exited
             if (size := system.private_memory(self._server.pid)) and not allocation.has_room(size):
@@ -97,10 +96,6 @@ class ForkPool(WarmPool):
 
     def stop_serving(self) -> None:
         self.is_closed = True
-
-    def on_server_stopped(self, server: _ForkServerHandle) -> None:
-        if server is self._server:
-            self.stop_serving()
 
     def close(self) -> None:
         super().close()
@@ -147,12 +142,9 @@ class _ForkServerHandle(WarmInterpreter):
         new, serial = kind(self.pool, ours), next(self._serials)
         self._forks[serial] = new
         new.listen()
+        is_server, is_rank = kind is _DatasetForkServer, self.pool.role is protocol.Role.RANK
         try:
-            is_rank = self.pool.role is protocol.Role.RANK
-            self.send(
-                protocol.Fork(serial, theirs, issubclass(kind, _ForkServerHandle), is_rank),
-                OutgoingHandles(),
-            )
+            self.send(protocol.Fork(serial, theirs, is_server, is_rank), OutgoingHandles())
         finally:
             theirs.close()
             if not self.is_open:
@@ -191,7 +183,8 @@ class _ForkServerHandle(WarmInterpreter):
         If the server has exited, end them all, since a fork does not outlive its server.
         """
         self.is_open = False
-        self.pool.on_server_stopped(self)
+        if not isinstance(self, _DatasetForkServer):  # the pool can do without one of those
+            self.pool.stop_serving()
         for serial, fork in list(self._forks.items()):
             if not fork.pid or self.has_exited:
                 self._end_fork(serial, KILLED)

@@ -22,7 +22,6 @@ from nbsafeloader.memory.handles import OutgoingHandles
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import entry_point
-from nbsafeloader.processes.parent.cell_output import CellOutput
 from nbsafeloader.processes.parent.child_handle import Child, send_signal
 from nbsafeloader.processes.parent.listener import Listener
 from nbsafeloader.processes.protocol import ChildOptions
@@ -37,15 +36,13 @@ class Interpreter:
     `dismiss`. All the rest runs on the listener thread.
     """
 
-    def __init__(
-        self, listener: Listener, output: CellOutput, channel: Channel, popen: Any = None
-    ) -> None:
+    def __init__(self, listener: Listener, channel: Channel, popen: Any = None) -> None:
         """`popen` is multiprocessing's, or None if a fork server is the process's OS parent."""
         self.pid = channel.peer_pid = popen.pid if popen else 0
         self.child: Child | None = None
         self.exit_code: int | None = None
         self.cold_start_reason: str | None = "NBSafeLoader.warm is 'off'"  # None if it was warm
-        self._listener, self._output, self._channel, self._popen = listener, output, channel, popen
+        self._listener, self._channel, self._popen = listener, channel, popen
 
     @property
     def has_exited(self) -> bool:
@@ -99,23 +96,19 @@ class Interpreter:
             self.on_message(packet.load())
 
     def on_message(self, message: protocol.Message) -> None:
-        starter = self.child.starter if self.child else None
-        if isinstance(message, protocol.Output):
-            self._output.show(self.pid, message, starter)
-        elif isinstance(message, protocol.Display | protocol.BarUpdate):
-            self._output.display(message, starter)
-        elif isinstance(message, protocol.Notice):
-            if is_new_notice(message.text):
-                self._output.notify(message.text, starter)
-        elif isinstance(message, protocol.ModuleWanted) and (child := self.child):
-            HiddenThread(lambda: self.send(protocol.ModuleSent(child.pickle_module(message.name))))
-        elif isinstance(message, protocol.PatchesWanted) and self.child:
-            if pickle_patches := self.child.pickle_patches:
-                HiddenThread(
-                    lambda: self.send(protocol.PatchesSent(pickle_patches(message.module)))
-                )
-        elif self.child:
-            self.child.on_message(message)
+        child, output = self.child, self._listener.output
+        starter = child.starter if child else None
+        match message:
+            case protocol.Output():
+                output.show(self.pid, message, starter)
+            case protocol.Display() | protocol.BarUpdate():
+                output.display(message, starter)
+            case protocol.Notice(text) if is_new_notice(text):
+                output.notify(text, starter)
+            case protocol.Question() if child:
+                HiddenThread(lambda: self.send(protocol.Answer(child.answer(message))))
+            case _ if child:
+                child.on_message(message)
 
     def on_exit(self, code: int) -> None:
         """Read the process's last messages, and end its job with `code`."""

@@ -20,6 +20,7 @@ from nbsafeloader.base import concurrency
 from nbsafeloader.base.errors import WorkerError, describe_error, print_notice
 from nbsafeloader.base.system import system
 from nbsafeloader.base.this_process import this_process
+from nbsafeloader.processes.parent.cell_output import CellOutput
 
 Action = Callable[[], object]
 _WAIT_ATTEMPTS = 3
@@ -31,8 +32,7 @@ _IDLE_CHECK_SECONDS = 0.5
 class Watcher(Protocol):
     """What the listener reads for. In practice, an `Interpreter`."""
 
-    def read(self, source: Any) -> None:
-        """Handle a `source` that is ready."""
+    def read(self, source: Any) -> None: ...
 
     def dismiss(self) -> None:
         """Let the child process go, since the parent is exiting."""
@@ -50,7 +50,8 @@ class Listener:
     waiting thread holds.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, output: CellOutput) -> None:
+        self.output = output  # where the watchers show what children write
         self.failure: str | None = None
         self._is_open = True
         self.watchers: set[Watcher] = set()

@@ -21,7 +21,6 @@ from nbsafeloader.libraries.process_state import ProcessState
 from nbsafeloader.memory import allocation
 from nbsafeloader.processes import baseline_cache, import_environment, protocol
 from nbsafeloader.processes.baseline_cache import BaselineQuery
-from nbsafeloader.processes.parent.cell_output import CellOutput
 from nbsafeloader.processes.parent.child_handle import send_signal
 from nbsafeloader.processes.parent.interpreter import Interpreter, launch_interpreter, search_path
 from nbsafeloader.processes.parent.listener import Listener
@@ -36,12 +35,12 @@ class ReferenceInterpreter(Interpreter):
     The listener thread appends answers to the inbox, and one thread at a time waits for them.
     """
 
-    def __init__(self, listener: Listener, output: CellOutput) -> None:
+    def __init__(self, listener: Listener) -> None:
         options = protocol.ChildOptions(interactive=False, exits_with_parent=True)
         launched = launch_interpreter(
             "multiprocessing", "spawn", "nbsafeloader-reference", options, "reference"
         )
-        super().__init__(listener, output, *launched)
+        super().__init__(listener, *launched)
         self.importing: str | None = None  # the module to blame if the process dies now
         self.last_used = time.monotonic()
         self.is_closed = False  # it takes no more requests

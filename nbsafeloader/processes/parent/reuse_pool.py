@@ -6,7 +6,6 @@ function has the same *init key*. The interpreter's side is `child.reuse`.
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Hashable
 from types import FunctionType
@@ -41,7 +40,6 @@ class ReusePool(WarmPool):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self._recent_keys: list[Hashable] = []  # the latest first
-        self._single_use_keys: set[Hashable] = set()  # of functions that cannot run twice
 
     def usable(self) -> list[WarmInterpreter]:
         """Return the idle interpreters that have run the next init key, then the unused ones."""
@@ -58,28 +56,24 @@ class ReusePool(WarmPool):
         self._recent_keys = [*dict.fromkeys([self.init_key, *self._recent_keys])][:_MOST_INIT_KEYS]
         if len(self.usable()) < min(count, len(self.idle)):
             self.next_cold_reason = _OTHER_INIT_FN
-        self._dismiss(
-            [each for each in list(self.idle) if each.init_key not in (None, *self._recent_keys)]
-        )
+        kept = None, *self._recent_keys
+        self._dismiss(each for each in list(self.idle) if each.init_key not in kept)
         environment = without_library_variables(self.state.environment)
         while (usable := self.usable()) and (why := _why_stale(usable[0], environment)):
             self.next_cold_reason = why
-            self._dismiss([each for each in usable if each.last_job == usable[0].last_job])
+            self._dismiss(each for each in usable if each.last_job == usable[0].last_job)
         if chosen := super().take(count, containers):
             chosen.init_key, chosen.environment = self.init_key, environment
             chosen.load_containers(containers)
         self.expect(count - 1, containers)
         return chosen
 
-    def mark_single_use(self, init_key: Hashable) -> None:
-        self._single_use_keys.add(init_key)
-
     def take_back(
         self, used: WarmInterpreter, ended: protocol.JobEnded, was_signalled: bool
     ) -> None:
         self.last_used, used.is_reused, used.last_job = time.monotonic(), True, ended
         self.idle_bytes = ended.idle_bytes or self.idle_bytes
-        if used.init_key in self._single_use_keys:
+        if used.init_key in self.single_use_keys:
             self.next_cold_reason = CANNOT_RUN_TWICE
             used.dismiss()
         elif ended.idle_bytes and not (was_signalled or self.is_closed) and self._has_room():
@@ -91,12 +85,6 @@ class ReusePool(WarmPool):
 
     def cancel_start(self) -> None:
         self.expect(0, None)
-
-    def _dismiss(self, unwanted: list[WarmInterpreter]) -> None:
-        for each in unwanted:
-            with contextlib.suppress(ValueError):  # the listener has just dismissed it
-                self.idle.remove(each)
-                each.dismiss()
 
 
 def worker_init_key(worker_init_fn: Any) -> Hashable:

@@ -31,6 +31,7 @@ from nbsafeloader.payload.sender import Payload
 from nbsafeloader.pickling import job_state
 from nbsafeloader.pickling.destination import Destination, ToProcess
 from nbsafeloader.pickling.implicit_globals import likely_libraries
+from nbsafeloader.processes import protocol
 from nbsafeloader.processes.channel import Channel
 from nbsafeloader.processes.child import entry_point
 from nbsafeloader.processes.parent import queue_patch, warm_interpreters
@@ -174,12 +175,12 @@ def _spawn(owner: Supervisor, process: Any, backend: str, method: str, plan: Sta
     is_stock, is_worker = backend == "multiprocessing", plan.role is Role.WORKER
     is_warm = warm_interpreters.starts_warm(plan.role) and (is_stock or not is_worker)
     if is_warm and not is_stock and system.has_resource_tracker:
-        job.tracker = outgoing.descriptor(_resource_tracker_fd(backend))
+        tracker = importlib.import_module(f"{backend}.resource_tracker")
+        job.tracker = outgoing.descriptor(tracker.getfd())
 
     child = _new_child(owner, method, plan)
     child.payloads = own, plan.shared
-    child.pickle_module = functools.partial(messages.pickle_module, owner.definition_payloads)
-    child.pickle_patches = functools.partial(_pickle_held_back_patches, start_payload.held_back)
+    child.answer = functools.partial(_answer, owner, start_payload.held_back)
     child.handles_in_flight = system.hold_in_flight(outgoing.numbers)
     launch = functools.partial(_launch_cold, owner, backend, method, process.name, options)
 
@@ -217,7 +218,7 @@ def _fork(owner: Supervisor, process: Any, backend: str, plan: StartPlan) -> Any
     ours, theirs = Channel.pair()
     with contextlib.closing(theirs), concurrency.defer_interrupts():
         popen = popen_class(entry_point.ForkEntryPoint(process, theirs, plan.reporting))
-        interpreter = Interpreter(child.listener, owner.output, ours, popen)
+        interpreter = Interpreter(child.listener, ours, popen)
         _register_child(owner, child, interpreter, plan)
         interpreter.listen()
     return child
@@ -225,7 +226,7 @@ def _fork(owner: Supervisor, process: Any, backend: str, plan: StartPlan) -> Any
 
 def _new_child(owner: Supervisor, method: str, plan: StartPlan) -> Child:
     entry = ChildEntry(plan.name, plan.status, plan.rank)
-    child = Child(entry, method, plan.role, plan.group, owner.listener(), owner.output)
+    child = Child(entry, method, plan.role, plan.group, owner.listener())
     child.results = plan.results[0] if plan.results else None
     return child
 
@@ -234,7 +235,9 @@ def _register_child(
     owner: Supervisor, child: Child, interpreter: Interpreter, plan: StartPlan
 ) -> None:
     """Add the child to the supervisor, its group, its interpreter and the status board."""
-    owner.add_running(child)
+    child.cleanup.callback(owner.remove_unused_files)
+    child.cleanup.callback(owner.running.discard, child)
+    owner.running.add(child)
     if plan.patches_queues:
         child.cleanup.enter_context(queue_patch.patched())
     plan.group.add(child)
@@ -249,18 +252,19 @@ def _launch_cold(
     owner: Supervisor, backend: str, method: str, name: str, options: ChildOptions
 ) -> Interpreter:
     launched = launch_interpreter(backend, method, name, options, "off")
-    return Interpreter(owner.listener(), owner.output, *launched)
+    return Interpreter(owner.listener(), *launched)
 
 
-def _resource_tracker_fd(backend: str) -> int:
-    return int(importlib.import_module(f"{backend}.resource_tracker").getfd())
-
-
-def _pickle_held_back_patches(held_back: dict[str, Any], module: str) -> bytes | str:
-    """Answer a worker's PatchesWanted, with the pickle or with an error message."""
+def _answer(
+    owner: Supervisor, held_back: dict[str, Any], asked: protocol.Question
+) -> bytes | str | None:
+    """Pickle the module or the patches that a child has asked for."""
+    module = asked.module
+    if isinstance(asked, protocol.ModuleWanted):
+        return messages.pickle_module(owner.definition_payloads, module)
     state_capture.note_used_by_worker([module])
     try:
-        with (owner := supervisor()).diff_libraries(is_warm_start=True) as (differ, _):
+        with owner.diff_libraries(is_warm_start=True) as (differ, _):
             owner.definition_payloads.invalidate()
             destination = messages.ToRunningProcess(owner.definition_payloads)
             dump = functools.partial(messages.dumps, destination=destination)

@@ -49,7 +49,7 @@ class Supervisor:
 
     def __init__(self) -> None:
         self.start_lock = threading.RLock()
-        self.running: set[Child] = set()
+        self.running: set[Child] = set()  # each until its `cleanup` is closed
         self.board = StatusBoard()
         self.output = CellOutput()
         self.temp = TempFolder()
@@ -66,7 +66,8 @@ class Supervisor:
         """Return the listener. A failed one is replaced, and so is all that depended on it."""
         with self.start_lock:
             if self._listener is None or self._listener.failure:
-                self._listener, self._warm, self._baseline_manager = Listener(), None, None
+                self._listener = Listener(self.output)
+                self._warm = self._baseline_manager = None
             return self._listener
 
     def warm(self) -> WarmInterpreters:
@@ -74,7 +75,7 @@ class Supervisor:
             listener = self.listener()
             if self._warm is None:
                 self._warm = WarmInterpreters(
-                    listener, self.output, self.running, self.start_lock, self.baseline_manager()
+                    listener, self.running, self.start_lock, self.baseline_manager()
                 )
             return self._warm
 
@@ -82,7 +83,7 @@ class Supervisor:
         with self.start_lock:
             listener = self.listener()
             if self._baseline_manager is None:
-                self._baseline_manager = BaselineManager(listener, self.output, self.start_lock)
+                self._baseline_manager = BaselineManager(listener, self.start_lock)
             return self._baseline_manager
 
     def follow_imports(self) -> None:
@@ -111,12 +112,6 @@ class Supervisor:
         """Yield what has changed in this process's libraries, for a child's start payload."""
         with self.start_lock, self.baseline_manager().diff(is_warm_start) as diff:
             yield diff
-
-    def add_running(self, new: Child) -> None:
-        """Count a child as running, until its `cleanup` is closed."""
-        new.cleanup.callback(self.remove_unused_files)
-        new.cleanup.callback(self.running.discard, new)
-        self.running.add(new)
 
     @contextlib.contextmanager
     def stop_children_on_error(self, *roles: Role) -> Iterator[None]:

@@ -25,7 +25,6 @@ from nbsafeloader.payload import start_hooks
 from nbsafeloader.payload.sender import Payload
 from nbsafeloader.processes.import_environment import read_at_start
 from nbsafeloader.processes.parent.baseline_manager import BaselineManager
-from nbsafeloader.processes.parent.cell_output import CellOutput
 from nbsafeloader.processes.parent.child_handle import Child, any_worker_or_rank
 from nbsafeloader.processes.parent.fork_pool import ForkPool
 from nbsafeloader.processes.parent.listener import Listener, close_when_unused
@@ -40,6 +39,7 @@ from nbsafeloader.processes.protocol import ChildOptions, Role
 
 _ATTEMPTS = 5
 _RESTOCK_SECONDS = 0.2
+_FIRST_START = "these were the first workers, which have to import their libraries"
 
 
 def starts_warm(role: Role) -> bool:
@@ -81,9 +81,7 @@ class _PoolSlot:
         self.preloads = PreloadList()
         self.pool: WarmPool | None = None
         self.config: _PoolConfig | None = None
-        self.cold_start_reason = (
-            "these were the first workers, which have to import their libraries"
-        )
+        self.cold_start_reason = _FIRST_START
 
     def close(self) -> None:
         pool, self.pool = self.pool, None
@@ -101,12 +99,11 @@ class WarmInterpreters:
     def __init__(
         self,
         listener: Listener,
-        output: CellOutput,
         running: set[Child],
         start_lock: threading.RLock,
         baselines: BaselineManager,
     ) -> None:
-        self._listener, self._output = listener, output
+        self._listener = listener
         self._running, self._start_lock, self._baselines = running, start_lock, baselines
         self._main = _PoolSlot()  # for DataLoader workers, and all who can share their fork server
         self._fresh = _PoolSlot()  # for ranks and pools that cannot
@@ -222,9 +219,7 @@ class WarmInterpreters:
             slot.close()
         if slot.pool is None and mode != "off":
             this_process.settings.read("idle_seconds")  # raises if it is bad
-            slot.pool = kind(
-                options, state, slot.preloads, self._listener, self._output, slot.cold_start_reason
-            )
+            slot.pool = kind(options, state, slot.preloads, self._listener, slot.cold_start_reason)
             slot.config = config
             is_in_use = functools.partial(any_worker_or_rank, self._running)
             close_when_unused(slot.pool, self._listener, self._start_lock, is_in_use)

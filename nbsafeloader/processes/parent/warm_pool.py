@@ -14,7 +14,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,6 @@ from nbsafeloader.memory.loader_cache import Segment
 from nbsafeloader.processes import protocol
 from nbsafeloader.processes.baseline_cache import BaselineQuery
 from nbsafeloader.processes.channel import Channel
-from nbsafeloader.processes.parent.cell_output import CellOutput
 from nbsafeloader.processes.parent.interpreter import Interpreter, launch_interpreter, search_path
 from nbsafeloader.processes.parent.listener import Listener
 
@@ -53,7 +52,7 @@ class WarmInterpreter(Interpreter):
     """
 
     def __init__(self, pool: WarmPool, channel: Channel, popen: Any = None) -> None:
-        super().__init__(pool.listener, pool.output, channel, popen)
+        super().__init__(pool.listener, channel, popen)
         self.pool = pool
         self.libraries: set[str] = set()  # that it has imported, or been told to
         self.queries: list[BaselineQuery] = []  # of the baseline that it has been told to prepare
@@ -70,7 +69,7 @@ class WarmInterpreter(Interpreter):
         match message:
             case protocol.LibrariesImported(libraries):
                 self.libraries.update(libraries)
-                self.pool.record_imports(message)
+                self.pool.preloads.wanted.update(dict.fromkeys(filter(_may_preload, libraries)))
             case protocol.BaselineUsed(queries) if self.pool.role is protocol.Role.RANK:
                 self.pool.preloads.queries = queries
             case protocol.PreloadRefused(library):
@@ -82,7 +81,7 @@ class WarmInterpreter(Interpreter):
                 if message.lacks_plugins:
                     this_process.workers_need_all_plugins = True
                 else:
-                    self.pool.mark_single_use(self.init_key)
+                    self.pool.single_use_keys.add(self.init_key)
                 failed.retry = None
                 retry(message)
             case protocol.JobEnded(code) if child := self.child:
@@ -151,12 +150,10 @@ class WarmPool:
         state: ProcessState,
         preloads: PreloadList,
         listener: Listener,
-        output: CellOutput,
         cold_start_reason: str,
     ) -> None:
         self.next_cold_reason: str | None = cold_start_reason  # for the next new interpreter
-        self.options, self.preloads = options, preloads
-        self.listener, self.output = listener, output
+        self.options, self.preloads, self.listener = options, preloads, listener
         self.state = state  # of the last start; the interpreters import under this
         self.idle: collections.deque[WarmInterpreter] = collections.deque()
         self.last_used = time.monotonic()
@@ -164,6 +161,7 @@ class WarmPool:
         self.inherited_state: ProcessState | None = None  # that a rank's own server imported under
         self.role = protocol.Role.WORKER  # this and `init_key` describe the next children
         self.init_key: Hashable = None
+        self.single_use_keys: set[Hashable] = set()  # of functions that cannot run twice
         self.idle_bytes = _USUAL_IDLE_BYTES  # the memory of one idle interpreter
 
     def usable(self) -> list[WarmInterpreter]:
@@ -198,20 +196,12 @@ class WarmPool:
                     return chosen
         return None
 
-    def record_imports(self, imported: protocol.LibrariesImported) -> None:
-        """Add what a job has imported to the libraries that later interpreters preload."""
-        shared = filter(_may_be_imported_ahead, imported.libraries)
-        self.preloads.wanted.update(dict.fromkeys(shared))
-
     def take_back(
         self, used: WarmInterpreter, ended: protocol.JobEnded, was_signalled: bool
     ) -> None:
         """Keep or dismiss an interpreter whose DataLoader worker has ended."""
         self.last_used = time.monotonic()
         used.dismiss()
-
-    def mark_single_use(self, init_key: Hashable) -> None:
-        """Called when a `worker_init_fn` has failed in an interpreter that had run a job."""
 
     def cancel_start(self) -> None:
         """Undo `expect`, since those workers will not come."""
@@ -233,17 +223,18 @@ class WarmPool:
 
     def close(self) -> None:
         self.is_closed = True
-        self.listener.call_soon(self._dismiss_idle)  # on the listener, as one may be returning
+        self.listener.call_soon(lambda: self._dismiss(self.idle))  # as one may be returning there
 
     def _add(self) -> None:
         new = WarmInterpreter(self, *self._launch("nbsafeloader-idle"))
         new.listen()
         self.idle.append(new)
 
-    def _dismiss_idle(self) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                self.idle.pop().dismiss()
+    def _dismiss(self, unwanted: Iterable[WarmInterpreter]) -> None:
+        for each in list(unwanted):
+            with contextlib.suppress(ValueError):  # another thread has just taken it
+                self.idle.remove(each)
+                each.dismiss()
 
     def _has_room(self) -> bool:
         return allocation.has_room((len(self.idle) + 1) * self.idle_bytes)
@@ -252,7 +243,7 @@ class WarmPool:
         return launch_interpreter("multiprocessing", "spawn", name, self.options, self.mode)
 
 
-def _may_be_imported_ahead(module: str) -> bool:
+def _may_preload(module: str) -> bool:
     """Whether the parent has imported `module`, or its package if that is the standard library's.
 
     Under plain fork, each child would import any other module anew, and so seed it anew.

@@ -6,6 +6,7 @@ import pytest
 
 from nbsafeloader.base.errors import WorkerError
 from nbsafeloader.base.system import system
+from nbsafeloader.processes.parent.cell_output import CellOutput
 from nbsafeloader.processes.parent.listener import Listener
 
 
@@ -25,7 +26,7 @@ class Watcher:
 
 @pytest.fixture
 def listener(capsys):
-    made = Listener()
+    made = Listener(CellOutput())
     yield made
     made.call_soon(sys.exit)
     made._thread.join()
