@@ -66,8 +66,8 @@ def _record_folder(original: Any, path: Any) -> Any:
 
 def _record_library(original: Any, library: Any, name: Any, *args: Any, **options: Any) -> None:
     original(library, name, *args, **options)
-    caller: Any = sys._getframe()
-    while origins.is_in_packages(caller.f_globals.get("__name__"), ("nbsafeloader", "ctypes")):
+    caller, passing_on = sys._getframe(), ("nbsafeloader", "ctypes")
+    while caller.f_back and origins.is_in_packages(caller.f_globals.get("__name__"), passing_on):
         caller = caller.f_back
     if name and origins.is_user_namespace(caller.f_globals):
         path = os.path.abspath(name) if os.path.dirname(name) else name

@@ -26,7 +26,6 @@ _MODULE = "torch.multiprocessing.spawn"
 
 
 def plan(process: Any, method: str) -> StartPlan | None:
-    """Recognise a process that `start_processes` made."""
     if (found := torch_private.rank_arguments(process)) is None:
         return None
     function, rank, args = found

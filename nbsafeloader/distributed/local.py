@@ -38,7 +38,6 @@ class _RankProcess(multiprocessing.context.SpawnProcess):
 
 
 def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> list[Any]:
-    """Run `fn(*args)` on local ranks, and return the results in rank order."""
     import torch
 
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -86,7 +85,6 @@ def _start_rank(rank: int, payload: Payload, rank_arguments: tuple[Any, ...]) ->
 
 
 def _gather(children: list[Child]) -> list[bytes]:
-    """Wait for the ranks, and return their pickled results, or raise the first failure."""
     outcomes = Outcomes(len(children))
     channels: list[Any] = [each.results for each in children]
     while not outcomes.are_conclusive():
@@ -95,9 +93,8 @@ def _gather(children: list[Child]) -> list[bytes]:
         for rank in {sources[ready] for ready in system.wait_for(list(sources), 0.2)}:
             outcomes.add(rank, _receive_outcome(rank, children[rank], channels[rank]))
     for failure in outcomes.failures:
-        children[failure.rank].entry.error = frames.summarise_traceback(
-            failure.trace or failure.summary
-        )
+        text = failure.trace or failure.summary
+        children[failure.rank].entry.error = frames.summarise_traceback(text)
     return outcomes.results()
 
 
@@ -156,8 +153,10 @@ def _torchrun_variables(size: int) -> dict[str, str]:
         port = probe.getsockname()[1]
     threads = os.environ.get("OMP_NUM_THREADS") or max(system.count_cores() // size, 1)
     variables: dict[str, object] = {"OMP_NUM_THREADS": threads}
-    if loopback := _loopback_interface():
-        variables.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == "127.0.0.1" for each in addresses):
+            variables.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+            break
     variables.update(
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=port,
@@ -172,10 +171,3 @@ def _torchrun_variables(size: int) -> dict[str, str]:
         TORCHELASTIC_RUN_ID=uuid.uuid4().hex,
     )
     return {name: str(value) for name, value in variables.items()}
-
-
-def _loopback_interface() -> str | None:
-    interfaces = psutil.net_if_addrs().items()
-    return next(
-        (name for name, found in interfaces if any(a.address == "127.0.0.1" for a in found)), None
-    )

@@ -39,9 +39,9 @@ _POLL_SECONDS = 0.1
 _WIND_DOWN_SECONDS = 60
 _NEEDS_A_CLUSTER = (
     "launch() does not start a cluster, because Ray listens on every network interface, and "
-    "whoever reaches it "
-    'can run code as you. For ranks on this machine, leave out backend="ray". Otherwise set '
-    "RAY_ADDRESS to your cluster's address or, on a network that you trust, call ray.init() first."
+    "whoever reaches it can run code as you. For ranks on this machine, leave out "
+    'backend="ray". Otherwise set RAY_ADDRESS to your cluster\'s address or, on a network that you '
+    "trust, call ray.init() first."
 )
 
 
@@ -78,7 +78,6 @@ class _Mailbox:
 
 
 def run(fn: Callable[..., Any], args: tuple[Any, ...], group: ProcessGroup) -> list[Any]:
-    """Run `fn(*args)` on a Ray cluster, and return the results in rank order."""
     try:
         import ray
         import ray.train.torch

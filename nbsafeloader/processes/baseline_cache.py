@@ -44,7 +44,6 @@ class BaselineQuery(NamedTuple):
 
     @classmethod
     def about(cls, modules: Iterable[str]) -> BaselineQuery:
-        """Make the query for these modules under this process's present variables and settings."""
         variables = sorted(
             (name, value)
             for name, value in os.environ.items()

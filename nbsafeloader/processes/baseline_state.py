@@ -88,7 +88,6 @@ class BaselineState:
         return True
 
     def merge_next_part(self) -> None:
-        """Move the first part in the inbox into the baseline."""
         with concurrency.defer_interrupts():
             part = self.inbox.popleft()
             self.differ.extend_baseline(part.baseline)

@@ -69,7 +69,6 @@ class Channel:
         self.send_pickled(data, outgoing.numbers if outgoing else ())
 
     def send_pickled(self, data: bytes | memoryview, numbers: Sequence[int] = ()) -> None:
-        """Send a pickled message, and the handles with these `numbers`."""
         frame = b"".join([_HANDLE_COUNT.pack(len(numbers)), data])
         with self._send_lock:
             self._raise_if_ended()

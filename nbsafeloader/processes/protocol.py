@@ -51,8 +51,6 @@ class ChildOptions:
 
 @dataclass
 class Reporting:
-    """How a child reports what it is doing."""
-
     status: SharedStatus | None = None
     take_snapshot: Callable[[], StatusSnapshot] | None = None  # for a rank to report its loaders
     is_watched: bool = False  # the child is shown in the panel, so its stack is sampled
@@ -203,8 +201,6 @@ class PlaceholderUsed(Message):
 
 @dataclass
 class RankStatus(Message):
-    """The status of a rank's own loaders and workers."""
-
     snapshot: StatusSnapshot
 
 
@@ -355,15 +351,11 @@ class BatchFailed(Message):
 
 @dataclass
 class Returned(Message):
-    """A rank's return value."""
-
     pickled: bytes
 
 
 @dataclass
 class Raised(Message):
-    """A rank's exception."""
-
     rank: int
     summary: str
     trace: str = ""

@@ -71,9 +71,8 @@ class _ForkServer:
             case protocol.LoadContainers(fd):
                 before = psutil.Process().memory_info().rss
                 self._containers = large_containers.preload(fd)
-                self._channel.send(
-                    protocol.ContainersLoaded(psutil.Process().memory_info().rss - before)
-                )
+                added_bytes = psutil.Process().memory_info().rss - before
+                self._channel.send(protocol.ContainersLoaded(added_bytes))
             case protocol.Preload() if self._is_open:
                 if library := preloader.preload(message, _is_unfit_to_fork):
                     self._channel.send(protocol.PreloadRefused(library))
@@ -97,7 +96,6 @@ class _ForkServer:
         self._channel.send(protocol.Forked(serial, pid))
 
     def _reap(self) -> None:
-        """Tell the parent of each fork that has exited."""
         for pid in list(self._serials):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
@@ -120,9 +118,8 @@ class _ForkServer:
                 this_process.rank_fork_server = RankForkServer() if message.is_rank else None
             random_seeds.reseed_imported_generators()
             system.unshare_offsets()  # of files that imports have left open
-            code = _run_one_job(
-                Uplink(message.channel, True, self._parent_sentinel), self._containers
-            )
+            uplink = Uplink(message.channel, True, self._parent_sentinel)
+            code = _run_one_job(uplink, self._containers)
         except BaseException:
             traceback.print_exc()
         finally:

@@ -29,7 +29,6 @@ _BUFFERING = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom})
 
 
 def run_exit_steps(run_exit_handlers: Callable[[], object]) -> None:
-    """Run the exit handlers, and flush the job's files and output."""
     job_state.current().rollback_before_exit.close()
     run_exit_handlers()
     _flush(reversed(job_state.current().writers))

@@ -118,7 +118,6 @@ class _ReusedInterpreter:
             code = contextvars.copy_context().run(
                 runner.run_job, job, self._uplink, True, imports, self.containers.loaded
             )
-            imports.check_source()
             imports.check_variables()
             job_exit.run_exit_steps(handlers.run)
             signal.signal(signal.SIGINT, signal.SIG_IGN)

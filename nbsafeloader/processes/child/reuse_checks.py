@@ -74,8 +74,6 @@ def reseed_native_generators() -> None:
 
 @dataclass(frozen=True)
 class ResourceUsage:
-    """What this process holds at one moment."""
-
     threads: frozenset[threading.Thread]
     handles: int
     memory: int
@@ -97,7 +95,6 @@ def open_paths(arriving: Sequence[int] = ()) -> set[str]:
 
 
 def why_retire_for_usage(clean: ResourceUsage, now: ResourceUsage, jobs: int) -> str | None:
-    """Say which limit the interpreter has passed since it was `clean`, or return None."""
     if jobs >= _MOST_JOBS:
         return f"a process is replaced after it has been a worker {_MOST_JOBS} times"
     if (growth := now.memory - clean.memory) > _MOST_GROWTH_BYTES:
@@ -113,15 +110,10 @@ def why_retire_for_usage(clean: ResourceUsage, now: ResourceUsage, jobs: int) ->
 
 def why_retire_for_files(paths: Iterable[str]) -> str | None:
     """Name one of these newly opened files that is not a library's or the system's, if any."""
-    python_folders = tuple(
-        os.path.join(sys.prefix, name, "") for name in ("lib", "share", "Library")
-    )
+    own_folders = tuple(os.path.join(sys.prefix, name, "") for name in ("lib", "share", "Library"))
     for path in paths:
-        if not (
-            _SYSTEM_FILES.match(path)
-            or origins.is_installed(path)
-            or path.startswith(python_folders)
-        ):
+        is_the_systems = _SYSTEM_FILES.match(path) or path.startswith(own_folders)
+        if not (is_the_systems or origins.is_installed(path)):
             return f"an earlier worker left {path} open. Close it in the worker"
     return None
 
@@ -145,11 +137,9 @@ def why_retire_for_threads(
 def is_idle_in_a_pool(thread: threading.Thread) -> bool:
     """Whether this is a ThreadPoolExecutor's thread that has no work."""
     frame = _frame_of(thread)
-    waiting = (
-        frame.f_locals.get("work_queue")
-        if frame and _module_of(frame) == _THREAD_POOL_MODULE
-        else None
-    )
+    if not frame or _module_of(frame) != _THREAD_POOL_MODULE:
+        return False
+    waiting = frame.f_locals.get("work_queue")
     return waiting is not None and waiting.empty()
 
 
@@ -255,27 +245,17 @@ class WorkerImports:
         pillow = "PIL.Image"
         when_imported(pillow, lambda: patches.wrap(f"{pillow}:init", imports.call_as_one), patches)
 
-    def check_source(self) -> None:
-        """Retire if the job's source names a variable that such an import read.
-
-        Another epoch may set that variable before it imports. Call this while the job's code is
-        loaded.
-        """
-        text = "".join(source_index.user_texts()).replace("'", '"') if self._readers else ""
-        for variable, module in self._readers.items():
-            if f'"{variable}"' in text:
-                self._retire(module, f"reads the variable {variable}")
-
     def check_variables(self) -> None:
-        """Retire if such an import has set a variable, since the next job would begin without it.
-
-        Variables of native libraries do not count, as those have been read for good.
-        """
+        """Retire for the variables of such an import. Call this while the job's code is loaded."""
+        # If the job's source names one that the import read, another epoch may set it beforehand.
+        text = "".join(source_index.user_texts()).replace("'", '"') if self._readers else ""
+        for variable, reader in self._readers.items():
+            if f'"{variable}"' in text:
+                self._retire(reader, f"reads the variable {variable}")
+        # The next job would begin without one that it set. Native libraries need theirs no more.
         for variable, (module, _, _) in list(this_process.set_by_libraries.items()):
-            is_harmless = variable.startswith(READ_AT_START) or origins.is_in_packages(
-                module, _HARMLESS_PACKAGES
-            )
-            if module and not is_harmless:
+            is_harmless = origins.is_in_packages(module, _HARMLESS_PACKAGES)
+            if module and not (is_harmless or variable.startswith(READ_AT_START)):
                 self._retire(module, f"sets the variable {variable}")
 
     def check_generators(self) -> None:
@@ -290,23 +270,14 @@ class WorkerImports:
         """Replace importlib's `_load_unlocked`, to record what such an import reads and does."""
         __tracebackhide__ = True
         name, package = spec.name, spec.name.partition(".")[0]
-        is_stdlib = package in (*sys.stdlib_module_names, "nbsafeloader")
-        if (
-            self._is_importing
-            or is_stdlib
-            or name in self._in_notebook
-            or origins.is_user_spec(spec)
-        ):
+        is_exempt = package in (*sys.stdlib_module_names, "nbsafeloader") or self._is_importing
+        if is_exempt or name in self._in_notebook or origins.is_user_spec(spec):
             return original(spec)
-        if variable := first_changed_variable(
-            without_library_variables(os.environ), self._environment
-        ):
+        environment = without_library_variables(os.environ)
+        if variable := first_changed_variable(environment, self._environment):
             self._retire(package, f"may read {variable}, which a worker has set")
-        generator_states, count, self._is_importing = (
-            _global_generator_states(),
-            len(sys.modules),
-            True,
-        )
+        generator_states, count = _global_generator_states(), len(sys.modules)
+        self._is_importing = True
         try:
             with (
                 import_environment.record_reads() as reads,

@@ -153,7 +153,6 @@ def bootstrap(process: Any, uplink: Uplink) -> int:
 
 
 def explain_error(error: Exception) -> str:
-    """Word an error that came up while unpickling, with a hint if there is one."""
     if isinstance(error, NotShippableError):
         return str(error)
     return "".join(traceback.format_exception(error)).rstrip() + hint_for(error)
@@ -183,7 +182,6 @@ def _take_on_parent_state(job: Job, state: JobState, is_warm: bool) -> None:
 
 
 def _load_process(job: Job, state: JobState, containers: PayloadUnpickler | None) -> Any:
-    """Unpickle the job's payloads, and return its Process."""
     with _failing_tasks_instead(job, state):
         state.shared = job.shared.load(containers) if job.shared else {}
         state.roots.update(state.shared)

@@ -74,11 +74,8 @@ class StackSampler:
         report, state, sample = self._report, self._status.state, self._status.sample
         raw = read_stack(self._job_thread) if state != "waiting" else []
         stack = frames.job_frames(Frame(c.co_filename, row or 0, c.co_name) for c, _, row in raw)
-        line = (
-            frames.innermost_user_frame(stack)
-            if state == "unpickling"
-            else frames.most_relevant_frame(stack)
-        )
+        users_line = frames.innermost_user_frame(stack)
+        line = users_line if state == "unpickling" else frames.most_relevant_frame(stack)
         call = frames.library_call_under(line, stack) if line else ""
         seconds = self._seconds_since_last_sample()
         if state in LOADING:
@@ -94,8 +91,9 @@ class StackSampler:
             "" if concurrency.is_gil_enabled() else "a line that cannot be read without the GIL"
         )
         report["line"] = f"{line}{f' (in {call})' * bool(call)}" if line else unknown
-        if line and state in BUSY:
-            self._record_last_line(is_users=frames.innermost_user_frame(stack) is not None)
+        # Keep a line, the user's if possible, for the parent to show if this thread stops.
+        if line and state in BUSY and (users_line or not self._has_seen_users_code):
+            report["last_line"], self._has_seen_users_code = report["line"], bool(users_line)
         if report["line"] and report["stayed"] > _LONG_SECONDS:  # an interrupt must not erase this
             kept = "stayed", "seen", "state", "sample", "line"
             report["long"] = {key: report[key] for key in kept}
@@ -107,11 +105,6 @@ class StackSampler:
         gap, computed = now - self._report["seen"], cpu_seconds - self._cpu_seconds
         self._report["seen"], self._cpu_seconds = now, cpu_seconds
         return float(min(gap, max(computed, _LONGEST_IDLE_GAP)))
-
-    def _record_last_line(self, is_users: bool) -> None:
-        """Keep a line, the user's if possible, for the parent to show if this thread stops."""
-        if is_users or not self._has_seen_users_code:
-            self._report["last_line"], self._has_seen_users_code = self._report["line"], is_users
 
     def _add_time(self, line: Frame, call: str, seconds: float) -> None:
         """Add `seconds` to a line and the call under it, and report the costliest lines."""

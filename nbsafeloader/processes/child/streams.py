@@ -66,10 +66,8 @@ class OutputLimiter:
     def admit(self, text: str) -> str:
         """Return the part of `text` that may be shown, with a notice when it is first cut."""
         now = time.monotonic()
-        self._left = min(
-            self._left + (now - self._updated_at) * _CHARACTERS_PER_SECOND, _BURST_CHARACTERS
-        )
-        self._updated_at = now
+        earned = (now - self._updated_at) * _CHARACTERS_PER_SECOND
+        self._left, self._updated_at = min(self._left + earned, _BURST_CHARACTERS), now
         cost = len(text) + _COST_OF_A_LINE * max(text.count("\n"), 1)
         if cost <= self._left:
             self._left -= cost
@@ -120,7 +118,6 @@ class _LineSender(io.RawIOBase):
             self.release(0)
 
     def release(self, older_than: float) -> None:
-        """Send an unfinished line, if it has waited for `older_than` seconds."""
         if self._pid == os.getpid():
             with self._lock:
                 if time.monotonic() - self._buffered_since >= older_than:

@@ -302,7 +302,6 @@ class _BackgroundComparison:
         self.thread = HiddenThread(self._run)
 
     def stop(self) -> None:
-        """Wait until the thread has finished its present step, and has ended."""
         self._should_stop = True
         concurrency.wait_interruptibly(self._join, None)
 

@@ -98,5 +98,4 @@ class CellOutput:
             )
 
     def notify(self, text: str, starter: threading.Thread | None) -> None:
-        """Print a notice of ours about a child."""
         self.show(0, Output("stderr", f"nbsafeloader: {text}\n"), starter)

@@ -248,7 +248,6 @@ def stop_children(children: list[Child], grace: float = 0.0) -> None:
 
 
 def explain_exit(code: int, crash_log: str, task: str = "") -> str:
-    """Say how a child ended, what probably caused that, and what to do."""
     if code >= _FIRST_WINDOWS_ERROR:
         text = f"crashed with the status {code:#x}. {_NATIVE_CRASH}"
     elif code >= 0:

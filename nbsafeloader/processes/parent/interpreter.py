@@ -49,7 +49,6 @@ class Interpreter:
         return self.exit_code is not None
 
     def listen(self) -> None:
-        """Have the listener watch the channel and the process."""
         sentinels = [self._popen.sentinel] if self._popen and self._popen.sentinel else []
         self._listener.watch(self, self._channel.pipe, *sentinels)
 
@@ -177,10 +176,8 @@ def launch_interpreter(
     popen_class = importlib.import_module(f"{backend}.{module}").Popen
     ours, theirs = Channel.pair()
     with contextlib.closing(theirs), Patches() as patches:
-        is_never_debugged = options.interactive or mode == "reference"
-        if is_never_debugged and (
-            unpatched := origins.find_loaded("pydevd", "skip_subprocess_arg_patch")
-        ):
+        unpatched = origins.find_loaded("pydevd", "skip_subprocess_arg_patch")
+        if unpatched and (options.interactive or mode == "reference"):  # which are never debugged
             patches.enter_context(unpatched())  # or the child and resource tracker would wait
         # The reference gets another seed, to differ from a child in all that hashes decide.
         if mode != "reference":

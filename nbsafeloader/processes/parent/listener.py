@@ -156,13 +156,11 @@ class Listener:
         for source in self._wait_for_sources(timeout):
             if source is self._wake_reader:
                 self._wake_reader.recv_bytes()
-            elif (watcher := self._sources.get(source)) and (
-                error := self._call_guarded(watcher.read, source)
-            ):
-                self.abort(
-                    watcher,
-                    f"its messages to this process arrived damaged ({describe_error(error)}).",
-                )
+            elif watcher := self._sources.get(source):
+                error = self._call_guarded(watcher.read, source)
+                if error:
+                    why = f"its messages to this process arrived damaged ({describe_error(error)})."
+                    self.abort(watcher, why)
 
     def _wait_for_sources(self, timeout: float) -> list[Any]:
         sources = [self._wake_reader, *self._sources]
@@ -173,7 +171,6 @@ class Listener:
         return system.wait_for(sources, timeout)
 
     def abort(self, watcher: Watcher, reason: str) -> None:
-        """Stop reading for `watcher`, and have it end its process."""
         self._sources = {each: own for each, own in self._sources.items() if own is not watcher}
         self._call_guarded(watcher.abort, reason)
         self.watchers.discard(watcher)
@@ -219,20 +216,18 @@ def close_when_unused(
         if in_use := is_in_use():
             resource.last_used = time.monotonic()
         is_due = not in_use and time.monotonic() - resource.last_used >= idle_seconds
+        tend = resource.close if is_due else resource.make_room
         if not resource.is_closed:
             with contextlib.suppress(OSError):  # no descriptor is left to read free memory with
-                concurrency.run_if_unlocked(
-                    start_lock, resource.close if is_due else resource.make_room
-                )
+                concurrency.run_if_unlocked(start_lock, tend)
         if not resource.is_closed:
             check_later(idle_seconds)
 
     def check_later(idle_seconds: float) -> None:
         with contextlib.suppress(ValueError):  # a loader's next start says what is wrong with it
             idle_seconds = this_process.settings.read("idle_seconds")
-        listener.call_soon(
-            lambda: check(idle_seconds), min(max(idle_seconds / 4, 0.1), _IDLE_CHECK_SECONDS)
-        )
+        delay = min(max(idle_seconds / 4, 0.1), _IDLE_CHECK_SECONDS)
+        listener.call_soon(lambda: check(idle_seconds), delay)
 
     check_later(1)
 

@@ -54,7 +54,6 @@ class ReferenceInterpreter(Interpreter):
         self.listen()
 
     def import_modules(self, modules: list[str]) -> None:
-        """Have the reference import modules that it will be asked about later."""
         self.is_busy, self.last_used = True, time.monotonic()
         self._request(protocol.ImportModules, modules)
 
@@ -102,7 +101,6 @@ class ReferenceInterpreter(Interpreter):
     close = dismiss  # for `close_when_unused`
 
     def make_room(self) -> None:
-        """Dismiss the reference if it has answered everything and memory is short."""
         if not (self._unanswered or allocation.has_room(self._memory_bytes)):
             self.dismiss()
 
@@ -170,7 +168,6 @@ class ImportTracker:
         return bool(new)
 
     def take_unsent(self) -> list[str]:
-        """Return the modules that the reference should import now."""
         unsent, self._unsent = self._unsent, []
         self._conditions = self._conditions or _import_conditions()
         self._sent_specs.update((name, _spec_of(name)) for name in unsent)
@@ -181,7 +178,6 @@ class ImportTracker:
         return self._conditions not in (None, _import_conditions())
 
     def any_was_reloaded(self) -> bool:
-        """Whether the notebook has reloaded a module since the reference imported it."""
         specs = self._sent_specs.items()
         return any((_spec_of(name) or spec) is not spec for name, spec in specs if spec)
 

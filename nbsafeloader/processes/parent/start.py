@@ -234,7 +234,6 @@ def _new_child(owner: Supervisor, method: str, plan: StartPlan) -> Child:
 def _register_child(
     owner: Supervisor, child: Child, interpreter: Interpreter, plan: StartPlan
 ) -> None:
-    """Add the child to the supervisor, its group, its interpreter and the status board."""
     child.cleanup.callback(owner.remove_unused_files)
     child.cleanup.callback(owner.running.discard, child)
     owner.running.add(child)

@@ -144,7 +144,6 @@ class Supervisor:
                 self.warm().top_up(count)
 
     def catch_up(self) -> None:
-        """Wait until all that running children have sent so far has been handled."""
         if self.running and (listener := self._listener):
             listener.catch_up()
 
@@ -159,7 +158,6 @@ class Supervisor:
         )
 
     def dismiss_warm(self) -> None:
-        """Close the warm interpreters and the loader caches."""
         with self.start_lock:
             if self._warm:
                 self._warm.close()

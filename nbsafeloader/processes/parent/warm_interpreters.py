@@ -54,7 +54,6 @@ def starts_warm(role: Role) -> bool:
 
 
 def choose_mode(wanted: str, can_fork: bool) -> str:
-    """Resolve the `warm` setting to "fork", "reuse" or "off"."""
     if wanted == "fork" and not can_fork:
         print_notice_once(
             "NBSafeLoader.warm = 'fork' works only on Linux, so 'reuse' is used. Leave it at "
@@ -126,11 +125,8 @@ class WarmInterpreters:
     def are_all_busy(self, count: int) -> bool:
         """Whether `count` workers would start cold, since others have the reused interpreters."""
         pool = self._main.pool
-        return (
-            type(pool) is ReusePool
-            and len(pool.usable()) < count
-            and self._running_count(Role.WORKER) > 0
-        )
+        has_too_few = type(pool) is ReusePool and len(pool.usable()) < count
+        return has_too_few and self._running_count(Role.WORKER) > 0
 
     def expect(self, count: int, containers: Segment | None, init_key: Hashable = None) -> None:
         """Have workers forked, or their `containers` unpickled, while their payload is pickled."""
@@ -230,14 +226,12 @@ class WarmInterpreters:
         return slot.pool
 
     def _why_replace(self, pool: WarmPool, old: _PoolConfig, new: _PoolConfig) -> str | None:
-        """Say for the user why the pool cannot serve the next start, or return None."""
         if variable := first_changed_variable(old.variables, new.variables):
             return f"the environment variable {variable} has changed, which costs one slow start"
         if old.generation != new.generation:
             return self._baselines.why_outdated
-        if pool.inherited_state and (
-            why := self._baselines.why_outdated_under(pool.inherited_state)
-        ):
+        inherited = pool.inherited_state
+        if inherited and (why := self._baselines.why_outdated_under(inherited)):
             return why
         if old.start_hooks != new.start_hooks:
             return "an on_child_start function is new or has changed"

@@ -103,10 +103,8 @@ class WarmInterpreter(Interpreter):
         """Have the interpreter unpickle a loader's large containers, or with None drop them."""
         if self.containers != (wanted := weakref.ref(containers) if containers else None):
             self.containers, outgoing = wanted, OutgoingHandles()
-            self.send(
-                protocol.LoadContainers(containers and outgoing.descriptor(containers.fileno())),
-                outgoing,
-            )
+            fd = containers and outgoing.descriptor(containers.fileno())
+            self.send(protocol.LoadContainers(fd), outgoing)
 
     def preload(self, queries: Sequence[BaselineQuery] = ()) -> bool:
         """Send the libraries on the pool's list that it lacks. Returns whether there were any.
@@ -126,7 +124,6 @@ class WarmInterpreter(Interpreter):
         return bool(new)
 
     def compare_ahead(self) -> None:
-        """Have the interpreter prepare the baseline that the last rank needed, unless it has."""
         if self.queries != self.pool.preloads.queries:
             self.queries = self.pool.preloads.queries
             self.preload(self.queries)
