@@ -1,10 +1,16 @@
 """Children find the DLLs that the notebook has found."""
 
+import ctypes
+import functools
 import shutil
 import subprocess
 import sys
 
 import pytest
+
+from nbsafeloader.adapters import standard_library
+from nbsafeloader.base.concurrency import HiddenThread
+from nbsafeloader.base.patches import Patches
 
 
 @pytest.mark.parametrize(
@@ -54,3 +60,11 @@ def test_a_library_finds_its_dll_as_it_did_in_the_notebook(
     kernel.run("from mydata import read" if where == "module" else source)
     assert not kernel.run(f"assert {child}(read) == 42")
     kernel.run(grandchild)
+
+
+def test_a_library_loads_on_a_thread_with_no_caller_outside_this_package():
+    loaded, name = [], "kernel32" if sys.platform == "win32" else None
+    with Patches() as patches:
+        standard_library.PATCHES["ctypes"](patches)
+        HiddenThread(functools.partial(loaded.extend, map(ctypes.CDLL, [name]))).join()
+    assert loaded
