@@ -2,7 +2,7 @@
 
 The workers that start together share one payload, and each task is sent with the globals that it
 was submitted with. If a task or its result cannot be loaded, or a Pool's worker dies, only that
-task fails, where a stock Pool would hang. Every wait answers the notebook's Stop button.
+task fails, where a stock Pool would hang.
 """
 
 from __future__ import annotations
@@ -14,18 +14,15 @@ import itertools
 import multiprocessing.util
 import pickletools
 import re
-import threading
-import weakref
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from nbsafeloader.base import concurrency
+from nbsafeloader.adapters import pool_waits
 from nbsafeloader.base.concurrency import HiddenThread
 from nbsafeloader.base.errors import NotShippableError, WorkerError
 from nbsafeloader.base.patches import Patches
-from nbsafeloader.base.system import system
-from nbsafeloader.base.this_process import BACKENDS, EXECUTOR_MODULE, this_process
+from nbsafeloader.base.this_process import BACKENDS, EXECUTOR_MODULE
 from nbsafeloader.payload import sender
 from nbsafeloader.payload.messages import snapshot_task
 from nbsafeloader.payload.sender import Payload
@@ -33,7 +30,7 @@ from nbsafeloader.pickling import job_state
 from nbsafeloader.pickling.destination import ToPoolWorker
 from nbsafeloader.processes.child import runner
 from nbsafeloader.processes.parent import start
-from nbsafeloader.processes.parent.child_handle import Child, ChildGroup, stop_children
+from nbsafeloader.processes.parent.child_handle import Child, ChildGroup
 from nbsafeloader.processes.parent.start import StartPlan
 from nbsafeloader.processes.parent.supervisor import supervisor
 from nbsafeloader.processes.protocol import Role
@@ -46,7 +43,6 @@ _POOL_MODULES = (EXECUTOR_MODULE, *(f"{backend}.pool" for backend in BACKENDS))
 # Our attributes on a pool's queue of tasks, which is all that `plan` can see of the pool.
 _GROUP = "_nbsafeloader"  # its `_PoolWorkers`, once a worker has been spawned
 _IS_FILLING = "_nbsafeloader_filling"  # present while the constructor starts the first workers
-_GRACE_SECONDS = 0.5
 
 
 def plan(process: Any, method: str) -> StartPlan | None:
@@ -87,17 +83,10 @@ def _patch_pool(backend: str, patches: Patches) -> None:
     patches.wrap(f"{backend}.pool:Pool.apply_async", _apply_async)
     for method in ("map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"):
         patches.wrap(f"{backend}.pool:Pool.{method}", _map_async)
-    patches.wrap(f"{backend}.pool:Pool.join", _join_pool)
-    patches.wrap(f"{backend}.pool:ApplyResult.wait", _wait_for_result)
-    next_item = functools.partial(_next_item, importlib.import_module(backend).TimeoutError)
-    for method in ("next", "__next__"):
-        patches.wrap(f"{backend}.pool:IMapIterator.{method}", next_item)
 
 
 def _patch_executor(patches: Patches) -> None:
     patches.wrap(f"{EXECUTOR_MODULE}:ProcessPoolExecutor.submit", _submit)
-    patches.wrap(f"{EXECUTOR_MODULE}:_ExecutorManagerThread.join", _join_thread)
-    patches.wrap(f"{EXECUTOR_MODULE}:ProcessPoolExecutor.__exit__", _exit_executor)
 
 
 PATCHES = {
@@ -142,8 +131,13 @@ class _PoolWorkers(ChildGroup):
 
     def _fail_task(self, worker: Child, job: int, position: int) -> None:
         """Put an error on the result queue, or the Pool would wait for a dead worker for ever."""
-        ended = "ended in the middle of a task: it was interrupted, or the task called exit()."
-        error = WorkerError(worker.error or f"{worker} {ended}")
+        error = WorkerError(
+            worker.error
+            or (
+                f"{worker} ended in the middle of a task: it was interrupted, or the task called "
+                "exit()."
+            )
+        )
 
         def answer() -> None:
             with contextlib.suppress(OSError):  # the pool has been closed
@@ -200,7 +194,7 @@ def _submit(original: Any, executor: Any, function: Any, /, *args: Any, **kwargs
         function = snapshot_task(
             function, [*args, *kwargs.values()], supervisor().definition_payloads
         )
-    return _make_interruptible(original(executor, function, *args, **kwargs))
+    return pool_waits.make_interruptible(original(executor, function, *args, **kwargs))
 
 
 def _next_result(reader: Any, loads: Callable[[bytes], Any]) -> Any:
@@ -216,85 +210,6 @@ def _next_result(reader: Any, loads: Callable[[bytes], Any]) -> Any:
             f"A task's result cannot be loaded:\n{runner.explain_error(error)}"
         )
         return *leading_integers(data, 2), (False, failure)
-
-
-# On Windows, Jupyter's interrupt wakes no blocking wait, so the parent waits in short slices.
-
-
-def _make_interruptible(future: Any) -> Any:
-    """Patch the wait of this one future of a process pool, and return the future.
-
-    Its class is left alone, since that also serves threads and the kernel itself.
-    """
-    condition = weakref.proxy(future._condition)
-    future._condition.wait = functools.partial(_wait_for_future, condition, weakref.ref(future))
-    return future
-
-
-def _wait_for_result(original: Any, result: Any, timeout: float | None = None) -> None:
-    concurrency.wait_interruptibly(
-        lambda seconds: original(result, seconds) or result.ready(), timeout
-    )
-
-
-def _next_item(
-    timeout_error: type[Exception], original: Any, items: Any, timeout: float | None = None
-) -> Any:
-    __tracebackhide__ = True
-    return concurrency.get_interruptibly(functools.partial(original, items), timeout, timeout_error)
-
-
-def _join_thread(join: Any, thread: threading.Thread, timeout: float | None = None) -> None:
-    """Join `thread`, and deliver an interrupt only between two slices of the wait.
-
-    Before Python 3.13, an interrupt inside `join` marks the thread as ended.
-    """
-    with concurrency.defer_interrupts():
-        concurrency.wait_interruptibly(
-            lambda left: join(thread, left) or not thread.is_alive(), timeout
-        )
-
-
-def _join_pool(original: Any, pool: Any) -> None:
-    """Wait first for the pool's result thread, which lasts until every task is done."""
-    __tracebackhide__ = True
-    if pool._state == "CLOSE":
-        _join_thread(threading.Thread.join, pool._result_handler)
-    original(pool)
-
-
-def _exit_executor(original: Any, executor: Any, kind: Any, *rest: Any) -> Any:
-    """Stop the tasks if an interrupt ends an executor's `with` block, or comes as it exits.
-
-    `__exit__` waits for the tasks, and on Windows the interrupt does not reach them.
-    """
-    __tracebackhide__ = True
-    if system.interrupt_reaches_children or not this_process.interactive:
-        return original(executor, kind, *rest)
-    try:
-        if kind is KeyboardInterrupt:
-            _stop_tasks(executor)
-        return original(executor, kind, *rest)
-    except KeyboardInterrupt:
-        _stop_tasks(executor)
-        raise
-
-
-def _stop_tasks(executor: Any) -> None:
-    workers = [each._popen for each in list((executor._processes or {}).values())]
-    executor.shutdown(wait=False, cancel_futures=True)
-    ours = [each for each in workers if isinstance(each, Child)]
-    if not all(each.await_end(_GRACE_SECONDS / len(ours)) for each in ours):
-        stop_children(ours)
-
-
-def _wait_for_future(condition: Any, future: Any, timeout: float | None = None) -> bool:
-    """Replace `Condition.wait`. A `notify` between two slices is lost, so ask the future too."""
-
-    def is_done(seconds: float) -> bool:
-        return bool(threading.Condition.wait(condition, seconds) or future().done())
-
-    return concurrency.wait_interruptibly(is_done, timeout)
 
 
 # In a worker
