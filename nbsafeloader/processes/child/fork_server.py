@@ -179,5 +179,6 @@ class RankForkServer(popen_fork.Popen):
         os.close(parent_sentinel)
 
     def close(self) -> None:
-        os.close(self._lifeline)  # which kills the server, if it is still there
+        os.close(self._lifeline)
+        self.kill()  # a server that has only just been forked is not watching the lifeline yet
         self.wait()

@@ -1,5 +1,6 @@
 """Under the fork mode, a rank's workers come from a copy of the rank from before its job."""
 
+import subprocess
 import sys
 
 import pytest
@@ -74,3 +75,16 @@ def test_a_killed_rank_takes_its_server_and_workers_along(notebook):
         below = eval(pathlib.Path("below").read_text())
         assert len(below) > 2 and eventually(lambda: not any(map(is_running, below)), 20)
     """)
+
+
+@pytest.mark.usefixtures("warm")
+def test_a_server_that_is_closed_before_it_has_begun_to_serve_ends():
+    program = """if True:
+        import signal, time
+        from nbsafeloader.processes.child import fork_server
+        serve = fork_server.serve
+        fork_server.serve = lambda *arguments: (time.sleep(1), serve(*arguments))
+        signal.alarm(30)
+        fork_server.RankForkServer().close()
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
