@@ -9,9 +9,8 @@ from __future__ import annotations
 import ast
 import collections
 import contextlib
-import gc
+import ctypes
 import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +28,7 @@ _PRAGMAS = """
     foreign_keys query_only busy_timeout cache_size recursive_triggers reverse_unordered_selects
     ignore_check_constraints read_uncommitted
 """.split()
+_MARKER = 0x5AFE10AD  # odd, so that it cannot be the low half of a pointer
 
 _REGISTERING_METHODS = (
     "create_function",
@@ -53,7 +53,7 @@ def reduce_connection(connection: Any, destination: Destination) -> Reduced:
         is_remote = destination.is_remote
         source = open_files.FileRef.at(main, is_remote) if main else _copy_database(connection)
         attached = {name: open_files.FileRef.at(path, is_remote) for name, path in files.items()}
-        detect_types = _find_detect_types(connection, ["main", *files])
+        detect_types = _read_detect_types(connection)
         arguments = source, attached, _read_pragmas(connection), settings, detect_types
         callbacks = _find_callbacks(connection)
         return _connect, arguments, callbacks or None, None, None, _register_callbacks
@@ -99,51 +99,18 @@ def _copy_database(connection: Any) -> bytes | str:
     return "\n".join(connection.iterdump())
 
 
-def _find_detect_types(connection: Any, databases: list[str]) -> int:
-    """Return the `detect_types` that was passed to connect(), which has no attribute.
+def _read_detect_types(connection: Any) -> int:
+    """Return the `detect_types` that was passed to connect(), from the connection's C struct.
 
-    The queries here fetch no rows and call no converter. They must not add one either, since
-    `sqlite3.converters` serves every connection of every thread.
+    It has no attribute, and a query shows it only through `sqlite3.converters`, which every thread
+    shares. A second connection with a marker for its flags shows where this Python keeps them.
     """
     import sqlite3
 
-    probe = connection.execute('select 1 as "x [type]" limit 0')
-    if _chosen_converters(probe) is None:
-        return 0
-    if probe.description[0][0] != "x":  # PARSE_COLNAMES would have cut the type from the name
-        return sqlite3.PARSE_DECLTYPES
-    # Beside that flag, the other shows only in a column whose declared type has a converter. With
-    # no such column, it changes no result so far, and the usual pair of flags is assumed.
-    query = next(_queries_of_convertible_columns(connection, databases), None)
-    if query and _chosen_converters(connection.execute(query)) == [None]:
-        return sqlite3.PARSE_COLNAMES
-    return sqlite3.PARSE_COLNAMES | sqlite3.PARSE_DECLTYPES
-
-
-def _chosen_converters(cursor: Any) -> list[Any] | None:
-    """Return a cursor's converter or None for each column. It has no list if types are off."""
-    return next((part for part in gc.get_referents(cursor) if type(part) is list), None)
-
-
-def _queries_of_convertible_columns(connection: Any, databases: list[str]) -> Iterator[str]:
-    """Yield a query, for no rows, of each column whose declared type has a converter."""
-    import sqlite3
-
-    for database in databases:
-        # The + keeps a converter for TEXT off the name. Only ordinary tables have a root page.
-        listing = f"""
-            select +t.name, c.name, c.type
-            from {_quoted(database)}.sqlite_master t, pragma_table_xinfo(t.name, ?) c
-            where t.type = 'table' and t.rootpage > 0
-        """
-        for table, column, declared in connection.execute(listing, (database,)).fetchall():
-            if re.split(r"[ (]", declared)[0].upper() in sqlite3.converters:
-                source = f"{_quoted(database)}.{_quoted(table)}"
-                yield f"select {_quoted(column)} as x from {source} limit 0"
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
+    struct = ctypes.c_int * (sqlite3.Connection.__basicsize__ // ctypes.sizeof(ctypes.c_int))
+    with contextlib.closing(sqlite3.Connection(":memory:", detect_types=_MARKER)) as marked:
+        position = list(struct.from_address(id(marked))).index(_MARKER)
+    return int(struct.from_address(id(connection))[position])
 
 
 def _connect(

@@ -9,7 +9,10 @@ from nbsafeloader.pickling.destination import ToLoaderWorker
 from nbsafeloader.reducers import sqlite
 
 BOTH = sqlite3.PARSE_DECLTYPES | sqlite3.PARSE_COLNAMES
-QUERY = 'select n, 1 as "m [twice]" from "odd ""name"""'
+QUERY = 'select n, 1 as "m [twice]" from numbers'
+each_flag = pytest.mark.parametrize(
+    "flags", [0, sqlite3.PARSE_DECLTYPES, sqlite3.PARSE_COLNAMES, BOTH]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -27,13 +30,10 @@ def rebuilt(connection):
 
 
 def fill(connection):
-    connection.executescript('''
-        create table "odd ""name""" (n twice(8));
-        insert into "odd ""name""" values (4);
-    ''')
+    connection.executescript("create table numbers (n twice(8)); insert into numbers values (4)")
 
 
-@pytest.mark.parametrize("flags", [0, sqlite3.PARSE_DECLTYPES, sqlite3.PARSE_COLNAMES, BOTH])
+@each_flag
 def test_the_copy_converts_the_same_columns(flags, monkeypatch):
     monkeypatch.setitem(sqlite3.converters, "TEXT", lambda raw: raw.decode())
     with connect(flags) as connection:
@@ -42,11 +42,12 @@ def test_the_copy_converts_the_same_columns(flags, monkeypatch):
             assert copy.execute(QUERY).fetchall() == connection.execute(QUERY).fetchall()
 
 
-@pytest.mark.parametrize("flags", [sqlite3.PARSE_DECLTYPES, BOTH])
-def test_declared_types_count_in_a_table_that_is_made_later(flags):
+@each_flag
+def test_the_copy_converts_the_same_columns_of_a_table_that_is_made_later(flags):
     with connect(flags) as connection, rebuilt(connection) as copy:
+        fill(connection)
         fill(copy)
-        assert copy.execute(QUERY).fetchone()[0] == 8
+        assert copy.execute(QUERY).fetchall() == connection.execute(QUERY).fetchall()
 
 
 @pytest.mark.parametrize("flags", [0, BOTH])
