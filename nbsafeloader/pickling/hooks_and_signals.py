@@ -20,7 +20,9 @@ from nbsafeloader.base.pickle_steps import CallOnLoad
 from nbsafeloader.pickling import functions
 
 _MAX_SEARCHED_OBJECTS = 1000
-_INFRASTRUCTURE = ("_thread", "asyncio", "nbsafeloader")
+# A resource tracker's hook disconnects from it, and a child's shared memory would then not last.
+_TRACKERS = ("multiprocessing.resource_tracker", "multiprocess.resource_tracker")
+_INFRASTRUCTURE = ("_thread", "asyncio", "nbsafeloader", *_TRACKERS)
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
