@@ -13,7 +13,7 @@ import sys
 import threading
 import traceback
 from multiprocessing import popen_fork, resource_tracker
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import psutil
 
@@ -46,9 +46,6 @@ class _ForkServer:
         self._serials: dict[int, int] = {}  # by pid
         self._is_open = True
         self._containers: large_containers.PayloadUnpickler | None = None
-        # Newer Pythons close the resource tracker's descriptor at a fork. A worker would then start
-        # a tracker of its own, which would unlink shared memory as the worker ends.
-        self._tracker = os.dup(cast(int, resource_tracker.getfd()))
         self._wake_reader, self._wake_writer = os.pipe()  # SIGCHLD writes to it
         os.set_blocking(self._wake_writer, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -86,7 +83,7 @@ class _ForkServer:
     def _fork(self, message: protocol.Fork) -> None:
         serial = message.serial
         try:
-            pid = os.fork()
+            pid = _fork_with_tracker()
         except OSError:  # no room for a process. The running forks must carry on.
             self._channel.send(protocol.Exited(serial, 1))
             return
@@ -110,7 +107,6 @@ class _ForkServer:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.close(self._wake_reader)
             os.close(self._wake_writer)
-            resource_tracker._resource_tracker._fd = self._tracker  # type: ignore[attr-defined]
             if message.is_server:
                 serve(message.channel, self._parent_sentinel)
             message.channel.closed_in_forks()
@@ -147,6 +143,20 @@ def _run_one_job(uplink: Uplink, containers: large_containers.PayloadUnpickler |
     return code
 
 
+def _fork_with_tracker() -> int:
+    """Fork a process that keeps the notebook's resource tracker.
+
+    Newer Pythons close its descriptor at a fork. The new process would then start a tracker of its
+    own, which would unlink shared memory as that process ends.
+    """
+    tracker: Any = resource_tracker._resource_tracker
+    descriptor, tracker._fd = tracker._fd, None
+    try:
+        return os.fork()
+    finally:
+        tracker._fd = descriptor
+
+
 def _prepare_to_fork() -> None:
     job_exit.disable_existing_finalizers()
     preloader.forget_missing_folders()
@@ -170,7 +180,7 @@ class RankForkServer(popen_fork.Popen):
     def __init__(self) -> None:
         self.channel, theirs = Channel.pair()
         parent_sentinel, self._lifeline = os.pipe()
-        self.pid, self.returncode = os.fork(), None
+        self.pid, self.returncode = _fork_with_tracker(), None
         self.sentinel: Any = None  # the end of its channel shows its exit
         if self.pid == 0:
             os.close(self._lifeline)

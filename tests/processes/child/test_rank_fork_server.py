@@ -53,6 +53,15 @@ def test_a_variable_that_the_rank_sets_and_an_import_reads(notebook):
     """)
 
 
+def test_shared_memory_that_a_ranks_worker_makes_outlives_the_rank(notebook):
+    notebook.run("""
+        from multiprocessing.shared_memory import SharedMemory
+        name = in_rank(lambda: in_worker(lambda: SharedMemory(create=True, size=8).name))
+        assert not eventually(lambda: not os.path.exists(f"/dev/shm/{name}"), 1)
+        SharedMemory(name).unlink()
+    """)
+
+
 @pytest.mark.parametrize("work", ["None", "in_worker(int)"])
 def test_nothing_outlasts_the_rank(notebook, work):
     notebook.run(f"""
