@@ -65,7 +65,7 @@ def test_a_smaller_cache_takes_the_newest_entries(maxsize, kept):
     assert cpython_tables.lru_entries(target) == kept
 
 
-def test_keys_that_cannot_be_found_again_are_left_out():
+def test_a_key_whose_hash_changes_or_that_repeats_does_not_run_the_function():
     class Restless:
         hashes = iter(range(100))
 
@@ -74,4 +74,4 @@ def test_keys_that_cannot_be_found_again_are_left_out():
 
     target, calls = counting(5)
     cpython_tables.refill_lru_cache(target, [((Restless(),), 0), ("a", 1), ("a", 2)])
-    assert (cpython_tables.lru_entries(target), calls) == ([("a", 1)], [])
+    assert (target("a"), calls) == (1, [])
