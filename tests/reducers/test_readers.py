@@ -194,6 +194,21 @@ def test_rasterio_options_environment_and_parts(notebook):
     assert "does not read from a file" in refusal(notebook, in_memory)
 
 
+def test_a_reused_worker_drops_the_options_of_an_env_that_has_ended(new_kernel):
+    kernel = new_kernel(NBSAFELOADER_WARM="reuse")
+    kernel.run(RASTER)
+    kernel.run("""
+        write("data")
+        def resampled():
+            return opened("data").read(out_shape=(5, 5)).tolist()
+        plain = same_in_worker(resampled)
+        with rasterio.Env(GDAL_RASTERIO_RESAMPLING="AVERAGE"):
+            assert same_in_worker(resampled) != plain
+            pid = pid_after(resampled)
+        assert in_worker(lambda: (resampled(), os.getpid())) == (plain, pid)
+    """)
+
+
 def test_parquet_arguments_and_sources(notebook):
     notebook.run(PARQUET)
     notebook.run(f"""

@@ -47,10 +47,14 @@ def _describe(raster: Any) -> object:
 
 
 def _start_environment(kind: Any, options: dict[str, Any]) -> Any:
-    environment, changes = kind(**options), job_state.current().rollback
+    from rasterio._env import del_gdal_config
+
+    environment, rollback = kind(**options), job_state.current().rollback
     environment.start()
-    changes.callback(environment.stop)
-    changes.callback(environment.clear_config_options)
+    rollback.callback(environment.stop)
+    # By name, since each nested Env, such as rasterio.open's, moves the options to a new GDALEnv.
+    for name in options:
+        rollback.callback(del_gdal_config, name)
     return environment
 
 
